@@ -2,3 +2,4 @@
 #![doc(hidden)]
 
 pub mod money;
+pub mod provider;

@@ -83,7 +83,8 @@ impl FromStr for Money {
     type Err = String;
     fn from_str(text: &str) -> Result<Self, String> {
         let number = text.trim().trim_start_matches('$').trim_end_matches("USD").trim();
-        let usd = number.parse().map_err(|_| format!("{text:?} is not an amount; write it like 5 or 0.25"))?;
+        let usd =
+            number.parse().map_err(|_| format!("{text:?} is not an amount; write it like 5 or 0.25"))?;
         Self::typed(usd)
     }
 }

@@ -1,0 +1,133 @@
+#!/usr/bin/env python3
+"""Write config/model-limits.jsonl from the price list in a LiteLLM wheel.
+
+pip download litellm==1.114.2 --no-deps
+python scripts/model_limits.py litellm-*.whl > config/model-limits.jsonl
+"""
+
+import argparse
+import json
+import re
+import zipfile
+from typing import Any
+
+Entry = dict[str, Any]
+
+PRICE_LIST = "litellm/model_prices_and_context_window_backup.json"
+MODES = {"chat", "responses", "embedding"}
+# LiteLLM's provider names and ours. Where two share one of ours, the earlier one's entry is kept.
+PROVIDERS = {
+    "openai": "openai",
+    "azure": "azure",
+    "azure_ai": "azure",
+    "anthropic": "anthropic",
+    "gemini": "google",
+    "vertex_ai-language-models": "google",
+    "vertex_ai-anthropic_models": "google",
+    "bedrock_converse": "aws",
+    "bedrock": "aws",
+    "groq": "groq",
+    "mistral": "mistral",
+    "deepseek": "deepseek",
+    "xai": "x-ai",
+    "together_ai": "together",
+    "dashscope": "dashscope",
+}
+PREFIXES = (*PROVIDERS, "vertex_ai")
+RATES = {
+    "input": ["input_cost_per_token"],
+    "output": ["output_cost_per_token", "output_cost_per_reasoning_token"],
+    "cache_read": ["cache_read_input_token_cost"],
+    "cache_write": ["cache_creation_input_token_cost"],
+    "cache_write_long": [
+        "cache_creation_input_token_cost_above_1hr",
+        "cache_creation_input_token_cost_above_12hr",
+    ],
+    "audio_input": ["input_cost_per_audio_token"],
+    "audio_output": ["output_cost_per_audio_token"],
+    "image_output": ["output_cost_per_image_token"],
+}
+# Providers whose output limit leaves out reasoning.
+UNLIMITED_REASONING = {"x-ai", "dashscope"}
+
+
+def band(entry: Entry, above: int, suffix: str = "") -> Entry:
+    """The rates, in dollars per million tokens, for prompts of more than `above` tokens."""
+    rates: Entry = {"above": above} if above else {}
+    for name, keys in RATES.items():
+        if price := max(entry.get(key + suffix) or 0 for key in keys):
+            rates[name] = round(price * 1e6, 6)
+    return rates
+
+
+def bands(entry: Entry) -> list[Entry]:
+    if steps := entry.get("tiered_pricing"):
+        found = [band(step, int(step["range"][0])) for step in steps if "range" in step]
+    else:
+        matches = (re.fullmatch(r"input_cost_per_token(_above_(\d+)k_tokens)", key) for key in entry)
+        found = [band(entry, 0), *(band(entry, int(m[2]) * 1000, m[1]) for m in matches if m)]
+    return sorted((b for b in found if "input" in b), key=lambda b: b.get("above", 0))
+
+
+def tiers(entry: Entry) -> dict[str, list[float]]:
+    """What each service tier multiplies the input and output rates by."""
+    factors = {}
+    for tier in ("flex", "balanced", "priority", "ultrafast"):
+        pairs = [
+            (entry.get(f"{side}_cost_per_token_{tier}"), entry.get(f"{side}_cost_per_token"))
+            for side in ("input", "output")
+        ]
+        ratios = [round(price / standard, 4) for price, standard in pairs if price and standard]
+        if len(ratios) == len(pairs):
+            factors[tier] = ratios
+    if fast := entry.get("provider_specific_entry", {}).get("fast"):
+        factors["fast"] = [fast, fast]
+    return factors
+
+
+def regional(entry: Entry) -> float:
+    uplifts = [value for key, value in entry.items() if key.startswith("regional_") and "uplift" in key]
+    return float(max([entry.get("provider_specific_entry", {}).get("us", 0), *uplifts]))
+
+
+def row(provider: str, model: str, entry: Entry) -> Entry:
+    fields = {
+        "id": f"{provider}/{model}",
+        "context": int(entry.get("max_input_tokens") or 0),
+        "max_output": int(entry.get("max_output_tokens") or 0),
+        "bands": bands(entry),
+        "tiers": tiers(entry),
+        "regional": regional(entry),
+        "search": max(entry.get("search_context_cost_per_query", {}).values(), default=0),
+        "reasons_past_limit": provider in UNLIMITED_REASONING and entry.get("supports_reasoning"),
+    }
+    return {key: value for key, value in fields.items() if value}
+
+
+def rows(price_list: dict[str, Entry]) -> list[Entry]:
+    found: dict[str, Entry] = {}
+    for theirs, provider in PROVIDERS.items():
+        for name, entry in price_list.items():
+            if entry.get("litellm_provider") != theirs or entry.get("mode") not in MODES:
+                continue
+            prefix, _, rest = name.partition("/")
+            model = (rest if prefix in PREFIXES else name).lower()
+            # On these two a slash marks a region or a commitment, which no request names.
+            if provider in {"aws", "azure"} and "/" in model:
+                continue
+            new = row(provider, model, entry)
+            found[new["id"]] = new | found.get(new["id"], {})
+    return [found[key] for key in sorted(found)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("wheel", help="a LiteLLM wheel")
+    with zipfile.ZipFile(parser.parse_args().wheel) as wheel:
+        price_list = json.loads(wheel.read(PRICE_LIST))
+    for entry in rows(price_list):
+        print(json.dumps(entry, separators=(",", ":")))
+
+
+if __name__ == "__main__":
+    main()

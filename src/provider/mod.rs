@@ -1,0 +1,29 @@
+//! Model APIs: which requests cost money, the most that each can cost, and what it did cost. No I/O.
+//!
+//! A request goes through [`Service::endpoint`], [`ModelCall::parse`] and [`Prices::quote`]. Its reply
+//! goes through a [`ReplyReader`], whose [`Usage`] the [`Quote`] prices.
+
+mod call;
+mod content;
+mod demand;
+mod endpoint;
+pub mod eventstream;
+mod format;
+mod json;
+mod price;
+mod reader;
+mod service;
+mod socket;
+pub mod sse;
+#[cfg(test)]
+mod tests;
+mod usage;
+
+pub use call::{CountRequest, ModelCall};
+pub use endpoint::{Endpoint, Route};
+pub use format::Format;
+pub use price::{PriceOverride, Prices, Quote, Unpriced};
+pub use reader::ReplyReader;
+pub use service::{Api, Service, known_service};
+pub use socket::{ClientFrame, ServerFrame, client_frame, error_frame, server_frame};
+pub use usage::{Outcome, Pass, Tokens, Usage};

@@ -1,0 +1,130 @@
+//! One model's rates and limits, from whichever source.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::provider::usage::Tokens;
+
+/// US dollars per million tokens, for prompts of more than `above` tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rates {
+    pub above: u64,
+    pub input: f64,
+    pub output: f64,
+    // Where one of these is absent, its tokens cost what plain ones do.
+    pub cache_read: Option<f64>,
+    pub cache_write: Option<f64>,
+    pub cache_write_long: Option<f64>,
+    pub audio_input: Option<f64>,
+    pub audio_cache_read: Option<f64>,
+    pub audio_output: Option<f64>,
+    pub image_output: Option<f64>,
+}
+
+/// What a service tier multiplies the input and the output rates by.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub struct Factors(pub f64, pub f64);
+
+impl Factors {
+    pub const STANDARD: Self = Self(1.0, 1.0);
+
+    pub fn at_least_standard(self) -> Self {
+        Self(self.0.max(1.0), self.1.max(1.0))
+    }
+
+    pub fn times(self, factor: f64) -> Self {
+        Self(self.0 * factor, self.1 * factor)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Card {
+    /// In rising order of `above`.
+    pub bands: Vec<Rates>,
+    pub tiers: BTreeMap<String, Factors>,
+    pub regional: f64,
+    /// Multiplies the worst case where the listed price is not the only one.
+    pub headroom: f64,
+    pub request_usd: f64,
+    pub web_search_usd: Option<f64>,
+    pub file_search_usd: Option<f64>,
+    pub context: Option<u64>,
+    pub max_output: Option<u64>,
+    /// The output limit leaves out the model's reasoning.
+    pub reasons_past_limit: bool,
+    pub overridden: bool,
+}
+
+/// For a model too new to be in the table: every listed regional surcharge is a tenth.
+const USUAL_REGIONAL_FACTOR: f64 = 1.1;
+
+impl Card {
+    pub fn new(bands: Vec<Rates>) -> Self {
+        Self {
+            bands,
+            tiers: BTreeMap::new(),
+            regional: USUAL_REGIONAL_FACTOR,
+            headroom: 1.0,
+            request_usd: 0.0,
+            web_search_usd: None,
+            file_search_usd: None,
+            context: None,
+            max_output: None,
+            reasons_past_limit: false,
+            overridden: false,
+        }
+    }
+
+    /// For hosts where a listed output limit is only a default.
+    pub fn filling_its_context(self) -> Self {
+        Self { max_output: self.max_output.max(self.context), ..self }
+    }
+
+    /// Every band that a prompt of at most this size can fall in.
+    pub fn bands_within(&self, prompt: u64) -> impl Iterator<Item = &Rates> {
+        self.bands.iter().filter(move |band| band.above < prompt.max(1))
+    }
+
+    /// A long prompt reprices the whole call.
+    pub fn rates(&self, prompt: u64) -> Rates {
+        self.bands_within(prompt).last().or(self.bands.first()).copied().unwrap_or_default()
+    }
+
+    pub fn is_free(&self) -> bool {
+        self.bands.iter().all(|band| band.input == 0.0 && band.dearest_output() == 0.0)
+    }
+
+    pub fn tier(&self, name: &str) -> Option<Factors> {
+        // OpenAI takes either name for one tier.
+        self.tiers.get(name).or_else(|| self.tiers.get("priority").filter(|_| name == "fast")).copied()
+    }
+
+    pub fn usd(&self, tokens: &Tokens, Factors(input_factor, output_factor): Factors) -> f64 {
+        let rates = self.rates(tokens.prompt());
+        let total = |classes: &[(u64, Option<f64>)], plain: f64| -> f64 {
+            classes.iter().map(|(count, rate)| *count as f64 * rate.unwrap_or(plain)).sum()
+        };
+        let input = [
+            (tokens.input, None),
+            (tokens.cache_read, rates.cache_read),
+            (tokens.cache_write, rates.cache_write),
+            (tokens.cache_write_long, rates.cache_write_long.or(rates.cache_write)),
+            (tokens.audio_input, rates.audio_input),
+            (tokens.audio_cache_read, rates.audio_cache_read.or(rates.cache_read)),
+        ];
+        let output = [
+            (tokens.output, None),
+            (tokens.audio_output, rates.audio_output),
+            (tokens.image_output, rates.image_output),
+        ];
+        (total(&input, rates.input) * input_factor + total(&output, rates.output) * output_factor) / 1e6
+    }
+}
+
+impl Rates {
+    pub fn dearest_output(&self) -> f64 {
+        [self.audio_output, self.image_output].into_iter().flatten().fold(self.output, f64::max)
+    }
+}

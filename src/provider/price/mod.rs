@@ -1,0 +1,187 @@
+//! Finds a model's prices: in the user's config, else in genai-prices, else in the table from LiteLLM.
+
+mod card;
+mod overrides;
+mod probe;
+mod quote;
+mod table;
+
+use std::collections::HashMap;
+use std::fmt::{self, Write};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use genai_prices::Calculator;
+use parking_lot::RwLock;
+
+use super::call::ModelCall;
+use super::service::Dialect;
+use card::Card;
+pub use overrides::PriceOverride;
+use probe::Probe;
+pub use quote::Quote;
+
+/// The agent chooses model names, so the cache is emptied when it has this many.
+const MAX_CACHED_CARDS: usize = 512;
+/// Prices that depend on the date or the time of day change on the half hour.
+const PRICE_PERIOD_SECONDS: u64 = 30 * 60;
+/// genai-prices matches names loosely. Where the table knows the exact name at more than this many
+/// times the price, the loose match is a cheaper relative of the model.
+const LOOSE_MATCH_RATIO: f64 = 2.0;
+/// OpenRouter's price is that of its cheapest host. A vendor's own models vary only by region and fee.
+const VENDOR_HOSTED_HEADROOM: f64 = 1.1;
+const MANY_HOSTS_HEADROOM: f64 = 3.0;
+
+#[derive(Clone, Debug)]
+pub struct Prices(Arc<Catalog>);
+
+#[derive(Debug)]
+struct Catalog {
+    overrides: Vec<PriceOverride>,
+    newer: Option<Calculator>,
+    cards: RwLock<HashMap<CardKey, Option<Arc<Card>>>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct CardKey {
+    provider: Option<String>,
+    model: String,
+    period: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unpriced {
+    pub model: String,
+}
+
+impl Prices {
+    /// `newer_file` is a genai-prices data file, used in place of the bundled one.
+    pub fn new(overrides: Vec<PriceOverride>, newer_file: Option<&[u8]>) -> Result<Self, String> {
+        overrides.iter().try_for_each(PriceOverride::check)?;
+        let newer = newer_file.map(Calculator::from_json).transpose();
+        let newer = newer.map_err(|error| format!("not a genai-prices data file: {error}"))?;
+        Ok(Self(Arc::new(Catalog { overrides, newer, cards: RwLock::default() })))
+    }
+
+    /// Decodes the bundled data, which otherwise delays the first quote.
+    pub fn warm(&self) {
+        self.0.calculator();
+    }
+
+    pub fn quote(&self, call: &ModelCall) -> Result<Quote, Unpriced> {
+        self.quote_at(call, SystemTime::now())
+    }
+
+    /// The quote keeps the prices of this moment, so a call is settled at the rates it reserved.
+    pub fn quote_at(&self, call: &ModelCall, time: SystemTime) -> Result<Quote, Unpriced> {
+        let period = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() / PRICE_PERIOD_SECONDS;
+        let key =
+            CardKey { provider: call.route.service.provider.clone(), model: call.model().to_owned(), period };
+        let card = self.0.card(&key).ok_or_else(|| Unpriced { model: key.model.clone() })?;
+        Ok(Quote::new(call, card, Arc::clone(&self.0), key))
+    }
+}
+
+impl Catalog {
+    fn calculator(&self) -> &Calculator {
+        self.newer.as_ref().unwrap_or_else(|| Calculator::bundled())
+    }
+
+    fn card(&self, key: &CardKey) -> Option<Arc<Card>> {
+        if let Some(card) = self.cards.read().get(key) {
+            return card.clone();
+        }
+        let listed = self.listed(key);
+        // The last entry for a model wins, as later config does elsewhere.
+        let card = match self.overrides.iter().rfind(|price| price.model.eq_ignore_ascii_case(&key.model)) {
+            Some(price) => Some(price.applied_to(listed)),
+            None => listed,
+        };
+        let card = card.map(Arc::new);
+        let mut cards = self.cards.write();
+        if cards.len() >= MAX_CACHED_CARDS {
+            cards.clear();
+        }
+        cards.insert(key.clone(), card.clone());
+        card
+    }
+
+    fn listed(&self, key: &CardKey) -> Option<Card> {
+        let time = UNIX_EPOCH + Duration::from_secs(key.period * PRICE_PERIOD_SECONDS);
+        let model = key.model.to_ascii_lowercase();
+        match key.provider.as_deref() {
+            Some("openrouter") => self.on_openrouter(&model, time),
+            Some("google") => {
+                let model = model.trim_start_matches("models/").trim_start_matches("google/");
+                self.at_provider(Some("google"), model, time)
+            }
+            provider if Dialect::of(provider).fills_context => {
+                self.at_provider(provider, &model, time).map(Card::filling_its_context)
+            }
+            provider => self.at_provider(provider, &model, time),
+        }
+    }
+
+    fn at_provider(&self, provider: Option<&str>, model: &str, time: SystemTime) -> Option<Card> {
+        let Some(probe) = Probe::find(self.calculator(), provider, model, time) else {
+            return table::row(provider?, model)?.into_card();
+        };
+        let exact = table::row(&probe.provider_id, model);
+        let Some(card) = probe.card() else { return exact?.into_card() };
+        let is_loose = !probe.model_id.eq_ignore_ascii_case(model);
+        match exact {
+            Some(row) if is_loose && row.is_dearer_than(&card, LOOSE_MATCH_RATIO) => row.into_card(),
+            Some(row) => Some(row.complete(card)),
+            None => Some(match table::row(&probe.provider_id, &probe.model_id.to_ascii_lowercase()) {
+                Some(row) => row.complete(card),
+                None => card,
+            }),
+        }
+    }
+
+    /// OpenRouter lists no limits or tiers, so they come from the vendor where it is the only maker.
+    fn on_openrouter(&self, model: &str, time: SystemTime) -> Option<Card> {
+        let plain = [":online", ":nitro", ":floor", ":exacto"]
+            .iter()
+            .fold(model, |name, routing| name.trim_end_matches(routing));
+        let at_vendor = match plain.split_once('/') {
+            Some(("anthropic", name)) => self.at_provider(Some("anthropic"), &name.replace('.', "-"), time),
+            Some((vendor @ "openai", name)) if !name.contains("oss") => {
+                self.at_provider(Some(vendor), name, time)
+            }
+            Some((vendor @ "google", name)) if name.contains("gemini") => {
+                self.at_provider(Some(vendor), name, time)
+            }
+            _ => None,
+        };
+        let listed = self.at_provider(Some("openrouter"), plain, time);
+        let Some(vendor) = at_vendor else {
+            return Some(Card { headroom: MANY_HOSTS_HEADROOM, ..listed?.filling_its_context() });
+        };
+        let dearer = listed.filter(|listed| listed.rates(0).output > vendor.rates(0).output);
+        let bands = dearer.map_or_else(|| vendor.bands.clone(), |listed| listed.bands);
+        Some(Card { bands, headroom: VENDOR_HOSTED_HEADROOM, ..vendor })
+    }
+}
+
+impl fmt::Display for Unpriced {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The agent chose the name, and a person may paste it into their config.
+        let mut name = String::new();
+        for letter in self.model.chars() {
+            match letter {
+                '"' | '\\' => write!(name, "\\{letter}")?,
+                ' '..='~' => name.push(letter),
+                _ => write!(name, "\\U{:08X}", u32::from(letter))?,
+            }
+        }
+        write!(
+            f,
+            "no price is known for the model \"{name}\", so its cost cannot be capped. \
+             Add its prices, in US dollars per million tokens, to the config:\n\n\
+             [[price]]\nmodel = \"{name}\"\ninput_per_mtok = 1.00\noutput_per_mtok = 4.00"
+        )
+    }
+}
+
+impl std::error::Error for Unpriced {}

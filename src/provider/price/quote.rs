@@ -1,0 +1,240 @@
+//! The most that one call can cost, and what it did cost.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::card::{Card, Factors, Rates};
+use super::{CardKey, Catalog};
+use crate::money::Money;
+use crate::provider::call::ModelCall;
+use crate::provider::demand::{CacheWrite, Demand, shown};
+use crate::provider::usage::Usage;
+
+/// A reply shorter than this is seldom worth paying for.
+const USEFUL_OUTPUT_TOKENS: u64 = 256;
+/// The limit given to a request that has none, for a model whose maximum is unknown.
+const DEFAULT_OUTPUT_TOKENS: u64 = 8192;
+/// Reserved for reasoning that no field limits. An allowance, not a proof.
+const UNLIMITED_REASONING_TOKENS: u64 = 32_768;
+/// What Anthropic's `context-1m` beta raises the window to.
+const MILLION_TOKENS: u64 = 1_000_000;
+/// OpenAI's fees, also used for a model whose own are not listed.
+const WEB_SEARCH_USD: f64 = 0.01;
+const FILE_SEARCH_USD: f64 = 0.0025;
+const CONTAINER_USD: f64 = 0.03;
+/// Tiers that cost no more than the standard one.
+const CHEAP_TIERS: &[&str] = &["flex", "scale", "batch", "reserved"];
+/// Providers whose own figure for a call's cost is what they bill.
+const REPORTS_COST: &[&str] = &["openrouter", "x-ai"];
+
+#[derive(Clone)]
+pub struct Quote {
+    catalog: Arc<Catalog>,
+    key: CardKey,
+    card: Arc<Card>,
+    demand: Demand,
+    context: Option<u64>,
+    input_tokens: u64,
+    /// The call has media or stored context, and neither a count nor a context window to go by.
+    input_is_unknown: bool,
+    body_bytes: u64,
+    output_tokens: u64,
+    needs_limit: bool,
+}
+
+impl Quote {
+    pub(super) fn new(call: &ModelCall, card: Arc<Card>, catalog: Arc<Catalog>, key: CardKey) -> Self {
+        let (mut demand, dialect) = (call.demand.clone(), call.route.dialect());
+        let context = card.context.max(demand.million_token_context.then_some(MILLION_TOKENS));
+        let context = context.filter(|_| !demand.embedding);
+
+        // No tokeniser makes more than one token of a byte.
+        let body_bytes = call.original.len() as u64;
+        let spelt_out =
+            body_bytes.saturating_add(dialect.prompt_overhead).saturating_add(demand.added_tokens());
+        let input_tokens = context.filter(|_| demand.opaque_input).unwrap_or(spelt_out);
+        let input_is_unknown = demand.opaque_input && context.is_none() && !card.is_free();
+
+        let known = if demand.embedding { Some(0) } else { demand.limit().or(card.max_output) };
+        let needs_limit = known.is_none() && !card.is_free();
+        if needs_limit && demand.limit_fields.is_empty() {
+            demand.cannot_bound("the model", &key.model, "has no known `max_output_tokens`");
+        }
+        let output_tokens = known.unwrap_or_else(|| {
+            context.map_or(DEFAULT_OUTPUT_TOKENS, |context| DEFAULT_OUTPUT_TOKENS.min(context / 2))
+        });
+
+        if let Some(tier) = demand.tier.clone()
+            && card.tier(&tier).is_none()
+            && !CHEAP_TIERS.contains(&tier.as_str())
+            && !card.is_free()
+        {
+            demand.cannot_bound(
+                "the service tier",
+                &tier,
+                &format!("has no known price for `{}`", shown(&key.model)),
+            );
+        }
+        Self {
+            catalog,
+            key,
+            card,
+            demand,
+            context,
+            input_tokens,
+            input_is_unknown,
+            body_bytes,
+            output_tokens,
+            needs_limit,
+        }
+    }
+
+    /// Why no bound can be proved. [`Self::worst_case`] then covers only one pass of the model.
+    pub fn unbounded(&self) -> Option<&str> {
+        let unknown_input =
+            "the call has media or stored context, and the model's `context_tokens` is not known";
+        self.demand.unbounded.as_deref().or(self.input_is_unknown.then_some(unknown_input))
+    }
+
+    pub fn input_tokens(&self) -> u64 {
+        self.input_tokens
+    }
+
+    /// The same call with the provider's own count of its input.
+    pub fn with_input_tokens(&self, counted: u64) -> Self {
+        Self { input_tokens: counted, input_is_unknown: false, ..self.clone() }
+    }
+
+    /// For each choice: the request's limit, else the model's maximum.
+    pub fn output_tokens(&self) -> u64 {
+        self.output_tokens
+    }
+
+    /// The bound holds only if the body is sent with a limit.
+    pub fn needs_limit(&self) -> bool {
+        self.needs_limit
+    }
+
+    /// The lowest that the limit may be set.
+    pub fn least_output_tokens(&self) -> u64 {
+        if self.demand.limit_fields.is_empty() {
+            return self.output_tokens;
+        }
+        self.demand.thinking_budget.unwrap_or(0).saturating_add(USEFUL_OUTPUT_TOKENS).min(self.output_tokens)
+    }
+
+    pub fn worst_case(&self, output_tokens: u64) -> Money {
+        let (demand, card) = (&self.demand, &self.card);
+        let reasoning = if card.reasons_past_limit {
+            demand.thinking_budget.unwrap_or(0).max(UNLIMITED_REASONING_TOKENS)
+        } else {
+            0
+        };
+        let per_choice = output_tokens.saturating_add(demand.predicted_tokens).saturating_add(reasoning);
+        let mut output = per_choice as f64 * demand.choices.max(1) as f64;
+        let (mut input, mut longest_prompt) = (self.input_tokens as f64, self.input_tokens);
+
+        if let Some(search) = demand.tool_search {
+            // Each pass reads the last one's prompt, its output and the definitions that it found.
+            let repeats = search.passes.saturating_sub(1);
+            let growth = per_choice.saturating_add(self.body_bytes).saturating_mul(repeats);
+            let ceiling = self.context.unwrap_or(u64::MAX).max(self.input_tokens);
+            longest_prompt = self.input_tokens.saturating_add(growth).min(ceiling);
+            input = (input + growth as f64 / 2.0).min(ceiling as f64) * search.passes as f64;
+            output *= if search.limit_is_per_pass { search.passes as f64 } else { 1.0 };
+        }
+
+        let Factors(input_factor, output_factor) =
+            self.requested_tier().times(self.regional(card, false) * card.headroom);
+        let in_band = |rates: &Rates| {
+            input * self.dearest_input(rates) * input_factor + output * rates.dearest_output() * output_factor
+        };
+        let tokens_usd = card.bands_within(longest_prompt).map(in_band).fold(0.0, f64::max) / 1e6;
+        let usd = tokens_usd + self.fees(card, &Usage::default());
+        Money::from_nanos((usd * 1e9).ceil() as i64)
+    }
+
+    /// The largest limit, from the least to the one asked for, whose worst case fits.
+    pub fn affordable_output(&self, money: Money) -> Option<u64> {
+        let (mut fits, mut most) = (self.least_output_tokens(), self.output_tokens);
+        if self.worst_case(fits) > money {
+            return None;
+        }
+        while fits < most {
+            let middle = fits + (most - fits).div_ceil(2);
+            if self.worst_case(middle) <= money {
+                fits = middle;
+            } else {
+                most = middle - 1;
+            }
+        }
+        Some(fits)
+    }
+
+    pub fn cost(&self, usage: &Usage) -> Money {
+        let reports_cost =
+            self.key.provider.as_deref().is_some_and(|provider| REPORTS_COST.contains(&provider));
+        if let Some(usd) = usage.reported_usd.filter(|_| reports_cost && !self.card.overridden) {
+            return Money::from_usd(usd);
+        }
+        // The user's price for a name also covers the dated name that the reply gives. Bedrock's
+        // replies give the vendor's name, which leaves out the region and its price.
+        let keeps_card = self.card.overridden || self.key.provider.as_deref() == Some("aws");
+        let served = self.card_of(usage.model.as_deref()).filter(|served| served.overridden || !keeps_card);
+        let card = served.as_ref().unwrap_or(&self.card);
+
+        let tier = match &usage.tier {
+            Some(tier) => card.tier(tier).or(self.card.tier(tier)).unwrap_or(Factors::STANDARD),
+            None => self.requested_tier(),
+        };
+        let factors = tier.times(self.regional(card, usage.regional));
+        let passes = usage.extra_passes.iter().map(|pass| {
+            self.card_of(pass.model.as_deref()).as_ref().unwrap_or(card).usd(&pass.tokens, factors)
+        });
+        Money::from_usd(card.usd(&usage.tokens, factors) + passes.sum::<f64>() + self.fees(card, usage))
+    }
+
+    fn card_of(&self, model: Option<&str>) -> Option<Arc<Card>> {
+        self.catalog.card(&CardKey { model: model?.to_owned(), ..self.key.clone() })
+    }
+
+    /// A cheap tier can be refused and the call served at the standard one.
+    fn requested_tier(&self) -> Factors {
+        let tier = self.demand.tier.as_deref().and_then(|tier| self.card.tier(tier));
+        tier.map_or(Factors::STANDARD, Factors::at_least_standard)
+    }
+
+    fn regional(&self, card: &Card, served_in_region: bool) -> f64 {
+        if self.demand.regional || served_in_region { card.regional } else { 1.0 }
+    }
+
+    fn dearest_input(&self, rates: &Rates) -> f64 {
+        let possible = [
+            rates.cache_read,
+            rates.cache_write.filter(|_| self.demand.cache_write >= CacheWrite::Short),
+            rates.cache_write_long.filter(|_| self.demand.cache_write == CacheWrite::Long),
+            rates.audio_input.filter(|_| self.demand.opaque_input),
+        ];
+        possible.into_iter().flatten().fold(rates.input, f64::max)
+    }
+
+    fn fees(&self, card: &Card, usage: &Usage) -> f64 {
+        let web_searches = usage.web_searches.max(self.demand.searches_once.into());
+        card.request_usd
+            + web_searches as f64 * card.web_search_usd.unwrap_or(WEB_SEARCH_USD)
+            + usage.file_searches as f64 * card.file_search_usd.unwrap_or(FILE_SEARCH_USD)
+            + usage.containers as f64 * CONTAINER_USD
+    }
+}
+
+/// Leaves out the catalog, which holds every cached card.
+impl fmt::Debug for Quote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Quote")
+            .field("model", &self.key.model)
+            .field("input_tokens", &self.input_tokens)
+            .field("output_tokens", &self.output_tokens)
+            .field("unbounded", &self.unbounded())
+            .finish_non_exhaustive()
+    }
+}
