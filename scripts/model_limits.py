@@ -1,17 +1,29 @@
 #!/usr/bin/env python3
-"""Write config/model-limits.jsonl from the price list in a LiteLLM wheel.
+"""Regenerate the bundled price data. Install the releases that it should come from first:
 
+pip install genai-prices==0.4.0
 pip download litellm==1.114.2 --no-deps
-python scripts/model_limits.py litellm-*.whl > config/model-limits.jsonl
+python scripts/model_limits.py litellm-*.whl
 """
 
 import argparse
+import dataclasses
+import datetime
 import json
 import re
 import zipfile
+from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
+from genai_prices.data import providers
+from genai_prices.types import ModelPrice, Provider
+
 Entry = dict[str, Any]
+
+ROOT = Path(__file__).resolve().parent.parent
+LIMITS_FILE = ROOT / "config/model-limits.jsonl"
+PRICES_FILE = ROOT / "src/provider/price/genai-prices.json"
 
 PRICE_LIST = "litellm/model_prices_and_context_window_backup.json"
 MODES = {"chat", "responses", "embedding"}
@@ -120,13 +132,46 @@ def rows(price_list: dict[str, Entry]) -> list[Entry]:
     return [found[key] for key in sorted(found)]
 
 
+def plain(value: Any) -> Any:
+    """A genai-prices object as it appears in that project's JSON feed."""
+    if isinstance(value, ModelPrice) or dataclasses.is_dataclass(value):
+        return {key.rstrip("_"): plain(item) for key, item in vars(value).items() if item is not None}
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, Decimal):
+        return int(value) if value == int(value) else float(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat().replace("+00:00", "Z")
+    return value
+
+
+def compact(entry: Entry) -> str:
+    return json.dumps(entry, separators=(",", ":"))
+
+
+def provider_json(provider: Provider) -> str:
+    """Only what pricing a call needs, with one model a line so that a diff shows what changed."""
+    entry = plain(provider)
+    models = []
+    for model in entry["models"]:
+        kept = {key: model[key] for key in ("id", "match", "context_window", "prices") if key in model}
+        if variants := [
+            v for v in model.get("price_variants", []) if v["when"].keys() & {"service_tier", "speed"}
+        ]:
+            kept["price_variants"] = variants
+        models.append(compact(kept))
+    keys = ("id", "name", "api_pattern", "model_match", "provider_match", "fallback_model_providers")
+    opening = compact({key: entry[key] for key in keys if key in entry}).removesuffix("}")
+    return opening + ',"models":[\n' + ",\n".join(models) + "\n]}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("wheel", help="a LiteLLM wheel")
     with zipfile.ZipFile(parser.parse_args().wheel) as wheel:
         price_list = json.loads(wheel.read(PRICE_LIST))
-    for entry in rows(price_list):
-        print(json.dumps(entry, separators=(",", ":")))
+    LIMITS_FILE.write_text("".join(compact(entry) + "\n" for entry in rows(price_list)))
+    PRICES_FILE.write_text("[" + ",\n".join(map(provider_json, providers)) + "]\n")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ use super::json::{Object, Parsed};
 
 /// Real content nests five deep. Each level reads its bytes again, so this also bounds the time.
 const MAX_DEPTH: u8 = 8;
+/// More than fit in any context window. Millions of empty blocks would only be a way to burn time.
+const MAX_BLOCKS: u32 = 400_000;
 /// The definition of one tool that the provider specifies. The most recorded is 1,349 with the tool prompt.
 const SUPPLIED_TOOL_TOKENS: u64 = 2048;
 const SUPPLIED_TOOLSET_TOKENS: u64 = 16_384;
@@ -28,7 +30,7 @@ const TEXT_BLOCKS: &[&str] = &[
 /// Lenient servers act on these whatever the block's type says.
 const MEDIA_KEYS: &[&str] =
     &["image_url", "images", "audio", "audio_url", "input_audio", "video_url", "file", "file_id", "uri"];
-const NESTING_KEYS: &[&str] = &["content", "output", "result", "tool", "tool_references"];
+const NESTING_KEYS: &[&str] = &["content", "output", "tool", "tool_references"];
 /// Run by the client, defined by the provider. A date may follow the name.
 const SUPPLIED_TOOLS: &[&str] = &[
     "bash",
@@ -71,6 +73,10 @@ pub fn deeper(depth: u8) -> Parsed<u8> {
 
 fn read_block(block: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> {
     let depth = deeper(depth)?;
+    demand.blocks = demand.blocks.saturating_add(1);
+    if demand.blocks > MAX_BLOCKS {
+        return Err(format!("the request has more than {MAX_BLOCKS} messages and blocks"));
+    }
     match block.name("type")?.as_deref() {
         // With neither a type nor a role, it refers to a stored item.
         None => demand.opaque_input |= !block.has("role")?,
@@ -86,6 +92,10 @@ fn read_block(block: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> 
     read_cache_mark(block, "prompt_cache_breakpoint", demand)?;
     for key in ["tools", "definition"] {
         block.each(key, |tool| read_tool(tool, demand, depth))?;
+    }
+    // A function's result is either blocks or JSON of the tool's own, which need not parse as blocks.
+    if block.each("result", |inner| read_block(inner, demand, depth)).is_err() {
+        demand.opaque_input = true;
     }
     NESTING_KEYS.iter().try_for_each(|key| block.each(key, |inner| read_block(inner, demand, depth)))
 }

@@ -56,6 +56,7 @@ pub struct Demand {
     pub supplied_tokens: u64,
     /// Each is replaced by a tool's definition.
     pub tool_references: u64,
+    pub blocks: u32,
     pub largest_tool_bytes: u64,
     pub max_tool_calls: Option<u64>,
     pub tool_search: Option<ToolSearch>,

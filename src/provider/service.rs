@@ -63,8 +63,8 @@ const KNOWN_HOSTS: &[KnownHost] = &[
     host(AZURE, Api::Azure, "azure", &["/openai/v1", "/openai", "/anthropic/v1", "/models"]),
     host(&["api.anthropic.com", "aws-external-anthropic.*.api.aws"], Api::Anthropic, "anthropic", &["/v1"]),
     host(&["generativelanguage.googleapis.com"], Api::Gemini, "google", &["/v1beta/openai"]),
-    host(&["aiplatform.googleapis.com"], Api::Gemini, "google", &[]),
-    regional(host(VERTEX_REGIONS, Api::Gemini, "google", &[])),
+    host(&["aiplatform.googleapis.com"], Api::Gemini, "google-vertex", &[]),
+    regional(host(VERTEX_REGIONS, Api::Gemini, "google-vertex", &[])),
     host(BEDROCK, Api::Bedrock, "aws", &["/v1", "/openai/v1", "/anthropic/v1"]),
     host(&["openrouter.ai", "*.openrouter.ai"], Api::OpenAi, "openrouter", &["/api/v1"]),
     host(&["api.groq.com"], Api::OpenAi, "groq", &["/openai/v1"]),
@@ -117,7 +117,7 @@ impl Dialect {
     pub fn of(provider: Option<&str>) -> Self {
         use ChatLimit::{Either, OnlyMaxTokens, Unknown};
         let (chat_limit, streams_usage, fills_context, prompt_overhead) = match provider.unwrap_or_default() {
-            "openai" | "azure" | "anthropic" | "google" => (Either, false, false, 256),
+            "openai" | "azure" | "anthropic" | "google" | "google-vertex" => (Either, false, false, 256),
             "aws" => (Either, false, false, 1024),
             "groq" => (Either, true, false, 1024),
             "openrouter" => (Either, true, true, 1024),

@@ -26,7 +26,6 @@ pub enum ClientFrame {
 }
 
 #[derive(Debug, PartialEq)]
-#[expect(clippy::large_enum_variant, reason = "matched at once, never stored")]
 pub enum ServerFrame {
     Started {
         lane: Option<String>,

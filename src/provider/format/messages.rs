@@ -36,7 +36,9 @@ pub fn read_options(body: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
     demand.read_tier(body, "speed")?;
     demand.read_tier(body, "service_tier")?;
     demand.regional |= body.name("inference_geo")?.is_some_and(|geo| geo != "global");
-    demand.million_token_context = body.tree("anthropic_beta").to_string().contains("context-1m");
+    // An escape could spell the name too.
+    let betas = body.get("anthropic_beta")?.map_or("", |raw| raw.get());
+    demand.million_token_context = betas.contains("context-1m") || betas.contains('\\');
     demand.unbounded_by(body, &["mcp_servers", "fallbacks", "compaction"])?;
     body.object("context_management")?.each("edits", |edit| {
         if let Some(kind) = edit.name("type")?.filter(|kind| !kind.starts_with("clear_")) {

@@ -51,6 +51,8 @@ pub struct Card {
     pub web_search_usd: Option<f64>,
     pub file_search_usd: Option<f64>,
     pub context: Option<u64>,
+    /// Of all the provider's models: stands in for a context window that is not listed.
+    pub widest_context: Option<u64>,
     pub max_output: Option<u64>,
     /// The output limit leaves out the model's reasoning.
     pub reasons_past_limit: bool,
@@ -71,6 +73,7 @@ impl Card {
             web_search_usd: None,
             file_search_usd: None,
             context: None,
+            widest_context: None,
             max_output: None,
             reasons_past_limit: false,
             overridden: false,

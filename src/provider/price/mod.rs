@@ -8,7 +8,7 @@ mod table;
 
 use std::collections::HashMap;
 use std::fmt::{self, Write};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use genai_prices::Calculator;
@@ -20,6 +20,10 @@ use card::Card;
 pub use overrides::PriceOverride;
 use probe::Probe;
 pub use quote::Quote;
+
+/// The data of genai-prices' Python release, which is months newer than the copy in its crate.
+static BUNDLED: LazyLock<Option<Calculator>> =
+    LazyLock::new(|| Calculator::from_json(include_bytes!("genai-prices.json")).ok());
 
 /// The agent chooses model names, so the cache is emptied when it has this many.
 const MAX_CACHED_CARDS: usize = 512;
@@ -83,8 +87,8 @@ impl Prices {
 }
 
 impl Catalog {
-    fn calculator(&self) -> &Calculator {
-        self.newer.as_ref().unwrap_or_else(|| Calculator::bundled())
+    fn calculator(&self) -> Option<&Calculator> {
+        self.newer.as_ref().or_else(|| BUNDLED.as_ref())
     }
 
     fn card(&self, key: &CardKey) -> Option<Arc<Card>> {
@@ -92,8 +96,7 @@ impl Catalog {
             return card.clone();
         }
         let listed = self.listed(key);
-        // The last entry for a model wins, as later config does elsewhere.
-        let card = match self.overrides.iter().rfind(|price| price.model.eq_ignore_ascii_case(&key.model)) {
+        let card = match self.overrides.iter().find(|price| price.model.eq_ignore_ascii_case(&key.model)) {
             Some(price) => Some(price.applied_to(listed)),
             None => listed,
         };
@@ -111,10 +114,8 @@ impl Catalog {
         let model = key.model.to_ascii_lowercase();
         match key.provider.as_deref() {
             Some("openrouter") => self.on_openrouter(&model, time),
-            Some("google") => {
-                let model = model.trim_start_matches("models/").trim_start_matches("google/");
-                self.at_provider(Some("google"), model, time)
-            }
+            Some("google") => self.at_provider(Some("google"), model.trim_start_matches("models/"), time),
+            Some("google-vertex") => self.on_vertex(model.trim_start_matches("google/"), time),
             provider if Dialect::of(provider).fills_context => {
                 self.at_provider(provider, &model, time).map(Card::filling_its_context)
             }
@@ -123,7 +124,7 @@ impl Catalog {
     }
 
     fn at_provider(&self, provider: Option<&str>, model: &str, time: SystemTime) -> Option<Card> {
-        let Some(probe) = Probe::find(self.calculator(), provider, model, time) else {
+        let Some(probe) = Probe::find(self.calculator()?, provider, model, time) else {
             return table::row(provider?, model)?.into_card();
         };
         let exact = table::row(&probe.provider_id, model);
@@ -137,6 +138,14 @@ impl Catalog {
                 None => card,
             }),
         }
+    }
+
+    /// genai-prices has one list for Google, in which old models have the price of the cheaper ones
+    /// that the Gemini API serves in their place. Vertex still serves and bills the old ones.
+    fn on_vertex(&self, model: &str, time: SystemTime) -> Option<Card> {
+        let card = self.at_provider(Some("google"), model, time)?;
+        let dearer = table::row("google", model).filter(|row| row.is_dearer_than(&card, 1.0));
+        dearer.and_then(table::Row::into_card).or(Some(card))
     }
 
     /// OpenRouter lists no limits or tiers, so they come from the vendor where it is the only maker.

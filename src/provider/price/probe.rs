@@ -53,6 +53,7 @@ impl<'a> Probe<'a> {
         };
         (card.web_search_usd, card.file_search_usd) = (fee("web_searches"), fee("storage_searches"));
         card.context = self.context();
+        card.widest_context = self.widest_context();
         Some(card)
     }
 
@@ -126,8 +127,15 @@ impl<'a> Probe<'a> {
         let mut request = PriceRequest::new(self.model, &usage)
             .with_provider_id(&self.provider_id)
             .with_timestamp(self.time);
-        request.price_context.extend(tier.map(|tier| ("service_tier", tier)));
+        request
+            .price_context
+            .extend(tier.into_iter().flat_map(|tier| [("service_tier", tier), ("speed", tier)]));
         self.calculator.calculate(&request).ok()
+    }
+
+    fn widest_context(&self) -> Option<u64> {
+        let provider = self.calculator.providers().find(|provider| provider.id() == self.provider_id)?;
+        provider.models().filter_map(|model| model.context_window()).max()
     }
 
     fn context(&self) -> Option<u64> {

@@ -46,14 +46,14 @@ impl Quote {
     pub(super) fn new(call: &ModelCall, card: Arc<Card>, catalog: Arc<Catalog>, key: CardKey) -> Self {
         let (mut demand, dialect) = (call.demand.clone(), call.route.dialect());
         let context = card.context.max(demand.million_token_context.then_some(MILLION_TOKENS));
-        let context = context.filter(|_| !demand.embedding);
 
         // No tokeniser makes more than one token of a byte.
         let body_bytes = call.original.len() as u64;
         let spelt_out =
             body_bytes.saturating_add(dialect.prompt_overhead).saturating_add(demand.added_tokens());
-        let input_tokens = context.filter(|_| demand.opaque_input).unwrap_or(spelt_out);
-        let input_is_unknown = demand.opaque_input && context.is_none() && !card.is_free();
+        let window = context.or(card.widest_context).filter(|_| !demand.embedding);
+        let input_tokens = window.filter(|_| demand.opaque_input).unwrap_or(spelt_out);
+        let input_is_unknown = demand.opaque_input && window.is_none() && !card.is_free();
 
         let known = if demand.embedding { Some(0) } else { demand.limit().or(card.max_output) };
         let needs_limit = known.is_none() && !card.is_free();

@@ -55,7 +55,10 @@ impl Row {
     /// Fills in what the card lacks.
     pub fn complete(mut self, mut card: Card) -> Card {
         if let Some(base) = self.bands.first() {
-            card.bands.iter_mut().for_each(|band| *band = filled_from(*band, base));
+            // genai-prices leaves out audio rates only for models that also speak. For the others
+            // its rate is the newer one, even where it equals the rate for text.
+            let base = Rates { audio_input: base.audio_output.and(base.audio_input), ..*base };
+            card.bands.iter_mut().for_each(|band| *band = filled_from(*band, &base));
         }
         self.tiers.append(&mut card.tiers);
         Card {

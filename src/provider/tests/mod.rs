@@ -1,15 +1,30 @@
 //! Tests of the module through its public interface.
 
+mod bounds;
+mod costs;
+mod endpoints;
+mod properties;
 mod recordings;
+mod requests;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, Uri};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::*;
+use crate::money::Money;
 
+const CHAT: &str = "https://api.openai.com/v1/chat/completions";
+const RESPONSES: &str = "https://api.openai.com/v1/responses";
+const MESSAGES: &str = "https://api.anthropic.com/v1/messages";
+const GEMINI: &str =
+    "https://generativelanguage.googleapis.com/v1beta/models/gemini-3-flash-preview:streamGenerateContent";
+const INTERACTIONS: &str = "https://generativelanguage.googleapis.com/v1beta/interactions";
+const BEDROCK_CLAUDE: &str = "https://bedrock-runtime.us-east-1.amazonaws.com/model/global.anthropic.claude-sonnet-4-5-20250929-v1%3A0";
+
+const AWS_EVENTS: &str = "application/vnd.amazon.eventstream";
 const JSON: &str = "application/json";
 const SSE: &str = "text/event-stream";
 
@@ -57,4 +72,37 @@ fn read(call: &ModelCall, content_type: &str, reply: &[u8], size: usize) -> (Vec
     let (tail, outcome) = reader.finish();
     forwarded.extend(tail);
     (forwarded, outcome)
+}
+
+/// A small request that the formats with a `messages` list accept, with `extra` added.
+fn small(model: &str, extra: Value) -> Value {
+    let mut body = json!({"model": model, "messages": [{"role": "user", "content": "hi"}]});
+    body.as_object_mut().unwrap().extend(serde_json::from_value::<serde_json::Map<_, _>>(extra).unwrap());
+    body
+}
+
+fn sse(events: &[Value]) -> Vec<u8> {
+    events.iter().flat_map(|event| format!("data: {event}\n\n").into_bytes()).collect()
+}
+
+fn aws_events(events: &[(&str, Value)]) -> Vec<u8> {
+    use aws_smithy_types::event_stream::{Header, HeaderValue, Message};
+    let mut stream = Vec::new();
+    for (name, payload) in events {
+        let name = Header::new(":event-type", HeaderValue::String((*name).to_owned().into()));
+        let message = Message::new(payload.to_string()).add_header(name);
+        aws_smithy_eventstream::frame::write_message_to(&message, &mut stream).unwrap();
+    }
+    stream
+}
+
+/// A service of the user's own, with their prices.
+fn local_quote(body: &Value, price: &str) -> Quote {
+    let service = Service { api: Api::OpenAi, provider: None, models: Default::default() };
+    let Endpoint::Model(route) = service.endpoint("localhost", &Method::POST, "/v1/chat/completions", false)
+    else {
+        panic!("not metered");
+    };
+    let call = ModelCall::parse(&route, &HeaderMap::new(), body.to_string().into()).unwrap();
+    Prices::new(vec![toml::from_str(price).unwrap()], None).unwrap().quote(&call).unwrap()
 }
