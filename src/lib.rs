@@ -1,5 +1,25 @@
 //! The binary is the product. This library exists for its tests and benchmarks and promises nothing.
 #![doc(hidden)]
 
-pub mod money;
+pub mod admin;
+pub mod approval;
+pub mod audit;
+pub mod base;
+pub mod cli;
+pub mod config;
+pub mod credential;
+pub mod launch;
+pub mod policy;
 pub mod provider;
+pub mod proxy;
+pub mod run;
+pub mod spend;
+pub mod store;
+pub mod upstream;
+
+/// Property tests try the same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(0x7011_6a7e);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::card::{Card, Factors, Rates};
 use super::{CardKey, Catalog};
-use crate::money::Money;
+use crate::base::money::Money;
 use crate::provider::call::ModelCall;
 use crate::provider::demand::{CacheWrite, Demand, shown};
 use crate::provider::usage::Usage;

@@ -14,7 +14,7 @@ use http::{HeaderMap, Method, Uri};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::money::Money;
+use crate::base::money::Money;
 
 const CHAT: &str = "https://api.openai.com/v1/chat/completions";
 const RESPONSES: &str = "https://api.openai.com/v1/responses";

@@ -1,0 +1,175 @@
+//! The approver's side: listing, showing and deciding.
+
+use std::time::Duration;
+
+use super::{Answer, Approval, Decider, Decision, QUEUE_CHANGED, Scope, State};
+use crate::audit::{Kind, Record, name_of};
+use crate::base::clock::Timestamp;
+use crate::run;
+use crate::spend::ledger;
+use crate::store::sql::{Row, params};
+use crate::store::{Result, Tx};
+
+/// How long the request behind an approval can still be looked at.
+const KEEP_REQUESTS: Duration = Duration::from_secs(7 * 24 * 3600);
+pub const MAX_REASON: usize = 2000;
+
+const COLUMNS: &str = "id, run, state, question, copies, delivered, created_at, expires_at, decision";
+
+fn from_row(row: &mut Row) -> Result<Approval> {
+    let mut approval = Approval {
+        id: row.take()?,
+        run: row.take()?,
+        state: serde_json::from_value(row.take::<String>()?.into())?,
+        question: serde_json::from_str(&row.take::<String>()?)?,
+        copies: row.take()?,
+        delivered: row.take()?,
+        created_at: row.take()?,
+        expires_at: row.take()?,
+        decision: row.take::<Option<String>>()?.map(|text| serde_json::from_str(&text)).transpose()?,
+        request: None,
+    };
+    // Expiry holds from its moment, not from when a sweep writes it down.
+    if approval.state == State::Pending && approval.expires_at.has_passed() {
+        approval.state = State::Expired;
+    }
+    Ok(approval)
+}
+
+/// The oldest first.
+pub fn pending(tx: &mut Tx<'_>) -> Result<Vec<Approval>> {
+    let sql = format!(
+        "SELECT {COLUMNS} FROM approvals WHERE state = 'pending' AND expires_at > ?1 ORDER BY created_at, id"
+    );
+    tx.all(&sql, params![Timestamp::now()], from_row)
+}
+
+/// Without the request.
+pub fn find(tx: &mut Tx<'_>, id: &str) -> Result<Option<Approval>> {
+    tx.first(&format!("SELECT {COLUMNS} FROM approvals WHERE id = ?1"), params![id], from_row)
+}
+
+/// With the whole request.
+pub fn show(tx: &mut Tx<'_>, id: &str) -> Result<Option<Approval>> {
+    let Some(mut approval) = find(tx, id)? else { return Ok(None) };
+    if let Some(Some(sealed)) = tx.value("SELECT sealed_request FROM approvals WHERE id = ?1", params![id])? {
+        approval.request = Some(serde_json::from_slice(&tx.key.open(id, sealed)?)?);
+    }
+    Ok(Some(approval))
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DecideError {
+    #[error("there is no approval {0:?}")]
+    Unknown(String),
+    #[error("{} is no longer pending: {}", .0.id, outcome(.0))]
+    Closed(Box<Approval>),
+    #[error("{0}")]
+    Invalid(String),
+}
+
+/// How an approval ended, in a few words.
+pub fn outcome(approval: &Approval) -> String {
+    match (approval.state, &approval.decision) {
+        (State::Pending, _) => "it is waiting for a decision".into(),
+        (State::Void, _) => "its run ended".into(),
+        (State::Expired, _) | (_, None) => "it expired".into(),
+        (state, Some(Decision { decider, .. })) => {
+            format!("{} by {} ({})", name_of(&state), decider.by, decider.via)
+        }
+    }
+}
+
+/// The first decision wins; any later one is told what it was.
+pub fn decide(
+    tx: &mut Tx<'_>,
+    id: &str,
+    answer: Answer,
+    decider: Decider,
+) -> Result<std::result::Result<Approval, DecideError>> {
+    let Some(mut approval) = find(tx, id)? else { return Ok(Err(DecideError::Unknown(id.to_owned()))) };
+    if approval.state == State::Pending && !run::is_active(tx, &approval.run)? {
+        approval.state = State::Void;
+    }
+    if approval.state != State::Pending {
+        return Ok(Err(DecideError::Closed(Box::new(approval))));
+    }
+    let (state, message) = match &answer {
+        Answer::Deny { reason: Some(reason) } if reason.chars().count() > MAX_REASON => {
+            return Ok(Err(DecideError::Invalid(format!(
+                "a reason can have at most {MAX_REASON} characters"
+            ))));
+        }
+        Answer::Approve { scope: Scope::Run } if approval.question.concerns.is_empty() => {
+            return Ok(Err(DecideError::Invalid("this one can only be approved once".into())));
+        }
+        Answer::Deny { reason } => (State::Denied, reason.clone()),
+        Answer::Approve { scope: Scope::Once } => (State::Approved, Some("once".into())),
+        Answer::Approve { scope: Scope::Run } => {
+            for concern in &approval.question.concerns {
+                let sql = "INSERT INTO grants VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO NOTHING";
+                tx.execute(sql, params![approval.run, concern.rule, concern.subject, id])?;
+            }
+            // Other held calls that the grant covers can go too.
+            tx.signal(&super::hold::grants_topic(&approval.run))?;
+            (State::Approved, Some("for the rest of the run".into()))
+        }
+    };
+    if let Some(top_up) = approval.question.top_up.as_ref().filter(|_| state == State::Approved) {
+        ledger::top_up(tx, &top_up.run, top_up.amount_usd, &decider.by)?;
+    }
+    approval.decision = Some(Decision { answer, decider, at: Timestamp::now() });
+    // An approval given at the last moment must still be there when the client comes back.
+    approval.expires_at = Timestamp::now().after(approval.expires_at.since(approval.created_at));
+    close(tx, &mut approval, state, message)?;
+    Ok(Ok(approval))
+}
+
+pub(super) fn close(
+    tx: &mut Tx<'_>,
+    approval: &mut Approval,
+    state: State,
+    message: Option<String>,
+) -> Result<()> {
+    approval.state = state;
+    let decision = approval.decision.as_ref().map(serde_json::to_string).transpose()?;
+    let sql = "UPDATE approvals SET state = ?2, decision = ?3, expires_at = ?4 WHERE id = ?1";
+    tx.execute(sql, params![approval.id, name_of(&state), decision, approval.expires_at])?;
+    let record =
+        Record { verdict: Some(name_of(&state)), message, ..record(approval, Kind::ApprovalDecided) };
+    let runs = run::lineage(tx, &approval.run)?;
+    tx.log(record.entry(runs));
+    tx.signal(&approval.id)?;
+    tx.signal(QUEUE_CHANGED)
+}
+
+pub(super) fn record(approval: &Approval, kind: Kind) -> Record {
+    let decider = approval.decision.as_ref().map(|decision| &decision.decider);
+    Record {
+        approval: Some(approval.id.clone()),
+        action: Some(approval.question.summary.clone()),
+        rule: approval.question.concerns.first().map(|concern| concern.rule.clone()),
+        approver: decider.map(|decider| decider.by.clone()),
+        via: decider.map(|decider| decider.via.clone()),
+        ..Record::new(kind)
+    }
+}
+
+pub fn void_all(tx: &mut Tx<'_>, run: &str) -> Result<()> {
+    let sql = format!("SELECT {COLUMNS} FROM approvals WHERE run = ?1 AND state = 'pending'");
+    tx.all(&sql, params![run], from_row)?
+        .iter_mut()
+        .try_for_each(|approval| close(tx, approval, State::Void, None))
+}
+
+/// Writes down what has expired, and forgets old requests.
+pub fn sweep(tx: &mut Tx<'_>) -> Result<()> {
+    let now = Timestamp::now();
+    let sql = format!("SELECT {COLUMNS} FROM approvals WHERE state = 'pending' AND expires_at <= ?1");
+    tx.all(&sql, params![now], from_row)?
+        .iter_mut()
+        .try_for_each(|approval| close(tx, approval, State::Expired, None))?;
+    let sql =
+        "UPDATE approvals SET sealed_request = NULL WHERE sealed_request IS NOT NULL AND expires_at < ?1";
+    tx.execute(sql, params![now.millis() - KEEP_REQUESTS.as_millis() as i64]).map(drop)
+}

@@ -1,0 +1,223 @@
+//! The caller's side: asking, joining, waiting and being released.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Answer, Approval, HeldRequest, QUEUE_CHANGED, Question, State, desk};
+use crate::audit::Kind;
+use crate::base::clock::{Timestamp, roughly};
+use crate::base::crypto::{Hash, new_id};
+use crate::base::refusal::{Reason, Refusal};
+use crate::run::Run;
+use crate::store::sql::params;
+use crate::store::{self, Store, Tx};
+
+const MAX_PENDING_IN_ALL: i64 = 5000;
+const MAX_PENDING_BYTES_PER_RUN: i64 = 256 << 20;
+const MAX_PENDING_BYTES_IN_ALL: i64 = 2 << 30;
+/// A client that resent has probably abandoned its earlier copies, even if they are still connected.
+/// They stand back for this long, so that the newest is the one that is sent.
+const HEAD_START: Duration = Duration::from_millis(300);
+
+pub struct Ask {
+    pub run: Arc<Run>,
+    pub fingerprint: Hash,
+    pub question: Question,
+    pub request: HeldRequest,
+    pub expire: Duration,
+    pub max_pending: u32,
+    /// Whether anybody could answer.
+    pub attended: bool,
+}
+
+/// Proof that a person agreed to this call. It is committed, and no other copy of the call can get it.
+#[derive(Debug)]
+pub struct Release {
+    approval: String,
+    approver: String,
+}
+
+impl Release {
+    fn of(approval: &Approval) -> Self {
+        let approver = approval.decision.as_ref().map(|decision| decision.decider.by.clone());
+        Self { approval: approval.id.clone(), approver: approver.unwrap_or_default() }
+    }
+
+    pub fn approval(&self) -> &str {
+        &self.approval
+    }
+
+    pub fn approver(&self) -> &str {
+        &self.approver
+    }
+}
+
+type Outcome = Result<Release, Refusal>;
+
+pub enum Held {
+    Decided(Outcome),
+    Waiting(Ticket),
+}
+
+/// One copy of a call, waiting. Dropping it leaves the approval pending.
+pub struct Ticket {
+    pub id: String,
+    copy: u32,
+    run: Arc<Run>,
+}
+
+pub(super) fn grants_topic(run: &str) -> String {
+    format!("grants {run}")
+}
+
+/// A standing grant that covers every concern, if there is one.
+pub fn granted(tx: &mut Tx<'_>, run: &str, concerns: &[super::Concern]) -> store::Result<Option<Release>> {
+    let mut last: Option<String> = None;
+    for concern in concerns {
+        let sql = "SELECT approval FROM grants WHERE run = ?1 AND rule = ?2 AND subject = ?3";
+        last = tx.value(sql, params![run, concern.rule, concern.subject])?;
+        if last.is_none() {
+            return Ok(None);
+        }
+    }
+    Ok(last.map_or(Ok(None), |id| desk::find(tx, &id))?.as_ref().map(Release::of))
+}
+
+/// Joins the approval that this call already has, or files a new one.
+pub fn enter(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<Held> {
+    let run = &ask.run;
+    if !crate::run::is_active(tx, &run.id)? {
+        return Ok(Held::Decided(Err(run.ended_refusal())));
+    }
+    let sql =
+        "SELECT id FROM approvals WHERE run = ?1 AND fingerprint = ?2 AND delivered = 0 AND expires_at > ?3";
+    let id: Option<String> = tx.value(sql, params![run.id, ask.fingerprint, Timestamp::now()])?;
+    let Some(approval) = id.map_or(Ok(None), |id| desk::find(tx, &id))? else { return file(tx, ask) };
+    let copy = approval.copies.saturating_add(1);
+    tx.execute("UPDATE approvals SET copies = ?2 WHERE id = ?1", params![approval.id, copy])?;
+    let waiting = Held::Waiting(Ticket { id: approval.id.clone(), copy, run: run.clone() });
+    Ok(collect(tx, run, approval)?.map_or(waiting, Held::Decided))
+}
+
+fn file(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<Held> {
+    let (id, now, run) = (new_id("apr"), Timestamp::now(), &ask.run);
+    if !ask.attended {
+        let message = format!(
+            "This needs a person's approval, and there is nobody to ask. {}",
+            ask.question.notes.join(" ")
+        );
+        return Ok(Held::Decided(Err(Reason::ApprovalDenied.because(message))));
+    }
+    let request = serde_json::to_vec(&ask.request)?;
+    if let Some(refusal) = over_limit(tx, ask, request.len() as i64)? {
+        return Ok(Held::Decided(Err(refusal)));
+    }
+    let (sealed, question) = (tx.key.seal(&id, &request)?, serde_json::to_string(&ask.question)?);
+    tx.execute(
+        "INSERT INTO approvals (id, run, root, fingerprint, state, question, sealed_request, size, copies, created_at, expires_at)
+         VALUES (?1, ?2, ?3, ?4, 'pending', ?5, ?6, ?7, 1, ?8, ?9)",
+        params![id, run.id, run.root(), ask.fingerprint, question, sealed, (request.len() as i64), now, now.after(ask.expire)],
+    )?;
+    if let Some(approval) = desk::find(tx, &id)? {
+        tx.log(desk::record(&approval, Kind::ApprovalAsked).entry(run.lineage.clone()));
+    }
+    tx.signal(QUEUE_CHANGED)?;
+    Ok(Held::Waiting(Ticket { id, copy: 1, run: run.clone() }))
+}
+
+fn over_limit(tx: &mut Tx<'_>, ask: &Ask, size: i64) -> store::Result<Option<Refusal>> {
+    let mut pending = |root: &str| {
+        let sql = "SELECT COUNT(*), CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM approvals
+                   WHERE state = 'pending' AND (?1 = '' OR root = ?1)";
+        tx.first(sql, params![root], |row| Ok((row.take::<i64>()?, row.take::<i64>()?)))
+            .map(Option::unwrap_or_default)
+    };
+    let ((own, own_bytes), (all, all_bytes)) = (pending(ask.run.root())?, pending("")?);
+    let full = |what: String| {
+        Reason::LimitReached.because(format!("{what} Wait for a decision, then send this again."))
+    };
+    Ok(if own >= ask.max_pending.into() {
+        let refusal = full(format!("This run already has {own} calls waiting for approval."));
+        Some(refusal.remedy("To allow more, raise `approvals.max_pending`."))
+    } else if own_bytes + size > MAX_PENDING_BYTES_PER_RUN {
+        Some(full(format!(
+            "This run's calls that wait for approval may hold {} MiB.",
+            MAX_PENDING_BYTES_PER_RUN >> 20
+        )))
+    } else if all >= MAX_PENDING_IN_ALL || all_bytes + size > MAX_PENDING_BYTES_IN_ALL {
+        Some(full("The queue of calls that wait for approval is full.".into()))
+    } else {
+        None
+    })
+}
+
+/// Takes the outcome, if there is one. Of all who come for an approved call, only the first gets it.
+fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<Option<Outcome>> {
+    let id = approval.id.clone();
+    if approval.state == State::Pending {
+        // A grant given on another call of the same kind answers this one too.
+        let Some(grant) = granted(tx, &run.id, &approval.question.concerns)? else { return Ok(None) };
+        approval.decision = desk::find(tx, grant.approval())?.and_then(|source| source.decision);
+        desk::close(tx, &mut approval, State::Approved, Some(format!("covered by {}", grant.approval())))?;
+    }
+    tx.execute("UPDATE approvals SET delivered = 1 WHERE id = ?1", params![id])?;
+    Ok(Some(match (approval.state, &approval.decision) {
+        // A top-up releases no call by itself: each that waited goes back to the ledger.
+        (State::Approved, _) if approval.question.top_up.is_some() => Ok(Release::of(&approval)),
+        (State::Approved, _) if approval.delivered => Err(Reason::Superseded.because(format!(
+            "The approval {id} released one call, and an identical copy of this one was sent in its place. Do not send it again."
+        ))),
+        (State::Approved, _) => {
+            tx.log(desk::record(&approval, Kind::ApprovalUsed).entry(run.lineage.clone()));
+            Ok(Release::of(&approval))
+        }
+        (State::Denied, Some(decision)) => {
+            let reason = match &decision.answer {
+                Answer::Deny { reason: Some(reason) } => format!(" Their reason: {reason}"),
+                _ => " Do not try it another way.".into(),
+            };
+            Err(Reason::ApprovalDenied.because(format!("A person denied this call ({id}).{reason}")))
+        }
+        (State::Void, _) => Err(run.ended_refusal()),
+        _ => {
+            let waited = roughly(approval.expires_at.since(approval.created_at));
+            let message = format!("Nobody approved this call ({id}) within {waited}, so it was not sent. Sending it again asks anew.");
+            Err(Reason::ApprovalExpired.because(message).remedy("To wait longer, raise `approvals.expire`."))
+        }
+    }))
+}
+
+impl Ticket {
+    pub async fn wait(self, store: &Store) -> Outcome {
+        let (mut decided, mut grants) =
+            (store.subscribe(&self.id), store.subscribe(&grants_topic(&self.run.id)));
+        loop {
+            let (id, run) = (self.id.clone(), self.run.clone());
+            let looked = store.read(move |tx| {
+                let approval =
+                    desk::find(tx, &id)?.ok_or_else(|| store::StoreError::new("an approval has vanished"))?;
+                let is_ready = approval.state != State::Pending
+                    || granted(tx, &run.id, &approval.question.concerns)?.is_some();
+                Ok((approval, is_ready))
+            });
+            let (approval, is_ready) = looked.await?;
+            if is_ready {
+                if approval.copies != self.copy {
+                    tokio::time::sleep(HEAD_START).await;
+                }
+                let (id, run) = (self.id.clone(), self.run.clone());
+                let collected = store
+                    .write(move |tx| desk::find(tx, &id)?.map_or(Ok(None), |now| collect(tx, &run, now)));
+                if let Some(outcome) = collected.await? {
+                    return outcome;
+                }
+            }
+            tokio::select! {
+                () = decided.changed() => {}
+                () = grants.changed() => {}
+                () = approval.expires_at.reached() => {}
+                () = self.run.ended() => return Err(self.run.ended_refusal()),
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Holding a call until a person decides.
+//!
+//! An approval belongs to a run and to the fingerprint of one call, not to a connection. A client that gives up
+//! and resends joins it, and one that comes back after the decision finds it waiting.
+
+pub mod card;
+pub mod desk;
+pub mod fingerprint;
+pub mod hold;
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::clock::Timestamp;
+use crate::base::money::Money;
+
+/// The signal that the list of pending approvals has changed.
+pub const QUEUE_CHANGED: &str = "approvals";
+
+/// What a person is asked. All of its text may come from the agent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Question {
+    /// One plain sentence on what would happen.
+    pub summary: String,
+    /// Why it is asked, and whatever else the person should weigh.
+    pub notes: Vec<String>,
+    /// What approving "for the rest of the run" would cover. Empty where that is not on offer.
+    pub concerns: Vec<Concern>,
+    /// Set if approving raises a budget rather than releases a call.
+    pub top_up: Option<TopUp>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Concern {
+    pub rule: String,
+    /// A host or a tool.
+    pub subject: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TopUp {
+    /// The run whose budget is used up: the caller or an ancestor.
+    pub run: String,
+    pub amount_usd: Money,
+}
+
+/// The whole request as the approver sees it, with keys masked.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HeldRequest {
+    pub method: String,
+    pub url: String,
+    pub headers: Vec<(String, String)>,
+    /// After any compression is undone.
+    pub body: String,
+    /// Whether `body` is in base64, because it is not UTF-8 text.
+    pub body_is_base64: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Pending,
+    Approved,
+    Denied,
+    Expired,
+    /// Its run ended first.
+    Void,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scope {
+    #[default]
+    Once,
+    /// This rule on this host or tool, for the rest of the run.
+    Run,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "answer", rename_all = "lowercase")]
+pub enum Answer {
+    Approve {
+        scope: Scope,
+    },
+    /// The agent gets to read the reason.
+    Deny {
+        reason: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Decider {
+    pub by: String,
+    /// `cli`, `terminal`, `console`, `api` or `slack`.
+    pub via: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Decision {
+    #[serde(flatten)]
+    pub answer: Answer,
+    #[serde(flatten)]
+    pub decider: Decider,
+    pub at: Timestamp,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Approval {
+    pub id: String,
+    pub run: String,
+    pub state: State,
+    #[serde(flatten)]
+    pub question: Question,
+    /// How many times the call has been sent.
+    pub copies: u32,
+    /// Whether the outcome has reached the agent.
+    pub delivered: bool,
+    pub created_at: Timestamp,
+    pub expires_at: Timestamp,
+    pub decision: Option<Decision>,
+    /// Only where one approval is shown, and until a week after it expires.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<HeldRequest>,
+}

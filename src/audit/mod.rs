@@ -1,0 +1,153 @@
+//! The record of every decision. The store chains and signs the records; this module gives them their shape.
+
+pub mod query;
+pub mod verify;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::base::clock::Timestamp;
+use crate::base::money::Money;
+use crate::store::chain::Entry;
+
+/// The version of the record format.
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// Closes a request: sent and answered, refused, or given up.
+    #[default]
+    Request,
+    /// A request that has left and is still open. Its `request` record follows, unless Tollgate is killed.
+    Sent,
+    /// A cost that became known, or was assumed, after its request had closed.
+    Settled,
+    RunStarted,
+    RunEnded,
+    Marked,
+    ToppedUp,
+    ApprovalAsked,
+    ApprovalDecided,
+    ApprovalUsed,
+}
+
+/// Holds no header, no body and no key.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    pub v: u32,
+    pub at: Timestamp,
+    pub kind: Kind,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<String>,
+    /// Ties together the records of one request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request: Option<String>,
+    /// The method and URL.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub action: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<String>,
+    /// The reason code of a refusal.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approval: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approver: Option<String>,
+    /// What the approver decided through.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub via: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credential: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reserved_usd: Option<Money>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_usd: Option<Money>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overrun_usd: Option<Money>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget_usd: Option<Money>,
+    /// The output limit that Tollgate put in the request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_limit: Option<u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub flags: Vec<Flag>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration_ms: Option<u64>,
+}
+
+/// Something about a call that the report of its run counts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Flag {
+    /// No usage came, so the whole reservation was charged.
+    Estimated,
+    /// Its cost had no provable bound.
+    Unbounded,
+    /// Its output limit was lowered to fit the budget.
+    Lowered,
+    /// The reply ran into the lowered limit.
+    Cut,
+    /// A real key in the reply was overwritten.
+    Scrubbed,
+}
+
+/// The names of a run's counters.
+pub mod tally {
+    pub const REQUESTS: &str = "requests";
+    pub const MODEL_CALLS: &str = "model_calls";
+    pub const REFUSED: &str = "refused:";
+    pub const FLAGGED: &str = "flagged:";
+}
+
+impl Record {
+    pub fn new(kind: Kind) -> Self {
+        Self { kind, ..Self::default() }
+    }
+
+    /// `runs` is the run that it belongs to, then that run's ancestors.
+    pub fn entry(mut self, runs: Arc<[String]>) -> Entry {
+        self.v = FORMAT;
+        self.run = runs.first().cloned();
+        if self.at == Timestamp::default() {
+            self.at = Timestamp::now();
+        }
+        // Strings and numbers always serialise.
+        Entry { tallies: self.tallies(), record: serde_json::to_string(&self).unwrap_or_default(), runs }
+    }
+
+    fn tallies(&self) -> Vec<String> {
+        let mut names = Vec::new();
+        if self.kind == Kind::Request {
+            names.push(tally::REQUESTS.to_owned());
+            names.extend(self.reason.iter().map(|code| format!("{}{code}", tally::REFUSED)));
+        }
+        if matches!(self.kind, Kind::Request | Kind::Settled) {
+            let was_billed = self.model.is_some() && self.cost_usd.is_some() && self.reason.is_none();
+            names.extend(was_billed.then(|| tally::MODEL_CALLS.to_owned()));
+            names.extend(self.flags.iter().map(|flag| format!("{}{}", tally::FLAGGED, name_of(flag))));
+        }
+        names
+    }
+}
+
+/// The spelling that a unit variant has in JSON.
+pub fn name_of(variant: &impl Serialize) -> String {
+    serde_json::to_value(variant).ok().and_then(|name| name.as_str().map(str::to_owned)).unwrap_or_default()
+}

@@ -1,0 +1,83 @@
+//! Wall-clock time as the store keeps it.
+
+use std::fmt;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// The last millisecond of the year 9999, past which RFC 3339 has no spelling.
+const LATEST: i64 = 253_402_300_799_999;
+
+/// Milliseconds since 1970, written as RFC 3339 in UTC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Timestamp(i64);
+
+impl Timestamp {
+    pub fn now() -> Self {
+        SystemTime::now().into()
+    }
+
+    pub fn from_millis(millis: i64) -> Self {
+        Self(millis.clamp(0, LATEST))
+    }
+
+    pub fn millis(self) -> i64 {
+        self.0
+    }
+
+    pub fn after(self, span: Duration) -> Self {
+        Self::from_millis(self.0.saturating_add(span.as_millis().try_into().unwrap_or(i64::MAX)))
+    }
+
+    /// Zero once it has passed.
+    pub fn remaining(self) -> Duration {
+        self.since(Self::now())
+    }
+
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_millis((self.0 - earlier.0).try_into().unwrap_or(0))
+    }
+
+    pub fn has_passed(self) -> bool {
+        self <= Self::now()
+    }
+
+    /// Looks at the clock again twice a second: timers stand still while a laptop sleeps, and clocks get set.
+    pub async fn reached(self) {
+        while !self.has_passed() {
+            tokio::time::sleep(self.remaining().min(Duration::from_millis(500))).await;
+        }
+    }
+}
+
+impl From<SystemTime> for Timestamp {
+    fn from(time: SystemTime) -> Self {
+        Self(0).after(time.duration_since(UNIX_EPOCH).unwrap_or_default())
+    }
+}
+
+impl fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_rfc3339_millis(UNIX_EPOCH + self.since(Self(0))).fmt(f)
+    }
+}
+
+impl Serialize for Timestamp {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Timestamp {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        humantime::parse_rfc3339(&String::deserialize(deserializer)?)
+            .map(Self::from)
+            .map_err(de::Error::custom)
+    }
+}
+
+/// A span in its two largest units, such as `2h 5m`.
+pub fn roughly(span: Duration) -> String {
+    let whole = humantime::format_duration(Duration::from_secs(span.as_secs())).to_string();
+    whole.split(' ').take(2).collect::<Vec<_>>().join(" ")
+}

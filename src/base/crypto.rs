@@ -1,0 +1,50 @@
+//! Random names, hashes, and the one cryptography library behind them and TLS.
+
+use aws_lc_rs::digest::{Context, SHA256};
+
+pub type Hash = [u8; 32];
+
+pub fn tls_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::aws_lc_rs::default_provider().into()
+}
+
+pub fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    if aws_lc_rs::rand::fill(&mut bytes).is_err() {
+        // Going on would hand out guessable tokens.
+        std::process::abort();
+    }
+    bytes
+}
+
+/// Lower-case letters and digits without look-alikes: five bits a character, safe in a URL, shell or header.
+pub fn random_text(length: usize) -> String {
+    const ALPHABET: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
+    std::iter::repeat_with(random_bytes::<32>)
+        .flatten()
+        .take(length)
+        .map(|byte| char::from(ALPHABET[usize::from(byte % 32)]))
+        .collect()
+}
+
+/// A public name such as `run_7m2k9x4q1b8c`. It is no secret.
+pub fn new_id(kind: &str) -> String {
+    format!("{kind}_{}", random_text(12))
+}
+
+/// SHA-256 over the parts, each preceded by its length so that no two lists give the same input.
+pub fn hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Hash {
+    let mut context = Context::new(&SHA256);
+    for part in parts {
+        context.update(&(part.len() as u64).to_be_bytes());
+        context.update(part);
+    }
+    let mut hash = [0; 32];
+    hash.copy_from_slice(context.finish().as_ref());
+    hash
+}
+
+/// Compares without revealing, by the time taken, where two secrets differ.
+pub fn same_secret(a: &[u8], b: &[u8]) -> bool {
+    aws_lc_rs::constant_time::verify_slices_are_equal(a, b).is_ok()
+}

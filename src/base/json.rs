@@ -1,0 +1,130 @@
+//! JSON that means the same to every parser.
+//!
+//! Parsers disagree on which of two equal keys wins, Go's also matches keys in any letter case, and C ones
+//! stop at a NUL. A rule could then judge one value while the server acts on another.
+
+use std::cell::Cell;
+use std::collections::HashSet;
+use std::fmt;
+
+use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Value};
+
+/// Each value costs far more memory than its text, so their number is limited apart from the size.
+const MAX_VALUES: usize = 1_000_000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum JsonError {
+    #[error("it is not JSON ({0})")]
+    NotJson(serde_json::Error),
+    /// It is JSON, but cannot be judged safely.
+    #[error("{0}")]
+    Refused(serde_json::Error),
+}
+
+pub fn parse_unambiguous(text: &[u8]) -> Result<Value, JsonError> {
+    let text = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text);
+    let mut parser = serde_json::Deserializer::from_slice(text);
+    let parsed =
+        Strict(&Cell::new(0)).deserialize(&mut parser).and_then(|value| parser.end().map(|()| value));
+    parsed
+        .map_err(|error| if error.is_data() { JsonError::Refused(error) } else { JsonError::NotJson(error) })
+}
+
+/// The spelling under which a lenient parser would file this key. Upper case first maps `ſ` to `s`.
+pub fn folded(key: &str) -> String {
+    key.split('\0').next().unwrap_or_default().to_uppercase().to_lowercase()
+}
+
+#[derive(Clone, Copy)]
+struct Strict<'a>(&'a Cell<usize>);
+
+impl<'de> DeserializeSeed<'de> for Strict<'_> {
+    type Value = Value;
+    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
+        if self.0.replace(self.0.get() + 1) >= MAX_VALUES {
+            return Err(de::Error::custom(format!("it holds more than {MAX_VALUES} JSON values")));
+        }
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Strict<'_> {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a JSON value")
+    }
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
+        Ok(value.into())
+    }
+    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+    fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+    fn visit_str<E>(self, value: &str) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
+        let mut list = Vec::new();
+        while let Some(item) = items.next_element_seed(self)? {
+            list.push(item);
+        }
+        Ok(list.into())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
+        let (mut map, mut seen) = (Map::new(), HashSet::new());
+        while let Some(key) = entries.next_key::<String>()? {
+            let key_text = || super::text::shorten(&key, 60).into_owned();
+            if key.contains('\0') {
+                return Err(de::Error::custom(format!("the JSON key {:?} holds a NUL", key_text())));
+            }
+            if !seen.insert(folded(&key)) {
+                return Err(de::Error::custom(format!(
+                    "the JSON key {:?} collides with another",
+                    key_text()
+                )));
+            }
+            map.insert(key, entries.next_value_seed(self)?);
+        }
+        Ok(map.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn refuses_keys_that_some_parser_would_merge() {
+        for text in [
+            r#"{"a":1,"a":2}"#,
+            r#"{"a":1,"\u0061":2}"#,
+            r#"{"x":[{"name":1,"Name":2}]}"#,
+            r#"{"params":1,"paramſ":2}"#,
+            r#"{"kind":1,"\u212aind":2}"#,
+            r#"{"a\u0000b":2}"#,
+        ] {
+            assert!(matches!(parse_unambiguous(text.as_bytes()), Err(JsonError::Refused(_))), "{text}");
+        }
+    }
+
+    #[test]
+    fn reads_ordinary_json_and_tells_other_text_apart() {
+        let text = r#"{"a":[1,-2,0.5,null,true,"é"],"b":{"a":{}}}"#;
+        assert_eq!(parse_unambiguous(text.as_bytes()).unwrap().to_string(), text);
+        for text in ["a=1", "{} {}", &"[".repeat(100_000)] {
+            assert!(matches!(parse_unambiguous(text.as_bytes()), Err(JsonError::NotJson(_))));
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Small value types and helpers that every other module may use. They import nothing from above.
+
+pub mod body;
+pub mod clock;
+pub mod crypto;
+pub mod json;
+pub mod money;
+pub mod refusal;
+pub mod target;
+pub mod text;

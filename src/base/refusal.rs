@@ -1,0 +1,93 @@
+//! Why a request did not go through. The codes are a fixed interface.
+
+use std::time::Duration;
+
+use http::StatusCode;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    BadRequest,
+    TooLarge,
+    HeadTooLarge,
+    BudgetExhausted,
+    UnpricedModel,
+    PolicyDenied,
+    InternalAddress,
+    CredentialScope,
+    ForeignKey,
+    ApprovalDenied,
+    ApprovalExpired,
+    Superseded,
+    LimitReached,
+    RunEnded,
+    UnknownRun,
+    RateLimited,
+    UpstreamFailed,
+    Unavailable,
+    UpstreamTimeout,
+}
+
+impl Reason {
+    pub fn code(self) -> &'static str {
+        self.on_the_wire().1
+    }
+
+    pub fn status(self) -> StatusCode {
+        self.on_the_wire().0
+    }
+
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { reason: self, message: message.into(), remedy: None, retry_after: None }
+    }
+
+    fn on_the_wire(self) -> (StatusCode, &'static str) {
+        match self {
+            Self::BadRequest => (StatusCode::BAD_REQUEST, "bad_request"),
+            Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
+            Self::HeadTooLarge => (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "too_large"),
+            // SDKs retry a 429 but not a 402.
+            Self::BudgetExhausted => (StatusCode::PAYMENT_REQUIRED, "budget_exhausted"),
+            Self::UnpricedModel => (StatusCode::PAYMENT_REQUIRED, "unpriced_model"),
+            Self::PolicyDenied => (StatusCode::FORBIDDEN, "policy_denied"),
+            Self::InternalAddress => (StatusCode::FORBIDDEN, "internal_address"),
+            Self::CredentialScope => (StatusCode::FORBIDDEN, "credential_scope"),
+            Self::ForeignKey => (StatusCode::FORBIDDEN, "foreign_key"),
+            Self::ApprovalDenied => (StatusCode::FORBIDDEN, "approval_denied"),
+            Self::ApprovalExpired => (StatusCode::FORBIDDEN, "approval_expired"),
+            Self::Superseded => (StatusCode::FORBIDDEN, "superseded"),
+            Self::LimitReached => (StatusCode::FORBIDDEN, "limit_reached"),
+            Self::RunEnded => (StatusCode::FORBIDDEN, "run_ended"),
+            Self::UnknownRun => (StatusCode::PROXY_AUTHENTICATION_REQUIRED, "unknown_run"),
+            Self::RateLimited => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
+            Self::UpstreamFailed => (StatusCode::BAD_GATEWAY, "upstream_failed"),
+            Self::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+            Self::UpstreamTimeout => (StatusCode::GATEWAY_TIMEOUT, "upstream_timeout"),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub reason: Reason,
+    /// What was refused and why.
+    pub message: String,
+    /// What the operator could do to allow it. The summary of a run repeats this.
+    pub remedy: Option<String>,
+    pub retry_after: Option<Duration>,
+}
+
+impl Refusal {
+    pub fn remedy(mut self, remedy: impl Into<String>) -> Self {
+        self.remedy = Some(remedy.into());
+        self
+    }
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)?;
+        self.remedy.as_ref().map_or(Ok(()), |remedy| write!(f, " {remedy}"))
+    }
+}
+
+impl std::error::Error for Refusal {}

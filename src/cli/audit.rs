@@ -1,0 +1,99 @@
+//! `tollgate audit`.
+
+use anyhow::Result;
+
+use super::output::{Output, json_text, print};
+use crate::admin::control::Control;
+use crate::audit::query::{Filter, Numbered, Stored};
+use crate::audit::{Kind, name_of};
+use crate::base::text::{count, visible};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List the records, oldest first
+    List {
+        /// Only those of this run
+        #[arg(long, value_name = "ID")]
+        run: Option<String>,
+    },
+    /// Check that no record was changed, removed or cut off
+    Verify,
+    /// Print every record with its hash, as JSON Lines
+    Export,
+}
+
+pub async fn execute(command: Command, control: &Control, output: Output) -> Result<u8> {
+    match command {
+        Command::List { run } => list(control, run, output).await?,
+        Command::Export => {
+            each(control, None, |stored| print(&json_text(&serde_json::to_string(stored)?))).await?
+        }
+        Command::Verify => {
+            let result = control.verify().await?;
+            output.show(&result, |result| match &result.problem {
+                None => format!(
+                    "The audit log is intact: {}, ending in {}.",
+                    count(result.records.unsigned_abs(), "record"),
+                    result.head
+                ),
+                Some(problem) => format!("The audit log is NOT intact: {problem}."),
+            })?;
+            return Ok(u8::from(!result.ok));
+        }
+    }
+    Ok(0)
+}
+
+/// A page at a time, so that a log of any length fits in memory.
+async fn each(
+    control: &Control,
+    run: Option<String>,
+    mut visit: impl FnMut(&Stored) -> Result<()>,
+) -> Result<()> {
+    let mut filter = Filter { run, ..Filter::default() };
+    loop {
+        let page = control.audit(filter.clone()).await?;
+        let Some(last) = page.last() else { return Ok(()) };
+        filter.after = Some(last.seq);
+        page.iter().try_for_each(&mut visit)?;
+    }
+}
+
+async fn list(control: &Control, run: Option<String>, output: Output) -> Result<()> {
+    if let Some(id) = &run {
+        control.run(id).await?;
+    }
+    if !output.json {
+        return each(control, run, |stored| print(&visible(&line(&stored.parsed())))).await;
+    }
+    let mut opening = '[';
+    each(control, run, |stored| {
+        let record = json_text(&serde_json::to_string(&stored.parsed())?);
+        print(&format!("{}{record}", std::mem::replace(&mut opening, ',')))
+    })
+    .await?;
+    print(if opening == '[' { "[]" } else { "]" })
+}
+
+fn line(Numbered { seq, record }: &Numbered) -> String {
+    let what = match record.kind {
+        Kind::Request => record.reason.clone().or(record.verdict.clone()).unwrap_or_default(),
+        kind => name_of(&kind),
+    };
+    let details = [
+        record.action.clone(),
+        record.status.map(|status| format!("-> {status}")),
+        record.verdict.clone().filter(|_| record.kind == Kind::ApprovalDecided),
+        record.rule.as_ref().map(|rule| format!("rule={rule}")),
+        record.approver.as_ref().map(|approver| format!("by={approver}")),
+        record.cost_usd.map(|cost| format!("cost={cost}")),
+        record.message.clone().filter(|_| record.reason.is_none()),
+    ];
+    let details: Vec<_> = details.into_iter().flatten().chain(record.flags.iter().map(name_of)).collect();
+    format!(
+        "{seq:>5}  {}  {:16}  {what:16}  {}",
+        record.at,
+        record.run.as_deref().unwrap_or("-"),
+        details.join("  ")
+    )
+}

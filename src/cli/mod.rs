@@ -1,0 +1,118 @@
+//! The command line.
+
+mod approvals;
+mod audit;
+mod check;
+mod explain;
+mod log;
+mod output;
+mod run;
+mod runs;
+mod serve;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use self::output::Output;
+use crate::admin::control::Control;
+use crate::config::Options;
+use crate::proxy::ca::Authority;
+
+/// `run` exits with the command's status, so its own failure needs one that commands do not use.
+const RUN_FAILED: u8 = 125;
+
+/// The one way out for an AI agent: egress policy, approvals, stand-in keys and a spend cap.
+#[derive(Parser)]
+#[command(name = "tollgate", version, after_help = "Example:\n  tollgate run --budget 2 -- python agent.py")]
+struct Cli {
+    /// The config file [default: ~/.config/tollgate/config.toml, if it exists]
+    #[arg(long, global = true, env = "TOLLGATE_CONFIG", value_name = "FILE", hide_env_values = true)]
+    config: Option<std::ffi::OsString>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a command behind its own gate
+    Run(run::Args),
+    /// Serve the runs made by `runs create`
+    Serve,
+    /// Create, list, show and stop runs
+    #[command(subcommand)]
+    Runs(runs::Command),
+    /// List, show and decide held calls
+    #[command(subcommand)]
+    Approvals(approvals::Command),
+    /// Read and verify the record of every decision
+    #[command(subcommand)]
+    Audit(audit::Command),
+    /// Say what the policy would do with a request, without sending anything
+    Explain(explain::Args),
+    /// Check the config and run its [[test]] cases
+    Check,
+    /// Print the certificate of Tollgate's CA
+    Ca,
+}
+
+pub fn main() -> ExitCode {
+    log::start();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            error.print().ok();
+            let is_run = std::env::args_os().skip(1).take(4).any(|word| word == "run");
+            return if error.use_stderr() && is_run { RUN_FAILED } else { error.exit_code() as u8 }.into();
+        }
+    };
+    let failure = if matches!(cli.command, Command::Run(_)) { RUN_FAILED } else { 1 };
+    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(dispatch(cli));
+        // Nothing that is left has work to lose, and a read of the terminal would never return.
+        runtime.shutdown_background();
+        outcome
+    });
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        if output::is_closed_pipe(&error) {
+            return 0;
+        }
+        format!("{error:#}").lines().for_each(|line| tracing::error!("{line}"));
+        failure
+    }))
+}
+
+async fn dispatch(cli: Cli) -> Result<u8> {
+    let options = Options::new(cli.config.filter(|path| !path.is_empty()).map(PathBuf::from));
+    let output = Output { json: cli.json };
+    match cli.command {
+        Command::Run(args) => run::execute(args, options).await,
+        Command::Serve => serve::execute(options).await,
+        Command::Runs(command) => runs::execute(command, options, output).await,
+        Command::Approvals(command) => approvals::execute(command, &control(&options).await?, output).await,
+        Command::Audit(command) => audit::execute(command, &control(&options).await?, output).await,
+        Command::Explain(args) => explain::execute(args, options, output),
+        Command::Check => check::execute(&options, output),
+        Command::Ca => {
+            let certificate = Authority::open(&control(&options).await?.store).await?.certificate;
+            output.show(&serde_json::json!({"certificate": certificate}), |_| certificate.clone())
+        }
+    }
+}
+
+async fn control(options: &Options) -> Result<Control> {
+    Control::open(options, &options.load()?).await
+}
+
+/// Who is at the keyboard, for the record. Access to the state directory is what authorises them.
+fn user() -> String {
+    let named = ["USER", "LOGNAME"]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok().filter(|name| !name.is_empty()));
+    named.unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()))
+}

@@ -1,0 +1,97 @@
+//! `tollgate run`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+
+use crate::base::money::Money;
+use crate::config::Options;
+use crate::config::pattern::HostPattern;
+use crate::config::values::Span;
+use crate::launch::{self, Launch};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tollgate run --allow api.github.com --budget 2 -- python agent.py")]
+pub struct Args {
+    #[command(flatten)]
+    policy: PolicyFlags,
+    /// The most that the run may spend [default: 5]
+    #[arg(long, value_name = "USD")]
+    budget: Option<Money>,
+    /// How long the run may last [default: 8h]
+    #[arg(long, value_name = "TIME")]
+    ttl: Option<Span>,
+    /// Read keys and settings from this .env file; the environment wins
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    /// Give the agent this variable although it looks like a secret
+    #[arg(long, value_name = "VAR", value_delimiter = ',')]
+    pass_env: Vec<String>,
+    /// Write the run's totals to this file as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// Whether to isolate the agent. This version cannot, so `required` refuses to start
+    #[arg(long, value_enum, default_value = "auto")]
+    isolation: Isolation,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Isolation {
+    Auto,
+    Required,
+    Off,
+}
+
+/// The flags that add to the config's policy.
+#[derive(clap::Args)]
+pub struct PolicyFlags {
+    /// A [profile.NAME] of the config
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
+    /// Add the rules and credential for a service, such as openai
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    preset: Vec<String>,
+    /// Allow a host, such as api.github.com or '*.example.com:8443'
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    allow: Vec<HostPattern>,
+    /// Allow a host even if its address is internal, such as localhost:11434
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    allow_internal: Vec<HostPattern>,
+}
+
+impl PolicyFlags {
+    pub fn onto(self, options: Options) -> Options {
+        Options {
+            profile: self.profile,
+            presets: self.preset,
+            allow: self.allow,
+            allow_internal: self.allow_internal,
+            ..options
+        }
+    }
+}
+
+pub async fn execute(args: Args, options: Options) -> Result<u8> {
+    if args.isolation == Isolation::Required {
+        bail!(
+            "isolation is required, and this version of Tollgate cannot isolate an agent; run it in a container"
+        );
+    }
+    let mut options = Options { for_run: true, ..args.policy.onto(options) };
+    args.env_file.iter().try_for_each(|path| options.env.add_file(path))?;
+    let Args { budget, ttl, pass_env, report, command, .. } = args;
+    launch::run(Launch {
+        options,
+        owner: super::user(),
+        budget,
+        ttl: ttl.map(|ttl| ttl.0),
+        pass_env,
+        report,
+        command,
+    })
+    .await
+}

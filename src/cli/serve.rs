@@ -1,0 +1,66 @@
+//! `tollgate serve`.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::admin::control::{Control, proxy_address};
+use crate::config::{Config, Options};
+use crate::credential::keyring::Keyring;
+use crate::proxy::gate::{Gate, Setup};
+use crate::proxy::{listener, reload};
+
+/// How long open streams may go on after SIGTERM. Kubernetes kills after thirty seconds.
+const DRAIN_WITHIN: Duration = Duration::from_secs(25);
+
+pub async fn execute(options: Options) -> Result<u8> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut told_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    raise_file_limit();
+    let source = options.read()?;
+    let config = Config::parse(&source, &options)?;
+    let control = Control::open(&options, &config).await?;
+    let socket = bind(config.proxy.listen.0, "proxy.listen").await?;
+    let local = socket.local_addr()?;
+    let gate = Gate::open(Setup {
+        address: proxy_address(&config, local),
+        config,
+        store: control.store.clone(),
+        keyring: Keyring::new(options.env.clone()),
+        listeners: vec![local],
+        attached: false,
+        is_watched: true,
+    })
+    .await?;
+    for credential in gate.settings().config.credentials() {
+        if let Err(error) = gate.keyring.read(&credential.secret) {
+            tracing::warn!("the credential {:?} has no key: {error:#}", credential.name);
+        }
+    }
+    reload::follow(&gate, options, source)?;
+    listener::start(&gate, socket);
+    tracing::info!("proxy listening on http://{local}");
+
+    told_to_stop().await;
+    tokio::select! {
+        _ = tokio::time::timeout(DRAIN_WITHIN, gate.drain()) => {}
+        () = told_to_stop() => {}
+    }
+    gate.close().await;
+    control.store.close().await?;
+    Ok(0)
+}
+
+async fn bind(address: SocketAddr, key: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address} (`{key}`)"))
+}
+
+/// Each stream takes two descriptors, and the usual soft limit is 1,024.
+fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
+}

@@ -1,0 +1,179 @@
+//! A rule's `when`: a CEL expression, checked when the config is read.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::{Arc, LazyLock};
+
+use cel::common::ast::{EntryExpr, Expr};
+use cel::{Context, Env, Program};
+
+use super::values::from_text;
+use crate::base::text::did_you_mean;
+
+const MAX_LENGTH: usize = 8192;
+
+/// Everything that a condition can see, apart from `args`.
+const FIELDS: [&str; 14] = [
+    "request.method",
+    "request.host",
+    "request.port",
+    "request.path",
+    "request.query",
+    "request.headers",
+    "request.json",
+    "tool.name",
+    "tool.source",
+    "tool.server",
+    "run.profile",
+    "run.owner",
+    "run.marks",
+    "run.spent_usd",
+];
+
+static LANGUAGE: LazyLock<Arc<Env>> = LazyLock::new(|| {
+    let mut env = Env::stdlib();
+    // Only a second registration could fail.
+    env.add_extension(cel::extensions::strings).ok();
+    Arc::new(env)
+});
+
+from_text!(Condition);
+
+pub struct Condition {
+    source: String,
+    program: Program,
+    /// The fields that it reads, so that a body is buffered only for a rule that looks at it.
+    reads: Vec<&'static str>,
+}
+
+impl Condition {
+    pub fn reads(&self, field: &str) -> bool {
+        self.reads.contains(&field)
+    }
+
+    pub fn mentions(&self, word: &str) -> bool {
+        self.source.contains(word)
+    }
+
+    pub fn fields(&self) -> &[&'static str] {
+        &self.reads
+    }
+
+    pub fn evaluate(&self, variables: Vec<(&str, cel::Value)>) -> Result<bool, String> {
+        let mut context = Context::with_env(LANGUAGE.clone());
+        for (name, value) in variables {
+            context.add_variable_from_value(name, value);
+        }
+        // The operands come from an agent, and a fault in the interpreter must not pass for an answer.
+        let execute = std::panic::AssertUnwindSafe(|| self.program.execute(&context));
+        match std::panic::catch_unwind(execute) {
+            Ok(Ok(cel::Value::Bool(holds))) => Ok(holds),
+            Ok(Ok(_)) => Err("it gave neither true nor false".into()),
+            Ok(Err(error)) => Err(error.to_string()),
+            Err(_) => Err("the interpreter failed".into()),
+        }
+    }
+}
+
+impl FromStr for Condition {
+    type Err = String;
+
+    fn from_str(source: &str) -> Result<Self, String> {
+        if source.len() > MAX_LENGTH {
+            return Err(format!("`when` is longer than {MAX_LENGTH} bytes"));
+        }
+        let program =
+            LANGUAGE.compile(source).map_err(|error| format!("`when` is not valid CEL: {error}"))?;
+        let mut reads = Vec::new();
+        collect_reads(&program.expression().expr, &mut Vec::new(), &mut reads)?;
+        reads.sort_unstable();
+        reads.dedup();
+        Ok(Self { source: source.to_owned(), program, reads })
+    }
+}
+
+impl fmt::Debug for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.source.fmt(f)
+    }
+}
+
+/// Walks the expression. A misspelt name is an error here, because later it would only ever fail to evaluate.
+fn collect_reads<'a>(
+    expr: &'a Expr,
+    bound: &mut Vec<&'a str>,
+    reads: &mut Vec<&'static str>,
+) -> Result<(), String> {
+    const TYPES: [&str; 10] =
+        ["int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type"];
+    let is_root = |name: &str| ["request", "tool", "run"].contains(&name) && !bound.contains(&name);
+    let children: Vec<&Expr> = match expr {
+        Expr::Select(select) => {
+            match &select.operand.expr {
+                Expr::Ident(root) if is_root(root) => {
+                    let name = format!("{root}.{}", select.field);
+                    let field = FIELDS.iter().find(|field| **field == name);
+                    reads.push(field.ok_or_else(|| {
+                        format!("`when` cannot see `{name}`.{}", did_you_mean(&name, FIELDS))
+                    })?);
+                    vec![]
+                }
+                operand => vec![operand],
+            }
+        }
+        Expr::Ident(name) if is_root(name) => {
+            reads.extend(FIELDS.iter().filter(|field| field.starts_with(name.as_str())));
+            vec![]
+        }
+        Expr::Ident(name) if name == "args" => {
+            reads.push("args");
+            vec![]
+        }
+        Expr::Ident(name) if bound.contains(&name.as_str()) || TYPES.contains(&name.as_str()) => vec![],
+        Expr::Ident(name) => {
+            return Err(format!("`when` cannot see `{name}`; it has request, tool, args and run"));
+        }
+        Expr::Call(call) => call.target.as_deref().into_iter().chain(&call.args).map(|e| &e.expr).collect(),
+        Expr::List(list) => list.elements.iter().map(|element| &element.expr).collect(),
+        Expr::Map(map) => (map.entries.iter())
+            .flat_map(|entry| match &entry.expr {
+                EntryExpr::MapEntry(entry) => vec![&entry.key.expr, &entry.value.expr],
+                EntryExpr::StructField(field) => vec![&field.value.expr],
+            })
+            .collect(),
+        Expr::Comprehension(each) => {
+            collect_reads(&each.iter_range.expr, bound, reads)?;
+            let mut inner = bound.clone();
+            inner.extend(
+                [&each.iter_var, &each.accu_var].into_iter().chain(&each.iter_var2).map(String::as_str),
+            );
+            let parts = [&each.accu_init, &each.loop_cond, &each.loop_step, &each.result];
+            return parts.into_iter().try_for_each(|part| collect_reads(&part.expr, &mut inner, reads));
+        }
+        Expr::Struct(_) => return Err("`when` cannot build messages".into()),
+        Expr::Literal(_) | Expr::Unspecified => vec![],
+    };
+    children.into_iter().try_for_each(|child| collect_reads(child, bound, reads))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn knows_what_it_reads() {
+        let reads = |source: &str| source.parse::<Condition>().unwrap().reads;
+        assert_eq!(
+            reads("request.json.items.exists(i, i.n > 1) && 'x' in run.marks"),
+            ["request.json", "run.marks"]
+        );
+        assert!(reads("request['json'].a == 1").contains(&"request.json"));
+    }
+
+    #[test]
+    fn a_misspelt_name_is_an_error() {
+        let error = "request.mthod == 'GET'".parse::<Condition>().unwrap_err();
+        assert!(error.contains("Did you mean `request.method`?"), "{error}");
+        assert!("reqest.method == 'GET'".parse::<Condition>().is_err());
+    }
+}

@@ -1,0 +1,89 @@
+//! `[[credential]]`.
+
+use std::path::PathBuf;
+
+use http::Method;
+use serde::Deserialize;
+
+use super::pattern::{HostPattern, PathPattern};
+use super::scope::{PathReadings, host_matches, method_matches};
+use super::values::{Header, List, MethodName};
+use crate::base::target::Target;
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Credential {
+    pub name: String,
+    /// The variables in which the agent finds its stand-in.
+    pub env: List<String>,
+    pub secret: SecretSource,
+    pub host: List<HostPattern>,
+    pub method: Option<List<MethodName>>,
+    pub path: Option<List<PathPattern>>,
+    header: Option<List<Header>>,
+    pub query: Option<String>,
+    /// How stand-ins begin where the real key cannot be looked at.
+    pub prefix: Option<String>,
+    #[serde(default)]
+    pub allow_plaintext: bool,
+    #[serde(skip)]
+    pub is_from_preset: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case", expecting = "a source such as { env = \"NAME\" } or { file = \"path\" }")]
+pub enum SecretSource {
+    /// The first of these variables that is set.
+    Env(List<String>),
+    File(PathBuf),
+}
+
+impl SecretSource {
+    /// The variables that it reads.
+    pub fn variables(&self) -> &[String] {
+        match self {
+            Self::Env(names) => names,
+            Self::File(_) => &[],
+        }
+    }
+}
+
+impl Credential {
+    pub fn is_for_host(&self, target: &Target) -> bool {
+        host_matches(&self.host, target)
+    }
+
+    /// Whether the request is in scope however the server reads its path.
+    pub fn covers(&self, target: &Target, method: &Method, path: &str) -> bool {
+        let path_matches = |patterns: &List<PathPattern>| {
+            let readings = PathReadings::of(path);
+            let matches = |reading: &str| patterns.iter().any(|pattern| pattern.matches(reading));
+            readings.ambiguity.is_none() && matches(readings.first()) && readings.second().is_none_or(matches)
+        };
+        self.is_for_host(target)
+            && method_matches(self.method.as_ref(), method)
+            && self.path.as_ref().is_none_or(path_matches)
+    }
+
+    /// The headers in which the key is swapped: Authorization, unless the credential names another place.
+    pub fn headers(&self) -> &[Header] {
+        static AUTHORIZATION: [Header; 1] = [Header(http::header::AUTHORIZATION)];
+        match (&self.header, &self.query) {
+            (Some(headers), _) => headers,
+            (None, Some(_)) => &[],
+            (None, None) => &AUTHORIZATION,
+        }
+    }
+
+    pub(super) fn validate(&self) -> Result<(), String> {
+        let is_name = |name: &String| !name.is_empty() && !name.contains(['=', '\0', ' ', '$']);
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        if self.env.is_empty() || !self.env.iter().all(is_name) {
+            Err("`env` must name the variable in which the agent finds its stand-in".into())
+        } else if self.prefix.as_ref().is_some_and(|prefix| !prefix.chars().all(is_plain)) {
+            Err("`prefix` may hold only letters, digits, '-', '_' and '.'".into())
+        } else {
+            Ok(())
+        }
+    }
+}

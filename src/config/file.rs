@@ -1,0 +1,245 @@
+//! The sections of a config file, each key with its own default.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::credential::{Credential, SecretSource};
+use super::pattern::HostPattern;
+use super::rule::Rule;
+use super::values::{List, Listen, Span, Verdict, from_text};
+use crate::base::money::Money;
+use crate::base::target::{Target, split_port};
+use crate::provider::{Api, PriceOverride};
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct File {
+    pub proxy: Proxy,
+    pub admin: Admin,
+    pub store: Store,
+    pub upstream: Upstream,
+    pub approvals: Approvals,
+    pub spend: Spend,
+    pub price: Vec<PriceOverride>,
+    pub meter: Vec<Meter>,
+    pub profile: BTreeMap<String, ProfileFile>,
+    // The default profile. These repeat `ProfileFile` because flattening it would lose line numbers.
+    pub limits: Limits,
+    pub policy: Policy,
+    pub rule: Vec<Spanned<Rule>>,
+    pub credential: Vec<Spanned<Credential>>,
+    pub test: Vec<Test>,
+}
+
+/// A `[profile.NAME]` section. A preset is a file of the same shape.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ProfileFile {
+    pub limits: Limits,
+    pub policy: Policy,
+    pub rule: Vec<Spanned<Rule>>,
+    pub credential: Vec<Spanned<Credential>>,
+    pub test: Vec<Test>,
+}
+
+fn loopback(port: u16) -> Listen {
+    Listen(SocketAddr::from((Ipv4Addr::LOCALHOST, port)))
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Proxy {
+    pub listen: Listen,
+    pub public_url: Option<Url>,
+}
+
+impl Default for Proxy {
+    fn default() -> Self {
+        Self { listen: loopback(8899), public_url: None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Admin {
+    pub listen: Listen,
+}
+
+impl Default for Admin {
+    fn default() -> Self {
+        Self { listen: loopback(8900) }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Store {
+    pub key: Option<SecretSource>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Upstream {
+    pub ca_files: List<PathBuf>,
+    pub connect_to: BTreeMap<HostPort, HostPort>,
+    pub proxy: Option<Url>,
+    pub proxy_by_name: bool,
+    pub no_proxy: List<HostPattern>,
+    pub dns: List<Listen>,
+    pub connect_timeout: Span,
+    pub idle_timeout: Span,
+}
+
+impl Default for Upstream {
+    fn default() -> Self {
+        Self {
+            ca_files: List::default(),
+            connect_to: BTreeMap::new(),
+            proxy: None,
+            proxy_by_name: false,
+            no_proxy: List::default(),
+            dns: List::default(),
+            connect_timeout: Span(Duration::from_secs(15)),
+            // Above the ten minutes for which the model SDKs wait.
+            idle_timeout: Span::minutes(15),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub budget_usd: Money,
+    pub ttl: Span,
+    pub at_budget: AtBudget,
+    pub max_requests: Option<u32>,
+    pub requests_per_minute: Option<NonZeroU32>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            budget_usd: Money::from_usd(5.0),
+            ttl: Span::minutes(8 * 60),
+            at_budget: AtBudget::Deny,
+            max_requests: None,
+            requests_per_minute: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AtBudget {
+    Deny,
+    Ask,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Approvals {
+    pub expire: Span,
+    pub unattended: Unattended,
+    /// For one run and its children together.
+    pub max_pending: u32,
+}
+
+impl Default for Approvals {
+    fn default() -> Self {
+        Self { expire: Span::minutes(15), unattended: Unattended::Deny, max_pending: 100 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Unattended {
+    Deny,
+    Wait,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    pub default: Option<Spanned<Verdict>>,
+    pub presets: Option<Spanned<List<String>>>,
+    pub disable: Option<Spanned<List<String>>>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Spend {
+    /// A newer copy of the genai-prices data.
+    pub price_file: Option<PathBuf>,
+}
+
+/// Says that a host speaks a model API, so that its calls are metered.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Meter {
+    pub host: List<HostPattern>,
+    pub api: Api,
+    pub provider: Option<String>,
+    #[serde(default)]
+    pub models: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Test {
+    /// A method and a URL.
+    pub request: String,
+    pub expect: Verdict,
+}
+
+from_text!(HostPort, Url);
+
+/// `host:port`, kept in its canonical spelling.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HostPort {
+    pub host: crate::base::target::Host,
+    pub port: u16,
+}
+
+impl FromStr for HostPort {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        split_port(text).1.ok_or_else(|| format!("{text:?} needs a port, as in example.com:443"))?;
+        Target::parse(text, true).map(|Target { host, port, .. }| Self { host, port })
+    }
+}
+
+/// An `http://` or `https://` URL. It may hold a password, so it is never shown whole.
+#[derive(Clone, PartialEq)]
+pub struct Url {
+    pub target: Target,
+    /// `user:password`, decoded.
+    pub login: Option<String>,
+    pub path: String,
+}
+
+impl FromStr for Url {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        let url: http::Uri = text.parse().map_err(|_| "expected a URL such as http://example.com:3128")?;
+        let login = url.authority().and_then(|authority| authority.as_str().rsplit_once('@'));
+        Ok(Self {
+            target: Target::from_url(&url)?,
+            login: login
+                .map(|(login, _)| percent_encoding::percent_decode_str(login).decode_utf8_lossy().into()),
+            path: url.path_and_query().map_or("/", |path| path.as_str()).to_owned(),
+        })
+    }
+}
+
+impl std::fmt::Debug for Url {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}", self.target)
+    }
+}

@@ -1,0 +1,157 @@
+//! Reading and checking the config. Nothing here looks in the working directory unless the user named a file there.
+
+pub mod condition;
+pub mod credential;
+pub mod environment;
+pub mod file;
+pub mod pattern;
+pub mod preset;
+pub mod profile;
+pub mod rule;
+pub mod scope;
+pub mod source;
+pub mod values;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use self::credential::SecretSource;
+use self::environment::Environment;
+use self::file::{File, ProfileFile};
+use self::pattern::HostPattern;
+use self::profile::Profile;
+use self::source::Source;
+use crate::base::text::did_you_mean;
+use crate::provider::PriceOverride;
+
+pub const DEFAULT_PROFILE: &str = "default";
+
+/// Everything besides the file's text that shapes a config. It is kept, so that a reload gives the same shape.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// None for the built-in defaults.
+    pub path: Option<PathBuf>,
+    pub env: Environment,
+    /// `run` has friendlier defaults than `serve`.
+    pub for_run: bool,
+    /// The profile that the next three add to.
+    pub profile: Option<String>,
+    pub presets: Vec<String>,
+    pub allow: Vec<HostPattern>,
+    pub allow_internal: Vec<HostPattern>,
+}
+
+impl Options {
+    /// Uses the named file, else the one in the user's config directory if there is one.
+    pub fn new(named: Option<PathBuf>) -> Self {
+        let env = Environment::of_process();
+        let usual = user_directory(&env, "XDG_CONFIG_HOME", ".config").map(|dir| dir.join("config.toml"));
+        Self { path: named.or(usual.filter(|path| path.exists())), env, ..Self::default() }
+    }
+
+    pub fn profile(&self) -> &str {
+        self.profile.as_deref().unwrap_or(DEFAULT_PROFILE)
+    }
+
+    pub fn state_directory() -> Result<PathBuf> {
+        // Not `self.env`: a .env file must not be able to move it.
+        let env = Environment::of_process();
+        let named = env.get("TOLLGATE_STATE_DIR").map(PathBuf::from);
+        let directory = named.or_else(|| user_directory(&env, "XDG_STATE_HOME", ".local/state"));
+        Ok(std::path::absolute(directory.context("there is no home directory; set TOLLGATE_STATE_DIR")?)?)
+    }
+
+    pub fn read(&self) -> Result<Source> {
+        self.path.as_deref().map_or_else(|| Ok(Source::default()), Source::read)
+    }
+
+    pub fn load(&self) -> Result<Config> {
+        Config::parse(&self.read()?, self)
+    }
+}
+
+/// A relative value is ignored: it would point into the working directory, which is not trusted.
+fn user_directory(env: &Environment, variable: &str, in_home: &str) -> Option<PathBuf> {
+    let named = env.get(variable).map(PathBuf::from);
+    let base = named
+        .into_iter()
+        .chain(std::env::home_dir().map(|home| home.join(in_home)))
+        .find(|p| p.is_absolute());
+    Some(base?.join("tollgate"))
+}
+
+#[derive(Debug)]
+pub struct Config {
+    pub proxy: file::Proxy,
+    pub admin: file::Admin,
+    pub store: file::Store,
+    pub upstream: file::Upstream,
+    pub approvals: file::Approvals,
+    pub spend: file::Spend,
+    pub prices: Vec<PriceOverride>,
+    pub meters: Vec<file::Meter>,
+    pub profiles: BTreeMap<String, Arc<Profile>>,
+}
+
+impl Config {
+    pub fn parse(source: &Source, options: &Options) -> Result<Self> {
+        let mut file: File = source.parse()?;
+        let key_file = file.store.key.iter_mut().filter_map(|key| match key {
+            SecretSource::File(path) => Some(path),
+            SecretSource::Env(_) => None,
+        });
+        let paths = file.upstream.ca_files.0.iter_mut().chain(&mut file.spend.price_file).chain(key_file);
+        paths.for_each(|path| source.resolve(path));
+
+        let File { limits, policy, rule, credential, test, .. } = file;
+        let top = ProfileFile { limits, policy, rule, credential, test };
+        let top = Profile::assemble(DEFAULT_PROFILE, top, &[], source, options)?;
+        let inherited: Vec<_> = top.rules.iter().filter(|rule| rule.always).cloned().collect();
+        let mut profiles = BTreeMap::from([(DEFAULT_PROFILE.to_owned(), Arc::new(top))]);
+        for (name, section) in file.profile {
+            let profile = Profile::assemble(&name, section, &inherited, source, options)?;
+            if profiles.insert(name, Arc::new(profile)).is_some() {
+                let start = source.text.find("profile.default").unwrap_or(0);
+                return Err(
+                    source.error(start..start, "the top level is the default profile; use another name")
+                );
+            }
+        }
+        Ok(Self {
+            proxy: file.proxy,
+            admin: file.admin,
+            store: file.store,
+            upstream: file.upstream,
+            approvals: file.approvals,
+            spend: file.spend,
+            prices: file.price,
+            meters: file.meter,
+            profiles,
+        })
+    }
+
+    pub fn profile(&self, name: &str) -> Result<&Arc<Profile>> {
+        self.profiles.get(name).with_context(|| {
+            format!(
+                "the config has no profile {name:?}.{}",
+                did_you_mean(name, self.profiles.keys().map(String::as_str))
+            )
+        })
+    }
+
+    /// The credentials of every profile.
+    pub fn credentials(&self) -> impl Iterator<Item = &Arc<credential::Credential>> {
+        self.profiles.values().flat_map(|profile| &profile.credentials)
+    }
+
+    #[cfg(test)]
+    pub fn from_text(text: &str) -> Result<Self> {
+        Self::parse(
+            &Source { name: "test.toml".into(), text: text.into(), ..Source::default() },
+            &Options::default(),
+        )
+    }
+}

@@ -1,0 +1,264 @@
+//! Globs for hosts, paths and names. Rules, credentials and meters all match through these.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::OnceLock;
+
+use percent_encoding::percent_decode_str;
+use regex::{Regex, RegexBuilder};
+
+use super::values::from_text;
+use crate::base::target::{Host, Target, parse_port, split_port};
+
+const MAX_PATTERN: usize = 1024;
+
+from_text!(HostPattern, PathPattern, NamePattern);
+
+#[derive(Clone, Debug)]
+struct Glob {
+    text: String,
+    /// None for a pattern with no `*`. Compiled on first use, since most rules are never reached.
+    regex: Option<(String, OnceLock<Option<Regex>>)>,
+}
+
+impl Glob {
+    /// `star` gives the regex for a run of stars, by its length.
+    fn new(text: String, star: impl Fn(usize) -> &'static str) -> Result<Self, String> {
+        if text.is_empty() || text.len() > MAX_PATTERN {
+            return Err(format!("a pattern must have between 1 and {MAX_PATTERN} characters"));
+        }
+        let regex = text.contains('*').then(|| {
+            let mut source = String::from("^");
+            let mut rest = text.as_str();
+            while let Some(start) = rest.find('*') {
+                let after = rest[start..].trim_start_matches('*');
+                source += &regex::escape(&rest[..start]);
+                source += star(rest.len() - start - after.len());
+                rest = after;
+            }
+            (format!("{source}{}$", regex::escape(rest)), OnceLock::new())
+        });
+        Ok(Self { text, regex })
+    }
+
+    fn matches(&self, text: &str) -> bool {
+        let Some((source, compiled)) = &self.regex else { return self.text == text };
+        let (start, end) = (self.text.split('*').next(), self.text.rsplit('*').next());
+        // Escaped text of a bounded length always compiles.
+        let compile = || RegexBuilder::new(source).dot_matches_new_line(true).build().ok();
+        text.starts_with(start.unwrap_or_default())
+            && text.ends_with(end.unwrap_or_default())
+            && compiled.get_or_init(compile).as_ref().is_some_and(|regex| regex.is_match(text))
+    }
+}
+
+impl PartialEq for Glob {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ports {
+    Default,
+    Only(u16),
+    Any,
+}
+
+/// `api.example.com`, `*.example.com`, `localhost:8080` or `10.0.0.5:*`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostPattern {
+    glob: Glob,
+    ports: Ports,
+}
+
+impl HostPattern {
+    pub fn matches(&self, target: &Target) -> bool {
+        let port_matches = match self.ports {
+            Ports::Default => matches!(target.port, 80 | 443),
+            Ports::Only(port) => port == target.port,
+            Ports::Any => true,
+        };
+        port_matches && self.matches_host(&target.host)
+    }
+
+    pub fn matches_host(&self, host: &Host) -> bool {
+        self.glob.matches(host.as_str())
+    }
+
+    /// Whether some destination plainly matches both.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let covers = |a: &Self, b: &Self| a.glob.matches(&b.glob.text);
+        let same_port = match (self.ports, other.ports) {
+            (Ports::Only(a), Ports::Only(b)) => a == b,
+            (Ports::Only(port), Ports::Default) | (Ports::Default, Ports::Only(port)) => {
+                matches!(port, 80 | 443)
+            }
+            _ => true,
+        };
+        same_port && (covers(self, other) || covers(other, self))
+    }
+}
+
+impl FromStr for HostPattern {
+    type Err = String;
+
+    fn from_str(given: &str) -> Result<Self, String> {
+        let lower = given.to_ascii_lowercase();
+        let authority = lower.split_once("://").map_or(&*lower, |(_, rest)| rest).trim_end_matches('/');
+        if let Some((host, rest)) = authority.split_once('/') {
+            return Err(if rest.parse::<u8>().is_ok() && host.parse::<std::net::IpAddr>().is_ok() {
+                format!(
+                    "{given:?} is a range; a host takes globs such as 10.0.*, and `internal` takes ranges"
+                )
+            } else {
+                format!("{given:?} has a path; give the host as {host:?} and put the rest in `path`")
+            });
+        }
+        let (host, port) = split_port(authority);
+        let ports = match port {
+            None => Ports::Default,
+            Some("*") => Ports::Any,
+            Some(port) => Ports::Only(parse_port(port)?),
+        };
+        let text = if host.contains('*') {
+            let sample = format!("{}.a", host.trim_end_matches('.').replace('*', "a"));
+            sample.parse::<Host>().map_err(|_| format!("{given:?} is not a valid host pattern"))?;
+            host.trim_end_matches('.').to_owned()
+        } else {
+            host.parse::<Host>()?.as_str().to_owned()
+        };
+        // A star that is a whole label stands for one or more labels; inside a label it stays in that label.
+        let marked: Vec<_> = text
+            .split('.')
+            .map(|l| if l.trim_matches('*').is_empty() { "**".into() } else { l.replace("**", "*") })
+            .collect();
+        let glob = Glob::new(marked.join("."), |stars| if stars > 1 { ".+" } else { "[^.]*" })?;
+        Ok(Self { glob, ports })
+    }
+}
+
+impl fmt::Display for HostPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let host = self.glob.text.replace("**", "*");
+        if host.contains(':') {
+            write!(f, "[{host}]")?
+        } else {
+            f.write_str(&host)?
+        }
+        match self.ports {
+            Ports::Default => Ok(()),
+            Ports::Only(port) => write!(f, ":{port}"),
+            Ports::Any => f.write_str(":*"),
+        }
+    }
+}
+
+/// `*` stays within a segment and `**` crosses them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PathPattern {
+    exact: Glob,
+    lower_case: Glob,
+}
+
+impl PathPattern {
+    pub fn matches(&self, path: &str) -> bool {
+        self.exact.matches(path)
+    }
+
+    /// Many servers ignore letter case and a closing slash, so such a path may reach the same handler.
+    pub fn nearly_matches(&self, path: &str) -> bool {
+        let path = path.to_lowercase();
+        let other = path.strip_suffix('/').map_or_else(|| format!("{path}/"), str::to_owned);
+        self.lower_case.matches(&path) || self.lower_case.matches(&other)
+    }
+}
+
+impl FromStr for PathPattern {
+    type Err = String;
+
+    fn from_str(given: &str) -> Result<Self, String> {
+        if !given.starts_with('/') && !given.starts_with("**") {
+            return Err(format!("the path {given:?} must start with `/`"));
+        }
+        if given.contains('?') {
+            return Err(format!("the path {given:?} has a query; test `request.query` in `when` instead"));
+        }
+        // An escaped star is a star in the path, and must not become a wildcard.
+        let text = decode_within_segments(given);
+        let star = |stars| if stars > 1 { ".*" } else { "[^/]*" };
+        Ok(Self { lower_case: Glob::new(text.to_lowercase(), star)?, exact: Glob::new(text, star)? })
+    }
+}
+
+/// Undoes percent-escapes, except those of `/` and `*`, which would change a path's or a pattern's shape.
+pub fn decode_within_segments(path: &str) -> String {
+    let decode = |part| percent_decode_str(part).decode_utf8_lossy().replace('/', "%2F").replace('*', "%2A");
+    let segments =
+        path.split('/').map(|segment| segment.split('*').map(decode).collect::<Vec<_>>().join("*"));
+    segments.collect::<Vec<_>>().join("/")
+}
+
+/// A tool, server or variable name, in which `*` is anything.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NamePattern(Glob);
+
+impl NamePattern {
+    pub fn matches(&self, name: &str) -> bool {
+        self.0.matches(name)
+    }
+}
+
+impl FromStr for NamePattern {
+    type Err = String;
+    fn from_str(given: &str) -> Result<Self, String> {
+        Glob::new(given.to_owned(), |_| ".*").map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn host_patterns() {
+        for (pattern, authority, expected) in [
+            ("*.example.com", "a.example.com", true),
+            ("*.example.com", "a.b.example.com", true),
+            ("*.example.com", "example.com", false),
+            ("*.example.com", "evilexample.com", false),
+            ("*.example.com", "a.example.com.evil.test", false),
+            ("*-api.example.com", "eu-api.example.com", true),
+            ("*-api.example.com", "x.eu-api.example.com", false),
+            ("HTTPS://API.Example.com/", "api.example.com", true),
+            ("example.com", "example.com:8443", false),
+            ("example.com:8443", "example.com", false),
+            ("example.com:*", "example.com:22", true),
+            ("*", "[2001:db8::1]", true),
+            ("[0::1]:81", "[::1]:81", true),
+        ] {
+            let target = Target::parse(authority, true).unwrap();
+            assert_eq!(
+                pattern.parse::<HostPattern>().unwrap().matches(&target),
+                expected,
+                "{pattern} {authority}"
+            );
+        }
+    }
+
+    #[test]
+    fn path_patterns() {
+        for (pattern, path, expected) in [
+            ("/a/*", "/a/b", true),
+            ("/a/*", "/a/b/c", false),
+            ("/a/**", "/a/b/c", true),
+            ("/a/**", "/ab", false),
+            ("/a.b", "/axb", false),
+            ("/a/**", "/a/b\nc", true),
+            ("/my%20file", "/my file", true),
+            ("/a/%2A", "/a/b", false),
+        ] {
+            assert_eq!(pattern.parse::<PathPattern>().unwrap().matches(path), expected, "{pattern} {path}");
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! The presets built into the binary.
+
+use anyhow::{Context, Result, anyhow};
+
+use super::environment::Environment;
+use super::file::ProfileFile;
+use super::source::Source;
+use crate::base::target::Target;
+use crate::base::text::did_you_mean;
+use crate::provider::known_service;
+
+/// Each preset's name and text.
+pub const PRESETS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/presets.rs"));
+
+pub fn load(name: &str, env: &Environment) -> Result<ProfileFile> {
+    let names = || PRESETS.iter().map(|(name, _)| *name);
+    let (_, text) = PRESETS.iter().find(|(known, _)| *known == name).ok_or_else(|| {
+        let all = names().collect::<Vec<_>>().join(", ");
+        anyhow!("there is no preset {name:?}.{} The presets are: {all}", did_you_mean(name, names()))
+    })?;
+    let text = fill_hosts(text, env).with_context(|| format!("cannot use the preset {name}"))?;
+    Source { name: format!("preset {name}"), text, ..Source::default() }.parse()
+}
+
+/// The model providers whose keys are in the environment.
+pub fn for_keys_in(env: &Environment) -> Vec<String> {
+    let has_key = |preset: ProfileFile| {
+        preset.credential.iter().map(toml::Spanned::get_ref).any(|credential| {
+            let is_provider = credential.host.iter().any(|host| known_service(&host.to_string()).is_some());
+            is_provider && env.first_of(credential.secret.variables()).is_ok()
+        })
+    };
+    // Most presets are ruled out by a look at their text, which is quicker than parsing them all.
+    let keys: Vec<String> = env.iter().map(|(name, _)| format!("\"{}\"", name.to_string_lossy())).collect();
+    let candidates = PRESETS.iter().filter(|(_, text)| keys.iter().any(|key| text.contains(key)));
+    candidates
+        .filter(|(name, _)| load(name, env).is_ok_and(has_key))
+        .map(|(name, _)| (*name).to_owned())
+        .collect()
+}
+
+/// Replaces `"${NAME}"` with the host of the URL in that variable, for services where each customer has a host.
+fn fill_hosts(text: &str, env: &Environment) -> Result<String> {
+    let mut parts = text.split("\"${");
+    let mut filled = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let (name, rest) = part.split_once("}\"").context("a variable is not closed")?;
+        let url = env.get(name).with_context(|| format!("set {name} to the URL of your endpoint"))?;
+        let target =
+            url.parse().map_err(|_| "it is not a URL".to_owned()).and_then(|url| Target::from_url(&url));
+        filled += &format!("\"{}\"{rest}", target.map_err(|why| anyhow!("{name}: {why}"))?.authority());
+    }
+    Ok(filled)
+}

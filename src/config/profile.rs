@@ -1,0 +1,191 @@
+//! A profile as it is enforced: the user's rules, then the presets', then those of the command line.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use anyhow::Result;
+use toml::Spanned;
+
+use super::credential::{Credential, SecretSource};
+use super::environment::Environment;
+use super::file::{Limits, ProfileFile, Test};
+use super::pattern::HostPattern;
+use super::rule::{Opened, Rule};
+use super::source::Source;
+use super::values::{List, Verdict};
+use super::{Options, preset};
+use crate::base::text::did_you_mean;
+
+#[derive(Debug)]
+pub struct Profile {
+    pub name: String,
+    pub limits: Limits,
+    pub default: Verdict,
+    pub presets: Vec<String>,
+    pub rules: Vec<Arc<Rule>>,
+    pub credentials: Vec<Arc<Credential>>,
+    pub tests: Vec<Test>,
+}
+
+impl Profile {
+    /// `inherited` holds the top level's `always` rules.
+    pub(super) fn assemble(
+        name: &str,
+        file: ProfileFile,
+        inherited: &[Arc<Rule>],
+        source: &Source,
+        options: &Options,
+    ) -> Result<Self> {
+        let default = match &file.policy.default {
+            Some(default) if *default.get_ref() == Verdict::Allow => {
+                let message = "`policy.default` is \"deny\" or \"ask\"; to allow every public host, add a rule \
+                               with host = \"*\"";
+                return Err(source.error(default.span(), message));
+            }
+            Some(default) => *default.get_ref(),
+            None if options.for_run => Verdict::Ask,
+            None => Verdict::Deny,
+        };
+        let mut profile = Self {
+            name: name.to_owned(),
+            limits: file.limits,
+            default,
+            presets: Vec::new(),
+            rules: inherited.to_vec(),
+            credentials: Vec::new(),
+            tests: file.test,
+        };
+        let uninspected = file.rule.iter().filter(|rule| !rule.get_ref().intercept);
+        let uninspected: Vec<_> =
+            uninspected.map(|rule| (rule.span(), rule.get_ref().host.clone())).collect();
+        profile.add_rules(file.rule, source)?;
+        profile.add_credentials(file.credential, source)?;
+
+        let is_chosen = name == options.profile();
+        match file.policy.presets {
+            Some(names) => {
+                let added =
+                    names.get_ref().iter().try_for_each(|name| profile.add_preset(name, &options.env));
+                added.map_err(|error| source.error(names.span(), &format!("{error:#}")))?;
+            }
+            None if options.for_run && is_chosen => {
+                preset::for_keys_in(&options.env)
+                    .iter()
+                    .try_for_each(|name| profile.add_preset(name, &options.env))?;
+            }
+            None => {}
+        }
+        if is_chosen {
+            options.presets.iter().try_for_each(|name| profile.add_preset(name, &options.env))?;
+            let allow = |hosts: &[HostPattern], opened: Opened| -> Vec<_> {
+                hosts.iter().map(|host| Arc::new(Rule::allowing(host.clone(), opened.clone()))).collect()
+            };
+            profile.rules.extend(allow(&options.allow_internal, Opened::Everything));
+            profile.rules.extend(allow(&options.allow, Opened::Nothing));
+        }
+        if let Some(names) = file.policy.disable {
+            profile
+                .disable(names.get_ref(), inherited)
+                .map_err(|message| source.error(names.span(), &message))?;
+        }
+        for (span, hosts) in uninspected {
+            profile
+                .refuse_credential_on(&hosts.unwrap_or_default())
+                .map_err(|message| source.error(span, &message))?;
+        }
+        Ok(profile)
+    }
+
+    fn add_rules(&mut self, rules: Vec<Spanned<Rule>>, source: &Source) -> Result<()> {
+        let mut names = HashSet::new();
+        for (index, rule) in rules.into_iter().enumerate() {
+            let (span, mut rule) = (rule.span(), rule.into_inner());
+            if rule.name.is_empty() {
+                rule.name = format!("rule-{}", index + 1);
+            }
+            let repeated = (!names.insert(rule.name.clone())).then_some("another rule has this name");
+            if let Some(problem) = rule.validate().err().or(repeated) {
+                return Err(source.error(span, &format!("rule {:?}: {problem}", rule.name)));
+            }
+            self.rules.push(Arc::new(rule));
+        }
+        Ok(())
+    }
+
+    fn add_credentials(&mut self, credentials: Vec<Spanned<Credential>>, source: &Source) -> Result<()> {
+        for credential in credentials {
+            let (span, mut credential) = (credential.span(), credential.into_inner());
+            let repeated = self
+                .rival_of(&credential)
+                .map(|rival| format!("the credential {:?} has the same name or the same `env`", rival.name));
+            if let Some(problem) = credential.validate().err().or(repeated) {
+                return Err(source.error(span, &format!("credential {:?}: {problem}", credential.name)));
+            }
+            if let SecretSource::File(path) = &mut credential.secret {
+                source.resolve(path);
+            }
+            self.credentials.push(Arc::new(credential));
+        }
+        Ok(())
+    }
+
+    fn rival_of(&self, new: &Credential) -> Option<&Arc<Credential>> {
+        self.credentials
+            .iter()
+            .find(|old| old.name == new.name || old.env.iter().any(|name| new.env.contains(name)))
+    }
+
+    fn add_preset(&mut self, name: &str, env: &Environment) -> Result<()> {
+        let name = name.trim().to_lowercase();
+        if self.presets.contains(&name) {
+            return Ok(());
+        }
+        let preset = preset::load(&name, env)?;
+        for mut rule in preset.rule.into_iter().map(Spanned::into_inner) {
+            rule.name = format!("{name}/{}", rule.name);
+            self.rules.push(Arc::new(rule));
+        }
+        for mut credential in preset.credential.into_iter().map(Spanned::into_inner) {
+            credential.is_from_preset = true;
+            // The user's own credential takes the place of the preset's.
+            if self.rival_of(&credential).is_none() {
+                self.credentials.push(Arc::new(credential));
+            }
+        }
+        self.presets.push(name);
+        Ok(())
+    }
+
+    fn disable(&mut self, names: &List<String>, inherited: &[Arc<Rule>]) -> Result<(), String> {
+        for name in names.iter() {
+            // Which presets are on may depend on the flags, so a rule of one that is off is no mistake.
+            let preset_is_off = name.split_once('/').is_some_and(|(preset, _)| {
+                !self.presets.iter().any(|on| on == preset)
+                    && preset::PRESETS.iter().any(|(known, _)| *known == preset)
+            });
+            if inherited.iter().any(|rule| rule.name == *name) {
+                return Err(format!(
+                    "{name:?} is an `always` rule of the top level, which a profile cannot disable"
+                ));
+            }
+            if !preset_is_off && !self.rules.iter().any(|rule| rule.name == *name) {
+                let suggestion = did_you_mean(name, self.rules.iter().map(|rule| rule.name.as_str()));
+                return Err(format!("there is no rule {name:?} to disable.{suggestion}"));
+            }
+        }
+        self.rules.retain(|rule| !names.contains(&rule.name));
+        Ok(())
+    }
+
+    fn refuse_credential_on(&self, hosts: &[HostPattern]) -> Result<(), String> {
+        let overlaps = |own: &HostPattern| hosts.iter().any(|host| host.overlaps(own));
+        match self.credentials.iter().find(|credential| credential.host.iter().any(overlaps)) {
+            Some(credential) => Err(format!(
+                "`intercept = false` covers a host of the credential {:?}, and a key cannot be swapped in a \
+                 connection that is not intercepted",
+                credential.name
+            )),
+            None => Ok(()),
+        }
+    }
+}

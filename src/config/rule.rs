@@ -1,0 +1,127 @@
+//! `[[rule]]`.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Deserializer, de};
+
+use super::condition::Condition;
+use super::pattern::{HostPattern, NamePattern, PathPattern};
+use super::values::{List, MethodName, Verdict};
+use crate::base::money::Money;
+
+/// A filter that is left out matches everything; an empty list matches nothing.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rule {
+    #[serde(default)]
+    pub name: String,
+    pub action: Verdict,
+    pub host: Option<List<HostPattern>>,
+    pub method: Option<List<MethodName>>,
+    pub path: Option<List<PathPattern>>,
+    pub tool: Option<List<NamePattern>>,
+    pub when: Option<Condition>,
+    #[serde(default)]
+    pub always: bool,
+    #[serde(default)]
+    pub marks: List<String>,
+    #[serde(default)]
+    pub internal: Opened,
+    #[serde(default = "yes")]
+    pub intercept: bool,
+    /// What to set aside for a model call whose cost has no provable bound.
+    pub reserve_usd: Option<Money>,
+    /// A flat price for each call.
+    pub price_usd: Option<Money>,
+}
+
+fn yes() -> bool {
+    true
+}
+
+impl Rule {
+    /// The rule that `--allow` stands for.
+    pub fn allowing(host: HostPattern, internal: Opened) -> Self {
+        let flag = if internal == Opened::Nothing { "--allow" } else { "--allow-internal" };
+        Self {
+            name: format!("{flag} {host}"),
+            action: Verdict::Allow,
+            host: Some(List(vec![host])),
+            method: None,
+            path: None,
+            tool: None,
+            when: None,
+            always: false,
+            marks: List::default(),
+            internal,
+            intercept: true,
+            reserve_usd: None,
+            price_usd: None,
+        }
+    }
+
+    /// Refuses combinations in which a key would silently do nothing.
+    pub(super) fn validate(&self) -> Result<(), &'static str> {
+        let loosens = self.internal != Opened::Nothing
+            || !self.intercept
+            || self.reserve_usd.is_some()
+            || self.price_usd.is_some();
+        let reads_tool =
+            |when: &Condition| when.fields().iter().any(|f| *f == "args" || f.starts_with("tool."));
+        let looks_inside = self.method.is_some() || self.path.is_some() || self.when.is_some();
+        if loosens && (self.always || self.tool.is_some()) {
+            Err("`internal`, `intercept`, `reserve_usd` and `price_usd` do not go with `always` or `tool`")
+        } else if self.always && self.action == Verdict::Allow && self.marks.is_empty() {
+            Err("a rule with `always = true` can only tighten, so its action must be \"ask\" or \"deny\"")
+        } else if self.tool.is_none() && self.when.as_ref().is_some_and(reads_tool) {
+            Err("`when` reads a tool call, but the rule has no `tool`; add `tool = \"*\"` to judge all tools")
+        } else if !self.intercept && (looks_inside || self.host.is_none() || self.action != Verdict::Allow) {
+            Err("with `intercept = false` only the host is seen: give `host` and `action = \"allow\"`, \
+                 and no `method`, `path` or `when`")
+        } else if !self.intercept && (self.reserve_usd.is_some() || self.price_usd.is_some()) {
+            Err("with `intercept = false` calls cannot be counted, so they cannot be priced")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// The internal addresses that a rule opens.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Opened {
+    #[default]
+    Nothing,
+    Everything,
+    Ranges(Vec<IpNet>),
+}
+
+impl Opened {
+    pub fn contains(&self, ip: IpAddr) -> bool {
+        match self {
+            Self::Nothing => false,
+            Self::Everything => true,
+            Self::Ranges(ranges) => ranges.iter().any(|range| range.contains(&ip)),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Opened {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "expected true, false or a list of ranges such as [\"10.0.0.0/8\"]")]
+        enum Typed {
+            All(bool),
+            Ranges(List<String>),
+        }
+        let range = |text: &String| {
+            let parsed = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+            parsed.map_err(|_| de::Error::custom(format!("{text:?} is not a range such as 10.0.0.0/8")))
+        };
+        match Typed::deserialize(deserializer)? {
+            Typed::All(true) => Ok(Self::Everything),
+            Typed::All(false) => Ok(Self::Nothing),
+            Typed::Ranges(texts) => texts.iter().map(range).collect::<Result<_, _>>().map(Self::Ranges),
+        }
+    }
+}

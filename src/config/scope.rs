@@ -1,0 +1,69 @@
+//! Matching a request against `host`, `method` and `path`. Rules and credentials share this one matcher.
+
+use std::borrow::Cow;
+
+use http::Method;
+use percent_encoding::percent_decode_str;
+
+use super::pattern::{HostPattern, decode_within_segments};
+use super::values::{List, MethodName};
+use crate::base::target::Target;
+
+pub fn host_matches(patterns: &[HostPattern], target: &Target) -> bool {
+    patterns.iter().any(|pattern| pattern.matches(target))
+}
+
+pub fn method_matches(methods: Option<&List<MethodName>>, method: &Method) -> bool {
+    methods.is_none_or(|methods| methods.iter().any(|name| name.0 == method || name.0 == "*"))
+}
+
+/// The ways in which servers read one path. The path itself is always forwarded as it came.
+#[derive(Debug)]
+pub struct PathReadings<'a> {
+    by_segment: Cow<'a, str>,
+    /// Present where it differs: some servers decode `%2F` before they route.
+    decoded: Option<String>,
+    /// Why no reading can be trusted, if that is so.
+    pub ambiguity: Option<&'static str>,
+}
+
+impl<'a> PathReadings<'a> {
+    pub fn of(path: &'a str) -> Self {
+        if !path.contains('%') {
+            return Self { by_segment: path.into(), decoded: None, ambiguity: ambiguity(path) };
+        }
+        let by_segment = decode_within_segments(path);
+        let decoded = percent_decode_str(path).decode_utf8_lossy().into_owned();
+        let twice = percent_decode_str(&decoded).decode_utf8_lossy();
+        let slashes = |path: &str| path.matches('/').count();
+        let ambiguity = ambiguity(&decoded)
+            .or_else(|| ambiguity(&twice))
+            .or_else(|| (slashes(&twice) != slashes(&decoded)).then_some("a slash that is encoded twice"))
+            .or_else(|| decoded.contains('\u{fffd}').then_some("escapes that are not UTF-8"));
+        Self { decoded: (decoded != by_segment).then_some(decoded), by_segment: by_segment.into(), ambiguity }
+    }
+
+    pub fn first(&self) -> &str {
+        &self.by_segment
+    }
+
+    pub fn second(&self) -> Option<&str> {
+        self.decoded.as_deref()
+    }
+}
+
+fn ambiguity(path: &str) -> Option<&'static str> {
+    if path.split('/').any(|segment| matches!(segment.trim(), "." | "..")) {
+        Some("a `.` or `..` segment")
+    } else if path.contains("//") {
+        Some("an empty segment (`//`)")
+    } else if path.contains(';') {
+        Some("`;` parameters")
+    } else if path.contains('\\') {
+        Some("a backslash")
+    } else if path.contains(|c: char| c.is_ascii_control()) {
+        Some("a control character")
+    } else {
+        None
+    }
+}

@@ -1,0 +1,86 @@
+//! The text of a config file, and errors that point into it.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::de::DeserializeOwned;
+
+use crate::base::text::{did_you_mean, visible};
+
+const MAX_FILE: u64 = 16 << 20;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Source {
+    pub name: String,
+    pub text: String,
+    /// Relative paths in the file start here.
+    pub directory: PathBuf,
+}
+
+impl Source {
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = read_text(path).with_context(|| format!("cannot read the config {}", path.display()))?;
+        let directory = std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default();
+        Ok(Self { name: path.display().to_string(), text, directory })
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        toml::from_str(&self.text)
+            .map_err(|error| self.error(error.span().unwrap_or(0..0), &reword(error.message())))
+    }
+
+    /// Gives the file, line and column. The line itself is left out, since it may hold a secret.
+    pub fn error(&self, span: Range<usize>, message: &str) -> anyhow::Error {
+        let before = self.text.get(..span.start).unwrap_or_default();
+        let line = before.matches('\n').count() + 1;
+        let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
+        anyhow!("{}:{line}:{column}: {}", visible(&self.name), message.trim_end())
+    }
+
+    pub fn resolve(&self, path: &mut PathBuf) {
+        *path = match (path.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => self.directory.join(&*path),
+        };
+    }
+}
+
+/// Reads text as editors save it: with or without a byte-order mark, in UTF-8 or UTF-16, with any line ending.
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    std::io::Read::read_to_end(
+        &mut std::io::Read::take(std::fs::File::open(path)?, MAX_FILE + 1),
+        &mut bytes,
+    )?;
+    if bytes.len() as u64 > MAX_FILE {
+        bail!("it is larger than {} MiB", MAX_FILE >> 20);
+    }
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let text = text.context("it is not UTF-8 text; save it as UTF-8")?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// Turns serde's wording into that of a config file, and adds a suggestion for a misspelt word.
+fn reword(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    if message.starts_with("unknown ")
+        && let Some(given) = quoted.next()
+    {
+        let known: Vec<&str> = quoted.collect();
+        let kind = if message.starts_with("unknown field") { "key" } else { "value" };
+        let suggestion = did_you_mean(given, known.iter().copied());
+        return format!("unknown {kind} `{}`.{suggestion} Known here: {}", visible(given), known.join(", "));
+    }
+    if message.starts_with("invalid type: map, expected a sequence") {
+        return "this section can repeat, so write its name in double brackets, as in [[rule]]".into();
+    }
+    message.replace("missing field", "missing key")
+}

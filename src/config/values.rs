@@ -1,0 +1,154 @@
+//! Values as people type them in a config file.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::de::{self, IntoDeserializer, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+
+/// Reads a type from a TOML string through its `FromStr`, so that errors carry the line.
+macro_rules! from_text {
+    ($($name:ty),*) => {$(
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.trim().parse().map_err(serde::de::Error::custom)
+            }
+        }
+    )*};
+}
+pub(super) use from_text;
+
+from_text!(Verdict, Span, Listen, MethodName, Header);
+
+/// A list, for which one string will do.
+#[derive(Clone, Debug, PartialEq)]
+pub struct List<T>(pub Vec<T>);
+
+impl<T> Default for List<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> Deref for List<T> {
+    type Target = [T];
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(OneOrMany(PhantomData))
+    }
+}
+
+struct OneOrMany<T>(PhantomData<T>);
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for OneOrMany<T> {
+    type Value = List<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a string or a list of strings")
+    }
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<List<T>, E> {
+        T::deserialize(text.into_deserializer()).map(|one| List(vec![one]))
+    }
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<List<T>, A::Error> {
+        Vec::deserialize(de::value::SeqAccessDeserializer::new(items)).map(List)
+    }
+}
+
+/// Ordered from the most lenient to the strictest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Allow,
+    Ask,
+    Deny,
+}
+
+impl Verdict {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Ask => "ask",
+            Self::Deny => "deny",
+        }
+    }
+}
+
+impl FromStr for Verdict {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found =
+            [Self::Allow, Self::Ask, Self::Deny].into_iter().find(|v| text.eq_ignore_ascii_case(v.as_str()));
+        found.ok_or_else(|| format!("expected \"allow\", \"ask\" or \"deny\", not {text:?}"))
+    }
+}
+
+/// A length of time such as `90s` or `1h30m`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Span(pub Duration);
+
+impl Span {
+    const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+
+    pub const fn minutes(minutes: u64) -> Self {
+        Self(Duration::from_secs(minutes * 60))
+    }
+}
+
+impl FromStr for Span {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        // In lower case, or `15M` would be read as fifteen months.
+        match humantime::parse_duration(&text.to_lowercase()) {
+            Ok(span) if span.is_zero() || span > Self::LONGEST => {
+                Err(format!("{text:?} must be more than zero and at most ten years"))
+            }
+            Ok(span) => Ok(Self(span)),
+            Err(_) => Err(format!("{text:?} is not a length of time; write it like 30s, 15m or 1h30m")),
+        }
+    }
+}
+
+/// An address and port to listen on or to dial.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Listen(pub std::net::SocketAddr);
+
+impl FromStr for Listen {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        let address = text.to_lowercase().trim_start_matches("http://").replace("localhost:", "127.0.0.1:");
+        let parsed = address.trim_end_matches('/').parse().map(Self);
+        parsed.map_err(|_| format!("{text:?} is not an address and port, such as 127.0.0.1:8899"))
+    }
+}
+
+/// An HTTP method in upper case, or `*`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MethodName(pub http::Method);
+
+impl FromStr for MethodName {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        // `GET|HEAD` is a legal token, but as a rule it would never match.
+        let is_word = text == "*" || text.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
+        let method = text.to_ascii_uppercase().parse().ok().filter(|_| is_word).map(Self);
+        method.ok_or_else(|| format!("{text:?} is not an HTTP method; write several as [\"GET\", \"HEAD\"]"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Header(pub http::HeaderName);
+
+impl FromStr for Header {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse().map(Self).map_err(|_| format!("{text:?} is not a header name"))
+    }
+}

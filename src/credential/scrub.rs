@@ -1,0 +1,225 @@
+//! Overwriting real keys in text on its way to an agent or a log.
+//!
+//! A key is overwritten by filler of the same length, so that every length field around it stays right.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
+use bytes::Bytes;
+
+/// Anything shorter, such as the "ollama" that a local server takes, would be found in ordinary text.
+const SHORTEST_KEY: usize = 8;
+/// A run of letters and digits this long is looked for by itself, whatever is done to the punctuation around it.
+const SHORTEST_RUN: usize = 16;
+/// Valid in base64, JSON, a URL and a header.
+const FILLER: u8 = b'x';
+
+#[derive(Default)]
+pub struct Scrubber {
+    finder: Option<AhoCorasick>,
+    /// Sorted, to find those that begin with the end of a chunk.
+    forms: Vec<Vec<u8>>,
+    longest: usize,
+    /// One bit for each pair of bytes that some form begins with.
+    openings: Vec<u64>,
+}
+
+impl Scrubber {
+    pub fn new<'a>(keys: impl Iterator<Item = &'a str>) -> Result<Self, aho_corasick::BuildError> {
+        let mut forms: Vec<Vec<u8>> =
+            keys.filter(|key| key.len() >= SHORTEST_KEY).flat_map(forms_of).map(String::into_bytes).collect();
+        forms.sort_unstable();
+        forms.dedup();
+        let mut openings = vec![0; 1024];
+        for opening in forms.iter().filter_map(|form| form.first_chunk()) {
+            let (word, bit) = opening_bit(*opening);
+            openings[word] |= bit;
+        }
+        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&forms)?;
+        let longest = forms.iter().map(Vec::len).max().unwrap_or(0);
+        Ok(Self { finder: (longest > 0).then_some(finder), forms, longest, openings })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.finder.is_none()
+    }
+
+    /// Borrowed if there was nothing to overwrite.
+    pub fn scrub<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
+        let mut clean = Cow::Borrowed(text);
+        for found in self.finder.iter().flat_map(|finder| finder.find_iter(text)) {
+            clean.to_mut()[found.range()].fill(FILLER);
+        }
+        clean
+    }
+
+    pub fn scrub_text<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        match self.scrub(text.as_bytes()) {
+            Cow::Borrowed(_) => text.into(),
+            Cow::Owned(clean) => String::from_utf8_lossy(&clean).into_owned().into(),
+        }
+    }
+
+    /// Where the longest ending of `text` starts that more bytes could turn into a key.
+    fn open_ending(&self, text: &[u8]) -> usize {
+        let could_grow = |start: &usize| {
+            let ending = &text[*start..];
+            let opens = |(word, bit): (usize, u64)| self.openings[word] & bit != 0;
+            ending.first_chunk().is_none_or(|pair| opens(opening_bit(*pair))) && {
+                let next = self.forms.partition_point(|form| form.as_slice() <= ending);
+                self.forms.get(next).is_some_and(|form| form.starts_with(ending))
+            }
+        };
+        (text.len().saturating_sub(self.longest)..text.len()).find(could_grow).unwrap_or(text.len())
+    }
+}
+
+fn opening_bit(pair: [u8; 2]) -> (usize, u64) {
+    let index = usize::from(u16::from_be_bytes(pair));
+    (index / 64, 1 << (index % 64))
+}
+
+fn forms_of(key: &str) -> Vec<String> {
+    let escape = |keep: &dyn Fn(u8) -> bool, escaped: &dyn Fn(u8) -> String| -> String {
+        key.bytes()
+            .map(|byte| if keep(byte) { char::from(byte).to_string() } else { escaped(byte) })
+            .collect()
+    };
+    let json = serde_json::Value::from(key).to_string();
+    let json = &json[1..json.len() - 1];
+    let mut forms = vec![
+        key.to_owned(),
+        json.to_owned(),
+        json.replace('/', "\\/"),
+        hex::encode(key),
+        hex::encode_upper(key),
+    ];
+    // Encoders differ in which characters they leave alone.
+    for kept in [None, Some(""), Some("-_."), Some("-_.~"), Some("-_.~/"), Some("-_.*"), Some("-_.~!*'()")] {
+        let keep = |byte: u8| {
+            kept.is_some_and(|kept| byte.is_ascii_alphanumeric() || kept.as_bytes().contains(&byte))
+        };
+        forms.push(escape(&keep, &|byte| format!("%{byte:02X}")));
+        forms.push(escape(&keep, &|byte| format!("%{byte:02x}")));
+        forms.push(escape(&keep, &|byte| format!("\\u{byte:04X}")));
+        forms.push(escape(&keep, &|byte| format!("\\u{byte:04x}")));
+    }
+    // Inside longer base64 a key can start at three offsets. The characters at its edges depend on its neighbours.
+    for (offset, shared) in [(0, 0), (1, 2), (2, 3)] {
+        let padded = [&[0; 2][..offset], key.as_bytes()].concat();
+        for engine in [STANDARD_NO_PAD, URL_SAFE_NO_PAD] {
+            forms.push(engine.encode(&padded)[shared..padded.len() * 4 / 3].to_owned());
+        }
+    }
+    forms.extend(
+        key.split(|c: char| !c.is_ascii_alphanumeric())
+            .filter(|run| run.len() >= SHORTEST_RUN)
+            .map(str::to_owned),
+    );
+    forms
+}
+
+/// Scrubs a stream. It holds back only an ending that could be the start of a key, so that an event, which
+/// ends in a blank line, is never delayed.
+pub struct StreamScrubber {
+    scrubber: Arc<Scrubber>,
+    held: Vec<u8>,
+    pub found: bool,
+}
+
+impl StreamScrubber {
+    pub fn new(scrubber: Arc<Scrubber>) -> Self {
+        Self { scrubber, held: Vec::new(), found: false }
+    }
+
+    pub fn scrubber(&self) -> &Arc<Scrubber> {
+        &self.scrubber
+    }
+
+    /// Returns what can be passed on now; with `is_last`, everything.
+    pub fn push(&mut self, chunk: Bytes, is_last: bool) -> Bytes {
+        let Some(finder) = &self.scrubber.finder else { return chunk };
+        let text = if self.held.is_empty() { chunk } else { [&self.held, &chunk[..]].concat().into() };
+        let mut end = if is_last { text.len() } else { self.scrubber.open_ending(&text) };
+        let mut clean = Cow::Borrowed(&text[..]);
+        for found in finder.find_iter(&text) {
+            if found.end() > end {
+                end = end.min(found.start());
+                break;
+            }
+            clean.to_mut()[found.range()].fill(FILLER);
+        }
+        self.held = text[end..].to_vec();
+        match clean {
+            Cow::Borrowed(_) => text.slice(..end),
+            Cow::Owned(clean) => {
+                self.found = true;
+                Bytes::from(clean).slice(..end)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::engine::general_purpose::STANDARD;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const KEY: &str = "sk-live/9fK2+mQ7_xW4zR8tB1nV6cY3";
+
+    fn scrubber() -> Arc<Scrubber> {
+        Arc::new(Scrubber::new([KEY, "short"].into_iter()).unwrap())
+    }
+
+    fn in_pieces(text: &[u8], cuts: &[usize]) -> Vec<u8> {
+        let (mut stream, mut out, mut from) = (StreamScrubber::new(scrubber()), Vec::new(), 0);
+        for &cut in cuts.iter().chain([&text.len()]) {
+            out.extend(stream.push(Bytes::copy_from_slice(&text[from..cut]), false));
+            from = cut;
+        }
+        out.extend(stream.push(Bytes::new(), true));
+        out
+    }
+
+    #[test]
+    fn each_form_is_overwritten_wherever_it_is_split() {
+        for form in [KEY, "sk-live%2F9fK2%2BmQ7_xW4zR8tB1nV6cY3", r"sk-live\/9fK2+mQ7_xW4zR8tB1nV6cY3"] {
+            let (text, expected) =
+                (format!("a short {form}."), format!("a short {}.", "x".repeat(form.len())));
+            for cut in 0..=text.len() {
+                assert_eq!(in_pieces(text.as_bytes(), &[cut]), expected.as_bytes());
+            }
+        }
+    }
+
+    #[test]
+    fn base64_hides_no_key_at_any_offset() {
+        for user in ["", "a", "ab", "x-access-token:"] {
+            let clean = in_pieces(STANDARD.encode(format!("{user}{KEY}!")).as_bytes(), &[]);
+            let decoded = STANDARD.decode(clean).unwrap();
+            assert!(KEY.as_bytes().windows(3).all(|part| !decoded.windows(3).any(|other| other == part)));
+        }
+    }
+
+    #[test]
+    fn a_whole_event_is_not_held_back() {
+        let event = Bytes::from("data: sk-li\n\n");
+        assert_eq!(StreamScrubber::new(scrubber()).push(event.clone(), false), event);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(200))]
+        #[test]
+        fn splitting_changes_nothing(parts in prop::collection::vec((0..KEY.len(), 0..40usize), 0..6), seeds: [u16; 4]) {
+            let text: String = parts.iter().map(|&(from, to)| &KEY[from % 3 * 8..to.clamp(16, KEY.len())]).collect();
+            let mut cuts = seeds.map(|seed| usize::from(seed) % (text.len() + 1));
+            cuts.sort_unstable();
+            prop_assert_eq!(in_pieces(text.as_bytes(), &cuts), scrubber().scrub(text.as_bytes()).into_owned());
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Making stand-ins, and knowing a secret by its name.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use secrecy::ExposeSecret;
+
+use super::keyring::Keyring;
+use crate::base::crypto::random_text;
+use crate::config::credential::Credential;
+use crate::config::profile::Profile;
+
+/// In every stand-in, so that a person or a secret scanner who finds one can tell that it is no real key.
+const MARKER: &str = "tollgate";
+
+/// Clients choose a provider or a header by these. Only a listed prefix is copied: guessing where a prefix
+/// ends would give away part of the key. Longer ones come first.
+#[rustfmt::skip]
+const PREFIXES: &[&str] = &[
+    "sk-ant-api03-", "sk-ant-admin01-", "sk-ant-oat01-", "sk-ant-", "sk-or-v1-", "sk-proj-", "sk-svcacct-",
+    "sk-admin-", "sk-", "sk_live_", "sk_test_", "rk_live_", "rk_test_", "github_pat_", "ghp_", "gho_", "ghu_",
+    "ghs_", "glpat-", "xoxb-", "xoxp-", "xapp-", "AIza", "ya29.", "gsk_", "xai-", "hf_", "pplx-", "tvly-",
+    "tgp_v1_", "npm_", "pypi-", "ABSK",
+];
+
+/// A new stand-in for each of a profile's credentials, by name.
+pub fn for_profile(profile: &Profile, keyring: &Keyring) -> BTreeMap<String, String> {
+    let stand_in = |credential: &Arc<Credential>| {
+        let real = keyring.read(&credential.secret).ok();
+        (
+            credential.name.clone(),
+            mint(real.as_ref().map(|real| real.expose_secret()), credential.prefix.as_deref()),
+        )
+    };
+    profile.credentials.iter().map(stand_in).collect()
+}
+
+fn mint(real: Option<&str>, usual_prefix: Option<&str>) -> String {
+    let known = real.and_then(|real| PREFIXES.iter().copied().find(|prefix| real.starts_with(prefix)));
+    format!("{}{MARKER}{}", known.or(usual_prefix).unwrap_or_default(), random_text(40))
+}
+
+pub fn looks_like_one(text: &str) -> bool {
+    text.contains(MARKER)
+}
+
+/// Whether a variable, header or query field is named like something that holds a secret.
+pub fn is_secret_name(name: &str) -> bool {
+    const ANYWHERE: [&str; 9] = [
+        "secret",
+        "password",
+        "passwd",
+        "passphrase",
+        "credential",
+        "apikey",
+        "authorization",
+        "cookie",
+        "signature",
+    ];
+    const AT_END_OF_WORD: [&str; 2] = ["token", "key"];
+    const WHOLE_WORD: [&str; 9] = ["auth", "pass", "pat", "dsn", "jwt", "sig", "keys", "bearer", "webhook"];
+    let name = name.to_ascii_lowercase();
+    let is_secret =
+        |word: &str| WHOLE_WORD.contains(&word) || AT_END_OF_WORD.iter().any(|end| word.ends_with(end));
+    ANYWHERE.iter().any(|part| name.contains(part))
+        || name.split(['_', '-', '.']).any(is_secret)
+        || name.ends_with("_pwd")
+}
+
+/// Whether a value is a key by its own look: a known prefix, a private key, or a URL with a password.
+pub fn is_secret_value(value: &str) -> bool {
+    let login = value.split_once("://").and_then(|(_, rest)| rest.split('/').next()?.rsplit_once('@'));
+    (value.len() >= 20
+        && !value.contains([' ', '/'])
+        && PREFIXES.iter().any(|prefix| value.starts_with(prefix)))
+        || value.contains("PRIVATE KEY-----")
+        || login.is_some_and(|(login, _)| login.contains(':'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keeps_the_prefix_and_nothing_else() {
+        assert!(mint(Some("sk-ant-api03-abc-def"), Some("sk-")).starts_with("sk-ant-api03-tollgate"));
+        assert!(mint(Some("abc-def-ghi"), None).starts_with("tollgate"));
+        assert!(mint(None, Some("sk-")).starts_with("sk-tollgate"));
+    }
+
+    #[test]
+    fn tells_secrets_from_settings() {
+        for name in [
+            "GITHUB_TOKEN",
+            "AWS_SECRET_ACCESS_KEY",
+            "PGPASSWORD",
+            "npm_config__authToken",
+            "x-api-key",
+            "MYSQL_PWD",
+        ] {
+            assert!(is_secret_name(name), "{name}");
+        }
+        for name in ["PATH", "PWD", "MAX_TOKENS", "TOKENIZERS_PARALLELISM", "GIT_AUTHOR_NAME", "KEYMAP"] {
+            assert!(!is_secret_name(name), "{name}");
+        }
+        assert!(is_secret_value("postgres://app:pw@db/app") && !is_secret_value("https://example.com/a:b@c"));
+    }
+}

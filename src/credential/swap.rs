@@ -1,0 +1,256 @@
+//! Finding a stand-in in a request, and putting the real key in its place.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
+use http::request::Parts;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use secrecy::ExposeSecret;
+
+use super::keyring::Keyring;
+use super::stand_in;
+use crate::base::crypto::same_secret;
+use crate::base::refusal::{Reason, Refusal};
+use crate::base::target::Target;
+use crate::config::credential::Credential;
+use crate::config::profile::Profile;
+use crate::run::Run;
+
+/// Besides a credential's own place, where services commonly take a key.
+const KEY_HEADERS: [&str; 5] = ["authorization", "x-api-key", "api-key", "x-goog-api-key", "private-token"];
+const KEY_FIELDS: [&str; 6] = ["key", "api_key", "api-key", "apikey", "access_token", "private_token"];
+/// What git and its helpers send as the password when the token is the user name.
+const DUMMY_PASSWORDS: [&str; 4] = ["", "x-oauth-basic", "x", "X"];
+
+/// Proof that each key in a request is a stand-in of this run, in its own place and scope.
+#[derive(Default)]
+pub struct Swaps(Vec<(Presented, Arc<Credential>)>);
+
+struct Presented {
+    place: Place,
+    key: String,
+    /// What stands before and after the key, such as `Bearer ` or a Basic login's user.
+    around: (String, String),
+    is_basic: bool,
+}
+
+#[derive(PartialEq)]
+enum Place {
+    Header(HeaderName),
+    Query(String),
+}
+
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Header(name) => write!(f, "the header `{name}`"),
+            Self::Query(name) => write!(f, "the query field `{name}`"),
+        }
+    }
+}
+
+/// `profiles` are the run's own and then its ancestors'.
+pub fn claim(run: &Run, profiles: &[Arc<Profile>], target: &Target, head: &Parts) -> Result<Swaps, Refusal> {
+    let all = || profiles.iter().flat_map(|profile| &profile.credentials);
+    let guardian = all().find(|credential| credential.is_for_host(target));
+    let mut swaps: Vec<(Presented, Arc<Credential>)> = Vec::new();
+    for presented in presented_keys(head, all().filter(|credential| credential.is_for_host(target))) {
+        let owner = run
+            .keys
+            .stand_ins
+            .iter()
+            .find(|(_, stand_in)| same_secret(stand_in.as_bytes(), presented.key.as_bytes()));
+        match (owner, guardian) {
+            (Some(_), _) if swaps.iter().any(|(earlier, _)| earlier.place == presented.place) => {
+                return Err(Reason::BadRequest
+                    .because(format!("The request has {} twice. Send one key.", presented.place)));
+            }
+            (Some((name, _)), _) => {
+                let credential = in_scope(name, profiles, target, head, &presented.place)?;
+                swaps.push((presented, credential));
+            }
+            (None, Some(credential)) => return Err(foreign(credential, target, &presented)),
+            (None, None) => {}
+        }
+    }
+    Ok(Swaps(swaps))
+}
+
+fn foreign(credential: &Credential, target: &Target, presented: &Presented) -> Refusal {
+    let what = if stand_in::looks_like_one(&presented.key) {
+        "a stand-in of another run"
+    } else {
+        "a key that Tollgate did not issue"
+    };
+    let variable = credential.env.first().map_or("", String::as_str);
+    Reason::ForeignKey
+        .because(format!(
+            "The request has {what} in {}, and {} takes only this run's stand-in for the credential {:?}.",
+            presented.place, target.host, credential.name
+        ))
+        .remedy(format!("Use the value of {variable} that the run was given. If the key is in a .env file, name that with --env-file."))
+}
+
+/// The credential, if the run and each of its ancestors have it and may use it for this request.
+fn in_scope(
+    name: &str,
+    profiles: &[Arc<Profile>],
+    target: &Target,
+    head: &Parts,
+    place: &Place,
+) -> Result<Arc<Credential>, Refusal> {
+    let refuse = |why: String| {
+        Reason::CredentialScope.because(format!("The stand-in for the credential {name:?} {why}"))
+    };
+    let mut own: Option<&Arc<Credential>> = None;
+    for profile in profiles {
+        let same = |credential: &&Arc<Credential>| {
+            credential.name == name && own.is_none_or(|own| own.secret == credential.secret)
+        };
+        let credential = profile.credentials.iter().find(same);
+        let credential = credential
+            .ok_or_else(|| refuse(format!("is dead: the profile {:?} does not have it.", profile.name)))?;
+        let (is_own_place, setting) = match place {
+            Place::Header(name) => {
+                (credential.headers().iter().any(|header| header.0 == name), format!("header = \"{name}\""))
+            }
+            Place::Query(name) => (credential.query.as_ref() == Some(name), format!("query = {name:?}")),
+        };
+        if !credential.covers(target, &head.method, head.uri.path()) {
+            let refusal =
+                refuse(format!("does not cover this {} request to {}.", head.method, target.authority()));
+            return Err(refusal.remedy("To allow it, widen the credential's `host`, `method` or `path`."));
+        }
+        if !is_own_place {
+            return Err(refuse(format!("is not swapped in {place}."))
+                .remedy(format!("To allow it, set `{setting}` on the credential.")));
+        }
+        if !target.tls && !credential.allow_plaintext {
+            return Err(refuse("is swapped only over TLS.".into())
+                .remedy("Use https://, or set `allow_plaintext = true` on the credential."));
+        }
+        own = own.or(Some(credential));
+    }
+    own.cloned().ok_or_else(|| refuse("is dead.".into()))
+}
+
+fn presented_keys<'a>(
+    head: &Parts,
+    credentials: impl Iterator<Item = &'a Arc<Credential>> + Clone,
+) -> Vec<Presented> {
+    let is_key_header = |name: &HeaderName| {
+        KEY_HEADERS.contains(&name.as_str())
+            || credentials.clone().any(|own| own.headers().iter().any(|header| header.0 == name))
+    };
+    let is_key_field = |name: &str| {
+        KEY_FIELDS.contains(&name) || credentials.clone().any(|own| own.query.as_deref() == Some(name))
+    };
+    let headers = head
+        .headers
+        .iter()
+        .filter(|(name, _)| is_key_header(name))
+        .map(|(name, value)| in_header(name, value));
+    let fields = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
+        .filter(|(name, _)| is_key_field(name));
+    let fields = fields.map(|(name, key)| Presented {
+        place: Place::Query(name.into_owned()),
+        key: key.into_owned(),
+        around: Default::default(),
+        is_basic: false,
+    });
+    headers.chain(fields).filter(|presented| !presented.key.is_empty()).collect()
+}
+
+fn in_header(name: &HeaderName, value: &HeaderValue) -> Presented {
+    let value = String::from_utf8_lossy(value.as_bytes());
+    let found = |key: &str, before: String, after: String, is_basic| Presented {
+        place: Place::Header(name.clone()),
+        key: key.to_owned(),
+        around: (before, after),
+        is_basic,
+    };
+    // Only a bare word counts as a scheme. Anything more around a stand-in could be somebody else's key.
+    let is_scheme =
+        |word: &str| word.len() <= 16 && word.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
+    let (scheme, rest) = match value.split_once(' ') {
+        Some((scheme, rest)) if is_scheme(scheme) => (scheme, rest.trim()),
+        None if value.eq_ignore_ascii_case("bearer") => ("", ""),
+        _ => return found(&value, String::new(), String::new(), false),
+    };
+    let login = (name == AUTHORIZATION && scheme.eq_ignore_ascii_case("basic"))
+        .then(|| STANDARD.decode(rest).ok())
+        .flatten();
+    let login = login.and_then(|login| String::from_utf8(login).ok());
+    match login.as_ref().and_then(|login| login.split_once(':')) {
+        Some((user, password)) if DUMMY_PASSWORDS.contains(&password) => {
+            found(user, String::new(), format!(":{password}"), true)
+        }
+        // Some services take the key as the user and ignore the password, so a user may not look like one.
+        Some((user, password)) if !stand_in::is_secret_value(user) => {
+            found(password, format!("{user}:"), String::new(), true)
+        }
+        _ => found(rest, format!("{scheme} "), String::new(), false),
+    }
+}
+
+impl Swaps {
+    pub fn credential(&self) -> Option<&str> {
+        self.0.first().map(|(_, credential)| credential.name.as_str())
+    }
+
+    /// Whether another request could carry the same keys.
+    pub fn cover(&self, target: &Target, head: &Parts) -> bool {
+        self.0.iter().all(|(_, credential)| credential.covers(target, &head.method, head.uri.path()))
+    }
+
+    pub fn apply(&self, keyring: &Keyring, head: &mut Parts) -> Result<(), Refusal> {
+        for (presented, credential) in &self.0 {
+            let secret = keyring.key_for(credential)?;
+            let unusable = || {
+                Reason::Unavailable.because(format!(
+                    "The key of {:?} cannot be put in {}.",
+                    credential.name, presented.place
+                ))
+            };
+            match &presented.place {
+                Place::Header(name) => {
+                    let text = [&presented.around.0, secret.expose_secret(), &presented.around.1].concat();
+                    let text =
+                        if presented.is_basic { format!("Basic {}", STANDARD.encode(text)) } else { text };
+                    let mut value = HeaderValue::try_from(text).map_err(|_| unusable())?;
+                    // Keeps it out of HTTP/2's compression table, where the agent's own headers could probe it.
+                    value.set_sensitive(true);
+                    head.headers.insert(name, value);
+                }
+                Place::Query(name) => {
+                    let path = with_field(head, name, secret.expose_secret());
+                    let mut url = std::mem::take(&mut head.uri).into_parts();
+                    url.path_and_query = Some(path.parse().map_err(|_| unusable())?);
+                    head.uri = url.try_into().map_err(|_| unusable())?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The path and query with one field's value replaced, and every other byte as it was.
+fn with_field(head: &Parts, name: &str, value: &str) -> String {
+    const ESCAPED: &percent_encoding::AsciiSet =
+        &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+    let fields = head.uri.query().unwrap_or_default().split('&').map(|field| {
+        match form_urlencoded::parse(field.as_bytes()).next() {
+            Some((found, old)) if found == name && !old.is_empty() => {
+                format!(
+                    "{}={}",
+                    field.split('=').next().unwrap_or_default(),
+                    utf8_percent_encode(value, ESCAPED)
+                )
+            }
+            _ => field.to_owned(),
+        }
+    });
+    format!("{}?{}", head.uri.path(), fields.collect::<Vec<_>>().join("&"))
+}

@@ -1,0 +1,147 @@
+//! `tollgate run`: one agent, with a gate of its own for as long as it lives.
+
+mod environment;
+mod process;
+mod summary;
+mod tree;
+
+use std::ffi::OsString;
+use std::io::{IsTerminal, Write};
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::net::TcpListener;
+
+use self::process::{Agent, Ending};
+use crate::admin::control::Control;
+use crate::base::money::Money;
+use crate::base::refusal::Reason;
+use crate::base::target::Target;
+use crate::base::text::shorten;
+use crate::config::{Config, Options};
+use crate::credential::keyring::Keyring;
+use crate::credential::stand_in;
+use crate::proxy::gate::{Gate, Setup};
+use crate::proxy::{listener, reload};
+use crate::run::create::{NewRun, create};
+use crate::run::status::RunStatus;
+use crate::run::{self, EndReason, Run, upkeep, variables};
+
+/// The budget refused a call, or the deadline or `runs stop` ended the run.
+const CUT_SHORT: u8 = 124;
+/// How long calls that the agent left open may take to report their usage.
+const SETTLE_WITHIN: Duration = Duration::from_secs(30);
+
+pub struct Launch {
+    pub options: Options,
+    pub owner: String,
+    pub budget: Option<Money>,
+    pub ttl: Option<Duration>,
+    pub pass_env: Vec<String>,
+    pub report: Option<PathBuf>,
+    pub command: Vec<OsString>,
+}
+
+/// Returns the exit status.
+pub async fn run(launch: Launch) -> Result<u8> {
+    let options = &launch.options;
+    let source = options.read()?;
+    let config = Config::parse(&source, options)?;
+    config.profile(options.profile())?;
+    // Opened now, so that a wrong path fails before the agent has done any work.
+    let open = |path: &PathBuf| {
+        std::fs::File::create(path).with_context(|| format!("cannot write the report {}", path.display()))
+    };
+    let report = launch.report.as_ref().map(open).transpose()?;
+
+    let control = Control::open(options, &config).await?;
+    let gate = open_gate(&control, config, options).await?;
+    reload::follow(&gate, options.clone(), source)?;
+    let run = start_run(&gate, &launch).await?;
+    let outcome = supervise(&gate, &run, &launch).await;
+
+    gate.close().await;
+    let id = run.id.clone();
+    control.store.write(move |tx| run::end(tx, &id, EndReason::Exited, None)).await?;
+    upkeep::tidy(&control.store).await?;
+    control.store.close().await?;
+    let status = control.run(&run.id).await?;
+    if let Some(mut report) = report {
+        writeln!(report, "{}", serde_json::to_string_pretty(&status)?).context("cannot write the report")?;
+    }
+    let code = outcome?;
+    summary::print(&control, &status).await?;
+    Ok(if was_cut_short(&status) { CUT_SHORT } else { code })
+}
+
+async fn open_gate(control: &Control, config: Config, options: &Options) -> Result<Arc<Gate>> {
+    let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback")?;
+    let local = socket.local_addr()?;
+    let gate = Gate::open(Setup {
+        config,
+        store: control.store.clone(),
+        keyring: Keyring::new(options.env.clone()),
+        address: Target { host: local.ip().into(), port: local.port(), tls: false },
+        listeners: vec![local],
+        attached: true,
+        is_watched: std::io::stdin().is_terminal() && std::io::stderr().is_terminal(),
+    })
+    .await?;
+    listener::start(&gate, socket);
+    Ok(gate)
+}
+
+async fn start_run(gate: &Gate, launch: &Launch) -> Result<Arc<Run>> {
+    let settings = gate.settings();
+    let profile = settings.config.profile(launch.options.profile())?;
+    let mut stand_ins = stand_in::for_profile(profile, &gate.keyring);
+    // Frameworks choose a provider by which variables are set, so a missing key must stay missing.
+    for credential in &profile.credentials {
+        if let Err(error) = gate.keyring.read(&credential.secret) {
+            tracing::warn!("the credential {:?} has no key: {error:#}", credential.name);
+            stand_ins.retain(|name, _| *name != credential.name || !credential.is_from_preset);
+        }
+    }
+    // Only the program's name: arguments may hold secrets that Tollgate does not know.
+    let command = launch.command.first().map(|program| shorten(&program.to_string_lossy(), 200).into_owned());
+    let usual = NewRun::under(profile, launch.owner.clone(), None);
+    let (budget, ttl) = (launch.budget.or(usual.budget), launch.ttl.or(usual.ttl));
+    let new = NewRun { command, budget, ttl, stand_ins, attached: true, ..usual };
+    let token = gate.store.write(move |tx| create(tx, new)).await??.keys.token;
+    gate.runs.identify(&token).await?.context("the new run was not found")
+}
+
+/// Runs the command until it exits or the run ends, and returns its exit status.
+async fn supervise(gate: &Gate, run: &Run, launch: &Launch) -> Result<u8> {
+    let (settings, options) = (gate.settings(), &launch.options);
+    let mut own = variables::of_run(run, settings.config.profile(run.profile())?, &gate.address);
+    own.extend(gate.authority.publish(&Options::state_directory()?)?.variables());
+    let prepared =
+        environment::prepare(&options.env, own, &settings.config, &gate.keyring, &launch.pass_env)?;
+    let mut agent = Agent::start(&launch.command, prepared.variables)?;
+    summary::announce(run, &prepared.swapped, &prepared.withheld);
+
+    let Ending { code, was_interrupted } = agent.wait(run.ended()).await?;
+    let patience = if was_interrupted { Duration::from_secs(1) } else { SETTLE_WITHIN };
+    let notice = async {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        tracing::info!(
+            "waiting for open calls to report their usage; Ctrl-C charges their reservations instead"
+        );
+        agent.next_signal().await;
+    };
+    tokio::select! {
+        _ = tokio::time::timeout(patience, gate.drain()) => {}
+        () = notice => {}
+    }
+    Ok(code)
+}
+
+/// Some frameworks swallow a 402 and exit 0, so the command's own status cannot be relied on for this.
+fn was_cut_short(status: &RunStatus) -> bool {
+    status.end_reason != Some(EndReason::Exited)
+        || status.refusals.contains_key(Reason::BudgetExhausted.code())
+}

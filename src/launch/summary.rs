@@ -1,0 +1,97 @@
+//! What `run` says before and after the command.
+
+use anyhow::Result;
+
+use crate::admin::control::Control;
+use crate::audit::query::Filter;
+use crate::audit::{Flag, Record, name_of};
+use crate::base::clock::roughly;
+use crate::base::money::Money;
+use crate::base::text::{count, shorten};
+use crate::run::status::RunStatus;
+use crate::run::{EndReason, Run};
+
+const MAX_REFUSALS_SHOWN: usize = 8;
+
+pub fn announce(run: &Run, swapped: &[String], withheld: &[String]) {
+    let stand_ins = if swapped.is_empty() {
+        String::new()
+    } else {
+        format!(", with stand-ins in {}", swapped.join(", "))
+    };
+    tracing::info!("{} started{stand_ins}", run.id);
+    if !withheld.is_empty() {
+        tracing::info!("withheld as secrets: {} (--pass-env NAME passes one on)", withheld.join(", "));
+    }
+    tracing::info!(
+        "the agent is not isolated: this guards against its mistakes, not against code that goes round the proxy"
+    );
+}
+
+pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
+    let ending = match status.end_reason {
+        Some(EndReason::Deadline) => "reached its deadline",
+        Some(EndReason::Stopped) => "was stopped",
+        _ => "ended",
+    };
+    let took = roughly(status.ended_at.unwrap_or(status.deadline).since(status.created_at));
+    let (requests, calls) = (count(status.requests, "request"), count(status.model_calls, "model call"));
+    let refused: u64 = status.refusals.values().sum();
+    let RunStatus { id, spent_usd, budget_usd, overrun_usd, .. } = status;
+    tracing::info!(
+        "{id} {ending} after {took}: spent {spent_usd} of {budget_usd}; {requests}, {calls}, {refused} refused"
+    );
+    if *overrun_usd > Money::ZERO {
+        tracing::info!("  {overrun_usd} of that was billed beyond what had been reserved");
+    }
+    for (flag, what) in [
+        (Flag::Lowered, "had the output limit lowered to fit the budget"),
+        (Flag::Cut, "had the reply cut by that lower limit"),
+        (Flag::Estimated, "reported no usage, so the whole reservation was charged as an estimate"),
+        (Flag::Unbounded, "had no provable bound on the cost"),
+        (Flag::Scrubbed, "had a real key in the reply, which was overwritten"),
+    ] {
+        if let Some(calls) = status.flagged.get(&name_of(&flag)) {
+            tracing::info!("  {} {what}", count(*calls, "call"));
+        }
+    }
+    if refused > 0 {
+        print_refusals(control, id, refused).await?;
+    }
+    Ok(())
+}
+
+/// One entry for each remedy, with the first call that it would have helped.
+async fn print_refusals(control: &Control, run: &str, total: u64) -> Result<()> {
+    let filter =
+        Filter { run: Some(run.to_owned()), search: Some("\"reason\":".into()), ..Filter::default() };
+    let mut groups: Vec<(Record, u64)> = Vec::new();
+    for record in control
+        .audit(filter)
+        .await?
+        .iter()
+        .map(|stored| stored.parsed().record)
+        .filter(|record| record.reason.is_some())
+    {
+        let advice =
+            |record: &Record| (record.reason.clone(), record.remedy.clone().or(record.message.clone()));
+        match groups.iter_mut().find(|(first, _)| advice(first) == advice(&record)) {
+            Some((_, times)) => *times += 1,
+            None => groups.push((record, 1)),
+        }
+    }
+    groups.truncate(MAX_REFUSALS_SHOWN);
+    for (record, times) in &groups {
+        let (reason, action) =
+            (record.reason.as_deref().unwrap_or_default(), record.action.as_deref().unwrap_or_default());
+        let more = if *times > 1 { format!(" and {} more", times - 1) } else { String::new() };
+        tracing::info!("  refused ({reason}): {}{more}", shorten(action, 120));
+        for line in record.message.iter().chain(&record.remedy).flat_map(|text| text.lines()) {
+            tracing::info!("      {line}");
+        }
+    }
+    if groups.iter().map(|(_, times)| times).sum::<u64>() < total {
+        tracing::info!("  for the rest, see `tollgate audit list`");
+    }
+    Ok(())
+}

@@ -1,0 +1,59 @@
+//! What a rule judges.
+
+use http::{HeaderMap, Method};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::base::money::Money;
+use crate::base::target::Target;
+
+/// One thing that an agent wants to do: an HTTP request, or a tool call that a request carries.
+#[derive(Clone, Copy)]
+pub struct Action<'a> {
+    pub request: Request<'a>,
+    pub tool: Option<&'a ToolCall>,
+    pub run: RunFacts<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub method: &'a Method,
+    pub target: &'a Target,
+    pub path: &'a str,
+    pub query: Option<&'a str>,
+    pub headers: &'a HeaderMap,
+    /// None until a rule has asked for it; then the JSON, or why the body is not JSON.
+    pub json: Option<&'a Result<Value, String>>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ToolCall {
+    pub name: String,
+    pub source: ToolSource,
+    pub server: String,
+    pub args: Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum ToolSource {
+    Mcp,
+    Http,
+    Model,
+    Provider,
+}
+
+#[derive(Clone, Copy)]
+pub struct RunFacts<'a> {
+    pub profile: &'a str,
+    pub owner: &'a str,
+    /// None until a rule has asked for it.
+    pub progress: Option<&'a Progress>,
+}
+
+/// The part of a run that changes, read from the store so that every process sees the same.
+#[derive(Debug, Default)]
+pub struct Progress {
+    pub marks: Vec<String>,
+    pub spent: Money,
+}

@@ -1,0 +1,253 @@
+//! Rules and verdicts. Nothing here does I/O: what a rule lacks, the caller is asked to fetch.
+
+pub mod action;
+#[cfg(test)]
+mod tests;
+mod when;
+
+use std::sync::Arc;
+
+use self::action::{Action, ToolSource};
+use crate::base::target::Target;
+use crate::base::text::shorten;
+use crate::config::profile::Profile;
+use crate::config::rule::Rule;
+use crate::config::scope::{PathReadings, host_matches, method_matches};
+use crate::config::values::Verdict;
+
+/// Why there is no verdict yet.
+#[derive(Debug, PartialEq)]
+pub enum Undecided {
+    NeedsBody,
+    NeedsProgress,
+    /// A rule depends on a part of the request that servers read in different ways.
+    Ambiguous(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Decision {
+    pub verdict: Verdict,
+    /// The rule that gave the verdict; None for the default.
+    pub rule: Option<Arc<Rule>>,
+    /// Why that rule counted although it did not plainly match.
+    pub doubt: Option<String>,
+    pub marks: Vec<String>,
+    /// The first rule that matched, in each profile. Only these can open an address or set a price.
+    matched: Vec<Option<Arc<Rule>>>,
+}
+
+impl Decision {
+    pub fn rule_name(&self) -> Option<&str> {
+        self.rule.as_deref().map(|rule| rule.name.as_str())
+    }
+
+    /// "the rule "x"" or "the default policy".
+    pub fn author(&self) -> String {
+        let author =
+            self.rule_name().map_or("the default policy".into(), |name| format!("the rule {name:?}"));
+        self.doubt.as_ref().map_or(author.clone(), |doubt| format!("{author} ({doubt})"))
+    }
+
+    /// Whether every profile's matching rule opens this internal address.
+    pub fn opens(&self, ip: std::net::IpAddr) -> bool {
+        self.matched.iter().all(|rule| rule.as_ref().is_some_and(|rule| rule.internal.contains(ip)))
+    }
+
+    /// The highest amount that the matching rules give, if every profile's does.
+    pub fn amount(
+        &self,
+        of: impl Fn(&Rule) -> Option<crate::base::money::Money>,
+    ) -> Option<crate::base::money::Money> {
+        let amounts: Option<Vec<_>> = self.matched.iter().map(|rule| rule.as_deref().and_then(&of)).collect();
+        amounts?.into_iter().max()
+    }
+
+    /// The stricter of two decisions on one request.
+    pub fn and(mut self, mut other: Self) -> Self {
+        if other.verdict > self.verdict {
+            std::mem::swap(&mut self, &mut other);
+        }
+        self.marks.append(&mut other.marks);
+        self.matched.append(&mut other.matched);
+        self
+    }
+
+    /// Adds the decision on a tool call that the request carries. It can tighten, but opens and prices nothing.
+    pub fn with_tool(self, mut tool: Self) -> Self {
+        tool.matched.clear();
+        tool.and(self)
+    }
+
+    fn nothing_allowed() -> Self {
+        Self { verdict: Verdict::Deny, rule: None, doubt: None, marks: Vec::new(), matched: vec![None] }
+    }
+}
+
+/// Judges an action under a run's profile and those of all its ancestors. The strictest verdict counts.
+pub fn judge(profiles: &[Arc<Profile>], action: &Action<'_>) -> Result<Decision, Undecided> {
+    let path = PathReadings::of(action.request.path);
+    let under_all = |reading: &str| -> Result<Decision, Undecided> {
+        let mut strictest: Option<Decision> = None;
+        for profile in profiles {
+            let decision =
+                judge_under(profile, action, |rule| matches(rule, action, reading, path.ambiguity))?;
+            strictest = Some(match strictest {
+                Some(earlier) => earlier.and(decision),
+                None => decision,
+            });
+        }
+        Ok(strictest.unwrap_or_else(Decision::nothing_allowed))
+    };
+    let first = under_all(path.first())?;
+    let Some(second) = path.second().map(under_all).transpose()? else { return Ok(first) };
+    if first.verdict != second.verdict {
+        return Err(Undecided::Ambiguous(
+            "its path gets another verdict once `%2F` is read as a slash".into(),
+        ));
+    }
+    Ok(first.and(second))
+}
+
+enum Match {
+    No,
+    Yes,
+    /// It cannot be told, for this reason. Such a rule can tighten the verdict but never loosen it.
+    Perhaps(String),
+}
+
+fn judge_under(
+    profile: &Profile,
+    action: &Action<'_>,
+    matches: impl Fn(&Rule) -> Result<Match, Undecided>,
+) -> Result<Decision, Undecided> {
+    let mut first: Option<&Arc<Rule>> = None;
+    let mut strictest_other: Option<(&Arc<Rule>, Option<String>)> = None;
+    let mut marks = Vec::new();
+    for rule in profile.rules.iter().filter(|rule| rule.tool.is_some() == action.tool.is_some()) {
+        let can_decide = rule.always || first.is_none();
+        if !can_decide && rule.marks.is_empty() {
+            continue;
+        }
+        let doubt = match matches(rule)? {
+            Match::No => continue,
+            Match::Yes => None,
+            Match::Perhaps(why) => Some(why),
+        };
+        marks.extend(rule.marks.iter().cloned());
+        if can_decide && !rule.always && doubt.is_none() {
+            first = Some(rule);
+        } else if can_decide && strictest_other.as_ref().is_none_or(|(other, _)| rule.action > other.action) {
+            strictest_other = Some((rule, doubt));
+        }
+    }
+    let default = match action.tool.map(|tool| tool.source) {
+        None => profile.default,
+        Some(ToolSource::Model) => Verdict::Allow,
+        Some(_) => Verdict::Ask,
+    };
+    let verdict = first.map_or(default, |rule| rule.action);
+    let matched = vec![first.cloned()];
+    // On a tie the safeguard is named, so that a grant for the ordinary rule does not cover it.
+    Ok(match strictest_other.filter(|(rule, _)| rule.action >= verdict && rule.action != Verdict::Allow) {
+        Some((rule, doubt)) => {
+            Decision { verdict: rule.action, rule: Some(rule.clone()), doubt, marks, matched }
+        }
+        None => Decision { verdict, rule: first.cloned(), doubt: None, marks, matched },
+    })
+}
+
+fn matches_host(rule: &Rule, target: &Target) -> bool {
+    match &rule.host {
+        Some(hosts) => host_matches(hosts, target),
+        // Allowing a request to another port takes a rule that names it.
+        None => {
+            rule.action != Verdict::Allow
+                || rule.tool.is_some()
+                || rule.always
+                || matches!(target.port, 80 | 443)
+        }
+    }
+}
+
+fn matches(
+    rule: &Rule,
+    action: &Action<'_>,
+    path: &str,
+    ambiguity: Option<&str>,
+) -> Result<Match, Undecided> {
+    let request = &action.request;
+    let tool_matches = rule
+        .tool
+        .as_ref()
+        .zip(action.tool)
+        .is_none_or(|(names, tool)| names.iter().any(|name| name.matches(&tool.name)));
+    if !tool_matches
+        || !matches_host(rule, request.target)
+        || !method_matches(rule.method.as_ref(), request.method)
+    {
+        return Ok(Match::No);
+    }
+    let reads = |field| rule.when.as_ref().is_some_and(|when| when.reads(field));
+    if let Some(what) = ambiguity.filter(|_| rule.path.is_some() || reads("request.path")) {
+        return Err(Undecided::Ambiguous(format!(
+            "its path has {what}, and the rule {:?} depends on the path",
+            rule.name
+        )));
+    }
+    let mut found = Match::Yes;
+    if let Some(patterns) = rule.path.as_ref().filter(|all| !all.iter().any(|pattern| pattern.matches(path)))
+    {
+        let tightens = rule.action != Verdict::Allow || !rule.marks.is_empty();
+        if !tightens || !patterns.iter().any(|pattern| pattern.nearly_matches(path)) {
+            return Ok(Match::No);
+        }
+        found = Match::Perhaps("the path differs only in letter case or a closing slash".into());
+    }
+    let Some(condition) = &rule.when else { return Ok(found) };
+    if reads("request.json") && request.json.is_none() {
+        return Err(Undecided::NeedsBody);
+    }
+    if (reads("run.marks") || reads("run.spent_usd")) && action.run.progress.is_none() {
+        return Err(Undecided::NeedsProgress);
+    }
+    if let Some(field) = when::repeated_query_field(condition, request.query) {
+        return Err(Undecided::Ambiguous(format!(
+            "its query repeats {field:?}, on which the rule {:?} depends",
+            rule.name
+        )));
+    }
+    Ok(match when::evaluate(condition, action, path) {
+        Ok(true) => found,
+        Ok(false) => Match::No,
+        Err(why) => Match::Perhaps(format!("its `when` could not be evaluated: {}", shorten(&why, 200))),
+    })
+}
+
+/// The decision to pass a connection through unread, if every profile says `intercept = false` for it and
+/// no earlier rule or safeguard would need to see a request.
+pub fn judge_unread(profiles: &[Arc<Profile>], action: &Action<'_>) -> Result<Option<Decision>, Undecided> {
+    let target = action.request.target;
+    let offers = |profile: &Arc<Profile>| {
+        profile.rules.iter().any(|rule| !rule.intercept && matches_host(rule, target))
+    };
+    if !profiles.iter().all(offers) {
+        return Ok(None);
+    }
+    let blind = |rule: &Rule| {
+        let reads_request = rule.when.as_ref().is_some_and(|when| {
+            when.fields()
+                .iter()
+                .any(|field| !field.starts_with("run.") && !matches!(*field, "request.host" | "request.port"))
+        });
+        if matches_host(rule, target) && (rule.method.is_some() || rule.path.is_some() || reads_request) {
+            return Ok(Match::Perhaps("it needs to see each request".into()));
+        }
+        matches(rule, action, "", None)
+    };
+    let decisions: Result<Vec<_>, _> =
+        profiles.iter().map(|profile| judge_under(profile, action, blind)).collect();
+    Ok(decisions?.into_iter().reduce(Decision::and).filter(|decision| {
+        let unread = |rule: &Option<Arc<Rule>>| rule.as_ref().is_some_and(|rule| !rule.intercept);
+        decision.verdict == Verdict::Allow && decision.matched.iter().all(unread)
+    }))
+}

@@ -1,0 +1,99 @@
+//! Evaluating a rule's `when` against an action.
+
+use std::collections::HashMap;
+
+use cel::Value;
+use serde_json::Value as Json;
+
+use super::action::Action;
+use crate::config::condition::Condition;
+
+/// Builds only the fields that the condition reads. A body that is not JSON is left out, so that
+/// reading it fails, and a failure never loosens.
+pub fn evaluate(condition: &Condition, action: &Action<'_>, path: &str) -> Result<bool, String> {
+    let mut roots: HashMap<&str, HashMap<&str, Value>> = HashMap::new();
+    for name in condition.fields() {
+        if let Some((root, field)) = name.split_once('.') {
+            roots
+                .entry(root)
+                .or_default()
+                .extend(field_value(name, action, path).map(|value| (field, value)));
+        }
+    }
+    let mut variables: Vec<_> = roots.into_iter().map(|(root, fields)| (root, fields.into())).collect();
+    variables
+        .extend(action.tool.filter(|_| condition.reads("args")).map(|tool| ("args", from_json(&tool.args))));
+
+    let unreadable = action.request.json.and_then(|json| json.as_ref().err());
+    match unreadable.filter(|_| condition.reads("request.json")) {
+        Some(why) => condition.evaluate(variables).map_err(|_| format!("it reads the body, but {why}")),
+        None => condition.evaluate(variables),
+    }
+}
+
+fn field_value(name: &str, action: &Action<'_>, path: &str) -> Option<Value> {
+    let Action { request, tool, run } = action;
+    Some(match name {
+        "request.method" => request.method.as_str().into(),
+        "request.host" => request.target.host.as_str().into(),
+        "request.port" => i64::from(request.target.port).into(),
+        "request.path" => path.into(),
+        "request.query" => {
+            let pairs = form_urlencoded::parse(request.query.unwrap_or_default().as_bytes());
+            joined(pairs.map(|(name, value)| (name.into_owned(), value.into_owned())), ",")
+        }
+        "request.headers" => {
+            let pairs = request.headers.iter();
+            joined(
+                pairs.map(|(name, value)| {
+                    (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into())
+                }),
+                ", ",
+            )
+        }
+        "request.json" => from_json(request.json?.as_ref().ok()?),
+        "tool.name" => tool.as_ref()?.name.as_str().into(),
+        "tool.source" => cel::to_value(tool.as_ref()?.source).ok()?,
+        "tool.server" => tool.as_ref()?.server.as_str().into(),
+        "run.profile" => run.profile.into(),
+        "run.owner" => run.owner.into(),
+        "run.marks" => run.progress?.marks.clone().into(),
+        "run.spent_usd" => run.progress?.spent.usd().into(),
+        _ => return None,
+    })
+}
+
+fn joined(pairs: impl Iterator<Item = (String, String)>, separator: &str) -> Value {
+    let mut map = HashMap::<String, String>::new();
+    for (name, value) in pairs {
+        map.entry(name).and_modify(|all| all.extend([separator, &value])).or_insert(value);
+    }
+    map.into()
+}
+
+/// The name of a query field that the condition mentions and the request repeats with another value.
+/// Servers disagree on whether the first or the last counts.
+pub fn repeated_query_field(condition: &Condition, query: Option<&str>) -> Option<String> {
+    let mut seen = HashMap::new();
+    form_urlencoded::parse(query.filter(|_| condition.reads("request.query"))?.as_bytes())
+        .find(|(name, value)| {
+            *seen.entry(name.clone()).or_insert(value.clone()) != *value && condition.mentions(name)
+        })
+        .map(|(name, _)| name.into_owned())
+}
+
+/// Whole numbers become `int`, as they are written in a condition.
+fn from_json(json: &Json) -> Value {
+    match json {
+        Json::Null => Value::Null,
+        Json::Bool(value) => (*value).into(),
+        Json::Number(number) => {
+            number.as_i64().map_or_else(|| number.as_f64().unwrap_or(f64::NAN).into(), Value::Int)
+        }
+        Json::String(text) => text.as_str().into(),
+        Json::Array(items) => items.iter().map(from_json).collect::<Vec<_>>().into(),
+        Json::Object(map) => {
+            map.iter().map(|(k, v)| (k.clone(), from_json(v))).collect::<HashMap<_, _>>().into()
+        }
+    }
+}

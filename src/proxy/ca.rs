@@ -1,0 +1,149 @@
+//! The certificate authority whose leaves let Tollgate read an agent's TLS. It is never installed system-wide.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Context;
+use base64::Engine;
+use parking_lot::Mutex;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose, SerialNumber,
+};
+use rustls::ServerConfig;
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::server::{ServerSessionMemoryCache, StoresServerSessions};
+use serde::{Deserialize, Serialize};
+use time::{Duration, OffsetDateTime};
+
+use crate::base::crypto::{self, random_bytes, random_text};
+use crate::base::target::Host;
+use crate::run::variables::TrustFiles;
+use crate::store::{Store, StoreError};
+use crate::upstream::dial::SYSTEM_ROOTS;
+
+const CA_LIFE: Duration = Duration::days(3650);
+const LEAF_LIFE: Duration = Duration::days(30);
+const LEAF_REUSE: Duration = Duration::days(1);
+/// For clients whose clock is behind.
+const BACKDATE: Duration = Duration::days(1);
+const MAX_LEAVES: usize = 4096;
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    name: String,
+    certificate: String,
+    key: String,
+}
+
+pub struct Authority {
+    pub certificate: String,
+    issuer: Issuer<'static, KeyPair>,
+    /// One key for all leaves, apart from the CA's own and never stored.
+    leaf_key: KeyPair,
+    leaves: Mutex<HashMap<Host, (OffsetDateTime, Arc<ServerConfig>)>>,
+    sessions: Arc<dyn StoresServerSessions>,
+}
+
+impl Authority {
+    /// Makes the CA on first use. Its key is kept sealed in the store.
+    pub async fn open(store: &Store) -> anyhow::Result<Self> {
+        let make = || {
+            Ok(serde_json::to_vec(
+                &generate().map_err(|error| StoreError::new(format!("cannot make a CA: {error}")))?,
+            )?)
+        };
+        let stored = store.write(move |tx| tx.secret("the CA key", make)).await?;
+        let Stored { name, certificate, key } =
+            serde_json::from_slice(&stored).context("the stored CA is damaged")?;
+        Ok(Self {
+            certificate,
+            issuer: Issuer::new(ca_params(&name), KeyPair::from_pem(&key)?),
+            leaf_key: KeyPair::generate()?,
+            leaves: Mutex::default(),
+            sessions: ServerSessionMemoryCache::new(1024),
+        })
+    }
+
+    pub fn server_for(&self, host: &Host) -> anyhow::Result<Arc<ServerConfig>> {
+        let now = OffsetDateTime::now_utc();
+        if let Some((_, config)) =
+            self.leaves.lock().get(host).filter(|(made, _)| (now - *made).abs() < LEAF_REUSE)
+        {
+            return Ok(config.clone());
+        }
+        let mut params = CertificateParams::new([host.as_str().to_owned()])?;
+        // A common name holds at most 64 bytes, and clients read only the alternative name.
+        describe(&mut params, "Tollgate leaf", LEAF_LIFE);
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let leaf = params.signed_by(&self.leaf_key, &self.issuer)?;
+        let key = PrivatePkcs8KeyDer::from(self.leaf_key.serialize_der());
+        let mut config = ServerConfig::builder_with_provider(crypto::tls_provider())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(vec![leaf.into()], key.into())?;
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+        config.session_storage = self.sessions.clone();
+        let (config, mut leaves) = (Arc::new(config), self.leaves.lock());
+        if leaves.len() >= MAX_LEAVES {
+            leaves.clear();
+        }
+        leaves.insert(host.clone(), (now, config.clone()));
+        Ok(config)
+    }
+
+    /// Writes the public files that clients are pointed at.
+    pub fn publish(&self, directory: &Path) -> anyhow::Result<TrustFiles> {
+        let files = TrustFiles::within(directory);
+        let mut bundle = self.certificate.clone();
+        for root in SYSTEM_ROOTS.iter() {
+            let text = base64::engine::general_purpose::STANDARD.encode(root);
+            let lines: Vec<_> = text.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
+            bundle +=
+                &format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"));
+        }
+        let wgetrc = format!("ca_certificate = {}\n", files.bundle.display());
+        for (path, text) in
+            [(&files.ca, &self.certificate), (&files.bundle, &bundle), (&files.wgetrc, &wgetrc)]
+        {
+            replace(path, text).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(files)
+    }
+}
+
+/// Swaps the file in whole, since other runs may be reading it.
+fn replace(path: &Path, text: &str) -> std::io::Result<()> {
+    if std::fs::read_to_string(path).is_ok_and(|old| old == text) {
+        return Ok(());
+    }
+    let draft = path.with_extension(random_text(8));
+    std::fs::File::create_new(&draft)?.write_all(text.as_bytes())?;
+    std::fs::rename(draft, path)
+}
+
+fn generate() -> Result<Stored, rcgen::Error> {
+    let (name, key) = (format!("Tollgate CA {}", random_text(8)), KeyPair::generate()?);
+    Ok(Stored { certificate: ca_params(&name).self_signed(&key)?.pem(), key: key.serialize_pem(), name })
+}
+
+fn ca_params(name: &str) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    describe(&mut params, name, CA_LIFE);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    params
+}
+
+fn describe(params: &mut CertificateParams, name: &str, life: Duration) {
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.serial_number = Some(SerialNumber::from_slice(&random_bytes::<16>()));
+    params.not_before = OffsetDateTime::now_utc() - BACKDATE;
+    params.not_after = OffsetDateTime::now_utc() + life;
+}

@@ -1,0 +1,186 @@
+//! A request in its one normal form. From here on, what is judged is what is sent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, EXPECT, HOST, HeaderValue, TRANSFER_ENCODING, UPGRADE};
+use http::request::Parts;
+use http::{HeaderMap, Method, Request};
+use http_body::Body as _;
+use http_body_util::BodyExt;
+
+use super::buffer::{self, Allowance, Memory};
+use super::websocket::Handshake;
+use super::{codec, headers};
+use crate::base::body::{self, Body};
+use crate::base::refusal::{Reason, Refusal};
+use crate::base::target::{Target, split_port};
+use crate::run::Run;
+
+/// How long the rest of a refused upload is taken in, so that the client gets to read the refusal.
+const DRAIN_FOR: Duration = Duration::from_secs(10);
+
+pub struct Call {
+    pub head: Parts,
+    pub target: Target,
+    /// Set if it asks for a WebSocket.
+    pub websocket: Option<Box<Handshake>>,
+    /// Set once a rule has asked for it: the body as JSON, or why it is not JSON.
+    pub json: Option<Result<serde_json::Value, String>>,
+    stream: Body,
+    buffered: Option<Buffered>,
+}
+
+struct Buffered {
+    /// As it is sent.
+    raw: Bytes,
+    /// With any compression undone.
+    content: Bytes,
+    trailers: Option<HeaderMap>,
+    allowance: Allowance,
+}
+
+impl Call {
+    /// `tunnel` is the target of the CONNECT that the request came through, if it did.
+    pub fn normalise(request: Request<Body>, tunnel: Option<&Target>) -> Result<Self, Refusal> {
+        let bad = |why: String| Reason::BadRequest.because(format!("This request was not sent: {why}."));
+        let (mut head, stream) = request.into_parts();
+        let target = destination(&head, tunnel).map_err(bad)?;
+        if head.method == Method::CONNECT {
+            return Err(bad("a CONNECT inside a tunnel is not carried".into()));
+        }
+        if headers::words(&head.headers, TRANSFER_ENCODING)
+            .enumerate()
+            .any(|(at, word)| at > 0 || !word.eq_ignore_ascii_case("chunked"))
+        {
+            return Err(bad("the only Transfer-Encoding that is carried is `chunked`".into()));
+        }
+        let wants_websocket = head.headers.contains_key(UPGRADE);
+        if let Some(other) =
+            headers::words(&head.headers, UPGRADE).find(|word| !word.eq_ignore_ascii_case("websocket"))
+        {
+            return Err(bad(format!(
+                "after an upgrade to {other:?} no rule could see the requests; only WebSocket is carried"
+            )));
+        }
+        headers::strip_hop_by_hop(&mut head.headers);
+        let client = head
+            .extensions
+            .remove::<hyper::upgrade::OnUpgrade>()
+            .filter(|_| wants_websocket && head.method == Method::GET);
+        if client.is_some() {
+            headers::set_websocket(&mut head.headers);
+        }
+        // A client that wrote out the default port may have signed it so.
+        if let Some(given) = head.headers.get_mut(HOST).filter(|given| **given != target.authority())
+            && *given != format!("{}:{}", target.host, target.port)
+        {
+            *given = HeaderValue::try_from(target.authority()).map_err(|error| bad(error.to_string()))?;
+        }
+        let websocket = client.map(|client| Box::new(Handshake { client, head: head.clone() }));
+        Ok(Self { head, target, websocket, json: None, stream, buffered: None })
+    }
+
+    pub fn path_and_query(&self) -> &str {
+        self.head.uri.path_and_query().map_or("/", |path| path.as_str())
+    }
+
+    pub fn url(&self) -> String {
+        format!("{}{}", self.target, self.path_and_query())
+    }
+
+    /// The whole body, decompressed. `why` completes "Tollgate must read this body…".
+    pub async fn content(&mut self, memory: &Arc<Memory>, run: &Run, why: &str) -> Result<Bytes, Refusal> {
+        if let Some(buffered) = &self.buffered {
+            return Ok(buffered.content.clone());
+        }
+        let encodings = codec::encodings(&self.head.headers).map_err(|cause| {
+            Reason::BadRequest.because(format!("Tollgate must read this body {why}, but {cause}."))
+        })?;
+        let mut allowance = Allowance::new(memory, run.root())?;
+        let (raw, trailers) = buffer::read(&mut self.stream, &mut allowance, why).await?;
+        let mut content = raw.clone();
+        if !encodings.is_empty() {
+            content = buffer::read(&mut codec::decoded(body::whole(content), encodings), &mut allowance, why)
+                .await?
+                .0;
+        }
+        self.buffered = Some(Buffered { raw, content: content.clone(), trailers, allowance });
+        Ok(content)
+    }
+
+    /// The trailers of a body that has been read.
+    pub fn trailers(&self) -> Option<&HeaderMap> {
+        self.buffered.as_ref()?.trailers.as_ref()
+    }
+
+    /// Replaces a body that has been read. If it is the same, the original bytes go out.
+    pub fn rewrite(&mut self, content: Bytes) {
+        if let Some(buffered) = self.buffered.as_mut().filter(|buffered| buffered.content != content) {
+            self.head.headers.remove(CONTENT_ENCODING);
+            self.head.headers.insert(CONTENT_LENGTH, content.len().into());
+            (buffered.raw, buffered.content, buffered.trailers) = (content.clone(), content, None);
+        }
+    }
+
+    pub fn into_request(self) -> Request<Body> {
+        let body = match self.buffered {
+            None => self.stream,
+            Some(Buffered { raw, trailers: None, allowance, .. }) => {
+                body::holding(body::whole(raw), allowance)
+            }
+            Some(Buffered { raw, trailers: Some(trailers), allowance, .. }) => {
+                let frames = [http_body::Frame::data(raw), http_body::Frame::trailers(trailers)];
+                let frames = futures_util::stream::iter(frames.map(Ok::<_, body::BodyError>));
+                body::holding(http_body_util::StreamBody::new(frames), allowance)
+            }
+        };
+        Request::from_parts(self.head, body)
+    }
+
+    /// Closing on unread bytes resets the connection, and the client would see that instead of the refusal.
+    pub fn discard(mut self) {
+        if !self.stream.is_end_stream() && !self.head.headers.contains_key(EXPECT) {
+            tokio::spawn(tokio::time::timeout(DRAIN_FOR, async move {
+                while let Some(Ok(_)) = self.stream.frame().await {}
+            }));
+        }
+    }
+}
+
+/// The tunnel, the URL and the Host header must all name the same place.
+fn destination(head: &Parts, tunnel: Option<&Target>) -> Result<Target, String> {
+    let in_url = head.uri.scheme().map(|_| Target::from_url(&head.uri)).transpose()?;
+    let target = match (tunnel, in_url) {
+        (Some(tunnel), Some(url)) if url != *tunnel => {
+            return Err(format!("it names {url} inside a tunnel to {tunnel}"));
+        }
+        (Some(tunnel), _) => tunnel.clone(),
+        (None, Some(url)) => url,
+        (None, None) => {
+            return Err(
+                "Tollgate is a proxy, so a request must have a whole URL; set it as HTTPS_PROXY".into()
+            );
+        }
+    };
+    if !head.uri.path().starts_with('/') && !(head.uri.path() == "*" && head.method == Method::OPTIONS) {
+        return Err("its path does not start with `/`".into());
+    }
+    let mut hosts = head.headers.get_all(HOST).iter();
+    if let Some(given) = hosts.next() {
+        let given = String::from_utf8_lossy(given.as_bytes());
+        let named = Target::parse(&given, target.tls)?;
+        if hosts.next().is_some() {
+            return Err("it has more than one Host header".into());
+        }
+        if named.host != target.host || (named.port != target.port && split_port(&given).1.is_some()) {
+            return Err(format!(
+                "its Host header says {} while it is addressed to {}",
+                named.authority(),
+                target.authority()
+            ));
+        }
+    }
+    Ok(target)
+}

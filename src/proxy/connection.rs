@@ -1,0 +1,145 @@
+//! Serving HTTP on a client's connection, and ending it when its run ends.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use http::header::{CONNECTION, HeaderValue, TRANSFER_ENCODING};
+use http::{Request, Response};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::AsyncWriteExt;
+
+use super::gate::Gate;
+use super::refusal::{self, Shape};
+use super::wire::Wire;
+use crate::base::body::{self, Body};
+use crate::base::refusal::{Reason, Refusal};
+use crate::run::Run;
+use crate::upstream::dial::Duplex;
+use crate::upstream::{CONNECTION_WINDOW, STREAM_WINDOW};
+
+const MAX_HEAD: usize = 64 << 10;
+const MAX_HEADERS: usize = 200;
+const MAX_STREAMS: u32 = 128;
+/// For the head of a request, and so also how long an unused connection stays. Longer than clients keep theirs.
+const HEAD_WITHIN: Duration = Duration::from_secs(120);
+/// Between a run's end and the cut, so that its held calls can be told.
+const LAST_WORDS: Duration = Duration::from_millis(250);
+/// For a connection that was made after its run ended, and only has to be told so.
+const LATECOMER: Duration = Duration::from_secs(10);
+
+/// Returns when a connection of this run must be cut.
+pub async fn cut_off(run: &Run) {
+    let grace = if run.has_ended() { LATECOMER } else { LAST_WORDS };
+    run.ended().await;
+    tokio::time::sleep(grace).await;
+}
+
+fn boxed(request: Request<Incoming>) -> Request<Body> {
+    request.map(|incoming| body::incoming(incoming).boxed_unsync())
+}
+
+/// `answer` gets each request, and a refusal with it if its framing is not to be trusted. A request that
+/// cannot be parsed at all is answered here, and its refusal returned for the record.
+pub async fn serve_http1<F>(
+    gate: &Gate,
+    stream: impl Duplex + 'static,
+    answer: impl Fn(Request<Body>, Option<Refusal>) -> F + Send,
+) -> Option<Refusal>
+where
+    F: Future<Output = Response<Body>> + Send + 'static,
+{
+    let wire = Wire::new(stream);
+    let seen = wire.seen.clone();
+    let service = service_fn(move |request: Request<Incoming>| {
+        let conflicts = request.headers().contains_key(TRANSFER_ENCODING) && seen.length_header.load(Relaxed);
+        let fault = conflicts.then(|| {
+            Reason::BadRequest.because("The request has both Content-Length and Transfer-Encoding. Send one.")
+        });
+        let (answering, seen) = (answer(boxed(request), fault), seen.clone());
+        Box::pin(async move {
+            let mut response = answering.await;
+            seen.answering.store(true, Relaxed);
+            if conflicts {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(response)
+        })
+    });
+    let mut builder = http1::Builder::new();
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_WITHIN)
+        .auto_date_header(false)
+        .preserve_header_case(true);
+    builder.max_header_size(MAX_HEAD).max_buf_size(4 * MAX_HEAD).max_headers(MAX_HEADERS);
+    let mut connection = builder.serve_connection(TokioIo::new(wire), service).with_upgrades();
+    let error = match gate.draining.child_token().run_until_cancelled(&mut connection).await {
+        Some(ended) => ended.err()?,
+        None => {
+            Pin::new(&mut connection).graceful_shutdown();
+            (&mut connection).await.err()?
+        }
+    };
+    let mut wire = Some(connection.into_parts()?.io.into_inner()).filter(|wire| wire.owes_error)?;
+    let refusal = if error.is_parse_too_large() {
+        Reason::HeadTooLarge.because(format!(
+            "The head of a request may have {} KiB and {MAX_HEADERS} headers.",
+            MAX_HEAD >> 10
+        ))
+    } else {
+        Reason::BadRequest.because(format!("This is not a valid HTTP/1 request: {error}."))
+    };
+    tokio::time::timeout(Duration::from_secs(2), write_last(&mut wire.stream, &refusal)).await.ok();
+    Some(refusal)
+}
+
+/// Then takes in what the client still sends: closing on unread bytes would reset the connection.
+async fn write_last(stream: &mut impl Duplex, refusal: &Refusal) -> std::io::Result<u64> {
+    let ((content_type, text), reason) = (refusal::content(refusal, Shape::Json), refusal.reason);
+    let (status, code, length) = (reason.status(), reason.code(), text.len());
+    let head = format!(
+        "HTTP/1.1 {status}\r\ntollgate-reason: {code}\r\ncontent-type: {content_type}\r\ncontent-length: {length}\r\n"
+    );
+    stream.write_all(format!("{head}connection: close\r\n\r\n{text}").as_bytes()).await?;
+    stream.shutdown().await?;
+    tokio::io::copy(stream, &mut tokio::io::sink()).await
+}
+
+pub async fn serve_http2<F>(
+    gate: &Arc<Gate>,
+    stream: impl Duplex + 'static,
+    answer: impl Fn(Request<Body>) -> F + Send,
+) where
+    F: Future<Output = Response<Body>> + Send + 'static,
+{
+    let service = service_fn(move |request| {
+        let answering = answer(boxed(request));
+        async move { Ok::<_, Infallible>(answering.await) }
+    });
+    let mut builder = http2::Builder::new(Spawner(gate.clone()));
+    builder.timer(TokioTimer::new()).keep_alive_interval(HEAD_WITHIN).auto_date_header(false);
+    builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD as u32);
+    builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+    let mut connection = Box::pin(builder.serve_connection(TokioIo::new(stream), service));
+    if gate.draining.child_token().run_until_cancelled(&mut connection).await.is_none() {
+        connection.as_mut().graceful_shutdown();
+        connection.await.ok();
+    }
+}
+
+/// Makes each HTTP/2 stream a task that the gate waits for and can cut.
+#[derive(Clone)]
+struct Spawner(Arc<Gate>);
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Spawner {
+    fn execute(&self, stream: F) {
+        self.0.spawn(stream);
+    }
+}

@@ -1,0 +1,141 @@
+//! One request's record and reservation. However the request ends, dropping this closes both, once.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use http::{Method, Response};
+
+use super::gate::Gate;
+use super::refusal::{self, Shape};
+use crate::approval::hold::Release;
+use crate::audit::{Flag, Kind, Record};
+use crate::base::body::Body;
+use crate::base::clock::Timestamp;
+use crate::base::crypto::new_id;
+use crate::base::money::Money;
+use crate::base::refusal::Refusal;
+use crate::base::text::shorten;
+use crate::credential::stand_in::is_secret_name;
+use crate::run::Run;
+use crate::spend::reservation::{Charge, Reservation};
+
+const MAX_RECORDED_URL: usize = 2048;
+const MAX_RECORDED_MESSAGE: usize = 4096;
+
+pub struct Exchange {
+    pub gate: Arc<Gate>,
+    pub run: Arc<Run>,
+    pub record: Record,
+    pub shape: Shape,
+    pub reservation: Option<Reservation>,
+    /// What the reservation is closed with, should the exchange end now.
+    pub charge: Charge,
+    started: Instant,
+    closed: Option<Arc<AtomicBool>>,
+}
+
+impl Exchange {
+    pub fn open(gate: Arc<Gate>, run: Arc<Run>) -> Self {
+        let record =
+            Record { at: Timestamp::now(), request: Some(new_id("req")), ..Record::new(Kind::Request) };
+        let charge = Charge::Exactly(Money::ZERO);
+        Self {
+            gate,
+            run,
+            record,
+            shape: Shape::Json,
+            reservation: None,
+            charge,
+            started: Instant::now(),
+            closed: None,
+        }
+    }
+
+    /// Records the method and URL, without the values of query fields that are named like secrets.
+    pub fn describe(&mut self, method: &Method, url: &str) {
+        let mut action = format!("{method} ");
+        let (base, query) = url.split_once('?').map_or((url, None), |(base, query)| (base, Some(query)));
+        action += base;
+        for (index, field) in query.into_iter().flat_map(|query| query.split('&')).enumerate() {
+            action.push(if index == 0 { '?' } else { '&' });
+            match field.split_once('=') {
+                Some((name, _)) if is_secret_name(name) => action.extend([name, "=***"]),
+                _ => action += field,
+            }
+        }
+        self.record.action = Some(shorten(&self.mask(&action), MAX_RECORDED_URL).into_owned());
+    }
+
+    /// Hides real keys, and this run's token and stand-ins, in text that is stored or shown.
+    pub fn mask(&self, text: &str) -> String {
+        let mut text = self.gate.keyring.scrubber().scrub_text(text).into_owned();
+        let keys = &self.run.keys;
+        for (name, key) in
+            keys.stand_ins.iter().map(|(name, key)| (name.as_str(), key)).chain([("the proxy", &keys.token)])
+        {
+            if text.contains(key) {
+                text = text.replace(key, &format!("[stand-in for {name}]"));
+            }
+        }
+        text
+    }
+
+    pub fn flag(&mut self, flag: Flag) {
+        if !self.record.flags.contains(&flag) {
+            self.record.flags.push(flag);
+        }
+    }
+
+    pub fn released_by(&mut self, release: &Release) {
+        self.record.approval = Some(release.approval().to_owned());
+        self.record.approver = Some(release.approver().to_owned());
+    }
+
+    /// Marks the point after which the server may have the request. A request that is still open at the next
+    /// group commit gets a record then, so that a long stream is not lost to a crash.
+    pub fn sending(&mut self) {
+        self.charge = Charge::Estimated;
+        let closed = self.closed.insert(Arc::default()).clone();
+        let (record, runs) = (Record { kind: Kind::Sent, ..self.record.clone() }, self.run.lineage.clone());
+        self.gate.store.log(move || (!closed.load(Ordering::Relaxed)).then(|| record.entry(runs)));
+    }
+
+    /// Records a refusal, and returns it as the agent may see it.
+    pub fn note(&mut self, mut refusal: Refusal) -> Refusal {
+        refusal.message = shorten(&self.mask(&refusal.message), MAX_RECORDED_MESSAGE).into_owned();
+        refusal.remedy = refusal.remedy.map(|remedy| self.mask(&remedy));
+        self.record.reason = Some(refusal.reason.code().to_owned());
+        self.record.status = Some(refusal.reason.status().as_u16());
+        (self.record.message, self.record.remedy) = (Some(refusal.message.clone()), refusal.remedy.clone());
+        self.record.verdict.get_or_insert_with(|| "deny".into());
+        refusal
+    }
+
+    pub fn refuse(mut self, refusal: Refusal) -> Response<Body> {
+        refusal::reply(&self.note(refusal), self.shape)
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        self.closed.iter().for_each(|closed| closed.store(true, Ordering::Relaxed));
+        let mut record = std::mem::take(&mut self.record);
+        record.duration_ms = self.started.elapsed().as_millis().try_into().ok();
+        if record.status.is_none() {
+            let was_sent = if self.closed.is_some() {
+                "after the request was sent"
+            } else {
+                "and the request was not sent"
+            };
+            record.message.get_or_insert_with(|| format!("The connection closed {was_sent}."));
+        }
+        match self.reservation.take() {
+            Some(reservation) => reservation.close(self.charge.clone(), record),
+            None => {
+                let runs = self.run.lineage.clone();
+                self.gate.store.log(move || Some(record.entry(runs)));
+            }
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! What all connections of one process share.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::buffer::Memory;
+use super::ca::Authority;
+use super::settings::Settings;
+use crate::base::target::Target;
+use crate::config::Config;
+use crate::credential::keyring::Keyring;
+use crate::run::registry::Registry;
+use crate::run::upkeep;
+use crate::store::Store;
+
+pub struct Gate {
+    pub store: Store,
+    pub runs: Registry,
+    pub keyring: Keyring,
+    pub authority: Authority,
+    /// Where agents reach this proxy.
+    pub address: Target,
+    pub(super) memory: Arc<Memory>,
+    pub(super) strangers: super::listener::Strangers,
+    /// False under `run` with no terminal: nobody is looking at this process.
+    pub(super) is_watched: bool,
+    listeners: Vec<SocketAddr>,
+    settings: ArcSwap<Settings>,
+    reloads: watch::Sender<()>,
+    tasks: TaskTracker,
+    /// Take no new requests.
+    pub(super) draining: CancellationToken,
+    /// Drop everything.
+    cut: CancellationToken,
+}
+
+pub struct Setup {
+    pub config: Config,
+    pub store: Store,
+    pub keyring: Keyring,
+    pub address: Target,
+    /// Every address that this process listens on.
+    pub listeners: Vec<SocketAddr>,
+    /// Under `tollgate run`, which serves only its own run.
+    pub attached: bool,
+    pub is_watched: bool,
+}
+
+impl Gate {
+    pub async fn open(setup: Setup) -> anyhow::Result<Arc<Self>> {
+        let Setup { config, store, keyring, address, listeners, attached, is_watched } = setup;
+        let gate = Arc::new(Self {
+            settings: ArcSwap::from_pointee(Settings::new(config, &listeners)?),
+            authority: Authority::open(&store).await?,
+            runs: Registry::new(store.clone(), attached),
+            store,
+            keyring,
+            address,
+            memory: Arc::default(),
+            strangers: Default::default(),
+            is_watched,
+            listeners,
+            reloads: watch::Sender::new(()),
+            tasks: TaskTracker::new(),
+            draining: CancellationToken::new(),
+            cut: CancellationToken::new(),
+        });
+        gate.learn_keys();
+        let store = gate.store.clone();
+        gate.spawn_background(async move {
+            loop {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                // A failing store is reported where it fails.
+                upkeep::tidy(&store).await.ok();
+            }
+        });
+        Ok(gate)
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.load_full()
+    }
+
+    /// Takes effect with each connection's next request. On an error nothing changes.
+    pub fn reconfigure(&self, config: Config) -> anyhow::Result<()> {
+        self.settings.store(Arc::new(Settings::new(config, &self.listeners)?));
+        self.learn_keys();
+        self.reloads.send_replace(());
+        Ok(())
+    }
+
+    pub(super) fn reloads(&self) -> watch::Receiver<()> {
+        self.reloads.subscribe()
+    }
+
+    /// A key must be known to be scrubbed, even if this process has not sent it yet. One that cannot be
+    /// read is reported when a call needs it.
+    fn learn_keys(&self) {
+        self.settings()
+            .config
+            .credentials()
+            .for_each(|credential| drop(self.keyring.read(&credential.secret)));
+    }
+
+    /// Runs work that [`Self::close`] waits for.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.cut.child_token().run_until_cancelled_owned(task));
+    }
+
+    /// Runs work that has no end of its own, until the gate closes.
+    pub fn spawn_background(&self, task: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.cut.child_token().run_until_cancelled_owned(task));
+    }
+
+    /// Takes no new requests, and returns when the open ones have finished.
+    pub async fn drain(&self) {
+        self.draining.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    /// Cuts what is still open. Each cut request queues its closing record as it is dropped.
+    pub async fn close(&self) {
+        self.cut.cancel();
+        self.drain().await;
+    }
+}

@@ -1,0 +1,127 @@
+//! The proxy's listener: who is calling, and is it a tunnel or a plain request.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use http::header::PROXY_AUTHORIZATION;
+use http::{HeaderMap, Method, Request, Response};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+
+use super::gate::Gate;
+use super::refusal::{self, Shape};
+use super::{connection, request, tunnel};
+use crate::audit::{Kind, Record};
+use crate::base::body::Body;
+use crate::base::refusal::{Reason, Refusal};
+use crate::run::Run;
+use crate::upstream::idle::IdleLimited;
+
+/// Running out of descriptors fails at once and again, so the loop must not spin.
+const AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
+
+/// Accepts until the gate drains.
+pub fn start(gate: &Arc<Gate>, listener: TcpListener) {
+    let accepting = gate.clone();
+    gate.spawn(async move {
+        let mut was_failing = false;
+        while let Some(accepted) = accepting.draining.run_until_cancelled(listener.accept()).await {
+            match &accepted {
+                Err(error) if !was_failing => tracing::error!("cannot accept connections: {error}"),
+                _ => {}
+            }
+            was_failing = accepted.is_err();
+            match accepted {
+                Ok((socket, _)) => accepting.spawn(serve(accepting.clone(), socket)),
+                Err(_) => tokio::time::sleep(AFTER_ACCEPT_ERROR).await,
+            }
+        }
+    });
+}
+
+async fn serve(gate: Arc<Gate>, socket: TcpStream) {
+    let socket = IdleLimited::for_writes(socket, gate.settings().config.upstream.idle_timeout.0);
+    // Each plain request names its run. The connection belongs to the run of its latest.
+    let (owner, mut owners) = watch::channel(None::<Arc<Run>>);
+    let answering = gate.clone();
+    let serving = connection::serve_http1(&gate, socket, move |request, fault| {
+        answer(answering.clone(), owner.clone(), request, fault)
+    });
+    let owner_cut_off = async {
+        loop {
+            let run = owners.borrow_and_update().clone();
+            tokio::select! {
+                () = async { if let Some(run) = &run { connection::cut_off(run).await } }, if run.is_some() => return,
+                changed = owners.changed() => if changed.is_err() { std::future::pending::<()>().await },
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        _ = serving => {}
+        () = owner_cut_off => {}
+    }
+}
+
+async fn answer(
+    gate: Arc<Gate>,
+    owner: watch::Sender<Option<Arc<Run>>>,
+    request: Request<Body>,
+    fault: Option<Refusal>,
+) -> Response<Body> {
+    let run = match identify(&gate, token(request.headers())).await {
+        Ok(run) => run,
+        Err(refusal) => return refusal::reply(&refusal, Shape::Json),
+    };
+    owner.send_if_modified(|owner| owner.replace(run.clone()).is_none_or(|old| old.id != run.id));
+    if request.method() == Method::CONNECT && fault.is_none() {
+        return tunnel::accept(gate, run, request);
+    }
+    request::handle(gate, run, None, request, fault).await
+}
+
+async fn identify(gate: &Gate, token: Option<String>) -> Result<Arc<Run>, Refusal> {
+    let advice = "Use the HTTPS_PROXY value from `tollgate run` or `tollgate runs create`.";
+    // Clients such as git first try without, to be told how to log in. That is no decision to record.
+    let token = token
+        .ok_or_else(|| Reason::UnknownRun.because("The request carries no run token.").remedy(advice))?;
+    gate.runs.identify(&token).await?.ok_or_else(|| {
+        let refusal =
+            Reason::UnknownRun.because("The token is not that of a run at this Tollgate.").remedy(advice);
+        gate.strangers.note(&gate.store, &refusal);
+        refusal
+    })
+}
+
+fn token(headers: &HeaderMap) -> Option<String> {
+    let (scheme, login) = headers.get(PROXY_AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    let login = base64::engine::general_purpose::STANDARD
+        .decode(login.trim())
+        .ok()
+        .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+    Some(String::from_utf8(login).ok()?.split_once(':')?.1.to_owned())
+}
+
+/// Records callers with a wrong token, at most once a second: they belong to no run, and could fill the disk.
+#[derive(Default)]
+pub struct Strangers(parking_lot::Mutex<(Option<std::time::Instant>, u64)>);
+
+impl Strangers {
+    fn note(&self, store: &crate::store::Store, refusal: &Refusal) {
+        let (last, unrecorded) = &mut *self.0.lock();
+        *unrecorded += 1;
+        if last.is_none_or(|last| last.elapsed() >= Duration::from_secs(1)) {
+            let message = format!(
+                "{} with a wrong token since the last such record.",
+                crate::base::text::count(*unrecorded, "request")
+            );
+            let (verdict, reason) = (Some("deny".into()), Some(refusal.reason.code().into()));
+            let status = Some(refusal.reason.status().as_u16());
+            let record =
+                Record { verdict, reason, status, message: Some(message), ..Record::new(Kind::Request) };
+            store.log(move || Some(record.entry(Arc::default())));
+            (*last, *unrecorded) = (Some(std::time::Instant::now()), 0);
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! The proxy. Start reading at [`request`], the path that every request takes.
+
+mod approve;
+mod billing;
+mod buffer;
+pub mod ca;
+mod call;
+mod codec;
+mod connection;
+mod exchange;
+pub mod gate;
+mod headers;
+mod job;
+pub mod judge;
+pub mod listener;
+mod meter;
+mod passthrough;
+mod refusal;
+pub mod reload;
+mod replay;
+mod reply;
+mod request;
+mod reserve;
+mod self_service;
+mod send;
+pub mod settings;
+mod socket_calls;
+mod tunnel;
+mod websocket;
+mod wire;

@@ -1,0 +1,177 @@
+//! A reply on its way to the agent: unchanged, unless its host is one that gets real keys.
+
+use std::borrow::Cow;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
+use http::response::Parts;
+use http::{HeaderMap, HeaderValue, Response, Version};
+use http_body::{Body as _, Frame, SizeHint};
+use http_body_util::BodyExt;
+
+use super::exchange::Exchange;
+use super::request::Cleared;
+use super::{codec, headers};
+use crate::audit::Flag;
+use crate::base::body::{self, Body, BodyError};
+use crate::base::refusal::{Reason, Refusal};
+use crate::base::text::with_causes;
+use crate::credential::scrub::{Scrubber, StreamScrubber};
+
+/// A compressed reply up to this size is checked whole, so that a clean one keeps its very bytes.
+const CHECK_WHOLE_UP_TO: u64 = 8 << 20;
+
+pub async fn pass_on(
+    mut exchange: Exchange,
+    response: Response<Body>,
+    cleared: &Cleared,
+    is_head: bool,
+) -> Response<Body> {
+    let (mut head, body) = response.into_parts();
+    let mut scrubbing = prepare(&mut exchange, &mut head, cleared);
+    let checked = match scrubbing.is_some()
+        && !is_head
+        && head.headers.contains_key(CONTENT_ENCODING)
+        && !body.is_end_stream()
+    {
+        true => Box::pin(readable_unless_clean(&mut head, body, &mut scrubbing)).await,
+        false => Ok(body),
+    };
+    match checked {
+        Ok(body) => Response::from_parts(head, Outgoing::new(body, scrubbing, exchange).boxed_unsync()),
+        Err(refusal) => exchange.refuse(refusal),
+    }
+}
+
+/// Cleans the head, and returns a scrubber if the body needs one.
+pub fn prepare(exchange: &mut Exchange, head: &mut Parts, cleared: &Cleared) -> Option<StreamScrubber> {
+    headers::strip_hop_by_hop(&mut head.headers);
+    // Only Tollgate speaks in this header.
+    head.headers.remove(headers::REASON);
+    head.version = Version::HTTP_11;
+    let scrubber = exchange.gate.keyring.scrubber();
+    if scrubber.is_empty() || !cleared.permit.judged().settings.gets_keys(cleared.vetted.target()) {
+        return None;
+    }
+    head.extensions.remove::<hyper::ext::ReasonPhrase>();
+    if scrub_headers(&scrubber, &mut head.headers) {
+        exchange.flag(Flag::Scrubbed);
+    }
+    Some(StreamScrubber::new(scrubber))
+}
+
+fn scrub_headers(scrubber: &Scrubber, headers: &mut HeaderMap) -> bool {
+    let mut found = false;
+    for value in headers.values_mut() {
+        if let Cow::Owned(clean) = scrubber.scrub(value.as_bytes()) {
+            (*value, found) = (HeaderValue::from_bytes(&clean).unwrap_or(HeaderValue::from_static("")), true);
+        }
+    }
+    found
+}
+
+/// Takes the compression off a reply, for good.
+pub fn decompressed(head: &mut Parts, body: Body) -> Result<Body, Refusal> {
+    let encodings = codec::encodings(&head.headers).map_err(unreadable)?;
+    if !encodings.is_empty() {
+        head.headers.remove(CONTENT_ENCODING);
+        head.headers.remove(CONTENT_LENGTH);
+    }
+    Ok(codec::decoded(body, encodings))
+}
+
+async fn readable_unless_clean(
+    head: &mut Parts,
+    body: Body,
+    scrubbing: &mut Option<StreamScrubber>,
+) -> Result<Body, Refusal> {
+    let Some(scrubber) =
+        scrubbing.as_ref().filter(|_| body.size_hint().exact().is_some_and(|size| size <= CHECK_WHOLE_UP_TO))
+    else {
+        return decompressed(head, body);
+    };
+    let failed = |error: BodyError| unreadable(with_causes(&error));
+    let raw = body.collect().await.map_err(failed)?.to_bytes();
+    let mut trial = StreamScrubber::new(scrubber.scrubber().clone());
+    let mut plain =
+        codec::decoded(body::whole(raw.clone()), codec::encodings(&head.headers).map_err(unreadable)?);
+    while let Some(frame) = plain.frame().await {
+        trial.push(frame.map_err(failed)?.into_data().unwrap_or_default(), false);
+        tokio::task::consume_budget().await;
+    }
+    trial.push(Bytes::new(), true);
+    if trial.found { decompressed(head, body::whole(raw)) } else { Ok(body::whole(raw)) }
+}
+
+fn unreadable(why: String) -> Refusal {
+    Reason::UpstreamFailed
+        .because(format!("The server answered, but Tollgate must read the reply and cannot: {why}."))
+}
+
+/// The body as the agent gets it. The exchange travels with it, and closes when it is dropped.
+pub struct Outgoing {
+    body: Body,
+    scrubbing: Option<StreamScrubber>,
+    /// What comes after the bytes that the scrubber held back: trailers, an error or the end.
+    next: Option<Option<Result<Frame<Bytes>, BodyError>>>,
+    pub exchange: Exchange,
+}
+
+impl Outgoing {
+    pub fn new(body: Body, scrubbing: Option<StreamScrubber>, exchange: Exchange) -> Self {
+        Self { body, scrubbing, next: None, exchange }
+    }
+}
+
+impl http_body::Body for Outgoing {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let Self { body, scrubbing, next, exchange } = &mut *self;
+        loop {
+            if let Some(next) = next.as_mut() {
+                return Poll::Ready(next.take());
+            }
+            let mut frame = ready!(Pin::new(&mut *body).poll_frame(cx));
+            if let Some(Err(error)) = &frame {
+                // Passing the error on aborts the reply, so that the client cannot take it for a whole one.
+                exchange.record.message = Some(format!("The reply broke off: {}.", with_causes(error)));
+                return Poll::Ready(frame);
+            }
+            let Some(scrubbing) = scrubbing else { return Poll::Ready(frame) };
+            let content = frame.as_mut().and_then(|frame| frame.as_mut().ok());
+            let clean = match content {
+                Some(frame) if frame.is_data() => scrubbing
+                    .push(frame.data_mut().map(std::mem::take).unwrap_or_default(), body.is_end_stream()),
+                other => {
+                    scrubbing.found |= other
+                        .and_then(Frame::trailers_mut)
+                        .is_some_and(|trailers| scrub_headers(scrubbing.scrubber(), trailers));
+                    *next = Some(frame);
+                    scrubbing.push(Bytes::new(), true)
+                }
+            };
+            if scrubbing.found {
+                exchange.flag(Flag::Scrubbed);
+            }
+            if !clean.is_empty() {
+                return Poll::Ready(Some(Ok(Frame::data(clean))));
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.next.as_ref().map_or_else(|| self.body.is_end_stream(), Option::is_none)
+    }
+
+    /// Asked before the first frame, when the scrubber holds nothing; scrubbing keeps the length.
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,84 @@
+//! The request path. Each step hands the next a value that only it can make.
+
+use std::sync::Arc;
+
+use http::{Request, Response};
+
+use super::approve::{self, Permit};
+use super::billing::Billing;
+use super::call::Call;
+use super::exchange::Exchange;
+use super::gate::Gate;
+use super::refusal::Shape;
+use super::{judge, reserve, self_service, send};
+use crate::base::body::Body;
+use crate::base::refusal::Refusal;
+use crate::base::target::Target;
+use crate::credential::swap;
+use crate::run::{Run, limits};
+use crate::upstream::route::Vetted;
+
+/// A call that has passed every check and carries its real key.
+pub struct Cleared {
+    pub permit: Permit,
+    pub vetted: Vetted,
+    pub billing: Billing,
+}
+
+/// `fault` is set if the connection that the request came on rules it out.
+pub async fn handle(
+    gate: Arc<Gate>,
+    run: Arc<Run>,
+    tunnel: Option<Target>,
+    request: Request<Body>,
+    fault: Option<Refusal>,
+) -> Response<Body> {
+    let mut exchange = Exchange::open(gate, run);
+    let (method, uri) = (request.method().clone(), request.uri().clone());
+    let mut call = match fault.map_or_else(|| Call::normalise(request, tunnel.as_ref()), Err) {
+        Ok(call) => call,
+        Err(refusal) => {
+            let place =
+                tunnel.map_or_else(|| uri.host().unwrap_or_default().to_owned(), |tunnel| tunnel.to_string());
+            exchange.describe(&method, &format!("{}{}", place, uri.path()));
+            return exchange.refuse(refusal);
+        }
+    };
+    exchange.describe(&method, &call.url());
+    if self_service::is_for_us(&call.target) {
+        return Box::pin(self_service::answer(exchange, call)).await;
+    }
+    match clear(&mut exchange, &mut call).await {
+        Ok(cleared) => send::deliver(exchange, call, cleared).await,
+        Err(refusal) => {
+            call.discard();
+            exchange.refuse(refusal)
+        }
+    }
+}
+
+/// Nothing is resolved or dialled before the call is permitted: a DNS query alone can carry data out.
+async fn clear(exchange: &mut Exchange, call: &mut Call) -> Result<Cleared, Refusal> {
+    let (gate, run) = (exchange.gate.clone(), exchange.run.clone());
+    let service = gate.settings().service(&call.target);
+    exchange.shape = Shape::for_caller(service.as_ref().map(|service| service.api), &call.head.headers);
+    gate.store.ready().await?;
+
+    let judged = judge::judge(exchange, call).await?;
+    // A call that its key or its price would stop is refused before anybody is asked about it.
+    let swaps = swap::claim(&run, &judged.profiles, &call.target, &call.head)?;
+    let mut billing = Billing::of(exchange, call, &judged, service).await?;
+    limits::count_request(&gate.store, &run).await?;
+
+    let permit = approve::permit(exchange, call, judged, &swaps, billing.worry()).await?;
+    let judge::Judged { decision, settings, profiles } = permit.judged();
+    let swaps =
+        if permit.is_approved() { swap::claim(&run, profiles, &call.target, &call.head)? } else { swaps };
+    exchange.record.credential = swaps.credential().map(str::to_owned);
+
+    let vetted = settings.upstream.router.vet(&call.target, |ip| decision.opens(ip)).await?;
+    reserve::reserve(exchange, call, &permit, &vetted, &swaps, &mut billing).await?;
+    judge::add_marks(exchange, &decision.marks).await?;
+    swaps.apply(&gate.keyring, &mut call.head)?;
+    Ok(Cleared { permit, vetted, billing })
+}

@@ -1,0 +1,193 @@
+//! Fitting a call into the budget: wait, count its input, lower its output limit, and only then refuse or ask.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HeaderValue};
+use http_body_util::{BodyExt, Limited};
+
+use super::approve::{self, Permit};
+use super::billing::{Billing, Bound, Metered};
+use super::call::Call;
+use super::exchange::Exchange;
+use crate::approval::{Question, TopUp};
+use crate::audit::Flag;
+use crate::base::body;
+use crate::base::crypto::hash;
+use crate::base::money::Money;
+use crate::base::refusal::{Reason, Refusal};
+use crate::config::file::AtBudget;
+use crate::credential::swap::Swaps;
+use crate::provider::Quote;
+use crate::spend::ledger::Tightest;
+use crate::spend::reservation::{self, Admission};
+use crate::spend::share::Need;
+use crate::upstream::route::Vetted;
+
+/// Few replies are longer. A lowered limit goes under this only when little is left.
+const COMFORTABLE_OUTPUT: u64 = 4096;
+const COUNT_WITHIN: Duration = Duration::from_secs(10);
+const MAX_COUNT_REPLY: usize = 64 << 10;
+const RAISE: &str = "To allow it, raise `--budget` or `limits.budget_usd`.";
+
+/// Leaves the reservation with the exchange, and the body to send with the call.
+pub async fn reserve(
+    exchange: &mut Exchange,
+    call: &mut Call,
+    permit: &Permit,
+    vetted: &Vetted,
+    swaps: &Swaps,
+    billing: &mut Billing,
+) -> Result<(), Refusal> {
+    let (since, mut may_count) = (Instant::now(), true);
+    let amount = loop {
+        let need = match billing {
+            Billing::Flat(price) => Need::exactly(*price),
+            Billing::Model(metered) => need(metered, may_count),
+            _ => return Ok(()),
+        };
+        match reservation::reserve(&exchange.gate.store, &exchange.run, need, since, &exchange.record).await?
+        {
+            Admission::Reserved(reservation) => break exchange.reservation.insert(reservation).amount,
+            Admission::Refused(tightest) => Box::pin(top_up(exchange, call, permit, &tightest, need)).await?,
+            Admission::Count => {
+                may_count = false;
+                if let Billing::Model(metered) = billing {
+                    let counting = count_input(exchange, call.head.clone(), permit, vetted, swaps, metered);
+                    // Without a count the wider bound stands, which is safe.
+                    if let Ok(Some(tokens)) = tokio::time::timeout(COUNT_WITHIN, Box::pin(counting)).await {
+                        metered.quote = metered.quote.with_input_tokens(tokens);
+                    }
+                }
+            }
+        }
+    };
+    exchange.record.reserved_usd = Some(amount);
+    if let Billing::Model(metered) = billing {
+        let asked = metered.quote.output_tokens();
+        let limit = match metered.bound {
+            Bound::Proven => {
+                metered.quote.affordable_output(amount).unwrap_or(metered.quote.least_output_tokens())
+            }
+            _ => asked,
+        };
+        exchange.record.flags.extend((limit < asked).then_some(Flag::Lowered));
+        exchange.record.output_limit = (limit < asked || metered.quote.needs_limit()).then_some(limit);
+        call.rewrite(metered.call.body(exchange.record.output_limit));
+    }
+    Ok(())
+}
+
+fn need(metered: &Metered, may_count: bool) -> Need {
+    let quote: &Quote = &metered.quote;
+    if let Bound::ByRule(amount) | Bound::ByApproval(amount) = metered.bound {
+        return Need::exactly(amount);
+    }
+    let (least, asked) = (quote.least_output_tokens(), quote.output_tokens());
+    Need {
+        least: quote.worst_case(least),
+        comfortable: quote.worst_case(COMFORTABLE_OUTPUT.max(least).min(asked)),
+        full: quote.worst_case(asked),
+        countable: may_count,
+    }
+}
+
+/// Asks the provider's free endpoint, with the call's own key. That sends the same content to the same host.
+async fn count_input(
+    exchange: &Exchange,
+    mut head: http::request::Parts,
+    permit: &Permit,
+    vetted: &Vetted,
+    swaps: &Swaps,
+    metered: &Metered,
+) -> Option<u64> {
+    let count = metered.call.count_request()?;
+    // The query may hold the key, but `alt=sse` would ask for the count as a stream.
+    let query = head
+        .uri
+        .query()
+        .unwrap_or_default()
+        .split('&')
+        .filter(|field| !field.is_empty() && !field.starts_with("alt="));
+    let query = query.collect::<Vec<_>>().join("&");
+    head.uri = if query.is_empty() { count.path } else { format!("{}?{query}", count.path) }.parse().ok()?;
+    for name in [CONTENT_ENCODING, ACCEPT_ENCODING, EXPECT] {
+        head.headers.remove(name);
+    }
+    head.headers.insert(CONTENT_LENGTH, count.body.len().into());
+    head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    if !swaps.cover(vetted.target(), &head) {
+        return None;
+    }
+    let mut counting = Exchange::open(exchange.gate.clone(), exchange.run.clone());
+    counting.describe(&head.method, &format!("{}{}", vetted.target(), head.uri));
+    counting.record.message =
+        Some("Tollgate counted the input of a call that did not fit the budget.".into());
+    counting.record.verdict = Some("allow".into());
+    swaps.apply(&exchange.gate.keyring, &mut head).ok()?;
+    let line = permit.judged().settings.upstream.line(vetted, head.version).await.ok()?;
+    counting.sending();
+    let response = line.send(http::Request::from_parts(head, body::whole(count.body)), false).await.ok()?;
+    counting.record.status = Some(response.status().as_u16());
+    let reply = Limited::new(response.status().is_success().then(|| response.into_body())?, MAX_COUNT_REPLY)
+        .boxed_unsync();
+    metered.call.read_count(&reply.collect().await.ok()?.to_bytes())
+}
+
+/// Returns once a person has raised the budget; otherwise it is the refusal.
+async fn top_up(
+    exchange: &mut Exchange,
+    call: &mut Call,
+    permit: &Permit,
+    tightest: &Tightest,
+    need: Need,
+) -> Result<(), Refusal> {
+    let Tightest { run, budget, room, .. } = tightest;
+    let in_flight = room.unspent - room.free;
+    let held = if in_flight > Money::ZERO {
+        format!(", and calls in flight hold {in_flight} of that")
+    } else {
+        String::new()
+    };
+    let facts = format!(
+        "The run {run} has {} left of its {budget} budget{held}. This call could cost {}.",
+        room.unspent, need.least
+    );
+    let exhausted = |more: &str| Reason::BudgetExhausted.because(format!("{facts}{more}")).remedy(RAISE);
+
+    let judged = permit.judged();
+    let owner = exchange.run.lineage.iter().zip(&judged.profiles).find(|(id, _)| *id == run);
+    if owner.is_none_or(|(_, profile)| profile.limits.at_budget == AtBudget::Deny)
+        || !approve::is_attended(exchange, judged)
+    {
+        return Err(exhausted(""));
+    }
+    // As much again as the run began with, or more if this one call needs it.
+    let amount_usd = tightest.first_budget.max(need.comfortable - room.free);
+    let question = Question {
+        summary: format!(
+            "Raise the budget of {run} by {amount_usd}, from {budget} to {}",
+            *budget + amount_usd
+        ),
+        notes: vec![facts.clone()],
+        concerns: Vec::new(),
+        top_up: Some(TopUp { run: run.clone(), amount_usd }),
+    };
+    // Every call that finds this budget used up joins the one question.
+    let fingerprint = hash([b"top up", run.as_bytes(), &budget.nanos().to_be_bytes()]);
+    let content = match exchange.record.model {
+        Some(_) => call.content(&exchange.gate.memory, &exchange.run, "to show it to an approver").await?,
+        None => Bytes::new(),
+    };
+    let request = approve::shown(exchange, call, &content);
+    match approve::ask(exchange, judged, fingerprint, question, request, RAISE).await {
+        Ok(release) => {
+            exchange.released_by(&release);
+            super::judge::judge(exchange, call).await.map(drop)
+        }
+        Err(refusal) if matches!(refusal.reason, Reason::ApprovalDenied | Reason::ApprovalExpired) => {
+            Err(exhausted(&format!(" No top-up was given. {}", refusal.message)))
+        }
+        Err(refusal) => Err(refusal),
+    }
+}

@@ -1,0 +1,60 @@
+//! Sending a cleared call, and starting its reply on the way back.
+
+use http::{Method, Response, StatusCode};
+
+use super::billing::Billing;
+use super::call::Call;
+use super::exchange::Exchange;
+use super::request::Cleared;
+use super::{meter, reply, websocket};
+use crate::base::body::Body;
+use crate::base::money::Money;
+use crate::base::refusal::Refusal;
+use crate::spend::reservation::Charge;
+
+pub async fn deliver(mut exchange: Exchange, mut call: Call, cleared: Cleared) -> Response<Body> {
+    if let Some(handshake) = call.websocket.take() {
+        return Box::pin(websocket::open(exchange, call, *handshake, cleared)).await;
+    }
+    if matches!(cleared.billing, Billing::Model(_) | Billing::Job { .. }) {
+        return meter::deliver(exchange, call, cleared).await;
+    }
+    let is_head = call.head.method == Method::HEAD;
+    match send(&mut exchange, call, &cleared).await {
+        Ok(response) => reply::pass_on(exchange, response, &cleared, is_head).await,
+        Err(refusal) => exchange.refuse(refusal),
+    }
+}
+
+/// Sends once and returns the head of the reply. On the way it keeps the exchange's charge up to date.
+pub async fn send(exchange: &mut Exchange, call: Call, cleared: &Cleared) -> Result<Response<Body>, Refusal> {
+    let (run, upstream) = (exchange.run.clone(), &cleared.permit.judged().settings.upstream);
+    let may_repeat = !cleared.permit.is_approved() && exchange.reservation.is_none();
+    let sending = async {
+        let line = upstream.line(&cleared.vetted, call.head.version).await?;
+        exchange.sending();
+        line.send(call.into_request(), may_repeat).await.map_err(|failure| {
+            if !failure.maybe_sent {
+                exchange.charge = Charge::Exactly(Money::ZERO);
+            }
+            failure.refusal
+        })
+    };
+    let response = tokio::select! {
+        biased;
+        () = run.ended() => Err(run.ended_refusal()),
+        response = sending => response,
+    }?;
+    exchange.record.status = Some(response.status().as_u16());
+    if was_rejected(response.status()) {
+        exchange.charge = Charge::Exactly(Money::ZERO);
+    } else if let Billing::Flat(price) = cleared.billing {
+        exchange.charge = Charge::Exactly(price);
+    }
+    Ok(response)
+}
+
+/// A gateway's timeout (504, or Cloudflare's 524) does not show that the work behind it was not done.
+fn was_rejected(status: StatusCode) -> bool {
+    status.as_u16() >= 300 && !matches!(status.as_u16(), 504 | 524)
+}

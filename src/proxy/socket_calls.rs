@@ -1,0 +1,152 @@
+//! Model calls on a WebSocket. Each one takes the request path as the POST that it stands for.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{Method, Request};
+use tokio::sync::watch;
+use tokio_tungstenite::tungstenite::Message;
+
+use super::billing::{self, Billing};
+use super::call::Call;
+use super::exchange::Exchange;
+use super::request::Cleared;
+use super::{approve, judge, meter, refusal, reserve};
+use crate::base::body;
+use crate::base::money::Money;
+use crate::base::refusal::{Reason, Refusal};
+use crate::credential::swap;
+use crate::provider::{self, ClientFrame, ModelCall, Quote, Route, ServerFrame};
+use crate::run::limits;
+use crate::spend::reservation::Charge;
+
+pub struct SocketCalls<'a> {
+    socket: &'a Exchange,
+    handshake: &'a Parts,
+    cleared: &'a Cleared,
+    route: &'a Route,
+    /// In the order in which they were sent, which is the order in which each lane answers.
+    open: watch::Sender<VecDeque<OpenCall>>,
+}
+
+struct OpenCall {
+    lane: Option<String>,
+    /// The server's id for it, once it has started.
+    id: Option<String>,
+    quote: Quote,
+    exchange: Exchange,
+}
+
+impl<'a> SocketCalls<'a> {
+    /// None if this socket is not metered.
+    pub fn new(socket: &'a Exchange, handshake: &'a Parts, cleared: &'a Cleared) -> Option<Self> {
+        let Billing::Socket(route) = &cleared.billing else { return None };
+        Some(Self { socket, handshake, cleared, route, open: watch::Sender::default() })
+    }
+
+    pub fn any_open(&self) -> bool {
+        !self.open.borrow().is_empty()
+    }
+
+    pub async fn all_closed(&self) {
+        self.open.subscribe().wait_for(VecDeque::is_empty).await.ok();
+    }
+
+    /// The message to send on, or the error event that the client gets instead.
+    pub async fn admit(&self, message: Message) -> Result<Message, String> {
+        let content = message.clone().into_data();
+        let (model_call, lane) = match provider::client_frame(self.route, content.clone()) {
+            Ok(ClientFrame::Free) => return Ok(message),
+            Ok(ClientFrame::Call { call, lane }) => (Ok(call), lane),
+            Ok(ClientFrame::Unmeterable(why)) => {
+                (Err(Reason::UnpricedModel.because(format!("This event cannot be metered: {why}."))), None)
+            }
+            Err(why) => (Err(billing::unreadable(why)), None),
+        };
+        let mut exchange = Exchange::open(self.socket.gate.clone(), self.socket.run.clone());
+        exchange.describe(
+            &Method::POST,
+            &format!("{}{}", self.cleared.vetted.target(), self.handshake.uri.path()),
+        );
+        match async { self.clear(&mut exchange, model_call?, content).await }.await {
+            Ok((quote, content)) => {
+                exchange.sending();
+                self.open.send_modify(|open| open.push_back(OpenCall { lane, id: None, quote, exchange }));
+                Ok(Message::text(String::from_utf8_lossy(&content).into_owned()))
+            }
+            Err(refused) => {
+                let refused = exchange.note(refused);
+                let (status, code) = (refused.reason.status().as_u16(), refused.reason.code());
+                Err(provider::error_frame(status, code, &refusal::message(&refused), lane.as_deref()))
+            }
+        }
+    }
+
+    async fn clear(
+        &self,
+        exchange: &mut Exchange,
+        model_call: ModelCall,
+        content: Bytes,
+    ) -> Result<(Quote, Bytes), Refusal> {
+        let (Exchange { gate, run, .. }, vetted) = (self.socket, &self.cleared.vetted);
+        let mut head = self.handshake.clone();
+        head.method = Method::POST;
+        head.headers.remove(http::header::CONTENT_ENCODING);
+        let mut call =
+            Call::normalise(Request::from_parts(head, body::whole(content)), Some(vetted.target()))?;
+        gate.store.ready().await?;
+        call.content(&gate.memory, run, "to bound its cost").await?;
+        let judged = judge::judge(exchange, &mut call).await?;
+        let swaps = swap::claim(run, &judged.profiles, &call.target, &call.head)?;
+        let mut billing = Billing::model(exchange, &judged, model_call)?;
+        limits::count_request(&gate.store, run).await?;
+        let permit = approve::permit(exchange, &mut call, judged, &swaps, billing.worry()).await?;
+        reserve::reserve(exchange, &mut call, &permit, vetted, &swaps, &mut billing).await?;
+        judge::add_marks(exchange, &permit.judged().decision.marks).await?;
+        let Billing::Model(metered) = billing else {
+            return Err(billing::unreadable("it is not a model call".into()));
+        };
+        Ok((metered.quote, call.content(&gate.memory, run, "to bound its cost").await?))
+    }
+
+    /// Settles the call that a server's event ends, before the client sees that event.
+    pub async fn observe(&self, event: &[u8]) {
+        let event = provider::server_frame(event);
+        let has_closed = self.open.send_if_modified(|open| close_by(open, event).is_some());
+        if has_closed {
+            self.socket.gate.store.flush().await.ok();
+        }
+    }
+}
+
+fn close_by(open: &mut VecDeque<OpenCall>, event: ServerFrame) -> Option<()> {
+    let unstarted =
+        |open: &VecDeque<OpenCall>, lane| open.iter().position(|call| call.lane == lane && call.id.is_none());
+    match event {
+        ServerFrame::Started { lane, id } => {
+            if open.iter().all(|call| call.id.as_ref() != Some(&id)) {
+                let index = unstarted(open, lane)?;
+                open[index].id = Some(id);
+            }
+            None
+        }
+        ServerFrame::Finished { lane, outcome } => {
+            let by_id = open.iter().position(|call| call.id.is_some() && call.id == outcome.id);
+            let mut call = open.remove(by_id.or_else(|| unstarted(open, lane))?)?;
+            call.exchange.record.status = Some(200);
+            meter::account(&mut call.exchange, &call.quote, &outcome);
+            Some(())
+        }
+        // An error does not say which event it answers. It frees a reservation only where there is no doubt:
+        // otherwise an agent could have a cheap mistake cancel the reservation of a costly call.
+        ServerFrame::Rejected { lane } => {
+            let index = unstarted(open, lane.clone())
+                .filter(|_| open.iter().filter(|call| call.lane == lane).count() == 1)?;
+            let mut call = open.remove(index)?;
+            (call.exchange.record.status, call.exchange.charge) = (Some(400), Charge::Exactly(Money::ZERO));
+            Some(())
+        }
+        ServerFrame::Other => None,
+    }
+}

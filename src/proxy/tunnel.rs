@@ -1,0 +1,166 @@
+//! A CONNECT tunnel. It is accepted unjudged and TLS is ended here, so that each request in it is judged
+//! and a refusal is a reply that the client can read.
+
+use std::io::Cursor;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, Request, Response};
+use hyper_util::rt::TokioIo;
+use rustls::server::Acceptor;
+use tokio::io::AsyncReadExt;
+use tokio_rustls::TlsAcceptor;
+
+use super::exchange::Exchange;
+use super::gate::Gate;
+use super::replay::Replay;
+use super::wire::Wire;
+use super::{connection, passthrough, request};
+use crate::base::body::{self, Body};
+use crate::base::refusal::{Reason, Refusal};
+use crate::base::target::{Host, Target};
+use crate::run::Run;
+use crate::upstream::dial::Duplex;
+use crate::upstream::idle::IdleLimited;
+
+const HANDSHAKE_WITHIN: Duration = Duration::from_secs(30);
+const MAX_HELLO: usize = 64 << 10;
+const TLS_HANDSHAKE: u8 = 0x16;
+const HTTP2_PREFACE: &[u8] = b"PRI ";
+
+pub fn accept(gate: Arc<Gate>, run: Arc<Run>, mut request: Request<Body>) -> Response<Body> {
+    let target =
+        match Target::parse(request.uri().authority().map_or("", |authority| authority.as_str()), true) {
+            Ok(target) => target,
+            Err(why) => {
+                let mut exchange = Exchange::open(gate, run);
+                exchange.describe(&Method::CONNECT, request.uri().host().unwrap_or_default());
+                return exchange.refuse(Reason::BadRequest.because(format!("No tunnel was opened: {why}.")));
+            }
+        };
+    let upgrade = hyper::upgrade::on(&mut request);
+    gate.clone().spawn(async move {
+        // Taking the socket back out of hyper frees the buffers of the outer connection.
+        let Ok(Ok(parts)) = upgrade.await.map(|upgraded| upgraded.downcast::<TokioIo<Wire<IdleLimited>>>())
+        else {
+            return;
+        };
+        let (socket, early) = (parts.io.into_inner().stream, parts.read_buf.to_vec());
+        drop(parts.read_buf);
+        tokio::select! {
+            biased;
+            () = serve(&gate, &run, target, socket, early) => {}
+            () = connection::cut_off(&run) => {}
+        }
+    });
+    Response::new(body::whole(""))
+}
+
+/// How a client began.
+enum Opening {
+    Tls { server_name: Option<String> },
+    Http1,
+    Http2,
+}
+
+/// `early` holds what the client has sent so far.
+pub async fn serve(
+    gate: &Arc<Gate>,
+    run: &Arc<Run>,
+    mut target: Target,
+    mut socket: IdleLimited,
+    mut early: Vec<u8>,
+) {
+    let opening = tokio::time::timeout(HANDSHAKE_WITHIN, read_opening(&mut socket, &mut early));
+    let Some(Ok(Some(opening))) = gate.draining.child_token().run_until_cancelled(opening).await else {
+        return;
+    };
+    let stream = Replay::new(early, socket);
+    let Opening::Tls { server_name } = opening else {
+        target.tls = false;
+        return serve_requests(gate, run, target, None, stream, matches!(opening, Opening::Http2)).await;
+    };
+    let named = server_name.and_then(|name| name.parse::<Host>().ok());
+    let mut fault = named.as_ref().filter(|named| **named != target.host).map(|named| {
+        Reason::BadRequest.because(format!(
+            "The tunnel goes to {} but its TLS handshake names {named}. They must agree.",
+            target.host
+        ))
+    });
+    if fault.is_none() {
+        match Box::pin(passthrough::connect(gate, run, &target)).await {
+            Ok(Some(passage)) => return Box::pin(passage.relay(stream)).await,
+            Ok(None) => {}
+            Err(refusal) => fault = Some(refusal),
+        }
+    }
+    let handshake = async {
+        let acceptor = TlsAcceptor::from(gate.authority.server_for(named.as_ref().unwrap_or(&target.host))?);
+        anyhow::Ok(tokio::time::timeout(HANDSHAKE_WITHIN, acceptor.accept(stream)).await??)
+    };
+    match Box::pin(handshake).await.map(Box::new) {
+        Ok(stream) => {
+            let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+            serve_requests(gate, run, target, fault, stream, is_h2).await;
+        }
+        Err(error) => {
+            let refusal = Reason::BadRequest
+                .because(format!("The client's TLS handshake for {} failed: {error:#}.", target.host))
+                .remedy("It may not trust Tollgate's CA (`tollgate ca`). If it pins certificates, give a rule for that host `intercept = false`.");
+            record_failure(gate, run, &target, fault.unwrap_or(refusal));
+        }
+    }
+}
+
+async fn read_opening(socket: &mut IdleLimited, early: &mut Vec<u8>) -> Option<Opening> {
+    let (mut hello, mut fed) = (Acceptor::default(), 0);
+    loop {
+        if early.first() == Some(&TLS_HANDSHAKE) {
+            while fed < early.len() {
+                fed += hello.read_tls(&mut Cursor::new(&early[fed..])).ok()?;
+                match hello.accept() {
+                    Ok(None) => {}
+                    Ok(Some(accepted)) => {
+                        return Some(Opening::Tls {
+                            server_name: accepted.client_hello().server_name().map(str::to_owned),
+                        });
+                    }
+                    Err(_) => return None,
+                }
+            }
+        } else if early.len() >= HTTP2_PREFACE.len() {
+            return Some(if early.starts_with(HTTP2_PREFACE) { Opening::Http2 } else { Opening::Http1 });
+        }
+        early.reserve(2048);
+        if early.len() > MAX_HELLO || socket.read_buf(early).await.ok()? == 0 {
+            return None;
+        }
+    }
+}
+
+/// With a `fault`, every request in the tunnel gets that refusal.
+async fn serve_requests(
+    gate: &Arc<Gate>,
+    run: &Arc<Run>,
+    target: Target,
+    fault: Option<Refusal>,
+    stream: impl Duplex + 'static,
+    is_h2: bool,
+) {
+    let shared = (gate.clone(), run.clone(), target.clone());
+    let answer = move |request, framing: Option<Refusal>| {
+        let (gate, run, target) = shared.clone();
+        request::handle(gate, run, Some(target), request, framing.or_else(|| fault.clone()))
+    };
+    if is_h2 {
+        connection::serve_http2(gate, stream, move |request| answer(request, None)).await;
+    } else if let Some(refusal) = Box::pin(connection::serve_http1(gate, stream, answer)).await {
+        record_failure(gate, run, &target, refusal);
+    }
+}
+
+fn record_failure(gate: &Arc<Gate>, run: &Arc<Run>, target: &Target, refusal: Refusal) {
+    let mut exchange = Exchange::open(gate.clone(), run.clone());
+    exchange.describe(&Method::CONNECT, &target.to_string());
+    exchange.note(refusal);
+}

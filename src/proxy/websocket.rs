@@ -1,0 +1,197 @@
+//! WebSockets. The handshake is judged like any request. After it, bytes are passed on as they are, unless the
+//! host gets real keys or is metered: then whole messages are.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use futures_util::{SinkExt, StreamExt};
+use http::header::SEC_WEBSOCKET_EXTENSIONS;
+use http::request::Parts;
+use http::{Request, Response, StatusCode};
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::TokioIo;
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
+
+use super::billing::Billing;
+use super::buffer::MAX_BODY;
+use super::call::Call;
+use super::exchange::Exchange;
+use super::judge::{self, Changes};
+use super::request::Cleared;
+use super::socket_calls::SocketCalls;
+use super::{connection, headers, meter, reply, send};
+use crate::base::body::{self, Body};
+use crate::base::refusal::Reason;
+use crate::base::target::Target;
+use crate::config::values::Verdict;
+use crate::credential::scrub::Scrubber;
+
+type Socket = WebSocketStream<TokioIo<Upgraded>>;
+
+/// What the client asked for, before any key was swapped in.
+pub struct Handshake {
+    pub client: hyper::upgrade::OnUpgrade,
+    pub head: Parts,
+}
+
+pub async fn open(
+    mut exchange: Exchange,
+    mut call: Call,
+    handshake: Handshake,
+    cleared: Cleared,
+) -> Response<Body> {
+    let (gate, run, target) = (exchange.gate.clone(), exchange.run.clone(), call.target.clone());
+    let changes = Changes::watch(&gate, &run);
+    let is_read =
+        matches!(cleared.billing, Billing::Socket(_)) || cleared.permit.judged().settings.gets_keys(&target);
+    if is_read {
+        // Compressed messages could not be read.
+        call.head.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+    }
+    let mut response = match send::send(&mut exchange, call, &cleared).await {
+        Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => response,
+        Ok(response) => return reply::pass_on(exchange, response, &cleared, false).await,
+        Err(refusal) => return exchange.refuse(refusal),
+    };
+    if !headers::words(response.headers(), http::header::UPGRADE)
+        .map(str::to_ascii_lowercase)
+        .eq(["websocket"])
+    {
+        return exchange.refuse(
+            Reason::UpstreamFailed.because("The server switched to a protocol other than WebSocket."),
+        );
+    }
+    let server = hyper::upgrade::on(&mut response);
+    let (mut head, _) = response.into_parts();
+    reply::prepare(&mut exchange, &mut head, &cleared);
+    headers::set_websocket(&mut head.headers);
+    gate.spawn(async move {
+        let Ok((client, server)) = tokio::try_join!(handshake.client, server) else { return };
+        let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
+        let relaying = async {
+            if is_read {
+                let calls = SocketCalls::new(&exchange, &handshake.head, &cleared);
+                relay(
+                    socket(client, Role::Server).await,
+                    socket(server, Role::Client).await,
+                    &exchange,
+                    calls,
+                )
+                .await;
+            } else {
+                tokio::io::copy_bidirectional(&mut client, &mut server).await.ok();
+            }
+        };
+        tokio::select! {
+            () = relaying => {}
+            () = connection::cut_off(&run) => {}
+            () = withdrawn(&exchange, &handshake.head, &target, &cleared, changes) => {}
+        }
+    });
+    Response::from_parts(head, body::whole(""))
+}
+
+/// Returns once the policy would no longer open this socket, or would hold it for a new reason.
+async fn withdrawn(
+    exchange: &Exchange,
+    head: &Parts,
+    target: &Target,
+    cleared: &Cleared,
+    mut changes: Changes,
+) {
+    let (Exchange { gate, run, .. }, first) = (exchange, &cleared.permit.judged().decision);
+    loop {
+        changes.next().await;
+        let again = async {
+            let mut call = Call::normalise(Request::from_parts(head.clone(), body::whole("")), Some(target))?;
+            call.head.headers = head.headers.clone();
+            judge::decide(gate, run, &gate.settings().profiles_of(run)?, &mut call).await
+        };
+        let stands = again.await.is_ok_and(|now| {
+            now.verdict == Verdict::Allow
+                || (now.verdict == first.verdict && now.rule_name() == first.rule_name())
+        });
+        if !stands {
+            return;
+        }
+    }
+}
+
+async fn socket(stream: TokioIo<Upgraded>, role: Role) -> Socket {
+    let config = WebSocketConfig::default()
+        .read_buffer_size(8 << 10)
+        .max_message_size(Some(MAX_BODY))
+        .max_frame_size(Some(MAX_BODY));
+    WebSocketStream::from_raw_socket(stream, role, Some(config)).await
+}
+
+/// Each side's pings are answered here, so pongs are not passed on.
+async fn relay(client: Socket, server: Socket, exchange: &Exchange, calls: Option<SocketCalls<'_>>) {
+    let ((to_client, mut from_client), (mut to_server, mut from_server)) = (client.split(), server.split());
+    let to_client = tokio::sync::Mutex::new(to_client);
+    let outward = async {
+        while let Some(Ok(message)) = from_client.next().await {
+            let is_open_call = || calls.as_ref().is_some_and(SocketCalls::any_open);
+            let message = match (message, &calls) {
+                (Message::Pong(_), _) => continue,
+                // The server is not told yet, so that it still reports what the open calls cost.
+                (Message::Close(_), _) if is_open_call() => break,
+                (message @ (Message::Text(_) | Message::Binary(_)), Some(calls)) => {
+                    match calls.admit(message).await {
+                        Ok(message) => message,
+                        Err(error) => {
+                            to_client.lock().await.send(Message::text(error)).await.ok();
+                            continue;
+                        }
+                    }
+                }
+                (message, _) => message,
+            };
+            if to_server.send(message).await.is_err() {
+                break;
+            }
+        }
+        to_client.lock().await.flush().await.ok();
+        if let Some(calls) = &calls {
+            tokio::time::timeout(meter::LINGER, calls.all_closed()).await.ok();
+        }
+    };
+    let inward = async {
+        while let Some(Ok(message)) = from_server.next().await {
+            if let (Message::Text(_) | Message::Binary(_), Some(calls)) = (&message, &calls) {
+                calls.observe(&message.clone().into_data()).await;
+            }
+            if !message.is_pong() {
+                to_client.lock().await.send(scrubbed(&exchange.gate.keyring.scrubber(), message)).await.ok();
+            }
+        }
+    };
+    tokio::select! {
+        () = outward => {}
+        () = inward => {}
+    }
+    let closing = async { tokio::join!(to_server.close(), async { to_client.lock().await.close().await }) };
+    tokio::time::timeout(std::time::Duration::from_secs(2), closing).await.ok();
+}
+
+fn scrubbed(scrubber: &Arc<Scrubber>, mut message: Message) -> Message {
+    match &mut message {
+        Message::Text(text)
+        | Message::Close(Some(tokio_tungstenite::tungstenite::protocol::CloseFrame {
+            reason: text, ..
+        })) => {
+            if let Cow::Owned(clean) = scrubber.scrub_text(text) {
+                *text = clean.into();
+            }
+        }
+        Message::Binary(data) | Message::Ping(data) | Message::Pong(data) => {
+            if let Cow::Owned(clean) = scrubber.scrub(data) {
+                *data = clean.into();
+            }
+        }
+        Message::Close(None) | Message::Frame(_) => {}
+    }
+    message
+}

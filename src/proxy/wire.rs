@@ -1,0 +1,109 @@
+//! A client's connection as hyper reads it, with two things that hyper does not offer.
+//!
+//! hyper drops a Content-Length that stands beside Transfer-Encoding and goes on; Tollgate refuses such a
+//! request. And hyper answers a malformed request with an empty 400; Tollgate says what is wrong.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+/// Shared between a connection and the service that answers on it.
+#[derive(Default)]
+pub struct Seen {
+    /// Whether the head that was read last had a Content-Length line.
+    pub length_header: AtomicBool,
+    /// Whether the service has a reply that is not written yet, so that the next write is not hyper's own.
+    pub answering: AtomicBool,
+}
+
+pub struct Wire<S> {
+    pub stream: S,
+    pub seen: Arc<Seen>,
+    /// hyper's own error reply was kept back, and the connection left open for a better one.
+    pub owes_error: bool,
+    /// The start of the current line, while a head is being read. A head is what follows a write.
+    line: Option<Vec<u8>>,
+}
+
+impl<S> Wire<S> {
+    pub fn new(stream: S) -> Self {
+        Self { stream, seen: Arc::default(), owes_error: false, line: Some(Vec::new()) }
+    }
+
+    fn scan(&mut self, bytes: &[u8]) {
+        const NAME: &[u8] = b"content-length:";
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            let Some(line) = &mut self.line else { return };
+            line.extend(piece.iter().take(NAME.len() - line.len()));
+            if line.eq_ignore_ascii_case(NAME) {
+                self.seen.length_header.store(true, Relaxed);
+            }
+            match line.as_slice() {
+                b"\n" | b"\r\n" => self.line = None,
+                _ if piece.ends_with(b"\n") => line.clear(),
+                _ => {}
+            }
+        }
+    }
+}
+
+fn is_hypers_error(bytes: &[u8]) -> bool {
+    bytes.len() < 128
+        && bytes.starts_with(b"HTTP/1.")
+        && bytes.get(9) == Some(&b'4')
+        && bytes.ends_with(b"content-length: 0\r\n\r\n")
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Wire<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buf.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        self.scan(&buf.filled()[before..]);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Wire<S> {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        if let [only] = bufs
+            && !self.seen.answering.load(Relaxed)
+            && is_hypers_error(only)
+        {
+            self.owes_error = true;
+            return Poll::Ready(Ok(only.len()));
+        }
+        let written = ready!(Pin::new(&mut self.stream).poll_write_vectored(cx, bufs));
+        self.line.get_or_insert_default().clear();
+        self.seen.length_header.store(false, Relaxed);
+        self.seen.answering.store(false, Relaxed);
+        Poll::Ready(written)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.owes_error { Poll::Ready(Ok(())) } else { Pin::new(&mut self.stream).poll_shutdown(cx) }
+    }
+}

@@ -1,0 +1,120 @@
+//! Starting a run.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::{RUNS_CHANGED, Run, RunKeys, is_active, token_hash};
+use crate::audit::{Kind, Record};
+use crate::base::clock::Timestamp;
+use crate::base::crypto::{new_id, random_text};
+use crate::base::money::Money;
+use crate::base::refusal::{Reason, Refusal};
+use crate::config::profile::Profile;
+use crate::store::sql::params;
+use crate::store::{Result, StoreError, Tx};
+
+/// Generations below the root.
+pub const MAX_DEPTH: usize = 8;
+/// Descendants of one root, ended ones included.
+const MAX_DESCENDANTS: i64 = 1000;
+
+pub struct NewRun {
+    pub profile: String,
+    pub owner: String,
+    pub command: Option<String>,
+    pub parent: Option<String>,
+    /// None for a child that may use all that its parent has.
+    pub budget: Option<Money>,
+    pub ttl: Option<Duration>,
+    pub max_requests: Option<u32>,
+    pub requests_per_minute: Option<u32>,
+    pub stand_ins: BTreeMap<String, String>,
+    /// Whether it lives and dies with this process, and works only at its listener.
+    pub attached: bool,
+}
+
+impl NewRun {
+    /// A run with the profile's limits. A child has its parent's budget and deadline, unless it asks for less.
+    pub fn under(profile: &Profile, owner: String, parent: Option<String>) -> Self {
+        let limits = &profile.limits;
+        Self {
+            profile: profile.name.clone(),
+            owner,
+            command: None,
+            budget: parent.is_none().then_some(limits.budget_usd),
+            ttl: parent.is_none().then_some(limits.ttl.0),
+            parent,
+            max_requests: limits.max_requests,
+            requests_per_minute: limits.requests_per_minute.map(u32::from),
+            stand_ins: BTreeMap::new(),
+            attached: false,
+        }
+    }
+}
+
+pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Run, Refusal>> {
+    let (id, now) = (new_id("run"), Timestamp::now());
+    let mut deadline = now.after(new.ttl.unwrap_or(Duration::MAX));
+    let mut budget = new.budget.unwrap_or(Money::MAX);
+    let mut process = new.attached.then(|| tx.process.to_owned());
+    let mut root = id.clone();
+    if let Some(parent) = &new.parent {
+        let parent = match fertile_parent(tx, parent)? {
+            Ok(parent) => parent,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        deadline = deadline.min(parent.deadline);
+        budget = budget
+            .min(tx.value("SELECT budget FROM runs WHERE id = ?1", params![parent.id])?.unwrap_or_default());
+        new.stand_ins.retain(|name, _| parent.keys.stand_ins.contains_key(name));
+        root = parent.root().to_owned();
+        (process, new.owner) = (parent.process, parent.owner);
+    }
+    let keys = RunKeys { token: random_text(40), stand_ins: new.stand_ins };
+    let sealed = tx.key.seal(&id, &serde_json::to_vec(&keys)?)?;
+    tx.execute(
+        "INSERT INTO runs (id, parent, root, profile, owner, command, token_hash, sealed_keys, process,
+                           created_at, deadline, first_budget, budget, max_requests, requests_per_minute)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?12, ?13, ?14)",
+        params![
+            id,
+            new.parent,
+            root,
+            new.profile,
+            new.owner,
+            new.command,
+            token_hash(&keys.token),
+            sealed,
+            process,
+            now,
+            deadline,
+            budget,
+            new.max_requests,
+            new.requests_per_minute
+        ],
+    )?;
+    let run = Run::load(tx, &id)?.ok_or_else(|| StoreError::new("a new run was not stored"))?;
+    let of_parent = new.parent.map(|parent| format!(", child of {parent}")).unwrap_or_default();
+    let message = format!("profile {}, owner {}{of_parent}", new.profile, new.owner);
+    let record = Record { message: Some(message), budget_usd: Some(budget), ..Record::new(Kind::RunStarted) };
+    tx.log(record.entry(run.lineage.clone()));
+    tx.signal(RUNS_CHANGED)?;
+    Ok(Ok(run))
+}
+
+fn fertile_parent(tx: &mut Tx<'_>, id: &str) -> Result<std::result::Result<Run, Refusal>> {
+    let Some(parent) = Run::load(tx, id)? else {
+        return Ok(Err(Reason::BadRequest.because(format!("There is no run {id:?}."))));
+    };
+    let family: i64 =
+        tx.value("SELECT COUNT(*) FROM runs WHERE root = ?1", params![parent.root()])?.unwrap_or(0);
+    Ok(if !is_active(tx, id)? {
+        Err(parent.ended_refusal())
+    } else if parent.lineage.len() > MAX_DEPTH {
+        Err(Reason::LimitReached.because(format!("Child runs nest at most {MAX_DEPTH} deep.")))
+    } else if family > MAX_DESCENDANTS {
+        Err(Reason::LimitReached.because(format!("A run can have at most {MAX_DESCENDANTS} descendants.")))
+    } else {
+        Ok(parent)
+    })
+}

@@ -1,0 +1,49 @@
+//! Marks: what a run has been exposed to. They belong to the root run and only ever grow.
+
+use std::collections::BTreeMap;
+
+use super::Run;
+use crate::audit::{Kind, Record};
+use crate::store::sql::params;
+use crate::store::{Result, Store, Tx};
+
+/// Each mark, with the request that caused it.
+pub fn read(tx: &mut Tx<'_>, root: &str) -> Result<BTreeMap<String, String>> {
+    let marks = tx.all("SELECT mark, cause FROM marks WHERE root = ?1", params![root], |row| {
+        Ok((row.take()?, row.take()?))
+    })?;
+    Ok(marks.into_iter().collect())
+}
+
+/// Returns once the marks are committed, so that nothing read under them can reach the agent first.
+pub async fn add(store: &Store, run: &Run, marks: &[String], cause: &str) -> Result<()> {
+    let new: Vec<String> = {
+        let known = run.known_marks.lock();
+        marks.iter().filter(|mark| !known.contains(mark)).cloned().collect()
+    };
+    if new.is_empty() {
+        return Ok(());
+    }
+    let (root, lineage, cause) = (run.root().to_owned(), run.lineage.clone(), cause.to_owned());
+    let committed = store.write(move |tx| {
+        for mark in &new {
+            if tx.execute(
+                "INSERT INTO marks VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING",
+                params![root, mark, cause],
+            )? > 0
+            {
+                let record = Record {
+                    action: Some(cause.clone()),
+                    message: Some(mark.clone()),
+                    ..Record::new(Kind::Marked)
+                };
+                tx.log(record.entry(lineage.clone()));
+                tx.signal(&root)?;
+            }
+        }
+        Ok(new)
+    });
+    let committed = committed.await?;
+    run.known_marks.lock().extend(committed);
+    Ok(())
+}

@@ -1,0 +1,175 @@
+//! Runs: who an agent is, for how long, and with what keys.
+
+pub mod create;
+pub mod limits;
+pub mod marks;
+pub mod registry;
+pub mod status;
+pub mod upkeep;
+pub mod variables;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use crate::audit::{Kind, Record, name_of};
+use crate::base::clock::Timestamp;
+use crate::base::crypto::{Hash, hash};
+use crate::base::refusal::{Reason, Refusal};
+use crate::store::sql::params;
+use crate::store::{Result, Tx};
+
+/// The parts of a run that never change. Its money and marks are always read from the store.
+pub struct Run {
+    pub id: String,
+    /// This run, then its ancestors up to the root.
+    pub lineage: Arc<[String]>,
+    /// The profile of each of those.
+    pub profiles: Vec<String>,
+    pub owner: String,
+    pub deadline: Timestamp,
+    pub keys: RunKeys,
+    /// The `tollgate run` process that it belongs to.
+    process: Option<String>,
+    /// Whether it or an ancestor limits the number or rate of requests.
+    is_counted: bool,
+    /// Marks that are known to be stored, and need not be written again.
+    known_marks: parking_lot::Mutex<Vec<String>>,
+    ended: CancellationToken,
+}
+
+/// What the agent holds. None of it is worth anything outside this run.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RunKeys {
+    pub token: String,
+    /// By the name of the credential.
+    pub stand_ins: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EndReason {
+    Exited,
+    Deadline,
+    Stopped,
+}
+
+impl Run {
+    pub fn root(&self) -> &str {
+        self.lineage.last().unwrap_or(&self.id)
+    }
+
+    pub fn profile(&self) -> &str {
+        self.profiles.first().map_or("", String::as_str)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.is_cancelled() || self.deadline.has_passed()
+    }
+
+    pub async fn ended(&self) {
+        self.ended.cancelled().await;
+    }
+
+    pub fn check_active(&self) -> std::result::Result<(), Refusal> {
+        if self.has_ended() { Err(self.ended_refusal()) } else { Ok(()) }
+    }
+
+    pub fn ended_refusal(&self) -> Refusal {
+        let why = if self.deadline.has_passed() {
+            "its deadline has passed"
+        } else {
+            "it was stopped or has exited"
+        };
+        Reason::RunEnded.because(format!(
+            "The run {} has ended: {why}. Its keys no longer work; start a new run.",
+            self.id
+        ))
+    }
+
+    pub fn load(tx: &mut Tx<'_>, id: &str) -> Result<Option<Self>> {
+        let sql = "SELECT owner, deadline, sealed_keys, process, ended_at FROM runs WHERE id = ?1";
+        let row = tx.first(sql, params![id], |row| {
+            Ok((row.take()?, row.take()?, row.take()?, row.take()?, row.take()?))
+        })?;
+        let Some((owner, deadline, sealed, process, ended_at)) = row else { return Ok(None) };
+        let (lineage, mut profiles, mut is_counted) = (lineage(tx, id)?, Vec::new(), false);
+        for member in lineage.iter() {
+            let sql = "SELECT profile, COALESCE(max_requests, requests_per_minute) FROM runs WHERE id = ?1";
+            if let Some((profile, limit)) =
+                tx.first(sql, params![member], |row| Ok((row.take()?, row.take::<Option<i64>>()?)))?
+            {
+                profiles.push(profile);
+                is_counted |= limit.is_some();
+            }
+        }
+        let ended = CancellationToken::new();
+        if Option::<Timestamp>::is_some(&ended_at) {
+            ended.cancel();
+        }
+        let keys = serde_json::from_slice(&tx.key.open(id, sealed)?)?;
+        Ok(Some(Self {
+            id: id.to_owned(),
+            lineage,
+            profiles,
+            owner,
+            deadline,
+            keys,
+            process,
+            is_counted,
+            known_marks: Vec::new().into(),
+            ended,
+        }))
+    }
+}
+
+fn token_hash(token: &str) -> Hash {
+    hash([b"tollgate run token", token.as_bytes()])
+}
+
+/// The run, then its ancestors.
+pub fn lineage(tx: &mut Tx<'_>, id: &str) -> Result<Arc<[String]>> {
+    let mut ids = Vec::new();
+    let mut next = Some(id.to_owned());
+    while let Some(id) = next.filter(|_| ids.len() <= create::MAX_DEPTH) {
+        next = tx.value("SELECT parent FROM runs WHERE id = ?1", params![id])?.flatten();
+        ids.push(id);
+    }
+    Ok(ids.into())
+}
+
+pub fn is_active(tx: &mut Tx<'_>, id: &str) -> Result<bool> {
+    let sql = "SELECT 1 FROM runs WHERE id = ?1 AND ended_at IS NULL AND deadline > ?2";
+    Ok(tx.value::<i64>(sql, params![id, Timestamp::now()])?.is_some())
+}
+
+/// The signal that a run has started or ended.
+pub const RUNS_CHANGED: &str = "runs";
+
+/// Ends a run and its descendants, and voids what they have pending. Does nothing to one that has ended.
+pub fn end(tx: &mut Tx<'_>, id: &str, reason: EndReason, by: Option<&str>) -> Result<()> {
+    let now = Timestamp::now();
+    let sql = "SELECT deadline FROM runs WHERE id = ?1 AND ended_at IS NULL";
+    let Some(deadline) = tx.value::<Timestamp>(sql, params![id])? else { return Ok(()) };
+    let (reason, at) = if deadline <= now { (EndReason::Deadline, deadline) } else { (reason, now) };
+    tx.execute(
+        "UPDATE runs SET ended_at = ?2, end_reason = ?3 WHERE id = ?1",
+        params![id, at, name_of(&reason)],
+    )?;
+    let record = Record {
+        message: Some(name_of(&reason)),
+        approver: by.map(str::to_owned),
+        ..Record::new(Kind::RunEnded)
+    };
+    let runs = lineage(tx, id)?;
+    tx.log(record.entry(runs.clone()));
+    crate::approval::desk::void_all(tx, id)?;
+    tx.signal(id)?;
+    tx.signal(RUNS_CHANGED)?;
+    let sql = "SELECT id FROM runs WHERE root = ?1 AND parent = ?2";
+    let children: Vec<String> =
+        tx.all(sql, params![runs.last().map(String::as_str), id], |row| row.take())?;
+    children.iter().try_for_each(|child| end(tx, child, reason, by))
+}

@@ -1,0 +1,77 @@
+//! The active runs that this process serves, by token.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::{EndReason, Run, end, is_active, token_hash};
+use crate::base::crypto::Hash;
+use crate::store::sql::params;
+use crate::store::{Result, Store};
+
+pub struct Registry {
+    store: Store,
+    /// Under `tollgate run`: serve this process's own run and its children, and no other.
+    attached: bool,
+    live: Arc<Mutex<HashMap<Hash, Arc<Run>>>>,
+}
+
+impl Registry {
+    pub fn new(store: Store, attached: bool) -> Self {
+        Self { store, attached, live: Arc::default() }
+    }
+
+    /// Finds ended runs too, so that they can be told so.
+    pub async fn identify(&self, token: &str) -> Result<Option<Arc<Run>>> {
+        let key = token_hash(token);
+        if let Some(run) = self.live.lock().get(&key) {
+            return Ok(Some(run.clone()));
+        }
+        let found = self.store.read(move |tx| {
+            let id: Option<String> = tx.value("SELECT id FROM runs WHERE token_hash = ?1", params![key])?;
+            id.map_or(Ok(None), |id| Run::load(tx, &id))
+        });
+        let served_here = |run: &Run| run.process.as_deref() == self.attached.then(|| self.store.process());
+        let Some(run) = found.await?.filter(served_here).map(Arc::new) else { return Ok(None) };
+        if run.has_ended() {
+            run.ended.cancel();
+            return Ok(Some(run));
+        }
+        let mut live = self.live.lock();
+        let entry = live.entry(key).or_insert_with(|| {
+            let (store, live, watched) = (self.store.clone(), self.live.clone(), run.clone());
+            tokio::spawn(async move {
+                watch(&store, &watched).await;
+                watched.ended.cancel();
+                live.lock().remove(&key);
+            });
+            run
+        });
+        Ok(Some(entry.clone()))
+    }
+}
+
+/// Returns when the run ends, whichever process ends it.
+async fn watch(store: &Store, run: &Run) {
+    let stopped = async {
+        let mut changes = store.subscribe(&run.id);
+        loop {
+            let id = run.id.clone();
+            match store.read(move |tx| is_active(tx, &id)).await {
+                Ok(true) => changes.changed().await,
+                Ok(false) => return,
+                Err(_) => tokio::time::sleep(Duration::from_millis(250)).await,
+            }
+        }
+    };
+    tokio::select! {
+        () = stopped => {}
+        () = run.deadline.reached() => {}
+    }
+    if run.deadline.has_passed() {
+        let id = run.id.clone();
+        store.persist(move |tx| end(tx, &id, EndReason::Deadline, None));
+    }
+}

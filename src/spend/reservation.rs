@@ -1,0 +1,122 @@
+//! Waiting for a reservation, and holding one.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::ledger::{self, Claim, Tightest};
+use super::share::{Need, Patience, Share};
+use crate::audit::Record;
+use crate::base::crypto::new_id;
+use crate::base::money::Money;
+use crate::base::refusal::Refusal;
+use crate::run::Run;
+use crate::store::Store;
+
+/// How long a call waits for room for its own output limit before it takes a lower one.
+const WAIT_FOR_ALL: Duration = Duration::from_secs(10);
+/// How long it waits in all.
+const WAIT_FOR_LEAST: Duration = Duration::from_secs(120);
+/// Waiters are woken when it is their turn. They also look by themselves, because their patience runs out.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// Proof that a call's worst case is committed against the budget. Dropped unsettled, it is given back.
+pub struct Reservation {
+    pub amount: Money,
+    slot: Slot,
+}
+
+/// A name in the ledger: first a place in the queue, then a reservation. It cleans up after a caller that
+/// is cancelled at any point, since the store runs this process's writes in order.
+struct Slot {
+    store: Store,
+    id: String,
+    run: Arc<Run>,
+    is_open: bool,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        if self.is_open {
+            let (id, run) = (std::mem::take(&mut self.id), self.run.clone());
+            self.store.persist(move |tx| {
+                ledger::leave_queue(tx, &id, run.root())?;
+                ledger::settle(tx, &id, Some(Money::ZERO), &mut Record::default()).map(drop)
+            });
+        }
+    }
+}
+
+pub enum Admission {
+    Reserved(Reservation),
+    /// Count the input and come back.
+    Count,
+    Refused(Tightest),
+}
+
+/// `since` is when the call first asked, so that counting its input does not start the wait again.
+pub async fn reserve(
+    store: &Store,
+    run: &Arc<Run>,
+    need: Need,
+    since: Instant,
+    record: &Record,
+) -> Result<Admission, Refusal> {
+    let mut slot = Slot { store: store.clone(), id: new_id("rsv"), run: run.clone(), is_open: true };
+    let record: Arc<str> = serde_json::to_string(record).unwrap_or_default().into();
+    let mut turn = store.subscribe(&slot.id);
+    loop {
+        let patience = match since.elapsed() {
+            waited if waited < WAIT_FOR_ALL => Patience::ForAll,
+            waited if waited < WAIT_FOR_LEAST => Patience::ForLeast,
+            _ => Patience::Exhausted,
+        };
+        let (id, caller, record) = (slot.id.clone(), run.clone(), record.clone());
+        let claimed = store.write(move |tx| {
+            let claim = Claim { id: &id, lineage: &caller.lineage, need, patience, record: &record };
+            crate::run::is_active(tx, &caller.id)?.then(|| ledger::claim(tx, &claim)).transpose()
+        });
+        let (share, tightest) = claimed.await?.ok_or_else(|| run.ended_refusal())?;
+        slot.is_open = matches!(share, Share::Grant(_) | Share::Wait);
+        match share {
+            Share::Grant(amount) => return Ok(Admission::Reserved(Reservation { amount, slot })),
+            Share::Count => return Ok(Admission::Count),
+            Share::Refuse => return Ok(Admission::Refused(tightest)),
+            Share::Wait => tokio::select! {
+                _ = tokio::time::timeout(LOOK_EVERY, turn.changed()) => {}
+                () = run.ended() => return Err(run.ended_refusal()),
+            },
+        }
+    }
+}
+
+/// How a reservation ends.
+#[derive(Clone, Debug)]
+pub enum Charge {
+    Exactly(Money),
+    /// The call may have been billed, and no usage came.
+    Estimated,
+    /// The provider is still working on the job with this id.
+    Later(String),
+}
+
+impl Reservation {
+    /// Settles, and writes the request's closing record in the same commit.
+    pub fn close(mut self, charge: Charge, record: Record) {
+        self.slot.is_open = false;
+        let (id, lineage) = (std::mem::take(&mut self.slot.id), self.slot.run.lineage.clone());
+        self.slot.store.persist(move |tx| {
+            let mut record = record.clone();
+            match &charge {
+                Charge::Exactly(cost) => drop(ledger::settle(tx, &id, Some(*cost), &mut record)?),
+                Charge::Estimated => drop(ledger::settle(tx, &id, None, &mut record)?),
+                Charge::Later(job) => {
+                    // Its flags are counted once, with the record that settles it.
+                    record.flags.clear();
+                    ledger::defer(tx, &id, job)?;
+                }
+            }
+            tx.log(record.entry(lineage.clone()));
+            Ok(())
+        });
+    }
+}

@@ -1,0 +1,74 @@
+//! How much of a budget one call gets. Pure arithmetic.
+
+use crate::base::money::Money;
+
+/// What a call would cost at worst, at three output limits.
+#[derive(Clone, Copy, Debug)]
+pub struct Need {
+    /// At the lowest limit that is of any use.
+    pub least: Money,
+    /// At a limit that few replies reach.
+    pub comfortable: Money,
+    /// At the limit that it asked for.
+    pub full: Money,
+    /// Whether counting its input could still bring these down.
+    pub countable: bool,
+}
+
+impl Need {
+    pub fn exactly(amount: Money) -> Self {
+        Self { least: amount, comfortable: amount, full: amount, countable: false }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Room {
+    /// Neither spent nor reserved.
+    pub free: Money,
+    /// What would be free if every call in flight turned out to cost nothing.
+    pub unspent: Money,
+}
+
+/// How long a call has waited.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Patience {
+    /// It would rather wait than be lowered.
+    ForAll,
+    /// It takes a lower limit now, and waits only if even that does not fit.
+    ForLeast,
+    Exhausted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Share {
+    Grant(Money),
+    Wait,
+    Count,
+    Refuse,
+}
+
+pub fn share(need: Need, room: Room, patience: Patience) -> Share {
+    let others_in_flight = room.free < room.unspent;
+    if need.full <= room.free {
+        return Share::Grant(need.full);
+    }
+    if patience == Patience::ForAll && need.full <= room.unspent {
+        return Share::Wait;
+    }
+    if need.countable {
+        return Share::Count;
+    }
+    if need.least > room.free {
+        let could_fit = need.least <= room.unspent && patience != Patience::Exhausted;
+        return if could_fit { Share::Wait } else { Share::Refuse };
+    }
+    // A quarter of what is spare, or up to half to reach a comfortable limit, leaves room for the run's other calls.
+    let spare = (room.free - need.least).nanos();
+    let part = |divisor| need.least + Money::from_nanos(spare / divisor);
+    let amount = part(4).max(need.comfortable.min(part(2)));
+    if amount < need.comfortable && others_in_flight && patience == Patience::ForAll {
+        Share::Wait
+    } else {
+        Share::Grant(amount)
+    }
+}

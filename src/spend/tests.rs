@@ -1,0 +1,137 @@
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+
+use super::ledger::{self, Claim};
+use super::share::{Need, Patience, Room, Share, share};
+use crate::audit::Record;
+use crate::base::money::Money;
+use crate::config::Config;
+use crate::run::create::{NewRun, create};
+use crate::run::status;
+use crate::store::{Result, Store, Tx};
+
+fn nanos(amount: i64) -> Money {
+    Money::from_nanos(amount)
+}
+
+#[test]
+fn the_steps_come_in_order() {
+    let need = Need { least: nanos(10), comfortable: nanos(50), full: nanos(500), countable: true };
+    let counted = Need { countable: false, ..need };
+    let room = |free, unspent| Room { free: nanos(free), unspent: nanos(unspent) };
+    assert_eq!(share(need, room(500, 900), Patience::ForAll), Share::Grant(nanos(500)));
+    assert_eq!(share(need, room(410, 900), Patience::ForAll), Share::Wait);
+    assert_eq!(share(need, room(410, 410), Patience::ForAll), Share::Count);
+    assert_eq!(share(counted, room(410, 410), Patience::ForAll), Share::Grant(nanos(110)));
+    assert_eq!(share(counted, room(410, 900), Patience::ForLeast), Share::Grant(nanos(110)));
+    assert_eq!(share(counted, room(10, 10), Patience::ForAll), Share::Grant(nanos(10)));
+    assert_eq!(share(counted, room(9, 20), Patience::ForLeast), Share::Wait);
+    assert_eq!(share(counted, room(9, 20), Patience::Exhausted), Share::Refuse);
+    assert_eq!(share(counted, room(9, 9), Patience::ForAll), Share::Refuse);
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Claim {
+        run: usize,
+        least: i64,
+        extra: i64,
+        patience: Patience,
+    },
+    /// Bills this share of the reservation, in percent; settling twice must change nothing.
+    Settle {
+        which: usize,
+        percent: Option<i64>,
+    },
+    Crash,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let patience = prop::sample::select(vec![Patience::ForAll, Patience::ForLeast, Patience::Exhausted]);
+    prop_oneof![
+        8 => (0..3usize, 0..150i64, 0..600i64, patience).prop_map(|(run, least, extra, patience)| Step::Claim { run, least, extra, patience }),
+        6 => (0..64usize, prop::option::weighted(0.9, 0..=100i64)).prop_map(|(which, percent)| Step::Settle { which, percent }),
+        1 => Just(Step::Crash),
+    ]
+}
+
+/// Plays the steps on a root, its child and its grandchild, against a plain model of the books.
+fn play(tx: &mut Tx<'_>, steps: &[Step]) -> Result<Vec<String>> {
+    const BUDGETS: [i64; 3] = [1000, 600, 300];
+    let (config, mut runs) = (Config::from_text("").unwrap(), Vec::new());
+    for budget in BUDGETS {
+        let parent = runs.last().map(|run: &crate::run::Run| run.id.clone());
+        let new = NewRun {
+            budget: Some(nanos(budget)),
+            ..NewRun::under(config.profile("default").unwrap(), "me".into(), parent)
+        };
+        runs.push(create(tx, new)?.unwrap());
+    }
+    let (mut open, mut granted, mut spent) = (BTreeMap::new(), Vec::new(), [0; 3]);
+    let mut faults = Vec::new();
+    for (index, step) in steps.iter().enumerate() {
+        let mut charge = |run: usize, cost: i64| spent[..=run].iter_mut().for_each(|total| *total += cost);
+        match *step {
+            Step::Claim { run, least, extra, patience } => {
+                let need = Need {
+                    least: nanos(least),
+                    comfortable: nanos(least + extra / 4),
+                    full: nanos(least + extra),
+                    countable: false,
+                };
+                let id = format!("{}-{index}", runs[0].id);
+                match ledger::claim(
+                    tx,
+                    &Claim { id: &id, lineage: &runs[run].lineage, need, patience, record: "{}" },
+                )?
+                .0
+                {
+                    Share::Grant(amount) => {
+                        faults.extend(
+                            (amount < need.least || amount > need.full)
+                                .then(|| format!("granted {amount} for {need:?}")),
+                        );
+                        open.insert(id.clone(), (run, amount.nanos()));
+                        granted.push(id);
+                    }
+                    _ => ledger::leave_queue(tx, &id, &runs[0].id)?,
+                }
+            }
+            Step::Settle { which, percent } if !granted.is_empty() => {
+                let id = &granted[which % granted.len()];
+                let (run, amount) = open.remove(id).unwrap_or_default();
+                let cost = percent.map(|percent| amount * percent / 100);
+                ledger::settle(tx, id, cost.map(nanos), &mut Record::default())?;
+                charge(run, cost.unwrap_or(amount));
+            }
+            Step::Settle { .. } => {}
+            Step::Crash => {
+                ledger::abandon_process(tx, tx.process)?;
+                std::mem::take(&mut open).into_values().for_each(|(run, amount)| charge(run, amount));
+            }
+        }
+        for (depth, run) in runs.iter().enumerate() {
+            let books = status::show(tx, &run.id)?.unwrap();
+            let reserved: i64 =
+                open.values().filter(|(run, _)| *run >= depth).map(|(_, amount)| amount).sum();
+            let agrees = (books.spent_usd, books.reserved_usd) == (nanos(spent[depth]), nanos(reserved));
+            faults.extend(
+                (!agrees || spent[depth] + reserved > BUDGETS[depth])
+                    .then(|| format!("after step {index}: {books:?}")),
+            );
+        }
+    }
+    ledger::abandon_process(tx, tx.process)?;
+    Ok(faults)
+}
+
+#[test]
+fn no_order_of_calls_settlements_and_crashes_passes_a_budget() {
+    let (state, runtime) = (tempfile::tempdir().unwrap(), tokio::runtime::Runtime::new().unwrap());
+    let store = Store::open(state.path(), None).unwrap();
+    proptest!(crate::seeded(100), |(steps in prop::collection::vec(step(), 1..60))| {
+        let faults = runtime.block_on(store.write(move |tx| play(tx, &steps))).unwrap();
+        prop_assert_eq!(faults, Vec::<String>::new());
+    });
+}

@@ -1,0 +1,163 @@
+//! Appending to the audit log's hash chain, and signing its end.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+
+use super::sql::{Database, params};
+use super::{Result, StoreError};
+use crate::base::crypto::{Hash, hash};
+
+pub const CHECKPOINT_EVERY: i64 = 1000;
+
+/// One record on its way into the log.
+pub struct Entry {
+    /// The run that it belongs to, then that run's ancestors.
+    pub runs: Arc<[String]>,
+    pub record: String,
+    /// Counters of those runs that go up by one with it.
+    pub tallies: Vec<String>,
+}
+
+pub fn link(previous: &[u8], seq: i64, run: Option<&str>, record: &str) -> Hash {
+    hash([previous, &seq.to_be_bytes(), run.unwrap_or_default().as_bytes(), record.as_bytes()])
+}
+
+/// The two are signed apart, or cutting the log back to a checkpoint would leave a valid end.
+#[derive(Clone, Copy)]
+pub enum Seal {
+    Checkpoint,
+    Head,
+}
+
+/// A signed statement that the chain had this hash at this record.
+#[derive(Clone, PartialEq)]
+pub struct Signed {
+    pub seq: i64,
+    pub hash: Vec<u8>,
+    pub signature: Vec<u8>,
+}
+
+impl Signed {
+    pub fn read_all(database: &mut dyn Database, seal: Seal) -> Result<Vec<Self>> {
+        let sql = match seal {
+            Seal::Checkpoint => "SELECT seq, hash, signature FROM audit_checkpoints ORDER BY seq",
+            Seal::Head => "SELECT seq, hash, signature FROM audit_head",
+        };
+        // A row of the wrong shape is one that somebody changed, and fails its signature like any other.
+        let rows = database.query(sql, &[])?.into_iter().map(|mut row| Self {
+            seq: row.take().unwrap_or_default(),
+            hash: row.take().unwrap_or_default(),
+            signature: row.take().unwrap_or_default(),
+        });
+        Ok(rows.collect())
+    }
+}
+
+pub struct Signer(Ed25519KeyPair);
+
+impl Signer {
+    pub fn new(seed: &[u8]) -> Result<Self> {
+        Ed25519KeyPair::from_seed_unchecked(seed)
+            .map(Self)
+            .map_err(|_| StoreError::new("the audit key is damaged"))
+    }
+
+    pub fn is_genuine(&self, seal: Seal, signed: &Signed) -> bool {
+        let key = UnparsedPublicKey::new(&ED25519, self.0.public_key().as_ref());
+        key.verify(&statement(seal, signed.seq, &signed.hash), &signed.signature).is_ok()
+    }
+
+    fn sign(&self, seal: Seal, seq: i64, hash: &[u8]) -> Signed {
+        Signed {
+            seq,
+            hash: hash.to_vec(),
+            signature: self.0.sign(&statement(seal, seq, hash)).as_ref().to_vec(),
+        }
+    }
+}
+
+fn statement(seal: Seal, seq: i64, chain: &[u8]) -> Hash {
+    let purpose: &[u8] = match seal {
+        Seal::Checkpoint => b"tollgate audit checkpoint 1",
+        Seal::Head => b"tollgate audit head 1",
+    };
+    hash([purpose, &seq.to_be_bytes(), chain])
+}
+
+pub struct Chain {
+    signer: Arc<Signer>,
+    /// The head that this process wrote last, whose signature needs no second look.
+    own_head: Option<Signed>,
+}
+
+impl Chain {
+    pub fn new(signer: Arc<Signer>) -> Self {
+        Self { signer, own_head: None }
+    }
+
+    pub fn start(&mut self, database: &mut dyn Database) -> Result<()> {
+        self.write_head(database, 0, &Hash::default())
+    }
+
+    pub fn append(&mut self, database: &mut dyn Database, entries: &[&Entry]) -> Result<()> {
+        if entries.is_empty() {
+            return Ok(());
+        }
+        let (mut seq, mut previous) = self.end(database)?;
+        let mut tallies = HashMap::<(&str, &str), i64>::new();
+        for entry in entries {
+            let run = entry.runs.first().map(String::as_str);
+            seq = seq.saturating_add(1);
+            previous = link(&previous, seq, run, &entry.record).to_vec();
+            database.execute(
+                "INSERT INTO audit_log VALUES (?1, ?2, ?3, ?4)",
+                params![seq, run, entry.record, previous],
+            )?;
+            if seq % CHECKPOINT_EVERY == 0 {
+                let signature = self.signer.sign(Seal::Checkpoint, seq, &previous).signature;
+                let sql = "INSERT INTO audit_checkpoints VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING";
+                database.execute(sql, params![seq, previous, signature])?;
+            }
+            for run in entry.runs.iter() {
+                entry.tallies.iter().for_each(|name| *tallies.entry((run, name)).or_default() += 1);
+            }
+        }
+        for ((run, name), count) in tallies {
+            let sql = "INSERT INTO tallies VALUES (?1, ?2, ?3)
+                       ON CONFLICT (run, name) DO UPDATE SET count = tallies.count + ?3";
+            database.execute(sql, params![run, name, count])?;
+        }
+        self.write_head(database, seq, &previous)
+    }
+
+    /// Where to go on from. Signing on top of a forged end would make the forgery ours, so such an end is
+    /// left behind with a gap, which `audit verify` reports for good.
+    fn end(&self, database: &mut dyn Database) -> Result<(i64, Vec<u8>)> {
+        let last = database.query("SELECT MAX(seq) FROM audit_log", &[])?.pop();
+        let last = last.map(|mut row| row.take::<Option<i64>>()).transpose()?.flatten().unwrap_or(0);
+        let head = Signed::read_all(database, Seal::Head)?.pop().filter(|head| {
+            head.seq >= last
+                && (self.own_head.as_ref() == Some(head) || self.signer.is_genuine(Seal::Head, head))
+        });
+        Ok(head.map_or_else(
+            || {
+                tracing::error!(
+                    "the end of the audit log was changed outside Tollgate; run `tollgate audit verify`"
+                );
+                (last.saturating_add(1), b"broken".to_vec())
+            },
+            |head| (head.seq, head.hash),
+        ))
+    }
+
+    fn write_head(&mut self, database: &mut dyn Database, seq: i64, hash: &[u8]) -> Result<()> {
+        let head = self.signer.sign(Seal::Head, seq, hash);
+        database.execute("DELETE FROM audit_head", &[])?;
+        database
+            .execute("INSERT INTO audit_head VALUES (?1, ?2, ?3)", params![seq, head.hash, head.signature])?;
+        self.own_head = Some(head);
+        Ok(())
+    }
+}

@@ -1,0 +1,129 @@
+-- Times are milliseconds since 1970 and amounts are nano-dollars.
+
+-- What must be stored yet stay secret, sealed under the store key.
+CREATE TABLE secrets (
+    name TEXT PRIMARY KEY,
+    sealed BLOB NOT NULL
+);
+
+CREATE TABLE runs (
+    id TEXT PRIMARY KEY,
+    parent TEXT,
+    root TEXT NOT NULL,
+    profile TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    command TEXT,
+    token_hash BLOB NOT NULL UNIQUE,
+    sealed_keys BLOB NOT NULL,
+    -- The `tollgate run` process that the run lives and dies with.
+    process TEXT,
+    created_at BIGINT NOT NULL,
+    deadline BIGINT NOT NULL,
+    ended_at BIGINT,
+    end_reason TEXT,
+    first_budget BIGINT NOT NULL,
+    -- The amounts and counts of a run include those of its descendants.
+    budget BIGINT NOT NULL,
+    spent BIGINT NOT NULL DEFAULT 0,
+    reserved BIGINT NOT NULL DEFAULT 0,
+    overrun BIGINT NOT NULL DEFAULT 0,
+    max_requests BIGINT,
+    requests BIGINT NOT NULL DEFAULT 0,
+    requests_per_minute BIGINT,
+    rate_clock BIGINT NOT NULL DEFAULT 0
+);
+CREATE INDEX runs_by_root ON runs (root);
+CREATE INDEX runs_by_age ON runs (created_at);
+CREATE INDEX runs_active ON runs (deadline) WHERE ended_at IS NULL;
+CREATE INDEX runs_by_process ON runs (process) WHERE ended_at IS NULL AND process IS NOT NULL;
+
+CREATE TABLE marks (
+    root TEXT NOT NULL,
+    mark TEXT NOT NULL,
+    cause TEXT NOT NULL,
+    PRIMARY KEY (root, mark)
+);
+
+CREATE TABLE tallies (
+    run TEXT NOT NULL,
+    name TEXT NOT NULL,
+    count BIGINT NOT NULL,
+    PRIMARY KEY (run, name)
+);
+
+-- Only open reservations. Settling one removes it and appends to the audit log.
+CREATE TABLE reservations (
+    id TEXT PRIMARY KEY,
+    run TEXT NOT NULL,
+    amount BIGINT NOT NULL,
+    -- Either a process is making the call, or the provider is working on this background job.
+    process TEXT,
+    job TEXT,
+    -- The audit record to write should nobody be left to settle it.
+    record TEXT NOT NULL
+);
+
+-- Calls that wait for money, in order of arrival.
+CREATE TABLE spend_queue (
+    id TEXT PRIMARY KEY,
+    root TEXT NOT NULL,
+    place BIGINT NOT NULL,
+    process TEXT NOT NULL
+);
+CREATE INDEX spend_queue_order ON spend_queue (root, place);
+
+CREATE TABLE approvals (
+    id TEXT PRIMARY KEY,
+    run TEXT NOT NULL,
+    root TEXT NOT NULL,
+    fingerprint BLOB NOT NULL,
+    state TEXT NOT NULL,
+    question TEXT NOT NULL,
+    sealed_request BLOB,
+    size BIGINT NOT NULL,
+    copies BIGINT NOT NULL,
+    -- Whether the outcome has reached the agent: the call was released, or it was told no.
+    delivered BIGINT NOT NULL DEFAULT 0,
+    created_at BIGINT NOT NULL,
+    expires_at BIGINT NOT NULL,
+    decision TEXT
+);
+CREATE INDEX approvals_by_call ON approvals (run, fingerprint);
+CREATE INDEX approvals_by_state ON approvals (state, root);
+CREATE INDEX approvals_with_request ON approvals (expires_at) WHERE sealed_request IS NOT NULL;
+
+-- "Allow this rule on this host or tool for the rest of the run."
+CREATE TABLE grants (
+    run TEXT NOT NULL,
+    rule TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    approval TEXT NOT NULL,
+    PRIMARY KEY (run, rule, subject)
+);
+
+-- The names of things that changed, for other processes to notice. Old ones are dropped.
+CREATE TABLE signals (
+    seq BIGINT PRIMARY KEY,
+    topic TEXT NOT NULL
+);
+
+CREATE TABLE audit_log (
+    seq INTEGER PRIMARY KEY,
+    run TEXT,
+    record TEXT NOT NULL,
+    hash BLOB NOT NULL
+);
+CREATE INDEX audit_by_run ON audit_log (run, seq);
+
+CREATE TABLE audit_checkpoints (
+    seq BIGINT PRIMARY KEY,
+    hash BLOB NOT NULL,
+    signature BLOB NOT NULL
+);
+
+-- One row: the signed end of the chain.
+CREATE TABLE audit_head (
+    seq BIGINT NOT NULL,
+    hash BLOB NOT NULL,
+    signature BLOB NOT NULL
+);

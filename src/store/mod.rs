@@ -1,0 +1,215 @@
+//! Durable state. Each concern writes its operations once, as functions over a [`Tx`]; the store makes them
+//! atomic across processes, commits them in groups and keeps the database off the async workers.
+
+pub mod chain;
+pub mod key;
+mod presence;
+mod schema;
+pub mod signals;
+pub mod sql;
+mod sqlite;
+mod tx;
+mod writer;
+
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+use self::chain::{Chain, Entry, Signer};
+use self::key::StoreKey;
+use self::presence::Presence;
+use self::signals::{Signals, Subscription};
+use self::sql::Database;
+use self::sqlite::Sqlite;
+pub use self::tx::Tx;
+use self::writer::{Awaited, Job, Persistent, Writer};
+use crate::base::crypto::random_bytes;
+use crate::base::refusal::{Reason, Refusal};
+
+/// With this many records waiting, new requests wait too.
+const MAX_QUEUED: usize = 20_000;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("the store failed: {0}")]
+pub struct StoreError(String);
+
+pub type Result<T> = std::result::Result<T, StoreError>;
+
+impl StoreError {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self(message.into())
+    }
+}
+
+impl From<serde_json::Error> for StoreError {
+    fn from(error: serde_json::Error) -> Self {
+        Self(format!("a stored value is damaged ({error})"))
+    }
+}
+
+impl From<StoreError> for Refusal {
+    fn from(error: StoreError) -> Self {
+        Reason::Unavailable
+            .because(format!("Tollgate cannot go on without its store, and {error}. Try again shortly."))
+    }
+}
+
+type QueuedEntry = Box<dyn FnOnce() -> Option<Entry> + Send>;
+
+struct Shared {
+    key: StoreKey,
+    presence: Presence,
+    signals: Arc<Signals>,
+    queue: Mutex<Vec<QueuedEntry>>,
+    drained: Notify,
+    /// Why the last commit failed, if it did.
+    fault: Mutex<Option<StoreError>>,
+}
+
+impl Shared {
+    fn tx<'a>(&'a self, database: &'a mut dyn Database) -> Tx<'a> {
+        Tx { database, key: &self.key, process: &self.presence.id, entries: Vec::new() }
+    }
+}
+
+#[derive(Clone)]
+pub struct Store(Arc<Handle>);
+
+struct Handle {
+    shared: Arc<Shared>,
+    jobs: mpsc::Sender<Box<dyn Job>>,
+    reader: Arc<tokio::sync::Mutex<Box<dyn Database>>>,
+    signer: Arc<Signer>,
+}
+
+impl Store {
+    /// Opens the store in a state directory, making whatever is missing.
+    pub fn open(directory: &Path, key: Option<StoreKey>) -> anyhow::Result<Self> {
+        let path = directory.join("tollgate.db");
+        let prepare = || {
+            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+            // SQLite gives its other files the mode of this one. An existing file is not opened here,
+            // because closing it would drop the locks that this process holds on it.
+            std::fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path).ok();
+            Presence::announce(directory)
+        };
+        let presence =
+            prepare().with_context(|| format!("cannot use the state directory {}", directory.display()))?;
+        let key = key.map_or_else(|| StoreKey::read_or_make(&directory.join("store.key")), Ok)?;
+        let connect = || Sqlite::open(&path).map(|database| Box::new(database) as Box<dyn Database>);
+        Self::start(connect, key, presence).with_context(|| format!("cannot open {}", path.display()))
+    }
+
+    fn start(
+        connect: impl Fn() -> Result<Box<dyn Database>>,
+        key: StoreKey,
+        presence: Presence,
+    ) -> anyhow::Result<Self> {
+        let shared = Arc::new(Shared {
+            key,
+            presence,
+            signals: Arc::default(),
+            queue: Mutex::default(),
+            drained: Notify::new(),
+            fault: Mutex::default(),
+        });
+        let mut database = connect()?;
+        database.begin_write()?;
+        let is_new = schema::migrate(&mut *database)?;
+        let seed = shared.tx(&mut *database).secret("the audit key", || Ok(random_bytes::<32>().to_vec()))?;
+        let signer = Arc::new(Signer::new(&seed)?);
+        let mut chain = Chain::new(signer.clone());
+        if is_new {
+            chain.start(&mut *database)?;
+        }
+        let seen_signal = signals::latest(&mut *database)?;
+        database.script("COMMIT")?;
+
+        let (jobs, inbox) = mpsc::channel();
+        let writer = Writer { database, chain, shared: shared.clone(), seen_signal, backlog: Vec::new() };
+        std::thread::Builder::new().name("store".into()).spawn(move || writer.serve(&inbox))?;
+        Ok(Self(Arc::new(Handle { shared, jobs, reader: Arc::new(connect()?.into()), signer })))
+    }
+
+    /// Returns once the operation is committed.
+    pub async fn write<T: Send + 'static>(
+        &self,
+        operation: impl FnOnce(&mut Tx<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, outcome) = oneshot::channel();
+        self.0.jobs.send(Box::new(Awaited { operation: Some(operation), value: None, reply })).ok();
+        outcome.await.unwrap_or_else(|_| Err(StoreError::new("its writer has stopped")))
+    }
+
+    /// Queues an operation that must not be lost. Later writes of this process come after it.
+    pub fn persist(&self, operation: impl Fn(&mut Tx<'_>) -> Result<()> + Send + 'static) {
+        self.0.jobs.send(Box::new(Persistent(operation))).ok();
+    }
+
+    /// Runs queries against one snapshot.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        queries: impl FnOnce(&mut Tx<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (mut reader, shared) = (self.0.reader.clone().lock_owned().await, self.0.shared.clone());
+        let task = tokio::task::spawn_blocking(move || {
+            reader.execute("BEGIN", &[])?;
+            let result = queries(&mut shared.tx(&mut **reader));
+            reader.execute("ROLLBACK", &[]).ok();
+            result
+        });
+        task.await.unwrap_or_else(|_| Err(StoreError::new("a read was interrupted")))
+    }
+
+    /// Queues a record for the next group commit. It is built then, off the request path, and may withdraw itself.
+    pub fn log(&self, entry: impl FnOnce() -> Option<Entry> + Send + 'static) {
+        self.0.shared.queue.lock().push(Box::new(entry));
+    }
+
+    /// Waits while the log is behind, and fails while it cannot be written: nothing goes out unrecorded.
+    pub async fn ready(&self) -> Result<()> {
+        let shared = &self.0.shared;
+        loop {
+            if let Some(error) = &*shared.fault.lock() {
+                return Err(error.clone());
+            }
+            if shared.queue.lock().len() < MAX_QUEUED {
+                return Ok(());
+            }
+            // The wait is bounded in case the commit came just before it began.
+            tokio::time::timeout(std::time::Duration::from_millis(50), shared.drained.notified()).await.ok();
+        }
+    }
+
+    /// Returns once everything queued so far is committed.
+    pub async fn flush(&self) -> Result<()> {
+        self.write(|_| Ok(())).await
+    }
+
+    /// Flushes, and gives up this process's claim on whatever it still holds.
+    pub async fn close(&self) -> Result<()> {
+        let flushed = self.flush().await;
+        self.0.shared.presence.withdraw();
+        flushed
+    }
+
+    pub fn subscribe(&self, topic: &str) -> Subscription {
+        self.0.shared.signals.subscribe(topic)
+    }
+
+    pub fn process(&self) -> &str {
+        &self.0.shared.presence.id
+    }
+
+    pub fn has_died(&self, process: &str) -> bool {
+        process != self.process() && self.0.shared.presence.has_died(process)
+    }
+
+    pub fn signer(&self) -> Arc<Signer> {
+        self.0.signer.clone()
+    }
+}

@@ -1,0 +1,192 @@
+//! Opening a connection to a vetted address: directly or through a corporate proxy, and with verified TLS.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::time::Duration;
+
+use anyhow::Context;
+use base64::Engine;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, ConfigBuilder, RootCertStore, WantsVerifier};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::idle::IdleLimited;
+use super::route::{Router, Vetted};
+use crate::base::crypto::tls_provider;
+use crate::base::refusal::{Reason, Refusal};
+use crate::base::target::Host;
+use crate::base::text::with_causes;
+use crate::config::file::Url;
+
+/// How long one address has before the next is tried beside it (RFC 8305).
+const STAGGER: Duration = Duration::from_millis(250);
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+pub struct Link {
+    pub stream: Box<dyn Duplex>,
+    /// None where a corporate proxy chose it.
+    pub address: Option<SocketAddr>,
+    pub is_h2: bool,
+}
+
+pub static SYSTEM_ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
+    LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
+
+pub struct Dialler {
+    base: ConfigBuilder<ClientConfig, WantsVerifier>,
+    extra_roots: Vec<CertificateDer<'static>>,
+    /// For HTTP/1 only, and for either version. Made on first use: reading the system's roots takes a while.
+    tls: OnceLock<[TlsConnector; 2]>,
+}
+
+impl Dialler {
+    pub fn new(ca_files: &[PathBuf]) -> anyhow::Result<Self> {
+        let mut extra_roots = Vec::new();
+        for path in ca_files {
+            let found = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+            let found =
+                found.with_context(|| format!("cannot read {} (`upstream.ca_files`)", path.display()))?;
+            let usable = RootCertStore::empty().add_parsable_certificates(found.iter().cloned()).0;
+            anyhow::ensure!(usable > 0, "{} (`upstream.ca_files`) holds no PEM certificate", path.display());
+            extra_roots.extend(found);
+        }
+        let base =
+            ClientConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions()?;
+        Ok(Self { base, extra_roots, tls: OnceLock::new() })
+    }
+
+    /// Speaks TLS if the destination does.
+    pub async fn connect(&self, router: &Router, vetted: &Vetted, offer_h2: bool) -> Result<Link, Refusal> {
+        let target = &vetted.target;
+        in_time(router, vetted, async {
+            let link = self.reach(router, vetted).await?;
+            if !target.tls {
+                // A client that speaks HTTP/2 in the clear knows that the server does.
+                return Ok(Link { is_h2: offer_h2, ..link });
+            }
+            let (stream, is_h2) = self.secure(link.stream, &target.host, offer_h2).await?;
+            Ok(Link { stream, is_h2, ..link })
+        })
+        .await
+    }
+
+    /// A bare connection, for a client that does its own TLS.
+    pub async fn connect_raw(&self, router: &Router, vetted: &Vetted) -> Result<Link, Refusal> {
+        in_time(router, vetted, self.reach(router, vetted)).await
+    }
+
+    async fn reach(&self, router: &Router, vetted: &Vetted) -> Result<Link, Refusal> {
+        let Some(proxy) = router.config.proxy.as_ref().filter(|_| router.goes_through_proxy(&vetted.target))
+        else {
+            let (stream, address) = first_to_answer(router, &vetted.addresses).await.map_err(|why| {
+                Reason::UpstreamFailed
+                    .because(format!("Cannot connect to {}: {why}.", vetted.target.authority()))
+            })?;
+            return Ok(Link { stream, address: Some(address), is_h2: false });
+        };
+        // IPv4 first, since there is no telling whether the proxy has IPv6.
+        let address = vetted.addresses.iter().copied().min_by_key(SocketAddr::is_ipv6);
+        let destination = address
+            .map_or_else(|| format!("{}:{}", vetted.target.host, vetted.target.port), |a| a.to_string());
+        let failed = |why: String| {
+            let (proxy, target) = (proxy.target.authority(), vetted.target.authority());
+            Reason::UpstreamFailed.because(format!("Cannot reach {target} through the proxy {proxy}: {why}."))
+        };
+        let ips = router.resolve(&proxy.target.host).await?;
+        let addresses: Vec<_> = ips.into_iter().map(|ip| SocketAddr::new(ip, proxy.target.port)).collect();
+        let (mut stream, _) = first_to_answer(router, &addresses).await.map_err(failed)?;
+        if proxy.target.tls {
+            stream = self.secure(stream, &proxy.target.host, false).await?.0;
+        }
+        let stream =
+            tunnel(stream, proxy, &destination).await.map_err(|error| failed(format!("{error:#}")))?;
+        Ok(Link { stream, address, is_h2: false })
+    }
+
+    async fn secure(
+        &self,
+        stream: Box<dyn Duplex>,
+        host: &Host,
+        offer_h2: bool,
+    ) -> Result<(Box<dyn Duplex>, bool), Refusal> {
+        let failed = |why: String| Reason::UpstreamFailed.because(format!("TLS with {host} failed: {why}."));
+        let name =
+            ServerName::try_from(host.as_str().to_owned()).map_err(|error| failed(error.to_string()))?;
+        let connectors = self.tls.get_or_init(|| self.connectors());
+        let stream = connectors[usize::from(offer_h2)].connect(name, stream).await.map_err(|error| {
+            let refusal = failed(with_causes(&error));
+            if refusal.message.contains("UnknownIssuer") {
+                refusal.remedy("If its certificate comes from a private CA, add that to `upstream.ca_files`.")
+            } else {
+                refusal
+            }
+        })?;
+        let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+        Ok((Box::new(stream), is_h2))
+    }
+
+    fn connectors(&self) -> [TlsConnector; 2] {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(SYSTEM_ROOTS.iter().chain(&self.extra_roots).cloned());
+        let base = self.base.clone().with_root_certificates(roots).with_no_client_auth();
+        [&["http/1.1"][..], &["h2", "http/1.1"]].map(|protocols| {
+            let mut config = base.clone();
+            config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
+            TlsConnector::from(Arc::new(config))
+        })
+    }
+}
+
+async fn in_time(
+    router: &Router,
+    vetted: &Vetted,
+    connecting: impl Future<Output = Result<Link, Refusal>>,
+) -> Result<Link, Refusal> {
+    let limit = router.config.connect_timeout.0;
+    tokio::time::timeout(limit, connecting).await.unwrap_or_else(|_| {
+        let (target, limit) = (vetted.target.authority(), humantime::format_duration(limit));
+        Err(Reason::UpstreamTimeout.because(format!("Connecting to {target} timed out after {limit}.")))
+    })
+}
+
+async fn first_to_answer(
+    router: &Router,
+    addresses: &[SocketAddr],
+) -> Result<(Box<dyn Duplex>, SocketAddr), String> {
+    let (mut waiting, mut attempts) = (addresses.iter().copied(), FuturesUnordered::new());
+    let mut failure = None;
+    loop {
+        attempts.extend(
+            waiting.next().map(|address| async move { (TcpStream::connect(address).await, address) }),
+        );
+        match tokio::time::timeout(STAGGER, attempts.next()).await {
+            Ok(Some((Ok(socket), address))) => {
+                return Ok((Box::new(IdleLimited::both_ways(socket, router.config.idle_timeout.0)), address));
+            }
+            Ok(Some((Err(error), _))) => failure = failure.or(Some(error.to_string())),
+            Ok(None) => return Err(failure.unwrap_or_else(|| "it has no address".into())),
+            Err(_) => {}
+        }
+    }
+}
+
+async fn tunnel(stream: Box<dyn Duplex>, proxy: &Url, destination: &str) -> anyhow::Result<Box<dyn Duplex>> {
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection.with_upgrades());
+    let mut request = http::Request::connect(destination).header(http::header::HOST, destination);
+    if let Some(login) = &proxy.login {
+        let login = base64::engine::general_purpose::STANDARD.encode(login);
+        request = request.header(http::header::PROXY_AUTHORIZATION, format!("Basic {login}"));
+    }
+    let response = sender.send_request(request.body(http_body_util::Empty::<bytes::Bytes>::new())?).await?;
+    anyhow::ensure!(response.status().is_success(), "it answered {}", response.status());
+    Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
+}

@@ -1,0 +1,96 @@
+//! A socket that gives up once nothing has moved on it for a while. No total limit applies to a transfer.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, Sleep};
+
+/// How the error begins. HTTP/2 passes on only the text of a socket's error, not its kind.
+pub const STALLED: &str = "nothing moved for";
+
+pub struct IdleLimited {
+    socket: TcpStream,
+    limit: Duration,
+    limits_reads: bool,
+    /// When the present wait began; None while bytes are moving.
+    stalled_since: Option<Instant>,
+    /// Moved only when it fires, which keeps the timer wheel off the hot path.
+    timer: Pin<Box<Sleep>>,
+}
+
+impl IdleLimited {
+    /// For a server, which must keep talking or listening.
+    pub fn both_ways(socket: TcpStream, limit: Duration) -> Self {
+        socket.set_nodelay(true).ok();
+        Self {
+            socket,
+            limit,
+            limits_reads: true,
+            stalled_since: None,
+            timer: Box::pin(tokio::time::sleep(limit)),
+        }
+    }
+
+    /// For a client, which may stay silent while its call is held, but must take what it is sent.
+    pub fn for_writes(socket: TcpStream, limit: Duration) -> Self {
+        Self { limits_reads: false, ..Self::both_ways(socket, limit) }
+    }
+
+    fn watch<T>(&mut self, cx: &mut Context<'_>, progress: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
+        if progress.is_ready() {
+            self.stalled_since = None;
+            return progress;
+        }
+        let deadline = *self.stalled_since.get_or_insert_with(Instant::now) + self.limit;
+        loop {
+            ready!(self.timer.as_mut().poll(cx));
+            if self.timer.deadline() >= deadline {
+                let message = format!("{STALLED} {}", humantime::format_duration(self.limit));
+                return Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, message)));
+            }
+            self.timer.as_mut().reset(deadline);
+        }
+    }
+}
+
+impl AsyncRead for IdleLimited {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let progress = Pin::new(&mut self.socket).poll_read(cx, buf);
+        if self.limits_reads { self.watch(cx, progress) } else { progress }
+    }
+}
+
+impl AsyncWrite for IdleLimited {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[io::IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let progress = Pin::new(&mut self.socket).poll_write_vectored(cx, bufs);
+        self.watch(cx, progress)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,196 @@
+//! The way out: the address guard, DNS, and pooled connections with verified certificates.
+
+pub mod dial;
+pub mod guard;
+pub mod idle;
+mod pool;
+pub mod route;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use http::header::{COOKIE, HOST, HeaderValue, TRANSFER_ENCODING};
+use http::{Request, Response, Uri, Version};
+use http_body::Body as _;
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+
+use self::dial::{Dialler, Duplex};
+use self::pool::{Connection, Lease, Pool, Sender};
+use self::route::{Router, Vetted};
+use crate::base::body::{self, Body};
+use crate::base::refusal::{Reason, Refusal};
+use crate::base::target::Target;
+use crate::base::text::with_causes;
+use crate::config::file;
+
+/// A connection's window is larger than a stream's, or one slow reader would stall the streams beside it.
+pub const STREAM_WINDOW: u32 = 512 << 10;
+pub const CONNECTION_WINDOW: u32 = 128 * STREAM_WINDOW;
+const MAX_REPLY_HEAD: usize = 256 << 10;
+const MAX_REPLY_HEADERS: usize = 200;
+
+pub struct Upstream {
+    pub router: Router,
+    dialler: Dialler,
+    pool: Arc<Pool>,
+}
+
+/// A connection that is ready for one request. Until `send`, the server has been told nothing.
+pub struct Line<'a> {
+    upstream: &'a Upstream,
+    vetted: &'a Vetted,
+    connection: Connection,
+    is_reused: bool,
+}
+
+pub struct Failure {
+    pub refusal: Refusal,
+    /// Whether the server may have got the request.
+    pub maybe_sent: bool,
+}
+
+impl Upstream {
+    pub fn new(config: &file::Upstream, listeners: Vec<SocketAddr>) -> anyhow::Result<Self> {
+        Ok(Self {
+            dialler: Dialler::new(&config.ca_files)?,
+            router: Router::new(config.clone(), listeners),
+            pool: Pool::start(),
+        })
+    }
+
+    pub async fn connect_raw(&self, vetted: &Vetted) -> Result<Box<dyn Duplex>, Refusal> {
+        Ok(self.dialler.connect_raw(&self.router, vetted).await?.stream)
+    }
+
+    /// `version` is the client's. An HTTP/1 client stays on HTTP/1, which keeps its request as it wrote it.
+    pub async fn line<'a>(&'a self, vetted: &'a Vetted, version: Version) -> Result<Line<'a>, Refusal> {
+        let wants_h2 = version == Version::HTTP_2;
+        let (connection, is_reused) = match self.pool.take(vetted, wants_h2) {
+            Some(connection) => (connection, true),
+            None => (Box::pin(self.dial(vetted, wants_h2)).await?, false),
+        };
+        Ok(Line { upstream: self, vetted, connection, is_reused })
+    }
+
+    async fn dial(&self, vetted: &Vetted, offer_h2: bool) -> Result<Connection, Refusal> {
+        let link = self.dialler.connect(&self.router, vetted, offer_h2).await?;
+        let (stream, failed) = (TokioIo::new(link.stream), |error| describe(&vetted.target, &error));
+        let sender = if link.is_h2 {
+            let mut builder = http2::Builder::new(TokioExecutor::new());
+            builder.timer(TokioTimer::new()).max_header_list_size(MAX_REPLY_HEAD as u32);
+            builder
+                .initial_stream_window_size(STREAM_WINDOW)
+                .initial_connection_window_size(CONNECTION_WINDOW);
+            let (sender, connection) = builder.handshake(stream).await.map_err(failed)?;
+            tokio::spawn(connection);
+            Sender::H2(sender, Arc::default())
+        } else {
+            let mut builder = http1::Builder::new();
+            builder.preserve_header_case(true).max_buf_size(MAX_REPLY_HEAD).max_headers(MAX_REPLY_HEADERS);
+            let (sender, connection) = builder.handshake(stream).await.map_err(failed)?;
+            tokio::spawn(connection.with_upgrades());
+            Sender::H1(sender)
+        };
+        let connection = Connection { sender, address: link.address, offered_h2: offer_h2 };
+        if let Some(shared) = connection.share() {
+            self.pool.put(&vetted.target, shared);
+        }
+        Ok(connection)
+    }
+}
+
+impl Line<'_> {
+    /// A pooled connection may turn out to be dead. The request then goes out on a new one if none of it was
+    /// written, or if `may_repeat` and it is a plain read.
+    pub async fn send(mut self, request: Request<Body>, may_repeat: bool) -> Result<Response<Body>, Failure> {
+        let target = &self.vetted.target;
+        let is_plain_read = request.method().is_safe() && request.body().is_end_stream();
+        let (head, content) = request.into_parts();
+        let spare = (self.is_reused && may_repeat && is_plain_read)
+            .then(|| Request::from_parts(head.clone(), body::whole("")));
+        let mut outcome = attempt(&mut self.connection, target, Request::from_parts(head, content)).await;
+        if let Err((error, unsent)) = &mut outcome
+            && self.is_reused
+            && let Some(request) =
+                unsent.take().map(|request| *request).or(spare.filter(|_| !timed_out(error)))
+        {
+            let dialled = Box::pin(self.upstream.dial(self.vetted, self.connection.offered_h2)).await;
+            self.connection = dialled.map_err(|refusal| Failure { refusal, maybe_sent: false })?;
+            outcome = attempt(&mut self.connection, target, request).await;
+        }
+        let response = outcome.map_err(|(error, unsent)| Failure {
+            refusal: describe(target, &error),
+            maybe_sent: unsent.is_none(),
+        })?;
+        let lease = Lease {
+            pool: self.upstream.pool.clone(),
+            target: target.clone(),
+            connection: Some(self.connection),
+        };
+        Ok(response.map(|incoming| body::holding(body::incoming(incoming), lease)))
+    }
+}
+
+/// On failure, gives the request back if none of it was written.
+async fn attempt(
+    connection: &mut Connection,
+    target: &Target,
+    mut request: Request<Body>,
+) -> Result<Response<hyper::body::Incoming>, (hyper::Error, Option<Box<Request<Body>>>)> {
+    let sent = match &mut connection.sender {
+        Sender::H1(sender) => {
+            for_http1(&mut request, target);
+            sender.try_send_request(request).await
+        }
+        Sender::H2(sender, _) => {
+            for_http2(&mut request, target);
+            sender.try_send_request(request).await
+        }
+    };
+    sent.map_err(|mut error| {
+        let unsent = error.take_message().map(Box::new);
+        (error.into_error(), unsent)
+    })
+}
+
+fn for_http1(request: &mut Request<Body>, target: &Target) {
+    *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
+    let was_h2 = std::mem::replace(request.version_mut(), Version::HTTP_11) == Version::HTTP_2;
+    // hyper would send a GET of unknown length with no body at all.
+    let is_unsized = !request.body().is_end_stream() && request.body().size_hint().exact().is_none();
+    let headers = request.headers_mut();
+    if is_unsized && !headers.contains_key(http::header::CONTENT_LENGTH) {
+        headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
+    if !headers.contains_key(HOST) {
+        headers.extend(HeaderValue::try_from(target.authority()).map(|host| (HOST, host)));
+    }
+    // HTTP/2 splits cookies over several headers, and HTTP/1 servers read only one.
+    if was_h2 && headers.get_all(COOKIE).iter().nth(1).is_some() {
+        let joined =
+            headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect::<Vec<_>>().join(&b"; "[..]);
+        headers.extend(HeaderValue::from_bytes(&joined).map(|cookie| (Some(COOKIE), cookie)));
+    }
+}
+
+fn for_http2(request: &mut Request<Body>, target: &Target) {
+    let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
+    // Both halves have been parsed before; were this to fail, hyper would refuse the relative URL.
+    *request.uri_mut() = format!("{target}{path}").parse().unwrap_or_default();
+    *request.version_mut() = Version::HTTP_2;
+    request.headers_mut().remove(HOST);
+}
+
+fn timed_out(error: &hyper::Error) -> bool {
+    with_causes(error).contains(idle::STALLED)
+}
+
+fn describe(target: &Target, error: &hyper::Error) -> Refusal {
+    let message = format!("The request to {} failed: {}.", target.authority(), with_causes(error));
+    if timed_out(error) {
+        Reason::UpstreamTimeout.because(message).remedy("To wait longer, raise `upstream.idle_timeout`.")
+    } else {
+        Reason::UpstreamFailed.because(message)
+    }
+}

@@ -1,0 +1,106 @@
+//! Open connections, kept by name, TLS and vetted address, so that reuse skips no check.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hyper::client::conn::{http1, http2};
+use parking_lot::Mutex;
+
+use super::route::Vetted;
+use crate::base::body::Body;
+use crate::base::target::Target;
+
+/// Well under the minute after which most servers close, so that a request seldom meets a closing socket.
+const KEEP_IDLE: Duration = Duration::from_secs(20);
+const MAX_IDLE_PER_TARGET: usize = 256;
+/// Servers commonly allow a hundred streams on a connection and queue the rest behind them.
+const MAX_STREAMS: usize = 64;
+
+pub enum Sender {
+    H1(http1::SendRequest<Body>),
+    /// The count of the `Arc` is the number of streams in use, plus one for the pool.
+    H2(http2::SendRequest<Body>, Arc<()>),
+}
+
+pub struct Connection {
+    pub sender: Sender,
+    pub address: Option<SocketAddr>,
+    /// An HTTP/1 connection serves an HTTP/2 client only if the server was offered the choice.
+    pub offered_h2: bool,
+}
+
+#[derive(Default)]
+pub struct Pool(Mutex<HashMap<Target, Vec<(Connection, Instant)>>>);
+
+impl Pool {
+    /// A pool that closes what has been idle for too long.
+    pub fn start() -> Arc<Self> {
+        let pool = Arc::new(Self::default());
+        let weak = Arc::downgrade(&pool);
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(KEEP_IDLE / 4).await;
+                let Some(pool) = weak.upgrade() else { return };
+                pool.0.lock().retain(|_, kept| {
+                    kept.retain(|(_, used)| used.elapsed() < KEEP_IDLE);
+                    !kept.is_empty()
+                });
+            }
+        });
+        pool
+    }
+
+    pub fn take(&self, vetted: &Vetted, wants_h2: bool) -> Option<Connection> {
+        let mut all = self.0.lock();
+        let kept = all.get_mut(&vetted.target)?;
+        let index = kept.iter().rposition(|(connection, _)| {
+            let is_vetted =
+                connection.address.map_or(vetted.addresses.is_empty(), |at| vetted.addresses.contains(&at));
+            is_vetted
+                && match &connection.sender {
+                    Sender::H1(sender) => sender.is_ready() && connection.offered_h2 == wants_h2,
+                    Sender::H2(sender, streams) => {
+                        wants_h2 && !sender.is_closed() && Arc::strong_count(streams) <= MAX_STREAMS
+                    }
+                }
+        })?;
+        kept[index].1 = Instant::now();
+        kept[index].0.share().or_else(|| Some(kept.remove(index).0))
+    }
+
+    pub fn put(&self, target: &Target, connection: Connection) {
+        let mut all = self.0.lock();
+        let kept = all.entry(target.clone()).or_default();
+        if kept.len() >= MAX_IDLE_PER_TARGET {
+            kept.remove(0);
+        }
+        kept.push((connection, Instant::now()));
+    }
+}
+
+impl Connection {
+    /// Another handle on an HTTP/2 connection.
+    pub fn share(&self) -> Option<Self> {
+        let Sender::H2(sender, streams) = &self.sender else { return None };
+        Some(Self { sender: Sender::H2(sender.clone(), streams.clone()), ..*self })
+    }
+}
+
+/// Keeps a connection out of other hands until the reply on it has been read or dropped.
+pub struct Lease {
+    pub pool: Arc<Pool>,
+    pub target: Target,
+    pub connection: Option<Connection>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let is_reusable =
+            |connection: &Connection| matches!(&connection.sender, Sender::H1(sender) if !sender.is_closed());
+        if let Some(connection) = self.connection.take().filter(is_reusable) {
+            self.pool.put(&self.target, connection);
+        }
+    }
+}

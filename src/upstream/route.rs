@@ -1,0 +1,159 @@
+//! From a destination to the addresses that may be dialled for it.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+
+use hickory_resolver::TokioResolver;
+use hickory_resolver::config::{NameServerConfig, ResolverConfig};
+use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use tokio::sync::OnceCell;
+
+use super::guard::{Class, address_of, classify, unwrapped};
+use crate::base::refusal::{Reason, Refusal};
+use crate::base::target::{Host, Target};
+use crate::config::file::{HostPort, Upstream};
+
+/// Proof that these addresses passed the guard. Nothing else can be dialled.
+#[derive(Clone)]
+pub struct Vetted {
+    pub(super) target: Target,
+    /// Empty where the operator lets a corporate proxy resolve the name.
+    pub(super) addresses: Vec<SocketAddr>,
+}
+
+impl Vetted {
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+}
+
+pub struct Router {
+    pub(super) config: Upstream,
+    /// Tollgate's own listeners.
+    listeners: Vec<SocketAddr>,
+    resolver: OnceCell<TokioResolver>,
+}
+
+impl Router {
+    pub fn new(config: Upstream, listeners: Vec<SocketAddr>) -> Self {
+        Self { config, listeners, resolver: OnceCell::new() }
+    }
+
+    /// The guard's answer as far as it is known without DNS or a socket. `opens` is the matching rule's say.
+    pub fn check_offline(&self, target: &Target, opens: impl Fn(IpAddr) -> bool) -> Result<(), Refusal> {
+        let (host, port, by_operator) = self.redirected(target);
+        let Some(ip) = address_of(host) else { return Ok(()) };
+        self.check(target, SocketAddr::new(ip, port), by_operator || opens(unwrapped(ip)), |_| false)
+    }
+
+    /// Resolves once and keeps the addresses that pass.
+    pub async fn vet(&self, target: &Target, opens: impl Fn(IpAddr) -> bool) -> Result<Vetted, Refusal> {
+        let (host, port, by_operator) = self.redirected(target);
+        let by_name = self.config.proxy_by_name && self.goes_through_proxy(target) && !by_operator;
+        if by_name && address_of(host).is_none() {
+            return Ok(Vetted { target: target.clone(), addresses: Vec::new() });
+        }
+        let (mut addresses, mut refusal) = (Vec::new(), None);
+        for ip in self.resolve(host).await? {
+            let address = SocketAddr::new(ip, port);
+            match self.check(target, address, by_operator || opens(unwrapped(ip)), is_on_this_machine) {
+                Ok(()) => addresses.push(address),
+                Err(closed) => refusal = refusal.or(Some(closed)),
+            }
+        }
+        if addresses.is_empty() {
+            return Err(refusal.unwrap_or_else(|| {
+                Reason::UpstreamFailed.because(format!("{host} has no address in DNS."))
+            }));
+        }
+        Ok(Vetted { target: target.clone(), addresses })
+    }
+
+    pub(super) fn goes_through_proxy(&self, target: &Target) -> bool {
+        self.config.proxy.is_some()
+            && !self.config.no_proxy.iter().any(|pattern| pattern.matches_host(&target.host))
+    }
+
+    /// Applies `connect_to`, and says whether it did.
+    fn redirected<'a>(&'a self, target: &'a Target) -> (&'a Host, u16, bool) {
+        match self.config.connect_to.get(&HostPort { host: target.host.clone(), port: target.port }) {
+            Some(instead) => (&instead.host, instead.port, true),
+            None => (&target.host, target.port, false),
+        }
+    }
+
+    fn check(
+        &self,
+        target: &Target,
+        address: SocketAddr,
+        opened: bool,
+        is_local: fn(IpAddr) -> bool,
+    ) -> Result<(), Refusal> {
+        let (ip, name) = (unwrapped(address.ip()), target.authority());
+        let is_own = |own: &SocketAddr| {
+            let reaches_any = own.ip().is_unspecified()
+                && own.port() == address.port()
+                && (ip.is_loopback() || is_local(ip));
+            reaches_any
+                || (own.port() == address.port() && (own.ip().to_canonical() == ip || ip.is_unspecified()))
+        };
+        let refuse = |what: &str| Reason::InternalAddress.because(format!("{name} is {what}."));
+        match classify(ip) {
+            Class::Metadata => Err(refuse("a cloud metadata service, which no rule can open")),
+            _ if self.listeners.iter().any(is_own) => Err(refuse("one of Tollgate's own listeners, which no rule can open")),
+            Class::Internal if !opened => Err(refuse("an internal address, and no matching rule opens it").remedy(format!(
+                "To allow it, pass `--allow-internal {name}` or set `internal = true` on a rule for that host."
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, Refusal> {
+        match address_of(host) {
+            Some(ip) if ip == Ipv4Addr::LOCALHOST && host.ip().is_none() => {
+                return Ok(vec![ip, Ipv6Addr::LOCALHOST.into()]);
+            }
+            Some(ip) => return Ok(vec![ip]),
+            None => {}
+        }
+        let failed = |why: String| {
+            Reason::UpstreamFailed.because(format!("The name {host} could not be resolved: {why}."))
+        };
+        let resolver = self
+            .resolver
+            .get_or_try_init(|| std::future::ready(self.make_resolver()))
+            .await
+            .map_err(failed)?;
+        // Only a bare name goes through the search list: `api.example.com.corp.lan` is not what was judged.
+        let name = if host.as_str().contains('.') { format!("{host}.") } else { host.to_string() };
+        match tokio::time::timeout(self.config.connect_timeout.0, resolver.lookup_ip(name)).await {
+            Ok(Ok(found)) => Ok(found.iter().collect()),
+            Ok(Err(error)) if error.is_no_records_found() => Err(failed("DNS has no address for it".into())),
+            Ok(Err(error)) => Err(failed(error.to_string())),
+            Err(_) => Err(failed("DNS did not answer in time".into())),
+        }
+    }
+
+    fn make_resolver(&self) -> Result<TokioResolver, String> {
+        let server = |address: SocketAddr| {
+            let mut server = NameServerConfig::udp_and_tcp(address.ip());
+            server.connections.iter_mut().for_each(|connection| connection.port = address.port());
+            server
+        };
+        let builder = if self.config.dns.is_empty() {
+            TokioResolver::builder_tokio()
+                .map_err(|error| format!("the system's DNS settings cannot be read ({error})"))?
+        } else {
+            let servers = self.config.dns.iter().map(|address| server(address.0)).collect();
+            TokioResolver::builder_with_config(
+                ResolverConfig::from_name_servers(servers),
+                TokioRuntimeProvider::default(),
+            )
+        };
+        builder.build().map_err(|error| error.to_string())
+    }
+}
+
+/// Only an address of one of this machine's interfaces can be bound. No packet is sent.
+fn is_on_this_machine(ip: IpAddr) -> bool {
+    UdpSocket::bind((ip, 0)).is_ok()
+}
