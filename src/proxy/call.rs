@@ -164,7 +164,8 @@ fn destination(head: &Parts, tunnel: Option<&Target>) -> Result<Target, String> 
             );
         }
     };
-    if !head.uri.path().starts_with('/') && !(head.uri.path() == "*" && head.method == Method::OPTIONS) {
+    let is_about_server = head.uri.path() == "*" && head.method == Method::OPTIONS;
+    if !head.uri.path().starts_with('/') && !is_about_server {
         return Err("its path does not start with `/`".into());
     }
     let mut hosts = head.headers.get_all(HOST).iter();
