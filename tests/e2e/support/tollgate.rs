@@ -1,0 +1,181 @@
+//! One installation of Tollgate: a home, a configuration, a store, and the commands that use them.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::process::Command;
+use toml::Table;
+
+use super::{Dns, Finished, Origin, Process, eventually, origin_ca};
+
+pub struct Tollgate {
+    pub dns: Dns,
+    pub binary: PathBuf,
+    root: TempDir,
+    /// The settings that keep a test on loopback, and its routes.
+    base: Table,
+    config: String,
+    env: Vec<(String, String)>,
+}
+
+impl Tollgate {
+    /// `config` is TOML, and is laid over the settings that every test needs.
+    pub fn new(config: &str) -> Self {
+        let (root, dns) = (TempDir::new().unwrap(), Dns::start());
+        for directory in ["home", "work"] {
+            fs::create_dir(root.path().join(directory)).unwrap();
+        }
+        let ca = root.path().join("origin-ca.pem");
+        fs::write(&ca, origin_ca()).unwrap();
+        let base = format!(
+            "proxy.listen = '127.0.0.1:0'
+             admin.listen = '127.0.0.1:0'
+             upstream = {{ ca_files = [{ca:?}], dns = ['{}'] }}",
+            dns.address
+        );
+        let binary = env!("CARGO_BIN_EXE_tollgate").into();
+        let base = base.parse().unwrap();
+        let mut tollgate = Self { dns, binary, root, base, config: String::new(), env: Vec::new() };
+        tollgate.configure(config);
+        tollgate
+    }
+
+    /// Sends `host:port` to `origin`, through `upstream.connect_to`.
+    pub fn route(self, target: &str, origin: &Origin) -> Self {
+        self.route_to(target, origin.address)
+    }
+
+    pub fn route_to(mut self, target: &str, address: SocketAddr) -> Self {
+        merge(&mut self.base, &format!("upstream.connect_to.'{target}' = '{address}'"));
+        self.write_config(self.config_text());
+        self
+    }
+
+    /// Adds a variable to the otherwise empty environment of every command.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Replaces the configuration. The routes stay.
+    pub fn configure(&mut self, config: &str) {
+        config.clone_into(&mut self.config);
+        self.write_config(self.config_text());
+    }
+
+    pub fn config_text(&self) -> String {
+        let mut merged = self.base.clone();
+        merge(&mut merged, &self.config);
+        merged.to_string()
+    }
+
+    /// Replaces the file with exactly `text`, in one step, so that a reload never sees half of it.
+    pub fn write_config(&self, text: impl AsRef<[u8]>) {
+        fs::write(self.path("tollgate.new"), text).unwrap();
+        fs::rename(self.path("tollgate.new"), self.path("tollgate.toml")).unwrap();
+    }
+
+    /// A path beside the configuration. `home/`, `state/` and the working directory `work/` are there.
+    pub fn path(&self, relative: &str) -> PathBuf {
+        self.root.path().join(relative)
+    }
+
+    pub fn command(&self, args: &[impl AsRef<OsStr>]) -> Command {
+        let mut command = Command::new(&self.binary);
+        command
+            .args(args)
+            .current_dir(self.path("work"))
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap())
+            .env("HOME", self.path("home"))
+            .env("TOLLGATE_CONFIG", self.path("tollgate.toml"))
+            .env("TOLLGATE_STATE_DIR", self.path("state"))
+            .envs(self.env.iter().cloned());
+        command
+    }
+
+    pub fn spawn(&self, args: &[&str]) -> Process {
+        Process::spawn(self.command(args))
+    }
+
+    pub async fn cli(&self, args: &[&str]) -> Finished {
+        self.spawn(args).finish().await
+    }
+
+    /// Runs a command with `--json`, and expects it to succeed.
+    pub async fn json(&self, args: &[&str]) -> Value {
+        self.cli(&[args, &["--json"]].concat()).await.assert_success().json()
+    }
+
+    /// Starts `tollgate run FLAGS -- bash -c SCRIPT`. The script can call `request METHOD URL [BODY]`.
+    pub fn run(&self, flags: &[&str], script: &str) -> Process {
+        let script = format!("{}\n{script}", include_str!("../../clients/request.bash"));
+        self.spawn(&[&["run"], flags, &["--", "bash", "-c", &script]].concat())
+    }
+
+    /// The file that `run --report report.json` wrote.
+    pub fn report(&self) -> Value {
+        serde_json::from_slice(&fs::read(self.path("work/report.json")).unwrap()).unwrap()
+    }
+
+    /// `{"verdict", "rule", "reason"}` for a request. Nothing is sent.
+    pub async fn explain(&self, method: &str, url: &str) -> Value {
+        self.cli(&["explain", method, url, "--json"]).await.json()
+    }
+
+    pub async fn approvals(&self) -> Vec<Value> {
+        serde_json::from_value(self.json(&["approvals", "list"]).await).unwrap()
+    }
+
+    /// Waits for a call to be held, and returns the id of its approval.
+    pub async fn pending_approval(&self) -> String {
+        let approval = eventually("a pending approval", async || self.approvals().await.pop()).await;
+        approval["id"].as_str().unwrap().to_owned()
+    }
+
+    pub async fn approve(&self, id: &str) {
+        self.cli(&["approvals", "approve", id]).await.assert_success();
+    }
+
+    pub async fn audit(&self) -> Vec<Value> {
+        serde_json::from_value(self.json(&["audit", "list"]).await).unwrap()
+    }
+
+    /// Waits until at least `count` requests have been closed in the log, and returns their records.
+    pub async fn audited_requests(&self, count: usize) -> Vec<Value> {
+        eventually("requests in the audit log", async || {
+            let mut records = self.audit().await;
+            records.retain(|record| record["kind"] == "request");
+            records.sort_by_key(|record| record["seq"].as_u64());
+            (records.len() >= count).then_some(records)
+        })
+        .await
+    }
+
+    pub async fn assert_audit_verifies(&self) {
+        self.cli(&["audit", "verify"]).await.assert_success();
+    }
+
+    /// Everything in the state directory, to search for what must not be stored.
+    pub fn stored_text(&self) -> String {
+        let files = fs::read_dir(self.path("state")).unwrap();
+        let bytes: Vec<u8> = files.filter_map(|file| fs::read(file.unwrap().path()).ok()).flatten().collect();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}
+
+fn merge(base: &mut Table, toml: &str) {
+    fn overlay(base: &mut Table, top: Table) {
+        for (key, value) in top {
+            match (base.get_mut(&key), value) {
+                (Some(toml::Value::Table(base)), toml::Value::Table(top)) => overlay(base, top),
+                (_, value) => drop(base.insert(key, value)),
+            }
+        }
+    }
+    overlay(base, toml.parse().unwrap());
+}
