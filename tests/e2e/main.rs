@@ -4,3 +4,23 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod support;
+
+mod approvals;
+mod audit;
+mod bad_input;
+mod ca;
+mod clients;
+mod credentials;
+mod evasion;
+mod guard;
+mod install;
+mod policy;
+mod reload;
+mod run;
+mod runs;
+mod sdks;
+mod spend;
+mod streaming;
+mod traffic;
+mod tunnels;
+mod upstream;

@@ -46,7 +46,7 @@ impl Process {
     pub async fn finish_within(&mut self, limit: Duration) -> Finished {
         let finished = async {
             let code = self.child.wait().await.unwrap().code();
-            Finished { code, stdout: self.stdout.to_end().await, stderr: self.stderr.to_end().await }
+            Finished { code, stdout: self.stdout.whole().await, stderr: self.stderr.whole().await }
         };
         tokio::time::timeout(limit, finished).await.expect("the process did not end")
     }
@@ -101,7 +101,7 @@ impl Lines {
         .await
     }
 
-    async fn to_end(&mut self) -> String {
+    async fn whole(&mut self) -> String {
         (&mut self.reader).await.unwrap();
         self.text()
     }

@@ -1,8 +1,10 @@
 //! Bodies that are whole, or fed piece by piece.
 
-use std::io;
+use std::io::{self, Write};
 
 use bytes::Bytes;
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use http::HeaderMap;
 use http_body::Frame;
 use http_body_util::combinators::BoxBody;
@@ -16,6 +18,12 @@ pub type Body = BoxBody<Bytes, io::Error>;
 
 pub fn full(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed()
+}
+
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
 }
 
 /// Passes on a body as it arrives, trailers included.

@@ -42,6 +42,20 @@ impl Origin {
         Self::new(transport, async |_| ok("ok")).await
     }
 
+    /// Answers the first request on each connection, and hangs up on reading the second.
+    pub async fn forgetful(heads: &Journal<String>) -> Self {
+        let heads = heads.clone();
+        Self::raw(Transport::TlsHttp1Only, move |mut wire| {
+            let heads = heads.clone();
+            async move {
+                heads.push(wire.head().await);
+                wire.send("HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n").await;
+                heads.push(wire.head().await);
+            }
+        })
+        .await
+    }
+
     /// Reads and records each whole request, then answers it with `handler`.
     pub async fn new<H, F>(transport: Transport, handler: H) -> Self
     where

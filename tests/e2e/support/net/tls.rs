@@ -4,6 +4,7 @@ use std::io;
 use std::sync::{Arc, LazyLock};
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::server::Acceptor;
@@ -52,7 +53,9 @@ impl Transport {
             Self::TlsSelfSigned => params.self_signed(&key),
             _ => params.signed_by(&key, &CA),
         };
-        let mut config = ServerConfig::builder()
+        let mut config = ServerConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
             .with_no_client_auth()
             .with_single_cert(vec![leaf.unwrap().into()], PrivateKeyDer::Pkcs8(key.serialize_der().into()))
             .unwrap();
@@ -79,7 +82,11 @@ impl Trust {
         name: &str,
         alpn: &[&str],
     ) -> io::Result<client::TlsStream<BufReader<Box<dyn Io>>>> {
-        let mut config = ClientConfig::builder().with_root_certificates(self.0.clone()).with_no_client_auth();
+        let mut config = ClientConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(self.0.clone())
+            .with_no_client_auth();
         config.alpn_protocols = alpn.iter().map(|protocol| protocol.as_bytes().into()).collect();
         let name = ServerName::try_from(name.to_owned()).unwrap();
         patiently("a TLS handshake", TlsConnector::from(Arc::new(config)).connect(name, wire.0)).await
