@@ -9,7 +9,7 @@ use super::request::Cleared;
 use super::{meter, reply, websocket};
 use crate::base::body::Body;
 use crate::base::money::Money;
-use crate::base::refusal::Refusal;
+use crate::base::refusal::{Reason, Refusal};
 use crate::spend::reservation::Charge;
 
 pub async fn deliver(mut exchange: Exchange, mut call: Call, cleared: Cleared) -> Response<Body> {
@@ -30,6 +30,7 @@ pub async fn deliver(mut exchange: Exchange, mut call: Call, cleared: Cleared) -
 pub async fn send(exchange: &mut Exchange, call: Call, cleared: &Cleared) -> Result<Response<Body>, Refusal> {
     let (run, upstream) = (exchange.run.clone(), &cleared.permit.judged().settings.upstream);
     let may_repeat = !cleared.permit.is_approved() && exchange.reservation.is_none();
+    let may_switch = call.head.headers.contains_key(http::header::UPGRADE);
     let sending = async {
         let line = upstream.line(&cleared.vetted, call.head.version).await?;
         exchange.sending();
@@ -45,6 +46,9 @@ pub async fn send(exchange: &mut Exchange, call: Call, cleared: &Cleared) -> Res
         () = run.ended() => Err(run.ended_refusal()),
         response = sending => response,
     }?;
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS && !may_switch {
+        return Err(Reason::UpstreamFailed.because("The server switched protocols without being asked to."));
+    }
     exchange.record.status = Some(response.status().as_u16());
     if was_rejected(response.status()) {
         exchange.charge = Charge::Exactly(Money::ZERO);
