@@ -117,7 +117,9 @@ pub async fn ask(
             ))),
         Held::Decided(outcome) => outcome,
         Held::Waiting(ticket) => {
-            exchange.record.approval = Some(ticket.id.clone());
+            let id = &ticket.id;
+            tracing::info!("a call is waiting: `tollgate approvals show {id}`, then `approve` or `deny` it");
+            exchange.record.approval = Some(id.clone());
             ticket.wait(&store).await
         }
     }
