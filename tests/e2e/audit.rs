@@ -58,7 +58,7 @@ async fn assert_found(sql: &str) {
     drop(store);
 
     let found = tollgate.cli(&["audit", "verify"]).await.assert_code(1);
-    assert_contains(found.stdout + &found.stderr, "record");
+    assert_contains(found.stdout + &found.stderr, "NOT intact");
 }
 
 #[tokio::test]

@@ -45,9 +45,17 @@ async fn a_file_that_is_not_there_is_named() {
 }
 
 #[tokio::test]
-async fn a_secret_that_is_not_there_is_named() {
-    let config = "credential = [{ name = 'api', env = 'KEY', secret.env = 'UNSET_KEY', host = 'api.test' }]";
-    Tollgate::new(config).run(&[], "true").finish().await.assert_code(125).assert_failure(&["UNSET_KEY"]);
+async fn a_secret_that_is_not_there_is_named_and_its_calls_are_refused() {
+    let origin = Origin::ok().await;
+    let credential = "{ name = 'api', env = 'KEY', secret.env = 'UNSET_KEY', host = 'api.test' }";
+    let gate = Gateway::with(&format!("credential = [{credential}]\n{ALLOW_API}"), &origin).await;
+
+    let reply = gate.agent.send(get("https://api.test/").bearer(&gate.agent.env["KEY"])).await;
+
+    reply.assert_refused(503, "unavailable");
+    assert!(origin.requests().is_empty());
+    assert_contains(gate.server.process.stderr.text(), "UNSET_KEY");
+    assert_contains(gate.run(&[], "true").finish().await.stderr, "UNSET_KEY");
 }
 
 #[tokio::test]
@@ -118,7 +126,7 @@ async fn a_malformed_request_is_refused_and_the_server_goes_on() {
 
     for (method, target, cause) in [
         ("GET", "/not-a-proxy-request", "prox"),
-        ("GET", "ftp://api.test/", "ftp"),
+        ("GET", "ftp://api.test/", "http:// or https://"),
         ("GET", "http://api.test:99999/", "port"),
         ("CONNECT", "api.test", "port"),
     ] {

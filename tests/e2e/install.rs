@@ -40,7 +40,8 @@ async fn cargo_install_from_a_git_url() {
     let url = format!("file://{}", checkout().display());
     // Offline, Cargo will not clone even a local repository, and online it wants the registry. Asking for a
     // package that the repository lacks makes it clone and then stop.
-    cargo_install(&Tollgate::new(""), &["--git", &url, "only-clone"]).await.assert_failure(&["only-clone"]);
+    let cloned = cargo_install(&Tollgate::new(""), &["--git", &url, "only-clone"]).await;
+    assert_contains(cloned.stderr, "could not find `only-clone`");
 
     assert_installs_and_works(&["--git", &url, "tollgate"]).await;
 }

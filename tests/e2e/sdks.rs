@@ -22,6 +22,9 @@ const BUDGET_USD: f64 = 0.25;
 async fn replaying(recordings: Vec<Recording>) -> Origin {
     let recordings = Arc::new(recordings);
     Origin::new(Transport::Tls, move |seen| {
+        if seen.is_token_count() {
+            return std::future::ready(respond(404, &[], full("")));
+        }
         let found =
             recordings.iter().find(|recording| seen.header("x-recording") == Some(&recording.id)).unwrap();
         std::future::ready(respond(200, &[("content-type", &found.content_type)], full(found.reply.clone())))
@@ -61,7 +64,7 @@ async fn the_official_sdks_run_unmodified_under_all_four_controls() {
         assert_lacks(agent["environment"].to_string(), key);
     }
     let mut billed = 0.0;
-    for seen in provider.requests() {
+    for seen in provider.model_calls() {
         let key = if seen.header("host") == Some("api.openai.com") { OPENAI_KEY } else { ANTHROPIC_KEY };
         assert_contains(seen.header("x-api-key").or(seen.header("authorization")).unwrap(), key);
         billed +=

@@ -59,7 +59,7 @@ async fn a_loop_is_stopped_within_budget_by_a_402_in_the_providers_shape() {
             assert_contains(refusal.assert_refused(402, "budget_exhausted").message(), "budget");
             assert!(refusal.json()["error"]["type"].is_string(), "{refusal:?}");
             assert_eq!(refusal.json()["type"] == "error", api == Api::Messages, "{refusal:?}");
-            assert_eq!(origin.requests().len(), 3);
+            assert_eq!(origin.model_calls().len(), 3);
             let run = gate.settled_run().await;
             assert_usd(&run["spent_usd"], 3.0 * CALL_USD);
             assert_usd(&run["overrun_usd"], 0.0);

@@ -67,6 +67,20 @@ impl Api {
     }
 }
 
+impl Seen {
+    /// Whether this asks a provider to count tokens, which is free. Tollgate does so when money is short.
+    pub fn is_token_count(&self) -> bool {
+        ["/count_tokens", "/input_tokens"].iter().any(|path| self.target.contains(path))
+    }
+}
+
+impl Origin {
+    /// The requests that a provider would bill.
+    pub fn model_calls(&self) -> Vec<Seen> {
+        self.requests().into_iter().filter(|seen| !seen.is_token_count()).collect()
+    }
+}
+
 /// An origin's handler: reports 10 tokens read, and as many written as the request allows.
 pub async fn bill_the_limit(seen: Seen) -> Response<Body> {
     let request = seen.json();
