@@ -29,15 +29,18 @@ const TLS_HANDSHAKE: u8 = 0x16;
 const HTTP2_PREFACE: &[u8] = b"PRI ";
 
 pub fn accept(gate: Arc<Gate>, run: Arc<Run>, mut request: Request<Body>) -> Response<Body> {
-    let target =
-        match Target::parse(request.uri().authority().map_or("", |authority| authority.as_str()), true) {
-            Ok(target) => target,
-            Err(why) => {
-                let mut exchange = Exchange::open(gate, run);
-                exchange.describe(&Method::CONNECT, request.uri().host().unwrap_or_default());
-                return exchange.refuse(Reason::BadRequest.because(format!("No tunnel was opened: {why}.")));
-            }
-        };
+    let authority = request.uri().authority().map_or("", |authority| authority.as_str());
+    // RFC 9110, section 9.3.6: CONNECT has no default port.
+    let parsed = Target::parse(authority, true)
+        .and_then(|target| request.uri().port().map(|_| target).ok_or_else(|| "the port is missing".into()));
+    let target = match parsed {
+        Ok(target) => target,
+        Err(why) => {
+            let mut exchange = Exchange::open(gate, run);
+            exchange.describe(&Method::CONNECT, request.uri().host().unwrap_or_default());
+            return exchange.refuse(Reason::BadRequest.because(format!("No tunnel was opened: {why}.")));
+        }
+    };
     let upgrade = hyper::upgrade::on(&mut request);
     gate.clone().spawn(async move {
         // Taking the socket back out of hyper frees the buffers of the outer connection.
