@@ -1,6 +1,6 @@
 //! `tollgate approvals`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::output::{Output, table};
 use crate::admin::control::Control;
@@ -38,6 +38,11 @@ pub async fn execute(command: Command, control: &Control, output: Output) -> Res
         }
         Command::Deny { id, reason } => (id, Answer::Deny { reason }),
     };
+    // Only isolation stops a hostile agent. This stops one that helpfully follows a hint meant for a person.
+    ensure!(
+        std::env::var_os("TOLLGATE_RUN").is_none(),
+        "an agent cannot decide {id}: TOLLGATE_RUN is set, so this is inside a run. Use another terminal"
+    );
     let decided = control.decide(&id, answer, Decider { by: super::user(), via: "cli".into() }).await?;
     output.show(&decided, |approval| format!("{}: {}", approval.id, desk::outcome(approval)))
 }

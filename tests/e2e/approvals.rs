@@ -144,7 +144,25 @@ async fn under_run_a_second_terminal_decides_and_the_agent_is_given_no_way_to() 
     assert_eq!(origin.targets(), ["/doc"]);
     let env = std::fs::read_to_string(tollgate.path("work/env.txt")).unwrap();
     assert_lacks(&env, "approvers-own-token");
-    assert_lacks(&env, "TOLLGATE_STATE_DIR");
+}
+
+#[tokio::test]
+async fn an_agent_that_runs_the_approve_command_approves_nothing() {
+    let origin = Origin::ok_over(Transport::Plain).await;
+    let tollgate = Tollgate::new(ASK_TO_DELETE).route("api.test:80", &origin);
+    let script = format!(
+        r#"request DELETE http://api.test/doc & read -r id; {:?} approvals approve "$id"; echo "tried $?"; wait"#,
+        tollgate.binary
+    );
+    let mut run = tollgate.run(&[], &script);
+    let id = tollgate.pending_approval().await;
+
+    run.type_in(&format!("{id}\n")).await;
+
+    assert_ne!(run.stdout.wait_for("tried").await, "0");
+    tollgate.cli(&["approvals", "deny", &id]).await.assert_success();
+    assert_contains(run.finish().await.stdout, "403");
+    assert_eq!(origin.connections(), 0);
 }
 
 #[tokio::test]
