@@ -1,88 +1,171 @@
-//! An operator's operations on the store. Every way in goes through these.
+//! An operator's operations, on the store or through a gateway's admin API. Every way in goes through these.
+
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 
-use crate::approval::{Answer, Approval, Decider, desk};
+use super::remote::{self, Remote, segment};
+use crate::approval::{Answer, Approval, Decider, QUEUE_CHANGED, desk};
 use crate::audit::query::{self, Filter, Stored};
 use crate::audit::verify::{self, Verification};
 use crate::base::target::Target;
 use crate::config::{Config, Options};
+use crate::proxy::ca::Authority;
 use crate::run::status::{self, RunStatus};
 use crate::run::{self, EndReason, upkeep};
 use crate::store::Store;
 use crate::store::key::StoreKey;
+
+const POLL_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
 #[error("there is no {0} {1:?}")]
 pub struct NotFound(&'static str, String);
 
 #[derive(Clone)]
-pub struct Control {
-    pub store: Store,
+pub enum Control {
+    Local(Store),
+    Remote(Arc<Remote>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Certificate {
+    /// In PEM.
+    pub certificate: String,
 }
 
 impl Control {
+    /// The gateway that `TOLLGATE_URL` names, else the store.
     pub async fn open(options: &Options, config: &Config) -> Result<Self> {
-        let key = config.store.key.as_ref().map(|source| StoreKey::from_source(source, &options.env));
-        let store =
-            Store::open(&Options::state_directory()?, key.transpose().context("cannot use `store.key`")?)?;
-        upkeep::tidy(&store).await?;
-        Ok(Self { store })
+        Ok(match Remote::named(options, config)? {
+            Some(remote) => Self::Remote(remote.into()),
+            None => Self::Local(open_store(options, config).await?),
+        })
     }
 
     pub async fn runs(&self, limit: u32) -> Result<Vec<RunStatus>> {
-        Ok(self.store.read(move |tx| status::list(tx, limit)).await?)
+        match self {
+            Self::Local(store) => Ok(store.read(move |tx| status::list(tx, limit)).await?),
+            Self::Remote(api) => api.get(&format!("/runs?limit={limit}")).await,
+        }
     }
 
     pub async fn run(&self, id: &str) -> Result<RunStatus> {
         let wanted = id.to_owned();
-        Ok(self
-            .store
-            .read(move |tx| status::show(tx, &wanted))
-            .await?
-            .ok_or_else(|| NotFound("run", id.to_owned()))?)
+        match self {
+            Self::Local(store) => {
+                let found = store.read(move |tx| status::show(tx, &wanted)).await?;
+                Ok(found.ok_or_else(|| NotFound("run", id.to_owned()))?)
+            }
+            Self::Remote(api) => api.get(&format!("/runs/{}", segment(id))).await,
+        }
     }
 
     /// Ends the run and its descendants. Stopping one that has ended changes nothing.
     pub async fn stop(&self, id: &str, by: &str) -> Result<RunStatus> {
         let (wanted, by) = (id.to_owned(), by.to_owned());
-        self.store.write(move |tx| run::end(tx, &wanted, EndReason::Stopped, Some(&by))).await?;
-        self.run(id).await
+        match self {
+            Self::Local(store) => {
+                store.write(move |tx| run::end(tx, &wanted, EndReason::Stopped, Some(&by))).await?;
+                self.run(id).await
+            }
+            Self::Remote(api) => api.post(&format!("/runs/{}/stop", segment(id)), &json!({"by": by})).await,
+        }
     }
 
     pub async fn pending(&self) -> Result<Vec<Approval>> {
-        Ok(self.store.read(desk::pending).await?)
+        match self {
+            Self::Local(store) => Ok(store.read(desk::pending).await?),
+            Self::Remote(api) => api.get("/approvals").await,
+        }
+    }
+
+    /// Waits until the pending approvals are other than `seen`, and returns them. It is safe to cancel.
+    pub async fn queue_changed(&self, seen: &[Approval]) -> Result<Vec<Approval>> {
+        let mut changes = match self {
+            Self::Local(store) => Some(store.subscribe(QUEUE_CHANGED)),
+            Self::Remote(_) => None,
+        };
+        loop {
+            let pending = self.pending().await?;
+            if !pending.iter().map(|one| &one.id).eq(seen.iter().map(|one| &one.id)) {
+                return Ok(pending);
+            }
+            match (&mut changes, pending.iter().map(|one| one.expires_at).min()) {
+                (None, _) => tokio::time::sleep(POLL_EVERY).await,
+                (Some(changes), None) => changes.changed().await,
+                // With no proxy running, nothing signals an expiry.
+                (Some(changes), Some(expiry)) => {
+                    tokio::select! { () = changes.changed() => {}, () = expiry.reached() => {} }
+                }
+            }
+        }
     }
 
     /// With the whole request.
     pub async fn approval(&self, id: &str) -> Result<Approval> {
         let wanted = id.to_owned();
-        Ok(self
-            .store
-            .read(move |tx| desk::show(tx, &wanted))
-            .await?
-            .ok_or_else(|| NotFound("approval", id.to_owned()))?)
+        match self {
+            Self::Local(store) => {
+                let found = store.read(move |tx| desk::show(tx, &wanted)).await?;
+                Ok(found.ok_or_else(|| NotFound("approval", id.to_owned()))?)
+            }
+            Self::Remote(api) => api.get(&format!("/approvals/{}", segment(id))).await,
+        }
     }
 
     pub async fn decide(&self, id: &str, answer: Answer, decider: Decider) -> Result<Approval> {
         let id = id.to_owned();
-        Ok(self.store.write(move |tx| desk::decide(tx, &id, answer, decider)).await??)
+        match self {
+            Self::Local(store) => Ok(store.write(move |tx| desk::decide(tx, &id, answer, decider)).await??),
+            Self::Remote(api) => {
+                let mut body = serde_json::to_value(answer)?;
+                (body["by"], body["via"]) = (decider.by.into(), decider.via.into());
+                api.post(&format!("/approvals/{}/decision", segment(&id)), &body).await
+            }
+        }
     }
 
     pub async fn audit(&self, filter: Filter) -> Result<Vec<Stored>> {
-        Ok(self.store.read(move |tx| query::page(tx, &filter)).await?)
+        match self {
+            Self::Local(store) => Ok(store.read(move |tx| query::page(tx, &filter)).await?),
+            Self::Remote(api) => api.get(&format!("/audit?{}", remote::query(&filter)?)).await,
+        }
     }
 
     pub async fn verify(&self) -> Result<Verification> {
-        Ok(verify::verify(&self.store).await?)
+        match self {
+            Self::Local(store) => Ok(verify::verify(store).await?),
+            Self::Remote(api) => api.get("/audit/verification").await,
+        }
+    }
+
+    pub async fn ca(&self) -> Result<Certificate> {
+        match self {
+            Self::Local(store) => Ok(Certificate { certificate: Authority::open(store).await?.certificate }),
+            Self::Remote(api) => api.get("/ca").await,
+        }
     }
 }
 
+pub async fn open_store(options: &Options, config: &Config) -> Result<Store> {
+    let key = config.store.key.as_ref().map(|source| StoreKey::from_source(source, &options.env));
+    let store =
+        Store::open(&Options::state_directory()?, key.transpose().context("cannot use `store.key`")?)?;
+    upkeep::tidy(&store).await?;
+    Ok(store)
+}
+
 /// Where agents reach the proxy, if it listens on `listen`.
-pub fn proxy_address(config: &Config, mut listen: std::net::SocketAddr) -> Target {
-    if listen.ip().is_unspecified() {
-        listen.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
-    }
-    let public = config.proxy.public_url.as_ref().map(|url| url.target.clone());
-    public.unwrap_or(Target { host: listen.ip().into(), port: listen.port(), tls: false })
+pub fn proxy_address(config: &Config, listen: std::net::SocketAddr) -> Target {
+    config.proxy.public_url.as_ref().map_or_else(|| reachable(listen), |url| url.target.clone())
+}
+
+/// Where this machine reaches a listener.
+pub fn reachable(listen: std::net::SocketAddr) -> Target {
+    let ip = if listen.ip().is_unspecified() { std::net::Ipv4Addr::LOCALHOST.into() } else { listen.ip() };
+    Target { host: ip.into(), port: listen.port(), tls: false }
 }

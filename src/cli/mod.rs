@@ -3,6 +3,7 @@
 mod approvals;
 mod audit;
 mod check;
+mod console;
 mod explain;
 mod log;
 mod output;
@@ -19,7 +20,6 @@ use clap::{Parser, Subcommand};
 use self::output::Output;
 use crate::admin::control::Control;
 use crate::config::Options;
-use crate::proxy::ca::Authority;
 
 /// `run` exits with the command's status, so its own failure needs one that commands do not use.
 const RUN_FAILED: u8 = 125;
@@ -50,6 +50,10 @@ enum Command {
     /// List, show and decide held calls
     #[command(subcommand)]
     Approvals(approvals::Command),
+    /// Print a link that signs a browser in to the console
+    Console,
+    /// Print the token for the admin API
+    Token,
     /// Read and verify the record of every decision
     #[command(subcommand)]
     Audit(audit::Command),
@@ -98,10 +102,9 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Audit(command) => audit::execute(command, &control(&options).await?, output).await,
         Command::Explain(args) => explain::execute(args, options, output),
         Command::Check => check::execute(&options, output),
-        Command::Ca => {
-            let certificate = Authority::open(&control(&options).await?.store).await?.certificate;
-            output.show(&serde_json::json!({"certificate": certificate}), |_| certificate.clone())
-        }
+        Command::Ca => output.show(&control(&options).await?.ca().await?, |ca| ca.certificate.clone()),
+        Command::Console => console::link(&control(&options).await?, output).await,
+        Command::Token => console::token(options, output).await,
     }
 }
 

@@ -1,20 +1,21 @@
 //! `tollgate runs`.
 
-use anyhow::Result;
+use std::os::unix::fs::DirBuilderExt;
+
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::output::{Output, table};
 use crate::admin::control::{Control, proxy_address};
+use crate::admin::issue::{Issued, Issuer, Order};
 use crate::audit::name_of;
+use crate::base::crypto::hash;
 use crate::base::money::Money;
 use crate::config::values::Span;
-use crate::config::{Config, DEFAULT_PROFILE, Options};
+use crate::config::{Config, Options};
 use crate::credential::keyring::Keyring;
-use crate::credential::stand_in;
-use crate::proxy::ca::Authority;
-use crate::run::create::{NewRun, create};
+use crate::proxy::ca;
 use crate::run::status::RunStatus;
-use crate::run::variables::{self, Variables};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -54,7 +55,7 @@ pub async fn execute(command: Command, options: Options, output: Output) -> Resu
     let control = Control::open(&options, &config).await?;
     match command {
         Command::Create(args) => {
-            let (id, env) = create_run(args, &control, &config, options).await?;
+            let Issued { id, env } = create_run(args, &control, &config, options).await?;
             let export = |(name, value): (&String, &String)| {
                 format!("export {name}='{}'\n", value.replace('\'', r"'\''"))
             };
@@ -69,31 +70,32 @@ pub async fn execute(command: Command, options: Options, output: Output) -> Resu
     }
 }
 
-async fn create_run(
-    args: Create,
-    control: &Control,
-    config: &Config,
-    options: Options,
-) -> Result<(String, Variables)> {
-    let parent = match &args.parent {
-        Some(id) => Some(control.run(id).await?),
-        None => None,
+async fn create_run(args: Create, control: &Control, config: &Config, options: Options) -> Result<Issued> {
+    let Create { profile, budget, ttl, parent } = args;
+    let order = Order { profile, budget_usd: budget, ttl, parent, by: Some(super::user()) };
+    let (certificate, mut directory) = (control.ca().await?.certificate, Options::state_directory()?);
+    if let Control::Remote(_) = control {
+        // Each gateway has its own CA, and none is this machine's.
+        directory.extend(["gateways", &hex::encode(&hash([certificate.as_bytes()])[..8])]);
+        let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&directory);
+        made.with_context(|| format!("cannot make {}", directory.display()))?;
+    }
+    let trust = ca::publish(&certificate, &directory)?;
+    let mut issued = match control {
+        Control::Remote(api) => api.post("/runs", &order).await?,
+        Control::Local(store) => {
+            let (keyring, proxy) = (Keyring::new(options.env), proxy_address(config, config.proxy.listen.0));
+            Issuer { store, config, keyring: &keyring, proxy: &proxy }.issue(order).await?
+        }
     };
-    let name = args.profile.or(parent.map(|parent| parent.profile));
-    let profile = config.profile(name.as_deref().unwrap_or(DEFAULT_PROFILE))?;
-    let trust = Authority::open(&control.store).await?.publish(&Options::state_directory()?)?;
-    let usual = NewRun::under(profile, super::user(), args.parent);
-    let (budget, ttl) = (args.budget.or(usual.budget), args.ttl.map(|ttl| ttl.0).or(usual.ttl));
-    let new = NewRun {
-        budget,
-        ttl,
-        stand_ins: stand_in::for_profile(profile, &Keyring::new(options.env)),
-        ..usual
-    };
-    let run = control.store.write(move |tx| create(tx, new)).await??;
-    let mut env = variables::of_run(&run, profile, &proxy_address(config, config.proxy.listen.0));
-    env.extend(trust.variables());
-    Ok((run.id, env))
+    // The names go into a shell unquoted, and may have come over the network.
+    let is_name = |name: &String| !name.contains(|c: char| !c.is_ascii_alphanumeric() && !"_-.".contains(c));
+    ensure!(
+        issued.env.keys().chain([&issued.id]).all(is_name),
+        "the run has a variable whose name is not plain"
+    );
+    issued.env.extend(trust.variables());
+    Ok(issued)
 }
 
 fn state(run: &RunStatus) -> String {

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::admin::control::{Control, proxy_address};
+use crate::admin::control::{open_store, proxy_address};
+use crate::admin::listener::Admin;
 use crate::config::{Config, Options};
 use crate::credential::keyring::Keyring;
 use crate::proxy::gate::{Gate, Setup};
@@ -22,15 +23,16 @@ pub async fn execute(options: Options) -> Result<u8> {
     raise_file_limit();
     let source = options.read()?;
     let config = Config::parse(&source, &options)?;
-    let control = Control::open(&options, &config).await?;
+    let store = open_store(&options, &config).await?;
     let socket = bind(config.proxy.listen.0, "proxy.listen").await?;
-    let local = socket.local_addr()?;
+    let admin_socket = bind(config.admin.listen.0, "admin.listen").await?;
+    let (local, admin_local) = (socket.local_addr()?, admin_socket.local_addr()?);
     let gate = Gate::open(Setup {
         address: proxy_address(&config, local),
         config,
-        store: control.store.clone(),
+        store: store.clone(),
         keyring: Keyring::new(options.env.clone()),
-        listeners: vec![local],
+        listeners: vec![local, admin_local],
         attached: false,
         is_watched: true,
     })
@@ -40,9 +42,12 @@ pub async fn execute(options: Options) -> Result<u8> {
             tracing::warn!("the credential {:?} has no key: {error:#}", credential.name);
         }
     }
+    let admin = Admin::open(&gate, admin_local, false).await?;
+    admin.serve(admin_socket, axum::Router::new());
     reload::follow(&gate, options, source)?;
     listener::start(&gate, socket);
     tracing::info!("proxy listening on http://{local}");
+    tracing::info!("admin listening on http://{admin_local}");
 
     told_to_stop().await;
     tokio::select! {
@@ -50,7 +55,7 @@ pub async fn execute(options: Options) -> Result<u8> {
         () = told_to_stop() => {}
     }
     gate.close().await;
-    control.store.close().await?;
+    store.close().await?;
     Ok(0)
 }
 

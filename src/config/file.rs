@@ -70,11 +70,23 @@ impl Default for Proxy {
 #[serde(default, deny_unknown_fields)]
 pub struct Admin {
     pub listen: Listen,
+    #[serde(deserialize_with = "site")]
+    pub public_url: Option<Url>,
+    pub token: Option<SecretSource>,
 }
 
 impl Default for Admin {
     fn default() -> Self {
-        Self { listen: loopback(8900) }
+        Self { listen: loopback(8900), public_url: None, token: None }
+    }
+}
+
+fn site<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Url>, D::Error> {
+    match Url::deserialize(deserializer)? {
+        url if url.path == "/" && url.login.is_none() => Ok(Some(url)),
+        _ => {
+            Err(serde::de::Error::custom("expected a URL with no path, such as https://tollgate.example.com"))
+        }
     }
 }
 

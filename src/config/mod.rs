@@ -99,7 +99,7 @@ pub struct Config {
 impl Config {
     pub fn parse(source: &Source, options: &Options) -> Result<Self> {
         let mut file: File = source.parse()?;
-        let key_file = file.store.key.iter_mut().filter_map(|key| match key {
+        let key_file = file.store.key.iter_mut().chain(&mut file.admin.token).filter_map(|key| match key {
             SecretSource::File(path) => Some(path),
             SecretSource::Env(_) => None,
         });

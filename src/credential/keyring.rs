@@ -69,7 +69,8 @@ impl Keyring {
         }
     }
 
-    fn remember(&self, value: &str) -> Result<Secret> {
+    /// Has a secret scrubbed from now on.
+    pub fn remember(&self, value: &str) -> Result<Secret> {
         if value.is_empty() || value.len() > MAX_SECRET || value.contains(char::is_control) {
             bail!("a key must be one line of at most {} KiB, and not empty", MAX_SECRET >> 10);
         }

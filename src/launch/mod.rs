@@ -12,11 +12,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio::net::TcpListener;
 
 use self::process::{Agent, Ending};
-use crate::admin::control::Control;
+use crate::admin::control::{Control, open_store};
+use crate::admin::links::Links;
+use crate::admin::listener::Admin;
+use crate::admin::remote::URL_VARIABLE;
 use crate::base::money::Money;
 use crate::base::refusal::Reason;
 use crate::base::target::Target;
@@ -29,6 +32,7 @@ use crate::proxy::{listener, reload};
 use crate::run::create::{NewRun, create};
 use crate::run::status::RunStatus;
 use crate::run::{self, EndReason, Run, upkeep, variables};
+use crate::store::Store;
 
 /// The budget refused a call, or the deadline or `runs stop` ended the run.
 const CUT_SHORT: u8 = 124;
@@ -48,6 +52,11 @@ pub struct Launch {
 /// Returns the exit status.
 pub async fn run(launch: Launch) -> Result<u8> {
     let options = &launch.options;
+    ensure!(
+        options.env.get(URL_VARIABLE).is_none(),
+        "{URL_VARIABLE} is set, and `tollgate run` cannot use a gateway. Unset it to run behind a gate of its own, \
+         or start the agent with the environment that `tollgate runs create` prints"
+    );
     let source = options.read()?;
     let config = Config::parse(&source, options)?;
     config.profile(options.profile())?;
@@ -57,17 +66,22 @@ pub async fn run(launch: Launch) -> Result<u8> {
     };
     let report = launch.report.as_ref().map(open).transpose()?;
 
-    let control = Control::open(options, &config).await?;
-    let gate = open_gate(&control, config, options).await?;
+    let store = open_store(options, &config).await?;
+    let control = Control::Local(store.clone());
+    let (gate, links) = open_gate(&store, config, options).await?;
     reload::follow(&gate, options.clone(), source)?;
     let run = start_run(&gate, &launch).await?;
+    // Anything but a terminal may be a file or a pipe that the agent reads.
+    if std::io::stderr().is_terminal() {
+        tracing::info!("console: {}", links.sign_in(&launch.owner, None).await?);
+    }
     let outcome = supervise(&gate, &run, &launch).await;
 
     gate.close().await;
     let id = run.id.clone();
-    control.store.write(move |tx| run::end(tx, &id, EndReason::Exited, None)).await?;
-    upkeep::tidy(&control.store).await?;
-    control.store.close().await?;
+    store.write(move |tx| run::end(tx, &id, EndReason::Exited, None)).await?;
+    upkeep::tidy(&store).await?;
+    store.close().await?;
     let status = control.run(&run.id).await?;
     if let Some(mut report) = report {
         writeln!(report, "{}", serde_json::to_string_pretty(&status)?).context("cannot write the report")?;
@@ -77,21 +91,25 @@ pub async fn run(launch: Launch) -> Result<u8> {
     Ok(if was_cut_short(&status) { CUT_SHORT } else { code })
 }
 
-async fn open_gate(control: &Control, config: Config, options: &Options) -> Result<Arc<Gate>> {
-    let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback")?;
-    let local = socket.local_addr()?;
+async fn open_gate(store: &Store, config: Config, options: &Options) -> Result<(Arc<Gate>, Links)> {
+    let bind =
+        async || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback");
+    let (socket, admin_socket) = (bind().await?, bind().await?);
+    let (local, admin_local) = (socket.local_addr()?, admin_socket.local_addr()?);
     let gate = Gate::open(Setup {
         config,
-        store: control.store.clone(),
+        store: store.clone(),
         keyring: Keyring::new(options.env.clone()),
         address: Target { host: local.ip().into(), port: local.port(), tls: false },
-        listeners: vec![local],
+        listeners: vec![local, admin_local],
         attached: true,
         is_watched: std::io::stdin().is_terminal() && std::io::stderr().is_terminal(),
     })
     .await?;
     listener::start(&gate, socket);
-    Ok(gate)
+    let admin = Admin::open(&gate, admin_local, true).await?;
+    admin.serve(admin_socket, axum::Router::new());
+    Ok((gate, admin.links.clone()))
 }
 
 async fn start_run(gate: &Gate, launch: &Launch) -> Result<Arc<Run>> {

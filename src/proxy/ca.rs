@@ -97,24 +97,25 @@ impl Authority {
         Ok(config)
     }
 
-    /// Writes the public files that clients are pointed at.
     pub fn publish(&self, directory: &Path) -> anyhow::Result<TrustFiles> {
-        let files = TrustFiles::within(directory);
-        let mut bundle = self.certificate.clone();
-        for root in SYSTEM_ROOTS.iter() {
-            let text = base64::engine::general_purpose::STANDARD.encode(root);
-            let lines: Vec<_> = text.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
-            bundle +=
-                &format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"));
-        }
-        let wgetrc = format!("ca_certificate = {}\n", files.bundle.display());
-        for (path, text) in
-            [(&files.ca, &self.certificate), (&files.bundle, &bundle), (&files.wgetrc, &wgetrc)]
-        {
-            replace(path, text).with_context(|| format!("cannot write {}", path.display()))?;
-        }
-        Ok(files)
+        publish(&self.certificate, directory)
     }
+}
+
+/// Writes the public files that clients are pointed at.
+pub fn publish(certificate: &str, directory: &Path) -> anyhow::Result<TrustFiles> {
+    let files = TrustFiles::within(directory);
+    let mut bundle = certificate.to_owned();
+    for root in SYSTEM_ROOTS.iter() {
+        let text = base64::engine::general_purpose::STANDARD.encode(root);
+        let lines: Vec<_> = text.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
+        bundle += &format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"));
+    }
+    let wgetrc = format!("ca_certificate = {}\n", files.bundle.display());
+    for (path, text) in [(&files.ca, certificate), (&files.bundle, &bundle), (&files.wgetrc, &wgetrc)] {
+        replace(path, text).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(files)
 }
 
 /// Swaps the file in whole, since other runs may be reading it.

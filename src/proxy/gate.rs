@@ -118,6 +118,10 @@ impl Gate {
         tokio::spawn(self.cut.child_token().run_until_cancelled_owned(task));
     }
 
+    pub fn is_draining(&self) -> bool {
+        self.draining.is_cancelled()
+    }
+
     /// Takes no new requests, and returns when the open ones have finished.
     pub async fn drain(&self) {
         self.draining.cancel();

@@ -101,6 +101,21 @@ CREATE TABLE grants (
     PRIMARY KEY (run, rule, subject)
 );
 
+-- The console's sign-in codes and browser sessions.
+CREATE TABLE passes (
+    hash BLOB PRIMARY KEY,
+    holder TEXT NOT NULL,
+    expires_at BIGINT NOT NULL
+);
+
+-- Where each process serves its console.
+CREATE TABLE consoles (
+    process TEXT PRIMARY KEY,
+    url TEXT NOT NULL,
+    realm TEXT NOT NULL,
+    started_at BIGINT NOT NULL
+);
+
 -- The names of things that changed, for other processes to notice. Old ones are dropped.
 CREATE TABLE signals (
     seq BIGINT PRIMARY KEY,

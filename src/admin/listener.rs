@@ -1,0 +1,111 @@
+//! The admin listener: health checks, the API and the console.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use axum::Router;
+use axum::extract::{ConnectInfo, DefaultBodyLimit, State};
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::routing::get;
+use http::{Request, StatusCode};
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+
+use super::access::Failures;
+use super::control::Control;
+use super::links::Links;
+use super::token::Token;
+use super::{api, console, guard};
+use crate::base::target::Target;
+use crate::proxy::gate::Gate;
+use crate::upstream::idle::IdleLimited;
+
+/// So that this listener cannot use up the proxy's descriptors.
+const MAX_CONNECTIONS: usize = 512;
+const MAX_HEAD: usize = 64 << 10;
+const HEAD_WITHIN: Duration = Duration::from_secs(10);
+const STALLED_READER: Duration = Duration::from_secs(60);
+const AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
+
+/// What all requests to the admin listener share.
+pub struct Admin {
+    pub links: Links,
+    pub(super) gate: Arc<Gate>,
+    pub(super) control: Control,
+    pub(super) token: Token,
+    pub(super) failures: Failures,
+    pub(super) public_url: Option<Target>,
+    /// Under `tollgate run`.
+    pub(super) attached: bool,
+}
+
+impl Admin {
+    /// `listen` must be among the gate's `Setup::listeners`, so that no agent reaches it through the proxy.
+    pub async fn open(gate: &Arc<Gate>, listen: SocketAddr, attached: bool) -> Result<Arc<Self>> {
+        let (store, config) = (&gate.store, &gate.settings().config.admin);
+        Ok(Arc::new(Self {
+            token: Token::open(config, store, &gate.keyring).await?,
+            links: Links::announce(store, config, listen, attached).await?,
+            gate: gate.clone(),
+            control: Control::Local(store.clone()),
+            failures: Failures::default(),
+            public_url: config.public_url.as_ref().map(|url| url.target.clone()),
+            attached,
+        }))
+    }
+
+    /// Accepts until the gate closes. The routes in `self_authenticated` get the limits on size and time and no
+    /// other check: each must verify a signature of its own.
+    pub fn serve(self: &Arc<Self>, listener: TcpListener, self_authenticated: Router) {
+        let routes = api::routes(self)
+            .merge(console::routes())
+            .layer(from_fn_with_state(self.clone(), guard::check_site))
+            .route("/healthz", get("ok\n"))
+            .route("/readyz", get(readiness))
+            .with_state(self.clone())
+            .merge(self_authenticated)
+            .layer(DefaultBodyLimit::max(guard::MAX_BODY))
+            .layer(from_fn(guard::read_body))
+            .layer(from_fn(guard::harden));
+        let (gate, places) = (self.gate.clone(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+        self.gate.spawn_background(async move {
+            while let Ok(place) = places.clone().acquire_owned().await {
+                let Ok((socket, peer)) = listener.accept().await else {
+                    tokio::time::sleep(AFTER_ACCEPT_ERROR).await;
+                    continue;
+                };
+                let routes = routes.clone();
+                gate.spawn_background(async move {
+                    converse(socket, peer, routes).await;
+                    drop(place);
+                });
+            }
+        });
+    }
+}
+
+async fn converse(socket: TcpStream, peer: SocketAddr, routes: Router) {
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(move |mut request: Request<hyper::body::Incoming>| {
+        request.extensions_mut().insert(ConnectInfo(peer));
+        routes.call(request)
+    });
+    let mut builder = hyper::server::conn::http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_WITHIN).max_buf_size(MAX_HEAD);
+    let socket = TokioIo::new(IdleLimited::for_writes(socket, STALLED_READER));
+    // A client that hangs up or sends nonsense is nothing that the operator can act on.
+    builder.serve_connection(socket, service).await.ok();
+}
+
+async fn readiness(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
+    if !admin.gate.is_draining() && admin.gate.store.ready().await.is_ok() {
+        (StatusCode::OK, "ok\n")
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, "not ready\n")
+    }
+}

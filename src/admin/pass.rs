@@ -1,0 +1,58 @@
+//! Sign-in codes and browser sessions. The store keeps only their hashes, so it cannot give one away.
+
+use std::time::Duration;
+
+use crate::base::clock::Timestamp;
+use crate::base::crypto::{Hash, hash};
+use crate::store::sql::params;
+use crate::store::{Result, Store};
+
+pub const CODE_LIFE: Duration = Duration::from_secs(10 * 60);
+pub const SESSION_LIFE: Duration = Duration::from_secs(12 * 3600);
+
+/// Each is good only at one `realm`: one `run` process, or the replicas of `serve`. Once a run has ended, anybody
+/// may listen on its port and be sent what a browser still holds.
+pub struct Pass {
+    hash: Hash,
+    life: Duration,
+}
+
+impl Pass {
+    pub fn code(realm: &str, code: &str) -> Self {
+        Self { hash: hash(["code", realm, code].map(str::as_bytes)), life: CODE_LIFE }
+    }
+
+    /// A browser sends `cookie` to every port of the host, where an agent may listen. Only the console's own
+    /// origin can read `key`. With `token` in the hash, replacing the admin token ends every session.
+    pub fn session(realm: &str, token: &str, cookie: &str, key: &str) -> Self {
+        Self { hash: hash(["session", realm, token, cookie, key].map(str::as_bytes)), life: SESSION_LIFE }
+    }
+
+    pub async fn grant(self, store: &Store, holder: String) -> Result<()> {
+        let (hash, now) = (self.hash.to_vec(), Timestamp::now());
+        store
+            .write(move |tx| {
+                tx.execute("DELETE FROM passes WHERE expires_at <= ?1", params![now])?;
+                let sql = "INSERT INTO passes VALUES (?1, ?2, ?3)";
+                tx.execute(sql, params![hash, holder, now.after(self.life)]).map(drop)
+            })
+            .await
+    }
+
+    /// Whose it is, if it is valid.
+    pub async fn holder(&self, store: &Store) -> Result<Option<String>> {
+        let (sql, hash) =
+            ("SELECT holder FROM passes WHERE hash = ?1 AND expires_at > ?2", self.hash.to_vec());
+        store.read(move |tx| tx.value(sql, params![hash, Timestamp::now()])).await
+    }
+
+    /// As [`Self::holder`], and it is valid no more.
+    pub async fn use_up(self, store: &Store) -> Result<Option<String>> {
+        // A stranger's guess costs no write.
+        if self.holder(store).await?.is_none() {
+            return Ok(None);
+        }
+        let sql = "DELETE FROM passes WHERE hash = ?1 RETURNING holder";
+        store.write(move |tx| tx.value(sql, params![self.hash.to_vec()])).await
+    }
+}
