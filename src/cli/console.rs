@@ -1,17 +1,19 @@
 //! `tollgate console` and `tollgate token`.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
 use super::output::Output;
-use crate::admin::control::Control;
+use crate::admin::control::{Control, open_store};
 use crate::admin::links::Links;
+use crate::admin::remote::URL_VARIABLE;
 use crate::admin::token::Token;
 use crate::config::Options;
 use crate::credential::keyring::Keyring;
 
 pub async fn link(control: &Control, output: Output) -> Result<u8> {
+    refuse_inside_a_run()?;
     let link: Value = match control {
         Control::Local(store) => {
             json!({"url": Links::find(store).await?.sign_in(&super::user(), None).await?})
@@ -22,12 +24,22 @@ pub async fn link(control: &Control, output: Output) -> Result<u8> {
 }
 
 pub async fn token(options: Options, output: Output) -> Result<u8> {
+    refuse_inside_a_run()?;
     let config = options.load()?;
-    if options.env.get(crate::admin::remote::URL_VARIABLE).is_some() {
+    if options.env.get(URL_VARIABLE).is_some() {
         bail!("a gateway does not give out its token; unset TOLLGATE_URL and run this on the gateway");
     }
-    let store = crate::admin::control::open_store(&options, &config).await?;
+    let store = open_store(&options, &config).await?;
     let keyring = Keyring::new(options.env);
     let token = Token::open(&config.admin, &store, &keyring).await?.current(&keyring)?;
     output.show(&json!({"token": token.expose_secret()}), |_| token.expose_secret().to_owned())
+}
+
+/// Only isolation stops a hostile agent. This stops one that follows a hint meant for a person.
+fn refuse_inside_a_run() -> Result<()> {
+    ensure!(
+        std::env::var_os("TOLLGATE_RUN").is_none(),
+        "an agent is given no admin credential: TOLLGATE_RUN is set, so this is inside a run. Use another terminal"
+    );
+    Ok(())
 }

@@ -5,6 +5,8 @@
 
 mod support;
 
+mod admin_access;
+mod admin_api;
 mod approvals;
 mod audit;
 mod bad_input;

@@ -11,6 +11,7 @@
 //! No test may send a packet off the machine, even when the code under test is broken. So names resolve
 //! only at the harness's name server, and addresses other than loopback are judged only through `explain`.
 
+mod admin;
 mod gateway;
 mod models;
 mod net;
@@ -18,6 +19,7 @@ mod process;
 mod tollgate;
 mod tools;
 
+pub use admin::*;
 pub use gateway::*;
 pub use models::*;
 pub use net::*;

@@ -1,0 +1,238 @@
+//! The admin API, its OpenAPI document, and the commands that use it under `TOLLGATE_URL`.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// Calls the API, and holds each reply against the document.
+struct Documented {
+    admin: Admin,
+    document: Value,
+    untried: BTreeSet<String>,
+}
+
+impl Documented {
+    async fn new(admin: Admin) -> Self {
+        let document = admin.get("/v1/openapi.json").await.json();
+        let paths = document["paths"].as_object().unwrap().values();
+        let operations = paths.flat_map(|methods| methods.as_object().unwrap().values());
+        let untried = operations.map(|operation| operation["operationId"].to_string()).collect();
+        Self { admin, document, untried }
+    }
+
+    /// A call with no body is a GET.
+    async fn call(&mut self, template: &str, id: &str, body: Option<Value>) -> Value {
+        let path = template.replace("{id}", id);
+        let (method, reply) = match body {
+            Some(body) => ("post", self.admin.post(&path, body).await),
+            None => ("get", self.admin.get(&path).await),
+        };
+        let operation = &self.document["paths"][template][method];
+        let described = &operation["responses"][reply.status.to_string()];
+        assert!(described.is_object(), "{path}: {} {}", reply.status, reply.text());
+        self.untried.remove(&operation["operationId"].to_string());
+        if reply.status == 204 {
+            return Value::Null;
+        }
+        self.assert_fits(&reply.json(), &described["content"]["application/json"]["schema"]);
+        reply.json()
+    }
+
+    /// Stricter than JSON Schema in one way: a field that the document leaves out fails.
+    fn assert_fits(&self, value: &Value, schema: &Value) {
+        if let Some(reference) = schema["$ref"].as_str() {
+            return self.assert_fits(value, self.document.pointer(&reference[1..]).unwrap());
+        }
+        let kind = match value {
+            Value::Null => "null",
+            Value::Bool(_) => "boolean",
+            Value::Number(number) if number.is_f64() => "number",
+            Value::Number(_) => "integer",
+            Value::String(_) => "string",
+            Value::Array(_) => "array",
+            Value::Object(_) => "object",
+        };
+        assert!(schema["type"].to_string().contains(kind), "{value} does not fit {schema}");
+        assert!(
+            schema["enum"].as_array().is_none_or(|all| all.contains(value)),
+            "{value} is not in {schema}"
+        );
+        value.as_array().into_iter().flatten().for_each(|item| self.assert_fits(item, &schema["items"]));
+        let Some(fields) = value.as_object().filter(|_| *schema != json!({"type": "object"})) else { return };
+        for name in schema["required"].as_array().into_iter().flatten() {
+            assert!(fields.contains_key(name.as_str().unwrap()), "{name} is missing from {value}");
+        }
+        for (name, field) in fields {
+            let described = schema["properties"].get(name).or(schema.get("additionalProperties"));
+            self.assert_fits(field, described.unwrap_or_else(|| panic!("{name} is not documented")));
+        }
+    }
+}
+
+#[tokio::test]
+async fn every_operation_works_as_the_document_says() {
+    let origin = Origin::ok().await;
+    let mut gate = Gateway::with(ASK_TO_DELETE, &origin).await;
+    let mut api = Documented::new(gate.admin().await).await;
+    let held = gate.agent.spawn(call("DELETE", "https://api.test/x").body(full("gone")));
+    let id = gate.pending_approval().await;
+
+    assert_eq!(api.call("/v1/approvals", "", None).await[0]["id"], id);
+    assert_eq!(api.call("/v1/approvals/{id}", &id, None).await["request"]["body"], "gone");
+    let decided = api.call("/v1/approvals/{id}/decision", &id, Some(json!({"answer": "approve"}))).await;
+    assert_eq!((&decided["decision"]["via"], &decided["decision"]["scope"]), (&json!("api"), &json!("once")));
+    held.await.unwrap().assert_ok();
+
+    let created = api.call("/v1/runs", "", Some(json!({"budget_usd": 2, "ttl": "1h", "by": "ci"}))).await;
+    let run = created["id"].as_str().unwrap();
+    assert_contains(created["env"]["HTTPS_PROXY"].as_str().unwrap(), &gate.server.address.to_string());
+    assert_eq!(api.call("/v1/runs/{id}", run, None).await["owner"], "ci");
+    assert_eq!(
+        api.call("/v1/runs/{id}/top-up", run, Some(json!({"amount_usd": 0.5}))).await["budget_usd"],
+        2.5
+    );
+    assert_eq!(api.call("/v1/runs/{id}/spend", run, None).await[1]["budget_usd"], 2.5);
+    assert_eq!(api.call("/v1/runs/{id}/stop", run, Some(json!({}))).await["end_reason"], "stopped");
+    assert_eq!(api.call("/v1/runs", "", None).await[1]["id"], run);
+
+    assert_eq!(api.call("/v1/audit", "", None).await[0]["run"], gate.run);
+    assert_eq!(api.call("/v1/audit/verification", "", None).await["ok"], true);
+    assert_eq!(api.call("/v1/ca", "", None).await, gate.json(&["ca"]).await);
+    api.call("/v1/openapi.json", "", None).await;
+    let link = api.call("/v1/sign-in-links", "", Some(json!({"by": "ci"}))).await;
+    let code = link["url"].as_str().unwrap().split_once("#code=").unwrap().1;
+    assert_eq!(api.call("/v1/sign-in", "", Some(json!({"code": code}))).await["user"], "ci");
+    api.call("/v1/sign-out", "", Some(json!({}))).await;
+    assert_eq!(api.untried, BTreeSet::new());
+}
+
+#[tokio::test]
+async fn bad_input_is_named_and_changes_nothing() {
+    let mut gate = Gateway::with(ASK_TO_DELETE, &Origin::ok().await).await;
+    let admin = gate.admin().await;
+    let _held = gate.agent.spawn(call("DELETE", "https://api.test/"));
+    let decide = format!("/v1/approvals/{}/decision", gate.pending_approval().await);
+    let top_up = format!("/v1/runs/{}/top-up", gate.run);
+
+    for (path, body, status, named) in [
+        (&*decide, json!({}), 400, "answer"),
+        (&decide, json!({"answer": "approve", "scpe": "run"}), 400, "scpe"),
+        (&decide, json!({"answer": "approve", "via": "slack"}), 400, "via"),
+        (&decide, json!({"answer": "approve", "by": "a\u{1b}[2J"}), 400, "by"),
+        (&decide, json!({"answer": "deny", "reason": "x".repeat(2001)}), 400, "2000"),
+        ("/v1/approvals/nope/decision", json!({"answer": "deny"}), 404, "nope"),
+        (&top_up, json!({"amount_usd": -1}), 400, "amount"),
+        (&top_up, json!({"amount_usd": 0}), 400, "amount"),
+        ("/v1/runs", json!({"profile": "nope"}), 400, "nope"),
+        ("/v1/runs", json!({"budget": 1}), 400, "budget"),
+        ("/v1/runs/nope/stop", json!({}), 404, "nope"),
+        ("/v1/nope", json!({}), 404, "route"),
+    ] {
+        let reply = admin.post(path, body).await;
+        assert_eq!(reply.status, status, "{path}: {}", reply.text());
+        assert_contains(reply.json()["message"].as_str().unwrap(), named);
+    }
+
+    assert_eq!(admin.get("/v1/audit?limit=many").await.json()["code"], "bad_request");
+    let deny = || admin.post(&decide, json!({"answer": "deny"}));
+    let (first, second) = tokio::join!(deny(), deny());
+    assert_eq!(BTreeSet::from([first.status, second.status]), [200, 409].into());
+    gate.json(&["runs", "stop", &gate.run]).await;
+    assert_eq!(admin.post(&top_up, json!({"amount_usd": 1})).await.status, 409);
+    assert_eq!(gate.show_run().await["budget_usd"], 5.0);
+}
+
+#[tokio::test]
+async fn a_listing_waits_for_the_queue_to_change() {
+    let mut gate = Gateway::with(ASK_TO_DELETE, &Origin::ok().await).await;
+    let admin = gate.admin().await;
+    let tag = admin.get("/v1/approvals").await.header("etag").unwrap().to_owned();
+    let since = |path| admin.send(get(&admin.url(path)).bearer(&admin.token).header("if-none-match", &tag));
+    assert_eq!(since("/v1/approvals").await.status, 304);
+
+    let _held = gate.agent.spawn(call("DELETE", "https://api.test/"));
+
+    assert_eq!(since("/v1/approvals?wait=25").await.assert_ok().json()[0]["run"], gate.run);
+}
+
+#[tokio::test]
+async fn spend_over_time_adds_up_to_the_ledger() {
+    let origin = Origin::new(Transport::Tls, bill_the_limit).await;
+    let mut gate = Tollgate::with_providers("", &origin).start().await;
+    let admin = gate.admin().await;
+    let (_, child) = gate.create_run(&gate.server, &["--parent", &gate.run, "--budget", "1"]).await;
+    let (_, stranger) = gate.create_run(&gate.server, &[]).await;
+    for agent in [&gate.agent, &child, &stranger] {
+        agent.send(Api::Chat.hello(agent)).await.assert_ok();
+    }
+    gate.audited_requests(3).await;
+
+    let points = admin.get(&format!("/v1/runs/{}/spend", gate.run)).await.json();
+
+    let last = points.as_array().unwrap().last().unwrap();
+    assert_usd(&points[0]["spent_usd"], 0.0);
+    assert_usd(&last["spent_usd"], 2.0 * CALL_USD);
+    assert_usd(&last["budget_usd"], 5.0);
+}
+
+fn remote(admin: &Admin) -> Tollgate {
+    Tollgate::new("")
+        .env("TOLLGATE_URL", &admin.url("/"))
+        .env("TOLLGATE_TOKEN", &admin.token)
+        .env("USER", "far")
+}
+
+#[tokio::test]
+async fn commands_print_the_same_through_the_api_and_keep_no_store() {
+    let origin = Origin::ok().await;
+    let mut gate = Gateway::with(ASK_TO_DELETE, &origin).await;
+    let far = remote(&gate.admin().await);
+    let (run, agent) = far.create_run(&gate.server, &["--budget", "2", "--ttl", "90m"]).await;
+    let held = agent.spawn(call("DELETE", "https://api.test/"));
+    let id = far.pending_approval().await;
+
+    let denied = far.cli(&["approvals", "deny", &id, "--reason", "not today"]).await.assert_success();
+
+    assert_eq!(denied.stdout, format!("{id}: denied by far (cli)\n"));
+    assert_contains(held.await.unwrap().message(), "not today");
+    assert_eq!(far.json(&["runs", "stop", &run]).await["end_reason"], "stopped");
+    gate.audited_requests(1).await;
+    for command in [
+        &["runs", "list"][..],
+        &["runs", "show", &run, "--json"],
+        &["runs", "show", "../no such?run"],
+        &["approvals", "list"],
+        &["approvals", "show", &id],
+        &["approvals", "approve", &id],
+        &["audit", "list", "--run", &run],
+        &["audit", "export"],
+        &["audit", "verify"],
+        &["ca"],
+    ] {
+        let (here, there) = (gate.cli(command).await, far.cli(command).await);
+        assert_eq!((here.code, here.stdout, here.stderr), (there.code, there.stdout, there.stderr));
+    }
+    assert_contains(far.cli(&["console"]).await.stdout, "/#code=");
+    assert!(!far.path("state/tollgate.db").exists() && !far.path("state/store.key").exists());
+}
+
+#[tokio::test]
+async fn a_gateway_that_cannot_be_used_is_explained() {
+    let admin = Tollgate::new("").start().await.admin().await;
+    let mut gate = Tollgate::new("").start().await;
+    let other = Admin { token: admin.token, ..gate.admin().await };
+    let stranger = Origin::ok_over(Transport::Plain).await;
+
+    remote(&other).cli(&["runs", "list"]).await.assert_failure(&["does not accept", "TOLLGATE_TOKEN"]);
+    remote(&other).env("TOLLGATE_TOKEN", "").cli(&["ca"]).await.assert_failure(&["tollgate token"]);
+    let wrong = Admin { address: stranger.address.to_string(), ..other.clone() };
+    remote(&wrong).cli(&["ca"]).await.assert_failure(&["not as an admin listener"]);
+    let refused = remote(&other).cli(&["run", "--", "true"]).await.assert_code(125);
+    assert_contains(refused.stderr, "cannot use a gateway");
+    gate.server.process.signal(Signal::TERM);
+    gate.server.process.finish().await;
+    remote(&other).cli(&["ca"]).await.assert_failure(&["cannot reach", &other.address]);
+    gate.cli(&["console"]).await.assert_failure(&["no console is running"]);
+}
