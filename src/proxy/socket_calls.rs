@@ -17,23 +17,35 @@ use crate::base::body;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
 use crate::credential::swap;
-use crate::provider::{self, ClientFrame, ModelCall, Quote, Route, ServerFrame};
+use crate::provider::{self, ClientFrame, ModelCall, Outcome, Quote, Route, ServerFrame};
 use crate::run::limits;
 use crate::spend::reservation::Charge;
+
+/// Each holds a reservation and a record until the server answers it.
+const MAX_OPEN_CALLS: usize = 64;
 
 pub struct SocketCalls<'a> {
     socket: &'a Exchange,
     handshake: &'a Parts,
     cleared: &'a Cleared,
     route: &'a Route,
+    open: watch::Sender<Open>,
+}
+
+#[derive(Default)]
+struct Open {
     /// In the order in which they were sent, which is the order in which each lane answers.
-    open: watch::Sender<VecDeque<OpenCall>>,
+    calls: VecDeque<OpenCall>,
+    /// Events that are not calls, each of which the server may yet answer with an error.
+    free_events: u64,
 }
 
 struct OpenCall {
     lane: Option<String>,
     /// The server's id for it, once it has started.
     id: Option<String>,
+    /// An error came that may have been this call's, so a later call's reply may be taken for its own.
+    in_doubt: bool,
     quote: Quote,
     exchange: Exchange,
 }
@@ -46,18 +58,27 @@ impl<'a> SocketCalls<'a> {
     }
 
     pub fn any_open(&self) -> bool {
-        !self.open.borrow().is_empty()
+        !self.open.borrow().calls.is_empty()
     }
 
     pub async fn all_closed(&self) {
-        self.open.subscribe().wait_for(VecDeque::is_empty).await.ok();
+        self.open.subscribe().wait_for(|open| open.calls.is_empty()).await.ok();
     }
 
     /// The message to send on, or the error event that the client gets instead.
     pub async fn admit(&self, message: Message) -> Result<Message, String> {
         let content = message.clone().into_data();
         let (model_call, lane) = match provider::client_frame(self.route, content.clone()) {
-            Ok(ClientFrame::Free) => return Ok(message),
+            Ok(ClientFrame::Free) => {
+                self.open.send_modify(|open| open.free_events += 1);
+                return Ok(message);
+            }
+            Ok(ClientFrame::Call { lane, .. }) if self.open.borrow().calls.len() >= MAX_OPEN_CALLS => {
+                let message = format!(
+                    "This socket has {MAX_OPEN_CALLS} calls open. Wait for one to end, or open another socket."
+                );
+                (Err(Reason::LimitReached.because(message)), lane)
+            }
             Ok(ClientFrame::Call { call, lane }) => (Ok(call), lane),
             Ok(ClientFrame::Unmeterable(why)) => {
                 (Err(Reason::UnpricedModel.because(format!("This event cannot be metered: {why}."))), None)
@@ -72,7 +93,8 @@ impl<'a> SocketCalls<'a> {
         match async { self.clear(&mut exchange, model_call?, content).await }.await {
             Ok((quote, content)) => {
                 exchange.sending();
-                self.open.send_modify(|open| open.push_back(OpenCall { lane, id: None, quote, exchange }));
+                let call = OpenCall { lane, id: None, in_doubt: false, quote, exchange };
+                self.open.send_modify(|open| open.calls.push_back(call));
                 Ok(Message::text(String::from_utf8_lossy(&content).into_owned()))
             }
             Err(refused) => {
@@ -113,40 +135,65 @@ impl<'a> SocketCalls<'a> {
     /// Settles the call that a server's event ends, before the client sees that event.
     pub async fn observe(&self, event: &[u8]) {
         let event = provider::server_frame(event);
-        let has_closed = self.open.send_if_modified(|open| close_by(open, event).is_some());
+        let has_closed = self.open.send_if_modified(|open| open.close_by(event).is_some());
         if has_closed {
             self.socket.gate.store.flush().await.ok();
         }
     }
 }
 
-fn close_by(open: &mut VecDeque<OpenCall>, event: ServerFrame) -> Option<()> {
-    let unstarted =
-        |open: &VecDeque<OpenCall>, lane| open.iter().position(|call| call.lane == lane && call.id.is_none());
-    match event {
-        ServerFrame::Started { lane, id } => {
-            if open.iter().all(|call| call.id.as_ref() != Some(&id)) {
-                let index = unstarted(open, lane)?;
-                open[index].id = Some(id);
+impl Open {
+    fn close_by(&mut self, event: ServerFrame) -> Option<()> {
+        match event {
+            ServerFrame::Started { lane, id } => {
+                if self.calls.iter().all(|call| call.id.as_ref() != Some(&id)) {
+                    let index = self.unstarted(&lane)?;
+                    self.calls[index].id = Some(id);
+                }
+                None
             }
-            None
+            ServerFrame::Finished { lane, outcome } => self.finish(&lane, &outcome),
+            ServerFrame::Rejected { lane } => self.reject(&lane),
+            ServerFrame::Other => None,
         }
-        ServerFrame::Finished { lane, outcome } => {
-            let by_id = open.iter().position(|call| call.id.is_some() && call.id == outcome.id);
-            let mut call = open.remove(by_id.or_else(|| unstarted(open, lane))?)?;
-            call.exchange.record.status = Some(200);
-            meter::account(&mut call.exchange, &call.quote, &outcome);
-            Some(())
+    }
+
+    fn unstarted(&self, lane: &Option<String>) -> Option<usize> {
+        self.calls.iter().position(|call| call.lane == *lane && call.id.is_none())
+    }
+
+    fn finish(&mut self, lane: &Option<String>, outcome: &Outcome) -> Option<()> {
+        let by_id = self.calls.iter().position(|call| call.id.is_some() && call.id == outcome.id);
+        let mut call = self.calls.remove(by_id.or_else(|| self.unstarted(lane))?)?;
+        let mut quote = &call.quote;
+        if let Some(usage) = outcome.usage.as_ref().filter(|_| call.in_doubt) {
+            // The reply may be that of any call behind this one, so it gets the dearest of their prices.
+            for other in self.calls.iter_mut().filter(|other| other.lane == *lane) {
+                other.in_doubt = true;
+                if other.quote.cost(usage) > quote.cost(usage) {
+                    quote = &other.quote;
+                }
+            }
         }
-        // An error does not say which event it answers. It frees a reservation only where there is no doubt:
-        // otherwise an agent could have a cheap mistake cancel the reservation of a costly call.
-        ServerFrame::Rejected { lane } => {
-            let index = unstarted(open, lane.clone())
-                .filter(|_| open.iter().filter(|call| call.lane == lane).count() == 1)?;
-            let mut call = open.remove(index)?;
-            (call.exchange.record.status, call.exchange.charge) = (Some(400), Charge::Exactly(Money::ZERO));
-            Some(())
-        }
-        ServerFrame::Other => None,
+        call.exchange.record.status = Some(200);
+        meter::account(&mut call.exchange, quote, outcome);
+        Some(())
+    }
+
+    /// An error does not say which event it answers, and one about a bad lane names no lane. It frees a
+    /// reservation only where there is no doubt: otherwise an agent could have a cheap mistake cancel the
+    /// reservation of a costly call.
+    fn reject(&mut self, lane: &Option<String>) -> Option<()> {
+        let is_suspect = |call: &OpenCall| lane.is_none() || call.lane == *lane;
+        let is_certain =
+            self.free_events == 0 && self.calls.iter().filter(|call| is_suspect(call)).count() == 1;
+        self.free_events = self.free_events.saturating_sub(1);
+        self.calls
+            .iter_mut()
+            .filter(|call| is_suspect(call))
+            .for_each(|call| call.in_doubt |= call.id.is_none());
+        let mut call = self.calls.remove(self.unstarted(lane).filter(|_| is_certain)?)?;
+        (call.exchange.record.status, call.exchange.charge) = (Some(400), Charge::Exactly(Money::ZERO));
+        Some(())
     }
 }
