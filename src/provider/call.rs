@@ -68,8 +68,12 @@ impl ModelCall {
         self.demand.background
     }
 
+    pub fn is_countable(&self) -> bool {
+        self.route.count_path.is_some() && !self.demand.uncountable
+    }
+
     pub fn count_request(&self) -> Option<CountRequest> {
-        let path = self.route.count_path.clone().filter(|_| !self.demand.uncountable)?;
+        let path = self.route.count_path.clone().filter(|_| self.is_countable())?;
         let body = self.route.format().count_body(&self.route, &self.object(&self.original).ok()?).ok()??;
         Some(CountRequest { path, body: body.into() })
     }

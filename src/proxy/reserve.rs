@@ -88,7 +88,7 @@ fn need(metered: &Metered, may_count: bool) -> Need {
         least: quote.worst_case(least),
         comfortable: quote.worst_case(COMFORTABLE_OUTPUT.max(least).min(asked)),
         full: quote.worst_case(asked),
-        countable: may_count,
+        countable: may_count && metered.call.is_countable(),
     }
 }
 

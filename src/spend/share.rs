@@ -62,10 +62,11 @@ pub fn share(need: Need, room: Room, patience: Patience) -> Share {
         let could_fit = need.least <= room.unspent && patience != Patience::Exhausted;
         return if could_fit { Share::Wait } else { Share::Refuse };
     }
-    // A quarter of what is spare, or up to half to reach a comfortable limit, leaves room for the run's other calls.
+    // A quarter of what is spare, or an eighth in a run that is seen to work in parallel, leaves room for its other
+    // calls. Up to half is taken to reach a comfortable limit.
     let spare = (room.free - need.least).nanos();
     let part = |divisor| need.least + Money::from_nanos(spare / divisor);
-    let amount = part(4).max(need.comfortable.min(part(2)));
+    let amount = part(if others_in_flight { 8 } else { 4 }).max(need.comfortable.min(part(2)));
     if amount < need.comfortable && others_in_flight && patience == Patience::ForAll {
         Share::Wait
     } else {

@@ -24,7 +24,7 @@ fn the_steps_come_in_order() {
     assert_eq!(share(need, room(410, 900), Patience::ForAll), Share::Wait);
     assert_eq!(share(need, room(410, 410), Patience::ForAll), Share::Count);
     assert_eq!(share(counted, room(410, 410), Patience::ForAll), Share::Grant(nanos(110)));
-    assert_eq!(share(counted, room(410, 900), Patience::ForLeast), Share::Grant(nanos(110)));
+    assert_eq!(share(counted, room(410, 900), Patience::ForLeast), Share::Grant(nanos(60)));
     assert_eq!(share(counted, room(10, 10), Patience::ForAll), Share::Grant(nanos(10)));
     assert_eq!(share(counted, room(9, 20), Patience::ForLeast), Share::Wait);
     assert_eq!(share(counted, room(9, 20), Patience::Exhausted), Share::Refuse);
