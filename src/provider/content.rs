@@ -30,6 +30,8 @@ const TEXT_BLOCKS: &[&str] = &[
 /// Lenient servers act on these whatever the block's type says.
 const MEDIA_KEYS: &[&str] =
     &["image_url", "images", "audio", "audio_url", "input_audio", "video_url", "file", "file_id", "uri"];
+const IMAGE_KEYS: &[&str] =
+    &["type", "image_url", "file_id", "detail", "cache_control", "prompt_cache_breakpoint"];
 const NESTING_KEYS: &[&str] = &["content", "output", "tool", "tool_references"];
 /// Run by the client, defined by the provider. A date may follow the name.
 const SUPPLIED_TOOLS: &[&str] = &[
@@ -80,6 +82,10 @@ fn read_block(block: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> 
     match block.name("type")?.as_deref() {
         // With neither a type nor a role, it refers to a stored item.
         None => demand.opaque_input |= !block.has("role")?,
+        // Any key but an image's own might be other media to a lenient server.
+        Some("image_url" | "input_image") if block.members().all(|(key, _)| IMAGE_KEYS.contains(&key)) => {
+            return read_image(block, demand);
+        }
         Some("reasoning") => demand.opaque_input |= !block.has("encrypted_content")?,
         Some("tool_reference") => demand.tool_references = demand.tool_references.saturating_add(1),
         Some(kind @ "compaction_trigger") => {
@@ -98,6 +104,14 @@ fn read_block(block: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> 
         demand.opaque_input = true;
     }
     NESTING_KEYS.iter().try_for_each(|key| block.each(key, |inner| read_block(inner, demand, depth)))
+}
+
+fn read_image(block: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
+    demand.images = demand.images.saturating_add(1);
+    let bytes = block.get("image_url")?.map_or(0, |source| source.get().len() as u64);
+    demand.image_bytes = demand.image_bytes.saturating_add(bytes);
+    read_cache_mark(block, "cache_control", demand)?;
+    read_cache_mark(block, "prompt_cache_breakpoint", demand)
 }
 
 fn read_tool(tool: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> {

@@ -48,6 +48,9 @@ pub struct Demand {
     pub predicted_tokens: u64,
     /// Media or stored context: the size of the body says nothing about the size of the input.
     pub opaque_input: bool,
+    /// Images in OpenAI's two block types, and the bytes of the body that their addresses or data take up.
+    pub images: u64,
+    pub image_bytes: u64,
     /// The provider's count would leave out some of the input.
     pub uncountable: bool,
     pub million_token_context: bool,

@@ -46,7 +46,7 @@ impl Route {
     /// Whose error shape the caller expects: one host may serve several vendors' formats.
     pub fn api(&self) -> Api {
         match (self.format, self.service.api) {
-            (Format::Chat | Format::Responses | Format::Embeddings, _) => Api::OpenAi,
+            (Format::Chat | Format::Completions | Format::Responses | Format::Embeddings, _) => Api::OpenAi,
             (Format::Messages, Api::OpenAi | Api::Azure) => Api::Anthropic,
             (_, api) => api,
         }
@@ -147,6 +147,7 @@ impl<'a> Request<'a> {
         let count_at = |offered: bool, suffix: &str| offered.then(|| format!("{}/{suffix}", self.path));
         Some(match (self.method, segments) {
             ("POST", ["chat", "completions"]) => Endpoint::Model(self.route(Format::Chat)),
+            ("POST", ["completions"]) => Endpoint::Model(self.route(Format::Completions)),
             ("POST", ["embeddings"]) => Endpoint::Model(self.route(Format::Embeddings)),
             ("POST", ["responses"]) => {
                 let count_path = count_at(is_openai, "input_tokens");
@@ -179,6 +180,7 @@ impl<'a> Request<'a> {
         };
         let format = match operation {
             ["chat", "completions"] => Format::Chat,
+            ["completions"] => Format::Completions,
             ["embeddings"] => Format::Embeddings,
             _ => return None,
         };
@@ -201,6 +203,7 @@ impl<'a> Request<'a> {
                     "generateContent" | "streamGenerateContent" => {
                         self.model(Format::GenerateContent, model, Some(count_path))
                     }
+                    "embedContent" | "batchEmbedContents" => self.model(Format::EmbedContent, model, None),
                     "countTokens" => Endpoint::Free,
                     _ => return None,
                 }

@@ -41,6 +41,35 @@ pub fn read_request(dialect: Dialect, model: &str, body: &Object<'_>, demand: &m
     read_blocks(body, "messages", demand)
 }
 
+/// The older endpoint has only `max_tokens`, and completes each of a list of prompts.
+pub fn read_completion_request(
+    dialect: Dialect,
+    model: &str,
+    body: &Object<'_>,
+    demand: &mut Demand,
+) -> Parsed<()> {
+    read_request(Dialect { chat_limit: ChatLimit::OnlyMaxTokens, ..dialect }, model, body, demand)?;
+    demand.unbounded_by(body, &["prompt_embeds"])?;
+    if demand.opaque_input || demand.images > 0 {
+        demand.cannot_bound("the field", "prompt", "comes with media, and each prompt may fill the context");
+    }
+    let mut prompts = 0_u64;
+    if let Some(prompt) = body.get("prompt")? {
+        each_item(prompt, |item| {
+            if item.get().starts_with('{') {
+                demand.cannot_bound("the field", "prompt", "holds something other than text or tokens");
+            }
+            // A list of numbers is one prompt, given as tokens.
+            prompts += u64::from(item.get().starts_with(['"', '[']));
+            Ok(())
+        })?;
+    }
+    let suffix = body.get("suffix")?.map_or(0, |suffix| suffix.get().len() as u64);
+    demand.supplied_tokens = demand.supplied_tokens.saturating_add(suffix.saturating_mul(prompts));
+    demand.choices = demand.choices.max(1).saturating_mul(prompts.max(1));
+    Ok(())
+}
+
 /// Servers give these options different types, and only the object holds a budget.
 fn budget(body: &Object<'_>, option: &str, name: &str) -> Parsed<Option<u64>> {
     let is_object = body.get(option)?.is_some_and(|raw| raw.get().starts_with('{'));

@@ -43,6 +43,19 @@ pub fn read_request(body: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
     Ok(())
 }
 
+pub fn read_embedding_request(body: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
+    demand.embedding = true;
+    let mut read = |one: &Object<'_>| one.object("content")?.each("parts", |part| read_part(part, demand));
+    read(body)?;
+    body.each("requests", read)
+}
+
+/// Only the newer embedding models report usage.
+pub fn read_embedding_reply(reply: &Object<'_>, progress: &mut Progress) {
+    let usage = reply.tree("usageMetadata");
+    progress.tokens = usage["promptTokenCount"].is_number().then(|| tokens(&usage));
+}
+
 fn read_part(part: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
     demand.opaque_input |= part.members().any(|(key, _)| !TEXT_KEYS.iter().any(|text| looks_like(key, text)));
     demand.opaque_by(&part.object("functionResponse")?, &["parts"])

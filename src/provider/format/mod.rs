@@ -18,11 +18,15 @@ use super::usage::{Outcome, Pass, Tokens, Usage};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     Chat,
+    /// OpenAI's legacy text completions.
+    Completions,
     Responses,
     Embeddings,
     /// Anthropic's, also on Vertex and through Bedrock's Invoke.
     Messages,
     GenerateContent,
+    /// Gemini's `embedContent` and `batchEmbedContents`.
+    EmbedContent,
     Interactions,
     Converse,
     /// Bedrock's Invoke with the body of any vendor but Anthropic.
@@ -31,7 +35,7 @@ pub enum Format {
 
 impl Format {
     pub(super) fn takes_either_case(self) -> bool {
-        matches!(self, Self::GenerateContent | Self::Interactions)
+        matches!(self, Self::GenerateContent | Self::EmbedContent | Self::Interactions)
     }
 
     pub(super) fn model(self, body: &Object<'_>) -> Parsed<String> {
@@ -52,6 +56,8 @@ impl Format {
         }
         match self {
             Self::Chat => chat::read_request(route.dialect(), model, body, demand),
+            Self::Completions => chat::read_completion_request(route.dialect(), model, body, demand),
+            Self::EmbedContent => generate_content::read_embedding_request(body, demand),
             Self::Responses => responses::read_request(body, demand),
             Self::Embeddings => chat::read_embedding_request(body, demand),
             Self::Messages => messages::read_request(body, demand),
@@ -68,7 +74,12 @@ impl Format {
             Self::Messages => messages::count_body(route, body).map(Some),
             Self::GenerateContent => generate_content::count_body(route, body),
             Self::Converse => Ok(Some(converse::count_body(body))),
-            Self::Chat | Self::Embeddings | Self::Interactions | Self::Invoke => Ok(None),
+            Self::Chat
+            | Self::Completions
+            | Self::Embeddings
+            | Self::EmbedContent
+            | Self::Interactions
+            | Self::Invoke => Ok(None),
         }
     }
 
@@ -83,7 +94,8 @@ impl Format {
     /// Reads a whole reply or one event of a stream.
     pub(super) fn read_reply(self, reply: &Object<'_>, progress: &mut Progress) {
         match self {
-            Self::Chat | Self::Embeddings => chat::read_reply(reply, progress),
+            Self::Chat | Self::Completions | Self::Embeddings => chat::read_reply(reply, progress),
+            Self::EmbedContent => generate_content::read_embedding_reply(reply, progress),
             Self::Responses => responses::read_reply(reply, progress),
             Self::Messages => messages::read_reply(reply, progress),
             Self::GenerateContent => generate_content::read_reply(reply, progress),

@@ -18,6 +18,9 @@ const DEFAULT_OUTPUT_TOKENS: u64 = 8192;
 const UNLIMITED_REASONING_TOKENS: u64 = 32_768;
 /// What Anthropic's `context-1m` beta raises the window to.
 const MILLION_TOKENS: u64 = 1_000_000;
+/// The most that OpenAI bills for an image: gpt-4o-mini's eight tiles are 48,169 tokens, and the 30,000 patches
+/// above which newer models reject an image are 36,000.
+const OPENAI_IMAGE_TOKENS: u64 = 50_000;
 /// OpenAI's fees, also used for a model whose own are not listed.
 const WEB_SEARCH_USD: f64 = 0.01;
 const FILE_SEARCH_USD: f64 = 0.0025;
@@ -49,9 +52,16 @@ impl Quote {
 
         // No tokeniser makes more than one token of a byte.
         let body_bytes = call.original.len() as u64;
-        let spelt_out =
+        let mut spelt_out =
             body_bytes.saturating_add(dialect.prompt_overhead).saturating_add(demand.added_tokens());
         let window = context.or(card.widest_context).filter(|_| !demand.embedding);
+        if demand.images > 0 && is_openai_model(&key) {
+            let images = demand.images.saturating_mul(OPENAI_IMAGE_TOKENS);
+            spelt_out = spelt_out.saturating_sub(demand.image_bytes).saturating_add(images);
+            spelt_out = spelt_out.min(window.unwrap_or(u64::MAX));
+        } else {
+            demand.opaque_input |= demand.images > 0;
+        }
         let input_tokens = window.filter(|_| demand.opaque_input).unwrap_or(spelt_out);
         let input_is_unknown = demand.opaque_input && window.is_none() && !card.is_free();
 
@@ -224,6 +234,15 @@ impl Quote {
             + web_searches as f64 * card.web_search_usd.unwrap_or(WEB_SEARCH_USD)
             + usage.file_searches as f64 * card.file_search_usd.unwrap_or(FILE_SEARCH_USD)
             + usage.containers as f64 * CONTAINER_USD
+    }
+}
+
+/// Azure also serves other vendors' models, which count images in their own ways.
+fn is_openai_model(key: &CardKey) -> bool {
+    match key.provider.as_deref() {
+        Some("openai") => true,
+        Some("azure") => ["gpt-", "o1", "o3", "o4"].iter().any(|family| key.model.starts_with(family)),
+        _ => false,
     }
 }
 
