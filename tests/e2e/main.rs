@@ -10,6 +10,7 @@ mod admin_api;
 mod approvals;
 mod audit;
 mod bad_input;
+mod budget;
 mod ca;
 mod clients;
 mod credentials;

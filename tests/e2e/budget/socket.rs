@@ -1,0 +1,158 @@
+//! Responses over a WebSocket. Each test plays both the agent and the provider.
+
+use futures_util::{SinkExt, StreamExt};
+use serde_json::json;
+use tokio::io::BufReader;
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::Message;
+
+use super::*;
+
+struct End(WebSocketStream<BufReader<Box<dyn Io>>>);
+
+impl End {
+    /// Sends an event, and returns it as `other` receives it.
+    async fn tell(&mut self, other: &mut Self, event: Value) -> Value {
+        self.send(event).await;
+        other.next().await
+    }
+
+    async fn send(&mut self, event: Value) {
+        self.0.send(Message::text(event.to_string())).await.unwrap();
+    }
+
+    async fn next(&mut self) -> Value {
+        serde_json::from_slice(&patiently("an event", self.0.next()).await.unwrap().unwrap().into_data())
+            .unwrap()
+    }
+}
+
+/// The gateway, the agent's end and the provider's end.
+async fn connect(config: &str) -> (Gateway, End, End) {
+    let (sender, mut accepted) = tokio::sync::mpsc::unbounded_channel();
+    let origin = Origin::raw(Transport::TlsHttp1Only, move |wire| {
+        let sender = sender.clone();
+        async move { drop(sender.send(tokio_tungstenite::accept_async(wire.0).await.unwrap())) }
+    });
+    let gate = start(config, &origin.await).await;
+    let wire = gate.agent.secure_tunnel("api.openai.com:443", &["http/1.1"]).await;
+    let handshake = tokio_tungstenite::client_async("wss://api.openai.com/v1/responses", wire.0);
+    let (agent, _) = patiently("the upgrade", handshake).await.unwrap();
+    (gate, End(agent), End(accepted.recv().await.unwrap()))
+}
+
+fn create(changes: Value) -> Value {
+    with(
+        json!({ "type": "response.create", "model": "test-model", "input": "Hi", "max_output_tokens": 100 }),
+        changes,
+    )
+}
+
+fn created() -> Value {
+    json!({ "type": "response.created", "response": { "id": "resp_1", "status": "in_progress" } })
+}
+
+fn completed() -> Value {
+    let usage = json!({ "input_tokens": 10, "output_tokens": 100 });
+    json!({ "type": "response.completed", "response": { "id": "resp_1", "status": "completed", "usage": usage } })
+}
+
+fn error() -> Value {
+    json!({ "type": "error", "status": 400, "error": { "code": "invalid_request" } })
+}
+
+#[tokio::test]
+async fn each_call_is_charged_and_the_one_that_does_not_fit_gets_an_error_event() {
+    let (gate, mut agent, mut server) = connect("limits.budget_usd = 0.25").await;
+    for calls in [1.0, 2.0] {
+        assert_eq!(agent.tell(&mut server, create(json!({}))).await, create(json!({})));
+        server.tell(&mut agent, created()).await;
+        server.tell(&mut agent, completed()).await;
+        assert_usd(&gate.show_run().await["spent_usd"], calls * CALL_USD);
+    }
+
+    agent.send(create(json!({}))).await;
+
+    let refusal = agent.next().await;
+    assert_eq!((&refusal["status"], &refusal["error"]["code"]), (&json!(402), &json!("budget_exhausted")));
+    let small = create(json!({ "max_output_tokens": 20 }));
+    assert_eq!(agent.tell(&mut server, small.clone()).await, small);
+}
+
+#[tokio::test]
+async fn a_rejected_call_is_free_and_one_that_is_cut_off_is_estimated() {
+    let (gate, mut agent, mut server) = connect("").await;
+    agent.tell(&mut server, create(json!({}))).await;
+    server.tell(&mut agent, error()).await;
+    assert_usd(&gate.settled_run().await["spent_usd"], 0.0);
+
+    agent.tell(&mut server, create(json!({}))).await;
+    drop(server);
+
+    assert_eq!(gate.settled_run().await["flagged"]["estimated"], 1);
+}
+
+#[tokio::test]
+async fn a_call_is_charged_its_usage_after_the_agent_has_gone() {
+    let (gate, mut agent, mut server) = connect("").await;
+    agent.tell(&mut server, create(json!({ "max_output_tokens": 200 }))).await;
+    agent.0.close(None).await.unwrap();
+    drop(agent);
+    assert!(usd(&gate.show_run().await["reserved_usd"]) > 0.2);
+
+    server.send(created()).await;
+    server.send(completed()).await;
+
+    assert_usd(&gate.settled_run().await["spent_usd"], CALL_USD);
+}
+
+#[tokio::test]
+async fn the_error_for_a_cheap_event_neither_frees_nor_reprices_a_costly_call() {
+    let cheap = |changes| create(with(json!({ "model": "gpt-5-nano", "max_output_tokens": 1 }), changes));
+    let mistakes =
+        [json!({ "type": "response.cancel" }), cheap(json!({})), cheap(json!({ "stream_id": "bad lane" }))];
+    for mistake in mistakes {
+        let (gate, mut agent, mut server) = connect("").await;
+        agent.tell(&mut server, mistake.clone()).await;
+        agent.tell(&mut server, create(json!({}))).await;
+
+        server.tell(&mut agent, error()).await;
+
+        assert!(usd(&gate.show_run().await["reserved_usd"]) >= CALL_USD, "{mistake}");
+        server.tell(&mut agent, created()).await;
+        server.tell(&mut agent, completed()).await;
+        assert_usd(&gate.show_run().await["spent_usd"], CALL_USD);
+    }
+}
+
+#[tokio::test]
+async fn a_socket_has_at_most_64_calls_open_and_no_events_of_unknown_cost() {
+    let (_gate, mut agent, mut server) = connect("limits.budget_usd = 50").await;
+    for _ in 0..64 {
+        agent.tell(&mut server, create(json!({}))).await;
+    }
+
+    for (event, code) in
+        [(create(json!({})), "limit_reached"), (json!({ "type": "response.steer" }), "unpriced_model")]
+    {
+        agent.send(event).await;
+        assert_eq!(agent.next().await["error"]["code"], code);
+    }
+
+    server.tell(&mut agent, completed()).await;
+    let next = create(json!({ "input": "next" }));
+    assert_eq!(agent.tell(&mut server, next.clone()).await, next);
+}
+
+#[tokio::test]
+async fn stopping_the_run_closes_the_socket_and_estimates_its_open_call() {
+    let (gate, mut agent, mut server) = connect("").await;
+    agent.tell(&mut server, create(json!({}))).await;
+
+    gate.cli(&["runs", "stop", &gate.run]).await.assert_success();
+
+    for mut end in [agent, server] {
+        assert!(!matches!(patiently("the end", end.0.next()).await, Some(Ok(Message::Text(_)))));
+    }
+    assert_eq!(gate.settled_run().await["flagged"]["estimated"], 1);
+}
