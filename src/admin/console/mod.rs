@@ -14,7 +14,11 @@ macro_rules! assets {
     ($($name:literal),* $(,)?) => { &[$((concat!("/assets/", $name), include_str!(concat!("assets/", $name)))),*] };
 }
 
-const ASSETS: &[(&str, &str)] = assets!["icon.svg"];
+#[rustfmt::skip]
+const ASSETS: &[(&str, &str)] = assets![
+    "api.js", "app.js", "audit.js", "base.css", "card.js", "chart.js", "dom.js", "format.js", "icon.svg",
+    "pages.css", "pending.js", "queue.js", "records.js", "run.js", "runs.js",
+];
 
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
     let pages = PAGES.iter().fold(Router::new(), |router, path| router.route(path, get(PAGE)));

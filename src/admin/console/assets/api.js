@@ -1,0 +1,53 @@
+// Calls to the admin API.
+
+/** Fires `online`, `offline` and `signedout`. */
+export const connection = new EventTarget();
+
+// The session's key is kept here because, unlike a cookie, this is not shared with the host's other ports.
+export const session = () => JSON.parse(localStorage.getItem("session"));
+
+export async function call(path, { body, headers, signal } = {}) {
+  const key = session()?.key;
+  const request = { signal, headers: { "tollgate-session": key ?? "", ...headers } };
+  if (body) {
+    Object.assign(request, { method: "POST", body: JSON.stringify(body) });
+    request.headers["content-type"] = "application/json";
+  }
+  const reply = await fetch(`/v1${path}`, request).catch(() => null);
+  signal?.throwIfAborted();
+  const isAnswer = reply && (reply.ok || reply.status === 304);
+  // A reverse proxy's own error page also means that Tollgate is gone.
+  const problem = isAnswer ? null : await reply?.json().catch(() => null);
+  connection.dispatchEvent(new Event(isAnswer || problem ? "online" : "offline"));
+  if (isAnswer) return reply;
+  if (reply?.status === 401 && path !== "/sign-in" && key === session()?.key) forget();
+  const message = problem?.message ?? "Tollgate did not answer";
+  throw Object.assign(new Error(`${message[0].toUpperCase()}${message.slice(1)}.`), { code: problem?.code });
+}
+
+export const get = async (path, signal) => (await call(path, { signal })).json();
+export const post = async (path, body = {}) => (await call(path, { body })).json();
+
+export async function signIn(credential) {
+  localStorage.setItem("session", JSON.stringify(await post("/sign-in", credential)));
+}
+
+export async function signOut() {
+  await call("/sign-out", { body: {} }).finally(forget);
+}
+
+function forget() {
+  localStorage.removeItem("session");
+  connection.dispatchEvent(new Event("signedout"));
+}
+
+export const sleep = (millis) => new Promise((resolve) => setTimeout(resolve, millis));
+
+/** Refreshes a page while it is seen, until `signal` ends it. The banner reports a server that has gone. */
+export async function keepFresh(refresh, signal) {
+  await sleep(2000);
+  while (!signal.aborted) {
+    if (!document.hidden) await refresh().catch(() => {});
+    await sleep(2000);
+  }
+}

@@ -1,0 +1,117 @@
+// The queue. Rows are added only at the end and stay when they close, so nothing moves under the pointer.
+
+import { Card, standing } from "./card.js";
+import { badge, empty, fill, h, shortcuts } from "./dom.js";
+import { number, when } from "./format.js";
+import { onPending } from "./pending.js";
+
+export function queuePage(main, signal, wanted) {
+  /** By id, in order of arrival. */
+  const rows = new Map();
+  let card = null;
+
+  const list = h("ol.rows");
+  const heading = h("h1", "Waiting");
+  const clear = h("button.quiet", { onclick: clearClosed, hidden: true }, "Clear finished");
+  const search = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter the queue" });
+  const side = h("aside.panel", h("header", heading, clear), search, list);
+  const stage = h("section.stage");
+  const layout = h("div.queue", { hidden: true }, side, stage);
+  const nothing = empty(
+    "Nothing is waiting for you",
+    "When a rule says ",
+    h("code", 'action = "ask"'),
+    ", the call is held and appears here at once. ",
+    h("a", { href: "/audit?search=approval_decided" }, "See past decisions"),
+  );
+  nothing.hidden = true;
+  fill(main, layout, nothing);
+
+  const applyFilter = (row) => (row.item.hidden = !row.text.includes(search.value.trim().toLowerCase()));
+  search.addEventListener("input", () => rows.forEach(applyFilter));
+
+  function add({ id, summary, run, created_at, concerns }) {
+    const onclick = (event) => {
+      event.preventDefault();
+      open(id);
+      scrollTo(0, 0);
+    };
+    const status = h("span", when(created_at));
+    const link = h("a", { href: `/approvals/${id}`, onclick }, h("span.what", summary), h("small", h("span.mono", run), status));
+    const text = [id, summary, run, ...concerns.map(({ rule }) => rule)].join(" ").toLowerCase();
+    const row = { id, text, link, status, item: h("li", link), isOpen: true };
+    rows.set(id, row);
+    applyFilter(row);
+    list.append(row.item);
+  }
+
+  function close(row, mark) {
+    row.isOpen = false;
+    row.item.classList.add("closed");
+    fill(row.status, mark);
+    clear.hidden = false;
+  }
+
+  function clearClosed() {
+    for (const row of rows.values()) {
+      if (row.isOpen) continue;
+      row.item.remove();
+      rows.delete(row.id);
+    }
+    clear.hidden = true;
+    if (!rows.has(card?.id)) open(nextOpen()?.id);
+  }
+
+  const visible = () => [...rows.values()].filter(({ item }) => !item.hidden);
+
+  function nextOpen() {
+    const all = visible();
+    const later = all.slice(all.findIndex(({ id }) => id === card?.id) + 1);
+    return [...later, ...all].find(({ isOpen }) => isOpen);
+  }
+
+  function step(by) {
+    const all = visible();
+    const row = all[all.findIndex(({ id }) => id === card?.id) + by];
+    if (!row) return;
+    open(row.id);
+    row.item.scrollIntoView({ block: "nearest" });
+  }
+
+  function onClosed(closed, approval) {
+    if (rows.has(closed.id)) close(rows.get(closed.id), standing(approval));
+    if (closed === card && card.wasDecidedHere && nextOpen() && !signal.aborted) open(nextOpen().id);
+  }
+
+  function open(id) {
+    rows.get(card?.id)?.link.removeAttribute("aria-current");
+    rows.get(id)?.link.setAttribute("aria-current", "true");
+    card = id ? new Card(id, onClosed) : null;
+    fill(stage, card?.element);
+    history.replaceState(null, "", id ? `/approvals/${id}` : "/");
+    arrange();
+  }
+
+  function arrange() {
+    layout.hidden = !card && rows.size === 0;
+    nothing.hidden = !layout.hidden;
+  }
+
+  if (wanted) open(wanted);
+  onPending((pending) => {
+    const byId = new Map(pending.map((approval) => [approval.id, approval]));
+    for (const approval of pending) if (!rows.has(approval.id)) add(approval);
+    for (const row of rows.values()) if (row.isOpen && !byId.has(row.id)) close(row, badge("neutral", "Closed"));
+    fill(heading, pending.length ? `${number(pending.length)} waiting` : "Nothing waiting");
+    rows.get(card?.id)?.link.setAttribute("aria-current", "true");
+    card?.update(byId.get(card.id));
+    if ((!card || card.wasDecidedHere) && nextOpen()) open(nextOpen().id);
+    arrange();
+  }, signal);
+
+  const ticking = setInterval(() => card?.tick(), 1000);
+  signal.addEventListener("abort", () => clearInterval(ticking));
+  // A letter only moves the focus. It takes Enter to decide, so a stray key approves nothing.
+  const focus = (selector) => () => stage.querySelector(selector)?.focus();
+  shortcuts({ j: () => step(1), k: () => step(-1), a: focus(".once"), r: focus(".for-run"), d: focus(".reason") }, signal);
+}

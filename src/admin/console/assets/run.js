@@ -1,0 +1,90 @@
+// One run: its spend, what it did, and the means to stop it or top it up.
+
+import { get, keepFresh, post } from "./api.js";
+import { chart } from "./chart.js";
+import { badge, dialog, facts, fill, h, runLink } from "./dom.js";
+import { count, number, span, usd, when, words } from "./format.js";
+import { onPending } from "./pending.js";
+import { records } from "./records.js";
+import { meter, refused, runState } from "./runs.js";
+
+const tile = (name, value, ...rest) => h("div.panel.tile", h("small", name), h("strong", value), rest);
+
+function tiles(run) {
+  const left = Math.max(0, run.budget_usd - run.spent_usd - run.reserved_usd);
+  const time = run.ended_at
+    ? tile("Ran for", span(new Date(run.ended_at) - new Date(run.created_at)), h("small", `ended ${when(run.ended_at)}`))
+    : tile("Time left", span(new Date(run.deadline) - Date.now()), h("small", `until ${when(run.deadline)}`));
+  return [
+    tile("Spent", [usd(run.spent_usd), h("span.muted", ` of ${usd(run.budget_usd)}`)], meter(run)),
+    tile("Left to spend", usd(left), h("small", `${usd(run.reserved_usd)} reserved`)),
+    tile("Requests", number(run.requests), h("small", `${count(run.model_calls, "model call")}, ${refused(run)} refused`)),
+    time,
+  ];
+}
+
+function details(run) {
+  const tally = (counts) => Object.entries(counts).map(([code, times]) => `${words(code)}: ${number(times)}`).join(", ");
+  return facts([
+    ["Command", run.command && h("code", run.command)],
+    ["Profile", run.profile],
+    ["Owner", run.owner],
+    ["Parent", run.parent && runLink(run.parent)],
+    ["Started", when(run.created_at)],
+    ["Marks", run.marks.length > 0 && run.marks.map((mark) => badge("warn", mark))],
+    ["Refused", tally(run.refusals)],
+    ["Flagged", tally(run.flagged)],
+    ["Overrun", run.overrun_usd > 0 && usd(run.overrun_usd)],
+  ]);
+}
+
+export async function runPage(main, signal, id) {
+  const [state, figures, plot, about, held] = [h("span"), h("div.tiles"), h("div"), h("div"), h("span")];
+  const buttons = h("div.buttons", h("button", { onclick: topUp }, "Top up"), h("button.danger", { onclick: stop }, "Stop run"));
+  let [run, history] = [null, []];
+
+  async function refresh() {
+    const latest = await get(`/runs/${id}`, signal);
+    // The history is worked out from the audit log, which can lag the ledger by a moment.
+    const last = history.at(-1);
+    if (last?.spent_usd !== latest.spent_usd || last?.budget_usd !== latest.budget_usd) {
+      history = await get(`/runs/${id}/spend`, signal);
+    }
+    if (JSON.stringify(run) !== JSON.stringify(latest)) fill(about, details(latest));
+    run = latest;
+    fill(state, runState(run));
+    fill(figures, tiles(run));
+    fill(plot, chart(run, history));
+    buttons.hidden = run.state !== "active";
+  }
+
+  function topUp() {
+    const amount = h("input", { type: "number", min: 0.01, step: "any", value: 5, required: true });
+    const act = () => post(`/runs/${id}/top-up`, { amount_usd: amount.valueAsNumber }).then(refresh);
+    const limit = run.parent ? " It can still spend only what its parent has left." : "";
+    const content = [h("p", `The budget is ${usd(run.budget_usd)}.${limit}`), h("label", "US dollars to add", amount)];
+    dialog("Top up this run", content, { label: "Add to budget", tone: "primary", act });
+    amount.select();
+  }
+
+  function stop() {
+    const content = h("p", "Its connections are cut and its keys stop working, and so do its children's. This cannot be undone.");
+    dialog("Stop this run?", content, { label: "Stop it", tone: "danger", act: () => post(`/runs/${id}/stop`).then(refresh) });
+  }
+
+  await refresh();
+  const legend = h("small.legend", h("span.spent", "Spent"), h("span.budget", "Budget"));
+  fill(
+    main,
+    h("header.title", h("h1.mono", run.id), state, held, buttons),
+    figures,
+    h("div.split", h("section.panel", h("h2", "Spend over time", legend), plot), h("section.panel", h("h2", "Details"), about)),
+    h("header.title", h("h2", "Timeline"), h("a", { href: `/audit?run=${run.id}` }, "Search it")),
+    await records({ run: run.id }, signal),
+  );
+  onPending((pending) => {
+    const own = pending.filter((approval) => approval.run === run.id);
+    fill(held, own.length > 0 && h("a", { href: `/approvals/${own[0].id}` }, `${count(own.length, "call")} waiting`));
+  }, signal);
+  keepFresh(refresh, signal);
+}

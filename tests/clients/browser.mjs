@@ -1,0 +1,154 @@
+// A person at the console, in Chromium: `node browser.mjs PLAYWRIGHT CHROMIUM SCENARIO LINK`.
+// It prints a line when it wants the test to act, and goes on when the test answers with one.
+
+import assert from "node:assert/strict";
+import { createRequire } from "node:module";
+import { createInterface } from "node:readline";
+
+const [playwright, executablePath, scenario, link] = process.argv.slice(2);
+const { chromium } = createRequire(import.meta.url)(playwright);
+const answers = createInterface({ input: process.stdin })[Symbol.asyncIterator]();
+
+async function ask(step) {
+  console.log(step);
+  return (await answers.next()).value;
+}
+
+const browser = await chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
+const page = await browser.newPage();
+const faults = [];
+page.on("pageerror", (error) => faults.push(error.message));
+page.on("dialog", (dialog) => faults.push(`a script opened ${dialog.message()}`));
+page.on("console", (line) => /Content Security|Trusted/.test(line.text()) && faults.push(line.text()));
+page.on("request", (sent) => new URL(sent.url()).origin === new URL(link).origin || faults.push(sent.url()));
+
+const button = (name) => page.getByRole("button", { name, exact: true });
+const sees = (text) => page.getByText(text).first().waitFor();
+const card = (text) => page.locator(".card h2", { hasText: text }).waitFor();
+const armed = () => page.locator(".once:enabled").waitFor();
+
+const scenarios = {
+  async decide() {
+    await sees("Nothing is waiting for you");
+    assert.equal(new URL(page.url()).hash, "");
+    await ask("hold two");
+    await card("/first");
+    await button("Approve once").dblclick({ delay: 100 });
+    await card("/second");
+
+    await armed();
+    await page.keyboard.type("dtry the ");
+    const places = () => Promise.all([button("Deny"), page.locator(".rows li").nth(1)].map((one) => one.boundingBox()));
+    const before = await places();
+    await ask("hold a third");
+    await sees("2 waiting");
+    assert.deepEqual(await places(), before);
+    await page.keyboard.type("archive\n");
+    await card("/third");
+
+    await armed();
+    await page.keyboard.type("dtoo slow");
+    await ask("decide it elsewhere");
+    await sees("Your reason was not sent: too slow");
+    await ask("hold a fourth");
+    await page.getByRole("link", { name: "/fourth" }).click();
+    await card("/fourth");
+    await armed();
+    await page.keyboard.type("r\n");
+    await sees("For the rest of the run, by operator (console)");
+
+    await page.keyboard.press("2");
+    await page.getByRole("link", { name: /^run_/ }).and(page.locator("td a")).click();
+    await button("Top up").click();
+    await page.keyboard.type("2.5\n");
+    await sees("of $7.50");
+    await button("Stop run").click();
+    await button("Stop it").click();
+    await page.locator(".title .badge", { hasText: "Stopped" }).waitFor();
+
+    await page.getByRole("link", { name: "Audit log" }).click();
+    await page.getByLabel("Search the audit log").fill("topped_up");
+    await page.waitForFunction(() => document.querySelectorAll(".records details").length === 1);
+    await button("Verify").click();
+    await sees("The log is intact");
+  },
+
+  async text() {
+    const markup = "<img src=x onerror=alert(1)><b>bold</b>";
+    const assertOnlyText = async () => {
+      const shown = await page.locator("main").textContent();
+      assert.ok(shown.includes(markup) && shown.includes("U+202E"), shown.slice(0, 2000));
+      assert.doesNotMatch(shown.replaceAll("\n", ""), /[\p{Cc}\p{Cf}]/u);
+      assert.equal(await page.locator("main img, main b, main script").count(), 0);
+    };
+    await sees("more characters of the body are not shown yet");
+    await assertOnlyText();
+    const spelled = await page.locator(".body .unseen").allTextContents();
+    assert.deepEqual(spelled, ["U+001B", "U+000D", "U+202E", "U+200B U+E0041"]);
+    await button("Show more").click();
+    assert.ok((await page.locator(".body").textContent()).endsWith("the-end"));
+    assert.equal(await button("Show more").count(), 0);
+
+    await page.getByLabel("Reason for denying").fill(`${markup}\u202e`);
+    await button("Deny").click();
+    await page.locator(".outcome").waitFor();
+    await assertOnlyText();
+    for (const [name, heading] of [[/^run_\w+$/, "Timeline"], ["Audit log", "Audit log"]]) {
+      await page.getByRole("link", { name }).first().click();
+      await page.getByRole("heading", { name: heading }).waitFor();
+      await page.locator("summary", { hasText: "bold" }).first().click();
+      await assertOnlyText();
+    }
+  },
+
+  async crowd() {
+    await sees("1,000 waiting");
+    await page.getByLabel("Filter the queue").fill("/item-777");
+    await page.getByRole("link", { name: "/item-777" }).click();
+    await card("/item-777");
+    await button("Approve once").click();
+    await sees("999 waiting");
+  },
+
+  async session() {
+    await sees("Nothing is waiting for you");
+    await button("Sign out").click();
+    await sees("You are signed out.");
+    await page.goto(link);
+    await sees("This link has been used or has expired.");
+    await page.getByLabel("Token").fill("wrong");
+    await button("Sign in").click();
+    await sees("This is not the admin token.");
+    await page.getByLabel("Token").fill(await ask("give the token"));
+    await button("Sign in").click();
+    await sees("Nothing is waiting for you");
+
+    // A headless browser shows no notification and always has the focus, so both are stood in for.
+    await page.addInitScript(() => {
+      document.hasFocus = () => false;
+      window.Notification = class extends EventTarget {
+        static permission = "granted";
+        constructor(title, { body }) {
+          super();
+          window.notified = `${title}: ${body}`;
+        }
+      };
+    });
+    await page.reload();
+    await sees("Nothing is waiting for you");
+    await ask("hold one");
+    const notified = await page.waitForFunction(() => window.notified);
+    assert.equal(await notified.jsonValue(), "A call needs approval: Send DELETE to https://api.test/news");
+    await ask("stop the server");
+    await sees("Tollgate is not answering");
+  },
+};
+
+try {
+  await page.goto(link);
+  await scenarios[scenario]();
+  assert.deepEqual(faults, []);
+} finally {
+  await browser.close();
+  process.stdin.destroy();
+}
