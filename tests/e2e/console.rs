@@ -55,7 +55,10 @@ async fn a_person_approves_denies_tops_up_and_stops() {
     finish(browser).await;
 
     first.await.unwrap().assert_ok();
-    assert_contains(second.await.unwrap().assert_refused(403, "approval_denied").message(), "try the archive");
+    assert_contains(
+        second.await.unwrap().assert_refused(403, "approval_denied").message(),
+        "try the archive",
+    );
     third.await.unwrap().assert_refused(403, "approval_denied");
     fourth.await.unwrap().assert_ok();
     assert_eq!(origin.targets(), ["/first", "/fourth"]);
@@ -68,8 +71,10 @@ async fn a_person_approves_denies_tops_up_and_stops() {
 async fn markup_escapes_and_bidi_characters_show_as_text() {
     let gate = gateway(ASK_TO_DELETE, &Origin::ok().await).await;
     let markup = "<img src=x onerror=alert(1)><b>bold</b>";
-    let body = format!("{markup}\x1b[2J\rgpj.\u{202e}exe\u{200b}\u{e0041}{}the-end", "padding ".repeat(15_000));
-    let _held = gate.agent.spawn(call("DELETE", "https://api.test/").header("x-note", markup).body(full(body)));
+    let body =
+        format!("{markup}\x1b[2J\rgpj.\u{202e}exe\u{200b}\u{e0041}{}the-end", "padding ".repeat(15_000));
+    let _held =
+        gate.agent.spawn(call("DELETE", "https://api.test/").header("x-note", markup).body(full(body)));
     gate.pending_approval().await;
 
     finish(browse(&gate, "text").await).await;
@@ -80,10 +85,8 @@ async fn markup_escapes_and_bidi_characters_show_as_text() {
 async fn one_call_is_found_and_approved_among_a_thousand() {
     let origin = Origin::ok().await;
     let gate = gateway(&format!("approvals.max_pending = 1000\n{ASK_TO_DELETE}"), &origin).await;
-    let _held: Vec<_> = (0..1000)
-        .map(|number| (gate.agent.clone(), call("DELETE", &format!("https://api.test/item-{number}"))))
-        .map(|(agent, request)| tokio::spawn(async move { agent.send(request).await }))
-        .collect();
+    let item = |number| gate.agent.spawn(call("DELETE", &format!("https://api.test/item-{number}")));
+    let _held: Vec<_> = (0..1000).map(item).collect();
 
     finish(browse(&gate, "crowd").await).await;
 

@@ -13,6 +13,7 @@ mod bad_input;
 mod budget;
 mod ca;
 mod clients;
+mod console;
 mod credentials;
 mod evasion;
 mod guard;
