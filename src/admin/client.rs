@@ -37,24 +37,35 @@ impl Client {
         headers: &[(&str, &str)],
         json: Option<Bytes>,
     ) -> Result<Response<Bytes>> {
-        let agent = concat!("tollgate/", env!("CARGO_PKG_VERSION"));
-        let mut request = Request::builder().method(method).uri(path).header(USER_AGENT, agent);
-        if json.is_some() {
-            request = request.header(CONTENT_TYPE, "application/json");
-        }
-        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-        let request = request.body(body::whole(json.unwrap_or_default()))?;
-        let call = async {
-            let vetted = self.upstream.router.vet(target, |_| true).await?;
-            let line = self.upstream.line(&vetted, Version::HTTP_11).await?;
-            let (head, content) =
-                line.send(request, true).await.map_err(|failure| failure.refusal)?.into_parts();
-            let content = Limited::new(content, MAX_REPLY).collect().await;
-            let content = content.map_err(|error| anyhow!("cannot read the reply of {target}: {error}"))?;
-            Ok(Response::from_parts(head, content.to_bytes()))
-        };
-        let in_time = tokio::time::timeout(self.patience, call).await.ok();
-        in_time
-            .with_context(|| format!("{target} did not answer within {} seconds", self.patience.as_secs()))?
+        send(&self.upstream, self.patience, method, target, path, headers, json).await
     }
+}
+
+/// As [`Client::send`], over connections that the caller already has.
+pub async fn send(
+    upstream: &Upstream,
+    patience: Duration,
+    method: Method,
+    target: &Target,
+    path: &str,
+    headers: &[(&str, &str)],
+    json: Option<Bytes>,
+) -> Result<Response<Bytes>> {
+    let agent = concat!("tollgate/", env!("CARGO_PKG_VERSION"));
+    let mut request = Request::builder().method(method).uri(path).header(USER_AGENT, agent);
+    if json.is_some() {
+        request = request.header(CONTENT_TYPE, "application/json");
+    }
+    let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+    let request = request.body(body::whole(json.unwrap_or_default()))?;
+    let call = async {
+        let vetted = upstream.router.vet(target, |_| true).await?;
+        let line = upstream.line(&vetted, Version::HTTP_11).await?;
+        let (head, content) = line.send(request, true).await.map_err(|failure| failure.refusal)?.into_parts();
+        let content = Limited::new(content, MAX_REPLY).collect().await;
+        let content = content.map_err(|error| anyhow!("cannot read the reply of {target}: {error}"))?;
+        Ok(Response::from_parts(head, content.to_bytes()))
+    };
+    let in_time = tokio::time::timeout(patience, call).await.ok();
+    in_time.with_context(|| format!("{target} did not answer within {} seconds", patience.as_secs()))?
 }

@@ -21,7 +21,14 @@ pub fn text(approval: &Approval) -> String {
     text
 }
 
-fn request_text(request: &HeldRequest) -> String {
+/// What approving for the rest of the run would cover, where that is on offer.
+pub fn covered(approval: &Approval) -> Option<String> {
+    let concerns = approval.question.concerns.iter();
+    let each: Vec<_> = concerns.map(|one| format!("the rule \"{}\" on {}", one.rule, one.subject)).collect();
+    (!each.is_empty()).then(|| visible(&each.join(" and ")).into_owned())
+}
+
+pub fn request_text(request: &HeldRequest) -> String {
     let mut text = visible(&format!("{} {}", request.method, request.url)).into_owned();
     text.extend(request.headers.iter().map(|(name, value)| format!("\n{name}: {}", visible(value))));
     if !request.body.is_empty() {

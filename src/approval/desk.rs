@@ -44,6 +44,13 @@ pub fn pending(tx: &mut Tx<'_>) -> Result<Vec<Approval>> {
     tx.all(&sql, params![Timestamp::now()], from_row)
 }
 
+/// The ids of those pending under a root run, the oldest first.
+pub fn pending_in_family(tx: &mut Tx<'_>, root: &str) -> Result<Vec<String>> {
+    let sql = "SELECT id FROM approvals WHERE state = 'pending' AND root = ?1 AND expires_at > ?2
+               ORDER BY created_at, id";
+    tx.all(sql, params![root, Timestamp::now()], Row::take)
+}
+
 /// Without the request.
 pub fn find(tx: &mut Tx<'_>, id: &str) -> Result<Option<Approval>> {
     tx.first(&format!("SELECT {COLUMNS} FROM approvals WHERE id = ?1"), params![id], from_row)
@@ -171,5 +178,7 @@ pub fn sweep(tx: &mut Tx<'_>) -> Result<()> {
         .try_for_each(|approval| close(tx, approval, State::Expired, None))?;
     let sql =
         "UPDATE approvals SET sealed_request = NULL WHERE sealed_request IS NOT NULL AND expires_at < ?1";
-    tx.execute(sql, params![now.millis() - KEEP_REQUESTS.as_millis() as i64]).map(drop)
+    let too_old = now.millis() - KEEP_REQUESTS.as_millis() as i64;
+    tx.execute(sql, params![too_old])?;
+    super::outbox::forget(tx, too_old)
 }

@@ -28,6 +28,8 @@ pub struct Ask {
     pub max_pending: u32,
     /// Whether anybody could answer.
     pub attended: bool,
+    /// The destinations to tell.
+    pub notify: Vec<String>,
 }
 
 /// Proof that a person agreed to this call. It is committed, and no other copy of the call can get it.
@@ -121,6 +123,7 @@ fn file(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<Held> {
     if let Some(approval) = desk::find(tx, &id)? {
         tx.log(desk::record(&approval, Kind::ApprovalAsked).entry(run.lineage.clone()));
     }
+    ask.notify.iter().try_for_each(|destination| super::outbox::add(tx, &id, destination))?;
     tx.signal(QUEUE_CHANGED)?;
     Ok(Held::Waiting(Ticket { id, copy: 1, run: run.clone() }))
 }

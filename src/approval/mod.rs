@@ -7,6 +7,7 @@ pub mod card;
 pub mod desk;
 pub mod fingerprint;
 pub mod hold;
+pub mod outbox;
 
 use serde::{Deserialize, Serialize};
 

@@ -1,11 +1,17 @@
 //! `tollgate approvals`.
 
-use anyhow::{Result, ensure};
+use std::io::IsTerminal;
 
-use super::output::{Output, table};
+use anyhow::{Result, ensure};
+use rustix::stdio::{stdin, stdout};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::output::{Output, json_text, print, table};
 use crate::admin::control::Control;
 use crate::approval::{Answer, Approval, Decider, Scope, card, desk};
 use crate::base::clock::roughly;
+use crate::launch::terminal::device::{CTRL_Z, Terminal};
+use crate::launch::terminal::question::{self, Outcome};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -27,24 +33,79 @@ pub enum Command {
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
     },
+    /// Ask about each held call as it comes; off a terminal, print it
+    Watch,
 }
 
 pub async fn execute(command: Command, control: &Control, output: Output) -> Result<u8> {
     let (id, answer) = match command {
         Command::List => return output.show(&control.pending().await?, |pending| list(pending)),
         Command::Show { id } => return output.show(&control.approval(&id).await?, card::text),
+        Command::Watch => return watch(control, output).await,
         Command::Approve { id, for_run } => {
             (id, Answer::Approve { scope: if for_run { Scope::Run } else { Scope::Once } })
         }
         Command::Deny { id, reason } => (id, Answer::Deny { reason }),
     };
+    let decided = control.decide(&id, answer, decider(&id)?).await?;
+    output.show(&decided, |approval| format!("{}: {}", approval.id, desk::outcome(approval)))
+}
+
+fn decider(id: &str) -> Result<Decider> {
     // Only isolation stops a hostile agent. This stops one that helpfully follows a hint meant for a person.
     ensure!(
         std::env::var_os("TOLLGATE_RUN").is_none(),
         "an agent cannot decide {id}: TOLLGATE_RUN is set, so this is inside a run. Use another terminal"
     );
-    let decided = control.decide(&id, answer, Decider { by: super::user(), via: "cli".into() }).await?;
-    output.show(&decided, |approval| format!("{}: {}", approval.id, desk::outcome(approval)))
+    Ok(Decider { by: super::user(), via: "cli".into() })
+}
+
+async fn watch(control: &Control, output: Output) -> Result<u8> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let asks = !output.json && stdin().is_terminal() && stdout().is_terminal();
+    let terminal = asks.then(|| Terminal::open(stdin())).transpose()?;
+    tracing::info!("watching for calls that need approval; Ctrl-C ends it");
+    tokio::select! {
+        outcome = follow(control, output, terminal) => outcome?,
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    Ok(0)
+}
+
+/// Takes each pending approval once, until the person has had enough.
+async fn follow(control: &Control, output: Output, mut terminal: Option<Terminal>) -> Result<()> {
+    let mut seen: Vec<Approval> = Vec::new();
+    loop {
+        let pending = control.queue_changed(&seen).await?;
+        for Approval { id, .. } in pending.iter().filter(|one| seen.iter().all(|old| old.id != one.id)) {
+            match &mut terminal {
+                Some(terminal) => {
+                    if let Outcome::Interrupted(_) = ask(terminal, control, id).await? {
+                        return Ok(());
+                    }
+                }
+                None if output.json => {
+                    print(&json_text(&serde_json::to_string(&control.approval(id).await?)?))?
+                }
+                None => print(&card::text(&control.approval(id).await?))?,
+            }
+        }
+        seen = pending;
+    }
+}
+
+async fn ask(terminal: &mut Terminal, control: &Control, id: &str) -> Result<Outcome> {
+    loop {
+        terminal.make_raw()?;
+        match question::ask(terminal, control, id, decider(id)?).await? {
+            Outcome::Interrupted(CTRL_Z) => terminal.suspend(),
+            outcome => {
+                terminal.restore();
+                return Ok(outcome);
+            }
+        }
+    }
 }
 
 fn list(pending: &[Approval]) -> String {

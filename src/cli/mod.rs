@@ -63,6 +63,8 @@ enum Command {
     Check,
     /// Print the certificate of Tollgate's CA
     Ca,
+    #[command(name = crate::launch::session::SUBCOMMAND, hide = true)]
+    Session { command: Vec<std::ffi::OsString> },
 }
 
 pub fn main() -> ExitCode {
@@ -75,7 +77,8 @@ pub fn main() -> ExitCode {
             return if error.use_stderr() && is_run { RUN_FAILED } else { error.exit_code() as u8 }.into();
         }
     };
-    let failure = if matches!(cli.command, Command::Run(_)) { RUN_FAILED } else { 1 };
+    let failure =
+        if matches!(cli.command, Command::Run(_) | Command::Session { .. }) { RUN_FAILED } else { 1 };
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(cli));
         // Nothing that is left has work to lose, and a read of the terminal would never return.
@@ -101,6 +104,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Approvals(command) => approvals::execute(command, &control(&options).await?, output).await,
         Command::Audit(command) => audit::execute(command, &control(&options).await?, output).await,
         Command::Explain(args) => explain::execute(args, options, output),
+        Command::Session { command } => crate::launch::session::lead(&command).await,
         Command::Check => check::execute(&options, output),
         Command::Ca => output.show(&control(&options).await?.ca().await?, |ca| ca.certificate.clone()),
         Command::Console => console::link(&control(&options).await?, output).await,

@@ -9,6 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::admin::control::{open_store, proxy_address};
 use crate::admin::listener::Admin;
+use crate::admin::notify::Notifier;
 use crate::config::{Config, Options};
 use crate::credential::keyring::Keyring;
 use crate::proxy::gate::{Gate, Setup};
@@ -43,7 +44,8 @@ pub async fn execute(options: Options) -> Result<u8> {
         }
     }
     let admin = Admin::open(&gate, admin_local, false).await?;
-    admin.serve(admin_socket, axum::Router::new());
+    let notifier = Notifier::start(&gate, &admin.links)?;
+    admin.serve(admin_socket, notifier.routes());
     reload::follow(&gate, options, source)?;
     listener::start(&gate, socket);
     tracing::info!("proxy listening on http://{local}");
@@ -55,6 +57,7 @@ pub async fn execute(options: Options) -> Result<u8> {
         () = told_to_stop() => {}
     }
     gate.close().await;
+    notifier.finish().await;
     store.close().await?;
     Ok(0)
 }

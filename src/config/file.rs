@@ -10,6 +10,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::approvals::Approvals;
 use super::credential::{Credential, SecretSource};
 use super::pattern::HostPattern;
 use super::rule::Rule;
@@ -152,28 +153,6 @@ impl Default for Limits {
 pub enum AtBudget {
     Deny,
     Ask,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Approvals {
-    pub expire: Span,
-    pub unattended: Unattended,
-    /// For one run and its children together.
-    pub max_pending: u32,
-}
-
-impl Default for Approvals {
-    fn default() -> Self {
-        Self { expire: Span::minutes(15), unattended: Unattended::Deny, max_pending: 100 }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Unattended {
-    Deny,
-    Wait,
 }
 
 #[derive(Debug, Default, Deserialize)]

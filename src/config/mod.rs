@@ -1,5 +1,6 @@
 //! Reading and checking the config. Nothing here looks in the working directory unless the user named a file there.
 
+pub mod approvals;
 pub mod condition;
 pub mod credential;
 pub mod environment;
@@ -89,7 +90,7 @@ pub struct Config {
     pub admin: file::Admin,
     pub store: file::Store,
     pub upstream: file::Upstream,
-    pub approvals: file::Approvals,
+    pub approvals: approvals::Approvals,
     pub spend: file::Spend,
     pub prices: Vec<PriceOverride>,
     pub meters: Vec<file::Meter>,
@@ -99,10 +100,16 @@ pub struct Config {
 impl Config {
     pub fn parse(source: &Source, options: &Options) -> Result<Self> {
         let mut file: File = source.parse()?;
-        let key_file = file.store.key.iter_mut().chain(&mut file.admin.token).filter_map(|key| match key {
-            SecretSource::File(path) => Some(path),
-            SecretSource::Env(_) => None,
-        });
+        let key_file = file
+            .store
+            .key
+            .iter_mut()
+            .chain(&mut file.admin.token)
+            .chain(file.approvals.secrets_mut())
+            .filter_map(|key| match key {
+                SecretSource::File(path) => Some(path),
+                SecretSource::Env(_) => None,
+            });
         let paths = file.upstream.ca_files.0.iter_mut().chain(&mut file.spend.price_file).chain(key_file);
         paths.for_each(|path| source.resolve(path));
 

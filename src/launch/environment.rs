@@ -30,7 +30,11 @@ pub fn prepare(
     keyring: &Keyring,
     pass: &[String],
 ) -> Result<Prepared> {
-    let sources = config.credentials().map(|credential| &credential.secret).chain(&config.store.key);
+    let sources = config
+        .credentials()
+        .map(|credential| &credential.secret)
+        .chain(&config.store.key)
+        .chain(config.approvals.secrets());
     let guarded: Vec<&str> =
         sources.flat_map(SecretSource::variables).map(String::as_str).chain(OPERATOR).collect();
     let scrubber = keyring.scrubber();

@@ -2,7 +2,9 @@
 
 mod environment;
 mod process;
+pub mod session;
 mod summary;
+pub mod terminal;
 mod tree;
 
 use std::ffi::OsString;
@@ -14,11 +16,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 
 use self::process::{Agent, Ending};
+use self::terminal::relay::{Asking, Relay};
 use crate::admin::control::{Control, open_store};
 use crate::admin::links::Links;
 use crate::admin::listener::Admin;
+use crate::admin::notify::Notifier;
 use crate::admin::remote::URL_VARIABLE;
 use crate::base::money::Money;
 use crate::base::refusal::Reason;
@@ -68,19 +73,21 @@ pub async fn run(launch: Launch) -> Result<u8> {
 
     let store = open_store(options, &config).await?;
     let control = Control::Local(store.clone());
-    let (gate, links) = open_gate(&store, config, options).await?;
+    let relay = Relay::open().context("cannot make a terminal for the command")?;
+    let (gate, links, notifier) = open_gate(&store, config, options, relay.is_some()).await?;
     reload::follow(&gate, options.clone(), source)?;
     let run = start_run(&gate, &launch).await?;
     // Anything but a terminal may be a file or a pipe that the agent reads.
     if std::io::stderr().is_terminal() {
         tracing::info!("console: {}", links.sign_in(&launch.owner, None).await?);
     }
-    let outcome = supervise(&gate, &run, &launch).await;
+    let outcome = supervise(&gate, &links, &run, &launch, relay).await;
 
     gate.close().await;
     let id = run.id.clone();
     store.write(move |tx| run::end(tx, &id, EndReason::Exited, None)).await?;
     upkeep::tidy(&store).await?;
+    notifier.finish().await;
     store.close().await?;
     let status = control.run(&run.id).await?;
     if let Some(mut report) = report {
@@ -91,7 +98,12 @@ pub async fn run(launch: Launch) -> Result<u8> {
     Ok(if was_cut_short(&status) { CUT_SHORT } else { code })
 }
 
-async fn open_gate(store: &Store, config: Config, options: &Options) -> Result<(Arc<Gate>, Links)> {
+async fn open_gate(
+    store: &Store,
+    config: Config,
+    options: &Options,
+    is_watched: bool,
+) -> Result<(Arc<Gate>, Links, Arc<Notifier>)> {
     let bind =
         async || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback");
     let (socket, admin_socket) = (bind().await?, bind().await?);
@@ -103,13 +115,14 @@ async fn open_gate(store: &Store, config: Config, options: &Options) -> Result<(
         address: Target { host: local.ip().into(), port: local.port(), tls: false },
         listeners: vec![local, admin_local],
         attached: true,
-        is_watched: std::io::stdin().is_terminal() && std::io::stderr().is_terminal(),
+        is_watched,
     })
     .await?;
     listener::start(&gate, socket);
     let admin = Admin::open(&gate, admin_local, true).await?;
-    admin.serve(admin_socket, axum::Router::new());
-    Ok((gate, admin.links.clone()))
+    let notifier = Notifier::start(&gate, &admin.links)?;
+    admin.serve(admin_socket, notifier.routes());
+    Ok((gate, admin.links.clone(), notifier))
 }
 
 async fn start_run(gate: &Gate, launch: &Launch) -> Result<Arc<Run>> {
@@ -133,16 +146,32 @@ async fn start_run(gate: &Gate, launch: &Launch) -> Result<Arc<Run>> {
 }
 
 /// Runs the command until it exits or the run ends, and returns its exit status.
-async fn supervise(gate: &Gate, run: &Run, launch: &Launch) -> Result<u8> {
+async fn supervise(
+    gate: &Gate,
+    links: &Links,
+    run: &Run,
+    launch: &Launch,
+    mut relay: Option<Relay>,
+) -> Result<u8> {
     let (settings, options) = (gate.settings(), &launch.options);
     let mut own = variables::of_run(run, settings.config.profile(run.profile())?, &gate.address);
     own.extend(gate.authority.publish(&Options::state_directory()?)?.variables());
     let prepared =
         environment::prepare(&options.env, own, &settings.config, &gate.keyring, &launch.pass_env)?;
-    let mut agent = Agent::start(&launch.command, prepared.variables)?;
+    let mut agent = Agent::start(&launch.command, prepared.variables, relay.as_mut())?;
     summary::announce(run, &prepared.swapped, &prepared.withheld);
 
-    let Ending { code, was_interrupted } = agent.wait(run.ended()).await?;
+    let (stops, done) = (agent.stops(), CancellationToken::new());
+    let relaying = async {
+        let asking = Asking { store: &gate.store, run: &run.id, owner: &launch.owner, links };
+        if let Some(relay) = relay { relay.run(asking, stops, &done).await } else { Ok(()) }
+    };
+    let waiting = async {
+        let _done = done.drop_guard_ref();
+        agent.wait(run.ended()).await
+    };
+    let (Ending { code, was_interrupted }, relayed) = tokio::join!(waiting, relaying);
+    relayed.context("cannot relay the terminal")?;
     let patience = if was_interrupted { Duration::from_secs(1) } else { SETTLE_WITHIN };
     let notice = async {
         tokio::time::sleep(Duration::from_secs(2)).await;

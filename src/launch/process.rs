@@ -5,11 +5,16 @@ use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
+use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use tokio::signal::unix::{self as signals, SignalKind};
+use tokio::sync::Notify;
+
+use super::terminal::relay::Relay;
 
 const FORWARDED: [Signal; 6] =
     [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
@@ -18,11 +23,19 @@ const GRACE: Duration = Duration::from_millis(500);
 
 pub struct Agent {
     pid: Pid,
-    /// On a terminal it stays in our process group, or it could not read from it.
-    shares_terminal: bool,
-    signals: Vec<(Signal, signals::Signal)>,
-    children: signals::Signal,
+    seat: Seat,
+    signals: Signals,
+    stopped: Arc<Notify>,
     status: Option<ExitStatus>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Seat {
+    /// On a pty of its own. `pid` is then the session's leader, which stands for the command.
+    Session,
+    /// On a terminal that is not relayed it stays in our process group, or it could not read from it.
+    OurGroup,
+    OwnGroup,
 }
 
 pub struct Ending {
@@ -31,38 +44,55 @@ pub struct Ending {
     pub was_interrupted: bool,
 }
 
+/// Tells when the agent's session has been stopped, as by Ctrl-Z.
+pub struct Stops(Pid, Arc<Notify>);
+
+impl Stops {
+    pub async fn stopped(&self) {
+        self.1.notified().await;
+    }
+
+    pub fn resume(&self) {
+        process::kill_process(self.0, Signal::CONT).ok();
+    }
+}
+
 impl Agent {
-    pub fn start(command: &[OsString], variables: BTreeMap<OsString, OsString>) -> Result<Self> {
-        let (program, arguments) = command.split_first().context("no command was given")?;
-        let listen = |signal: Signal| {
-            signals::signal(SignalKind::from_raw(signal.as_raw())).map(|stream| (signal, stream))
-        };
-        let (signals, children) =
-            (FORWARDED.into_iter().map(listen).collect::<Result<_, _>>()?, listen(Signal::CHILD)?.1);
+    pub fn start(
+        words: &[OsString],
+        variables: BTreeMap<OsString, OsString>,
+        relay: Option<&mut Relay>,
+    ) -> Result<Self> {
+        let signals = Signals::listen()?;
         super::tree::adopt_orphans();
-        let shares_terminal = std::fs::File::open("/dev/tty").is_ok_and(|terminal| terminal.is_terminal());
-        let mut child = Command::new(program);
-        child.args(arguments).env_clear().envs(variables);
-        if !shares_terminal {
-            child.process_group(0);
-        }
-        let child = child.spawn().map_err(|error| match error.kind() {
-            std::io::ErrorKind::NotFound => anyhow::anyhow!("command not found: {}", program.display()),
-            _ => anyhow::anyhow!("cannot run {}: {error}", program.display()),
-        })?;
-        Ok(Self { pid: Pid::from_child(&child), shares_terminal, signals, children, status: None })
+        let mut command = command_of(words)?;
+        let seat = if let Some(relay) = relay {
+            command = Command::new(std::env::current_exe().context("cannot find Tollgate's own binary")?);
+            relay.connect(command.args([super::session::SUBCOMMAND, "--"]).args(words))?;
+            Seat::Session
+        } else if std::fs::File::open("/dev/tty").is_ok_and(|terminal| terminal.is_terminal()) {
+            Seat::OurGroup
+        } else {
+            command.process_group(0);
+            Seat::OwnGroup
+        };
+        let pid = spawn(command.env_clear().envs(variables))?;
+        Ok(Self { pid, seat, signals, stopped: Arc::default(), status: None })
+    }
+
+    pub fn stops(&self) -> Stops {
+        Stops(self.pid, self.stopped.clone())
     }
 
     /// Forwards signals until the command exits or `stop` comes, then ends whatever is left of its tree.
-    pub async fn wait(&mut self, stop: impl Future<Output = ()>) -> Result<Ending> {
+    pub async fn wait(&mut self, stop: impl Future<Output = ()>) -> Ending {
         let (mut stop, mut was_interrupted) = (std::pin::pin!(stop), false);
         while self.reap().is_none() {
             tokio::select! {
-                _ = self.children.recv() => {}
-                signal = next(&mut self.signals) => {
+                signal = self.signals.next() => if let Some(signal) = signal {
                     was_interrupted |= !matches!(signal, Signal::USR1 | Signal::USR2);
                     self.forward(signal);
-                }
+                },
                 () = &mut stop => {
                     was_interrupted = true;
                     break;
@@ -70,31 +100,34 @@ impl Agent {
             }
         }
         self.end_tree().await;
-        let code =
-            self.status.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)));
-        Ok(Ending { code: code.and_then(|code| code.try_into().ok()).unwrap_or(u8::MAX), was_interrupted })
+        let code = self.status.map_or(u8::MAX, shell_code);
+        // On its own pty, Ctrl-C reaches the command and not this process.
+        was_interrupted |= i32::from(code) == 128 + Signal::INT.as_raw();
+        Ending { code, was_interrupted }
     }
 
     pub async fn next_signal(&mut self) {
-        next(&mut self.signals).await;
+        while self.signals.next().await.is_none() {}
     }
 
     fn forward(&self, signal: Signal) {
         // The terminal has already sent these two to the whole group.
         let is_from_keyboard =
             matches!(signal, Signal::INT | Signal::QUIT) && super::tree::is_in_foreground();
-        match self.shares_terminal {
-            true if is_from_keyboard => Ok(()),
-            true => process::kill_process(self.pid, signal),
-            false => process::kill_process_group(self.pid, signal),
+        match self.seat {
+            Seat::OurGroup if is_from_keyboard => Ok(()),
+            Seat::OurGroup | Seat::Session => process::kill_process(self.pid, signal),
+            Seat::OwnGroup => process::kill_process_group(self.pid, signal),
         }
         .ok();
     }
 
     /// Collects every child that has exited, adopted ones too, and returns the command's status once it has one.
     fn reap(&mut self) -> Option<ExitStatus> {
-        while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
-            if pid == self.pid {
+        while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
+            if pid == self.pid && status.stopped() {
+                self.stopped.notify_one();
+            } else if pid == self.pid {
                 self.status = Some(ExitStatus::from_raw(status.as_raw()));
             }
         }
@@ -112,7 +145,12 @@ impl Agent {
                 return;
             }
             if let Some(signal) = signal.take().or((started.elapsed() >= GRACE).then_some(Signal::KILL)) {
-                left.into_iter().for_each(|pid| process::kill_process(pid, signal).unwrap_or_default());
+                // The leader would pass it on, and the command would be asked twice.
+                let is_spared =
+                    |pid: &Pid| signal == Signal::TERM && self.seat == Seat::Session && *pid == self.pid;
+                left.into_iter()
+                    .filter(|pid| !is_spared(pid))
+                    .for_each(|pid| process::kill_process(pid, signal).unwrap_or_default());
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
@@ -120,12 +158,44 @@ impl Agent {
     }
 }
 
-async fn next(streams: &mut [(Signal, signals::Signal)]) -> Signal {
-    std::future::poll_fn(|cx| {
-        let received = streams
-            .iter_mut()
-            .find_map(|(signal, stream)| stream.poll_recv(cx).is_ready().then_some(*signal));
-        received.map_or(std::task::Poll::Pending, std::task::Poll::Ready)
-    })
-    .await
+pub fn command_of(words: &[OsString]) -> Result<Command> {
+    let (program, arguments) = words.split_first().context("no command was given")?;
+    let mut command = Command::new(program);
+    command.args(arguments);
+    Ok(command)
+}
+
+pub fn spawn(command: &mut Command) -> Result<Pid> {
+    let child = command.spawn().map_err(|error| match error.kind() {
+        std::io::ErrorKind::NotFound => anyhow!("command not found: {}", command.get_program().display()),
+        _ => anyhow!("cannot run {}: {error}", command.get_program().display()),
+    })?;
+    Ok(Pid::from_child(&child))
+}
+
+pub fn shell_code(status: ExitStatus) -> u8 {
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    code.and_then(|code| code.try_into().ok()).unwrap_or(u8::MAX)
+}
+
+pub struct Signals(Vec<(Signal, signals::Signal)>);
+
+impl Signals {
+    pub fn listen() -> Result<Self> {
+        let listen = |signal: Signal| {
+            signals::signal(SignalKind::from_raw(signal.as_raw())).map(|stream| (signal, stream))
+        };
+        Ok(Self(FORWARDED.into_iter().chain([Signal::CHILD]).map(listen).collect::<Result<_, _>>()?))
+    }
+
+    /// A signal to forward, or None when a child has exited or stopped.
+    pub async fn next(&mut self) -> Option<Signal> {
+        let received = std::future::poll_fn(|cx| {
+            let mut streams = self.0.iter_mut();
+            let ready =
+                streams.find_map(|(signal, stream)| stream.poll_recv(cx).is_ready().then_some(*signal));
+            ready.map_or(Poll::Pending, Poll::Ready)
+        });
+        Some(received.await).filter(|signal| *signal != Signal::CHILD)
+    }
 }

@@ -11,7 +11,7 @@ use crate::approval::{Concern, HeldRequest, Question, fingerprint};
 use crate::base::crypto::Hash;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::{byte_size, shorten};
-use crate::config::file::Unattended;
+use crate::config::approvals::Unattended;
 use crate::config::values::Verdict;
 use crate::credential::stand_in::is_secret_name;
 use crate::credential::swap::Swaps;
@@ -109,6 +109,7 @@ pub async fn ask(
         expire: config.expire.0,
         max_pending: config.max_pending,
         attended,
+        notify: config.destinations(),
     };
     match store.write(move |tx| hold::enter(tx, &ask)).await? {
         Held::Decided(Err(refusal)) if !attended && refusal.reason == Reason::ApprovalDenied => Err(refusal
@@ -126,7 +127,8 @@ pub async fn ask(
 }
 
 pub fn is_attended(exchange: &Exchange, judged: &Judged) -> bool {
-    exchange.gate.is_watched || judged.settings.config.approvals.unattended == Unattended::Wait
+    let config = &judged.settings.config.approvals;
+    exchange.gate.is_watched || config.unattended == Unattended::Wait || !config.destinations().is_empty()
 }
 
 fn summary(exchange: &Exchange, call: &Call, size: usize, credential: Option<&str>) -> String {

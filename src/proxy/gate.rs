@@ -102,10 +102,10 @@ impl Gate {
     /// A key must be known to be scrubbed, even if this process has not sent it yet. One that cannot be
     /// read is reported when a call needs it.
     fn learn_keys(&self) {
-        self.settings()
-            .config
-            .credentials()
-            .for_each(|credential| drop(self.keyring.read(&credential.secret)));
+        let config = &self.settings().config;
+        let sources =
+            config.credentials().map(|credential| &credential.secret).chain(config.approvals.secrets());
+        sources.for_each(|source| drop(self.keyring.read(source)));
     }
 
     /// Runs work that [`Self::close`] waits for.

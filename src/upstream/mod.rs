@@ -63,6 +63,11 @@ impl Upstream {
         Ok(self.dialler.connect_raw(&self.router, vetted).await?.stream)
     }
 
+    /// With TLS if the target has it, for a protocol that starts as HTTP/1.
+    pub async fn connect_secured(&self, vetted: &Vetted) -> Result<Box<dyn Duplex>, Refusal> {
+        Ok(self.dialler.connect(&self.router, vetted, false).await?.stream)
+    }
+
     /// `version` is the client's. An HTTP/1 client stays on HTTP/1, which keeps its request as it wrote it.
     pub async fn line<'a>(&'a self, vetted: &'a Vetted, version: Version) -> Result<Line<'a>, Refusal> {
         let wants_h2 = version == Version::HTTP_2;

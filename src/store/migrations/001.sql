@@ -92,6 +92,17 @@ CREATE INDEX approvals_by_call ON approvals (run, fingerprint);
 CREATE INDEX approvals_by_state ON approvals (state, root);
 CREATE INDEX approvals_with_request ON approvals (expires_at) WHERE sealed_request IS NOT NULL;
 
+-- What Slack or a webhook is still to be told about an approval.
+CREATE TABLE notices (
+    approval TEXT NOT NULL,
+    destination TEXT NOT NULL,
+    -- Null until it has been told that the approval was asked. After that the row stands for the outcome.
+    receipt TEXT,
+    attempts BIGINT NOT NULL DEFAULT 0,
+    due_at BIGINT NOT NULL,
+    PRIMARY KEY (approval, destination)
+);
+
 -- "Allow this rule on this host or tool for the rest of the run."
 CREATE TABLE grants (
     run TEXT NOT NULL,

@@ -16,6 +16,8 @@ mod gateway;
 mod models;
 mod net;
 mod process;
+mod slack;
+mod terminal;
 mod tollgate;
 mod tools;
 
@@ -24,6 +26,7 @@ pub use gateway::*;
 pub use models::*;
 pub use net::*;
 pub use process::*;
+pub use slack::*;
 pub use tollgate::*;
 pub use tools::*;
 

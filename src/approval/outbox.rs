@@ -1,0 +1,75 @@
+//! What Slack or a webhook is still to be told.
+//!
+//! A row is committed with its approval. It stands first for the notice that it was asked, then for the notice
+//! of how it ended, so the two stay in order. A process takes a lease on a row before it sends.
+
+use std::time::Duration;
+
+use crate::base::clock::Timestamp;
+use crate::store::sql::params;
+use crate::store::{Result, Tx};
+
+#[derive(Clone)]
+pub struct Notice {
+    pub approval: String,
+    pub destination: String,
+    /// Set once the asking has been told: what the destination needs to refer back to it.
+    pub receipt: Option<String>,
+    /// This one included.
+    pub attempts: u32,
+}
+
+pub(super) fn add(tx: &mut Tx<'_>, approval: &str, destination: &str) -> Result<()> {
+    let sql = "INSERT INTO notices (approval, destination, due_at) VALUES (?1, ?2, ?3)";
+    tx.execute(sql, params![approval, destination, Timestamp::now()]).map(drop)
+}
+
+/// The notice that has been due the longest.
+pub fn due(tx: &mut Tx<'_>, destination: &str) -> Result<Option<Notice>> {
+    let sql = "SELECT approval, receipt, attempts + 1 FROM notices JOIN approvals ON approvals.id = approval
+               WHERE destination = ?1 AND due_at <= ?2 AND (receipt IS NULL OR state <> 'pending')
+               ORDER BY due_at LIMIT 1";
+    tx.first(sql, params![destination, Timestamp::now()], |row| {
+        let destination = destination.to_owned();
+        Ok(Notice { approval: row.take()?, destination, receipt: row.take()?, attempts: row.take()? })
+    })
+}
+
+/// No other process gets the notice until the lease is over.
+pub fn claim(tx: &mut Tx<'_>, destination: &str, lease: Duration) -> Result<Option<Notice>> {
+    let notice = due(tx, destination)?;
+    notice.iter().try_for_each(|notice| notice.postpone(tx, lease))?;
+    Ok(notice)
+}
+
+/// Whether this destination has been asked, and has not yet been told the outcome.
+pub fn is_open(tx: &mut Tx<'_>, approval: &str, destination: &str) -> Result<bool> {
+    let sql = "SELECT 1 FROM notices WHERE approval = ?1 AND destination = ?2";
+    Ok(tx.value::<i64>(sql, params![approval, destination])?.is_some())
+}
+
+/// Drops what no process has been configured to send since `before`.
+pub(super) fn forget(tx: &mut Tx<'_>, before: i64) -> Result<()> {
+    let sql = "DELETE FROM notices WHERE due_at < ?1 AND (SELECT expires_at FROM approvals WHERE id = approval) < ?1";
+    tx.execute(sql, params![before]).map(drop)
+}
+
+impl Notice {
+    pub fn postpone(&self, tx: &mut Tx<'_>, wait: Duration) -> Result<()> {
+        self.update(tx, self.receipt.as_deref(), self.attempts, Timestamp::now().after(wait))
+    }
+
+    /// With a receipt, the outcome is still to be told. Without one, nothing is.
+    pub fn complete(&self, tx: &mut Tx<'_>, receipt: Option<&str>) -> Result<()> {
+        if receipt.is_some() {
+            return self.update(tx, receipt, 0, Timestamp::now());
+        }
+        let sql = "DELETE FROM notices WHERE approval = ?1 AND destination = ?2";
+        tx.execute(sql, params![self.approval, self.destination]).map(drop)
+    }
+
+    fn update(&self, tx: &mut Tx<'_>, receipt: Option<&str>, attempts: u32, due: Timestamp) -> Result<()> {
+        let sql = "UPDATE notices SET receipt = ?3, attempts = ?4, due_at = ?5 WHERE approval = ?1 AND destination = ?2";
+        tx.execute(sql, params![self.approval, self.destination, receipt, attempts, due]).map(drop)
+    }
+}

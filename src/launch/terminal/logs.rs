@@ -1,0 +1,34 @@
+//! Tollgate's log lines, which wait their turn while the terminal is being relayed.
+
+use std::io::{self, Write};
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+/// More lines than this, behind a question or a full-screen program, are dropped.
+const MAX_WAITING: usize = 1000;
+
+static DIVERTED: Mutex<Option<mpsc::Sender<String>>> = Mutex::new(None);
+
+/// Standard error, unless it is diverted.
+pub struct Writer;
+
+impl Write for Writer {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let diverted = DIVERTED.lock().clone().filter(|sender| !sender.is_closed());
+        let Some(sender) = diverted else { return io::stderr().write(line) };
+        sender.try_send(String::from_utf8_lossy(line).into_owned()).ok();
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stderr().flush()
+    }
+}
+
+/// Takes the lines that would go to a terminal, until the receiver is closed.
+pub(super) fn divert() -> mpsc::Receiver<String> {
+    let (sender, receiver) = mpsc::channel(MAX_WAITING);
+    *DIVERTED.lock() = io::IsTerminal::is_terminal(&io::stderr()).then_some(sender);
+    receiver
+}

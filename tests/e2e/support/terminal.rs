@@ -1,0 +1,96 @@
+//! A person's terminal: a real pty with a shell on it, and an emulator to read the screen from.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::{Tollgate, until};
+
+pub struct Terminal {
+    keyboard: pty_process::OwnedWritePty,
+    shown: Arc<Mutex<(vt100::Parser, Vec<u8>)>>,
+    _shell: tokio::process::Child,
+}
+
+impl Tollgate {
+    /// A shell with job control runs `script`. There `tollgate` is the binary, and `agent` runs the
+    /// second script under it, with `request METHOD URL [BODY]` at hand.
+    pub fn on_terminal(&self, script: &str, agent: &str) -> Terminal {
+        let agent = format!("{}\n{agent}", include_str!("../../clients/request.bash"));
+        std::fs::write(self.path("work/agent.sh"), agent).unwrap();
+        let script = format!(
+            "set -m; shopt -s expand_aliases\nalias tollgate={:?} agent='tollgate run -- bash agent.sh'\n{script}\nread",
+            self.binary
+        );
+        let (pty, its_end) = pty_process::open().unwrap();
+        pty.resize(pty_process::Size::new(100, 120)).unwrap();
+        let model = self.command(&[""]);
+        let shell = pty_process::Command::new("bash")
+            .args(["-c", &script])
+            .env_clear()
+            .envs(model.as_std().get_envs().filter_map(|(name, value)| Some((name, value?))))
+            .current_dir(self.path("work"))
+            .kill_on_drop(true)
+            .spawn(its_end)
+            .unwrap();
+        let (mut output, keyboard) = pty.into_split();
+        let shown = Arc::new(Mutex::new((
+            vt100::Parser::new(100.try_into().unwrap(), 120.try_into().unwrap(), 0),
+            Vec::new(),
+        )));
+        let screen = shown.clone();
+        tokio::spawn(async move {
+            let mut chunk = [0; 4096];
+            while let Ok(length @ 1..) = output.read(&mut chunk).await {
+                let (emulator, bytes) = &mut *screen.lock();
+                emulator.process(&chunk[..length]);
+                bytes.extend(&chunk[..length]);
+            }
+        });
+        Terminal { keyboard, shown, _shell: shell }
+    }
+}
+
+impl Terminal {
+    pub async fn type_in(&mut self, keys: &str) {
+        self.keyboard.write_all(keys.as_bytes()).await.unwrap();
+    }
+
+    pub fn resize(&self, rows: u16, columns: u16) {
+        self.keyboard.resize(pty_process::Size::new(rows, columns)).unwrap();
+    }
+
+    pub fn screen(&self) -> vt100::Screen {
+        self.shown.lock().0.screen().clone()
+    }
+
+    pub fn text(&self) -> String {
+        self.screen().contents()
+    }
+
+    /// All that was written to it, escapes included.
+    pub fn bytes(&self) -> String {
+        String::from_utf8_lossy(&self.shown.lock().1).into_owned()
+    }
+
+    pub async fn shows(&self, part: &str) {
+        until(part, || self.text().contains(part)).await;
+    }
+
+    /// Waits until the last line asks `prompt`, and answers it.
+    pub async fn answer(&mut self, prompt: &str, answer: &str) {
+        until(prompt, || self.text().trim_end().ends_with(prompt)).await;
+        let before = self.bytes().len();
+        self.type_in(&format!("{answer}\r")).await;
+        until("the echo", || self.bytes().len() > before).await;
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("--- the screen:\n{}", self.text());
+        }
+    }
+}
