@@ -9,12 +9,14 @@ pub mod cli;
 pub mod config;
 pub mod credential;
 pub mod launch;
+pub mod pin;
 pub mod policy;
 pub mod provider;
 pub mod proxy;
 pub mod run;
 pub mod spend;
 pub mod store;
+pub mod tool;
 pub mod upstream;
 
 /// Property tests try the same cases on every run.

@@ -19,6 +19,8 @@ const MAX_PENDING_BYTES_IN_ALL: i64 = 2 << 30;
 /// They stand back for this long, so that the newest is the one that is sent.
 const HEAD_START: Duration = Duration::from_millis(300);
 
+const FOLLOW_UP_WITHIN: Duration = Duration::from_secs(600);
+
 pub struct Ask {
     pub run: Arc<Run>,
     pub fingerprint: Hash,
@@ -83,6 +85,29 @@ pub fn granted(tx: &mut Tx<'_>, run: &str, concerns: &[super::Concern]) -> store
         }
     }
     Ok(last.map_or(Ok(None), |id| desk::find(tx, &id))?.as_ref().map(Release::of))
+}
+
+/// Lets an approval that has just been used also cover the one call that completes the same action.
+pub fn cover_follow_up(tx: &mut Tx<'_>, run: &str, key: Hash, approval: &str) -> store::Result<()> {
+    let now = Timestamp::now();
+    tx.execute("DELETE FROM follow_ups WHERE expires_at <= ?1", params![now])?;
+    let sql = "INSERT INTO follow_ups VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO NOTHING";
+    tx.execute(sql, params![run, key, approval, now.after(FOLLOW_UP_WITHIN)]).map(drop)
+}
+
+pub fn take_follow_up(tx: &mut Tx<'_>, run: &Run, keys: &[Hash]) -> store::Result<Option<Release>> {
+    for key in keys {
+        let sql = "SELECT approval FROM follow_ups WHERE run = ?1 AND key = ?2 AND expires_at > ?3";
+        let Some(id) = tx.value::<String>(sql, params![run.id, *key, Timestamp::now()])? else { continue };
+        tx.execute(
+            "DELETE FROM follow_ups WHERE run = ?1 AND key = ?2 AND approval = ?3",
+            params![run.id, *key, id],
+        )?;
+        let Some(approval) = desk::find(tx, &id)? else { continue };
+        tx.log(desk::record(&approval, Kind::ApprovalUsed).entry(run.lineage.clone()));
+        return Ok(Some(Release::of(&approval)));
+    }
+    Ok(None)
 }
 
 /// Joins the approval that this call already has, or files a new one.
@@ -191,7 +216,9 @@ fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<
 }
 
 impl Ticket {
-    pub async fn wait(self, store: &Store) -> Outcome {
+    /// After `patience` the caller is told to call again, and the approval stays pending.
+    pub async fn wait(self, store: &Store, patience: Option<Duration>) -> Outcome {
+        let give_up_at = Timestamp::now().after(patience.unwrap_or(Duration::MAX));
         let (mut decided, mut grants) =
             (store.subscribe(&self.id), store.subscribe(&grants_topic(&self.run.id)));
         loop {
@@ -219,6 +246,12 @@ impl Ticket {
                 () = decided.changed() => {}
                 () = grants.changed() => {}
                 () = approval.expires_at.reached() => {}
+                () = give_up_at.reached() => {
+                    return Err(Reason::ApprovalPending.because(format!(
+                        "This call has not been sent: it is waiting for a person's approval ({}). Call again with exactly the same arguments to go on waiting.",
+                        self.id
+                    )));
+                }
                 () = self.run.ended() => return Err(self.run.ended_refusal()),
             }
         }

@@ -30,7 +30,7 @@ pub struct Question {
     pub top_up: Option<TopUp>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Concern {
     pub rule: String,
     /// A host or a tool.

@@ -25,6 +25,10 @@ pub enum Kind {
     Sent,
     /// A cost that became known, or was assumed, after its request had closed.
     Settled,
+    /// A tool call in a reply, which has the `request` of the call that the reply answers.
+    ToolCall,
+    ToolWithheld,
+    ToolsTrusted,
     RunStarted,
     RunEnded,
     Marked,
@@ -53,6 +57,8 @@ pub struct Record {
     pub rule: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub verdict: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tools: Vec<ToolRecord>,
     /// The reason code of a refusal.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
@@ -90,6 +96,16 @@ pub struct Record {
     pub flags: Vec<Flag>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_ms: Option<u64>,
+}
+
+/// The decision on one tool call. Its arguments are not recorded.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ToolRecord {
+    pub name: String,
+    pub source: String,
+    pub server: String,
+    pub rule: Option<String>,
+    pub verdict: String,
 }
 
 /// Something about a call that the report of its run counts.
@@ -136,6 +152,8 @@ impl Record {
         let mut names = Vec::new();
         if self.kind == Kind::Request {
             names.push(tally::REQUESTS.to_owned());
+        }
+        if matches!(self.kind, Kind::Request | Kind::ToolCall) {
             names.extend(self.reason.iter().map(|code| format!("{}{code}", tally::REFUSED)));
         }
         if matches!(self.kind, Kind::Request | Kind::Settled) {

@@ -8,6 +8,7 @@ use std::collections::HashSet;
 use std::fmt;
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 /// Each value costs far more memory than its text, so their number is limited apart from the size.
@@ -34,6 +35,60 @@ pub fn parse_unambiguous(text: &[u8]) -> Result<Value, JsonError> {
 /// The spelling under which a lenient parser would file this key. Upper case first maps `ſ` to `s`.
 pub fn folded(key: &str) -> String {
     key.split('\0').next().unwrap_or_default().to_uppercase().to_lowercase()
+}
+
+/// A field of an object, under any key that a lenient parser would take for `name`.
+pub fn field<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
+    let fields = object.as_object()?;
+    fields
+        .get(name)
+        .or_else(|| fields.iter().find(|(key, _)| folded(key) == folded(name)).map(|(_, value)| value))
+}
+
+/// The same value with the keys of every object in order.
+pub fn sorted(value: &Value) -> Value {
+    let mut value = value.clone();
+    value.sort_all_objects();
+    value
+}
+
+/// One text for all the ways of writing a value.
+pub fn canonical(value: &Value) -> String {
+    sorted(value).to_string()
+}
+
+/// An object's entries with their values unparsed, repeated keys included.
+pub struct Entries<'a>(Vec<(String, &'a RawValue)>);
+
+impl<'a> Entries<'a> {
+    /// The JSON text under each key that a lenient parser would take for `name`.
+    pub fn all(&self, name: &str) -> impl Iterator<Item = &'a str> {
+        let name = folded(name);
+        self.0.iter().filter(move |(key, _)| *key == name).map(|(_, value)| value.get())
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Entries<'de> {
+    fn deserialize<D: de::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Entries<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a JSON object")
+    }
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while let Some((key, value)) = entries.next_entry::<String, _>()? {
+            if self.0.len() >= MAX_VALUES {
+                return Err(de::Error::custom("it has too many keys"));
+            }
+            self.0.push((folded(&key), value));
+        }
+        Ok(self)
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -1,12 +1,12 @@
 //! `tollgate check`.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::json;
 
-use super::explain::{Sample, explain};
 use super::output::Output;
 use crate::base::text::count;
 use crate::config::Options;
+use crate::proxy::explain::explain;
 use crate::proxy::settings::Settings;
 
 pub fn execute(options: &Options, output: Output) -> Result<u8> {
@@ -15,9 +15,7 @@ pub fn execute(options: &Options, output: Output) -> Result<u8> {
     let (mut tests, mut failures) = (0, Vec::new());
     for profile in config.profiles.values() {
         for test in &profile.tests {
-            let (method, url) = (test.request.trim().split_once(' '))
-                .with_context(|| format!("the test {:?} needs a method and a URL", test.request))?;
-            let got = explain(&config, profile, Sample { method, url: url.trim(), body: "", tool: None })?;
+            let got = explain(&config, profile, test, &super::user())?;
             if got.verdict != test.expect {
                 failures.push(format!(
                     "{} (profile {}): expected {}. {}",

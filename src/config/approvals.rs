@@ -14,6 +14,8 @@ pub struct Approvals {
     pub unattended: Unattended,
     /// For one run and its children together.
     pub max_pending: u32,
+    /// How long an MCP call is held before it is told to call again.
+    pub mcp_wait: Span,
     #[serde(deserialize_with = "answerable")]
     pub slack: Option<Slack>,
     pub webhook: Option<Webhook>,
@@ -25,6 +27,7 @@ impl Default for Approvals {
             expire: Span::minutes(15),
             unattended: Unattended::Deny,
             max_pending: 100,
+            mcp_wait: Span(std::time::Duration::from_secs(45)),
             slack: None,
             webhook: None,
         }

@@ -13,7 +13,7 @@ use crate::base::text::did_you_mean;
 const MAX_LENGTH: usize = 8192;
 
 /// Everything that a condition can see, apart from `args`.
-const FIELDS: [&str; 14] = [
+const FIELDS: [&str; 15] = [
     "request.method",
     "request.host",
     "request.port",
@@ -21,6 +21,7 @@ const FIELDS: [&str; 14] = [
     "request.query",
     "request.headers",
     "request.json",
+    "request.metered",
     "tool.name",
     "tool.source",
     "tool.server",

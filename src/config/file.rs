@@ -14,10 +14,12 @@ use super::approvals::Approvals;
 use super::credential::{Credential, SecretSource};
 use super::pattern::HostPattern;
 use super::rule::Rule;
+use super::tool_server::{ReplyTool, ToolServer};
 use super::values::{List, Listen, Span, Verdict, from_text};
 use crate::base::money::Money;
 use crate::base::target::{Target, split_port};
 use crate::provider::{Api, PriceOverride};
+use crate::tool::call::ToolSource;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -36,6 +38,8 @@ pub struct File {
     pub policy: Policy,
     pub rule: Vec<Spanned<Rule>>,
     pub credential: Vec<Spanned<Credential>>,
+    pub tool_server: Vec<Spanned<ToolServer>>,
+    pub reply_tool: Vec<Spanned<ReplyTool>>,
     pub test: Vec<Test>,
 }
 
@@ -47,6 +51,8 @@ pub struct ProfileFile {
     pub policy: Policy,
     pub rule: Vec<Spanned<Rule>>,
     pub credential: Vec<Spanned<Credential>>,
+    pub tool_server: Vec<Spanned<ToolServer>>,
+    pub reply_tool: Vec<Spanned<ReplyTool>>,
     pub test: Vec<Test>,
 }
 
@@ -161,6 +167,8 @@ pub struct Policy {
     pub default: Option<Spanned<Verdict>>,
     pub presets: Option<Spanned<List<String>>>,
     pub disable: Option<Spanned<List<String>>>,
+    /// The marks that a run starts with.
+    pub marks: List<String>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -186,6 +194,17 @@ pub struct Meter {
 pub struct Test {
     /// A method and a URL.
     pub request: String,
+    /// The request's body, as JSON.
+    #[serde(default)]
+    pub body: String,
+    /// A tool call to judge with it.
+    pub tool: Option<String>,
+    pub args: Option<serde_json::Value>,
+    pub source: Option<ToolSource>,
+    pub server: Option<String>,
+    /// The marks that the run has.
+    #[serde(default)]
+    pub marks: List<String>,
     pub expect: Verdict,
 }
 

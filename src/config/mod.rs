@@ -11,6 +11,7 @@ pub mod profile;
 pub mod rule;
 pub mod scope;
 pub mod source;
+pub mod tool_server;
 pub mod values;
 
 use std::collections::BTreeMap;
@@ -113,13 +114,13 @@ impl Config {
         let paths = file.upstream.ca_files.0.iter_mut().chain(&mut file.spend.price_file).chain(key_file);
         paths.for_each(|path| source.resolve(path));
 
-        let File { limits, policy, rule, credential, test, .. } = file;
-        let top = ProfileFile { limits, policy, rule, credential, test };
-        let top = Profile::assemble(DEFAULT_PROFILE, top, &[], source, options)?;
-        let inherited: Vec<_> = top.rules.iter().filter(|rule| rule.always).cloned().collect();
-        let mut profiles = BTreeMap::from([(DEFAULT_PROFILE.to_owned(), Arc::new(top))]);
+        let File { limits, policy, rule, credential, tool_server, reply_tool, test, .. } = file;
+        let top = ProfileFile { limits, policy, rule, credential, tool_server, reply_tool, test };
+        let top = Profile::assemble(DEFAULT_PROFILE, top, None, source, options)?;
+        let top = Arc::new(top);
+        let mut profiles = BTreeMap::from([(DEFAULT_PROFILE.to_owned(), top.clone())]);
         for (name, section) in file.profile {
-            let profile = Profile::assemble(&name, section, &inherited, source, options)?;
+            let profile = Profile::assemble(&name, section, Some(&top), source, options)?;
             if profiles.insert(name, Arc::new(profile)).is_some() {
                 let start = source.text.find("profile.default").unwrap_or(0);
                 return Err(

@@ -12,6 +12,7 @@ use super::file::{Limits, ProfileFile, Test};
 use super::pattern::HostPattern;
 use super::rule::{Opened, Rule};
 use super::source::Source;
+use super::tool_server::{ReplyTool, ToolServer};
 use super::values::{List, Verdict};
 use super::{Options, preset};
 use crate::base::text::did_you_mean;
@@ -24,15 +25,19 @@ pub struct Profile {
     pub presets: Vec<String>,
     pub rules: Vec<Arc<Rule>>,
     pub credentials: Vec<Arc<Credential>>,
+    pub tool_servers: Vec<Arc<ToolServer>>,
+    pub reply_tools: Vec<Arc<ReplyTool>>,
+    /// Those that a run starts with.
+    pub marks: Vec<String>,
     pub tests: Vec<Test>,
 }
 
 impl Profile {
-    /// `inherited` holds the top level's `always` rules.
+    /// From `top` it inherits the `always` rules, and where tool calls are found, without which those would miss them.
     pub(super) fn assemble(
         name: &str,
         file: ProfileFile,
-        inherited: &[Arc<Rule>],
+        top: Option<&Self>,
         source: &Source,
         options: &Options,
     ) -> Result<Self> {
@@ -46,12 +51,17 @@ impl Profile {
             None if options.for_run => Verdict::Ask,
             None => Verdict::Deny,
         };
+        let inherited: Vec<_> =
+            top.iter().flat_map(|top| &top.rules).filter(|rule| rule.always).cloned().collect();
         let mut profile = Self {
             name: name.to_owned(),
             limits: file.limits,
             default,
             presets: Vec::new(),
-            rules: inherited.to_vec(),
+            rules: inherited.clone(),
+            marks: file.policy.marks.0,
+            tool_servers: top.map(|top| top.tool_servers.clone()).unwrap_or_default(),
+            reply_tools: top.map(|top| top.reply_tools.clone()).unwrap_or_default(),
             credentials: Vec::new(),
             tests: file.test,
         };
@@ -60,6 +70,18 @@ impl Profile {
             uninspected.map(|rule| (rule.span(), rule.get_ref().host.clone())).collect();
         profile.add_rules(file.rule, source)?;
         profile.add_credentials(file.credential, source)?;
+        for server in file.tool_server {
+            server.get_ref().validate().map_err(|why| {
+                source.error(server.span(), &format!("tool server {:?}: {why}", server.get_ref().name))
+            })?;
+            profile.tool_servers.push(server.into_inner().into());
+        }
+        for tool in file.reply_tool {
+            tool.get_ref().validate().map_err(|why| {
+                source.error(tool.span(), &format!("reply tool {:?}: {why}", tool.get_ref().name))
+            })?;
+            profile.reply_tools.push(tool.into_inner().into());
+        }
 
         let is_chosen = name == options.profile();
         match file.policy.presets {
@@ -85,7 +107,7 @@ impl Profile {
         }
         if let Some(names) = file.policy.disable {
             profile
-                .disable(names.get_ref(), inherited)
+                .disable(names.get_ref(), &inherited)
                 .map_err(|message| source.error(names.span(), &message))?;
         }
         for (span, hosts) in uninspected {
@@ -152,6 +174,8 @@ impl Profile {
                 self.credentials.push(Arc::new(credential));
             }
         }
+        self.tool_servers.extend(preset.tool_server.into_iter().map(|server| server.into_inner().into()));
+        self.reply_tools.extend(preset.reply_tool.into_iter().map(|tool| tool.into_inner().into()));
         self.presets.push(name);
         Ok(())
     }

@@ -30,6 +30,9 @@ pub struct Rule {
     pub internal: Opened,
     #[serde(default = "yes")]
     pub intercept: bool,
+    /// Pins the document that a matching GET fetches.
+    #[serde(default)]
+    pub pin: bool,
     /// What to set aside for a model call whose cost has no provable bound.
     pub reserve_usd: Option<Money>,
     /// A flat price for each call.
@@ -56,13 +59,14 @@ impl Rule {
             marks: List::default(),
             internal,
             intercept: true,
+            pin: false,
             reserve_usd: None,
             price_usd: None,
         }
     }
 
     /// Refuses combinations in which a key would silently do nothing.
-    pub(super) fn validate(&self) -> Result<(), &'static str> {
+    pub fn validate(&self) -> Result<(), &'static str> {
         let loosens = self.internal != Opened::Nothing
             || !self.intercept
             || self.reserve_usd.is_some()
@@ -72,7 +76,11 @@ impl Rule {
         let looks_inside = self.method.is_some() || self.path.is_some() || self.when.is_some();
         if loosens && (self.always || self.tool.is_some()) {
             Err("`internal`, `intercept`, `reserve_usd` and `price_usd` do not go with `always` or `tool`")
-        } else if self.always && self.action == Verdict::Allow && self.marks.is_empty() {
+        } else if self.pin && (self.tool.is_some() || !self.intercept) {
+            Err(
+                "`pin` is for documents that are fetched over HTTP; the tools of MCP servers are always pinned",
+            )
+        } else if self.always && self.action == Verdict::Allow && self.marks.is_empty() && !self.pin {
             Err("a rule with `always = true` can only tighten, so its action must be \"ask\" or \"deny\"")
         } else if self.tool.is_none() && self.when.as_ref().is_some_and(reads_tool) {
             Err("`when` reads a tool call, but the rule has no `tool`; add `tool = \"*\"` to judge all tools")

@@ -1,11 +1,11 @@
 //! What a rule judges.
 
 use http::{HeaderMap, Method};
-use serde::Serialize;
 use serde_json::Value;
 
 use crate::base::money::Money;
 use crate::base::target::Target;
+pub use crate::tool::call::{ToolCall, ToolSource};
 
 /// One thing that an agent wants to do: an HTTP request, or a tool call that a request carries.
 #[derive(Clone, Copy)]
@@ -24,23 +24,8 @@ pub struct Request<'a> {
     pub headers: &'a HeaderMap,
     /// None until a rule has asked for it; then the JSON, or why the body is not JSON.
     pub json: Option<&'a Result<Value, String>>,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct ToolCall {
-    pub name: String,
-    pub source: ToolSource,
-    pub server: String,
-    pub args: Value,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum ToolSource {
-    Mcp,
-    Http,
-    Model,
-    Provider,
+    /// Whether its host is a model API.
+    pub is_metered: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -54,6 +39,7 @@ pub struct RunFacts<'a> {
 /// The part of a run that changes, read from the store so that every process sees the same.
 #[derive(Debug, Default)]
 pub struct Progress {
-    pub marks: Vec<String>,
+    /// Each with the request that caused it.
+    pub marks: std::collections::BTreeMap<String, String>,
     pub spent: Money,
 }

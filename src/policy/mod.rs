@@ -1,6 +1,7 @@
 //! Rules and verdicts. Nothing here does I/O: what a rule lacks, the caller is asked to fetch.
 
 pub mod action;
+pub mod foresee;
 #[cfg(test)]
 mod tests;
 mod when;
@@ -32,6 +33,10 @@ pub struct Decision {
     /// Why that rule counted although it did not plainly match.
     pub doubt: Option<String>,
     pub marks: Vec<String>,
+    /// Every rule that asks, since a grant for one does not answer another. None is the default.
+    pub asking: Vec<Option<Arc<Rule>>>,
+    /// Whether a matching rule pins the reply.
+    pub pins: bool,
     /// The first rule that matched, in each profile. Only these can open an address or set a price.
     matched: Vec<Option<Arc<Rule>>>,
 }
@@ -43,9 +48,12 @@ impl Decision {
 
     /// "the rule "x"" or "the default policy".
     pub fn author(&self) -> String {
-        let author =
-            self.rule_name().map_or("the default policy".into(), |name| format!("the rule {name:?}"));
+        let author = Self::name_author(self.rule_name());
         self.doubt.as_ref().map_or(author.clone(), |doubt| format!("{author} ({doubt})"))
+    }
+
+    pub fn name_author(rule: Option<&str>) -> String {
+        rule.map_or("the default policy".into(), |name| format!("the rule {name:?}"))
     }
 
     /// Whether every profile's matching rule opens this internal address.
@@ -68,6 +76,8 @@ impl Decision {
             std::mem::swap(&mut self, &mut other);
         }
         self.marks.append(&mut other.marks);
+        self.asking.append(&mut other.asking);
+        self.pins |= other.pins;
         self.matched.append(&mut other.matched);
         self
     }
@@ -75,11 +85,20 @@ impl Decision {
     /// Adds the decision on a tool call that the request carries. It can tighten, but opens and prices nothing.
     pub fn with_tool(self, mut tool: Self) -> Self {
         tool.matched.clear();
-        tool.and(self)
+        // The more specific rule is named on a tie.
+        if tool.rule.is_some() { tool.and(self) } else { self.and(tool) }
     }
 
-    fn nothing_allowed() -> Self {
-        Self { verdict: Verdict::Deny, rule: None, doubt: None, marks: Vec::new(), matched: vec![None] }
+    pub fn nothing_allowed() -> Self {
+        Self {
+            verdict: Verdict::Deny,
+            rule: None,
+            doubt: None,
+            marks: Vec::new(),
+            asking: Vec::new(),
+            pins: false,
+            matched: vec![None],
+        }
     }
 }
 
@@ -122,10 +141,10 @@ fn judge_under(
 ) -> Result<Decision, Undecided> {
     let mut first: Option<&Arc<Rule>> = None;
     let mut strictest_other: Option<(&Arc<Rule>, Option<String>)> = None;
-    let mut marks = Vec::new();
+    let (mut marks, mut asking, mut pins) = (Vec::new(), Vec::new(), false);
     for rule in profile.rules.iter().filter(|rule| rule.tool.is_some() == action.tool.is_some()) {
         let can_decide = rule.always || first.is_none();
-        if !can_decide && rule.marks.is_empty() {
+        if !can_decide && rule.marks.is_empty() && !rule.pin {
             continue;
         }
         let doubt = match matches(rule)? {
@@ -134,6 +153,8 @@ fn judge_under(
             Match::Perhaps(why) => Some(why),
         };
         marks.extend(rule.marks.iter().cloned());
+        pins |= rule.pin;
+        asking.extend((can_decide && rule.action == Verdict::Ask).then(|| Some(rule.clone())));
         if can_decide && !rule.always && doubt.is_none() {
             first = Some(rule);
         } else if can_decide && strictest_other.as_ref().is_none_or(|(other, _)| rule.action > other.action) {
@@ -146,13 +167,13 @@ fn judge_under(
         Some(_) => Verdict::Ask,
     };
     let verdict = first.map_or(default, |rule| rule.action);
+    asking.extend((first.is_none() && default == Verdict::Ask).then_some(None));
     let matched = vec![first.cloned()];
-    // On a tie the safeguard is named, so that a grant for the ordinary rule does not cover it.
     Ok(match strictest_other.filter(|(rule, _)| rule.action >= verdict && rule.action != Verdict::Allow) {
         Some((rule, doubt)) => {
-            Decision { verdict: rule.action, rule: Some(rule.clone()), doubt, marks, matched }
+            Decision { verdict: rule.action, rule: Some(rule.clone()), doubt, marks, asking, pins, matched }
         }
-        None => Decision { verdict, rule: first.cloned(), doubt: None, marks, matched },
+        None => Decision { verdict, rule: first.cloned(), doubt: None, marks, asking, pins, matched },
     })
 }
 
@@ -197,7 +218,7 @@ fn matches(
     let mut found = Match::Yes;
     if let Some(patterns) = rule.path.as_ref().filter(|all| !all.iter().any(|pattern| pattern.matches(path)))
     {
-        let tightens = rule.action != Verdict::Allow || !rule.marks.is_empty();
+        let tightens = rule.action != Verdict::Allow || !rule.marks.is_empty() || rule.pin;
         if !tightens || !patterns.iter().any(|pattern| pattern.nearly_matches(path)) {
             return Ok(Match::No);
         }
@@ -235,9 +256,10 @@ pub fn judge_unread(profiles: &[Arc<Profile>], action: &Action<'_>) -> Result<Op
     }
     let blind = |rule: &Rule| {
         let reads_request = rule.when.as_ref().is_some_and(|when| {
-            when.fields()
-                .iter()
-                .any(|field| !field.starts_with("run.") && !matches!(*field, "request.host" | "request.port"))
+            when.fields().iter().any(|field| {
+                !field.starts_with("run.")
+                    && !matches!(*field, "request.host" | "request.port" | "request.metered")
+            })
         });
         if matches_host(rule, target) && (rule.method.is_some() || rule.path.is_some() || reads_request) {
             return Ok(Match::Perhaps("it needs to see each request".into()));

@@ -24,6 +24,7 @@ fn decide(
         query: url.query(),
         headers: &headers,
         json: json.as_ref(),
+        is_metered: false,
     };
     let run = RunFacts { profile: "default", owner: "me", progress: Some(&Progress::default()) };
     let profiles: Vec<_> = profiles.iter().map(|name| config.profile(name).unwrap().clone()).collect();
@@ -122,12 +123,21 @@ fn a_child_gets_the_strictest_of_its_ancestors_and_profiles_inherit_safeguards()
 fn every_preset_passes_its_own_tests() {
     let env = Environment::from([("AZURE_OPENAI_ENDPOINT", "https://example.openai.azure.com/")]);
     for (name, _) in preset::PRESETS {
-        let options = Options { presets: vec![(*name).into()], env: env.clone(), ..Options::default() };
-        let (config, tests) = (options.load().unwrap(), preset::load(name, &env).unwrap().test);
-        assert!(!tests.is_empty(), "{name} has no tests");
-        for test in tests {
-            let decision = decide(&config, &["default"], &test.request, Some(Value::Null), None).unwrap();
-            assert_eq!(decision.verdict, test.expect, "{name}: {}", test.request);
+        let preset = preset::load(name, &env).unwrap();
+        assert!(!preset.test.is_empty(), "{name} has no tests");
+        assert!(preset.rule.iter().all(|rule| rule.get_ref().validate().is_ok()), "{name}");
+        assert!(preset.tool_server.iter().all(|server| server.get_ref().validate().is_ok()), "{name}");
+        // A preset of nothing but safeguards is tried beside a rule that allows everything.
+        let only_tightens = preset.rule.iter().all(|rule| rule.get_ref().always);
+        let allow = if only_tightens { vec!["*".parse().unwrap()] } else { Vec::new() };
+        let options =
+            Options { presets: vec![(*name).into()], allow, env: env.clone(), ..Options::default() };
+        let config = options.load().unwrap();
+        for test in preset.test {
+            let got =
+                crate::proxy::explain::explain(&config, config.profile("default").unwrap(), &test, "me")
+                    .unwrap();
+            assert_eq!(got.verdict, test.expect, "{name}: {test:?}: {}", got.message);
         }
     }
 }

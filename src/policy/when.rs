@@ -11,18 +11,44 @@ use crate::config::condition::Condition;
 /// Builds only the fields that the condition reads. A body that is not JSON is left out, so that
 /// reading it fails, and a failure never loosens.
 pub fn evaluate(condition: &Condition, action: &Action<'_>, path: &str) -> Result<bool, String> {
+    evaluate_with(condition, action, path, |_| true)
+}
+
+/// Fails unless the fields that are known settle it, as the first half of `a && b` can.
+pub fn evaluate_knowing(
+    condition: &Condition,
+    action: &Action<'_>,
+    is_known: impl Fn(&str) -> bool,
+) -> Result<bool, String> {
+    if condition.mentions("has(")
+        && condition.fields().iter().any(|field| *field != "args" && !is_known(field))
+    {
+        return Err("`has` would take an unknown field for a missing one".into());
+    }
+    evaluate_with(condition, action, "", is_known)
+}
+
+fn evaluate_with(
+    condition: &Condition,
+    action: &Action<'_>,
+    path: &str,
+    is_known: impl Fn(&str) -> bool,
+) -> Result<bool, String> {
     let mut roots: HashMap<&str, HashMap<&str, Value>> = HashMap::new();
     for name in condition.fields() {
         if let Some((root, field)) = name.split_once('.') {
-            roots
-                .entry(root)
-                .or_default()
-                .extend(field_value(name, action, path).map(|value| (field, value)));
+            roots.entry(root).or_default().extend(
+                is_known(name).then(|| field_value(name, action, path)).flatten().map(|value| (field, value)),
+            );
         }
     }
     let mut variables: Vec<_> = roots.into_iter().map(|(root, fields)| (root, fields.into())).collect();
-    variables
-        .extend(action.tool.filter(|_| condition.reads("args")).map(|tool| ("args", from_json(&tool.args))));
+    variables.extend(
+        action
+            .tool
+            .filter(|_| condition.reads("args") && is_known("args"))
+            .map(|tool| ("args", from_json(&tool.args))),
+    );
 
     let unreadable = action.request.json.and_then(|json| json.as_ref().err());
     match unreadable.filter(|_| condition.reads("request.json")) {
@@ -52,12 +78,13 @@ fn field_value(name: &str, action: &Action<'_>, path: &str) -> Option<Value> {
             )
         }
         "request.json" => from_json(request.json?.as_ref().ok()?),
+        "request.metered" => request.is_metered.into(),
         "tool.name" => tool.as_ref()?.name.as_str().into(),
         "tool.source" => cel::to_value(tool.as_ref()?.source).ok()?,
         "tool.server" => tool.as_ref()?.server.as_str().into(),
         "run.profile" => run.profile.into(),
         "run.owner" => run.owner.into(),
-        "run.marks" => run.progress?.marks.clone().into(),
+        "run.marks" => run.progress?.marks.keys().cloned().collect::<Vec<_>>().into(),
         "run.spent_usd" => run.progress?.spent.usd().into(),
         _ => return None,
     })

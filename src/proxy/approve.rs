@@ -1,20 +1,19 @@
 //! Putting a call before a person.
 
-use base64::Engine;
-use http::HeaderMap;
-
 use super::call::Call;
 use super::exchange::Exchange;
 use super::judge::{self, Judged};
+use super::question::{self, Presented};
 use crate::approval::hold::{self, Ask, Held, Release};
-use crate::approval::{Concern, HeldRequest, Question, fingerprint};
-use crate::base::crypto::Hash;
+use crate::approval::{Concern, Question};
+use crate::base::crypto::{Hash, hash};
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::text::{byte_size, shorten};
 use crate::config::approvals::Unattended;
+use crate::config::rule::Rule;
 use crate::config::values::Verdict;
-use crate::credential::stand_in::is_secret_name;
 use crate::credential::swap::Swaps;
+use crate::policy::Decision;
+use crate::tool::call::{ToolCall, ToolSource};
 
 /// Proof that the policy allows a call, or that a person released it and the policy still does not deny it.
 pub struct Permit {
@@ -33,36 +32,90 @@ impl Permit {
 }
 
 /// One reason to ask.
+#[derive(Clone)]
 pub struct Worry {
-    pub rule: String,
+    pub concern: Concern,
     pub note: String,
     /// What would make asking unnecessary.
     pub remedy: String,
+    is_about_tool: bool,
+}
+
+impl Worry {
+    pub fn new(rule: &str, call: &Call, note: String, remedy: String) -> Self {
+        let concern = Concern { rule: rule.to_owned(), subject: call.target.authority() };
+        Self { concern, note, remedy, is_about_tool: false }
+    }
 }
 
 /// Holds the call if its verdict is `ask`, or if there is another `worry` about it.
 pub async fn permit(
     exchange: &mut Exchange,
     call: &mut Call,
-    judged: Judged,
+    mut judged: Judged,
     swaps: &Swaps,
     worry: Option<Worry>,
 ) -> Result<Permit, Refusal> {
-    let decision = &judged.decision;
-    let by_policy = (decision.verdict == Verdict::Ask).then(|| Worry {
-        rule: decision.rule_name().unwrap_or("policy.default").to_owned(),
-        note: format!("It is held by {}.", decision.author()),
-        remedy: judge::remedy(decision, &call.target),
-    });
-    let worries: Vec<Worry> = by_policy.into_iter().chain(worry).collect();
-    if worries.is_empty() {
-        return Ok(Permit { judged, is_approved: false });
+    let mut answered: Vec<Concern> = Vec::new();
+    loop {
+        let mut worries = worries_of(&judged, call);
+        worries.extend(worry.clone());
+        worries.retain(|worry| !answered.contains(&worry.concern));
+        if worries.is_empty() {
+            exchange.record.verdict =
+                Some(if answered.is_empty() { Verdict::Allow } else { Verdict::Ask }.as_str().to_owned());
+            return Ok(Permit { judged, is_approved: !answered.is_empty() });
+        }
+        exchange.record.verdict = Some(Verdict::Ask.as_str().to_owned());
+        answered.extend(worries.iter().map(|worry| worry.concern.clone()));
+        let release = Box::pin(ask_about(exchange, call, &judged, swaps, worries)).await?;
+        exchange.released_by(&release);
+        // Minutes may have passed. The run may have ended, and a new rule or mark may deny the call, or hold it
+        // for a reason that the approver did not see.
+        judged = judge::judge(exchange, call).await?;
     }
-    exchange.record.verdict = Some(Verdict::Ask.as_str().to_owned());
-    let release = Box::pin(ask_about(exchange, call, &judged, swaps, worries)).await?;
-    exchange.released_by(&release);
-    // Minutes may have passed: the run may have ended and the policy may have changed.
-    Ok(Permit { judged: judge::judge(exchange, call).await?, is_approved: true })
+}
+
+/// One for each rule that asks, about the request and about each of its tool calls.
+fn worries_of(judged: &Judged, call: &Call) -> Vec<Worry> {
+    let mut worries: Vec<Worry> = Vec::new();
+    for (tool, decision) in judged.parts(call).filter(|(_, decision)| decision.verdict == Verdict::Ask) {
+        for rule in &decision.asking {
+            let worry = by_rule(judged, call, tool, decision, rule.as_deref());
+            if !worries.iter().any(|known| known.concern == worry.concern) {
+                worries.push(worry);
+            }
+        }
+    }
+    worries
+}
+
+fn by_rule(
+    judged: &Judged,
+    call: &Call,
+    tool: Option<&ToolCall>,
+    decision: &Decision,
+    rule: Option<&Rule>,
+) -> Worry {
+    let name = rule.map(|rule| rule.name.as_str());
+    let author = if name == decision.rule_name() { decision.author() } else { Decision::name_author(name) };
+    let what = tool.map_or("It".into(), |tool| format!("The tool {:?}", tool.name));
+    let (note, remedy) = (format!("{what} is held by {author}."), judge::remedy(rule, &call.target, tool));
+    let mut worry = Worry {
+        is_about_tool: tool.is_some(),
+        ..Worry::new(name.unwrap_or("policy.default"), call, note, remedy)
+    };
+    if let Some(tool) = tool {
+        worry.concern.subject = format!("{} on {}", tool.name, tool.server);
+    }
+    // A grant under such a rule is for the marks that the approver saw, and a new mark asks again.
+    if rule.and_then(|rule| rule.when.as_ref()).is_some_and(|when| when.reads("run.marks")) {
+        for (mark, cause) in judged.progress.iter().flat_map(|progress| &progress.marks) {
+            worry.concern.subject += &format!(", marked {mark}");
+            worry.note += &format!(" The run is marked {mark:?} by {cause}.");
+        }
+    }
+    worry
 }
 
 async fn ask_about(
@@ -72,33 +125,77 @@ async fn ask_about(
     swaps: &Swaps,
     worries: Vec<Worry>,
 ) -> Result<Release, Refusal> {
-    let (gate, run) = (exchange.gate.clone(), exchange.run.clone());
-    let concern = |worry: &Worry| Concern { rule: worry.rule.clone(), subject: call.target.authority() };
-    let concerns: Vec<Concern> = worries.iter().map(concern).collect();
     // Before the body is read, so that a call under a standing grant streams like any other.
-    let (id, wanted) = (run.id.clone(), concerns.clone());
-    if let Some(release) = gate.store.read(move |tx| hold::granted(tx, &id, &wanted)).await? {
-        return Ok(release);
+    let run = exchange.run.clone();
+    let ungranted = exchange.gate.store.read(move |tx| {
+        let (mut open, mut grant) = (Vec::new(), None);
+        for worry in worries {
+            match hold::granted(tx, &run.id, std::slice::from_ref(&worry.concern))? {
+                Some(release) => grant = Some(release),
+                None => open.push(worry),
+            }
+        }
+        Ok((open, grant))
+    });
+    let worries = match ungranted.await? {
+        (open, Some(release)) if open.is_empty() => return Ok(release),
+        (open, _) => open,
+    };
+    let follows =
+        if worries.iter().all(|worry| worry.is_about_tool) { follow_up_keys(call) } else { Vec::new() };
+    if !follows.is_empty() {
+        let run = exchange.run.clone();
+        if let Some(release) =
+            exchange.gate.store.write(move |tx| hold::take_follow_up(tx, &run, &follows)).await?
+        {
+            return Ok(release);
+        }
     }
-    let content = call.content(&gate.memory, &run, "to show it to an approver").await?;
-    let summary = summary(exchange, call, content.len(), swaps.credential());
-    let (notes, remedies): (Vec<_>, Vec<_>) =
-        worries.into_iter().map(|worry| (worry.note, worry.remedy)).unzip();
-    let question = Question { summary, notes, concerns, top_up: None };
-    let fingerprint = fingerprint::of_request(&call.head.method, &call.url(), &all_headers(call), &content);
-    let request = shown(exchange, call, &content);
-    ask(exchange, judged, fingerprint, question, request, &remedies.join(" ")).await
+    let mut presented = question::present(exchange, call, swaps.credential()).await?;
+    // An approval answers the reasons that were shown with it, and no others.
+    let reasons =
+        worries.iter().flat_map(|worry| [worry.concern.rule.as_bytes(), worry.concern.subject.as_bytes()]);
+    presented.fingerprint = hash(reasons.chain([&presented.fingerprint[..]]));
+    let question = Question {
+        summary: std::mem::take(&mut presented.summary),
+        notes: worries.iter().map(|worry| exchange.mask(&worry.note)).collect(),
+        concerns: worries.iter().map(|worry| worry.concern.clone()).collect(),
+        top_up: None,
+    };
+    let mut remedies: Vec<_> = worries.into_iter().map(|worry| worry.remedy).collect();
+    remedies.dedup();
+    // MCP clients give up after a minute, and then the model is told nothing.
+    let is_mcp =
+        call.carried.mcp().is_some() || call.carried.tools.iter().any(|tool| tool.source == ToolSource::Mcp);
+    let patience = is_mcp.then_some(judged.settings.config.approvals.mcp_wait.0);
+    let Presented { fingerprint, request, .. } = presented;
+    let asking = Asking { fingerprint, question, request, remedy: remedies.join(" "), patience };
+    ask(exchange, judged, asking).await
+}
+
+/// The keys under which an earlier approval would cover this MCP call.
+fn follow_up_keys(call: &Call) -> Vec<Hash> {
+    let messages = call.carried.mcp().and_then(|message| message.content.as_ref());
+    let (Some(messages), [tool]) = (messages, call.carried.tools.as_slice()) else { return Vec::new() };
+    match messages.continued_state() {
+        Some(state) => vec![tool.as_continued(state)],
+        None => tool.names_for_models().iter().map(|name| tool.as_seen_in_reply(name)).collect(),
+    }
+}
+
+pub struct Asking {
+    pub fingerprint: Hash,
+    pub question: Question,
+    pub request: crate::approval::HeldRequest,
+    /// What would make asking unnecessary.
+    pub remedy: String,
+    /// How long the caller can wait, if that is less than until the approval expires.
+    pub patience: Option<std::time::Duration>,
 }
 
 /// Files the question, or joins it, and waits for the answer.
-pub async fn ask(
-    exchange: &mut Exchange,
-    judged: &Judged,
-    fingerprint: Hash,
-    question: Question,
-    request: HeldRequest,
-    remedy: &str,
-) -> Result<Release, Refusal> {
+pub async fn ask(exchange: &mut Exchange, judged: &Judged, asking: Asking) -> Result<Release, Refusal> {
+    let Asking { fingerprint, question, request, remedy, patience } = asking;
     let (store, config) = (exchange.gate.store.clone(), &judged.settings.config.approvals);
     let attended = is_attended(exchange, judged);
     let ask = Ask {
@@ -121,7 +218,7 @@ pub async fn ask(
             let id = &ticket.id;
             tracing::info!("a call is waiting: `tollgate approvals show {id}`, then `approve` or `deny` it");
             exchange.record.approval = Some(id.clone());
-            ticket.wait(&store).await
+            ticket.wait(&store, patience).await
         }
     }
 }
@@ -129,57 +226,4 @@ pub async fn ask(
 pub fn is_attended(exchange: &Exchange, judged: &Judged) -> bool {
     let config = &judged.settings.config.approvals;
     exchange.gate.is_watched || config.unattended == Unattended::Wait || !config.destinations().is_empty()
-}
-
-fn summary(exchange: &Exchange, call: &Call, size: usize, credential: Option<&str>) -> String {
-    let url = shorten(&exchange.mask(&call.url()), 300).into_owned();
-    let what = match call.websocket {
-        Some(_) => format!("Open a WebSocket to {url}"),
-        None => format!("Send {} to {url}", call.head.method),
-    };
-    let with = if size > 0 { format!(" with a body of {}", byte_size(size)) } else { String::new() };
-    let using = credential.map(|name| format!(", using the credential \"{name}\"")).unwrap_or_default();
-    format!("{what}{with}{using}")
-}
-
-fn all_headers(call: &Call) -> HeaderMap {
-    let mut headers = call.head.headers.clone();
-    for (name, value) in call.trailers().into_iter().flatten() {
-        headers.append(name, value.clone());
-    }
-    headers
-}
-
-/// In the URL and body only known keys are hidden: masking by a field's name would let an agent hide data from
-/// the approver. A header that is named like a secret is hidden too, and says how much it hides.
-pub fn shown(exchange: &Exchange, call: &Call, content: &[u8]) -> HeldRequest {
-    let header = |(name, value): (&http::HeaderName, &http::HeaderValue)| {
-        let given = String::from_utf8_lossy(value.as_bytes());
-        let masked = exchange.mask(&given);
-        let is_unknown_secret = masked == given && is_secret_name(name.as_str()) && name != "idempotency-key";
-        let start = || shorten(&given, given.find(' ').filter(|&at| at < 16).map_or(0, |at| at + 1));
-        (
-            name.to_string(),
-            if is_unknown_secret {
-                format!("{} [masked, {}]", start(), byte_size(given.len()))
-            } else {
-                masked
-            },
-        )
-    };
-    let (body, body_is_base64) = match std::str::from_utf8(content) {
-        Ok(text) => (exchange.mask(text), false),
-        Err(_) => (
-            base64::engine::general_purpose::STANDARD.encode(exchange.gate.keyring.scrubber().scrub(content)),
-            true,
-        ),
-    };
-    let headers = all_headers(call).iter().map(header).collect();
-    HeldRequest {
-        method: call.head.method.to_string(),
-        url: exchange.mask(&call.url()),
-        headers,
-        body,
-        body_is_base64,
-    }
 }

@@ -98,17 +98,15 @@ impl Billing {
     }
 
     /// Why a person must agree to this call even if the policy allows it.
-    pub fn worry(&self) -> Option<Worry> {
+    pub fn worry(&self, call: &Call) -> Option<Worry> {
         let Self::Model(metered) = self else { return None };
         let Bound::ByApproval(amount) = metered.bound else { return None };
-        Some(Worry {
-            rule: "spend.unbounded".into(),
-            note: format!(
-                "Its cost has no upper bound ({}): {amount} is set aside, and it may cost more than that and pass the budget.",
-                metered.quote.unbounded()?
-            ),
-            remedy: "To allow such calls, set `reserve_usd` on a rule that matches them.".into(),
-        })
+        let note = format!(
+            "Its cost has no upper bound ({}): {amount} is set aside, and it may cost more than that and pass the budget.",
+            metered.quote.unbounded()?
+        );
+        let remedy = "To allow such calls, set `reserve_usd` on a rule that matches them.";
+        Some(Worry::new("spend.unbounded", call, note, remedy.into()))
     }
 }
 

@@ -1,16 +1,18 @@
 //! Reading a request's body into memory, within limits. Only rules, approvals and metering need that.
 
 use std::collections::HashMap;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
-use http_body::Body as _;
+use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
 
-use crate::base::body::Body;
+use crate::base::body::{Body, BodyError};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::{byte_size, with_causes};
 
@@ -100,5 +102,68 @@ pub async fn read(
             }
             Err(frame) => trailers = frame.into_trailers().ok(),
         }
+    }
+}
+
+/// Reads the start of a body and puts it back. Returns that start, and whether it is the whole.
+pub async fn peek(
+    body: &mut Body,
+    mut allowance: Allowance,
+    longest_pause: impl Fn(&[u8]) -> Duration,
+    mut is_enough: impl FnMut(&[u8]) -> bool,
+) -> Result<(Bytes, bool), Refusal> {
+    let (mut start, mut after) = (BytesMut::new(), None);
+    while after.is_none() && !body.is_end_stream() && !is_enough(&start) {
+        match tokio::time::timeout(longest_pause(&start), body.frame()).await {
+            Ok(Some(Ok(frame))) if frame.is_data() => {
+                let data = frame.into_data().unwrap_or_default();
+                allowance.grow(data.len())?;
+                start.extend_from_slice(&data);
+            }
+            Ok(other) => after = Some(other),
+            Err(_) => break,
+        }
+    }
+    let (start, is_whole) = (
+        start.freeze(),
+        body.is_end_stream() || after.as_ref().is_some_and(|after| !matches!(after, Some(Err(_)))),
+    );
+    let rest = std::mem::take(body);
+    *body = Resumed { start: start.clone(), after, rest, allowance: Some(allowance) }.boxed_unsync();
+    Ok((start, is_whole))
+}
+
+struct Resumed {
+    start: Bytes,
+    /// What ended the peek, if it was trailers, an error or the end.
+    after: Option<Option<Result<Frame<Bytes>, BodyError>>>,
+    rest: Body,
+    allowance: Option<Allowance>,
+}
+
+impl http_body::Body for Resumed {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        self.allowance = None;
+        if !self.start.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.start)))));
+        }
+        match &mut self.after {
+            Some(after) => Poll::Ready(after.take()),
+            None => Pin::new(&mut self.rest).poll_frame(cx),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.start.is_empty() && self.after.as_ref().map_or(self.rest.is_end_stream(), Option::is_none)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.rest.size_hint() + SizeHint::with_exact(self.start.len() as u64)
     }
 }

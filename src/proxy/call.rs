@@ -11,6 +11,7 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 
 use super::buffer::{self, Allowance, Memory};
+use super::carried::Carried;
 use super::websocket::Handshake;
 use super::{codec, headers};
 use crate::base::body::{self, Body};
@@ -28,6 +29,9 @@ pub struct Call {
     pub websocket: Option<Box<Handshake>>,
     /// Set once a rule has asked for it: the body as JSON, or why it is not JSON.
     pub json: Option<Result<serde_json::Value, String>>,
+    pub carried: Carried,
+    /// Whether its host is a model API.
+    pub is_metered: bool,
     stream: Body,
     buffered: Option<Buffered>,
 }
@@ -79,7 +83,39 @@ impl Call {
             *given = HeaderValue::try_from(target.authority()).map_err(|error| bad(error.to_string()))?;
         }
         let websocket = client.map(|client| Box::new(Handshake { client, head: head.clone() }));
-        Ok(Self { head, target, websocket, json: None, stream, buffered: None })
+        Ok(Self { websocket, stream, ..Self::again(head, target, Bytes::new()) })
+    }
+
+    /// A call that has been normalised before, to be judged once more. `content` is not compressed.
+    pub fn again(mut head: Parts, target: Target, content: Bytes) -> Self {
+        if !content.is_empty() {
+            head.headers.remove(CONTENT_ENCODING);
+        }
+        let (stream, carried) = (body::whole(content), Carried::default());
+        Self { head, target, websocket: None, json: None, carried, is_metered: false, stream, buffered: None }
+    }
+
+    pub fn has_body(&self) -> bool {
+        self.buffered.as_ref().map_or(!self.stream.is_end_stream(), |buffered| !buffered.raw.is_empty())
+    }
+
+    pub fn least_size(&self) -> u64 {
+        self.stream.size_hint().lower()
+    }
+
+    pub fn content_if_read(&self) -> Option<Bytes> {
+        self.buffered.as_ref().map(|buffered| buffered.content.clone())
+    }
+
+    /// The start of the body, and whether that is all of it. The body is still sent whole.
+    pub async fn peek(
+        &mut self,
+        memory: &Arc<Memory>,
+        run: &Run,
+        longest_pause: impl Fn(&[u8]) -> Duration,
+        is_enough: impl FnMut(&[u8]) -> bool,
+    ) -> Result<(Bytes, bool), Refusal> {
+        buffer::peek(&mut self.stream, Allowance::new(memory, run.root())?, longest_pause, is_enough).await
     }
 
     pub fn path_and_query(&self) -> &str {

@@ -16,7 +16,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::AsyncWriteExt;
 
 use super::gate::Gate;
-use super::refusal::{self, Shape};
+use super::refusal;
 use super::wire::Wire;
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
@@ -102,7 +102,7 @@ where
 
 /// Then takes in what the client still sends: closing on unread bytes would reset the connection.
 async fn write_last(stream: &mut impl Duplex, refusal: &Refusal) -> std::io::Result<u64> {
-    let ((content_type, text), reason) = (refusal::content(refusal, Shape::Json), refusal.reason);
+    let (content_type, text, reason) = ("application/json", refusal::as_json(refusal), refusal.reason);
     let (status, code, length) = (reason.status(), reason.code(), text.len());
     let head = format!(
         "HTTP/1.1 {status}\r\ntollgate-reason: {code}\r\ncontent-type: {content_type}\r\ncontent-length: {length}\r\n"

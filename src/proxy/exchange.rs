@@ -31,6 +31,8 @@ pub struct Exchange {
     pub reservation: Option<Reservation>,
     /// What the reservation is closed with, should the exchange end now.
     pub charge: Charge,
+    /// False where it turns out that nothing was decided.
+    pub is_recorded: bool,
     started: Instant,
     closed: Option<Arc<AtomicBool>>,
 }
@@ -47,6 +49,7 @@ impl Exchange {
             shape: Shape::Json,
             reservation: None,
             charge,
+            is_recorded: true,
             started: Instant::now(),
             closed: None,
         }
@@ -113,7 +116,7 @@ impl Exchange {
     }
 
     pub fn refuse(mut self, refusal: Refusal) -> Response<Body> {
-        refusal::reply(&self.note(refusal), self.shape)
+        refusal::reply(&self.note(refusal), self.shape.clone())
     }
 }
 
@@ -132,6 +135,7 @@ impl Drop for Exchange {
         }
         match self.reservation.take() {
             Some(reservation) => reservation.close(self.charge.clone(), record),
+            None if !self.is_recorded => {}
             None => {
                 let runs = self.run.lineage.clone();
                 self.gate.store.log(move || Some(record.entry(runs)));

@@ -26,6 +26,7 @@ pub struct Gate {
     pub authority: Authority,
     /// Where agents reach this proxy.
     pub address: Target,
+    pub(super) mcp: super::mcp::directory::Directory,
     pub(super) memory: Arc<Memory>,
     pub(super) strangers: super::listener::Strangers,
     /// False under `run` with no terminal: nobody is looking at this process.
@@ -62,6 +63,7 @@ impl Gate {
             store,
             keyring,
             address,
+            mcp: Default::default(),
             memory: Arc::default(),
             strangers: Default::default(),
             is_watched,
@@ -72,6 +74,9 @@ impl Gate {
             cut: CancellationToken::new(),
         });
         gate.learn_keys();
+        gate.mcp.load(&gate.store).await?;
+        let follower = gate.clone();
+        gate.spawn_background(async move { follower.mcp.follow(&follower.store).await });
         let store = gate.store.clone();
         gate.spawn_background(async move {
             loop {

@@ -7,13 +7,17 @@ use http::Method;
 use super::call::Call;
 use super::exchange::Exchange;
 use super::gate::Gate;
+use super::mcp;
 use super::settings::Settings;
+use crate::audit::{ToolRecord, name_of};
 use crate::base::json::{JsonError, parse_unambiguous};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
+use crate::base::text::shorten;
 use crate::config::profile::Profile;
+use crate::config::rule::Rule;
 use crate::config::values::Verdict;
-use crate::policy::action::{Action, Progress, Request, RunFacts};
+use crate::policy::action::{Action, Progress, Request, RunFacts, ToolCall};
 use crate::policy::{self, Decision, Undecided};
 use crate::run::{Run, marks};
 use crate::store::sql::params;
@@ -24,43 +28,65 @@ const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", 
 
 /// A call that the policy does not deny, with the config that said so.
 pub struct Judged {
+    /// On the request and its tool calls together.
     pub decision: Decision,
     pub settings: Arc<Settings>,
     pub profiles: Vec<Arc<Profile>>,
+    /// The run's marks and spend, if a rule read them.
+    pub progress: Option<Progress>,
+    of_request: Option<Decision>,
+    of_tools: Vec<Decision>,
+}
+
+impl Judged {
+    /// Each action's own decision: the request's, then its tool calls'.
+    pub fn parts<'a>(&'a self, call: &'a Call) -> impl Iterator<Item = (Option<&'a ToolCall>, &'a Decision)> {
+        let of_tools = call.carried.tools.iter().map(Some).zip(&self.of_tools);
+        self.of_request.iter().map(|decision| (None, decision)).chain(of_tools)
+    }
 }
 
 pub async fn judge(exchange: &mut Exchange, call: &mut Call) -> Result<Judged, Refusal> {
-    let (gate, run) = (exchange.gate.clone(), exchange.run.clone());
-    run.check_active()?;
-    let settings = gate.settings();
-    let profiles = settings.profiles_of(&run)?;
-    let decision = decide(&gate, &run, &profiles, call).await?;
-    exchange.record.rule = decision.rule_name().map(str::to_owned);
-    if let Err(refusal) = check(&decision, &settings.upstream.router, &call.head.method, &call.target) {
+    exchange.run.check_active()?;
+    let judged = decide(&exchange.gate, &exchange.run, call).await?;
+    let tool_record = |(tool, decision): (&ToolCall, &Decision)| ToolRecord {
+        name: shorten(&exchange.mask(&tool.name), 200).into_owned(),
+        source: name_of(&tool.source),
+        server: shorten(&exchange.mask(&tool.server), 200).into_owned(),
+        rule: decision.rule_name().map(str::to_owned),
+        verdict: decision.verdict.as_str().to_owned(),
+    };
+    exchange.record.tools = call.carried.tools.iter().zip(&judged.of_tools).map(tool_record).collect();
+    exchange.record.rule = judged.decision.rule_name().map(str::to_owned);
+    let router = &judged.settings.upstream.router;
+    let checked = judged
+        .parts(call)
+        .try_for_each(|(tool, decision)| check(decision, router, &call.head.method, &call.target, tool));
+    if let Err(refusal) = checked {
         // Nothing is read by a refused call, so only the rule that refused it can mark the run.
-        let own_marks = decision
-            .rule
-            .iter()
-            .filter(|rule| rule.action == Verdict::Deny)
-            .flat_map(|rule| rule.marks.iter().cloned());
-        add_marks(exchange, &own_marks.collect::<Vec<_>>()).await?;
+        let denying = judged.decision.rule.iter().filter(|rule| rule.action == Verdict::Deny);
+        add_marks(exchange, &denying.flat_map(|rule| rule.marks.iter().cloned()).collect::<Vec<_>>()).await?;
         exchange.record.verdict = Some(Verdict::Deny.as_str().to_owned());
         return Err(refusal);
     }
-    exchange.record.verdict = Some(decision.verdict.as_str().to_owned());
-    Ok(Judged { decision, settings, profiles })
+    mcp::check_pins(exchange, call).await?;
+    exchange.record.verdict = Some(judged.decision.verdict.as_str().to_owned());
+    Ok(judged)
 }
 
-pub async fn decide(
-    gate: &Gate,
-    run: &Arc<Run>,
-    profiles: &[Arc<Profile>],
-    call: &mut Call,
-) -> Result<Decision, Refusal> {
-    let mut progress = None;
+/// The decisions alone: nothing is recorded or refused for them.
+pub async fn decide(gate: &Gate, run: &Arc<Run>, call: &mut Call) -> Result<Judged, Refusal> {
+    let (settings, mut progress) = (gate.settings(), None);
+    let profiles = settings.profiles_of(run)?;
     loop {
-        match under_each_method(run, profiles, call, progress.as_ref()) {
-            Ok(decision) => return Ok(decision),
+        match each_action(run, &profiles, call, progress.as_ref()) {
+            Ok((of_request, of_tools)) => {
+                let mut all = of_request.iter().chain(&of_tools).cloned();
+                let decision = all
+                    .next()
+                    .map_or_else(Decision::nothing_allowed, |first| all.fold(first, Decision::with_tool));
+                return Ok(Judged { decision, settings, profiles, progress, of_request, of_tools });
+            }
             Err(Undecided::NeedsProgress) => progress = Some(read_progress(gate, run).await?),
             Err(Undecided::NeedsBody) => {
                 call.json = Some(as_json(&call.content(&gate.memory, run, "for a rule").await?)?)
@@ -76,22 +102,37 @@ pub fn ambiguous(why: &str) -> Refusal {
     ))
 }
 
-fn under_each_method(
+fn each_action(
     run: &Run,
     profiles: &[Arc<Profile>],
     call: &Call,
     progress: Option<&Progress>,
-) -> Result<Decision, Undecided> {
-    let Call { head, target, json, .. } = call;
-    let under = |method: &Method| {
+) -> Result<(Option<Decision>, Vec<Decision>), Undecided> {
+    let Call { head, target, json, carried, is_metered, .. } = call;
+    let under = |method: &Method, tool: Option<&ToolCall>| {
         let (path, query) = (head.uri.path(), head.uri.query());
-        let request = Request { method, target, path, query, headers: &head.headers, json: json.as_ref() };
-        policy::judge(profiles, &Action { request, tool: None, run: facts(run, progress) })
+        let request = Request {
+            method,
+            target,
+            path,
+            query,
+            headers: &head.headers,
+            json: json.as_ref(),
+            is_metered: *is_metered,
+        };
+        policy::judge(profiles, &Action { request, tool, run: facts(run, progress) })
     };
-    let overrides = METHOD_OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name));
-    let mut overrides =
-        overrides.filter_map(|value| Method::from_bytes(&value.as_bytes().to_ascii_uppercase()).ok());
-    overrides.try_fold(under(&head.method)?, |so_far, method| Ok(so_far.and(under(&method)?)))
+    let under_each_method = || {
+        let overrides = METHOD_OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name));
+        let mut overrides =
+            overrides.filter_map(|value| Method::from_bytes(&value.as_bytes().to_ascii_uppercase()).ok());
+        overrides.try_fold(under(&head.method, None)?, |so_far, method| Ok(so_far.and(under(&method, None)?)))
+    };
+    let of_request = carried.is_sent_over_http().then(under_each_method).transpose()?;
+    Ok((
+        of_request,
+        carried.tools.iter().map(|tool| under(&head.method, Some(tool))).collect::<Result<_, _>>()?,
+    ))
 }
 
 pub fn facts<'a>(run: &'a Run, progress: Option<&'a Progress>) -> RunFacts<'a> {
@@ -114,32 +155,51 @@ pub async fn read_progress(gate: &Gate, run: &Arc<Run>) -> Result<Progress, Refu
     let progress = gate.store.read(move |tx| {
         let spent =
             tx.value("SELECT spent FROM runs WHERE id = ?1", params![run.root()])?.unwrap_or_default();
-        Ok(Progress { marks: marks::read(tx, run.root())?.into_keys().collect(), spent })
+        Ok(Progress { marks: marks::read(tx, run.root())?, spent })
     });
     Ok(progress.await?)
 }
 
 pub async fn add_marks(exchange: &Exchange, new: &[String]) -> Result<(), Refusal> {
-    let cause = exchange.record.action.as_deref().unwrap_or_default();
-    Ok(marks::add(&exchange.gate.store, &exchange.run, new, cause).await?)
+    if new.is_empty() {
+        return Ok(());
+    }
+    let cause = match exchange.record.tools.as_slice() {
+        [tool] => format!("the tool {} on {}", tool.name, tool.server),
+        _ => shorten(exchange.record.action.as_deref().unwrap_or_default(), 300).into_owned(),
+    };
+    Ok(marks::add(&exchange.gate.store, &exchange.run, new, &cause).await?)
 }
 
 /// Refuses what is denied, and what the guard would refuse anyway, so that no person is asked in vain.
-pub fn check(decision: &Decision, router: &Router, method: &Method, target: &Target) -> Result<(), Refusal> {
-    let (is_denied, name) = (decision.verdict == Verdict::Deny, target.authority());
-    if !is_denied || decision.rule.is_none() {
+pub fn check(
+    decision: &Decision,
+    router: &Router,
+    method: &Method,
+    target: &Target,
+    tool: Option<&ToolCall>,
+) -> Result<(), Refusal> {
+    let is_denied = decision.verdict == Verdict::Deny;
+    if tool.is_none() && (!is_denied || decision.rule.is_none()) {
         router.check_offline(target, |ip| decision.opens(ip))?;
     }
-    if is_denied {
-        let message = format!("This {method} request to {name} is denied by {}.", decision.author());
-        return Err(Reason::PolicyDenied.because(message).remedy(remedy(decision, target)));
+    if !is_denied {
+        return Ok(());
     }
-    Ok(())
+    let what = match tool {
+        Some(tool) => format!("This call of the tool {:?}", shorten(&tool.name, 200)),
+        None => format!("This {method} request to {}", target.authority()),
+    };
+    let refusal = Reason::PolicyDenied.because(format!("{what} is denied by {}.", decision.author()));
+    Err(refusal.remedy(remedy(decision.rule.as_deref(), target, tool)))
 }
 
-/// What would let a call through that is denied or held.
-pub fn remedy(decision: &Decision, target: &Target) -> String {
-    match &decision.rule {
+/// What would let a call through that this rule, or the default, denies or holds.
+pub fn remedy(rule: Option<&Rule>, target: &Target, tool: Option<&ToolCall>) -> String {
+    match rule {
+        None if let Some(tool) = tool => {
+            format!("To allow it, add a [[rule]] with tool = {:?}.", shorten(&tool.name, 200))
+        }
         None => {
             format!("To allow it, pass `--allow {}` or add a [[rule]] for that host.", target.authority())
         }

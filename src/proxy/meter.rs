@@ -29,7 +29,7 @@ pub const LINGER: Duration = Duration::from_secs(30);
 type Frames = mpsc::Sender<Result<Frame<Bytes>, BodyError>>;
 
 pub async fn deliver(exchange: Exchange, call: Call, cleared: Cleared) -> Response<Body> {
-    let (gate, run, shape) = (exchange.gate.clone(), exchange.run.clone(), exchange.shape);
+    let (gate, run, shape) = (exchange.gate.clone(), exchange.run.clone(), exchange.shape.clone());
     let (head_to_client, head) = oneshot::channel();
     let (frames, mut received): (Frames, _) = mpsc::channel(1);
     let ended = run.clone();

@@ -55,8 +55,15 @@ async fn decide(
         return Ok(None);
     }
     let (profiles, headers) = (settings.profiles_of(run).unwrap_or_default(), HeaderMap::new());
-    let request =
-        Request { method: &Method::CONNECT, target, path: "", query: None, headers: &headers, json: None };
+    let request = Request {
+        method: &Method::CONNECT,
+        target,
+        path: "",
+        query: None,
+        headers: &headers,
+        json: None,
+        is_metered: false,
+    };
     let mut progress = None;
     loop {
         match policy::judge_unread(

@@ -1,16 +1,21 @@
 //! Turning a refusal into the reply that its caller understands.
 
+use std::sync::Arc;
+
 use http::header::{CONTENT_TYPE, HeaderMap, HeaderValue, PROXY_AUTHENTICATE, RETRY_AFTER, USER_AGENT};
 use http::{Response, StatusCode};
 use serde_json::json;
 
 use super::headers::REASON;
+use super::mcp::directory::Session;
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::visible;
 use crate::provider::Api;
+use crate::tool::git::Push;
+use crate::tool::mcp::Messages;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub enum Shape {
     #[default]
     Json,
@@ -18,6 +23,10 @@ pub enum Shape {
     Provider(Api),
     /// git shows the body of an error only if it is plain text.
     Git,
+    /// A report that rejects each ref of a push.
+    Push(Arc<Push>),
+    /// An answer to each of these messages; under the legacy transport, on the session's stream.
+    Mcp(Arc<Messages>, Option<Session>),
 }
 
 impl Shape {
@@ -31,20 +40,46 @@ pub fn message(refusal: &Refusal) -> String {
     format!("Tollgate: {refusal}")
 }
 
-pub fn content(refusal: &Refusal, shape: Shape) -> (&'static str, String) {
-    let (code, message) = (refusal.reason.code(), message(refusal));
+pub fn as_json(refusal: &Refusal) -> String {
+    json!({"error": {"code": refusal.reason.code(), "message": message(refusal)}}).to_string()
+}
+
+/// git and MCP clients show a refusal only if it comes as a successful reply.
+fn content(refusal: &Refusal, shape: &Shape) -> (StatusCode, &'static str, Vec<u8>) {
+    const JSON: &str = "application/json";
+    let (status, message) = (refusal.reason.status(), message(refusal));
+    let is_malformed = refusal.reason == Reason::BadRequest;
     match shape {
-        Shape::Json => ("application/json", json!({"error": {"code": code, "message": message}}).to_string()),
-        Shape::Provider(api) => {
-            ("application/json", api.error_body(refusal.reason.status().as_u16(), code, &message).to_string())
+        Shape::Provider(api) => (
+            status,
+            JSON,
+            api.error_body(status.as_u16(), refusal.reason.code(), &message).to_string().into(),
+        ),
+        Shape::Push(push) if let Some(report) = push.rejection(&visible(&message)) => {
+            (StatusCode::OK, "application/x-git-receive-pack-result", report)
         }
-        Shape::Git => ("text/plain; charset=utf-8", format!("{}\n", visible(&message))),
+        Shape::Git | Shape::Push(_) => {
+            (status, "text/plain; charset=utf-8", format!("{}\n", visible(&message)).into())
+        }
+        Shape::Mcp(messages, legacy) if let Some(answers) = messages.refusal(&message, is_malformed) => {
+            match legacy {
+                Some(session) => {
+                    session.inject(&answers);
+                    (StatusCode::ACCEPTED, "text/plain", b"Accepted".to_vec())
+                }
+                None if messages.has_call_to_answer() && !is_malformed => {
+                    (StatusCode::OK, JSON, answers.to_string().into())
+                }
+                None => (status, JSON, answers.to_string().into()),
+            }
+        }
+        Shape::Json | Shape::Mcp(..) => (status, JSON, as_json(refusal).into()),
     }
 }
 
 pub fn reply(refusal: &Refusal, shape: Shape) -> Response<Body> {
-    let (content_type, text) = content(refusal, shape);
-    let (mut response, status) = (Response::new(body::whole(text)), refusal.reason.status());
+    let (status, content_type, content) = content(refusal, &shape);
+    let mut response = Response::new(body::whole(content));
     *response.status_mut() = status;
     let headers = response.headers_mut();
     headers.insert(REASON, HeaderValue::from_static(refusal.reason.code()));

@@ -9,12 +9,15 @@ use super::billing::Billing;
 use super::call::Call;
 use super::exchange::Exchange;
 use super::gate::Gate;
+use super::mcp::{self, Screen};
 use super::refusal::Shape;
-use super::{judge, reserve, self_service, send};
+use super::tool_gate::ToolGate;
+use super::{carried, judge, pinned, reserve, self_service, send};
 use crate::base::body::Body;
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
 use crate::credential::swap;
+use crate::provider::Service;
 use crate::run::{Run, limits};
 use crate::upstream::route::Vetted;
 
@@ -23,6 +26,10 @@ pub struct Cleared {
     pub permit: Permit,
     pub vetted: Vetted,
     pub billing: Billing,
+    /// For the tool calls in a model's reply.
+    pub tools: Option<ToolGate>,
+    pub screen: Option<Box<Screen>>,
+    pub pinned: Option<pinned::Document>,
 }
 
 /// `fault` is set if the connection that the request came on rules it out.
@@ -48,7 +55,25 @@ pub async fn handle(
     if self_service::is_for_us(&call.target) {
         return Box::pin(self_service::answer(exchange, call)).await;
     }
-    match clear(&mut exchange, &mut call).await {
+    let gate = exchange.gate.clone();
+    let service = gate.settings().service(&call.target);
+    exchange.shape = Shape::for_caller(service.as_ref().map(|service| service.api), &call.head.headers);
+    call.is_metered = service.is_some();
+    if let Err(refusal) = carried::find(&mut exchange, &mut call, service.as_ref()).await {
+        call.discard();
+        return exchange.refuse(refusal);
+    }
+    match exchange.shape.clone() {
+        Shape::Mcp(messages, Some(session)) => {
+            mcp::accept_early(&gate, session, pass(exchange, call, service), messages).await
+        }
+        _ => pass(exchange, call, service).await,
+    }
+}
+
+async fn pass(mut exchange: Exchange, mut call: Call, service: Option<Service>) -> Response<Body> {
+    let cancellation = exchange.gate.mcp.watch(&exchange.run, &call);
+    match mcp::unless_cancelled(cancellation, clear(&mut exchange, &mut call, service)).await {
         Ok(cleared) => send::deliver(exchange, call, cleared).await,
         Err(refusal) => {
             call.discard();
@@ -58,10 +83,12 @@ pub async fn handle(
 }
 
 /// Nothing is resolved or dialled before the call is permitted: a DNS query alone can carry data out.
-async fn clear(exchange: &mut Exchange, call: &mut Call) -> Result<Cleared, Refusal> {
+async fn clear(
+    exchange: &mut Exchange,
+    call: &mut Call,
+    service: Option<Service>,
+) -> Result<Cleared, Refusal> {
     let (gate, run) = (exchange.gate.clone(), exchange.run.clone());
-    let service = gate.settings().service(&call.target);
-    exchange.shape = Shape::for_caller(service.as_ref().map(|service| service.api), &call.head.headers);
     gate.store.ready().await?;
 
     let judged = judge::judge(exchange, call).await?;
@@ -70,8 +97,9 @@ async fn clear(exchange: &mut Exchange, call: &mut Call) -> Result<Cleared, Refu
     let mut billing = Billing::of(exchange, call, &judged, service).await?;
     limits::count_request(&gate.store, &run).await?;
 
-    let permit = approve::permit(exchange, call, judged, &swaps, billing.worry()).await?;
-    let judge::Judged { decision, settings, profiles } = permit.judged();
+    let worry = billing.worry(call);
+    let permit = approve::permit(exchange, call, judged, &swaps, worry).await?;
+    let judge::Judged { decision, settings, profiles, .. } = permit.judged();
     let swaps =
         if permit.is_approved() { swap::claim(&run, profiles, &call.target, &call.head)? } else { swaps };
     exchange.record.credential = swaps.credential().map(str::to_owned);
@@ -79,6 +107,9 @@ async fn clear(exchange: &mut Exchange, call: &mut Call) -> Result<Cleared, Refu
     let vetted = settings.upstream.router.vet(&call.target, |ip| decision.opens(ip)).await?;
     reserve::reserve(exchange, call, &permit, &vetted, &swaps, &mut billing).await?;
     judge::add_marks(exchange, &decision.marks).await?;
+    let tools = call.is_metered.then(|| ToolGate::new(exchange, call));
+    let screen = Screen::for_reply_to(exchange, call).filter(|_| !call.is_metered).map(Box::new);
+    let pinned = decision.pins.then(|| pinned::Document::fetched_by(exchange, call)).flatten();
     swaps.apply(&gate.keyring, &mut call.head)?;
-    Ok(Cleared { permit, vetted, billing })
+    Ok(Cleared { permit, vetted, billing, tools, screen, pinned })
 }

@@ -179,8 +179,9 @@ async fn top_up(
         Some(_) => call.content(&exchange.gate.memory, &exchange.run, "to show it to an approver").await?,
         None => Bytes::new(),
     };
-    let request = approve::shown(exchange, call, &content);
-    match approve::ask(exchange, judged, fingerprint, question, request, RAISE).await {
+    let request = super::question::shown(exchange, call, &content);
+    let asking = approve::Asking { fingerprint, question, request, remedy: RAISE.into(), patience: None };
+    match approve::ask(exchange, judged, asking).await {
         Ok(release) => {
             exchange.released_by(&release);
             super::judge::judge(exchange, call).await.map(drop)

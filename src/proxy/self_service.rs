@@ -23,6 +23,9 @@ pub fn is_for_us(target: &Target) -> bool {
 }
 
 pub async fn answer(mut exchange: Exchange, mut call: Call) -> Response<Body> {
+    if call.head.uri.path().starts_with(super::mcp::stdio::PATH) {
+        return super::mcp::stdio::answer(exchange, call).await;
+    }
     let answered = match (exchange.run.check_active(), &call.head.method, call.head.uri.path()) {
         (Err(refusal), ..) => Err(refusal),
         (_, &Method::GET, "/" | "/run") => own_run(&exchange).await.map(|run| (StatusCode::OK, run)),

@@ -6,13 +6,13 @@ use super::billing::Billing;
 use super::call::Call;
 use super::exchange::Exchange;
 use super::request::Cleared;
-use super::{meter, reply, websocket};
+use super::{mcp, meter, reply, websocket};
 use crate::base::body::Body;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
 use crate::spend::reservation::Charge;
 
-pub async fn deliver(mut exchange: Exchange, mut call: Call, cleared: Cleared) -> Response<Body> {
+pub async fn deliver(mut exchange: Exchange, mut call: Call, mut cleared: Cleared) -> Response<Body> {
     if let Some(handshake) = call.websocket.take() {
         return Box::pin(websocket::open(exchange, call, *handshake, cleared)).await;
     }
@@ -20,7 +20,17 @@ pub async fn deliver(mut exchange: Exchange, mut call: Call, cleared: Cleared) -
         return meter::deliver(exchange, call, cleared).await;
     }
     let is_head = call.head.method == Method::HEAD;
-    match send(&mut exchange, call, &cleared).await {
+    let answered = async {
+        let mut response = send(&mut exchange, call, &cleared).await?;
+        if let Some(document) = cleared.pinned.take() {
+            response = Box::pin(document.check(&mut exchange, response)).await?;
+        }
+        match cleared.screen.take() {
+            Some(screen) => Box::pin(mcp::screened(*screen, response)).await,
+            None => Ok(response),
+        }
+    };
+    match answered.await {
         Ok(response) => reply::pass_on(exchange, response, &cleared, is_head).await,
         Err(refusal) => exchange.refuse(refusal),
     }

@@ -49,18 +49,21 @@ impl Settings {
 
     /// The model API at this destination, if it is metered.
     pub fn service(&self, target: &Target) -> Option<Service> {
-        match self.config.meters.iter().find(|meter| host_matches(&meter.host, target)) {
-            Some(meter) => {
-                let provider =
-                    meter.provider.clone().or_else(|| known_service(target.host.as_str())?.provider);
-                Some(Service { api: meter.api, provider, models: meter.models.clone() })
-            }
-            None => known_service(target.host.as_str()),
-        }
+        service_at(&self.config, target)
     }
 
     /// Whether this destination gets a real key under any profile, and so could send one back.
     pub fn gets_keys(&self, target: &Target) -> bool {
         self.config.credentials().any(|credential| credential.is_for_host(target))
+    }
+}
+
+pub fn service_at(config: &Config, target: &Target) -> Option<Service> {
+    match config.meters.iter().find(|meter| host_matches(&meter.host, target)) {
+        Some(meter) => {
+            let provider = meter.provider.clone().or_else(|| known_service(target.host.as_str())?.provider);
+            Some(Service { api: meter.api, provider, models: meter.models.clone() })
+        }
+        None => known_service(target.host.as_str()),
     }
 }

@@ -117,13 +117,15 @@ impl<'a> SocketCalls<'a> {
         head.headers.remove(http::header::CONTENT_ENCODING);
         let mut call =
             Call::normalise(Request::from_parts(head, body::whole(content)), Some(vetted.target()))?;
+        call.is_metered = true;
         gate.store.ready().await?;
         call.content(&gate.memory, run, "to bound its cost").await?;
         let judged = judge::judge(exchange, &mut call).await?;
         let swaps = swap::claim(run, &judged.profiles, &call.target, &call.head)?;
         let mut billing = Billing::model(exchange, &judged, model_call)?;
         limits::count_request(&gate.store, run).await?;
-        let permit = approve::permit(exchange, &mut call, judged, &swaps, billing.worry()).await?;
+        let worry = billing.worry(&call);
+        let permit = approve::permit(exchange, &mut call, judged, &swaps, worry).await?;
         reserve::reserve(exchange, &mut call, &permit, vetted, &swaps, &mut billing).await?;
         judge::add_marks(exchange, &permit.judged().decision.marks).await?;
         let Billing::Model(metered) = billing else {

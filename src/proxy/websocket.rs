@@ -7,7 +7,7 @@ use std::sync::Arc;
 use futures_util::{SinkExt, StreamExt};
 use http::header::SEC_WEBSOCKET_EXTENSIONS;
 use http::request::Parts;
-use http::{Request, Response, StatusCode};
+use http::{Response, StatusCode};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use tokio_tungstenite::WebSocketStream;
@@ -104,15 +104,17 @@ async fn withdrawn(
     let (Exchange { gate, run, .. }, first) = (exchange, &cleared.permit.judged().decision);
     loop {
         changes.next().await;
-        let again = async {
-            let mut call = Call::normalise(Request::from_parts(head.clone(), body::whole("")), Some(target))?;
-            call.head.headers = head.headers.clone();
-            judge::decide(gate, run, &gate.settings().profiles_of(run)?, &mut call).await
-        };
-        let stands = again.await.is_ok_and(|now| {
-            now.verdict == Verdict::Allow
-                || (now.verdict == first.verdict && now.rule_name() == first.rule_name())
-        });
+        let mut call = Call::again(head.clone(), target.clone(), bytes::Bytes::new());
+        call.is_metered = matches!(cleared.billing, Billing::Socket(_));
+        let stands =
+            judge::decide(gate, run, &mut call).await.is_ok_and(|judge::Judged { decision: now, .. }| {
+                let was_asked = |rule: &Option<Arc<crate::config::rule::Rule>>| {
+                    first.asking.iter().any(|earlier| {
+                        earlier.as_ref().map(|rule| &rule.name) == rule.as_ref().map(|rule| &rule.name)
+                    })
+                };
+                now.verdict != Verdict::Deny && now.asking.iter().all(was_asked)
+            });
         if !stands {
             return;
         }

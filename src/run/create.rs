@@ -29,6 +29,7 @@ pub struct NewRun {
     pub max_requests: Option<u32>,
     pub requests_per_minute: Option<u32>,
     pub stand_ins: BTreeMap<String, String>,
+    pub marks: Vec<String>,
     /// Whether it lives and dies with this process, and works only at its listener.
     pub attached: bool,
 }
@@ -47,6 +48,7 @@ impl NewRun {
             max_requests: limits.max_requests,
             requests_per_minute: limits.requests_per_minute.map(u32::from),
             stand_ins: BTreeMap::new(),
+            marks: profile.marks.clone(),
             attached: false,
         }
     }
@@ -98,6 +100,7 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
     let message = format!("profile {}, owner {}{of_parent}", new.profile, new.owner);
     let record = Record { message: Some(message), budget_usd: Some(budget), ..Record::new(Kind::RunStarted) };
     tx.log(record.entry(run.lineage.clone()));
+    super::marks::insert(tx, &run.lineage, &new.marks, &format!("the profile {}", new.profile))?;
     tx.signal(RUNS_CHANGED)?;
     Ok(Ok(run))
 }

@@ -24,26 +24,33 @@ pub async fn add(store: &Store, run: &Run, marks: &[String], cause: &str) -> Res
     if new.is_empty() {
         return Ok(());
     }
-    let (root, lineage, cause) = (run.root().to_owned(), run.lineage.clone(), cause.to_owned());
-    let committed = store.write(move |tx| {
-        for mark in &new {
-            if tx.execute(
-                "INSERT INTO marks VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING",
-                params![root, mark, cause],
-            )? > 0
-            {
-                let record = Record {
-                    action: Some(cause.clone()),
-                    message: Some(mark.clone()),
-                    ..Record::new(Kind::Marked)
-                };
-                tx.log(record.entry(lineage.clone()));
-                tx.signal(&root)?;
-            }
-        }
-        Ok(new)
-    });
-    let committed = committed.await?;
+    let (lineage, cause) = (run.lineage.clone(), cause.to_owned());
+    let committed = store.write(move |tx| insert(tx, &lineage, &new, &cause).map(|()| new)).await?;
     run.known_marks.lock().extend(committed);
+    Ok(())
+}
+
+pub(super) fn insert(
+    tx: &mut Tx<'_>,
+    lineage: &std::sync::Arc<[String]>,
+    marks: &[String],
+    cause: &str,
+) -> Result<()> {
+    let root = lineage.last().map_or("", String::as_str);
+    for mark in marks {
+        if tx.execute(
+            "INSERT INTO marks VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING",
+            params![root, mark, cause],
+        )? > 0
+        {
+            let record = Record {
+                action: Some(cause.to_owned()),
+                message: Some(mark.clone()),
+                ..Record::new(Kind::Marked)
+            };
+            tx.log(record.entry(lineage.clone()));
+            tx.signal(root)?;
+        }
+    }
     Ok(())
 }

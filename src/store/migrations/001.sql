@@ -127,6 +127,37 @@ CREATE TABLE consoles (
     started_at BIGINT NOT NULL
 );
 
+-- One more call that a used approval covers: the MCP call that a model asked for, or a continued one.
+CREATE TABLE follow_ups (
+    run TEXT NOT NULL,
+    key BLOB NOT NULL,
+    approval TEXT NOT NULL,
+    expires_at BIGINT NOT NULL,
+    PRIMARY KEY (run, key, approval)
+);
+
+CREATE TABLE mcp_endpoints (
+    host TEXT NOT NULL,
+    path TEXT NOT NULL,
+    PRIMARY KEY (host, path)
+);
+
+CREATE TABLE pinned_servers (
+    server TEXT PRIMARY KEY,
+    first_sight_until BIGINT NOT NULL
+);
+
+-- A tool is withheld while something other than the trusted definition is on offer.
+CREATE TABLE pins (
+    server TEXT NOT NULL,
+    name TEXT NOT NULL,
+    trusted TEXT,
+    offered TEXT,
+    size BIGINT NOT NULL,
+    PRIMARY KEY (server, name)
+);
+CREATE INDEX pins_by_size ON pins (size);
+
 -- The names of things that changed, for other processes to notice. Old ones are dropped.
 CREATE TABLE signals (
     seq BIGINT PRIMARY KEY,

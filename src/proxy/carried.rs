@@ -1,0 +1,191 @@
+//! Finding the tool calls that a request carries.
+
+use std::time::Duration;
+
+use http::Method;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE, USER_AGENT};
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+
+use super::call::Call;
+use super::exchange::Exchange;
+use super::refusal::Shape;
+use super::{judge, mcp};
+use crate::base::json::parse_unambiguous;
+use crate::base::refusal::{Reason, Refusal};
+use crate::config::scope::{PathReadings, host_matches, method_matches};
+use crate::config::tool_server::{Protocol, ToolServer};
+use crate::provider::Service;
+use crate::tool::call::ToolCall;
+use crate::tool::{git, graphql, http_server};
+
+const MAX_TOOLS: usize = 256;
+
+#[derive(Default)]
+pub struct Carried {
+    pub tools: Vec<ToolCall>,
+    pub carrier: Carrier,
+}
+
+#[derive(Default)]
+pub enum Carrier {
+    /// The request as a whole is what a person approves.
+    #[default]
+    Request,
+    /// The commands are: they name the commits, so the pack need not be read.
+    Push,
+    Mcp(Box<mcp::Message>),
+    /// The tool call came in a reply, and the request that it answers is not judged again.
+    Reply,
+}
+
+impl Carried {
+    pub fn mcp(&self) -> Option<&mcp::Message> {
+        if let Carrier::Mcp(message) = &self.carrier { Some(message) } else { None }
+    }
+
+    /// Whether there is an HTTP action beside the tool calls.
+    pub fn is_sent_over_http(&self) -> bool {
+        !matches!(self.carrier, Carrier::Reply) && self.mcp().is_none_or(|message| !message.is_stdio)
+    }
+}
+
+/// Leaves them in `call.carried`. `service` is the model API at its host, if there is one.
+pub async fn find(
+    exchange: &mut Exchange,
+    call: &mut Call,
+    service: Option<&Service>,
+) -> Result<(), Refusal> {
+    let profiles = exchange.gate.settings().profiles_of(&exchange.run)?;
+    // The root's declarations first, so that a child's profile cannot put another reading in their place.
+    let servers = profiles.iter().rev().flat_map(|profile| &profile.tool_servers);
+    let declared = servers
+        .filter_map(|server| is_declared_for(server, call).map(|is| is.then_some(server)).transpose())
+        .next()
+        .transpose()?;
+    let path = percent_decode_str(call.head.uri.path()).decode_utf8_lossy().into_owned();
+    let names = |part: &str| path.split(['/', ';']).any(|segment| segment.eq_ignore_ascii_case(part));
+    let name = declared.map(|server| server.name.clone());
+    call.carried = match declared.map(|server| (server, server.protocol)) {
+        Some((server, Protocol::Http)) => of_tool_server(exchange, call, server, &path).await?,
+        Some((_, Protocol::Mcp)) => mcp::recognise(exchange, call, name).await?,
+        Some((_, Protocol::Graphql)) => of_graphql(exchange, call, name).await?,
+        None if service.is_some() => Carried::default(),
+        None if call.head.method != Method::GET && call.has_body() && names(git::SERVICE) => {
+            Box::pin(of_push(exchange, call, &path)).await?
+        }
+        None if names("graphql") || names("graphql.json") => {
+            Box::pin(of_graphql(exchange, call, None)).await?
+        }
+        None => mcp::recognise(exchange, call, None).await?,
+    };
+    if call.carried.tools.len() > MAX_TOOLS {
+        return Err(Reason::TooLarge.because(format!("A request may carry {MAX_TOOLS} tool calls.")));
+    }
+    Ok(())
+}
+
+fn is_declared_for(server: &ToolServer, call: &Call) -> Result<bool, Refusal> {
+    // Web frameworks answer HEAD by running the handler for GET.
+    let as_get = call.head.method == Method::HEAD && method_matches(server.method.as_ref(), &Method::GET);
+    if !host_matches(&server.host, &call.target)
+        || !(as_get || method_matches(server.method.as_ref(), &call.head.method))
+    {
+        return Ok(false);
+    }
+    let path = PathReadings::of(call.head.uri.path());
+    if let Some(what) = path.ambiguity.or(path.second().map(|_| "an escaped slash")) {
+        return Err(judge::ambiguous(&format!(
+            "its path has {what}, and its host is the tool server {:?}",
+            server.name
+        )));
+    }
+    Ok(server
+        .path
+        .as_ref()
+        .is_none_or(|patterns| patterns.iter().any(|pattern| pattern.nearly_matches(path.first()))))
+}
+
+pub fn unreadable(what: &str, why: impl std::fmt::Display) -> Refusal {
+    Reason::BadRequest.because(format!("This {what} cannot be judged, so it was not sent: {why}."))
+}
+
+async fn of_tool_server(
+    exchange: &Exchange,
+    call: &mut Call,
+    server: &ToolServer,
+    path: &str,
+) -> Result<Carried, Refusal> {
+    let what = format!("call to the tool server {:?}", server.name);
+    let mut body = Value::Null;
+    if http_server::needs_body(server) && call.has_body() {
+        let content = call.content(&exchange.gate.memory, &exchange.run, "to find its tool call").await?;
+        body = parse_unambiguous(&content).map_err(|why| unreadable(&what, why))?;
+    }
+    let tool = http_server::call(server, path, call.head.uri.query(), &body)
+        .map_err(|why| unreadable(&what, why))?;
+    Ok(Carried { tools: vec![tool], carrier: Carrier::Request })
+}
+
+async fn of_push(exchange: &mut Exchange, call: &mut Call, path: &str) -> Result<Carried, Refusal> {
+    let (memory, run) = (&exchange.gate.memory, &exchange.run);
+    let start = if call.head.headers.contains_key(CONTENT_ENCODING) {
+        call.content(memory, run, "to find the refs that it pushes").await?
+    } else {
+        // Looked at only when a flush may have come, or a trickle of bytes would be parsed over and over.
+        let mut looked = 0usize;
+        let is_enough = |start: &[u8]| {
+            let new = &start[std::mem::replace(&mut looked, start.len()).saturating_sub(3)..];
+            start.len() > git::MAX_COMMANDS
+                || (memchr::memmem::find(new, b"0000").is_some() && git::parse(start) != Ok(None))
+        };
+        call.peek(memory, run, |_| Duration::from_secs(60), is_enough).await?.0
+    };
+    let incomplete = || format!("its commands do not end within {} MiB", git::MAX_COMMANDS >> 20);
+    let push = git::parse(&start)
+        .and_then(|push| push.ok_or_else(incomplete))
+        .map_err(|why| unreadable("git push", why))?;
+    let tools: Vec<_> = push.tool_call(call.target.authority(), path).into_iter().collect();
+    if call.head.headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"git/")) {
+        exchange.shape = Shape::Push(push.into());
+    }
+    Ok(Carried { carrier: if tools.is_empty() { Carrier::Request } else { Carrier::Push }, tools })
+}
+
+/// Servers take the document from the body or from the URL, so both are read.
+async fn of_graphql(
+    exchange: &Exchange,
+    call: &mut Call,
+    declared: Option<String>,
+) -> Result<Carried, Refusal> {
+    let server = declared.unwrap_or_else(|| call.target.authority());
+    let in_url = form_urlencoded::parse(call.head.uri.query().unwrap_or_default().as_bytes());
+    let mut requests: Vec<Value> =
+        in_url.filter(|(name, _)| name == "query").map(|(_, text)| json!({"query": text})).collect();
+    if call.has_body() {
+        let content = call.content(&exchange.gate.memory, &exchange.run, "to find its mutations").await?;
+        let kind = call
+            .head
+            .headers
+            .get(CONTENT_TYPE)
+            .map(|kind| String::from_utf8_lossy(kind.as_bytes()).to_ascii_lowercase());
+        // One run of bytes can be both JSON and a form that says something else.
+        let may_be_form = kind.as_ref().is_some_and(|kind| kind.contains("multipart"))
+            || form_urlencoded::parse(&content).any(|(name, _)| name == "query")
+                && !kind.as_ref().is_some_and(|kind| kind.starts_with("application/json"));
+        requests.push(match parse_unambiguous(&content) {
+            _ if may_be_form => Value::Null,
+            Ok(json) => json,
+            Err(_) if kind.is_some_and(|kind| kind.starts_with("application/graphql")) => {
+                json!({"query": String::from_utf8_lossy(&content)})
+            }
+            Err(_) => Value::Null,
+        });
+    }
+    if call.websocket.is_some() {
+        // Whatever is sent on the socket later is not read.
+        requests.push(Value::Null);
+    }
+    let tools = requests.iter().flat_map(|request| graphql::mutations(&server, request)).collect();
+    Ok(Carried { tools, carrier: Carrier::Request })
+}

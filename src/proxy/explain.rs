@@ -1,0 +1,136 @@
+//! What the request path would decide, worked out with no DNS, no socket and no store.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use http::{HeaderMap, Method, Uri};
+use serde::Serialize;
+
+use super::judge;
+use super::settings::service_at;
+use crate::base::refusal::{Reason, Refusal};
+use crate::base::target::Target;
+use crate::config::Config;
+use crate::config::file::Test;
+use crate::config::profile::Profile;
+use crate::config::scope::host_matches;
+use crate::config::tool_server::Protocol;
+use crate::config::values::Verdict;
+use crate::policy::action::{Action, Progress, Request, RunFacts};
+use crate::policy::{self, Decision, Undecided};
+use crate::tool::call::{ToolCall, ToolSource};
+use crate::upstream::route::Router;
+
+#[derive(Serialize)]
+pub struct Explanation {
+    pub verdict: Verdict,
+    pub rule: Option<String>,
+    /// The reason code, if it is refused.
+    pub reason: Option<&'static str>,
+    pub message: String,
+}
+
+/// Judges as for a new run of `owner` that has the case's marks.
+pub fn explain(config: &Config, profile: &Arc<Profile>, case: &Test, owner: &str) -> Result<Explanation> {
+    let (method, given) = case
+        .request
+        .trim()
+        .split_once(' ')
+        .with_context(|| format!("{:?} needs a method and a URL", case.request))?;
+    let method: Method =
+        method.to_uppercase().parse().map_err(|_| anyhow!("{method:?} is not an HTTP method"))?;
+    let url =
+        if given.contains("://") { given.trim().to_owned() } else { format!("https://{}", given.trim()) };
+    let url: Uri = url.parse().with_context(|| format!("{given:?} is not a URL"))?;
+    let mut rule = None;
+    Ok(match decide(config, profile, case, owner, (&method, &url), &mut rule) {
+        Ok(decision) => {
+            let outcome = if decision.verdict == Verdict::Ask { "held for approval" } else { "allowed" };
+            Explanation {
+                verdict: decision.verdict,
+                rule,
+                reason: None,
+                message: format!("It is {outcome} by {}.", decision.author()),
+            }
+        }
+        Err(refusal) => Explanation {
+            verdict: Verdict::Deny,
+            rule,
+            reason: Some(refusal.reason.code()),
+            message: refusal.to_string(),
+        },
+    })
+}
+
+/// Leaves the name of the deciding rule in `rule`, even if the answer is a refusal.
+fn decide(
+    config: &Config,
+    profile: &Arc<Profile>,
+    case: &Test,
+    owner: &str,
+    (method, url): (&Method, &Uri),
+    rule: &mut Option<String>,
+) -> Result<Decision, Refusal> {
+    let target = Target::from_url(url).map_err(|why| Reason::BadRequest.because(format!("{why}.")))?;
+    let (headers, json, is_metered) =
+        (HeaderMap::new(), judge::as_json(case.body.as_bytes())?, service_at(config, &target).is_some());
+    let request = Request {
+        method,
+        target: &target,
+        path: url.path(),
+        query: url.query(),
+        headers: &headers,
+        json: Some(&json),
+        is_metered,
+    };
+    let marks = case.marks.iter().chain(&profile.marks).map(|mark| (mark.clone(), String::new())).collect();
+    let run = RunFacts {
+        profile: &profile.name,
+        owner,
+        progress: Some(&Progress { marks, ..Progress::default() }),
+    };
+    let decide = |tool| {
+        policy::judge(std::slice::from_ref(profile), &Action { request, tool, run }).map_err(|undecided| {
+            match undecided {
+                Undecided::Ambiguous(why) => judge::ambiguous(&why),
+                Undecided::NeedsBody | Undecided::NeedsProgress => {
+                    Reason::Unavailable.because("A rule needs more than was given.")
+                }
+            }
+        })
+    };
+    let tool = tool_call(profile, case, &request);
+    let (of_request, of_tool) = (decide(None)?, tool.as_ref().map(|tool| decide(Some(tool))).transpose()?);
+    let decision = of_tool.iter().cloned().fold(of_request.clone(), Decision::with_tool);
+    *rule = decision.rule_name().map(str::to_owned);
+    let router = Router::new(config.upstream.clone(), vec![config.proxy.listen.0, config.admin.listen.0]);
+    judge::check(&of_request, &router, method, &target, None)?;
+    of_tool.iter().try_for_each(|of_tool| judge::check(of_tool, &router, method, &target, tool.as_ref()))?;
+    Ok(decision)
+}
+
+/// Where the case does not say, the source and server are those that such a call at this host would have.
+fn tool_call(profile: &Profile, case: &Test, request: &Request<'_>) -> Option<ToolCall> {
+    let (name, host) = (case.tool.clone()?, request.target.authority());
+    let declared = profile.tool_servers.iter().find(|server| {
+        host_matches(&server.host, request.target)
+            && server
+                .path
+                .as_ref()
+                .is_none_or(|paths| paths.iter().any(|path| path.nearly_matches(request.path)))
+    });
+    let (source, server) = match declared {
+        Some(server) if server.protocol == Protocol::Mcp => (ToolSource::Mcp, server.name.clone()),
+        Some(server) => (ToolSource::Http, server.name.clone()),
+        None if request.is_metered => (ToolSource::Model, host),
+        None if matches!(name.as_str(), "git.push" | "graphql.mutation") => (ToolSource::Http, host),
+        None => (ToolSource::Mcp, super::mcp::directory::endpoint_at(request.target, request.path)),
+    };
+    let args = case.args.clone().unwrap_or(serde_json::json!({}));
+    Some(ToolCall {
+        name,
+        source: case.source.unwrap_or(source),
+        server: case.server.clone().unwrap_or(server),
+        args,
+    })
+}

@@ -1,0 +1,228 @@
+//! What the gate remembers about MCP: which endpoints have spoken it, the open legacy streams, and the calls
+//! that can still be cancelled.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::{Mutex, RwLock};
+use percent_encoding::percent_decode_str;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::Message;
+use crate::base::target::Target;
+use crate::config::scope::PathReadings;
+use crate::proxy::call::Call;
+use crate::proxy::exchange::Exchange;
+use crate::run::Run;
+use crate::store::sql::{Row, params};
+use crate::store::{self, Store};
+use crate::tool::call::ToolCall;
+
+const ENDPOINTS_CHANGED: &str = "mcp endpoints";
+const MAX_ENDPOINTS: usize = 100_000;
+/// Refusals that wait for a legacy client to read them. A client that reads nothing loses the later ones.
+const MAX_INJECTED: usize = 256;
+const MAX_APPROVED: usize = 32;
+
+#[derive(Default)]
+pub struct Directory {
+    /// Paths, by `host:port`.
+    spoken: RwLock<HashMap<String, HashSet<String>>>,
+    streams: RwLock<HashMap<Target, Vec<Stream>>>,
+    cancellable: Arc<Mutex<HashMap<String, Arc<CancellationToken>>>>,
+    /// The latest approved calls over stdio, where an answer does not come as the reply to its request.
+    approved: Mutex<std::collections::VecDeque<(String, ToolCall, String)>>,
+}
+
+struct Stream {
+    run: String,
+    server: String,
+    /// The path and query that it told the client to POST to.
+    post_to: String,
+    session: Session,
+}
+
+/// A way into the event stream of one legacy session.
+#[derive(Clone)]
+pub struct Session(mpsc::Sender<Bytes>);
+
+impl Session {
+    /// The legacy transport has no batches, so each answer is an event.
+    pub fn inject(&self, answers: &serde_json::Value) {
+        for answer in answers.as_array().map_or(std::slice::from_ref(answers), Vec::as_slice) {
+            self.0.try_send(format!("event: message\ndata: {answer}\n\n").into()).ok();
+        }
+    }
+}
+
+/// One spelling for the paths that a server is likely to treat alike.
+fn plain_path(path: &str) -> String {
+    let path = path.split('?').next().unwrap_or_default();
+    percent_decode_str(path).decode_utf8_lossy().trim_end_matches('/').to_lowercase()
+}
+
+/// The name of a server that the config does not name.
+pub fn endpoint(call: &Call) -> String {
+    endpoint_at(&call.target, call.head.uri.path())
+}
+
+pub fn endpoint_at(target: &Target, path: &str) -> String {
+    format!("{}{}", target.authority(), plain_path(path))
+}
+
+impl Directory {
+    /// An ambiguous path may be any of its host's endpoints.
+    pub fn has_spoken(&self, call: &Call) -> bool {
+        let (spoken, path) = (self.spoken.read(), call.head.uri.path());
+        !spoken.is_empty()
+            && spoken.get(&call.target.authority()).is_some_and(|paths| {
+                paths.contains(&plain_path(path)) || PathReadings::of(path).ambiguity.is_some()
+            })
+    }
+
+    /// Only a server's own answer counts. Otherwise one agent could have any endpoint refuse everybody's uploads.
+    pub fn learn(&self, store: &Store, target: &Target, path: &str) {
+        let (host, path) = (target.authority(), plain_path(path));
+        if self.spoken.read().get(&host).is_some_and(|paths| paths.contains(&path)) {
+            return;
+        }
+        let mut spoken = self.spoken.write();
+        if spoken.values().map(HashSet::len).sum::<usize>() < MAX_ENDPOINTS {
+            spoken.entry(host.clone()).or_default().insert(path.clone());
+            store.persist(move |tx| {
+                tx.execute(
+                    "INSERT INTO mcp_endpoints VALUES (?1, ?2) ON CONFLICT DO NOTHING",
+                    params![host, path],
+                )?;
+                tx.signal(ENDPOINTS_CHANGED)
+            });
+        }
+    }
+
+    pub async fn load(&self, store: &Store) -> store::Result<()> {
+        let read = |row: &mut Row| Ok((row.take::<String>()?, row.take::<String>()?));
+        let all = store.read(move |tx| tx.all("SELECT host, path FROM mcp_endpoints", &[], read)).await?;
+        let mut spoken = self.spoken.write();
+        all.into_iter().for_each(|(host, path)| drop(spoken.entry(host).or_default().insert(path)));
+        Ok(())
+    }
+
+    /// Keeps up with what other processes learn.
+    pub async fn follow(&self, store: &Store) {
+        let mut changes = store.subscribe(ENDPOINTS_CHANGED);
+        loop {
+            self.load(store).await.ok();
+            changes.changed().await;
+        }
+    }
+
+    /// Registers a legacy stream for as long as the returned receiver lives.
+    pub fn open_stream(
+        &self,
+        run: &Run,
+        target: &Target,
+        server: String,
+        post_to: String,
+    ) -> mpsc::Receiver<Bytes> {
+        let (sender, injected) = mpsc::channel(MAX_INJECTED);
+        let mut streams = self.streams.write();
+        streams.retain(|_, open| {
+            open.retain(|stream| !stream.session.0.is_closed());
+            !open.is_empty()
+        });
+        streams.entry(target.clone()).or_default().push(Stream {
+            run: run.id.clone(),
+            server,
+            post_to,
+            session: Session(sender),
+        });
+        injected
+    }
+
+    /// The server whose legacy POST endpoint this is, and the session if it is this run's.
+    pub fn session_for(&self, run: &Run, call: &Call) -> Option<(String, Option<Session>)> {
+        let streams = self.streams.read();
+        let open = streams
+            .get(&call.target)
+            .filter(|_| call.has_body())?
+            .iter()
+            .filter(|stream| !stream.session.0.is_closed());
+        let (path, mut same_path) = (plain_path(call.head.uri.path()), None);
+        for stream in open.filter(|stream| plain_path(&stream.post_to) == path) {
+            if stream.run == run.id && stream.post_to == call.path_and_query() {
+                return Some((stream.server.clone(), Some(stream.session.clone())));
+            }
+            same_path = Some((stream.server.clone(), None));
+        }
+        same_path
+    }
+
+    /// None if the request has no tool call that could be cancelled.
+    pub fn watch(&self, run: &Run, call: &Call) -> Option<Cancellable> {
+        let message = call.carried.mcp().filter(|_| !call.carried.tools.is_empty())?;
+        let keys: Vec<_> =
+            message.content.as_ref()?.request_ids().iter().map(|id| call_key(run, message, id)).collect();
+        let token = Arc::new(CancellationToken::new());
+        self.cancellable.lock().extend(keys.iter().map(|key| (key.clone(), token.clone())));
+        Some(Cancellable { all: self.cancellable.clone(), keys, token, session: message.legacy.clone() })
+    }
+
+    pub fn expect_answer(&self, exchange: &Exchange, call: &Call) {
+        let messages = call.carried.mcp().and_then(|message| message.content.as_ref());
+        if let (Some(messages), [tool], Some(approval)) =
+            (messages, call.carried.tools.as_slice(), &exchange.record.approval)
+        {
+            let key = [&exchange.run.id, &tool.server, &messages.request_ids().concat()]
+                .map(String::as_str)
+                .join("\n");
+            let mut approved = self.approved.lock();
+            approved.push_front((key, tool.clone(), approval.clone()));
+            approved.truncate(MAX_APPROVED);
+        }
+    }
+
+    /// The call with this request id, and the approval that released it.
+    pub fn approved_call(&self, run: &Run, server: &str, id: &str) -> Option<(ToolCall, String)> {
+        let (key, mut approved) = ([&run.id, server, id].join("\n"), self.approved.lock());
+        let index = approved.iter().position(|(known, ..)| *known == key)?;
+        approved.remove(index).map(|(_, call, approval)| (call, approval))
+    }
+
+    pub fn cancel(&self, run: &Run, message: &Message, id: &str) {
+        self.cancellable.lock().get(&call_key(run, message, id)).into_iter().for_each(|token| token.cancel());
+    }
+}
+
+fn call_key(run: &Run, message: &Message, id: &str) -> String {
+    [&run.id, &message.server, &message.client, id].join("\n")
+}
+
+pub struct Cancellable {
+    all: Arc<Mutex<HashMap<String, Arc<CancellationToken>>>>,
+    keys: Vec<String>,
+    token: Arc<CancellationToken>,
+    session: Option<Session>,
+}
+
+impl Cancellable {
+    /// A legacy client that closes its stream has given up all its calls.
+    pub async fn cancelled(&self) {
+        match &self.session {
+            Some(session) => drop(self.token.run_until_cancelled(session.0.closed()).await),
+            None => self.token.cancelled().await,
+        }
+    }
+}
+
+impl Drop for Cancellable {
+    fn drop(&mut self) {
+        let mut all = self.all.lock();
+        for key in &self.keys {
+            if all.get(key).is_some_and(|token| Arc::ptr_eq(token, &self.token)) {
+                all.remove(key);
+            }
+        }
+    }
+}

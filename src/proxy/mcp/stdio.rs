@@ -1,0 +1,106 @@
+//! The gate's side of `tollgate mcp`, which hands over each line that passes between a client and a stdio server.
+//! It is no public interface.
+
+use bytes::Bytes;
+use http::{Response, StatusCode};
+use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
+
+use super::{Message, Screen};
+use crate::base::body::{self, Body};
+use crate::base::refusal::{Reason, Refusal};
+use crate::credential::swap::Swaps;
+use crate::proxy::call::Call;
+use crate::proxy::carried::{Carried, Carrier};
+use crate::proxy::exchange::Exchange;
+use crate::proxy::{approve, judge};
+use crate::run::limits;
+use crate::run::variables::{self, Variables};
+
+/// Followed by `SERVER/CLIENT/STEP`.
+pub const PATH: &str = "/mcp/";
+
+/// What a server's environment gets and loses.
+#[derive(Serialize, Deserialize)]
+pub struct ServerEnvironment {
+    pub set: Variables,
+    /// The variables that hold the run's other stand-ins.
+    pub remove: Vec<String>,
+}
+
+/// 204 means that the line passes as it is. Otherwise the body is what the client gets.
+pub async fn answer(mut exchange: Exchange, mut call: Call) -> Response<Body> {
+    let path = call.head.uri.path().strip_prefix(PATH).unwrap_or_default().to_owned();
+    let mut parts = path.split('/').map(|part| percent_decode_str(part).decode_utf8_lossy().into_owned());
+    let (server, client) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+    exchange.record.action =
+        Some(exchange.mask(&format!("MCP over stdio to {}", crate::base::text::shorten(&server, 200))));
+    let message = Message { server, content: None, legacy: None, is_stdio: true, client };
+    let answered = match parts.next().as_deref() {
+        _ if exchange.run.has_ended() => Err(exchange.run.ended_refusal()),
+        Some("environment") => environment(&exchange, &message.server).map(Some),
+        Some("to-server") => to_server(&mut exchange, &mut call, message).await.map(|()| None),
+        Some("to-client") => to_client(&exchange, &mut call, message).await,
+        _ => Err(Reason::BadRequest.because("This path is for `tollgate mcp`.")),
+    };
+    match answered {
+        Ok(content) => {
+            let mut response = Response::new(body::whole(content.clone().unwrap_or_default()));
+            *response.status_mut() = if content.is_some() { StatusCode::OK } else { StatusCode::NO_CONTENT };
+            exchange.record.status = Some(StatusCode::OK.as_u16());
+            // Only a tool call is a decision.
+            exchange.is_recorded = !call.carried.tools.is_empty();
+            response
+        }
+        Err(refusal) => exchange.refuse(refusal),
+    }
+}
+
+fn environment(exchange: &Exchange, server: &str) -> Result<Bytes, Refusal> {
+    let Exchange { gate, run, .. } = exchange;
+    let profiles = gate.settings().profiles_of(run)?;
+    let (mut set, mut remove) = (Variables::new(), Vec::new());
+    if let Some(profile) = profiles.first() {
+        set = variables::of_run(run, profile, &gate.address);
+        let is_its_own = |name: &String| {
+            profile
+                .tool_servers
+                .iter()
+                .any(|declared| declared.name == server && declared.credentials.contains(name))
+        };
+        remove.extend(
+            profile
+                .credentials
+                .iter()
+                .filter(|credential| !is_its_own(&credential.name))
+                .flat_map(|credential| credential.env.iter().cloned()),
+        );
+        set.retain(|name, _| !remove.contains(name));
+    }
+    Ok(serde_json::to_vec(&ServerEnvironment { set, remove }).unwrap_or_default().into())
+}
+
+async fn to_server(exchange: &mut Exchange, call: &mut Call, message: Message) -> Result<(), Refusal> {
+    let (gate, run) = (exchange.gate.clone(), exchange.run.clone());
+    call.carried = super::read(exchange, call, message).await?;
+    if call.carried.tools.is_empty() {
+        return Ok(());
+    }
+    super::unless_cancelled(gate.mcp.watch(&run, call), async {
+        gate.store.ready().await?;
+        let judged = judge::judge(exchange, call).await?;
+        limits::count_request(&gate.store, &run).await?;
+        let permit = approve::permit(exchange, call, judged, &Swaps::default(), None).await?;
+        judge::add_marks(exchange, &permit.judged().decision.marks).await
+    })
+    .await?;
+    gate.mcp.expect_answer(exchange, call);
+    Ok(())
+}
+
+async fn to_client(exchange: &Exchange, call: &mut Call, message: Message) -> Result<Option<Bytes>, Refusal> {
+    let line = call.content(&exchange.gate.memory, &exchange.run, "because an MCP server sent it").await?;
+    call.carried = Carried { tools: Vec::new(), carrier: Carrier::Mcp(Box::new(message)) };
+    let Some(screen) = Screen::for_reply_to(exchange, call) else { return Ok(None) };
+    Ok(screen.screen(&line).await?.map(Bytes::from))
+}

@@ -1,0 +1,163 @@
+//! A call as a person is shown it, and what makes another call the same one.
+
+use base64::Engine;
+use bytes::Bytes;
+use http::HeaderMap;
+
+use super::call::Call;
+use super::carried::Carrier;
+use super::exchange::Exchange;
+use crate::approval::{HeldRequest, fingerprint};
+use crate::audit::name_of;
+use crate::base::crypto::{Hash, hash};
+use crate::base::json::canonical;
+use crate::base::refusal::Refusal;
+use crate::base::text::{byte_size, count, shorten};
+use crate::credential::stand_in::is_secret_name;
+use crate::tool::call::{ToolCall, ToolSource};
+
+pub struct Presented {
+    pub summary: String,
+    pub request: HeldRequest,
+    pub fingerprint: Hash,
+}
+
+pub async fn present(
+    exchange: &mut Exchange,
+    call: &mut Call,
+    credential: Option<&str>,
+) -> Result<Presented, Refusal> {
+    let content = match (&call.carried.carrier, call.carried.tools.first()) {
+        (Carrier::Push | Carrier::Reply, Some(tool)) => Bytes::from(canonical(&tool.args)),
+        _ => call.content(&exchange.gate.memory, &exchange.run, "to show it to an approver").await?,
+    };
+    let mut request = shown(exchange, call, &content);
+    if let Some(tool) = call.carried.tools.first().filter(|_| !call.carried.is_sent_over_http()) {
+        (request.method, request.url) = ("TOOL".into(), exchange.mask(&tool.name));
+        request.headers =
+            vec![("source".into(), name_of(&tool.source)), ("server".into(), exchange.mask(&tool.server))];
+    }
+    let using = credential.map(|name| format!(", using the credential \"{name}\"")).unwrap_or_default();
+    let summary = format!("{}{using}", what_happens(exchange, call, content.len()));
+    Ok(Presented { summary, request, fingerprint: identity(call, &content) })
+}
+
+fn identity(call: &Call, content: &[u8]) -> Hash {
+    let (method, mut headers) = (&call.head.method, all_headers(call));
+    match (&call.carried.carrier, call.carried.tools.first()) {
+        (Carrier::Reply, Some(tool)) => {
+            hash([name_of(&tool.source).as_bytes(), tool.server.as_bytes(), tool.name.as_bytes(), content])
+        }
+        // Some frameworks open a new session for each call, and the legacy transport has its id in the URL.
+        (Carrier::Mcp(message), _) if let Some(messages) = &message.content => {
+            headers.remove("mcp-session-id");
+            let place = if message.legacy.is_some() || message.is_stdio {
+                message.server.clone()
+            } else {
+                call.url()
+            };
+            fingerprint::of_request(method, &place, &headers, messages.identity().as_bytes())
+        }
+        _ => fingerprint::of_request(method, &call.url(), &headers, content),
+    }
+}
+
+fn what_happens(exchange: &Exchange, call: &Call, size: usize) -> String {
+    let brief = |text: &str, limit| shorten(&exchange.mask(text), limit).into_owned();
+    match call.carried.tools.as_slice() {
+        [] if call.websocket.is_some() => format!("Open a WebSocket to {}", brief(&call.url(), 300)),
+        [] if size == 0 => format!("Send {} to {}", call.head.method, brief(&call.url(), 300)),
+        [] => format!(
+            "Send {} to {} with a body of {}",
+            call.head.method,
+            brief(&call.url(), 300),
+            byte_size(size)
+        ),
+        [tool] => brief(&describe(tool), 400),
+        tools => {
+            let names: Vec<_> = tools.iter().map(|tool| tool.name.as_str()).collect();
+            format!(
+                "Make {} at {}: {}",
+                count(tools.len() as u64, "tool call"),
+                call.target.authority(),
+                brief(&names.join(", "), 300)
+            )
+        }
+    }
+}
+
+fn describe(ToolCall { name, source, server, args }: &ToolCall) -> String {
+    let list = |key: &str| {
+        args[key]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|item| item.as_str())
+            .collect::<Vec<_>>()
+            .join(", ")
+    };
+    let repository = || format!("{} on {server}", args["repository"].as_str().unwrap_or_default());
+    match (source, name.as_str()) {
+        (ToolSource::Http, "git.push") if list("deleted") == list("refs") => {
+            format!("Delete {} from {}", list("refs"), repository())
+        }
+        (ToolSource::Http, "git.push") if list("deleted").is_empty() => {
+            format!("Push {} to {}", list("refs"), repository())
+        }
+        (ToolSource::Http, "git.push") => {
+            format!("Delete {} while pushing {} to {}", list("deleted"), list("refs"), repository())
+        }
+        (ToolSource::Http, "graphql.mutation") if list("fields").is_empty() => {
+            format!("Send {server} a GraphQL request that cannot be read")
+        }
+        (ToolSource::Http, "graphql.mutation") => {
+            format!("Run the GraphQL mutation {} on {server}", list("fields"))
+        }
+        (ToolSource::Mcp, "mcp.sampling") => format!("Let {server} put its own prompt to the agent's model"),
+        (ToolSource::Model, _) => format!("Let the agent run its tool {name} with {args}"),
+        (ToolSource::Provider, _) => format!("Let the model's provider run {name} ({server}) with {args}"),
+        (ToolSource::Http | ToolSource::Mcp, _) => format!("Call the tool {name} on {server} with {args}"),
+    }
+}
+
+fn all_headers(call: &Call) -> HeaderMap {
+    let mut headers = call.head.headers.clone();
+    for (name, value) in call.trailers().into_iter().flatten() {
+        headers.append(name, value.clone());
+    }
+    headers
+}
+
+/// In the URL and body only known keys are hidden: masking by a field's name would let an agent hide data from
+/// the approver. A header that is named like a secret is hidden too, and says how much it hides.
+pub fn shown(exchange: &Exchange, call: &Call, content: &[u8]) -> HeldRequest {
+    let header = |(name, value): (&http::HeaderName, &http::HeaderValue)| {
+        let given = String::from_utf8_lossy(value.as_bytes());
+        let masked = exchange.mask(&given);
+        let is_unknown_secret = masked == given && is_secret_name(name.as_str()) && name != "idempotency-key";
+        let start = || shorten(&given, given.find(' ').filter(|&at| at < 16).map_or(0, |at| at + 1));
+        (
+            name.to_string(),
+            if is_unknown_secret {
+                format!("{} [masked, {}]", start(), byte_size(given.len()))
+            } else {
+                masked
+            },
+        )
+    };
+    let (body, body_is_base64) = match std::str::from_utf8(content) {
+        Ok(text) => (exchange.mask(text), false),
+        Err(_) => (
+            base64::engine::general_purpose::STANDARD.encode(exchange.gate.keyring.scrubber().scrub(content)),
+            true,
+        ),
+    };
+    let headers = all_headers(call).iter().map(header).collect();
+    HeldRequest {
+        method: call.head.method.to_string(),
+        url: exchange.mask(&call.url()),
+        headers,
+        body,
+        body_is_base64,
+    }
+}

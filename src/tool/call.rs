@@ -1,0 +1,44 @@
+//! A tool call: a name and arguments, whatever its source.
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::base::crypto::{Hash, hash};
+use crate::base::json::canonical;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ToolCall {
+    pub name: String,
+    pub source: ToolSource,
+    pub server: String,
+    pub args: Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, serde::Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum ToolSource {
+    Mcp,
+    Http,
+    Model,
+    Provider,
+}
+
+impl ToolCall {
+    /// How this call is known when a model's reply shows it, if the model knows the tool as `name`.
+    pub fn as_seen_in_reply(&self, name: &str) -> Hash {
+        hash([b"in a reply", name.as_bytes(), canonical(&self.args).as_bytes()])
+    }
+
+    /// How an MCP call is known when it comes back with the `requestState` that its server gave out.
+    pub fn as_continued(&self, state: &Value) -> Hash {
+        let (args, state) = (canonical(&self.args), canonical(state));
+        hash(["continued", &self.server, &self.name, &args, &state].map(str::as_bytes))
+    }
+
+    /// The names under which frameworks offer an MCP tool to a model.
+    pub fn names_for_models(&self) -> Vec<String> {
+        let Self { name, server, .. } = self;
+        let prefixed = ["_", "__", "-", "."].map(|separator| format!("{server}{separator}{name}"));
+        [name.clone(), format!("mcp__{server}__{name}")].into_iter().chain(prefixed).collect()
+    }
+}

@@ -1,0 +1,209 @@
+//! The commands at the start of a git push (gitprotocol-pack). The pack that follows them is not read.
+
+use serde_json::{Value, json};
+
+use super::call::{ToolCall, ToolSource};
+
+/// Room for a mirror push of about 30,000 refs.
+pub const MAX_COMMANDS: usize = 4 << 20;
+pub const SERVICE: &str = "git-receive-pack";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Push {
+    pub updates: Vec<Update>,
+    pub options: Vec<String>,
+    capabilities: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Update {
+    pub old: String,
+    pub new: String,
+    pub name: String,
+}
+
+/// None until all the commands have arrived.
+pub fn parse(mut bytes: &[u8]) -> Result<Option<Push>, String> {
+    let Some(packets) = section(&mut bytes)? else { return Ok(None) };
+    let (mut push, mut certificate) = (Push::default(), None::<String>);
+    for packet in packets {
+        // A signed push has its commands inside the certificate, whose lines may be split over packets.
+        if let Some(text) = &mut certificate {
+            if packet == "push-cert-end\n" {
+                push.updates.extend(text.split(['\n', '\0']).filter_map(Update::parse));
+                certificate = None;
+            } else if packet.contains('\0') {
+                return Err("its certificate holds a NUL".into());
+            } else {
+                *text += packet;
+            }
+            continue;
+        }
+        let line = packet.strip_suffix('\n').unwrap_or(packet);
+        let (line, capabilities) = line.split_once('\0').unwrap_or((line, ""));
+        push.capabilities.extend(capabilities.split_whitespace().map(str::to_owned));
+        if line == "push-cert" {
+            certificate = Some(String::new());
+        } else if !line.starts_with("shallow ") {
+            push.updates.push(Update::parse(line).ok_or("one of its commands is not `old new ref`")?);
+        }
+    }
+    if certificate.is_some() {
+        return Err("its certificate has no end".into());
+    }
+    if push.can("push-options") {
+        let Some(options) = section(&mut bytes)? else { return Ok(None) };
+        push.options = options.into_iter().map(|option| option.trim_end_matches('\n').to_owned()).collect();
+    }
+    Ok(Some(push))
+}
+
+/// The packets up to the next flush.
+fn section<'a>(bytes: &mut &'a [u8]) -> Result<Option<Vec<&'a str>>, String> {
+    let mut packets = Vec::new();
+    while let Some((length, rest)) = bytes.split_first_chunk::<4>() {
+        let mut number = [0; 2];
+        hex::decode_to_slice(length, &mut number).map_err(|_| "it is not made of git packets")?;
+        let length = match usize::from(u16::from_be_bytes(number)) {
+            0 => {
+                *bytes = rest;
+                return Ok(Some(packets));
+            }
+            1..=4 => return Err("it has a packet that a push cannot have".into()),
+            length => length - 4,
+        };
+        let Some((packet, rest)) = rest.split_at_checked(length) else { break };
+        packets.push(std::str::from_utf8(packet).map_err(|_| "one of its commands is not UTF-8")?);
+        *bytes = rest;
+    }
+    Ok(None)
+}
+
+impl Update {
+    fn parse(line: &str) -> Option<Self> {
+        let is_id =
+            |word: &&str| matches!(word.len(), 40 | 64) && word.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let mut words = line.splitn(3, ' ');
+        let (old, new) = (words.next().filter(is_id)?, words.next().filter(is_id)?);
+        Some(Self { old: old.into(), new: new.into(), name: words.next()?.into() })
+    }
+
+    pub fn creates(&self) -> bool {
+        self.old.bytes().all(|digit| digit == b'0')
+    }
+
+    pub fn deletes(&self) -> bool {
+        self.new.bytes().all(|digit| digit == b'0')
+    }
+}
+
+impl Push {
+    fn can(&self, capability: &str) -> bool {
+        self.capabilities.iter().any(|offered| offered == capability)
+    }
+
+    /// None for the empty request with which git probes before a large push. `path` is decoded.
+    pub fn tool_call(&self, server: String, path: &str) -> Option<ToolCall> {
+        self.updates.first()?;
+        let repository = path.trim_end_matches('/').trim_end_matches(SERVICE).trim_matches('/');
+        let names = |wanted: fn(&Update) -> bool| -> Vec<&str> {
+            self.updates.iter().filter(|update| wanted(update)).map(|update| update.name.as_str()).collect()
+        };
+        let updates: Value =
+            self.updates.iter().map(|one| json!({"ref": one.name, "old": one.old, "new": one.new})).collect();
+        let args = json!({
+            "repository": repository.strip_suffix(".git").unwrap_or(repository),
+            "refs": names(|_| true),
+            "created": names(Update::creates),
+            "deleted": names(Update::deletes),
+            "updates": updates,
+            "options": self.options,
+        });
+        Some(ToolCall { name: "git.push".into(), source: ToolSource::Http, server, args })
+    }
+
+    /// A report that rejects every ref, which git shows and an HTTP error it does not. None if it asked for none.
+    pub fn rejection(&self, why: &str) -> Option<Vec<u8>> {
+        let packet = |content: &[u8]| [format!("{:04x}", content.len() + 4).as_bytes(), content].concat();
+        if self.updates.is_empty() || !(self.can("report-status") || self.can("report-status-v2")) {
+            return None;
+        }
+        let mut report = packet(b"unpack ok\n");
+        for update in &self.updates {
+            let line = format!("ng {} {why}", update.name);
+            report.extend(packet(format!("{}\n", crate::base::text::shorten(&line, 8000)).as_bytes()));
+        }
+        report.extend(b"0000");
+        if !self.can("side-band-64k") {
+            return Some(report);
+        }
+        Some(report.chunks(60_000).flat_map(|part| packet(&[&[1], part].concat())).chain(*b"0000").collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn packets(lines: &[&str]) -> Vec<u8> {
+        let packet = |line: &&str| {
+            if line.is_empty() { "0000".into() } else { format!("{:04x}{line}", line.len() + 4) }
+        };
+        lines.iter().map(packet).collect::<String>().into_bytes()
+    }
+
+    #[test]
+    fn reads_creations_deletions_and_options_and_waits_for_all_of_them() {
+        let (none, some) = ("0".repeat(40), "a".repeat(40));
+        let first = format!("{none} {some} refs/heads/new\0 report-status push-options");
+        let body = packets(&[
+            &format!("shallow {some}"),
+            &first,
+            &format!("{some} {none} refs/tags/v1\n"),
+            "",
+            "ci.skip",
+            "",
+        ]);
+        assert!((0..body.len()).all(|cut| parse(&body[..cut]) == Ok(None)));
+        let args = parse(&body)
+            .unwrap()
+            .unwrap()
+            .tool_call(String::new(), "/acme/site.git/git-receive-pack")
+            .unwrap()
+            .args;
+        assert_eq!(args["repository"], "acme/site");
+        assert_eq!(args["refs"], json!(["refs/heads/new", "refs/tags/v1"]));
+        assert_eq!(
+            (&args["created"], &args["deleted"]),
+            (&json!(["refs/heads/new"]), &json!(["refs/tags/v1"]))
+        );
+        assert_eq!(args["options"], json!(["ci.skip"]));
+    }
+
+    #[test]
+    fn finds_a_command_that_a_certificate_splits_over_packets() {
+        let id = "a".repeat(40);
+        let body = packets(&[
+            "push-cert\0 x",
+            "version 0.1\n\n",
+            &format!("{id} {id} refs/heads/ma"),
+            "in\n",
+            "push-cert-end\n",
+            "",
+        ]);
+        assert_eq!(parse(&body).unwrap().unwrap().updates[0].name, "refs/heads/main");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+        #[test]
+        fn no_command_is_passed_over(lines in prop::collection::vec("(a{40} b{40} r|shallow |[ab \n\u{0}]{1,4})[a-c]{0,3}", 0..5)) {
+            let body = packets(&lines.iter().map(String::as_str).chain([""]).collect::<Vec<_>>());
+            if let Ok(push) = parse(&body) {
+                prop_assert_eq!(push.unwrap().updates.len(), lines.iter().filter(|line| !line.starts_with("shallow ")).count());
+            }
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! The mutations in a GraphQL request. Queries are reads, and are no tool call.
+
+use std::collections::HashSet;
+
+use graphql_parser::query::{Definition, OperationDefinition, Selection, parse_query};
+use serde_json::{Value, json};
+
+use super::call::{ToolCall, ToolSource};
+use crate::base::json::field;
+
+const MAX_DOCUMENT: usize = 1 << 20;
+
+/// `request` is an object with `query` and `variables`, or a batch of them. One that cannot be read, such as a
+/// persisted query, counts as a mutation with no `fields`, so that no condition on them can allow it.
+pub fn mutations(server: &str, request: &Value) -> Vec<ToolCall> {
+    let one = |request: &Value| {
+        let document = field(request, "query").and_then(Value::as_str);
+        let mut args = json!({"query": document, "variables": field(request, "variables")});
+        match document.and_then(mutated_fields) {
+            Some(fields) if fields.is_empty() => return None,
+            Some(fields) => args["fields"] = fields.into(),
+            None => {}
+        }
+        Some(ToolCall {
+            name: "graphql.mutation".into(),
+            source: ToolSource::Http,
+            server: server.into(),
+            args,
+        })
+    };
+    request.as_array().map_or(std::slice::from_ref(request), Vec::as_slice).iter().filter_map(one).collect()
+}
+
+/// The top-level fields of every mutation in the document, whichever operation is chosen, by their real names.
+fn mutated_fields(text: &str) -> Option<Vec<String>> {
+    // Parsers differ on whether a bare carriage return ends a comment.
+    if text.len() > MAX_DOCUMENT || text.replace("\r\n", "").contains('\r') {
+        return None;
+    }
+    let definitions = parse_query::<&str>(text).ok()?.definitions;
+    let mut waiting: Vec<&Selection<'_, &str>> = Vec::new();
+    let mut fragments = std::collections::HashMap::<&str, Vec<_>>::new();
+    for definition in &definitions {
+        match definition {
+            Definition::Operation(OperationDefinition::Mutation(mutation)) => {
+                waiting.extend(&mutation.selection_set.items)
+            }
+            Definition::Fragment(fragment) => {
+                fragments.entry(fragment.name).or_default().extend(&fragment.selection_set.items)
+            }
+            Definition::Operation(_) => {}
+        }
+    }
+    let (mut fields, mut spread) = (Vec::new(), HashSet::new());
+    while let Some(selection) = waiting.pop() {
+        match selection {
+            Selection::Field(field) => fields.push(field.name.to_owned()),
+            Selection::InlineFragment(inline) => waiting.extend(&inline.selection_set.items),
+            Selection::FragmentSpread(named) if spread.insert(named.fragment_name) => {
+                waiting.extend(fragments.get(named.fragment_name)?)
+            }
+            Selection::FragmentSpread(_) => {}
+        }
+    }
+    fields.sort_unstable();
+    fields.dedup();
+    Some(fields)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fields(request: Value) -> Vec<Value> {
+        mutations("s", &request).into_iter().map(|call| call.args["fields"].clone()).collect()
+    }
+
+    #[test]
+    fn reads_are_no_tool_call() {
+        for query in
+            ["{ viewer { login } }", "query Q { search(q: \"mutation { x }\") { id } } # mutation { y }"]
+        {
+            assert_eq!(fields(json!({"query": query})), [] as [Value; 0]);
+        }
+    }
+
+    #[test]
+    fn aliases_fragments_and_batches_hide_no_field() {
+        let query = "query A { a } mutation B { harmless: deleteRepo { id } ...F } fragment F on Mutation { ... { addStar } ...F }";
+        assert_eq!(
+            fields(json!([{"query": "{a}"}, {"Query": query, "operationName": "A"}])),
+            [json!(["addStar", "deleteRepo"])]
+        );
+    }
+
+    #[test]
+    fn what_cannot_be_read_is_a_mutation_with_unknown_fields() {
+        let deep = format!("{}{}", "{a".repeat(100_000), "}".repeat(100_000));
+        for request in [
+            json!({"id": "abc"}),
+            json!({"query": "mutation {"}),
+            json!({"query": "{a} #\rmutation {b}"}),
+            json!({"query": deep}),
+        ] {
+            assert_eq!(fields(request), [Value::Null]);
+        }
+    }
+}

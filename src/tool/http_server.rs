@@ -1,0 +1,56 @@
+//! A call to a declared tool server, whose config says where the name and the arguments are.
+
+use serde_json::{Map, Value};
+
+use super::call::{ToolCall, ToolSource};
+use crate::config::tool_server::{ArgsAt, NameAt, ToolServer};
+
+pub fn needs_body(server: &ToolServer) -> bool {
+    matches!(server.tool, Some(NameAt::Json(_))) || matches!(server.args, Some(ArgsAt::Json(_)))
+}
+
+/// `path` is decoded, and `body` is null where it is not needed.
+pub fn call(server: &ToolServer, path: &str, query: Option<&str>, body: &Value) -> Result<ToolCall, String> {
+    let query = || query_fields(query).map(Value::Object);
+    let name = match &server.tool {
+        Some(NameAt::Json(pointer)) => at(body, pointer).and_then(Value::as_str).map(str::to_owned),
+        Some(NameAt::Query(field)) => query()?[field].as_str().map(str::to_owned),
+        Some(NameAt::Segment(number)) => {
+            let (mut segments, skip) =
+                (path.split('/').filter(|segment| !segment.is_empty()), number.unsigned_abs() as usize);
+            if *number > 0 { segments.nth(skip - 1) } else { segments.nth_back(skip.saturating_sub(1)) }
+                .map(str::to_owned)
+        }
+        None => None,
+    };
+    let args = match &server.args {
+        Some(ArgsAt::Json(pointer)) => at(body, pointer).cloned(),
+        Some(ArgsAt::Query) => Some(query()?),
+        None => None,
+    };
+    let name = name.ok_or("it has no tool name where the config says that it is")?;
+    Ok(ToolCall {
+        name,
+        source: ToolSource::Http,
+        server: server.name.clone(),
+        args: args.unwrap_or(Map::new().into()),
+    })
+}
+
+/// Follows a JSON pointer as a server would that reads keys in any letter case.
+fn at<'a>(body: &'a Value, pointer: &str) -> Option<&'a Value> {
+    pointer.split('/').skip(1).try_fold(body, |value, step| match value {
+        Value::Array(items) => items.get(step.parse::<usize>().ok()?),
+        _ => crate::base::json::field(value, &step.replace("~1", "/").replace("~0", "~")),
+    })
+}
+
+pub fn query_fields(query: Option<&str>) -> Result<Map<String, Value>, String> {
+    let mut fields = Map::new();
+    for (name, value) in form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
+        if fields.insert(name.to_string(), value.into()).is_some() {
+            return Err(format!("its query repeats {name:?}, and servers differ on which value counts"));
+        }
+    }
+    Ok(fields)
+}

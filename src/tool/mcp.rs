@@ -1,0 +1,236 @@
+//! What an MCP client sends, in every revision from 2024-11-05 to 2026-07-28, and the refusals that it understands.
+
+use base64::Engine;
+use http::HeaderMap;
+use serde_json::{Value, json};
+
+use super::call::{ToolCall, ToolSource};
+use crate::base::json::{canonical, field};
+
+/// The TypeScript SDK's own limit.
+const MAX_BATCH: usize = 100;
+const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
+/// Outside the range that JSON-RPC keeps for itself.
+const REFUSED: i64 = -31000;
+const HEADER_MISMATCH: i64 = -32020;
+pub const HEADERS: [&str; 4] = ["mcp-session-id", "mcp-protocol-version", "mcp-method", "mcp-name"];
+const METHODS: [&str; 8] = [
+    "initialize",
+    "server/discover",
+    "tools/",
+    "resources/",
+    "prompts/",
+    "tasks/",
+    "notifications/initialized",
+    "notifications/cancelled",
+];
+
+/// One message or a batch.
+#[derive(Debug)]
+pub struct Messages {
+    all: Vec<Value>,
+    is_batch: bool,
+}
+
+/// Whether some parser could find an MCP method in this body. It is lenient, so that a body which is
+/// ambiguous on purpose is recognised and then refused.
+pub fn is_recognised_in(body: &[u8]) -> bool {
+    let has = |text: &str| memchr::memmem::find(body, text.as_bytes()).is_some();
+    if !METHODS.iter().any(|method| has(method)) && !has("\\u00") && !has("\\/") {
+        return false;
+    }
+    let body = body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body);
+    let messages =
+        serde_json::from_slice(body).map(|one| vec![one]).or_else(|_| serde_json::from_slice(body));
+    messages.is_ok_and(|messages: Vec<crate::base::json::Entries<'_>>| {
+        let is_mcp = |text: &str| {
+            serde_json::from_str::<String>(text)
+                .is_ok_and(|name| METHODS.iter().any(|known| name.starts_with(known)))
+        };
+        messages
+            .iter()
+            .any(|message| message.all("jsonrpc").next().is_some() && message.all("method").any(is_mcp))
+    })
+}
+
+fn method(message: &Value) -> Option<&str> {
+    field(message, "method")?.as_str()
+}
+
+fn param<'a>(message: &'a Value, name: &str) -> Option<&'a Value> {
+    field(field(message, "params")?, name).filter(|value| !value.is_null())
+}
+
+fn is_call(message: &Value) -> bool {
+    method(message).is_some_and(|method| method.trim().eq_ignore_ascii_case("tools/call"))
+}
+
+impl Messages {
+    pub fn new(json: Value) -> Result<Self, String> {
+        let (all, is_batch) = match json {
+            Value::Array(all) => (all, true),
+            one => (vec![one], false),
+        };
+        if all.len() > MAX_BATCH {
+            return Err(format!("a batch may hold {MAX_BATCH} messages"));
+        }
+        for message in &all {
+            let is_answer = field(message, "result").or(field(message, "error")).is_some();
+            if field(message, "method").map_or(!is_answer, |method| !method.is_string()) {
+                return Err("it is not a JSON-RPC message".into());
+            }
+            if is_call(message) && !param(message, "name").is_some_and(Value::is_string) {
+                return Err("a `tools/call` in it names no tool".into());
+            }
+        }
+        Ok(Self { all, is_batch })
+    }
+
+    pub fn tool_calls(&self, server: &str) -> Vec<ToolCall> {
+        let call = |message: &Value| ToolCall {
+            name: param(message, "name").and_then(Value::as_str).unwrap_or_default().to_owned(),
+            source: ToolSource::Mcp,
+            server: server.to_owned(),
+            args: param(message, "arguments").cloned().unwrap_or(json!({})),
+        };
+        self.all.iter().filter(|message| is_call(message)).map(call).collect()
+    }
+
+    fn requests(&self) -> impl Iterator<Item = (&Value, &Value)> {
+        self.all
+            .iter()
+            .filter(|message| method(message).is_some())
+            .filter_map(|message| Some((field(message, "id")?, message)))
+    }
+
+    pub fn request_ids(&self) -> Vec<String> {
+        self.requests().map(|(id, _)| id.to_string()).collect()
+    }
+
+    pub fn cancelled_ids(&self) -> Vec<String> {
+        let cancellations =
+            self.all.iter().filter(|message| method(message) == Some("notifications/cancelled"));
+        cancellations.filter_map(|message| Some(param(message, "requestId")?.to_string())).collect()
+    }
+
+    /// What a lone call brings back to a server that asked for more input. Null if the server gave out no state.
+    pub fn continued_state(&self) -> Option<&Value> {
+        let [call] = self.all.as_slice() else { return None };
+        param(call, "requestState").or(param(call, "inputResponses").map(|_| &Value::Null))
+    }
+
+    /// What the messages do, without what a client changes when it calls again: ids, `_meta` and the order of keys.
+    pub fn identity(&self) -> String {
+        let mut all = self.all.clone();
+        for message in
+            all.iter_mut().filter_map(Value::as_object_mut).filter(|message| message.contains_key("method"))
+        {
+            message.remove("id");
+            message.get_mut("params").and_then(Value::as_object_mut).map(|params| params.remove("_meta"));
+        }
+        canonical(&all.into())
+    }
+
+    /// A server or a gateway in front of it may route by the headers, while the rules judge the body.
+    pub fn check_headers(&self, headers: &HeaderMap) -> Result<(), String> {
+        for (name, value) in headers {
+            let agrees = |message: &Value, given: &str| match name.as_str() {
+                "mcp-method" => method(message) == Some(given),
+                "mcp-name" => ["name", "uri", "taskId"]
+                    .iter()
+                    .find_map(|key| param(message, key))
+                    .is_some_and(|named| named == given),
+                "mcp-protocol-version" => version(message).is_none_or(|version| version == given),
+                _ => param(message, "arguments").is_some_and(|arguments| holds(arguments, given)),
+            };
+            let is_mirror = HEADERS[1..].contains(&name.as_str()) || name.as_str().starts_with("mcp-param-");
+            if is_mirror
+                && !unwrapped(value.as_bytes())
+                    .is_some_and(|given| self.all.iter().all(|message| agrees(message, &given)))
+            {
+                return Err(format!("its header `{name}` disagrees with its body"));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn has_call_to_answer(&self) -> bool {
+        self.requests().any(|(_, message)| is_call(message))
+    }
+
+    /// An answer to each request: for a tool call a result, which the model gets to read, and otherwise an error.
+    pub fn refusal(&self, text: &str, is_malformed: bool) -> Option<Value> {
+        let answer = |(id, message): (&Value, &Value)| {
+            if is_call(message) && !is_malformed {
+                return json!({"jsonrpc": "2.0", "id": id, "result": error_result(text, version(message).is_some())});
+            }
+            let code = if text.contains("disagrees with its body") { HEADER_MISMATCH } else { REFUSED };
+            json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": text}})
+        };
+        let mut answers: Vec<Value> = self.requests().map(answer).collect();
+        if self.is_batch && !answers.is_empty() { Some(answers.into()) } else { answers.pop() }
+    }
+}
+
+/// From 2026-07-28 on, each request names its revision and each result its type.
+fn version(message: &Value) -> Option<&str> {
+    param(message, "_meta")?.get(VERSION_KEY)?.as_str()
+}
+
+pub fn error_result(text: &str, is_typed: bool) -> Value {
+    let mut result = json!({"content": [{"type": "text", "text": text}], "isError": true});
+    if is_typed {
+        result["resultType"] = "complete".into();
+    }
+    result
+}
+
+fn unwrapped(value: &[u8]) -> Option<String> {
+    let wrapped = value.strip_prefix(b"=?base64?").and_then(|rest| rest.strip_suffix(b"?="));
+    let bytes =
+        wrapped.map_or(Ok(value.to_vec()), |text| base64::engine::general_purpose::STANDARD.decode(text));
+    String::from_utf8(bytes.ok()?).ok()
+}
+
+/// Only the tool's schema says which argument a header mirrors, so it must at least be one of them.
+fn holds(value: &Value, given: &str) -> bool {
+    match value {
+        Value::Object(fields) => fields.values().any(|value| holds(value, given)),
+        Value::String(text) => text == given,
+        Value::Number(number) => number.as_f64() == given.parse().ok(),
+        Value::Bool(flag) => given.parse() == Ok(*flag),
+        Value::Array(_) | Value::Null => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn is_recognised_however_it_is_spelt_and_not_in_other_json() {
+        for body in [
+            r#"{"jsonrpc":"2.0","method":"tools/call"}"#,
+            r#"[{"jsonrpc":"2.0","\u006dethod":"\u0074ools\/call"}]"#,
+            r#"{"jsonrpc":"2.0","Method":"tools/call","method":"ping"}"#,
+        ] {
+            assert!(is_recognised_in(body.as_bytes()), "{body}");
+        }
+        for body in [
+            r#"{"jsonrpc":"2.0","method":"eth_call"}"#,
+            r#"{"log":{"jsonrpc":"2.0","method":"tools/call"}}"#,
+            "tools/call",
+        ] {
+            assert!(!is_recognised_in(body.as_bytes()), "{body}");
+        }
+    }
+
+    #[test]
+    fn keys_in_another_letter_case_hide_no_call() {
+        let messages =
+            Messages::new(json!({"METHOD": "tools/call", "Paramſ": {"Name": "rm", "ARGUMENTS": {"a": 1}}}))
+                .unwrap();
+        let calls = messages.tool_calls("s");
+        assert_eq!((calls[0].name.as_str(), &calls[0].args), ("rm", &json!({"a": 1})));
+    }
+}

@@ -1,0 +1,94 @@
+//! What an MCP server sends. Only tool lists and requests for input are parsed in full; all else passes as it is.
+
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::call::{ToolCall, ToolSource};
+use crate::base::json::{Entries, field, parse_unambiguous};
+
+const SAMPLING: &str = "sampling/createMessage";
+
+#[derive(Debug, PartialEq)]
+pub enum FromServer {
+    /// The answer to `tools/list`. It is known by its shape, since a resumed stream may bring it on any connection.
+    ToolList(Value),
+    /// A request to use the client's model.
+    Sampling(Value),
+    /// From 2026-07-28 on: a result that asks the client to come back with more.
+    InputRequired(Value),
+    Answer,
+    Other,
+}
+
+/// The messages of a batch, or the one message. None if it cannot be read.
+pub fn split(text: &[u8]) -> Option<Vec<&RawValue>> {
+    let whole: &RawValue = serde_json::from_slice(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text)).ok()?;
+    if whole.get().starts_with('[') { serde_json::from_str(whole.get()).ok() } else { Some(vec![whole]) }
+}
+
+pub fn classify(message: &RawValue) -> Result<FromServer, String> {
+    let Ok(entries) = serde_json::from_str::<Entries<'_>>(message.get()) else {
+        return if message.get().starts_with('{') {
+            Err("one of its keys is not valid text".into())
+        } else {
+            Ok(FromServer::Other)
+        };
+    };
+    let in_full = || {
+        parse_unambiguous(message.get().as_bytes())
+            .or_else(|_| lenient(message))
+            .map_err(|error| error.to_string())
+    };
+    let says = |entries: &Entries<'_>, key, word: &str| {
+        entries.all(key).any(|text| serde_json::from_str::<String>(text).is_ok_and(|text| text == word))
+    };
+    if says(&entries, "method", SAMPLING) {
+        return in_full().map(FromServer::Sampling);
+    }
+    for result in entries.all("result").filter(|result| result.starts_with('{')) {
+        let result: Entries<'_> = serde_json::from_str(result).map_err(|error| error.to_string())?;
+        let is_list = result.all("tools").any(|tools| tools.starts_with('['));
+        let is_doubled = entries.all("result").count() > 1 || result.all("tools").count() > 1;
+        if is_list && is_doubled {
+            return Err("it holds two tool lists".into());
+        } else if is_list {
+            return in_full().map(FromServer::ToolList);
+        } else if says(&result, "resultType", "input_required") {
+            return in_full().map(FromServer::InputRequired);
+        }
+    }
+    let has = |key| entries.all(key).next().is_some();
+    Ok(if has("jsonrpc") && (has("result") || has("error")) { FromServer::Answer } else { FromServer::Other })
+}
+
+/// A tool's schema may well have properties that differ only in letter case. What is parsed here is
+/// written out again, so the client sees exactly what was pinned.
+fn lenient(message: &RawValue) -> serde_json::Result<Value> {
+    serde_json::from_str(message.get())
+}
+
+/// The list inside a [`FromServer::ToolList`].
+pub fn tools_in(message: &mut Value) -> Option<&mut Vec<Value>> {
+    message.get_mut("result")?.get_mut("tools")?.as_array_mut()
+}
+
+pub fn sampling_call(server: &str, request: &Value) -> ToolCall {
+    let args = field(request, "params").cloned().unwrap_or(json!({}));
+    ToolCall { name: "mcp.sampling".into(), source: ToolSource::Mcp, server: server.into(), args }
+}
+
+/// The sampling requests inside a [`FromServer::InputRequired`].
+pub fn sampling_within(message: &Value) -> impl Iterator<Item = &Value> {
+    let requests =
+        field(message, "result").and_then(|result| field(result, "inputRequests")).and_then(Value::as_object);
+    requests
+        .into_iter()
+        .flat_map(|requests| requests.values())
+        .filter(|request| field(request, "method").is_some_and(|method| method == SAMPLING))
+}
+
+/// A request for a method that no client has. The client answers it with an error, so the server hears at once,
+/// on whichever transport, and the model is never asked.
+pub fn sampling_refused(request: &Value) -> Value {
+    json!({"jsonrpc": "2.0", "id": field(request, "id"), "method": "tollgate/samplingDenied"})
+}

@@ -1,0 +1,8 @@
+//! The wire formats of tool calls. Each file finds the calls in one format; none does I/O.
+
+pub mod call;
+pub mod git;
+pub mod graphql;
+pub mod http_server;
+pub mod mcp;
+pub mod mcp_server;
