@@ -20,8 +20,8 @@ const FILLER: u8 = b'x';
 #[derive(Default)]
 pub struct Scrubber {
     finder: Option<AhoCorasick>,
-    /// Sorted, to find those that begin with the end of a chunk.
-    forms: Vec<Vec<u8>>,
+    /// Whether some key holds a byte at which others end.
+    has_odd_key: bool,
     longest: usize,
     /// One bit for each pair of bytes that some form begins with.
     openings: Vec<u64>,
@@ -39,8 +39,9 @@ impl Scrubber {
             openings[word] |= bit;
         }
         let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&forms)?;
+        let has_odd_key = forms.iter().flatten().any(|byte| ends_word(*byte, false));
         let longest = forms.iter().map(Vec::len).max().unwrap_or(0);
-        Ok(Self { finder: (longest > 0).then_some(finder), forms, longest, openings })
+        Ok(Self { finder: (longest > 0).then_some(finder), has_odd_key, longest, openings })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -63,18 +64,31 @@ impl Scrubber {
         }
     }
 
-    /// Where the longest ending of `text` starts that more bytes could turn into a key.
+    /// Where the ending of `text` starts that more bytes could turn into a key.
+    ///
+    /// An agent sees what is held back. Were that exactly a key's beginning, it could have a server echo guesses
+    /// and learn the key a character at a time. So only the first two bytes of each form are compared.
     fn open_ending(&self, text: &[u8]) -> usize {
-        let could_grow = |start: &usize| {
-            let ending = &text[*start..];
-            let opens = |(word, bit): (usize, u64)| self.openings[word] & bit != 0;
-            ending.first_chunk().is_none_or(|pair| opens(opening_bit(*pair))) && {
-                let next = self.forms.partition_point(|form| form.as_slice() <= ending);
-                self.forms.get(next).is_some_and(|form| form.starts_with(ending))
+        let window = text.len().saturating_sub(self.longest);
+        let word = text[window..]
+            .iter()
+            .rposition(|byte| ends_word(*byte, self.has_odd_key))
+            .map_or(window, |at| window + at + 1);
+        let opens = |start: &usize| match text[*start..] {
+            [first, second, ..] => {
+                let (word, bit) = opening_bit([first, second]);
+                self.openings[word] & bit != 0
             }
+            [first] => self.openings[opening_bit([first, 0]).0..][..4].iter().any(|word| *word != 0),
+            [] => false,
         };
-        (text.len().saturating_sub(self.longest)..text.len()).find(could_grow).unwrap_or(text.len())
+        (word..text.len()).find(opens).unwrap_or(text.len())
     }
+}
+
+/// Whether no key goes on past this byte. None holds a control, and few hold spaces, quotes or brackets.
+fn ends_word(byte: u8, has_odd_key: bool) -> bool {
+    byte.is_ascii_control() || (!has_odd_key && (!byte.is_ascii() || b" \"'<>[]{},".contains(&byte)))
 }
 
 fn opening_bit(pair: [u8; 2]) -> (usize, u64) {
@@ -139,7 +153,7 @@ impl StreamScrubber {
         &self.scrubber
     }
 
-    /// Returns what can be passed on now; with `is_last`, everything.
+    /// Returns what can be passed on now; with `is_last`, which says that no key can go on past the chunk, everything.
     pub fn push(&mut self, chunk: Bytes, is_last: bool) -> Bytes {
         let Some(finder) = &self.scrubber.finder else { return chunk };
         let text = if self.held.is_empty() { chunk } else { [&self.held, &chunk[..]].concat().into() };
@@ -210,6 +224,17 @@ mod tests {
     fn a_whole_event_is_not_held_back() {
         let event = Bytes::from("data: sk-li\n\n");
         assert_eq!(StreamScrubber::new(scrubber()).push(event.clone(), false), event);
+    }
+
+    #[test]
+    fn what_is_held_back_does_not_tell_a_right_guess_from_a_wrong_one() {
+        let passed = |text: String| StreamScrubber::new(scrubber()).push(text.into(), false).len();
+        for known in 2..KEY.len() - 1 {
+            assert_eq!(
+                passed(format!("echo {}", &KEY[..=known])),
+                passed(format!("echo {}#", &KEY[..known]))
+            );
+        }
     }
 
     proptest! {

@@ -41,8 +41,8 @@ pub fn encodings(headers: &HeaderMap) -> Result<Vec<Encoding>, String> {
     for value in headers.get_all(CONTENT_ENCODING) {
         for name in String::from_utf8_lossy(value.as_bytes()).to_ascii_lowercase().split(',') {
             found.push(match name.trim() {
-                // The last two frame or describe the text without hiding it.
-                "" | "identity" | "aws-chunked" | "utf-8" => continue,
+                // Labels that servers use for content that is not compressed.
+                "" | "identity" | "none" | "binary" | "aws-chunked" | "utf-8" | "utf8" => continue,
                 "gzip" | "x-gzip" => Encoding::Gzip,
                 "deflate" => Encoding::Deflate,
                 "br" => Encoding::Brotli,

@@ -11,7 +11,9 @@ use http::{HeaderMap, HeaderValue, Response, Version};
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
 
+use super::buffer::Allowance;
 use super::exchange::Exchange;
+use super::framing::Framing;
 use super::request::Cleared;
 use super::{codec, headers};
 use crate::audit::Flag;
@@ -30,14 +32,15 @@ pub async fn pass_on(
     is_head: bool,
 ) -> Response<Body> {
     let (mut head, body) = response.into_parts();
-    let mut scrubbing = prepare(&mut exchange, &mut head, cleared);
-    let checked = match scrubbing.is_some()
-        && !is_head
-        && head.headers.contains_key(CONTENT_ENCODING)
-        && !body.is_end_stream()
+    let scrubbing = prepare(&mut exchange, &mut head, cleared);
+    // A range of compressed bytes cannot be decompressed by itself, and is searched as it is.
+    let is_whole = !is_head && head.status != http::StatusCode::PARTIAL_CONTENT && !body.is_end_stream();
+    let checked = match scrubbing.as_ref().filter(|_| is_whole && head.headers.contains_key(CONTENT_ENCODING))
     {
-        true => Box::pin(readable_unless_clean(&mut head, body, &mut scrubbing)).await,
-        false => Ok(body),
+        Some(scrubbing) => {
+            Box::pin(readable_unless_clean(&exchange, &mut head, body, scrubbing.stream.scrubber())).await
+        }
+        None => Ok(body),
     };
     match checked {
         Ok(body) => Response::from_parts(head, Outgoing::new(body, scrubbing, exchange).boxed_unsync()),
@@ -45,8 +48,13 @@ pub async fn pass_on(
     }
 }
 
+pub struct Scrubbing {
+    stream: StreamScrubber,
+    framing: Option<Framing>,
+}
+
 /// Cleans the head, and returns a scrubber if the body needs one.
-pub fn prepare(exchange: &mut Exchange, head: &mut Parts, cleared: &Cleared) -> Option<StreamScrubber> {
+pub fn prepare(exchange: &mut Exchange, head: &mut Parts, cleared: &Cleared) -> Option<Scrubbing> {
     headers::strip_hop_by_hop(&mut head.headers);
     // Only Tollgate speaks in this header.
     head.headers.remove(headers::REASON);
@@ -59,7 +67,7 @@ pub fn prepare(exchange: &mut Exchange, head: &mut Parts, cleared: &Cleared) -> 
     if scrub_headers(&scrubber, &mut head.headers) {
         exchange.flag(Flag::Scrubbed);
     }
-    Some(StreamScrubber::new(scrubber))
+    Some(Scrubbing { stream: StreamScrubber::new(scrubber), framing: Framing::of(&head.headers) })
 }
 
 fn scrub_headers(scrubber: &Scrubber, headers: &mut HeaderMap) -> bool {
@@ -83,18 +91,22 @@ pub fn decompressed(head: &mut Parts, body: Body) -> Result<Body, Refusal> {
 }
 
 async fn readable_unless_clean(
+    exchange: &Exchange,
     head: &mut Parts,
     body: Body,
-    scrubbing: &mut Option<StreamScrubber>,
+    scrubber: &std::sync::Arc<Scrubber>,
 ) -> Result<Body, Refusal> {
-    let Some(scrubber) =
-        scrubbing.as_ref().filter(|_| body.size_hint().exact().is_some_and(|size| size <= CHECK_WHOLE_UP_TO))
+    let room = |size| {
+        Allowance::new(&exchange.gate.memory, exchange.run.root())
+            .and_then(|mut room| room.grow(size as usize).map(|()| room))
+    };
+    let Some(Ok(allowance)) = body.size_hint().exact().filter(|&size| size <= CHECK_WHOLE_UP_TO).map(room)
     else {
         return decompressed(head, body);
     };
     let failed = |error: BodyError| unreadable(with_causes(&error));
     let raw = body.collect().await.map_err(failed)?.to_bytes();
-    let mut trial = StreamScrubber::new(scrubber.scrubber().clone());
+    let mut trial = StreamScrubber::new(scrubber.clone());
     let mut plain =
         codec::decoded(body::whole(raw.clone()), codec::encodings(&head.headers).map_err(unreadable)?);
     while let Some(frame) = plain.frame().await {
@@ -102,7 +114,8 @@ async fn readable_unless_clean(
         tokio::task::consume_budget().await;
     }
     trial.push(Bytes::new(), true);
-    if trial.found { decompressed(head, body::whole(raw)) } else { Ok(body::whole(raw)) }
+    let body = body::holding(body::whole(raw), allowance);
+    if trial.found { decompressed(head, body) } else { Ok(body) }
 }
 
 fn unreadable(why: String) -> Refusal {
@@ -113,14 +126,14 @@ fn unreadable(why: String) -> Refusal {
 /// The body as the agent gets it. The exchange travels with it, and closes when it is dropped.
 pub struct Outgoing {
     body: Body,
-    scrubbing: Option<StreamScrubber>,
+    scrubbing: Option<Scrubbing>,
     /// What comes after the bytes that the scrubber held back: trailers, an error or the end.
     next: Option<Option<Result<Frame<Bytes>, BodyError>>>,
     pub exchange: Exchange,
 }
 
 impl Outgoing {
-    pub fn new(body: Body, scrubbing: Option<StreamScrubber>, exchange: Exchange) -> Self {
+    pub fn new(body: Body, scrubbing: Option<Scrubbing>, exchange: Exchange) -> Self {
         Self { body, scrubbing, next: None, exchange }
     }
 }
@@ -144,11 +157,14 @@ impl http_body::Body for Outgoing {
                 exchange.record.message = Some(format!("The reply broke off: {}.", with_causes(error)));
                 return Poll::Ready(frame);
             }
-            let Some(scrubbing) = scrubbing else { return Poll::Ready(frame) };
+            let Some(Scrubbing { stream: scrubbing, framing }) = scrubbing else { return Poll::Ready(frame) };
             let content = frame.as_mut().and_then(|frame| frame.as_mut().ok());
             let clean = match content {
-                Some(frame) if frame.is_data() => scrubbing
-                    .push(frame.data_mut().map(std::mem::take).unwrap_or_default(), body.is_end_stream()),
+                Some(frame) if frame.is_data() => {
+                    let data = frame.data_mut().map(std::mem::take).unwrap_or_default();
+                    let ends_message = framing.as_mut().is_some_and(|framing| framing.ends_a_message(&data));
+                    scrubbing.push(data, ends_message || body.is_end_stream())
+                }
                 other => {
                     scrubbing.found |= other
                         .and_then(Frame::trailers_mut)

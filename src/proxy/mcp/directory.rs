@@ -105,7 +105,9 @@ impl Directory {
         let read = |row: &mut Row| Ok((row.take::<String>()?, row.take::<String>()?));
         let all = store.read(move |tx| tx.all("SELECT host, path FROM mcp_endpoints", &[], read)).await?;
         let mut spoken = self.spoken.write();
-        all.into_iter().for_each(|(host, path)| drop(spoken.entry(host).or_default().insert(path)));
+        for (host, path) in all {
+            spoken.entry(host).or_default().insert(path);
+        }
         Ok(())
     }
 
