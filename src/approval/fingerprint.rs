@@ -24,9 +24,17 @@ pub const IGNORED_HEADERS: &[&str] = &[
     "date", "dpop", "sec-websocket-key", "signature", "signature-input", "x-amz-date",
 ];
 
+/// A resend carries its own copy of those headers, which nobody has seen. With more than this in them, they count.
+const MAX_IGNORED_BYTES: usize = 1024;
+/// Finding ids takes memory for each message. Past this size they count like any other byte.
+const MAX_SEARCHED_FOR_IDS: usize = 256 << 10;
+
 pub fn of_request(method: &Method, url: &str, headers: &HeaderMap, body: &[u8]) -> Hash {
+    let is_ignored = |name: &http::HeaderName| IGNORED_HEADERS.contains(&name.as_str());
+    let ignored_bytes: usize =
+        headers.iter().filter(|(name, _)| is_ignored(name)).map(|(_, value)| value.len()).sum();
     let mut kept: Vec<(&str, &[u8])> = (headers.iter())
-        .filter(|(name, _)| !IGNORED_HEADERS.contains(&name.as_str()))
+        .filter(|(name, _)| !is_ignored(name) || ignored_bytes > MAX_IGNORED_BYTES)
         .map(|(name, value)| (name.as_str(), without_aws_signature(name, value.as_bytes())))
         .collect();
     // Stable, so that the values of one header keep their order.
@@ -46,6 +54,9 @@ fn around_rpc_ids(body: &[u8]) -> Vec<&[u8]> {
     type Object<'a> = BTreeMap<String, &'a RawValue>;
     fn field<'a>(value: &'a RawValue, name: &str) -> Option<&'a RawValue> {
         serde_json::from_str::<Object<'a>>(value.get()).ok()?.remove(name)
+    }
+    if body.len() > MAX_SEARCHED_FOR_IDS {
+        return vec![body];
     }
     let messages: Vec<Object<'_>> = (serde_json::from_slice(body).map(|one| vec![one]))
         .or_else(|_| serde_json::from_slice(body))
@@ -102,6 +113,7 @@ mod tests {
         assert_ne!(of(&[], r#"{"id":1,"method":"m"}"#), of(&[], r#"{"id":2,"method":"m"}"#));
         let rpc = |params| format!(r#"{{"jsonrpc":"2.0","id":1,"method":"m","params":{params}}}"#);
         assert_ne!(of(&[], &rpc(r#"{"id":1}"#)), of(&[], &rpc(r#"{"id":2}"#)));
+        assert_ne!(of(&[("baggage", "a")], ""), of(&[("baggage", &"b".repeat(2000))], ""));
         assert_ne!(of(&[], ""), of(&[("x-http-method-override", "DELETE")], ""));
         assert_ne!(of(&[("authorization", "Bearer a/1")], ""), of(&[("authorization", "Bearer a/2")], ""));
     }

@@ -12,7 +12,9 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 /// Each value costs far more memory than its text, so their number is limited apart from the size.
-const MAX_VALUES: usize = 1_000_000;
+const MAX_VALUES: usize = 250_000;
+/// About what one value takes once it is parsed, and copied for a condition.
+const BYTES_PER_VALUE: usize = 512;
 
 #[derive(Debug, thiserror::Error)]
 pub enum JsonError {
@@ -30,6 +32,11 @@ pub fn parse_unambiguous(text: &[u8]) -> Result<Value, JsonError> {
         Strict(&Cell::new(0)).deserialize(&mut parser).and_then(|value| parser.end().map(|()| value));
     parsed
         .map_err(|error| if error.is_data() { JsonError::Refused(error) } else { JsonError::NotJson(error) })
+}
+
+/// An upper estimate of the memory that parsing this takes.
+pub fn parsed_size(text: &[u8]) -> usize {
+    text.len() + memchr::memchr3_iter(b',', b'{', b'[', text).take(MAX_VALUES).count() * BYTES_PER_VALUE
 }
 
 /// The spelling under which a lenient parser would file this key. Upper case first maps `ſ` to `s`.

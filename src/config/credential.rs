@@ -2,11 +2,10 @@
 
 use std::path::PathBuf;
 
-use http::Method;
 use serde::Deserialize;
 
 use super::pattern::{HostPattern, PathPattern};
-use super::scope::{PathReadings, host_matches, method_matches};
+use super::scope::{PathReadings, host_matches, method_matches, methods_of};
 use super::values::{Header, List, MethodName};
 use crate::base::target::Target;
 
@@ -53,15 +52,16 @@ impl Credential {
         host_matches(&self.host, target)
     }
 
-    /// Whether the request is in scope however the server reads its path.
-    pub fn covers(&self, target: &Target, method: &Method, path: &str) -> bool {
+    /// Whether the request is in scope however the server reads its method and path.
+    pub fn covers(&self, target: &Target, head: &http::request::Parts) -> bool {
         let path_matches = |patterns: &List<PathPattern>| {
-            let readings = PathReadings::of(path);
+            let readings = PathReadings::of(head.uri.path());
             let matches = |reading: &str| patterns.iter().any(|pattern| pattern.matches(reading));
             readings.ambiguity.is_none() && matches(readings.first()) && readings.second().is_none_or(matches)
         };
         self.is_for_host(target)
-            && method_matches(self.method.as_ref(), method)
+            && methods_of(head)
+                .is_ok_and(|all| all.iter().all(|method| method_matches(self.method.as_ref(), method)))
             && self.path.as_ref().is_none_or(path_matches)
     }
 

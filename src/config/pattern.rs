@@ -83,7 +83,13 @@ impl HostPattern {
     }
 
     pub fn matches_host(&self, host: &Host) -> bool {
-        self.glob.matches(host.as_str())
+        // `10.0.*` means addresses, and must not match a name such as 10.0.evil.example.
+        let is_for_addresses = || {
+            let text = &self.glob.text;
+            text.bytes().any(|byte| byte.is_ascii_digit())
+                && text.bytes().all(|byte| b"0123456789.*".contains(&byte))
+        };
+        self.glob.matches(host.as_str()) && (host.ip().is_some() || !is_for_addresses())
     }
 
     /// Whether some destination plainly matches both.
@@ -234,6 +240,8 @@ mod tests {
             ("example.com", "example.com:8443", false),
             ("example.com:8443", "example.com", false),
             ("example.com:*", "example.com:22", true),
+            ("10.0.*", "10.0.3.4", true),
+            ("10.0.*", "10.0.evil.test", false),
             ("*", "[2001:db8::1]", true),
             ("[0::1]:81", "[::1]:81", true),
         ] {

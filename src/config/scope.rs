@@ -67,3 +67,17 @@ fn ambiguity(path: &str) -> Option<&'static str> {
         None
     }
 }
+
+/// Every method that a server might act on: the request's own, and those that many web frameworks take in its place.
+pub fn methods_of(head: &http::request::Parts) -> Result<Vec<Method>, String> {
+    const OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
+    let in_headers =
+        OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name)).map(|value| value.as_bytes().to_vec());
+    let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+    let in_query = query.filter(|(name, _)| name == "_method").map(|(_, value)| value.as_bytes().to_vec());
+    let parse = |name: Vec<u8>| {
+        Method::from_bytes(&name.to_ascii_uppercase())
+            .map_err(|_| "its method override is not one method".to_owned())
+    };
+    [Ok(head.method.clone())].into_iter().chain(in_headers.chain(in_query).map(parse)).collect()
+}

@@ -75,6 +75,13 @@ fn reword(message: &str) -> String {
         && let Some(given) = quoted.next()
     {
         let known: Vec<&str> = quoted.collect();
+        if known.contains(&"env") && message.starts_with("unknown variant") {
+            // What was given may be the key itself, and is not repeated.
+            return format!(
+                "a secret is not written here; name its source, as in {{ env = \"NAME\" }}. The sources are: {}",
+                known.join(", ")
+            );
+        }
         let kind = if message.starts_with("unknown field") { "key" } else { "value" };
         let suggestion = did_you_mean(given, known.iter().copied());
         return format!("unknown {kind} `{}`.{suggestion} Known here: {}", visible(given), known.join(", "));

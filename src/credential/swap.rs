@@ -118,7 +118,7 @@ fn in_scope(
             }
             Place::Query(name) => (credential.query.as_ref() == Some(name), format!("query = {name:?}")),
         };
-        if !credential.covers(target, &head.method, head.uri.path()) {
+        if !credential.covers(target, head) {
             let refusal =
                 refuse(format!("does not cover this {} request to {}.", head.method, target.authority()));
             return Err(refusal.remedy("To allow it, widen the credential's `host`, `method` or `path`."));
@@ -202,7 +202,7 @@ impl Swaps {
 
     /// Whether another request could carry the same keys.
     pub fn cover(&self, target: &Target, head: &Parts) -> bool {
-        self.0.iter().all(|(_, credential)| credential.covers(target, &head.method, head.uri.path()))
+        self.0.iter().all(|(_, credential)| credential.covers(target, head))
     }
 
     pub fn apply(&self, keyring: &Keyring, head: &mut Parts) -> Result<(), Refusal> {

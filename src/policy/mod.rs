@@ -9,6 +9,7 @@ mod when;
 use std::sync::Arc;
 
 use self::action::{Action, ToolSource};
+use crate::base::money::Money;
 use crate::base::target::Target;
 use crate::base::text::shorten;
 use crate::config::profile::Profile;
@@ -37,6 +38,8 @@ pub struct Decision {
     pub asking: Vec<Option<Arc<Rule>>>,
     /// Whether a matching rule pins the reply.
     pub pins: bool,
+    /// The highest flat price of any rule that could be the deciding one, under any reading or profile.
+    pub price: Option<Money>,
     /// The first rule that matched, in each profile. Only these can open an address or set a price.
     matched: Vec<Option<Arc<Rule>>>,
 }
@@ -62,12 +65,16 @@ impl Decision {
     }
 
     /// The highest amount that the matching rules give, if every profile's does.
-    pub fn amount(
-        &self,
-        of: impl Fn(&Rule) -> Option<crate::base::money::Money>,
-    ) -> Option<crate::base::money::Money> {
+    pub fn amount(&self, of: impl Fn(&Rule) -> Option<Money>) -> Option<Money> {
         let amounts: Option<Vec<_>> = self.matched.iter().map(|rule| rule.as_deref().and_then(&of)).collect();
         amounts?.into_iter().max()
+    }
+
+    /// Whether something that was let through under `earlier` may go on: it is not denied, or held for a new reason.
+    pub fn upholds(&self, earlier: &Self) -> bool {
+        let name = |rule: &Option<Arc<Rule>>| rule.as_ref().map(|rule| rule.name.clone());
+        let is_answered = |rule| earlier.asking.iter().any(|asked| name(asked) == name(rule));
+        self.verdict != Verdict::Deny && self.asking.iter().all(is_answered)
     }
 
     /// The stricter of two decisions on one request.
@@ -78,6 +85,7 @@ impl Decision {
         self.marks.append(&mut other.marks);
         self.asking.append(&mut other.asking);
         self.pins |= other.pins;
+        self.price = self.price.max(other.price);
         self.matched.append(&mut other.matched);
         self
     }
@@ -97,6 +105,7 @@ impl Decision {
             marks: Vec::new(),
             asking: Vec::new(),
             pins: false,
+            price: None,
             matched: vec![None],
         }
     }
@@ -141,7 +150,7 @@ fn judge_under(
 ) -> Result<Decision, Undecided> {
     let mut first: Option<&Arc<Rule>> = None;
     let mut strictest_other: Option<(&Arc<Rule>, Option<String>)> = None;
-    let (mut marks, mut asking, mut pins) = (Vec::new(), Vec::new(), false);
+    let (mut marks, mut asking, mut pins, mut price) = (Vec::new(), Vec::new(), false, None);
     for rule in profile.rules.iter().filter(|rule| rule.tool.is_some() == action.tool.is_some()) {
         let can_decide = rule.always || first.is_none();
         if !can_decide && rule.marks.is_empty() && !rule.pin {
@@ -154,6 +163,7 @@ fn judge_under(
         };
         marks.extend(rule.marks.iter().cloned());
         pins |= rule.pin;
+        price = price.max(rule.price_usd.filter(|_| can_decide));
         asking.extend((can_decide && rule.action == Verdict::Ask).then(|| Some(rule.clone())));
         if can_decide && !rule.always && doubt.is_none() {
             first = Some(rule);
@@ -170,10 +180,17 @@ fn judge_under(
     asking.extend((first.is_none() && default == Verdict::Ask).then_some(None));
     let matched = vec![first.cloned()];
     Ok(match strictest_other.filter(|(rule, _)| rule.action >= verdict && rule.action != Verdict::Allow) {
-        Some((rule, doubt)) => {
-            Decision { verdict: rule.action, rule: Some(rule.clone()), doubt, marks, asking, pins, matched }
-        }
-        None => Decision { verdict, rule: first.cloned(), doubt: None, marks, asking, pins, matched },
+        Some((rule, doubt)) => Decision {
+            verdict: rule.action,
+            rule: Some(rule.clone()),
+            doubt,
+            marks,
+            asking,
+            pins,
+            price,
+            matched,
+        },
+        None => Decision { verdict, rule: first.cloned(), doubt: None, marks, asking, pins, price, matched },
     })
 }
 
@@ -218,7 +235,8 @@ fn matches(
     let mut found = Match::Yes;
     if let Some(patterns) = rule.path.as_ref().filter(|all| !all.iter().any(|pattern| pattern.matches(path)))
     {
-        let tightens = rule.action != Verdict::Allow || !rule.marks.is_empty() || rule.pin;
+        let tightens =
+            rule.action != Verdict::Allow || !rule.marks.is_empty() || rule.pin || rule.price_usd.is_some();
         if !tightens || !patterns.iter().any(|pattern| pattern.nearly_matches(path)) {
             return Ok(Match::No);
         }

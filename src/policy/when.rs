@@ -34,6 +34,12 @@ fn evaluate_with(
     path: &str,
     is_known: impl Fn(&str) -> bool,
 ) -> Result<bool, String> {
+    let body =
+        action.request.json.and_then(|json| json.as_ref().ok()).filter(|_| condition.reads("request.json"));
+    let args = action.tool.map(|tool| &tool.args).filter(|_| condition.reads("args"));
+    if let Some(key) = body.into_iter().chain(args).find_map(|json| lookalike_key(condition, json)) {
+        return Err(format!("the key {key:?} differs only in letter case from one that it reads"));
+    }
     let mut roots: HashMap<&str, HashMap<&str, Value>> = HashMap::new();
     for name in condition.fields() {
         if let Some((root, field)) = name.split_once('.') {
@@ -54,6 +60,16 @@ fn evaluate_with(
     match unreadable.filter(|_| condition.reads("request.json")) {
         Some(why) => condition.evaluate(variables).map_err(|_| format!("it reads the body, but {why}")),
         None => condition.evaluate(variables),
+    }
+}
+
+fn lookalike_key<'a>(condition: &Condition, json: &'a Json) -> Option<&'a str> {
+    match json {
+        Json::Array(items) => items.iter().find_map(|item| lookalike_key(condition, item)),
+        Json::Object(fields) => fields.iter().find_map(|(key, value)| {
+            condition.is_lookalike(key).then_some(key.as_str()).or_else(|| lookalike_key(condition, value))
+        }),
+        _ => None,
     }
 }
 

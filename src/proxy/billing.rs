@@ -47,23 +47,26 @@ impl Billing {
         judged: &Judged,
         service: Option<Service>,
     ) -> Result<Self, Refusal> {
-        let flat = judged.decision.amount(|rule| rule.price_usd).map(Self::Flat);
+        let flat = judged.decision.price.map(Self::Flat);
         let Some(service) = service else { return Ok(flat.unwrap_or(Self::Free)) };
         let (host, path) = (call.target.host.as_str(), call.head.uri.path());
         match service.endpoint(host, &call.head.method, path, call.websocket.is_some()) {
             Endpoint::Free => Ok(Self::Free),
             Endpoint::Socket(route) => Ok(Self::Socket(route)),
             Endpoint::Stored { id, route } => Ok(Self::Job { id, route }),
-            Endpoint::Unmetered => flat.ok_or_else(|| {
-                let message = format!(
-                    "{} {} on {host} may be billed, and Tollgate cannot meter it.",
-                    call.head.method,
-                    shorten(path, 200)
-                );
-                Reason::UnpricedModel
-                    .because(message)
-                    .remedy("To allow it, give a rule for that path a flat `price_usd` (0 if it is free).")
-            }),
+            // Every profile must agree to it, or a child could open an endpoint by pricing it at nothing.
+            Endpoint::Unmetered => {
+                flat.filter(|_| judged.decision.amount(|rule| rule.price_usd).is_some()).ok_or_else(|| {
+                    let message = format!(
+                        "{} {} on {host} may be billed, and Tollgate cannot meter it.",
+                        call.head.method,
+                        shorten(path, 200)
+                    );
+                    Reason::UnpricedModel.because(message).remedy(
+                        "To allow it, give a rule for that path a flat `price_usd` (0 if it is free).",
+                    )
+                })
+            }
             // Google's field masks can leave the usage out of a reply, or part of it.
             Endpoint::Model(_) if has_field_mask(&call.head) => {
                 Err(unreadable("a `fields` mask could hide its usage".into()))

@@ -50,6 +50,10 @@ impl Call {
     pub fn normalise(request: Request<Body>, tunnel: Option<&Target>) -> Result<Self, Refusal> {
         let bad = |why: String| Reason::BadRequest.because(format!("This request was not sent: {why}."));
         let (mut head, stream) = request.into_parts();
+        // Many servers do the same, and a rule for DELETE must not miss `delete`.
+        if head.method.as_str().bytes().any(|byte| byte.is_ascii_lowercase()) {
+            head.method = head.method.as_str().to_ascii_uppercase().parse().unwrap_or(head.method);
+        }
         let target = destination(&head, tunnel).map_err(bad)?;
         if head.method == Method::CONNECT {
             return Err(bad("a CONNECT inside a tunnel is not carried".into()));
@@ -99,6 +103,13 @@ impl Call {
         self.buffered.as_ref().map_or(!self.stream.is_end_stream(), |buffered| !buffered.raw.is_empty())
     }
 
+    /// Wraps the body, if some of it is still to come from the client.
+    pub fn map_stream(&mut self, wrap: impl FnOnce(Body) -> Body) {
+        if self.buffered.is_none() && !self.stream.is_end_stream() {
+            self.stream = wrap(std::mem::take(&mut self.stream));
+        }
+    }
+
     pub fn least_size(&self) -> u64 {
         self.stream.size_hint().lower()
     }
@@ -144,6 +155,29 @@ impl Call {
         }
         self.buffered = Some(Buffered { raw, content: content.clone(), trailers, allowance });
         Ok(content)
+    }
+
+    /// As [`Self::content`], and charges the run for the parsed form, which is many times larger.
+    pub async fn content_to_parse(
+        &mut self,
+        memory: &Arc<Memory>,
+        run: &Run,
+        why: &str,
+    ) -> Result<Bytes, Refusal> {
+        let content = self.content(memory, run, why).await?;
+        if let Some(buffered) = &mut self.buffered {
+            buffered.allowance.grow(crate::base::json::parsed_size(&content))?;
+        }
+        Ok(content)
+    }
+
+    /// One run of bytes can be both JSON and a form that says something else. JSON with no `=` has no
+    /// form field, and is what `curl -d` sends under this type.
+    pub fn may_be_form(&self, content: &[u8]) -> bool {
+        self.head.headers.get_all(http::header::CONTENT_TYPE).iter().any(|kind| {
+            let kind = String::from_utf8_lossy(kind.as_bytes()).to_ascii_lowercase();
+            kind.contains("multipart/") || (kind.contains("x-www-form-urlencoded") && content.contains(&b'='))
+        })
     }
 
     /// The trailers of a body that has been read.

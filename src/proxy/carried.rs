@@ -119,7 +119,11 @@ async fn of_tool_server(
     let what = format!("call to the tool server {:?}", server.name);
     let mut body = Value::Null;
     if http_server::needs_body(server) && call.has_body() {
-        let content = call.content(&exchange.gate.memory, &exchange.run, "to find its tool call").await?;
+        let content =
+            call.content_to_parse(&exchange.gate.memory, &exchange.run, "to find its tool call").await?;
+        if call.may_be_form(&content) {
+            return Err(unreadable(&what, "it is sent as a form"));
+        }
         body = parse_unambiguous(&content).map_err(|why| unreadable(&what, why))?;
     }
     let tool = http_server::call(server, path, call.head.uri.query(), &body)
@@ -163,18 +167,15 @@ async fn of_graphql(
     let mut requests: Vec<Value> =
         in_url.filter(|(name, _)| name == "query").map(|(_, text)| json!({"query": text})).collect();
     if call.has_body() {
-        let content = call.content(&exchange.gate.memory, &exchange.run, "to find its mutations").await?;
+        let content =
+            call.content_to_parse(&exchange.gate.memory, &exchange.run, "to find its mutations").await?;
         let kind = call
             .head
             .headers
             .get(CONTENT_TYPE)
             .map(|kind| String::from_utf8_lossy(kind.as_bytes()).to_ascii_lowercase());
-        // One run of bytes can be both JSON and a form that says something else.
-        let may_be_form = kind.as_ref().is_some_and(|kind| kind.contains("multipart"))
-            || form_urlencoded::parse(&content).any(|(name, _)| name == "query")
-                && !kind.as_ref().is_some_and(|kind| kind.starts_with("application/json"));
         requests.push(match parse_unambiguous(&content) {
-            _ if may_be_form => Value::Null,
+            _ if call.may_be_form(&content) => Value::Null,
             Ok(json) => json,
             Err(_) if kind.is_some_and(|kind| kind.starts_with("application/graphql")) => {
                 json!({"query": String::from_utf8_lossy(&content)})

@@ -18,6 +18,7 @@ use crate::config::tool_server::Protocol;
 use crate::config::values::Verdict;
 use crate::policy::action::{Action, Progress, Request, RunFacts};
 use crate::policy::{self, Decision, Undecided};
+use crate::provider::Endpoint;
 use crate::tool::call::{ToolCall, ToolSource};
 use crate::upstream::route::Router;
 
@@ -50,7 +51,11 @@ pub fn explain(config: &Config, profile: &Arc<Profile>, case: &Test, owner: &str
                 verdict: decision.verdict,
                 rule,
                 reason: None,
-                message: format!("It is {outcome} by {}.", decision.author()),
+                message: format!(
+                    "It is {outcome} by {}.{}",
+                    decision.author(),
+                    unmetered_note(config, &decision, &method, &url)
+                ),
             }
         }
         Err(refusal) => Explanation {
@@ -133,4 +138,16 @@ fn tool_call(profile: &Profile, case: &Test, request: &Request<'_>) -> Option<To
         server: case.server.clone().unwrap_or(server),
         args,
     })
+}
+
+fn unmetered_note(config: &Config, decision: &Decision, method: &Method, url: &Uri) -> &'static str {
+    let endpoint = |target: Target| {
+        Some(service_at(config, &target)?.endpoint(target.host.as_str(), method, url.path(), false))
+    };
+    match Target::from_url(url).ok().and_then(endpoint) {
+        Some(Endpoint::Unmetered) if decision.amount(|rule| rule.price_usd).is_none() => {
+            " But it cannot be metered, so it is refused as `unpriced_model` unless its rule has `price_usd`."
+        }
+        _ => "",
+    }
 }

@@ -16,15 +16,13 @@ use crate::base::target::Target;
 use crate::base::text::shorten;
 use crate::config::profile::Profile;
 use crate::config::rule::Rule;
+use crate::config::scope::methods_of;
 use crate::config::values::Verdict;
 use crate::policy::action::{Action, Progress, Request, RunFacts, ToolCall};
 use crate::policy::{self, Decision, Undecided};
 use crate::run::{Run, marks};
 use crate::store::sql::params;
 use crate::upstream::route::Router;
-
-/// Many web frameworks act on these in place of the request's own method.
-const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
 
 /// A call that the policy does not deny, with the config that said so.
 pub struct Judged {
@@ -89,7 +87,12 @@ pub async fn decide(gate: &Gate, run: &Arc<Run>, call: &mut Call) -> Result<Judg
             }
             Err(Undecided::NeedsProgress) => progress = Some(read_progress(gate, run).await?),
             Err(Undecided::NeedsBody) => {
-                call.json = Some(as_json(&call.content(&gate.memory, run, "for a rule").await?)?)
+                let content = call.content_to_parse(&gate.memory, run, "for a rule").await?;
+                call.json = Some(if call.may_be_form(&content) {
+                    Err("it is sent as a form".into())
+                } else {
+                    as_json(&content)?
+                });
             }
             Err(Undecided::Ambiguous(why)) => return Err(ambiguous(&why)),
         }
@@ -123,9 +126,7 @@ fn each_action(
         policy::judge(profiles, &Action { request, tool, run: facts(run, progress) })
     };
     let under_each_method = || {
-        let overrides = METHOD_OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name));
-        let mut overrides =
-            overrides.filter_map(|value| Method::from_bytes(&value.as_bytes().to_ascii_uppercase()).ok());
+        let mut overrides = methods_of(head).map_err(Undecided::Ambiguous)?.into_iter().skip(1);
         overrides.try_fold(under(&head.method, None)?, |so_far, method| Ok(so_far.and(under(&method, None)?)))
     };
     let of_request = carried.is_sent_over_http().then(under_each_method).transpose()?;

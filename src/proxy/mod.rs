@@ -33,5 +33,6 @@ pub mod settings;
 mod socket_calls;
 pub mod tool_gate;
 mod tunnel;
+mod upload;
 mod websocket;
 mod wire;

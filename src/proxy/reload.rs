@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::gate::Gate;
@@ -16,12 +17,16 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 pub fn follow(gate: &Arc<Gate>, options: Options, loaded: Source) -> std::io::Result<()> {
     let (mut hangups, follower) = (signal(SignalKind::hangup())?, gate.clone());
     gate.spawn_background(async move {
+        // A pipe, as in `--config <(..)`, is empty the second time.
+        if !options.path.as_ref().is_some_and(|path| path.is_file()) {
+            return std::future::pending().await;
+        }
         let read = || options.read().map_err(|error| format!("{error:#}"));
         let mut last = Ok(loaded);
         loop {
             let was_told = tokio::time::timeout(LOOK_EVERY, hangups.recv()).await.is_ok();
             let now = read();
-            if options.path.is_none() || (!was_told && now == last) {
+            if !was_told && now == last {
                 continue;
             }
             // A file that is being written may be valid halfway, without its last deny rule.
@@ -30,6 +35,10 @@ pub fn follow(gate: &Arc<Gate>, options: Options, loaded: Source) -> std::io::Re
                 continue;
             }
             let source = now.as_ref().map_err(|error| anyhow::anyhow!("{error}"));
+            // `generate > config.toml` leaves it so for as long as it takes.
+            let source = source.and_then(|source| {
+                Some(source).filter(|source| !source.text.is_empty()).context("the config is empty")
+            });
             match source.and_then(|source| apply(&follower, Config::parse(source, &options)?)) {
                 Ok(()) => tracing::info!("policy reloaded"),
                 Err(error) => tracing::error!("{error:#}; keeping the old policy"),

@@ -12,7 +12,7 @@ use super::gate::Gate;
 use super::mcp::{self, Screen};
 use super::refusal::Shape;
 use super::tool_gate::ToolGate;
-use super::{carried, judge, pinned, reserve, self_service, send};
+use super::{carried, judge, pinned, reserve, self_service, send, upload};
 use crate::base::body::Body;
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
@@ -107,6 +107,7 @@ async fn clear(
     let vetted = settings.upstream.router.vet(&call.target, |ip| decision.opens(ip)).await?;
     reserve::reserve(exchange, call, &permit, &vetted, &swaps, &mut billing).await?;
     judge::add_marks(exchange, &decision.marks).await?;
+    upload::watch(exchange, call, permit.judged());
     let tools = call.is_metered.then(|| ToolGate::new(exchange, call));
     let screen = Screen::for_reply_to(exchange, call).filter(|_| !call.is_metered).map(Box::new);
     let pinned = decision.pins.then(|| pinned::Document::fetched_by(exchange, call)).flatten();

@@ -60,10 +60,11 @@ pub async fn send(exchange: &mut Exchange, call: Call, cleared: &Cleared) -> Res
         return Err(Reason::UpstreamFailed.because("The server switched protocols without being asked to."));
     }
     exchange.record.status = Some(response.status().as_u16());
-    if was_rejected(response.status()) {
-        exchange.charge = Charge::Exactly(Money::ZERO);
-    } else if let Billing::Flat(price) = cleared.billing {
-        exchange.charge = Charge::Exactly(price);
+    match cleared.billing {
+        // A redirect is the usual sign that a POST has worked.
+        Billing::Flat(price) if response.status().as_u16() < 400 => exchange.charge = Charge::Exactly(price),
+        _ if was_rejected(response.status()) => exchange.charge = Charge::Exactly(Money::ZERO),
+        _ => {}
     }
     Ok(response)
 }

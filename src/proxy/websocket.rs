@@ -25,7 +25,6 @@ use super::{connection, headers, meter, reply, send};
 use crate::base::body::{self, Body};
 use crate::base::refusal::Reason;
 use crate::base::target::Target;
-use crate::config::values::Verdict;
 use crate::credential::scrub::Scrubber;
 
 type Socket = WebSocketStream<TokioIo<Upgraded>>;
@@ -106,15 +105,7 @@ async fn withdrawn(
         changes.next().await;
         let mut call = Call::again(head.clone(), target.clone(), bytes::Bytes::new());
         call.is_metered = matches!(cleared.billing, Billing::Socket(_));
-        let stands =
-            judge::decide(gate, run, &mut call).await.is_ok_and(|judge::Judged { decision: now, .. }| {
-                let was_asked = |rule: &Option<Arc<crate::config::rule::Rule>>| {
-                    first.asking.iter().any(|earlier| {
-                        earlier.as_ref().map(|rule| &rule.name) == rule.as_ref().map(|rule| &rule.name)
-                    })
-                };
-                now.verdict != Verdict::Deny && now.asking.iter().all(was_asked)
-            });
+        let stands = judge::decide(gate, run, &mut call).await.is_ok_and(|now| now.decision.upholds(first));
         if !stands {
             return;
         }

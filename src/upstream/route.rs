@@ -101,7 +101,7 @@ impl Router {
             Class::Metadata => Err(refuse("a cloud metadata service, which no rule can open")),
             _ if self.listeners.iter().any(is_own) => Err(refuse("one of Tollgate's own listeners, which no rule can open")),
             Class::Internal if !opened => Err(refuse("an internal address, and no matching rule opens it").remedy(format!(
-                "To allow it, pass `--allow-internal {name}` or set `internal = true` on a rule for that host."
+                "To allow it, set `internal = true` on the rule that matches it or, if none does, pass `--allow-internal {name}`."
             ))),
             _ => Ok(()),
         }

@@ -92,7 +92,7 @@ async fn looks_like_mcp(exchange: &Exchange, call: &mut Call) -> Result<bool, Re
 
 async fn read(exchange: &mut Exchange, call: &mut Call, mut message: Message) -> Result<Carried, Refusal> {
     let (gate, run, mut tools) = (exchange.gate.clone(), exchange.run.clone(), Vec::new());
-    let content = call.content(&gate.memory, &run, "because it goes to an MCP server").await?;
+    let content = call.content_to_parse(&gate.memory, &run, "because it goes to an MCP server").await?;
     if !content.is_empty() {
         let json = parse_unambiguous(&content).map_err(|why| why.to_string());
         let messages = Arc::new(json.and_then(Messages::new).map_err(|why| unreadable("MCP message", why))?);
