@@ -35,9 +35,12 @@ pub fn follow(gate: &Arc<Gate>, options: Options, loaded: Source) -> std::io::Re
                 continue;
             }
             let source = now.as_ref().map_err(|error| anyhow::anyhow!("{error}"));
-            // `generate > config.toml` leaves it so for as long as it takes.
+            // `generate > config.toml` leaves it empty for a while. `serve` then denies everything, but `run`
+            // would be left with its flags and presets, and none of the file's deny rules.
             let source = source.and_then(|source| {
-                Some(source).filter(|source| !source.text.is_empty()).context("the config is empty")
+                Some(source)
+                    .filter(|source| !(options.for_run && source.text.is_empty()))
+                    .context("the config is empty")
             });
             match source.and_then(|source| apply(&follower, Config::parse(source, &options)?)) {
                 Ok(()) => tracing::info!("policy reloaded"),

@@ -12,9 +12,17 @@ const KEY: &str = "real-token-0123456789abcdef";
 /// Allows `api.test`, with a key for it whose stand-in is in `API_TOKEN`.
 fn with_key(origin: &Origin) -> Tollgate {
     let credential = "{ name = 'api', env = 'API_TOKEN', secret.env = 'API_TOKEN', host = 'api.test' }";
-    Tollgate::new(&format!("policy.default = 'deny'\ncredential = [{credential}]\n{ALLOW_API}"))
-        .route("api.test:443", origin)
-        .env("API_TOKEN", KEY)
+    let rules = "rule = [
+        { name = 'main', action = 'ask', tool = 'git.push', when = '\"refs/heads/main\" in args.refs' },
+        { name = 'no-deletions', action = 'deny', tool = 'git.push', when = 'size(args.deleted) > 0' },
+        { name = 'pushes', action = 'allow', tool = 'git.push', when = 'args.repository == \"site\"' },
+        { name = 'api', action = 'allow', host = 'api.test' },
+    ]";
+    Tollgate::new(&format!(
+        "policy.default = 'deny'\napprovals.unattended = 'wait'\ncredential = [{credential}]\n{rules}"
+    ))
+    .route("api.test:443", origin)
+    .env("API_TOKEN", KEY)
 }
 
 fn assert_saw_the_real_key(origin: &Origin, requests: usize) {
@@ -120,16 +128,21 @@ async fn git_backend(root: PathBuf, seen: Seen) -> Response<Body> {
     respond(200, &Vec::from_iter(head.lines().filter_map(|line| line.split_once(": "))), full(body))
 }
 
+async fn git_server(transport: Transport) -> (Origin, tempfile::TempDir) {
+    let repositories = tempfile::tempdir().unwrap();
+    let root = repositories.path().to_owned();
+    let mut init = Command::new("git");
+    init.args(["init", "--bare", "--initial-branch=work", "site.git"]).current_dir(&root);
+    Process::spawn(init).finish().await.assert_success();
+    let origin = Origin::new(transport, move |seen| git_backend(root.clone(), seen)).await;
+    (origin, repositories)
+}
+
 #[tokio::test]
 #[ignore = "needs git"]
 async fn git_clones_and_pushes_with_only_a_stand_in() {
     for transport in [Transport::Tls, Transport::TlsHttp1Only] {
-        let repositories = tempfile::tempdir().unwrap();
-        let root = repositories.path().to_owned();
-        let mut init = Command::new("git");
-        init.args(["init", "--bare", "--initial-branch=work", "site.git"]).current_dir(&root);
-        Process::spawn(init).finish().await.assert_success();
-        let origin = Origin::new(transport, move |seen| git_backend(root.clone(), seen)).await;
+        let (origin, _repositories) = git_server(transport).await;
         // Above a megabyte, git sends the pack in chunks.
         let script = r#"set -e
             url=https://git:$API_TOKEN@api.test/site.git
@@ -146,4 +159,36 @@ async fn git_clones_and_pushes_with_only_a_stand_in() {
 
         assert_eq!(finished.assert_success().stdout, "Add a blob\n");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs git"]
+async fn a_push_to_a_feature_branch_passes_and_one_to_main_is_held() {
+    let (origin, repositories) = git_server(Transport::Tls).await;
+    let has_main = || repositories.path().join("site.git/refs/heads/main").exists();
+    let script = r#"set -e
+        git clone --quiet https://git:$API_TOKEN@api.test/site.git && cd site
+        commit() { head -c 3000000 /dev/urandom > blob; git add blob; git -c user.name=A -c user.email=a@api.test commit -qm blob; }
+        commit; git push --quiet origin HEAD:refs/heads/feature && echo feature pushed
+        git push origin :feature || echo deletion refused
+        commit; git push origin HEAD:refs/heads/main || echo main refused
+        git push --quiet origin HEAD:refs/heads/main && echo main pushed"#;
+    let tollgate = with_key(&origin);
+    let mut agent = tollgate.run(&[], script);
+
+    let first = tollgate.pending_approval().await;
+    assert_contains(
+        tollgate.approvals().await[0]["summary"].as_str().unwrap(),
+        "Push refs/heads/main to site on api.test",
+    );
+    tollgate.cli(&["approvals", "deny", &first, "--reason", "open a pull request"]).await.assert_success();
+    let second = tollgate.pending_approval().await;
+    assert!(!has_main());
+    tollgate.approve(&second).await;
+
+    let finished = agent.finish().await.assert_success();
+    assert_eq!(finished.stdout, "feature pushed\ndeletion refused\nmain refused\nmain pushed\n");
+    assert_contains(&finished.stderr, "[remote rejected] HEAD -> main (Tollgate: A person denied");
+    assert_contains(&finished.stderr, "open a pull request");
+    assert!(has_main());
 }

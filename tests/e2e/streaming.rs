@@ -86,7 +86,7 @@ async fn a_reply_can_be_read_while_the_request_is_still_being_sent() {
     for http in BOTH_VERSIONS {
         let (feed, upload) = fed();
         feed.send("one").await;
-        let request = call("POST", "https://api.test/git-receive-pack").body(upload);
+        let request = call("POST", "https://api.test/git-upload-pack").body(upload);
         let mut echo = gate.agent.stream(http, request).await.into_body();
         expect_data(&mut echo, "one").await;
         feed.send("two").await;
