@@ -85,9 +85,13 @@ const scenarios = {
     await assertOnlyText();
     const spelled = await page.locator(".body .unseen").allTextContents();
     assert.deepEqual(spelled, ["U+001B", "U+000D", "U+202E", "U+200B U+E0041"]);
+    await sees("The request goes on");
     await button("Show more").click();
     assert.ok((await page.locator(".body").textContent()).endsWith("the-end"));
     assert.equal(await button("Show more").count(), 0);
+
+    await page.evaluate(() => scrollTo(0, document.body.scrollHeight));
+    await page.getByText("The request goes on").waitFor({ state: "hidden" });
 
     await page.getByLabel("Reason for denying").fill(`${markup}\u202e`);
     await button("Deny").click();

@@ -86,11 +86,18 @@ async fn one_call_is_found_and_approved_among_a_thousand() {
     let origin = Origin::ok().await;
     let gate = gateway(&format!("approvals.max_pending = 1000\n{ASK_TO_DELETE}"), &origin).await;
     let item = |number| gate.agent.spawn(call("DELETE", &format!("https://api.test/item-{number}")));
-    let _held: Vec<_> = (0..1000).map(item).collect();
+    // An approval outlives its connection, so a hundred descriptors are enough.
+    for start in (0..1000).step_by(100) {
+        let held: Vec<_> = (start..start + 100).map(item).collect();
+        eventually("more held calls", async || (gate.approvals().await.len() == start + 100).then_some(()))
+            .await;
+        held.iter().for_each(JoinHandle::abort);
+    }
 
     finish(browse(&gate, "crowd").await).await;
 
-    until("the approved call to arrive", || origin.targets() == ["/item-777"]).await;
+    item(777).await.unwrap().assert_ok();
+    assert_eq!(origin.targets(), ["/item-777"]);
 }
 
 #[tokio::test]

@@ -90,7 +90,7 @@ function showConsole() {
   const account = h(
     "div.account",
     notifyButton(),
-    h("button.quiet.wide", { onclick: showKeys }, "Keys"),
+    h("button.quiet.wide", { onclick: showKeys }, "Shortcuts"),
     h("span.wide.user", session().user),
     h("button.quiet", { onclick: () => signOut().catch(() => {}) }, "Sign out"),
   );
@@ -129,8 +129,8 @@ function showSignIn(notice) {
   fill(document.body, h("main", box));
 }
 
-async function start() {
-  const code = new URLSearchParams(location.hash.slice(1)).get("code");
+async function start(address = location.href) {
+  const code = new URLSearchParams(new URL(address).hash.slice(1)).get("code");
   let notice = null;
   if (code) {
     history.replaceState(null, "", location.pathname);
@@ -146,7 +146,7 @@ connection.addEventListener("online", () => {
   if (!banner.hidden) retry?.();
   banner.hidden = true;
 });
-addEventListener("hashchange", start);
+addEventListener("hashchange", ({ newURL }) => start(newURL));
 addEventListener("popstate", showPage);
 // Another tab has signed in or out.
 addEventListener("storage", ({ oldValue, newValue }) => (oldValue && newValue) || start());

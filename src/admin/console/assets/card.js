@@ -58,16 +58,17 @@ export class Card {
     ]);
     const unread = h("p.notice", { hidden: true });
     const whole = request ? requestView(request, unread) : h("p.muted", "The request is no longer kept.");
-    fill(this.element, h("div.content", this.#status, h("h2", summary), context, whole), this.#footer);
+    const end = h("div");
+    fill(this.element, h("div.content", this.#status, h("h2", summary), context, whole, end), this.#footer);
     this.#approval = approval;
-    if (approval.state === "pending") fill(this.#footer, unread, this.#choices());
+    if (approval.state === "pending") fill(this.#footer, goesOn(end), unread, this.#choices());
     this.#settle(approval);
   }
 
   #choices() {
     const { concerns, top_up: topUp } = this.#approval;
     const reason = h("input.reason", {
-      placeholder: "Reason for the agent (optional)",
+      placeholder: "Reason, for the agent",
       "aria-label": "Reason for denying",
       maxlength: 2000,
       oninput: () => drafts.set(this.id, reason.value),
@@ -129,6 +130,20 @@ export class Card {
     const parts = [`Asked at ${when(created_at)}`, copies > 1 && `tried ${copies} times`, left];
     fill(this.#status, standing(this.#approval), h("span", parts.filter(Boolean).join(" · ")));
   }
+}
+
+/** The buttons stay in view and can cover the end of the request, which must not look as if it had ended. */
+function goesOn(end) {
+  const onclick = () => scrollBy({ top: innerHeight / 2, behavior: "smooth" });
+  const cue = h("button.goes-on", { onclick, hidden: true }, "↓ The request goes on");
+  const watching = new AbortController();
+  const look = () => {
+    if (cue.isConnected) cue.hidden = end.getBoundingClientRect().top <= cue.parentElement.getBoundingClientRect().top + 1;
+    else watching.abort();
+  };
+  for (const event of ["scroll", "resize"]) addEventListener(event, look, { signal: watching.signal });
+  new ResizeObserver(look).observe(end.parentElement);
+  return cue;
 }
 
 function outcome({ state, decision }) {

@@ -1,8 +1,10 @@
 // Amounts and times as people read them.
 
 /** Cents always, and further digits where a small amount needs them. */
-export const usd = (amount) =>
-  `$${amount.toLocaleString("en-US", { minimumFractionDigits: 2, maximumFractionDigits: amount < 0.01 ? 6 : amount < 1 ? 4 : 2 })}`;
+export function usd(amount) {
+  const maximumFractionDigits = amount < 0.001 ? 6 : amount < 0.1 ? 4 : 2;
+  return `$${amount.toLocaleString("en-US", { minimumFractionDigits: 2, maximumFractionDigits })}`;
+}
 
 export const number = (amount) => amount.toLocaleString("en-US");
 export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;

@@ -34,7 +34,6 @@ export function queuePage(main, signal, wanted) {
     const onclick = (event) => {
       event.preventDefault();
       open(id);
-      scrollTo(0, 0);
     };
     const status = h("span", when(created_at));
     const link = h("a", { href: `/approvals/${id}`, onclick }, h("span.what", summary), h("small", h("span.mono", run), status));
@@ -88,6 +87,7 @@ export function queuePage(main, signal, wanted) {
     rows.get(id)?.link.setAttribute("aria-current", "true");
     card = id ? new Card(id, onClosed) : null;
     fill(stage, card?.element);
+    scrollTo(0, 0);
     history.replaceState(null, "", id ? `/approvals/${id}` : "/");
     arrange();
   }
