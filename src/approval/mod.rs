@@ -17,6 +17,9 @@ use crate::base::money::Money;
 /// The signal that the list of pending approvals has changed.
 pub const QUEUE_CHANGED: &str = "approvals";
 
+/// The log target of the line that says a call is waiting. A terminal that asks by itself leaves it out.
+pub const WAITING_HINT: &str = "tollgate::waiting";
+
 /// What a person is asked. All of its text may come from the agent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Question {

@@ -15,7 +15,7 @@ use crate::base::text::visible;
 pub fn start() {
     let lines = tracing_subscriber::fmt::layer()
         .event_format(Line)
-        .with_writer(|| crate::launch::terminal::logs::Writer)
+        .with_writer(crate::launch::terminal::logs::Writer::default())
         .log_internal_errors(false);
     tracing_subscriber::registry()
         .with(lines)

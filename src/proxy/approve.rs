@@ -216,7 +216,7 @@ pub async fn ask(exchange: &mut Exchange, judged: &Judged, asking: Asking) -> Re
         Held::Decided(outcome) => outcome,
         Held::Waiting(ticket) => {
             let id = &ticket.id;
-            tracing::info!("a call is waiting: `tollgate approvals show {id}`, then `approve` or `deny` it");
+            tracing::info!(target: WAITING_HINT, "a call is waiting: `tollgate approvals show {id}`, then `approve` or `deny` it");
             exchange.record.approval = Some(id.clone());
             ticket.wait(&store, patience).await
         }

@@ -29,7 +29,7 @@ async fn run_asks_right_there_and_the_agent_does_not_get_the_answer() {
     terminal.shows("exit 7").await;
     assert_contains(terminal.text(), "\nread [for the agent]\n");
     assert_contains(terminal.text(), "\n  | DELETE http://api.test/doc\n");
-    assert_contains(terminal.text(), "\ntollgate: a call is waiting");
+    assert_contains(terminal.text(), "\ntollgate: the agent is not isolated");
     assert_eq!(origin.targets(), ["/doc"]);
     assert!(tollgate.audit().await.iter().any(|record| record["via"] == "terminal"));
     assert_eq!(file(&tollgate, "before"), file(&tollgate, "after"));
@@ -135,6 +135,29 @@ async fn redirected_streams_stay_redirected_and_the_question_is_still_asked() {
 }
 
 #[tokio::test]
+async fn a_pipeline_that_stops_reading_ends_the_command() {
+    let (tollgate, _origin) = setup().await;
+
+    let terminal = tollgate.on_terminal("agent | head -1; echo exit ${PIPESTATUS[0]}", "exec yes");
+
+    terminal.shows("exit 141").await;
+}
+
+#[tokio::test]
+async fn a_run_that_is_stopped_at_the_question_gives_the_terminal_back() {
+    let (tollgate, _origin) = setup().await;
+    let script = "stty -g >before; agent; s=$?; stty -g >after; echo exit $s";
+    let terminal = tollgate.on_terminal(script, &format!("{DELETE}; read"));
+    terminal.shows(ASKS).await;
+
+    let run = tollgate.approvals().await[0]["run"].as_str().unwrap().to_owned();
+    tollgate.cli(&["runs", "stop", &run]).await.assert_success();
+
+    terminal.shows("exit 124").await;
+    assert_eq!(file(&tollgate, "before"), file(&tollgate, "after"));
+}
+
+#[tokio::test]
 async fn with_input_from_dev_null_nobody_is_asked() {
     let (tollgate, _origin) = setup().await;
 
@@ -174,6 +197,19 @@ async fn ctrl_c_at_the_question_interrupts_the_agent_and_sends_nothing() {
 
     terminal.shows("exit 130").await;
     assert_eq!((tollgate.approvals().await.len(), origin.connections()), (0, 0));
+}
+
+#[tokio::test]
+async fn ctrl_z_at_the_question_suspends_and_it_is_asked_again_afterwards() {
+    let (tollgate, _origin) = setup().await;
+    let mut terminal = tollgate.on_terminal("agent; echo suspended; read; fg >/dev/null", DELETE);
+    terminal.shows(ASKS).await;
+
+    terminal.type_in("\x1a").await;
+
+    terminal.answer("suspended", "").await;
+    terminal.answer(ASKS, "y").await;
+    terminal.shows("status 200").await;
 }
 
 #[tokio::test]

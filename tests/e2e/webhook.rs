@@ -84,6 +84,17 @@ async fn an_event_is_retried_under_one_id_in_order_and_across_a_restart() {
 }
 
 #[tokio::test]
+async fn a_receiver_can_ask_for_a_longer_wait() {
+    let receiver =
+        Origin::new(Transport::Tls, async |_| respond(429, &[("retry-after", "120")], full(""))).await;
+    let mut gate = with_webhook(&receiver).start().await;
+
+    let _held = gate.agent.spawn(call("DELETE", "https://api.test/"));
+
+    assert_eq!(gate.server.process.stderr.wait_for("status 429; trying again in").await, "2m");
+}
+
+#[tokio::test]
 async fn a_secret_in_the_wrong_form_is_refused_at_start() {
     let tollgate = with_webhook(&Origin::ok().await).env("HOOK", "hunter2");
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io::{self, IsTerminal};
 use std::os::fd::BorrowedFd;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustix::fs::{FileType, fstat};
@@ -26,6 +26,8 @@ use crate::store::Store;
 const LOOK_EVERY: Duration = Duration::from_millis(150);
 /// A question waits for a pause this long in the typing. Until then keys still go to the agent.
 const PAUSE_IN_TYPING: Duration = Duration::from_millis(250);
+/// How long the agent gets to act on Ctrl-C or Ctrl-Z before the next question.
+const TIME_TO_STOP: Duration = Duration::from_secs(2);
 /// Keys that the agent has not read yet. Beyond this they wait in the terminal.
 const MAX_TYPED: usize = 1 << 20;
 
@@ -44,6 +46,7 @@ pub struct Relay {
     screen: Screen,
     typed: Vec<u8>,
     is_hung_up: bool,
+    ask_from: Instant,
     /// Approvals that the person passed over, and those that only got a bell.
     skipped: HashSet<String>,
     announced: HashSet<String>,
@@ -65,6 +68,7 @@ impl Relay {
             screen: Screen::default(),
             typed: Vec::new(),
             is_hung_up: false,
+            ask_from: Instant::now(),
             skipped: HashSet::new(),
             announced: HashSet::new(),
         }))
@@ -92,13 +96,18 @@ impl Relay {
         let (mut logs, mut resized) = (super::logs::divert(), signal(SignalKind::window_change())?);
         let mut ticks = tokio::time::interval(LOOK_EVERY);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let mut is_open = true;
         self.take_keyboard();
         loop {
             let has_keyboard = self.terminal.is_raw() && !self.is_hung_up;
             let may_log = !self.screen.is_alternate() && !self.screen.is_mid_sequence();
             tokio::select! {
                 () = done.cancelled() => break,
-                output = self.pty.read() => self.show(&output?).await,
+                output = self.pty.read(), if is_open => match output {
+                    Ok(output) => self.show(&output).await,
+                    // Some systems close a pty when its session ends.
+                    Err(_) => is_open = false,
+                },
                 keys = self.terminal.read(), if has_keyboard && self.typed.len() < MAX_TYPED => self.take(keys),
                 written = self.pty.write_some(&self.typed), if !self.typed.is_empty() => {
                     self.typed.drain(..written.unwrap_or(self.typed.len()));
@@ -106,9 +115,12 @@ impl Relay {
                 Some(line) = logs.recv(), if may_log => self.say(&line).await,
                 _ = resized.recv() => self.pty.fit(&self.terminal),
                 () = stops.stopped() => {
+                    // A full-screen program below the command may still be putting the screen back.
+                    tokio::time::sleep(LOOK_EVERY).await;
                     self.show(&self.pty.unread()).await;
                     self.terminal.suspend();
                     self.take_keyboard();
+                    self.ask_from = Instant::now();
                     stops.resume();
                 }
                 _ = ticks.tick() => {
@@ -165,6 +177,9 @@ impl Relay {
 
     /// Asks about the oldest held call, or rings for it if the screen is the agent's.
     async fn attend(&mut self, asking: &Asking<'_>, done: &CancellationToken) -> Result<()> {
+        if Instant::now() < self.ask_from {
+            return Ok(());
+        }
         // A failing store is reported where it fails.
         let Ok(mut pending) = pending_under(asking).await else { return Ok(()) };
         let announced = self.announced.len();
@@ -178,7 +193,8 @@ impl Relay {
         if !self.can_ask() {
             let new = pending.iter().find(|id| !self.announced.contains(*id));
             if let Some(id) = new.filter(|_| !self.screen.is_mid_sequence()) {
-                self.ring(&asking.links.approval(id)).await;
+                let link = asking.links.sign_in(asking.owner, Some(id)).await;
+                self.ring(&link.unwrap_or_else(|_| asking.links.approval(id))).await;
                 self.announced.extend(pending);
             }
             return Ok(());
@@ -201,6 +217,9 @@ impl Relay {
                 }
             }
         }
+        if self.typed.iter().any(|key| [CTRL_C, CTRL_Z].contains(key)) {
+            self.ask_from = Instant::now() + TIME_TO_STOP;
+        }
         Ok(())
     }
 
@@ -217,7 +236,7 @@ impl Relay {
             return Ok(None);
         }
         self.terminal.make_raw()?;
-        let reset = self.screen.reset();
+        let reset = self.screen.reset(self.terminal.is_shared);
         self.terminal.say(&reset).await?;
         let decider = Decider { by: asking.owner.to_owned(), via: "terminal".into() };
         question::ask(&self.terminal, &Control::Local(asking.store.clone()), id, decider).await.map(Some)

@@ -8,7 +8,7 @@ const RESET: &str = concat!(
     "\x1b[4l\x1b[?7h\x1b[?25h\x1b[?2026l", // insertion, no wrapping, no cursor, a frozen screen
     "\x1b[J",                    // whatever was drawn below the cursor
 );
-/// Only where the agent changed the palette, since this also undoes a theme that a shell script set.
+/// Only where the agent may have changed the palette, since this also undoes a theme that a shell script set.
 const RESET_PALETTE: &str = "\x1b]104\x1b\\\x1b]110\x1b\\\x1b]111\x1b\\";
 
 #[derive(Default)]
@@ -42,10 +42,12 @@ impl Screen {
         self.seen.is_mid_sequence
     }
 
-    /// The bytes that make the terminal show plain text again.
-    pub fn reset(&mut self) -> String {
-        let palette = if std::mem::take(&mut self.seen.has_new_palette) { RESET_PALETTE } else { "" };
+    /// The bytes that make the terminal show plain text again. What went through a pipeline was not followed.
+    pub fn reset(&mut self, has_pipeline: bool) -> String {
+        // First, because this completes a sequence that was left open.
         self.follow(RESET.as_bytes());
+        let is_in_doubt = std::mem::take(&mut self.seen.has_new_palette) || has_pipeline;
+        let palette = if is_in_doubt { RESET_PALETTE } else { "" };
         format!("{RESET}{palette}")
     }
 }
@@ -55,8 +57,10 @@ impl vte::Perform for Seen {
         self.is_mid_sequence = false;
     }
 
-    fn execute(&mut self, _: u8) {
+    fn execute(&mut self, control: u8) {
         self.is_mid_sequence = false;
+        // Some terminals take this for the start of a command, which the parser does not.
+        self.has_new_palette |= control == 0x9d;
     }
 
     fn esc_dispatch(&mut self, intermediates: &[u8], _: bool, action: u8) {
@@ -68,7 +72,9 @@ impl vte::Perform for Seen {
         self.is_mid_sequence = !ends_with_bell;
         let number = params.first().and_then(|digits| str::from_utf8(digits).ok()?.parse::<u32>().ok());
         let is_query = matches!(params, [_, b"?"] | [b"4", _, b"?"]);
-        self.has_new_palette |= matches!(number, Some(4 | 10 | 11 | 21)) && !is_query;
+        // Titles, the directory, links, notifications, the clipboard and prompt marks.
+        let is_harmless = matches!(number, Some(0..=2 | 7..=9 | 52 | 133 | 633));
+        self.has_new_palette |= !is_harmless && !is_query;
     }
 
     fn csi_dispatch(&mut self, params: &vte::Params, intermediates: &[u8], _: bool, action: char) {
@@ -99,8 +105,11 @@ mod tests {
     fn resets_the_palette_only_if_it_was_changed() {
         let mut screen = Screen::default();
         screen.follow(b"\x1b]11;?\x07");
-        assert!(!screen.reset().contains(RESET_PALETTE));
+        assert!(!screen.reset(false).contains(RESET_PALETTE));
         screen.follow(b"\x1b]10;#000000\x07");
-        assert!(screen.reset().contains(RESET_PALETTE));
+        assert!(screen.reset(false).contains(RESET_PALETTE));
+        screen.follow(b"\x1b]10;#000000");
+        assert!(screen.reset(false).contains(RESET_PALETTE));
+        assert!(screen.reset(true).contains(RESET_PALETTE));
     }
 }
