@@ -217,3 +217,10 @@ async fn a_thousand_held_calls_do_not_stall_other_traffic() {
     );
     assert_eq!((gate.approvals().await.len(), origin.requests().len()), (999, 21));
 }
+
+#[test]
+fn the_manual_lists_every_header_that_a_resend_may_change() {
+    for name in tollgate::approval::fingerprint::IGNORED_HEADERS {
+        assert_contains(include_str!("../../docs/approvals.md"), &format!("`{name}`"));
+    }
+}
