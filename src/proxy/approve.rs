@@ -5,7 +5,7 @@ use super::exchange::Exchange;
 use super::judge::{self, Judged};
 use super::question::{self, Presented};
 use crate::approval::hold::{self, Ask, Held, Release};
-use crate::approval::{Concern, Question};
+use crate::approval::{Concern, Question, WAITING_HINT};
 use crate::base::crypto::{Hash, hash};
 use crate::base::refusal::{Reason, Refusal};
 use crate::config::approvals::Unattended;
