@@ -13,6 +13,7 @@ use crate::audit::query::{self, Filter, Stored};
 use crate::audit::verify::{self, Verification};
 use crate::base::target::Target;
 use crate::config::{Config, Options};
+use crate::pin;
 use crate::proxy::ca::Authority;
 use crate::run::status::{self, RunStatus};
 use crate::run::{self, EndReason, upkeep};
@@ -126,6 +127,22 @@ impl Control {
                 (body["by"], body["via"]) = (decider.by.into(), decider.via.into());
                 api.post(&format!("/approvals/{}/decision", segment(&id)), &body).await
             }
+        }
+    }
+
+    pub async fn tools(&self) -> Result<Vec<pin::Server>> {
+        match self {
+            Self::Local(store) => Ok(store.read(pin::list).await?),
+            Self::Remote(api) => api.get("/tools").await,
+        }
+    }
+
+    /// Returns the server as it was, with the changes that are now trusted.
+    pub async fn trust(&self, server: &str, change: Option<String>, by: &str) -> Result<pin::Server> {
+        let (server, by) = (server.to_owned(), by.to_owned());
+        match self {
+            Self::Local(store) => Ok(store.write(move |tx| pin::trust(tx, &server, change.as_deref(), &by)).await??),
+            Self::Remote(api) => api.post("/tools/trust", &json!({"server": server, "change": change, "by": by})).await,
         }
     }
 

@@ -6,10 +6,12 @@ mod check;
 mod console;
 mod explain;
 mod log;
+mod mcp;
 mod output;
 mod run;
 mod runs;
 mod serve;
+mod tools;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -50,6 +52,11 @@ enum Command {
     /// List, show and decide held calls
     #[command(subcommand)]
     Approvals(approvals::Command),
+    /// List pinned tools, and trust their changes
+    #[command(subcommand)]
+    Tools(tools::Command),
+    /// Run a stdio MCP server behind the gate
+    Mcp(mcp::Args),
     /// Print a link that signs a browser in to the console
     Console,
     /// Print the token for the admin API
@@ -102,6 +109,8 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Serve => serve::execute(options).await,
         Command::Runs(command) => runs::execute(command, options, output).await,
         Command::Approvals(command) => approvals::execute(command, &control(&options).await?, output).await,
+        Command::Tools(command) => tools::execute(command, &control(&options).await?, output).await,
+        Command::Mcp(args) => mcp::execute(args, options).await,
         Command::Audit(command) => audit::execute(command, &control(&options).await?, output).await,
         Command::Explain(args) => explain::execute(args, options, output),
         Command::Session { command } => crate::launch::session::lead(&command).await,
@@ -114,6 +123,15 @@ async fn dispatch(cli: Cli) -> Result<u8> {
 
 async fn control(options: &Options) -> Result<Control> {
     Control::open(options, &options.load()?).await
+}
+
+/// Only isolation stops a hostile agent. This stops one that helpfully follows a hint meant for a person.
+fn outside_run(deed: &str) -> Result<()> {
+    anyhow::ensure!(
+        std::env::var_os("TOLLGATE_RUN").is_none(),
+        "an agent cannot {deed}: TOLLGATE_RUN is set, so this is inside a run. Use another terminal"
+    );
+    Ok(())
 }
 
 /// Who is at the keyboard, for the record. Access to the state directory is what authorises them.

@@ -18,6 +18,14 @@ impl Environment {
         Self(std::env::vars_os().collect())
     }
 
+    /// Reads `NAME=value` entries that each end in a zero byte, as the kernel keeps them.
+    #[cfg(target_os = "linux")]
+    pub fn from_block(block: &[u8]) -> Self {
+        let text = String::from_utf8_lossy(block);
+        let entries = text.split('\0').filter_map(|entry| entry.split_once('='));
+        Self(entries.map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
     /// None if it is unset or blank.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(OsStr::new(name))?.to_str().map(str::trim).filter(|value| !value.is_empty())

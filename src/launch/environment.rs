@@ -13,7 +13,7 @@ use crate::credential::stand_in::{is_secret_name, is_secret_value};
 use crate::run::variables::Variables;
 
 /// These would let an agent act as its own operator.
-const OPERATOR: [&str; 2] = ["TOLLGATE_TOKEN", "TOLLGATE_URL"];
+pub const OPERATOR: [&str; 2] = ["TOLLGATE_TOKEN", "TOLLGATE_URL"];
 
 pub struct Prepared {
     pub variables: BTreeMap<OsString, OsString>,
@@ -59,7 +59,7 @@ pub fn prepare(
     Ok(Prepared { variables, swapped, withheld })
 }
 
-fn looks_secret(name: &str, value: &str) -> bool {
+pub fn looks_secret(name: &str, value: &str) -> bool {
     let is_switch =
         matches!(value.to_ascii_lowercase().as_str(), "" | "0" | "1" | "true" | "false" | "yes" | "no");
     // git numbers its settings, and fails if one of the names is missing.

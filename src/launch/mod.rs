@@ -1,6 +1,7 @@
 //! `tollgate run`: one agent, with a gate of its own for as long as it lives.
 
 mod environment;
+pub mod mcp;
 mod process;
 pub mod session;
 mod summary;

@@ -20,6 +20,10 @@ pub fn announce(run: &Run, swapped: &[String], withheld: &[String]) {
         format!(", with stand-ins in {}", swapped.join(", "))
     };
     tracing::info!("{} started{stand_ins}", run.id);
+    name_withheld(withheld);
+}
+
+pub fn name_withheld(withheld: &[String]) {
     if !withheld.is_empty() {
         tracing::info!("withheld as secrets: {} (--pass-env NAME passes one on)", withheld.join(", "));
     }

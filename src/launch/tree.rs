@@ -32,15 +32,18 @@ pub fn descendants() -> Vec<Pid> {
 #[cfg(target_os = "linux")]
 fn processes_and_parents() -> Vec<(i32, i32)> {
     let read = |entry: std::fs::DirEntry| {
-        let pid = entry.file_name().to_str()?.parse().ok()?;
-        // The name in brackets may hold anything, so fields are counted from its end.
-        let stat = std::fs::read(entry.path().join("stat")).ok()?;
-        Some((
-            pid,
-            String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()?,
-        ))
+        let pid = entry.file_name().into_string().ok()?;
+        Some((pid.parse().ok()?, parent_of(&pid)?))
     };
     std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(read).collect()
+}
+
+/// `process` is the name of its directory in /proc.
+#[cfg(target_os = "linux")]
+pub fn parent_of(process: &str) -> Option<i32> {
+    // The name in brackets may hold anything, so fields are counted from its end.
+    let stat = std::fs::read(format!("/proc/{process}/stat")).ok()?;
+    String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -218,6 +218,7 @@ pub async fn ask(exchange: &mut Exchange, judged: &Judged, asking: Asking) -> Re
             let id = &ticket.id;
             tracing::info!(target: WAITING_HINT, "a call is waiting: `tollgate approvals show {id}`, then `approve` or `deny` it");
             exchange.record.approval = Some(id.clone());
+            exchange.on_hold.iter().for_each(|waiter| waiter.notify_one());
             ticket.wait(&store, patience).await
         }
     }

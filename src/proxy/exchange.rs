@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use http::{Method, Response};
+use tokio::sync::Notify;
 
 use super::gate::Gate;
 use super::refusal::{self, Shape};
@@ -33,6 +34,8 @@ pub struct Exchange {
     pub charge: Charge,
     /// False where it turns out that nothing was decided.
     pub is_recorded: bool,
+    /// Told when the call begins to wait for a person.
+    pub on_hold: Option<Arc<Notify>>,
     started: Instant,
     closed: Option<Arc<AtomicBool>>,
 }
@@ -50,6 +53,7 @@ impl Exchange {
             reservation: None,
             charge,
             is_recorded: true,
+            on_hold: None,
             started: Instant::now(),
             closed: None,
         }

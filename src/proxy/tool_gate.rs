@@ -31,6 +31,7 @@ pub struct ToolGate {
     pub head: Arc<Parts>,
     content: Bytes,
     request_id: Option<String>,
+    on_hold: Option<Arc<tokio::sync::Notify>>,
 }
 
 impl ToolGate {
@@ -43,6 +44,7 @@ impl ToolGate {
             head: Arc::new(call.head.clone()),
             content: call.content_if_read().unwrap_or_default(),
             request_id: exchange.record.request.clone(),
+            on_hold: exchange.on_hold.clone(),
         }
     }
 
@@ -102,6 +104,7 @@ impl ToolGate {
     pub async fn pass(&self, tool: ToolCall) -> Result<(), Refusal> {
         let mut exchange = Exchange::open(self.gate.clone(), self.run.clone());
         (exchange.record.kind, exchange.record.request) = (Kind::ToolCall, self.request_id.clone());
+        exchange.on_hold.clone_from(&self.on_hold);
         exchange.record.action =
             Some(exchange.mask(&format!("{} from {}", shorten(&tool.name, 200), tool.server)));
         match Box::pin(self.clear(&mut exchange, tool)).await {

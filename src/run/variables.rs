@@ -10,7 +10,7 @@ use crate::config::profile::Profile;
 pub type Variables = BTreeMap<String, String>;
 
 /// Clients disagree on letter case, so each is set in both.
-const PROXY: [&str; 6] =
+pub const PROXY: [&str; 6] =
     ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "GRPC_PROXY", "NPM_CONFIG_PROXY", "NPM_CONFIG_HTTPS_PROXY"];
 /// Set to nothing rather than unset: a `.env` file fills in only what is unset.
 const NO_PROXY: [&str; 3] = ["NO_PROXY", "NO_GRPC_PROXY", "NPM_CONFIG_NOPROXY"];
@@ -57,9 +57,12 @@ impl TrustFiles {
         }
     }
 
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        ["NODE_EXTRA_CA_CERTS", "WGETRC"].into_iter().chain(BUNDLE)
+    }
+
     pub fn variables(&self) -> Variables {
-        let others = [("NODE_EXTRA_CA_CERTS", &self.ca), ("WGETRC", &self.wgetrc)];
-        let all = BUNDLE.map(|name| (name, &self.bundle)).into_iter().chain(others);
+        let all = Self::names().zip([&self.ca, &self.wgetrc].into_iter().chain(std::iter::repeat(&self.bundle)));
         all.map(|(name, path)| (name.to_owned(), path.display().to_string())).collect()
     }
 }

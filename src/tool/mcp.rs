@@ -164,8 +164,7 @@ impl Messages {
             if is_call(message) && !is_malformed {
                 return json!({"jsonrpc": "2.0", "id": id, "result": error_result(text, version(message).is_some())});
             }
-            let code = if text.contains("disagrees with its body") { HEADER_MISMATCH } else { REFUSED };
-            json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": text}})
+            error_answer(id, text)
         };
         let mut answers: Vec<Value> = self.requests().map(answer).collect();
         if self.is_batch && !answers.is_empty() { Some(answers.into()) } else { answers.pop() }
@@ -175,6 +174,11 @@ impl Messages {
 /// From 2026-07-28 on, each request names its revision and each result its type.
 fn version(message: &Value) -> Option<&str> {
     param(message, "_meta")?.get(VERSION_KEY)?.as_str()
+}
+
+pub fn error_answer(id: &Value, text: &str) -> Value {
+    let code = if text.contains("disagrees with its body") { HEADER_MISMATCH } else { REFUSED };
+    json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": text}})
 }
 
 pub fn error_result(text: &str, is_typed: bool) -> Value {

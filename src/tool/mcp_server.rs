@@ -26,6 +26,16 @@ pub fn split(text: &[u8]) -> Option<Vec<&RawValue>> {
     if whole.get().starts_with('[') { serde_json::from_str(whole.get()).ok() } else { Some(vec![whole]) }
 }
 
+/// The ids of the client's requests that this message or batch answers.
+pub fn answered_ids(text: &[u8]) -> Vec<Value> {
+    let id = |message: &RawValue| {
+        let entries: Entries<'_> = serde_json::from_str(message.get()).ok()?;
+        let id = entries.all("id").next().filter(|_| entries.all("method").next().is_none())?;
+        serde_json::from_str(id).ok()
+    };
+    split(text).unwrap_or_default().into_iter().filter_map(id).collect()
+}
+
 pub fn classify(message: &RawValue) -> Result<FromServer, String> {
     let Ok(entries) = serde_json::from_str::<Entries<'_>>(message.get()) else {
         return if message.get().starts_with('{') {

@@ -111,7 +111,7 @@ impl Dialler {
         Ok(Link { stream, address, is_h2: false })
     }
 
-    async fn secure(
+    pub async fn secure(
         &self,
         stream: Box<dyn Duplex>,
         host: &Host,

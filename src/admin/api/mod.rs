@@ -3,6 +3,7 @@
 mod approvals;
 pub mod problem;
 mod runs;
+mod tools;
 
 use std::sync::Arc;
 
@@ -43,6 +44,8 @@ fn operations() -> Vec<Operation> {
         get("/v1/approvals", approvals::list),
         get("/v1/approvals/{id}", approvals::show),
         post("/v1/approvals/{id}/decision", approvals::decide),
+        get("/v1/tools", tools::list),
+        post("/v1/tools/trust", tools::trust),
         get("/v1/audit", audit),
         get("/v1/audit/verification", verify),
         get("/v1/ca", ca),

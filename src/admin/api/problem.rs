@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use crate::admin::control::NotFound;
 use crate::approval::desk::DecideError;
 use crate::base::refusal::{Reason, Refusal};
+use crate::pin::TrustError;
 use crate::store::StoreError;
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -69,7 +70,11 @@ impl From<anyhow::Error> for Problem {
                 Code::Conflict
             }
             _ if error.is::<NotFound>() => Code::NotFound,
-            _ => Code::Unavailable,
+            _ => match error.downcast_ref() {
+                Some(TrustError::Unknown(_)) => Code::NotFound,
+                Some(TrustError::ChangedAgain(_)) => Code::Conflict,
+                None => Code::Unavailable,
+            },
         };
         code.because(format!("{error:#}"))
     }

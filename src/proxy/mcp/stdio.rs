@@ -2,7 +2,10 @@
 //! It is no public interface.
 
 use bytes::Bytes;
+use futures_util::{FutureExt, TryFutureExt};
 use http::{Response, StatusCode};
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
@@ -19,17 +22,38 @@ use crate::run::variables::{self, Variables};
 
 /// Followed by `SERVER/CLIENT/STEP`.
 pub const PATH: &str = "/mcp/";
+/// The body of a 202 whose line passes as it is.
+pub const PASS: &str = "pass";
 
 /// What a server's environment gets and loses.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct ServerEnvironment {
     pub set: Variables,
+    pub own_stand_ins: Vec<String>,
     /// The variables that hold the run's other stand-ins.
     pub remove: Vec<String>,
 }
 
-/// 204 means that the line passes as it is. Otherwise the body is what the client gets.
-pub async fn answer(mut exchange: Exchange, mut call: Call) -> Response<Body> {
+/// 204 means that the line passes as it is. Otherwise the body is what the client gets. For a line that waits for a
+/// person a 202 comes at once, so that the next line need not wait too, and its body follows with the decision.
+pub async fn answer(mut exchange: Exchange, call: Call) -> Response<Body> {
+    let held = exchange.on_hold.insert(Default::default()).clone();
+    let mut deciding = Box::pin(decide(exchange, call));
+    tokio::select! {
+        response = &mut deciding => return response,
+        () = held.notified() => {}
+    }
+    let later = deciding.then(|response| {
+        let passes = response.status() == StatusCode::NO_CONTENT;
+        if passes { body::whole(PASS) } else { response.into_body() }.collect()
+    });
+    let frames = later.map_ok(|content| Frame::data(content.to_bytes())).into_stream();
+    let mut response = Response::new(StreamBody::new(frames).boxed_unsync());
+    *response.status_mut() = StatusCode::ACCEPTED;
+    response
+}
+
+async fn decide(mut exchange: Exchange, mut call: Call) -> Response<Body> {
     let path = call.head.uri.path().strip_prefix(PATH).unwrap_or_default().to_owned();
     let mut parts = path.split('/').map(|part| percent_decode_str(part).decode_utf8_lossy().into_owned());
     let (server, client) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
@@ -59,25 +83,21 @@ pub async fn answer(mut exchange: Exchange, mut call: Call) -> Response<Body> {
 fn environment(exchange: &Exchange, server: &str) -> Result<Bytes, Refusal> {
     let Exchange { gate, run, .. } = exchange;
     let profiles = gate.settings().profiles_of(run)?;
-    let (mut set, mut remove) = (Variables::new(), Vec::new());
+    let mut given = ServerEnvironment::default();
     if let Some(profile) = profiles.first() {
-        set = variables::of_run(run, profile, &gate.address);
-        let is_its_own = |name: &String| {
-            profile
-                .tool_servers
-                .iter()
-                .any(|declared| declared.name == server && declared.credentials.contains(name))
-        };
-        remove.extend(
-            profile
-                .credentials
-                .iter()
-                .filter(|credential| !is_its_own(&credential.name))
-                .flat_map(|credential| credential.env.iter().cloned()),
-        );
-        set.retain(|name, _| !remove.contains(name));
+        given.set = variables::of_run(run, profile, &gate.address);
+        let declared = profile.tool_servers.iter().filter(|declared| declared.name == server);
+        let own: Vec<&String> = declared.flat_map(|declared| declared.credentials.iter()).collect();
+        for credential in &profile.credentials {
+            if own.contains(&&credential.name) {
+                given.own_stand_ins.extend(run.keys.stand_ins.get(&credential.name).cloned());
+            } else {
+                given.remove.extend(credential.env.iter().cloned());
+            }
+        }
+        given.set.retain(|name, _| !given.remove.contains(name));
     }
-    Ok(serde_json::to_vec(&ServerEnvironment { set, remove }).unwrap_or_default().into())
+    Ok(serde_json::to_vec(&given).unwrap_or_default().into())
 }
 
 async fn to_server(exchange: &mut Exchange, call: &mut Call, message: Message) -> Result<(), Refusal> {

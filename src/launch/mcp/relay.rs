@@ -1,0 +1,166 @@
+//! Passing lines between an MCP client and its server. They keep their order, except that one which waits for a
+//! person steps aside.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use serde_json::Value;
+use tokio::io::{self, AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, Stdout};
+use tokio::net::unix::pipe;
+use tokio::sync::Mutex;
+
+use super::link::{Link, Submitted, Verdict};
+use crate::base::text::byte_size;
+use crate::proxy::buffer::MAX_BODY;
+use crate::tool::mcp::{Messages, error_answer};
+use crate::tool::mcp_server;
+
+/// Standard output, which both directions write to.
+#[derive(Clone)]
+pub struct Client(Arc<Mutex<Stdout>>);
+
+impl Default for Client {
+    fn default() -> Self {
+        Self(Arc::new(Mutex::new(io::stdout())))
+    }
+}
+
+impl Client {
+    async fn send(&self, line: &[u8]) -> io::Result<()> {
+        write_line(&mut *self.0.lock().await, line).await
+    }
+
+    async fn answer(&self, why: &str, answers: impl IntoIterator<Item = Value>) -> io::Result<()> {
+        tracing::warn!("{}", why.trim_start_matches("Tollgate: "));
+        for answer in answers {
+            self.send(answer.to_string().as_bytes()).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Ends when the client closes its end. Calls that are still held are then given up, and the server reads EOF.
+pub async fn to_server(link: Link, mut server: pipe::Sender, client: Client) -> io::Result<()> {
+    let mut lines = Judged::new(io::stdin(), link, "to-server");
+    let mut cancelled = HashSet::new();
+    while let Some((line, mut verdict)) = lines.next().await? {
+        // The gate may have released a call a moment before it saw the cancellation.
+        if !(lines.held.is_empty() && cancelled.is_empty())
+            && let Some(messages) = parse(&line)
+        {
+            match messages.request_ids().as_slice() {
+                [id] if cancelled.remove(id) => continue,
+                ids if ids.iter().any(|id| cancelled.contains(id)) => {
+                    verdict = Verdict::Refused("Tollgate: a call in this batch was cancelled.".into());
+                }
+                _ => cancelled.extend(messages.cancelled_ids()),
+            }
+        }
+        if lines.held.is_empty() {
+            cancelled.clear();
+        }
+        match verdict {
+            Verdict::Pass => write_line(&mut server, &line).await?,
+            Verdict::Instead(answer) => client.send(&answer).await?,
+            Verdict::Refused(why) => client.answer(&why, refusal_of(&line, &why)).await?,
+        }
+    }
+    Ok(())
+}
+
+pub async fn to_client(link: Link, server: pipe::Receiver, client: Client) -> io::Result<()> {
+    let mut lines = Judged::new(server, link, "to-client");
+    while let Some((line, verdict)) = lines.next().await? {
+        match verdict {
+            Verdict::Pass => client.send(&line).await?,
+            Verdict::Instead(message) => client.send(&message).await?,
+            Verdict::Refused(why) => {
+                let ids = mcp_server::answered_ids(&line);
+                client.answer(&why, ids.iter().map(|id| error_answer(id, &why))).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn parse(line: &[u8]) -> Option<Messages> {
+    Messages::new(serde_json::from_slice(line).ok()?).ok()
+}
+
+fn refusal_of(line: &[u8], why: &str) -> Option<Value> {
+    let malformed = || {
+        let message: Value = serde_json::from_slice(line).unwrap_or_default();
+        Some(error_answer(&message["id"], why))
+    };
+    parse(line).map_or_else(malformed, |messages| messages.refusal(why, false))
+}
+
+async fn write_line(to: &mut (impl AsyncWrite + Unpin), line: &[u8]) -> io::Result<()> {
+    to.write_all(&[line, b"\n"].concat()).await?;
+    to.flush().await
+}
+
+/// The lines of one direction, each with the gate's verdict.
+struct Judged<R> {
+    lines: Lines<R>,
+    link: Link,
+    step: &'static str,
+    held: FuturesUnordered<BoxFuture<'static, (Bytes, Verdict)>>,
+}
+
+impl<R: AsyncRead + Unpin> Judged<R> {
+    fn new(from: R, link: Link, step: &'static str) -> Self {
+        let lines = Lines { from: BufReader::with_capacity(64 << 10, from), start: Vec::new() };
+        Self { lines, link, step, held: FuturesUnordered::new() }
+    }
+
+    async fn next(&mut self) -> io::Result<Option<(Bytes, Verdict)>> {
+        loop {
+            let line = tokio::select! {
+                Some(decided) = self.held.next() => return Ok(Some(decided)),
+                line = self.lines.next() => line?,
+            };
+            let Some(line) = line else { return Ok(None) };
+            if line.len() > MAX_BODY {
+                let why = format!("Tollgate: an MCP message may hold {}.", byte_size(MAX_BODY));
+                return Ok(Some((Bytes::new(), Verdict::Refused(why))));
+            }
+            match self.link.submit(self.step, line.clone()).await {
+                Submitted::Decided(verdict) => return Ok(Some((line, verdict))),
+                Submitted::Held(verdict) => self.held.push(verdict.map(|verdict| (line, verdict)).boxed()),
+            }
+        }
+    }
+}
+
+struct Lines<R> {
+    from: BufReader<R>,
+    start: Vec<u8>,
+}
+
+impl<R: AsyncRead + Unpin> Lines<R> {
+    /// The next that is not blank. One that is too long is cut a byte past the limit. It is safe to cancel.
+    async fn next(&mut self) -> io::Result<Option<Bytes>> {
+        loop {
+            let chunk = self.from.fill_buf().await?;
+            let (end, is_last) = (memchr::memchr(b'\n', chunk), chunk.is_empty());
+            let length = end.unwrap_or(chunk.len());
+            // To JSON a carriage return is a space. To Python it ends the line, and so could hide a second message.
+            let part = chunk.iter().map(|&byte| if byte == b'\r' { b' ' } else { byte });
+            self.start.extend(part.take(length.min(MAX_BODY + 1 - self.start.len())));
+            self.from.consume(length + usize::from(end.is_some()));
+            if end.is_some() || is_last {
+                let line = std::mem::take(&mut self.start);
+                if !line.trim_ascii().is_empty() {
+                    return Ok(Some(line.into()));
+                } else if is_last {
+                    return Ok(None);
+                }
+            }
+        }
+    }
+}
