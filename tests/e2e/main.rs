@@ -19,6 +19,7 @@ mod evasion;
 mod guard;
 mod install;
 mod marks;
+mod mcp;
 mod policy;
 mod readings;
 mod reload;
