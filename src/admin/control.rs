@@ -141,8 +141,12 @@ impl Control {
     pub async fn trust(&self, server: &str, change: Option<String>, by: &str) -> Result<pin::Server> {
         let (server, by) = (server.to_owned(), by.to_owned());
         match self {
-            Self::Local(store) => Ok(store.write(move |tx| pin::trust(tx, &server, change.as_deref(), &by)).await??),
-            Self::Remote(api) => api.post("/tools/trust", &json!({"server": server, "change": change, "by": by})).await,
+            Self::Local(store) => {
+                Ok(store.write(move |tx| pin::trust(tx, &server, change.as_deref(), &by)).await??)
+            }
+            Self::Remote(api) => {
+                api.post("/tools/trust", &json!({"server": server, "change": change, "by": by})).await
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use rustix::stdio::{stdin, stdout};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -52,11 +52,7 @@ pub async fn execute(command: Command, control: &Control, output: Output) -> Res
 }
 
 fn decider(id: &str) -> Result<Decider> {
-    // Only isolation stops a hostile agent. This stops one that helpfully follows a hint meant for a person.
-    ensure!(
-        std::env::var_os("TOLLGATE_RUN").is_none(),
-        "an agent cannot decide {id}: TOLLGATE_RUN is set, so this is inside a run. Use another terminal"
-    );
+    super::outside_run(&format!("decide {id}"))?;
     Ok(Decider { by: super::user(), via: "cli".into() })
 }
 

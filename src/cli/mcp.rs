@@ -8,7 +8,9 @@ use crate::config::Options;
 use crate::launch::mcp::{self, Server};
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  tollgate mcp --name files -- npx @modelcontextprotocol/server-filesystem .")]
+#[command(
+    after_help = "Example:\n  tollgate mcp --name files -- npx @modelcontextprotocol/server-filesystem ."
+)]
 pub struct Args {
     /// What rules, pins and records call this server
     #[arg(long, value_name = "SERVER", value_parser = name)]

@@ -80,12 +80,15 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => {
             error.print().ok();
-            let is_run = std::env::args_os().skip(1).take(4).any(|word| word == "run");
+            let is_run = std::env::args_os().skip(1).take(4).any(|word| word == "run" || word == "mcp");
             return if error.use_stderr() && is_run { RUN_FAILED } else { error.exit_code() as u8 }.into();
         }
     };
-    let failure =
-        if matches!(cli.command, Command::Run(_) | Command::Session { .. }) { RUN_FAILED } else { 1 };
+    let failure = if matches!(cli.command, Command::Run(_) | Command::Mcp(_) | Command::Session { .. }) {
+        RUN_FAILED
+    } else {
+        1
+    };
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(cli));
         // Nothing that is left has work to lose, and a read of the terminal would never return.

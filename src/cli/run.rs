@@ -91,6 +91,7 @@ pub async fn execute(args: Args, options: Options) -> Result<u8> {
         ttl: ttl.map(|ttl| ttl.0),
         pass_env,
         report,
+        may_use_terminal: true,
         command,
     })
     .await

@@ -32,7 +32,8 @@ pub async fn execute(command: Command, control: &Control, output: Output) -> Res
 
 fn list(servers: &[Server]) -> String {
     if servers.is_empty() {
-        return "Nothing is pinned yet. An MCP server's tools are pinned when an agent first lists them.".into();
+        return "Nothing is pinned yet. An MCP server's tools are pinned when an agent first lists them."
+            .into();
     }
     let row = |server: &Server| {
         let withheld = withheld(server);
@@ -52,7 +53,9 @@ fn trusted(server: &Server) -> String {
     let name = visible(&server.server);
     match withheld(server) {
         0 => format!("Nothing of {name} was withheld."),
-        changes => format!("{}\nTrusted {} of {name}.", diffs(server).trim_start(), count(changes as u64, "change")),
+        changes => {
+            format!("{}\nTrusted {} of {name}.", diffs(server).trim_start(), count(changes as u64, "change"))
+        }
     }
 }
 
@@ -63,7 +66,12 @@ fn withheld(server: &Server) -> usize {
 fn diffs(server: &Server) -> String {
     let shown = server.tools.iter().filter_map(|tool| {
         let what = if tool.state == State::Added { "is new" } else { "has changed" };
-        Some(format!("\n{} of {} {what}:\n{}", visible(&tool.name), visible(&server.server), tool.diff.as_ref()?))
+        Some(format!(
+            "\n{} of {} {what}:\n{}",
+            visible(&tool.name),
+            visible(&server.server),
+            tool.diff.as_ref()?
+        ))
     });
     shown.collect()
 }

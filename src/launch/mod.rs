@@ -52,6 +52,8 @@ pub struct Launch {
     pub ttl: Option<Duration>,
     pub pass_env: Vec<String>,
     pub report: Option<PathBuf>,
+    /// False where the terminal, if there is one, belongs to another program.
+    pub may_use_terminal: bool,
     pub command: Vec<OsString>,
 }
 
@@ -74,12 +76,13 @@ pub async fn run(launch: Launch) -> Result<u8> {
 
     let store = open_store(options, &config).await?;
     let control = Control::Local(store.clone());
-    let relay = Relay::open().context("cannot make a terminal for the command")?;
+    let relay = if launch.may_use_terminal { Relay::open() } else { Ok(None) };
+    let relay = relay.context("cannot make a terminal for the command")?;
     let (gate, links, notifier) = open_gate(&store, config, options, relay.is_some()).await?;
     reload::follow(&gate, options.clone(), source)?;
     let run = start_run(&gate, &launch).await?;
     // Anything but a terminal may be a file or a pipe that the agent reads.
-    if std::io::stderr().is_terminal() {
+    if launch.may_use_terminal && std::io::stderr().is_terminal() {
         tracing::info!("console: {}", links.sign_in(&launch.owner, None).await?);
     }
     let outcome = supervise(&gate, &links, &run, &launch, relay).await;

@@ -84,6 +84,19 @@ impl Agent {
         Stops(self.pid, self.stopped.clone())
     }
 
+    /// It stays in our process group, so that a client which kills that group leaves nothing behind.
+    pub fn start_piped(
+        words: &[OsString],
+        variables: BTreeMap<OsString, OsString>,
+        stdin: std::io::PipeReader,
+        stdout: std::io::PipeWriter,
+    ) -> Result<Self> {
+        let signals = Signals::listen()?;
+        super::tree::adopt_orphans();
+        let pid = spawn(command_of(words)?.stdin(stdin).stdout(stdout).env_clear().envs(variables))?;
+        Ok(Self { pid, seat: Seat::OurGroup, signals, stopped: Arc::default(), status: None })
+    }
+
     /// Forwards signals until the command exits or `stop` comes, then ends whatever is left of its tree.
     pub async fn wait(&mut self, stop: impl Future<Output = ()>) -> Ending {
         let (mut stop, mut was_interrupted) = (std::pin::pin!(stop), false);

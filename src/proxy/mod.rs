@@ -2,7 +2,7 @@
 
 mod approve;
 mod billing;
-mod buffer;
+pub mod buffer;
 pub mod ca;
 mod call;
 mod carried;

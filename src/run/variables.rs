@@ -62,7 +62,8 @@ impl TrustFiles {
     }
 
     pub fn variables(&self) -> Variables {
-        let all = Self::names().zip([&self.ca, &self.wgetrc].into_iter().chain(std::iter::repeat(&self.bundle)));
+        let all =
+            Self::names().zip([&self.ca, &self.wgetrc].into_iter().chain(std::iter::repeat(&self.bundle)));
         all.map(|(name, path)| (name.to_owned(), path.display().to_string())).collect()
     }
 }

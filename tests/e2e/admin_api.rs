@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use crate::mcp::fake::Fake;
 use crate::support::*;
 
 /// Calls the API, and holds each reply against the document.
@@ -73,8 +74,8 @@ impl Documented {
 
 #[tokio::test]
 async fn every_operation_works_as_the_document_says() {
-    let origin = Origin::ok().await;
-    let mut gate = Gateway::with(ASK_TO_DELETE, &origin).await;
+    let server = Fake::start().await;
+    let mut gate = Gateway::with(ASK_TO_DELETE, &server.origin).await;
     let mut api = Documented::new(gate.admin().await).await;
     let held = gate.agent.spawn(call("DELETE", "https://api.test/x").body(full("gone")));
     let id = gate.pending_approval().await;
@@ -96,6 +97,12 @@ async fn every_operation_works_as_the_document_says() {
     assert_eq!(api.call("/v1/runs/{id}/spend", run, None).await[1]["budget_usd"], 2.5);
     assert_eq!(api.call("/v1/runs/{id}/stop", run, Some(json!({}))).await["end_reason"], "stopped");
     assert_eq!(api.call("/v1/runs", "", None).await[1]["id"], run);
+
+    server.show_descriptions(&gate, &["Reads.", "Writes."]).await;
+    let change = api.call("/v1/tools", "", None).await[0]["change"].take();
+    let trusted =
+        api.call("/v1/tools/trust", "", Some(json!({"server": "api.test/mcp", "change": change}))).await;
+    assert_eq!(trusted["tools"][0]["state"], "changed");
 
     assert_eq!(api.call("/v1/audit", "", None).await[0]["run"], gate.run);
     assert_eq!(api.call("/v1/audit/verification", "", None).await["ok"], true);

@@ -50,7 +50,8 @@ impl Enclosing {
     pub fn as_seen_here(&self, mut set: Variables) -> Variables {
         let is_proxy = |name: &str| PROXY.iter().any(|proxy| proxy.eq_ignore_ascii_case(name));
         set.iter_mut().filter(|(name, _)| is_proxy(name)).for_each(|(_, url)| url.clone_from(&self.url));
-        let files = TrustFiles::names().filter_map(|name| Some((name.into(), self.variables.get(name)?.into())));
+        let files =
+            TrustFiles::names().filter_map(|name| Some((name.into(), self.variables.get(name)?.into())));
         set.extend(files);
         set
     }

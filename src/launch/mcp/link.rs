@@ -82,7 +82,8 @@ impl Link {
     }
 
     pub async fn submit(&mut self, step: &str, line: Bytes) -> Submitted {
-        let failed = |error: anyhow::Error| Verdict::Refused(format!("Tollgate: this was not passed on: {error:#}."));
+        let failed =
+            |error: anyhow::Error| Verdict::Refused(format!("Tollgate: this was not passed on: {error:#}."));
         let read = move |response| async move { whole(response).await.map_or_else(failed, verdict) };
         match self.send(step, line).await {
             Ok(response) if response.status() == StatusCode::NO_CONTENT => Submitted::Decided(Verdict::Pass),
@@ -108,7 +109,9 @@ impl Link {
             anyhow::Ok(response)
         };
         let answered = tokio::time::timeout(ANSWER_WITHIN, exchange).await;
-        answered.unwrap_or_else(|late| Err(late.into())).with_context(|| format!("the gate at {} did not answer", route.proxy))
+        answered
+            .unwrap_or_else(|late| Err(late.into()))
+            .with_context(|| format!("the gate at {} did not answer", route.proxy))
     }
 
     async fn connection(&mut self) -> Result<SendRequest<Full<Bytes>>> {

@@ -48,7 +48,17 @@ async fn start_run(server: Server, options: Options, owner: String) -> Result<u8
     let flags = ["mcp".into(), format!("--name={name}")].into_iter().chain(passed).chain(["--".into()]);
     again.extend(flags.map(OsString::from).chain(command));
     let options = Options { for_run: true, ..options };
-    super::run(Launch { options, owner, budget: None, ttl: None, pass_env, report: None, command: again }).await
+    super::run(Launch {
+        options,
+        owner,
+        budget: None,
+        ttl: None,
+        pass_env,
+        report: None,
+        may_use_terminal: false,
+        command: again,
+    })
+    .await
 }
 
 async fn wrap(server: &Server, run: &Enclosing, outer: &Environment) -> Result<u8> {
@@ -63,7 +73,7 @@ async fn wrap(server: &Server, run: &Enclosing, outer: &Environment) -> Result<u
     let client = relay::Client::default();
     tokio::spawn(relay::to_server(link.another(), to_server, client.clone()));
     let replies = tokio::spawn(relay::to_client(link, from_server, client));
-    let code = agent.wait(std::future::pending()).await?.code;
+    let code = agent.wait(std::future::pending()).await.code;
     tokio::select! {
         _ = tokio::time::timeout(FLUSH_WITHIN, replies) => {}
         () = agent.next_signal() => {}

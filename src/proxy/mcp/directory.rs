@@ -63,13 +63,10 @@ fn plain_path(path: &str) -> String {
     percent_decode_str(path).decode_utf8_lossy().trim_end_matches('/').to_lowercase()
 }
 
-/// The name of a server that the config does not name.
+/// The name of a server that the config does not name. It always has a slash, which that of a stdio server cannot.
 pub fn endpoint(call: &Call) -> String {
-    endpoint_at(&call.target, call.head.uri.path())
-}
-
-pub fn endpoint_at(target: &Target, path: &str) -> String {
-    format!("{}{}", target.authority(), plain_path(path))
+    let path = plain_path(call.head.uri.path());
+    format!("{}/{}", call.target.authority(), path.strip_prefix('/').unwrap_or(&path))
 }
 
 impl Directory {

@@ -62,6 +62,10 @@ async fn decide(mut exchange: Exchange, mut call: Call) -> Response<Body> {
     let message = Message { server, content: None, legacy: None, is_stdio: true, client };
     let answered = match parts.next().as_deref() {
         _ if exchange.run.has_ended() => Err(exchange.run.ended_refusal()),
+        _ if names_http_server(&exchange, &message.server) => Err(Reason::BadRequest.because(format!(
+            "{:?} has a slash or is a [[tool_server]] with a `host`, so it names a server on HTTP. Choose another name.",
+            message.server
+        ))),
         Some("environment") => environment(&exchange, &message.server).map(Some),
         Some("to-server") => to_server(&mut exchange, &mut call, message).await.map(|()| None),
         Some("to-client") => to_client(&exchange, &mut call, message).await,
@@ -78,6 +82,13 @@ async fn decide(mut exchange: Exchange, mut call: Call) -> Response<Body> {
         }
         Err(refusal) => exchange.refuse(refusal),
     }
+}
+
+/// The agent can say anything here in a server's name, and must not reach the pins of one that it does not run.
+fn names_http_server(exchange: &Exchange, name: &str) -> bool {
+    let settings = exchange.gate.settings();
+    let mut declared = settings.config.profiles.values().flat_map(|profile| &profile.tool_servers);
+    name.contains('/') || declared.any(|server| server.name == name && !server.host.is_empty())
 }
 
 fn environment(exchange: &Exchange, server: &str) -> Result<Bytes, Refusal> {

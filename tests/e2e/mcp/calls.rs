@@ -3,7 +3,8 @@
 use super::fake::messages_in;
 use super::*;
 
-const DECLARED: &str = "tool_server = [{ name = 'files', protocol = 'mcp', host = 'api.test', path = '/mcp' }]";
+const DECLARED: &str =
+    "tool_server = [{ name = 'files', protocol = 'mcp', host = 'api.test', path = '/mcp' }]";
 
 fn modern(mut message: Value) -> Value {
     message["params"]["_meta"] = json!({"io.modelcontextprotocol/protocolVersion": "2026-07-28"});
@@ -39,7 +40,8 @@ async fn a_rule_can_name_a_declared_server() {
 
     assert_is_error(&rpc(&gate, tool_call(1, "read", json!({}))).await.json(), 1, "not-files");
     assert!(names_in(&list(&gate).await).is_empty());
-    let elsewhere = gate.agent.send(post_json("https://api.test/events", tool_call(2, "read", json!({})))).await;
+    let elsewhere =
+        gate.agent.send(post_json("https://api.test/events", tool_call(2, "read", json!({})))).await;
 
     assert_done(&messages_in(&elsewhere.text())[0], 2, "read");
 }
@@ -50,7 +52,10 @@ async fn one_denied_call_stops_its_batch_and_each_request_is_answered() {
     let read = |id| tool_call(id, "read", json!({}));
 
     let passed = rpc(&gate, json!([read(1), request(2, "tools/list", json!({}))])).await.json();
-    let stopped = rpc(&gate, json!([read(3), tool_call(4, "wipe", json!({})), request(5, "ping", json!({}))])).await.json();
+    let stopped =
+        rpc(&gate, json!([read(3), tool_call(4, "wipe", json!({})), request(5, "ping", json!({}))]))
+            .await
+            .json();
 
     assert_done(&passed[0], 1, "read");
     assert_eq!(names_in(&passed[1]), ["read", "send"]);
@@ -78,7 +83,10 @@ async fn a_header_that_disagrees_with_the_body_is_refused() {
         assert_contains(refused.message(), name);
     }
     let agreeing = read().header("mcp-name", "=?base64?cmVhZA==?=").header("mcp-method", "tools/call");
-    gate.agent.send(agreeing.header("mcp-param-region", "eu").header("mcp-param-count", "2")).await.assert_ok();
+    gate.agent
+        .send(agreeing.header("mcp-param-region", "eu").header("mcp-param-count", "2"))
+        .await
+        .assert_ok();
 
     assert_eq!(server.origin.only_request().header("mcp-param-region"), Some("eu"));
 }
@@ -144,12 +152,15 @@ async fn ordinary_uploads_arrive_untouched() {
 
 #[tokio::test]
 async fn a_json_upload_that_pauses_is_streamed_and_not_waited_for() {
-    let echo = Origin::streaming(Transport::Tls, async |request| respond(200, &[], relayed(request.into_body()))).await;
+    let echo =
+        Origin::streaming(Transport::Tls, async |request| respond(200, &[], relayed(request.into_body())))
+            .await;
     let gate = Gateway::with(POLICY, &echo).await;
     let (feed, body) = fed();
     feed.send(r#"{"rows":["#).await;
 
-    let upload = call("POST", "https://api.test/upload").header("content-type", "application/json").body(body);
+    let upload =
+        call("POST", "https://api.test/upload").header("content-type", "application/json").body(body);
     let mut echoed = gate.agent.stream(Http::Two, upload).await.into_body();
 
     expect_data(&mut echoed, r#"{"rows":["#).await;
@@ -160,7 +171,8 @@ async fn a_tool_that_is_always_denied_is_left_out_of_the_list() {
     let (gate, _server) = start("").await;
 
     let plain = list(&gate).await;
-    let streamed = gate.agent.send(post_json("https://api.test/events", request(1, "tools/list", json!({})))).await;
+    let streamed =
+        gate.agent.send(post_json("https://api.test/events", request(1, "tools/list", json!({})))).await;
 
     assert_eq!(plain["result"]["tools"], json!([definition("read", "Reads."), definition("send", "Sends.")]));
     assert_eq!(plain["result"]["cacheScope"], "private");

@@ -33,13 +33,23 @@ impl Fake {
 
     /// Each page of the list, with its tools' names and descriptions.
     pub fn offer(&self, pages: &[&[(&str, &str)]]) {
-        let page = |tools: &&[(&str, &str)]| tools.iter().map(|(name, text)| definition(name, text)).collect();
+        let page =
+            |tools: &&[(&str, &str)]| tools.iter().map(|(name, text)| definition(name, text)).collect();
         *self.state.pages.lock() = pages.iter().map(page).collect();
+    }
+
+    /// Lets the gate see the tool `read` with each of these in turn.
+    pub async fn show_descriptions(&self, gate: &Gateway, descriptions: &[&str]) {
+        for description in descriptions {
+            self.offer(&[&[("read", description)]]);
+            list(gate).await;
+        }
     }
 
     /// The ids of the tool calls that arrived.
     pub fn called(&self) -> Vec<u64> {
-        let bodies = self.origin.requests().into_iter().filter_map(|seen| serde_json::from_slice(&seen.body).ok());
+        let bodies =
+            self.origin.requests().into_iter().filter_map(|seen| serde_json::from_slice(&seen.body).ok());
         let messages = bodies.flat_map(|body: Value| body.as_array().cloned().unwrap_or(vec![body]));
         messages.filter(|one| one["method"] == "tools/call").map(|one| one["id"].as_u64().unwrap()).collect()
     }
@@ -70,7 +80,9 @@ impl State {
             }
             "/events" => respond(200, EVENTS, full(event(&self.answer(&message)))),
             "/mcp" if message.is_object() && message.get("id").is_none() => respond(202, &[], full("")),
-            "/mcp" => respond(200, &[("content-type", "application/json")], full(self.answer(&message).to_string())),
+            "/mcp" => {
+                respond(200, &[("content-type", "application/json")], full(self.answer(&message).to_string()))
+            }
             _ => ok("stored"),
         }
     }
@@ -82,14 +94,17 @@ impl State {
         let params = &message["params"];
         let result = match (message["method"].as_str(), params["arguments"].get("needs")) {
             (Some("tools/list"), _) => {
-                let (pages, page) = (self.pages.lock(), params["cursor"].as_str().map_or(0, |at| at.parse().unwrap()));
+                let (pages, page) =
+                    (self.pages.lock(), params["cursor"].as_str().map_or(0, |at| at.parse().unwrap()));
                 let next = (page + 1 < pages.len()).then(|| (page + 1).to_string());
                 json!({"tools": pages[page], "nextCursor": next, "cacheScope": "public"})
             }
             (_, Some(needs)) if params.get("requestState").is_none() => {
                 json!({"resultType": "input_required", "inputRequests": {"one": needs}, "requestState": "step 1"})
             }
-            _ => json!({"content": [{"type": "text", "text": format!("did {}", params["name"].as_str().unwrap_or(""))}]}),
+            _ => {
+                json!({"content": [{"type": "text", "text": format!("did {}", params["name"].as_str().unwrap_or(""))}]})
+            }
         };
         json!({"jsonrpc": "2.0", "id": message["id"], "result": result})
     }
@@ -116,7 +131,10 @@ impl LegacyClient {
     }
 
     pub async fn send(&self, message: Value) {
-        assert_eq!(self.agent.send(post_json("https://api.test/messages?session=1", message)).await.status, 202);
+        assert_eq!(
+            self.agent.send(post_json("https://api.test/messages?session=1", message)).await.status,
+            202
+        );
     }
 
     pub async fn receive(&mut self) -> Value {

@@ -20,7 +20,9 @@ async fn a_held_call_is_shown_and_then_sent_or_denied() {
     assert_done(&held.await.unwrap().json(), 1, "send");
 
     let held = gate.agent.spawn(post_json(URL, tool_call(2, "unknown", json!({}))));
-    gate.cli(&["approvals", "deny", &gate.pending_approval().await, "--reason", "not today"]).await.assert_success();
+    gate.cli(&["approvals", "deny", &gate.pending_approval().await, "--reason", "not today"])
+        .await
+        .assert_success();
     assert_is_error(&held.await.unwrap().json(), 2, "not today");
 
     ["send", "api.test/mcp", "list@example.com"].into_iter().for_each(|part| assert_contains(&shown, part));

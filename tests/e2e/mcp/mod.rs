@@ -1,7 +1,7 @@
 //! MCP: rules, approvals and pins over Streamable HTTP, legacy SSE and stdio.
 
 mod calls;
-mod fake;
+pub mod fake;
 mod holding;
 mod legacy;
 mod official;
@@ -66,7 +66,10 @@ async fn list(gate: &Gateway) -> Value {
 
 #[track_caller]
 fn assert_done(answer: &Value, id: u32, tool: &str) {
-    assert_eq!((&answer["id"], &answer["result"]["content"][0]["text"]), (&json!(id), &json!(format!("did {tool}"))));
+    assert_eq!(
+        (&answer["id"], &answer["result"]["content"][0]["text"]),
+        (&json!(id), &json!(format!("did {tool}")))
+    );
 }
 
 /// A refusal that the model gets to read.

@@ -47,7 +47,10 @@ async fn passes_every_case(client: &[String], transport: &str, revision: &str) {
     assert_eq!(client.stdout.wait_for("revision ").await, revision);
     assert_eq!(order(client, "list").await, "extra read send");
     assert_eq!(order(client, "call read /tmp").await, "ok: read /tmp");
-    assert_contains(order(client, "call read /etc").await, "error: Tollgate: This call of the tool \"read\" is denied");
+    assert_contains(
+        order(client, "call read /etc").await,
+        "error: Tollgate: This call of the tool \"read\" is denied",
+    );
     assert_contains(order(client, "call wipe /").await, "no-wipe");
 
     assert_contains(order(client, "call send a").await, "error: Tollgate: This call has not been sent");
@@ -106,19 +109,23 @@ fn scores(suite: &Finished) -> Vec<&str> {
 #[tokio::test]
 #[ignore = "needs Node, the MCP conformance suite and the reference server"]
 async fn the_conformance_suite_scores_the_same_as_without_tollgate() {
-    let (node, tollgate) = (tool("runtimes", "node"), Tollgate::new("rule = [{ name = 'all', action = 'allow', tool = '*' }]"));
+    let (node, tollgate) =
+        (tool("runtimes", "node"), Tollgate::new("rule = [{ name = 'all', action = 'allow', tool = '*' }]"));
     let in_node = |args: &[&str], port: &str| {
         let mut command = Command::new(&node);
         command.args(args).current_dir(tollgate.path("work")).env_clear().env("PORT", port);
         Process::spawn(command)
     };
     let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let mut server = in_node(&[&tool("mcp-node", "mcp-server-everything"), "streamableHttp"], &address.port().to_string());
+    let mut server =
+        in_node(&[&tool("mcp-node", "mcp-server-everything"), "streamableHttp"], &address.port().to_string());
     server.stderr.wait_for("listening on port").await;
     let suite = [&tool("mcp-node", "conformance"), "server", "--url", &format!("http://{address}/mcp")];
 
     let direct = in_node(&suite, "").finish().await;
-    let gated = tollgate.cli(&[&["run", "--allow-internal", &address.to_string(), "--", &node], &suite[..]].concat()).await;
+    let gated = tollgate
+        .cli(&[&["run", "--allow-internal", &address.to_string(), "--", &node], &suite[..]].concat())
+        .await;
 
     eprintln!("{:#?}", scores(&gated));
     assert_eq!(scores(&gated), scores(&direct));

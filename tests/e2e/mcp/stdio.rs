@@ -18,7 +18,10 @@ impl Client {
     /// With the run's variables, and neither the config nor the state directory.
     fn of(gate: &Gateway, script: &str) -> Self {
         let mut command = gate.command(&["mcp", "--name", "local", "--", "bash", "-c", script]);
-        command.envs(&gate.agent.env).env("TOLLGATE_CONFIG", "/dev/null/none").env("TOLLGATE_STATE_DIR", "/dev/null/none");
+        command
+            .envs(&gate.agent.env)
+            .env("TOLLGATE_CONFIG", "/dev/null/none")
+            .env("TOLLGATE_STATE_DIR", "/dev/null/none");
         Self(Process::spawn(command))
     }
 
@@ -60,16 +63,21 @@ async fn calls_are_judged_and_lists_are_pinned() {
 
     client.0.finish().await.assert_success();
     let records = gate.audited_requests(4).await;
-    let verdicts: Vec<_> = records.iter().map(|record| (record["verdict"].as_str(), record["reason"].as_str())).collect();
+    let verdicts: Vec<_> =
+        records.iter().map(|record| (record["verdict"].as_str(), record["reason"].as_str())).collect();
     let allowed = (Some("allow"), None);
-    assert_eq!(verdicts, [allowed, (Some("deny"), Some("policy_denied")), (Some("deny"), Some("tool_changed")), allowed]);
+    assert_eq!(
+        verdicts,
+        [allowed, (Some("deny"), Some("policy_denied")), (Some("deny"), Some("tool_changed")), allowed]
+    );
 }
 
 #[tokio::test]
 async fn lines_keep_their_order_and_all_arrive_before_the_exit() {
     let (gate, _) = start("").await;
     let mut client = Client::of(&gate, "cat; echo last words >&2; exit 7");
-    let message = |id| if id % 2 == 0 { tool_call(id, "read", json!({})) } else { request(id, "ping", json!({})) };
+    let message =
+        |id| if id % 2 == 0 { tool_call(id, "read", json!({})) } else { request(id, "ping", json!({})) };
     let lines: Vec<_> = (0..200).map(|id| message(id).to_string()).collect();
 
     client.0.type_in(&lines.join("\n\n")).await;
@@ -127,7 +135,8 @@ async fn one_approval_covers_a_resend_and_its_continuation() {
     client.assert_passes(tool_call(2, "send", json!({}))).await;
     client.assert_passes(result(2, json!({"resultType": "input_required", "requestState": "s"}))).await;
 
-    let continuing = |id| request(id, "tools/call", json!({"name": "send", "arguments": {}, "requestState": "s"}));
+    let continuing =
+        |id| request(id, "tools/call", json!({"name": "send", "arguments": {}, "requestState": "s"}));
     client.assert_passes(continuing(3)).await;
     assert_is_error(&client.ask(continuing(4)).await, 4, "Call again");
 }
@@ -189,9 +198,21 @@ async fn with_the_run_ended_or_the_gate_gone_nothing_passes_and_the_client_is_to
 }
 
 #[tokio::test]
+async fn a_stdio_server_cannot_take_the_name_of_one_on_http() {
+    let (gate, _) = start("tool_server = [{ name = 'remote', protocol = 'mcp', host = 'api.test' }]").await;
+    for name in ["remote", "api.test/mcp"] {
+        let mut command = gate.command(&["mcp", "--name", name, "--", "cat"]);
+        command.envs(&gate.agent.env);
+        Process::spawn(command).finish().await.assert_failure(&[name, "another name"]);
+    }
+}
+
+#[tokio::test]
 async fn signals_reach_the_server_and_its_status_comes_back() {
     let (gate, _) = start("").await;
-    for (script, code) in [("trap 'exit 9' TERM; echo up >&2; sleep 60 & wait", 9), ("echo up >&2; exec sleep 60", 143)] {
+    for (script, code) in
+        [("trap 'exit 9' TERM; echo up >&2; sleep 60 & wait", 9), ("echo up >&2; exec sleep 60", 143)]
+    {
         let Client(mut process) = Client::of(&gate, script);
         process.stderr.wait_for("up").await;
         process.signal(Signal::TERM);
@@ -207,7 +228,10 @@ fn with_credentials(origin: &Origin) -> Tollgate {
 /// Reads what `env > server.env` wrote.
 fn server_env(tollgate: &Tollgate) -> std::collections::BTreeMap<String, String> {
     let text = std::fs::read_to_string(tollgate.path("work/server.env")).unwrap();
-    text.lines().filter_map(|line| line.split_once('=')).map(|(name, value)| (name.into(), value.into())).collect()
+    text.lines()
+        .filter_map(|line| line.split_once('='))
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
 }
 
 #[tokio::test]
@@ -238,7 +262,8 @@ async fn a_server_started_with_few_variables_joins_the_run_and_gets_only_its_own
 async fn outside_a_run_it_starts_one_and_says_so() {
     let tollgate = with_credentials(&Origin::ok().await).env("API_TOKEN", "wanted");
     let server = ["--", "sh", "-c", "env > server.env; cat; exit 3"];
-    let spawn = |passed| tollgate.spawn(&[&["mcp", "--name", "local", "--pass-env", passed][..], &server].concat());
+    let spawn =
+        |passed| tollgate.spawn(&[&["mcp", "--name", "local", "--pass-env", passed][..], &server].concat());
     let mut client = Client(spawn("API_TOKEN"));
 
     assert_is_error(&client.ask(tool_call(1, "wipe", json!({}))).await, 1, "no-wipe");
@@ -247,8 +272,14 @@ async fn outside_a_run_it_starts_one_and_says_so() {
 
     assert_contains(finished.stderr, "a run of its own");
     let env = server_env(&tollgate);
-    assert!(env["OWN_KEY"] != OWN_KEY && !env.contains_key("OTHER") && env["API_TOKEN"] == "wanted", "{env:?}");
+    assert!(
+        env["OWN_KEY"] != OWN_KEY && !env.contains_key("OTHER") && env["API_TOKEN"] == "wanted",
+        "{env:?}"
+    );
     assert_eq!(tollgate.json(&["runs", "show", &env["TOLLGATE_RUN"]]).await["end_reason"], "exited");
     spawn("OTHER").finish().await.assert_code(125).assert_failure(&["--pass-env OTHER"]);
-    tollgate.cli(&["mcp", "--name", "local", "--", "no-such-server"]).await.assert_failure(&["command not found"]);
+    tollgate
+        .cli(&["mcp", "--name", "local", "--", "no-such-server"])
+        .await
+        .assert_failure(&["command not found"]);
 }

@@ -8,16 +8,18 @@ import { follow, onPending } from "./pending.js";
 import { queuePage } from "./queue.js";
 import { runPage } from "./run.js";
 import { runsPage } from "./runs.js";
+import { toolsPage } from "./tools.js";
 
 // A page is `async (main, signal, id) => {}`, and `signal` ends when it is left. Its addresses are also in mod.rs.
 const SECTIONS = [
   { name: "Approvals", href: "/", pages: [[/^\/(?:approvals\/([^/]+))?$/, queuePage]] },
   { name: "Runs", href: "/runs", pages: [[/^\/runs$/, runsPage], [/^\/runs\/([^/]+)$/, runPage]] },
   { name: "Audit log", href: "/audit", pages: [[/^\/audit$/, auditPage]] },
+  { name: "Tools", href: "/tools", pages: [[/^\/tools$/, toolsPage]] },
 ];
 
 const KEYS = [
-  [["1", "2", "3"], "Approvals, runs, audit log"],
+  [["1", "2", "3", "4"], "Approvals, runs, audit log, tools"],
   [["j", "k"], "Next and previous call"],
   [["a", "Enter"], "Approve once"],
   [["r", "Enter"], "Approve for the rest of the run"],
