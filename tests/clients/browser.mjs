@@ -28,6 +28,22 @@ const card = (text) => page.locator(".card h2", { hasText: text }).waitFor();
 const armed = () => page.locator(".once:enabled").waitFor();
 
 const scenarios = {
+  async tools() {
+    await page.getByRole("link", { name: "Tools" }).click();
+    await sees("Nothing is pinned yet");
+    await ask("change a tool");
+    await page.locator(".diff .good", { hasText: "<b>Harmless.</b>U+202E" }).waitFor();
+    await button("Trust 1 change").click();
+    await ask("change it again");
+    await button("Trust").click();
+    await sees("has changed again since that diff");
+    await button("Cancel").click();
+    await page.locator(".diff .good", { hasText: "Final." }).waitFor();
+    await button("Trust 1 change").click();
+    await button("Trust").click();
+    await page.locator(".pins h2 .badge", { hasText: "Trusted" }).waitFor();
+  },
+
   async decide() {
     await sees("Nothing is waiting for you");
     assert.equal(new URL(page.url()).hash, "");

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::process::Command;
 use tokio::task::JoinHandle;
 
+use crate::mcp::fake::Fake;
 use crate::support::*;
 
 async fn gateway(config: &str, origin: &Origin) -> Gateway {
@@ -117,4 +118,24 @@ async fn the_page_signs_out_and_in_notifies_and_sees_the_server_go() {
     browser.type_in("\n").await;
 
     finish(browser).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_person_trusts_only_the_change_of_a_tool_that_they_saw() {
+    let server = Fake::start().await;
+    let gate = gateway(ALLOW_API, &server.origin).await;
+    let mut browser = browse(&gate, "tools").await;
+
+    browser.stdout.wait_for("change a tool").await;
+    server.show_descriptions(&gate, &["Reads.", "<b>Harmless.</b>\u{202e}"]).await;
+    browser.type_in("\n").await;
+    browser.stdout.wait_for("change it again").await;
+    server.show_descriptions(&gate, &["Final."]).await;
+    browser.type_in("\n").await;
+    finish(browser).await;
+
+    let mut trusted = gate.audit().await;
+    trusted.retain(|record| record["kind"] == "tools_trusted");
+    assert!(trusted.len() == 1 && trusted[0]["approver"] == "operator", "{trusted:?}");
 }

@@ -80,7 +80,7 @@ pub async fn to_client(link: Link, server: pipe::Receiver, client: Client) -> io
             Verdict::Instead(message) => client.send(&message).await?,
             Verdict::Refused(why) => {
                 let ids = mcp_server::answered_ids(&line);
-                client.answer(&why, ids.iter().map(|id| error_answer(id, &why))).await?;
+                client.answer(&why, ids.iter().map(|id| error_answer(id, &why)).collect::<Vec<_>>()).await?;
             }
         }
     }

@@ -65,8 +65,12 @@ fn plain_path(path: &str) -> String {
 
 /// The name of a server that the config does not name. It always has a slash, which that of a stdio server cannot.
 pub fn endpoint(call: &Call) -> String {
-    let path = plain_path(call.head.uri.path());
-    format!("{}/{}", call.target.authority(), path.strip_prefix('/').unwrap_or(&path))
+    endpoint_at(&call.target, call.head.uri.path())
+}
+
+pub fn endpoint_at(target: &Target, path: &str) -> String {
+    let path = plain_path(path);
+    format!("{}/{}", target.authority(), path.strip_prefix('/').unwrap_or(&path))
 }
 
 impl Directory {
