@@ -43,6 +43,10 @@ impl Route {
         self.format
     }
 
+    pub fn model_in_path(&self) -> Option<&str> {
+        self.model.as_deref()
+    }
+
     /// Whose error shape the caller expects: one host may serve several vendors' formats.
     pub fn api(&self) -> Api {
         match (self.format, self.service.api) {

@@ -9,7 +9,7 @@ mod demand;
 mod endpoint;
 pub mod eventstream;
 mod format;
-mod json;
+pub mod json;
 mod price;
 mod reader;
 mod service;

@@ -39,7 +39,19 @@ pub enum ServerFrame {
     Rejected {
         lane: Option<String>,
     },
-    Other,
+    Other {
+        lane: Option<String>,
+    },
+}
+
+impl ServerFrame {
+    pub fn lane(&self) -> Option<&String> {
+        let (Self::Started { lane, .. }
+        | Self::Finished { lane, .. }
+        | Self::Rejected { lane }
+        | Self::Other { lane }) = self;
+        lane.as_ref()
+    }
 }
 
 pub fn client_frame(route: &Route, frame: Bytes) -> Result<ClientFrame, String> {
@@ -60,7 +72,7 @@ pub fn client_frame(route: &Route, frame: Bytes) -> Result<ClientFrame, String> 
 }
 
 pub fn server_frame(frame: &[u8]) -> ServerFrame {
-    let Ok(object) = Object::parse(frame) else { return ServerFrame::Other };
+    let Ok(object) = Object::parse(frame) else { return ServerFrame::Other { lane: None } };
     let lane = object.text("stream_id");
     let outcome = || {
         let mut progress = Progress::default();
@@ -68,14 +80,12 @@ pub fn server_frame(frame: &[u8]) -> ServerFrame {
         progress.into_outcome(false)
     };
     match object.text("type").as_deref() {
-        Some("response.created") => {
-            outcome().id.map_or(ServerFrame::Other, |id| ServerFrame::Started { lane, id })
-        }
+        Some("response.created") if let Some(id) = outcome().id => ServerFrame::Started { lane, id },
         Some("response.completed" | "response.incomplete" | "response.failed" | "response.cancelled") => {
             ServerFrame::Finished { lane, outcome: outcome() }
         }
         Some("error") => ServerFrame::Rejected { lane },
-        _ => ServerFrame::Other,
+        _ => ServerFrame::Other { lane },
     }
 }
 

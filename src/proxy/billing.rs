@@ -50,7 +50,7 @@ impl Billing {
         let flat = judged.decision.price.map(Self::Flat);
         let Some(service) = service else { return Ok(flat.unwrap_or(Self::Free)) };
         let (host, path) = (call.target.host.as_str(), call.head.uri.path());
-        match service.endpoint(host, &call.head.method, path, call.websocket.is_some()) {
+        match call.endpoint(&service) {
             Endpoint::Free => Ok(Self::Free),
             Endpoint::Socket(route) => Ok(Self::Socket(route)),
             Endpoint::Stored { id, route } => Ok(Self::Job { id, route }),

@@ -17,6 +17,7 @@ use super::{codec, headers};
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::{Target, split_port};
+use crate::provider::{Endpoint, Service};
 use crate::run::Run;
 
 /// How long the rest of a refused upload is taken in, so that the client gets to read the refusal.
@@ -97,6 +98,12 @@ impl Call {
         }
         let (stream, carried) = (body::whole(content), Carried::default());
         Self { head, target, websocket: None, json: None, carried, is_metered: false, stream, buffered: None }
+    }
+
+    /// What this call is to the model API at its host.
+    pub fn endpoint(&self, service: &Service) -> Endpoint {
+        let (host, path) = (self.target.host.as_str(), self.head.uri.path());
+        service.endpoint(host, &self.head.method, path, self.websocket.is_some())
     }
 
     pub fn has_body(&self) -> bool {

@@ -15,9 +15,9 @@ use crate::base::json::parse_unambiguous;
 use crate::base::refusal::{Reason, Refusal};
 use crate::config::scope::{PathReadings, host_matches, method_matches};
 use crate::config::tool_server::{Protocol, ToolServer};
-use crate::provider::Service;
+use crate::provider::{Endpoint, Route, Service};
 use crate::tool::call::ToolCall;
-use crate::tool::{git, graphql, http_server};
+use crate::tool::{git, graphql, http_server, provider};
 
 const MAX_TOOLS: usize = 256;
 
@@ -82,6 +82,17 @@ pub async fn find(
     if call.carried.tools.len() > MAX_TOOLS {
         return Err(Reason::TooLarge.because(format!("A request may carry {MAX_TOOLS} tool calls.")));
     }
+    if let Some(Endpoint::Model(route)) = service.map(|service| call.endpoint(service)) {
+        add_provider_tools(exchange, call, &route).await?;
+    }
+    Ok(())
+}
+
+/// Adds the tools that a model call asks its provider to run.
+pub async fn add_provider_tools(exchange: &Exchange, call: &mut Call, route: &Route) -> Result<(), Refusal> {
+    let content = call.content(&exchange.gate.memory, &exchange.run, "to bound its cost").await?;
+    let tools = provider::find(route.format(), &call.target.authority(), route.model_in_path(), &content);
+    call.carried.tools.extend(tools.map_err(|why| unreadable("model call", why))?);
     Ok(())
 }
 

@@ -28,6 +28,7 @@ pub struct Gate {
     pub address: Target,
     pub(super) mcp: super::mcp::directory::Directory,
     pub(super) memory: Arc<Memory>,
+    pub(super) held_replies: super::reply_tools_held::HeldReplies,
     pub(super) strangers: super::listener::Strangers,
     /// False under `run` with no terminal: nobody is looking at this process.
     pub(super) is_watched: bool,
@@ -65,6 +66,7 @@ impl Gate {
             address,
             mcp: Default::default(),
             memory: Arc::default(),
+            held_replies: Default::default(),
             strangers: Default::default(),
             is_watched,
             listeners,

@@ -11,7 +11,7 @@ use super::exchange::Exchange;
 use super::gate::Gate;
 use super::mcp::{self, Screen};
 use super::refusal::Shape;
-use super::tool_gate::ToolGate;
+use super::reply_tools::ModelRequest;
 use super::{carried, judge, pinned, reserve, self_service, send, upload};
 use crate::base::body::Body;
 use crate::base::refusal::Refusal;
@@ -26,8 +26,6 @@ pub struct Cleared {
     pub permit: Permit,
     pub vetted: Vetted,
     pub billing: Billing,
-    /// For the tool calls in a model's reply.
-    pub tools: Option<ToolGate>,
     pub screen: Option<Box<Screen>>,
     pub pinned: Option<pinned::Document>,
 }
@@ -72,9 +70,21 @@ pub async fn handle(
 }
 
 async fn pass(mut exchange: Exchange, mut call: Call, service: Option<Service>) -> Response<Body> {
+    let model_request = match ModelRequest::of(&exchange, &call, service.as_ref()) {
+        Some(resent) if let Some(held) = resent.held_reply() => {
+            return Box::pin(resent.join(exchange, call, held)).await;
+        }
+        other => other,
+    };
     let cancellation = exchange.gate.mcp.watch(&exchange.run, &call);
     match mcp::unless_cancelled(cancellation, clear(&mut exchange, &mut call, service)).await {
-        Ok(cleared) => send::deliver(exchange, call, cleared).await,
+        Ok(cleared) => {
+            let response = send::deliver(exchange, call, cleared).await;
+            match model_request {
+                Some(request) => request.screen(response).await,
+                None => response,
+            }
+        }
         Err(refusal) => {
             call.discard();
             exchange.refuse(refusal)
@@ -108,9 +118,8 @@ async fn clear(
     reserve::reserve(exchange, call, &permit, &vetted, &swaps, &mut billing).await?;
     judge::add_marks(exchange, &decision.marks).await?;
     upload::watch(exchange, call, permit.judged());
-    let tools = call.is_metered.then(|| ToolGate::new(exchange, call));
     let screen = Screen::for_reply_to(exchange, call).filter(|_| !call.is_metered).map(Box::new);
     let pinned = decision.pins.then(|| pinned::Document::fetched_by(exchange, call)).flatten();
     swaps.apply(&gate.keyring, &mut call.head)?;
-    Ok(Cleared { permit, vetted, billing, tools, screen, pinned })
+    Ok(Cleared { permit, vetted, billing, screen, pinned })
 }

@@ -11,8 +11,10 @@ use tokio_tungstenite::tungstenite::Message;
 use super::billing::{self, Billing};
 use super::call::Call;
 use super::exchange::Exchange;
+use super::reply_tools_socket::Observed;
 use super::request::Cleared;
-use super::{approve, judge, meter, refusal, reserve};
+use super::tool_gate::ToolGate;
+use super::{approve, carried, judge, meter, refusal, reserve};
 use crate::base::body;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
@@ -47,6 +49,7 @@ struct OpenCall {
     /// An error came that may have been this call's, so a later call's reply may be taken for its own.
     in_doubt: bool,
     quote: Quote,
+    tools: ToolGate,
     exchange: Exchange,
 }
 
@@ -91,9 +94,9 @@ impl<'a> SocketCalls<'a> {
             &format!("{}{}", self.cleared.vetted.target(), self.handshake.uri.path()),
         );
         match async { self.clear(&mut exchange, model_call?, content).await }.await {
-            Ok((quote, content)) => {
+            Ok((quote, tools, content)) => {
                 exchange.sending();
-                let call = OpenCall { lane, id: None, in_doubt: false, quote, exchange };
+                let call = OpenCall { lane, id: None, in_doubt: false, quote, tools, exchange };
                 self.open.send_modify(|open| open.calls.push_back(call));
                 Ok(Message::text(String::from_utf8_lossy(&content).into_owned()))
             }
@@ -110,7 +113,7 @@ impl<'a> SocketCalls<'a> {
         exchange: &mut Exchange,
         model_call: ModelCall,
         content: Bytes,
-    ) -> Result<(Quote, Bytes), Refusal> {
+    ) -> Result<(Quote, ToolGate, Bytes), Refusal> {
         let (Exchange { gate, run, .. }, vetted) = (self.socket, &self.cleared.vetted);
         let mut head = self.handshake.clone();
         head.method = Method::POST;
@@ -119,7 +122,8 @@ impl<'a> SocketCalls<'a> {
             Call::normalise(Request::from_parts(head, body::whole(content)), Some(vetted.target()))?;
         call.is_metered = true;
         gate.store.ready().await?;
-        call.content(&gate.memory, run, "to bound its cost").await?;
+        carried::add_provider_tools(exchange, &mut call, self.route).await?;
+        let tools = ToolGate::new(exchange, &call);
         let judged = judge::judge(exchange, &mut call).await?;
         let swaps = swap::claim(run, &judged.profiles, &call.target, &call.head)?;
         let mut billing = Billing::model(exchange, &judged, model_call)?;
@@ -131,32 +135,45 @@ impl<'a> SocketCalls<'a> {
         let Billing::Model(metered) = billing else {
             return Err(billing::unreadable("it is not a model call".into()));
         };
-        Ok((metered.quote, call.content(&gate.memory, run, "to bound its cost").await?))
+        Ok((metered.quote, tools, call.content(&gate.memory, run, "to bound its cost").await?))
     }
 
     /// Settles the call that a server's event ends, before the client sees that event.
-    pub async fn observe(&self, event: &[u8]) {
+    pub async fn observe(&self, event: &[u8]) -> Observed {
         let event = provider::server_frame(event);
-        let has_closed = self.open.send_if_modified(|open| open.close_by(event).is_some());
+        let tools = self.tools_of(event.lane());
+        let has_closed = self.open.send_if_modified(|open| open.close_by(&event).is_some());
         if has_closed {
             self.socket.gate.store.flush().await.ok();
         }
+        Observed { event, tools }
+    }
+
+    /// An event that answers no open call is judged as the answer to an empty one.
+    fn tools_of(&self, lane: Option<&String>) -> ToolGate {
+        if let Some(call) = self.open.borrow().calls.iter().find(|call| call.lane.as_ref() == lane) {
+            return call.tools.clone();
+        }
+        let mut call =
+            Call::again(self.handshake.clone(), self.cleared.vetted.target().clone(), Bytes::new());
+        call.head.method = Method::POST;
+        ToolGate::new(self.socket, &call)
     }
 }
 
 impl Open {
-    fn close_by(&mut self, event: ServerFrame) -> Option<()> {
+    fn close_by(&mut self, event: &ServerFrame) -> Option<()> {
         match event {
             ServerFrame::Started { lane, id } => {
-                if self.calls.iter().all(|call| call.id.as_ref() != Some(&id)) {
-                    let index = self.unstarted(&lane)?;
-                    self.calls[index].id = Some(id);
+                if self.calls.iter().all(|call| call.id.as_ref() != Some(id)) {
+                    let index = self.unstarted(lane)?;
+                    self.calls[index].id = Some(id.clone());
                 }
                 None
             }
-            ServerFrame::Finished { lane, outcome } => self.finish(&lane, &outcome),
-            ServerFrame::Rejected { lane } => self.reject(&lane),
-            ServerFrame::Other => None,
+            ServerFrame::Finished { lane, outcome } => self.finish(lane, outcome),
+            ServerFrame::Rejected { lane } => self.reject(lane),
+            ServerFrame::Other { .. } => None,
         }
     }
 

@@ -16,6 +16,7 @@ use crate::base::refusal::Refusal;
 use crate::base::target::Target;
 use crate::base::text::shorten;
 use crate::config::tool_server::ReplyTool;
+use crate::config::values::Verdict;
 use crate::credential::swap::Swaps;
 use crate::policy::action::{Action, Request};
 use crate::policy::foresee;
@@ -29,7 +30,7 @@ pub struct ToolGate {
     pub run: Arc<Run>,
     pub target: Target,
     pub head: Arc<Parts>,
-    content: Bytes,
+    pub content: Bytes,
     request_id: Option<String>,
     on_hold: Option<Arc<tokio::sync::Notify>>,
 }
@@ -102,11 +103,7 @@ impl ToolGate {
 
     /// Returns once the agent may have the call. Dropped while it is held, the approval stays pending.
     pub async fn pass(&self, tool: ToolCall) -> Result<(), Refusal> {
-        let mut exchange = Exchange::open(self.gate.clone(), self.run.clone());
-        (exchange.record.kind, exchange.record.request) = (Kind::ToolCall, self.request_id.clone());
-        exchange.on_hold.clone_from(&self.on_hold);
-        exchange.record.action =
-            Some(exchange.mask(&format!("{} from {}", shorten(&tool.name, 200), tool.server)));
+        let mut exchange = self.exchange(&format!("{} from {}", shorten(&tool.name, 200), tool.server));
         match Box::pin(self.clear(&mut exchange, tool)).await {
             Ok(()) => {
                 exchange.record.message = Some("It was passed to the agent.".into());
@@ -116,11 +113,35 @@ impl ToolGate {
         }
     }
 
-    async fn clear(&self, exchange: &mut Exchange, tool: ToolCall) -> Result<(), Refusal> {
-        let follow_up = (tool.source == ToolSource::Model).then(|| tool.as_seen_in_reply(&tool.name));
+    /// Whether [`Self::pass`] would put this call before a person.
+    pub async fn would_ask(&self, tool: &ToolCall) -> bool {
+        let judged = judge::decide(&self.gate, &self.run, &mut self.carrying(tool.clone())).await;
+        judged.is_ok_and(|judged| judged.decision.verdict == Verdict::Ask)
+    }
+
+    /// Records why the rest of a reply is withheld.
+    pub fn note(&self, refusal: Refusal) -> Refusal {
+        self.exchange(&format!("a reply from {}", self.target.authority())).note(refusal)
+    }
+
+    fn exchange(&self, action: &str) -> Exchange {
+        let mut exchange = Exchange::open(self.gate.clone(), self.run.clone());
+        (exchange.record.kind, exchange.record.request) = (Kind::ToolCall, self.request_id.clone());
+        exchange.on_hold.clone_from(&self.on_hold);
+        exchange.record.action = Some(exchange.mask(action));
+        exchange
+    }
+
+    fn carrying(&self, tool: ToolCall) -> Call {
         let mut call = Call::again((*self.head).clone(), self.target.clone(), self.content.clone());
         call.is_metered = tool.source == ToolSource::Model;
         call.carried = Carried { tools: vec![tool], carrier: Carrier::Reply };
+        call
+    }
+
+    async fn clear(&self, exchange: &mut Exchange, tool: ToolCall) -> Result<(), Refusal> {
+        let follow_up = (tool.source == ToolSource::Model).then(|| tool.as_seen_in_reply(&tool.name));
+        let mut call = self.carrying(tool);
         self.gate.store.ready().await?;
         let judged = judge::judge(exchange, &mut call).await?;
         let permit = approve::permit(exchange, &mut call, judged, &Swaps::default(), None).await?;

@@ -10,6 +10,7 @@ use http::request::Parts;
 use http::{Response, StatusCode};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
+use tokio::sync::{Semaphore, mpsc};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
@@ -19,6 +20,7 @@ use super::buffer::MAX_BODY;
 use super::call::Call;
 use super::exchange::Exchange;
 use super::judge::{self, Changes};
+use super::reply_tools_socket::SocketReplies;
 use super::request::Cleared;
 use super::socket_calls::SocketCalls;
 use super::{connection, headers, meter, reply, send};
@@ -26,6 +28,10 @@ use crate::base::body::{self, Body};
 use crate::base::refusal::Reason;
 use crate::base::target::Target;
 use crate::credential::scrub::Scrubber;
+
+const READ_AHEAD_BYTES: usize = 16 << 20;
+/// What a waiting message costs besides its content.
+const QUEUED_MESSAGE_BYTES: usize = 256;
 
 type Socket = WebSocketStream<TokioIo<Upgraded>>;
 
@@ -151,18 +157,44 @@ async fn relay(client: Socket, server: Socket, exchange: &Exchange, calls: Optio
             tokio::time::timeout(meter::LINGER, calls.all_closed()).await.ok();
         }
     };
-    let inward = async {
+    // Reading runs ahead of a tool call that waits for a person, so that its response is settled meanwhile.
+    let room = Semaphore::new(if calls.is_some() { READ_AHEAD_BYTES } else { 1 });
+    let (read, mut unsent) = mpsc::unbounded_channel();
+    let reading = async {
+        let (read, most) = (read, room.available_permits());
         while let Some(Ok(message)) = from_server.next().await {
-            if let (Message::Text(_) | Message::Binary(_), Some(calls)) = (&message, &calls) {
-                calls.observe(&message.clone().into_data()).await;
+            let observed = match (&message, &calls) {
+                (Message::Pong(_), _) => continue,
+                (Message::Text(_) | Message::Binary(_), Some(calls)) => {
+                    Some(calls.observe(&message.clone().into_data()).await)
+                }
+                _ => None,
+            };
+            let space = room.acquire_many((message.len() + QUEUED_MESSAGE_BYTES).min(most) as u32).await;
+            read.send((scrubbed(&exchange.gate.keyring.scrubber(), message), observed, space)).ok();
+        }
+        drop(read);
+        std::future::pending().await
+    };
+    let inward = async {
+        let mut replies = SocketReplies::default();
+        while let Some((message, observed, _space)) = unsent.recv().await {
+            let passed = match observed {
+                Some(observed) => replies.pass(message, observed).await,
+                None => Ok(vec![message]),
+            };
+            let must_close = passed.is_err();
+            for message in passed.unwrap_or_else(|error| vec![Message::text(error)]) {
+                to_client.lock().await.send(message).await.ok();
             }
-            if !message.is_pong() {
-                to_client.lock().await.send(scrubbed(&exchange.gate.keyring.scrubber(), message)).await.ok();
+            if must_close {
+                break;
             }
         }
     };
     tokio::select! {
         () = outward => {}
+        () = reading => {}
         () = inward => {}
     }
     let closing = async { tokio::join!(to_server.close(), async { to_client.lock().await.close().await }) };

@@ -6,3 +6,5 @@ pub mod graphql;
 pub mod http_server;
 pub mod mcp;
 pub mod mcp_server;
+pub mod provider;
+pub mod reply;

@@ -20,6 +20,7 @@ mod guard;
 mod install;
 mod marks;
 mod mcp;
+mod model_tools;
 mod policy;
 mod readings;
 mod reload;

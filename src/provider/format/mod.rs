@@ -34,6 +34,10 @@ pub enum Format {
 }
 
 impl Format {
+    pub fn is_embedding(self) -> bool {
+        matches!(self, Self::Embeddings | Self::EmbedContent)
+    }
+
     pub(super) fn takes_either_case(self) -> bool {
         matches!(self, Self::GenerateContent | Self::EmbedContent | Self::Interactions)
     }

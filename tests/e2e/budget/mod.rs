@@ -8,7 +8,7 @@ mod presets;
 mod pricing;
 mod recordings;
 mod settling;
-mod socket;
+pub mod socket;
 
 use http::Response;
 use serde_json::Value;

@@ -8,27 +8,27 @@ use tokio_tungstenite::tungstenite::Message;
 
 use super::*;
 
-struct End(WebSocketStream<BufReader<Box<dyn Io>>>);
+pub struct End(WebSocketStream<BufReader<Box<dyn Io>>>);
 
 impl End {
     /// Sends an event, and returns it as `other` receives it.
-    async fn tell(&mut self, other: &mut Self, event: Value) -> Value {
+    pub async fn tell(&mut self, other: &mut Self, event: Value) -> Value {
         self.send(event).await;
         other.next().await
     }
 
-    async fn send(&mut self, event: Value) {
+    pub async fn send(&mut self, event: Value) {
         self.0.send(Message::text(event.to_string())).await.unwrap();
     }
 
-    async fn next(&mut self) -> Value {
+    pub async fn next(&mut self) -> Value {
         serde_json::from_slice(&patiently("an event", self.0.next()).await.unwrap().unwrap().into_data())
             .unwrap()
     }
 }
 
 /// The gateway, the agent's end and the provider's end.
-async fn connect(config: &str) -> (Gateway, End, End) {
+pub async fn connect(config: &str) -> (Gateway, End, End) {
     let (sender, mut accepted) = tokio::sync::mpsc::unbounded_channel();
     let origin = Origin::raw(Transport::TlsHttp1Only, move |wire| {
         let sender = sender.clone();
@@ -41,14 +41,14 @@ async fn connect(config: &str) -> (Gateway, End, End) {
     (gate, End(agent), End(accepted.recv().await.unwrap()))
 }
 
-fn create(changes: Value) -> Value {
+pub fn create(changes: Value) -> Value {
     with(
         json!({ "type": "response.create", "model": "test-model", "input": "Hi", "max_output_tokens": 100 }),
         changes,
     )
 }
 
-fn created() -> Value {
+pub fn created() -> Value {
     json!({ "type": "response.created", "response": { "id": "resp_1", "status": "in_progress" } })
 }
 

@@ -1,0 +1,208 @@
+//! The tool calls in a model's reply: finds them, keeps each back until it has a verdict, and puts a notice
+//! in the place of a denied one.
+//!
+//! A reply is a series of events, and a plain reply is a series of one. Events are released in spans. A span
+//! ends at the first event after which no call is half written, so most spans are a single piece of text.
+
+mod blocks;
+mod chat;
+mod converse;
+mod framing;
+mod gemini;
+mod interactions;
+mod invoke;
+mod messages;
+mod open;
+mod responses;
+mod review;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde_json::Value;
+
+use self::framing::{Event, Framing};
+use self::open::Open;
+pub use self::review::{CallKey, Found, Verdict};
+use self::review::{Review, Tallies, Verdicts};
+use crate::base::text::byte_size;
+use crate::config::tool_server::ReplyTool;
+use crate::provider::Format;
+
+/// For all of a reply, which may carry images.
+const MAX_REPLY_BYTES: usize = 64 << 20;
+
+/// Completes "Tollgate cannot judge the tool calls in the reply: …".
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub struct Unreadable(pub String);
+
+impl From<&str> for Unreadable {
+    fn from(why: &str) -> Self {
+        Self(why.to_owned())
+    }
+}
+
+const UNFINISHED: &str = "it ends in the middle of a tool call";
+
+/// One API's way of writing calls and text.
+trait Wire: Sync {
+    /// Notes what this event of a stream begins and ends. The event is `mut` only to share accessors.
+    fn watch(&self, event: &mut Value, open: &mut Open);
+
+    /// Shows each call in the span to `review`, and replaces those that it denies. One function does both,
+    /// so that nothing can be released that was not found.
+    fn rewrite(&self, span: &mut Vec<Event>, review: &mut Review<'_>) -> Result<(), Unreadable>;
+}
+
+/// What to do next with a reply.
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// Push more of it, or end it.
+    Read,
+    /// Decide each of these.
+    Judge(Vec<Found>),
+    /// Pass these on. On a WebSocket, each is a message.
+    Send(Vec<Bytes>),
+    Done,
+}
+
+pub struct Screen {
+    format: Format,
+    wire: &'static dyn Wire,
+    framing: Framing,
+    open: Open,
+    span: Vec<Event>,
+    span_is_whole: bool,
+    size: usize,
+    has_ended: bool,
+    verdicts: Verdicts,
+    tallies: Tallies,
+}
+
+impl Screen {
+    /// For a decompressed body, which may be pushed in pieces of any size.
+    pub fn of_body(format: Format, content_type: &str, tools: Vec<Arc<ReplyTool>>) -> Self {
+        Self::new(format, Framing::of_body(content_type), tools)
+    }
+
+    /// For one response on a WebSocket, pushed a message at a time.
+    pub fn of_messages(format: Format, tools: Vec<Arc<ReplyTool>>) -> Self {
+        Self::new(format, Framing::Messages(Default::default()), tools)
+    }
+
+    fn new(format: Format, framing: Framing, tools: Vec<Arc<ReplyTool>>) -> Self {
+        let wire: &dyn Wire = match format {
+            Format::Chat | Format::Completions | Format::Embeddings => &chat::Chat,
+            Format::Responses => &responses::Responses,
+            Format::Messages => &messages::Messages,
+            Format::GenerateContent | Format::EmbedContent => &gemini::GenerateContent,
+            Format::Interactions => &interactions::Interactions,
+            Format::Converse => &converse::Converse,
+            Format::Invoke => &invoke::Invoke,
+        };
+        Self {
+            format,
+            wire,
+            framing,
+            open: Open::new(tools),
+            span: Vec::new(),
+            span_is_whole: false,
+            size: 0,
+            has_ended: false,
+            verdicts: Verdicts::new(),
+            tallies: Tallies::default(),
+        }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.size = self.size.saturating_add(bytes.len());
+        self.framing.push(bytes);
+    }
+
+    pub fn end(&mut self) {
+        self.has_ended = true;
+    }
+
+    pub fn decide(&mut self, call: CallKey, verdict: Verdict) {
+        self.verdicts.insert(call, verdict);
+    }
+
+    /// After an error, nothing more of the reply may be passed on.
+    pub fn step(&mut self) -> Result<Step, Unreadable> {
+        check_size(self.size)?;
+        while !self.span_is_whole {
+            match self.framing.next_event(self.has_ended)? {
+                Some(mut event) => {
+                    self.wire.watch(&mut event.json, &mut self.open);
+                    self.span.push(event);
+                    self.span_is_whole = !self.open.has_call() && !self.open.has_text();
+                }
+                None if !self.has_ended => return Ok(Step::Read),
+                None if self.open.has_call() => return Err(UNFINISHED.into()),
+                None if self.span.is_empty() => return Ok(Step::Done),
+                None => self.span_is_whole = true,
+            }
+        }
+        // On copies, since the result stands only if every call already has its verdict.
+        let mut span = self.span.clone();
+        let mut review = Review::new(&self.verdicts, self.open.tools(), self.tallies.clone());
+        self.wire.rewrite(&mut span, &mut review)?;
+        let (undecided, tallies) = review.finish()?;
+        if !undecided.is_empty() {
+            return Ok(Step::Judge(undecided));
+        }
+        (self.tallies, self.span_is_whole) = (tallies, false);
+        self.span.clear();
+        span.iter().map(|event| self.framing.write(event)).collect::<Result<_, _>>().map(Step::Send)
+    }
+
+    /// Bytes that clients ignore between two events. A plain reply has none.
+    pub fn keep_alive(&self) -> Option<Bytes> {
+        self.framing.keep_alive(self.format)
+    }
+
+    /// An event that reports `error` to the client of a stream.
+    pub fn error_event(&self, error: &Value) -> Option<Bytes> {
+        self.framing.error_event(self.format, error)
+    }
+}
+
+pub fn check_size(bytes: usize) -> Result<(), Unreadable> {
+    if bytes > MAX_REPLY_BYTES {
+        return Err(Unreadable(format!("it is over {}", byte_size(MAX_REPLY_BYTES))));
+    }
+    Ok(())
+}
+
+/// The items of a list. Anything else has none.
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn items_mut(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
+    list.and_then(Value::as_array_mut).into_iter().flatten()
+}
+
+/// A string that is not empty.
+fn word(value: &Value) -> Option<&str> {
+    value.as_str().filter(|text| !text.is_empty())
+}
+
+fn string_mut(value: Option<&mut Value>) -> Option<&mut String> {
+    if let Some(Value::String(text)) = value { Some(text) } else { None }
+}
+
+/// Assigning through an index would panic on anything but an object.
+fn set(object: &mut Value, key: &str, value: impl Into<Value>) {
+    if let Some(members) = object.as_object_mut() {
+        members.insert(key.to_owned(), value.into());
+    }
+}
+
+fn remove(object: &mut Value, key: &str) -> Option<Value> {
+    object.as_object_mut()?.shift_remove(key)
+}

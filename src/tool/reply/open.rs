@@ -1,0 +1,54 @@
+//! What a stream has begun and not finished. While there is any, its events are kept back.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::text::Lookout;
+use crate::config::tool_server::ReplyTool;
+
+/// Calls and texts go by the index of their choice or block.
+pub struct Open {
+    tools: Vec<Arc<ReplyTool>>,
+    calls: HashSet<u64>,
+    texts: HashMap<u64, Lookout>,
+}
+
+impl Open {
+    pub fn new(tools: Vec<Arc<ReplyTool>>) -> Self {
+        Self { tools, calls: HashSet::new(), texts: HashMap::new() }
+    }
+
+    pub fn tools(&self) -> &[Arc<ReplyTool>] {
+        &self.tools
+    }
+
+    pub fn has_call(&self) -> bool {
+        !self.calls.is_empty()
+    }
+
+    pub fn has_text(&self) -> bool {
+        !self.texts.is_empty()
+    }
+
+    pub fn begin_call(&mut self, index: u64) {
+        self.calls.insert(index);
+    }
+
+    pub fn end_call(&mut self, index: u64) {
+        self.calls.remove(&index);
+    }
+
+    pub fn add_text(&mut self, index: u64, piece: &str) {
+        let lookout = self.texts.remove(&index).unwrap_or_default().after(piece, &self.tools);
+        self.texts.extend(lookout.map(|lookout| (index, lookout)));
+    }
+
+    pub fn end_text(&mut self, index: u64) {
+        self.texts.remove(&index);
+    }
+
+    pub fn end_all(&mut self) {
+        self.calls.clear();
+        self.texts.clear();
+    }
+}

@@ -1,0 +1,172 @@
+//! One pass over a span: looks up the verdict of each call, and lists the calls that have none yet.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::{Unreadable, text};
+use crate::base::crypto::{Hash, hash};
+use crate::base::json::parse_unambiguous;
+use crate::config::tool_server::ReplyTool;
+
+/// In one reply.
+pub const MAX_CALLS: usize = 1024;
+
+/// A call at its place in the reply. A copy of it in a later event has the same key, and a second call
+/// with the same name and arguments has another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CallKey(Hash);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Found {
+    pub key: CallKey,
+    pub name: String,
+    pub args: Value,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    Allow,
+    /// With the text that takes the call's place.
+    Deny(String),
+}
+
+pub type Verdicts = HashMap<CallKey, Verdict>;
+
+/// What the earlier spans of a reply leave for the later ones.
+#[derive(Clone, Default)]
+pub struct Tallies {
+    choices: BTreeMap<u64, Tally>,
+    /// Blocks that have begun and are not calls for the client, though they may have arguments.
+    pub other_blocks: BTreeSet<u64>,
+    /// The least number that the next event may have.
+    pub sequence: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Tally {
+    pub kept: u64,
+    pub denied: u64,
+    pub has_text: bool,
+    /// Gemini's signature on a denied call, which the next kept one must carry.
+    pub signature: Option<Value>,
+}
+
+impl Tally {
+    /// The reply must then not say that it stopped for a tool.
+    pub fn lost_every_call(&self) -> bool {
+        self.denied > 0 && self.kept == 0
+    }
+}
+
+pub struct Review<'a> {
+    verdicts: &'a Verdicts,
+    tools: &'a [Arc<ReplyTool>],
+    undecided: Vec<Found>,
+    pub tallies: Tallies,
+}
+
+impl<'a> Review<'a> {
+    pub fn new(verdicts: &'a Verdicts, tools: &'a [Arc<ReplyTool>], tallies: Tallies) -> Self {
+        Self { verdicts, tools, undecided: Vec::new(), tallies }
+    }
+
+    pub fn finish(self) -> Result<(Vec<Found>, Tallies), Unreadable> {
+        if self.verdicts.len() + self.undecided.len() > MAX_CALLS {
+            return Err(Unreadable(format!("it has more than {MAX_CALLS} tool calls")));
+        }
+        Ok((self.undecided, self.tallies))
+    }
+
+    pub fn tally(&mut self, choice: u64) -> &mut Tally {
+        self.tallies.choices.entry(choice).or_default()
+    }
+
+    /// The notice to put in its place, if this call is denied.
+    pub fn call(&mut self, choice: u64, place: u64, call: Call) -> Result<Option<String>, Unreadable> {
+        if call.name.is_empty() {
+            return Err("a tool call has no name".into());
+        }
+        let notice = self.notice(&format!("call {choice} {place}"), call);
+        let tally = self.tally(choice);
+        if notice.is_none() {
+            tally.kept += 1;
+            return Ok(None);
+        }
+        tally.denied += 1;
+        // Clients join the texts of a reply with nothing between them.
+        let gap = if std::mem::replace(&mut tally.has_text, true) { "\n\n" } else { "" };
+        Ok(notice.map(|notice| format!("{gap}{notice}")))
+    }
+
+    /// For formats that never repeat a call.
+    pub fn next_call(&mut self, choice: u64, call: Call) -> Result<Option<String>, Unreadable> {
+        let Tally { kept, denied, .. } = *self.tally(choice);
+        self.call(choice, kept + denied, call)
+    }
+
+    /// Reads `pieces` as one text, and replaces the declared blocks in it that are denied.
+    pub fn text(&mut self, choice: u64, place: &str, mut pieces: Vec<&mut String>) {
+        self.tally(choice).has_text |= pieces.iter().any(|piece| !piece.is_empty());
+        if self.tools.is_empty() {
+            return;
+        }
+        let whole: String = pieces.iter().map(|piece| piece.as_str()).collect();
+        let mut edits = Vec::new();
+        for (number, (range, call)) in text::blocks(self.tools, &whole).into_iter().enumerate() {
+            let notice = self.notice(&format!("text {choice} {place} {number}"), call);
+            edits.extend(notice.map(|notice| (range, text::inert(&notice))));
+        }
+        text::replace(&mut pieces, edits);
+    }
+
+    pub fn has_block(&self, text: &str) -> bool {
+        !text::blocks(self.tools, text).is_empty()
+    }
+
+    fn notice(&mut self, place: &str, Call { name, args }: Call) -> Option<String> {
+        let key = CallKey(hash([place.as_bytes(), name.as_bytes(), args.to_string().as_bytes()]));
+        match self.verdicts.get(&key) {
+            Some(Verdict::Deny(notice)) => return Some(notice.clone()),
+            Some(Verdict::Allow) => {}
+            None if self.undecided.len() > MAX_CALLS => {}
+            None if self.undecided.iter().any(|found| found.key == key) => {}
+            None => self.undecided.push(Found { key, name, args }),
+        }
+        None
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Call {
+    pub name: String,
+    pub args: Value,
+}
+
+impl Call {
+    /// `args` is JSON or the text of JSON. What parsers could read in two ways stays text, on which a rule's
+    /// `args.x` cannot be evaluated.
+    pub fn new(name: &str, args: &Value) -> Self {
+        let text = json_text(args);
+        let args = match text.trim() {
+            "" => json!({}),
+            _ => parse_unambiguous(text.as_bytes()).unwrap_or(Value::String(text)),
+        };
+        Self { name: name.to_owned(), args }
+    }
+
+    /// For a tool that takes free text.
+    pub fn with_text(name: &str, text: &str) -> Self {
+        Self { name: name.to_owned(), args: json!({ "text": text }) }
+    }
+}
+
+/// Arguments, or a piece of them, as text.
+pub fn json_text(args: &Value) -> String {
+    match args {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}

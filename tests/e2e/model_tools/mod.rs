@@ -1,0 +1,105 @@
+//! Tool calls in a model's reply, and tools that the provider runs.
+
+mod holding;
+mod provider;
+mod replies;
+mod sdks;
+mod socket;
+
+use serde_json::{Value, json};
+
+use self::replies::{call_tools, reply_to};
+use crate::support::*;
+
+/// `ls` has no rule, and so is allowed.
+const RULES: &str = "rule = [
+    { name = 'no-rm', action = 'deny', tool = 'rm' },
+    { name = 'ask-first', action = 'ask', tool = ['deploy', 'mail'] },
+]";
+
+async fn start(config: &str) -> (Gateway, Origin) {
+    let origin = Origin::new(Transport::Tls, call_tools).await;
+    (Tollgate::with_providers(config, &origin).start().await, origin)
+}
+
+fn asking_for(calls: &str, api: Api, stream: bool, gate: &Gateway) -> Call {
+    api.call(&gate.agent, &api.request(stream)).header("x-calls", calls)
+}
+
+fn every_api() -> impl Iterator<Item = (Api, bool)> {
+    ALL_APIS.into_iter().flat_map(|api| [(api, false), (api, true)])
+}
+
+fn calls(reply: &Reply, name: &str) -> bool {
+    reply.text().replace(": ", ":").contains(&format!(r#""name":"{name}""#))
+}
+
+#[tokio::test]
+async fn a_denied_call_becomes_text_and_is_billed_and_recorded() {
+    let (gate, origin) = start(RULES).await;
+    for (api, stream) in every_api() {
+        let allowed = gate.agent.send(asking_for("ls", api, stream, &gate)).await;
+        assert_eq!(allowed.body, reply_to(origin.requests().last().unwrap()).1, "{api:?}");
+
+        let reply = gate.agent.send(asking_for("rm,ls", api, stream, &gate)).await;
+        assert!(calls(reply.assert_ok(), "ls") && !calls(&reply, "rm"), "{}", reply.text());
+        assert_contains(reply.text(), "was not run");
+        assert_contains(reply.text(), "no-rm");
+    }
+    let run = gate.settled_run().await;
+    assert_usd(&run["spent_usd"], 12.0 * CALL_USD);
+    assert_eq!(run["refusals"]["policy_denied"], 6);
+}
+
+#[tokio::test]
+async fn a_stored_response_is_judged_when_it_is_fetched_again() {
+    let (gate, _origin) = start(RULES).await;
+    let fetch = get("https://api.openai.com/v1/responses/resp_1").bearer(&gate.agent.env["OPENAI_API_KEY"]);
+    let reply = gate.agent.send(fetch.header("x-calls", "rm,ls")).await;
+    assert!(calls(reply.assert_ok(), "ls") && !calls(&reply, "rm"), "{}", reply.text());
+}
+
+#[tokio::test]
+async fn a_reply_that_cannot_be_judged_is_withheld_only_if_a_rule_could_apply() {
+    let origin = Origin::new(Transport::Tls, async |seen: Seen| {
+        let (content_type, body) = reply_to(&seen);
+        let cut = String::from_utf8(body).unwrap().split_once(r#"\"n\""#).unwrap().0.to_owned();
+        respond(200, &[("content-type", content_type)], full(cut))
+    })
+    .await;
+    let mut gate = Tollgate::with_providers("", &origin).start().await;
+    assert!(calls(gate.agent.send(asking_for("rm", Api::Chat, false, &gate)).await.assert_ok(), "rm"));
+
+    gate.reconfigure(&format!("policy.presets = ['openai']\n{TEST_PRICE}\n{RULES}")).await;
+    let plain = gate.agent.send(asking_for("rm", Api::Chat, false, &gate)).await;
+    assert_contains(plain.assert_refused(502, "upstream_failed").message(), "cannot be judged");
+    let mut body = gate.agent.stream(Http::One, asking_for("rm", Api::Chat, true, &gate)).await.into_body();
+    let seen = read_until(&mut body, "cannot be judged").await;
+    assert!(seen.contains("Sure.") && !seen.contains("tool_calls"), "{seen}");
+    assert!(drain(body).await.is_err());
+}
+
+#[tokio::test]
+async fn a_declared_block_in_the_text_is_a_tool_call() {
+    let origin = Origin::new(Transport::Tls, async |_| {
+        let message = json!({ "content": "First\n```sh\nls\n```\nthen\n```sh\nrm -r /\n```" });
+        ok(json!({ "choices": [{ "message": message }] }).to_string())
+    })
+    .await;
+    let config = r#"reply_tool = [{ name = 'shell', fence = 'sh' }]
+        rule = [{ action = 'deny', tool = 'shell', when = 'args.text != "ls"' }]"#;
+    let gate = Tollgate::with_providers(config, &origin).start().await;
+    let reply = gate.agent.send(Api::Chat.hello(&gate.agent)).await.json();
+    let text = reply["choices"][0]["message"]["content"].as_str().unwrap();
+    assert!(text.starts_with("First\n```sh\nls\n```\nthen\n[Tollgate:") && !text.contains("rm -r"), "{text}");
+}
+
+async fn read_until(body: &mut hyper::body::Incoming, wanted: &str) -> String {
+    let mut seen = String::new();
+    while !seen.contains(wanted) {
+        let frame = patiently(wanted, http_body_util::BodyExt::frame(body)).await;
+        let data = frame.unwrap_or_else(|| panic!("no {wanted:?} in {seen}")).unwrap().into_data().unwrap();
+        seen += std::str::from_utf8(&data).unwrap();
+    }
+    seen
+}

@@ -1,0 +1,38 @@
+//! Responses over a WebSocket.
+
+use super::*;
+use crate::budget::socket::{End, connect, create};
+
+async fn response(agent: &mut End) -> String {
+    let mut events = String::new();
+    while !events.contains("response.completed") {
+        events += &agent.next().await.to_string();
+    }
+    events
+}
+
+#[tokio::test]
+async fn calls_on_a_socket_are_judged_and_settled_while_they_wait() {
+    let (gate, mut agent, mut server) = connect(RULES).await;
+    for turn in [1.0, 2.0] {
+        agent.tell(&mut server, create(json!({}))).await;
+        for event in replies::responses(&["rm", "deploy"], &json!({})).events() {
+            server.send(event.clone()).await;
+        }
+        let id = gate.pending_approval().await;
+        assert_usd(&gate.settled_run().await["spent_usd"], turn * CALL_USD);
+        gate.approve(&id).await;
+
+        let events = response(&mut agent).await;
+        assert_lacks(&events, r#""name":"rm""#);
+        assert_contains(&events, "was not run");
+        assert_contains(&events, r#""name":"deploy""#);
+    }
+}
+
+#[tokio::test]
+async fn a_provider_tool_on_a_socket_is_judged() {
+    let (_gate, mut agent, _server) = connect("rule = [{ action = 'deny', tool = 'web_search' }]").await;
+    agent.send(create(json!({ "tools": [{ "type": "web_search" }] }))).await;
+    assert_eq!(agent.next().await["error"]["code"], "policy_denied");
+}
