@@ -45,7 +45,7 @@ impl Lookout {
         for opener in openers(&text) {
             if opener.end == text.len() {
                 unsure = unsure.min(opener.start);
-            } else if tools.iter().any(|tool| takes_language(tool, opener.language)) {
+            } else if tools.iter().any(|tool| code_start(tool, &opener).is_some()) {
                 return Some(Self::Begun);
             }
         }
@@ -95,19 +95,26 @@ fn openers(text: &str) -> impl Iterator<Item = Opener<'_>> {
     })
 }
 
-fn takes_language(tool: &ReplyTool, language: &str) -> bool {
-    let mut languages = tool.fence.iter().flat_map(|languages| languages.iter());
-    languages.any(|wanted| wanted == "*" || wanted.eq_ignore_ascii_case(language))
+/// Where the code begins, if the block is in one of the tool's languages. To a loose pattern, "pythonimport os"
+/// is Python, so a language need only begin with a declared one.
+fn code_start(tool: &ReplyTool, Opener { language, end, .. }: &Opener<'_>) -> Option<usize> {
+    let starts = tool.fence.iter().flat_map(|languages| languages.iter()).filter_map(|wanted| match wanted.as_str() {
+        "*" => Some(*end),
+        "" => language.is_empty().then_some(*end),
+        _ => language.get(..wanted.len())?.eq_ignore_ascii_case(wanted).then(|| end - language.len() + wanted.len()),
+    });
+    starts.max()
 }
 
 fn fenced(tool: &ReplyTool, text: &str) -> Vec<Block> {
     let (mut blocks, mut closers) = (Vec::new(), Vec::new());
-    for opener in openers(text).filter(|opener| takes_language(tool, opener.language)) {
+    for opener in openers(text) {
+        let Some(start) = code_start(tool, &opener) else { continue };
         if closers.iter().any(|closer: &Range<usize>| closer.contains(&opener.start)) {
             continue;
         }
         let closer = closing_line(text, &opener);
-        let code = text[opener.end..closer.start].trim_start_matches([' ', '\t', '\r']);
+        let code = text[start..closer.start].trim_start_matches([' ', '\t', '\r']);
         let code = code.strip_prefix('\n').unwrap_or(code).trim_end_matches(['\r', '\n']);
         if !code.trim().is_empty() {
             let args = json!({ "text": code, "language": opener.language.to_ascii_lowercase() });
@@ -180,12 +187,12 @@ fn looks_like_object(text: &str) -> bool {
     inside.starts_with(['"', '\'', '/', '#']) || after_word.starts_with(':')
 }
 
-/// Whether the path's last key stands before a colon, in quotes or not.
+/// Whether the path's last key stands before a colon, in quotes or not. An escape could spell it too.
 fn names_key(text: &str, path: &[String]) -> bool {
     let Some(key) = path.iter().rfind(|key| key.parse::<usize>().is_err()) else { return true };
     let (text, key) = (text.to_lowercase(), key.to_lowercase());
     let mut after_key = text.split(&key).skip(1);
-    after_key.any(|rest| rest.trim_start_matches(['"', '\'']).trim_start().starts_with(':'))
+    text.contains("\\u00") || after_key.any(|rest| rest.trim_start_matches(['"', '\'']).trim_start().starts_with(':'))
 }
 
 /// A notice repeats names and reasons, and must not itself be taken for a block.

@@ -109,3 +109,20 @@ async fn another_run_does_not_get_a_held_reply() {
     let _also_held = other.spawn(request().header("x-calls", "deploy"));
     until("a second call", || origin.model_calls().len() == 2).await;
 }
+
+#[tokio::test]
+async fn one_approval_covers_the_call_in_the_reply_and_the_mcp_call_that_follows() {
+    let (provider, server) = (Origin::new(Transport::Tls, call_tools).await, Origin::ok().await);
+    let rules = RULES.replace("[\n", "[{ action = 'allow', host = 'api.test' },\n");
+    let gate = Tollgate::with_providers(&rules, &provider).route("api.test:443", &server).start().await;
+    let held = gate.agent.spawn(asking_for("deploy", Api::Chat, true, &gate));
+    gate.approve(&gate.pending_approval().await).await;
+    assert!(calls(&held.await.unwrap(), "deploy"));
+
+    let params = json!({ "name": "deploy", "arguments": { "n": "0" } });
+    let message = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params });
+    gate.agent.send(post_json("https://api.test/mcp", &message)).await.assert_ok();
+    let _repeated = gate.agent.spawn(post_json("https://api.test/mcp", &message));
+    gate.pending_approval().await;
+    assert_eq!(server.requests().len(), 1);
+}
