@@ -25,10 +25,13 @@ pub fn load(name: &str, env: &Environment) -> Result<ProfileFile> {
 /// The model providers whose keys are in the environment.
 pub fn for_keys_in(env: &Environment) -> Vec<String> {
     let has_key = |preset: ProfileFile| {
-        preset.credential.iter().map(toml::Spanned::get_ref).any(|credential| {
-            let is_provider = credential.host.iter().any(|host| known_service(&host.to_string()).is_some());
-            is_provider && env.first_of(credential.secret.variables()).is_ok()
-        })
+        // One that builds on another is for an agent, though it may hold a provider's key too.
+        preset.policy.presets.is_none()
+            && preset.credential.iter().map(toml::Spanned::get_ref).any(|credential| {
+                let is_provider =
+                    credential.host.iter().any(|host| known_service(&host.to_string()).is_some());
+                is_provider && env.first_of(credential.secret.variables()).is_ok()
+            })
     };
     // Most presets are ruled out by a look at their text, which is quicker than parsing them all.
     let keys: Vec<String> = env.iter().map(|(name, _)| format!("\"{}\"", name.to_string_lossy())).collect();
@@ -51,4 +54,20 @@ fn fill_hosts(text: &str, env: &Environment) -> Result<String> {
         filled += &format!("\"{}\"{rest}", target.map_err(|why| anyhow!("{name}: {why}"))?.authority());
     }
     Ok(filled)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_choose_only_model_providers() {
+        let env = Environment::from([
+            ("OPENAI_API_KEY", "key"),
+            ("ANTHROPIC_API_KEY", "key"),
+            ("CODEX_API_KEY", "key"),
+            ("GITHUB_TOKEN", "key"),
+        ]);
+        assert_eq!(for_keys_in(&env), ["anthropic", "openai"]);
+    }
 }

@@ -177,7 +177,8 @@ impl Profile {
         self.tool_servers.extend(preset.tool_server.into_iter().map(|server| server.into_inner().into()));
         self.reply_tools.extend(preset.reply_tool.into_iter().map(|tool| tool.into_inner().into()));
         self.presets.push(name);
-        Ok(())
+        let builds_on = preset.policy.presets.map(Spanned::into_inner).unwrap_or_default();
+        builds_on.iter().try_for_each(|name| self.add_preset(name, env))
     }
 
     fn disable(&mut self, names: &List<String>, inherited: &[Arc<Rule>]) -> Result<(), String> {

@@ -128,10 +128,12 @@ fn every_preset_passes_its_own_tests() {
         assert!(preset.rule.iter().all(|rule| rule.get_ref().validate().is_ok()), "{name}");
         assert!(preset.tool_server.iter().all(|server| server.get_ref().validate().is_ok()), "{name}");
         // A preset of nothing but safeguards is tried beside a rule that allows everything.
-        let only_tightens = preset.rule.iter().all(|rule| rule.get_ref().always);
+        let only_tightens =
+            preset.policy.presets.is_none() && preset.rule.iter().all(|rule| rule.get_ref().always);
         let allow = if only_tightens { vec!["*".parse().unwrap()] } else { Vec::new() };
-        let options =
-            Options { presets: vec![(*name).into()], allow, env: env.clone(), ..Options::default() };
+        // A framework's tool calls come in a provider's replies.
+        let presets = vec![(*name).into(), "openai".into()];
+        let options = Options { presets, allow, env: env.clone(), ..Options::default() };
         let config = options.load().unwrap();
         for test in preset.test {
             let got =
