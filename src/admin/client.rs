@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, USER_AGENT};
-use http::{Method, Request, Response, Version};
-use http_body_util::{BodyExt, Limited};
+use http::header::CONTENT_TYPE;
+use http::{Method, Request, Response};
 
-use crate::base::body;
 use crate::base::target::Target;
 use crate::config::file;
 use crate::upstream::Upstream;
@@ -51,21 +49,10 @@ pub async fn send(
     headers: &[(&str, &str)],
     json: Option<Bytes>,
 ) -> Result<Response<Bytes>> {
-    let agent = concat!("tollgate/", env!("CARGO_PKG_VERSION"));
-    let mut request = Request::builder().method(method).uri(path).header(USER_AGENT, agent);
+    let mut request = Request::builder().method(method).uri(path);
     if json.is_some() {
         request = request.header(CONTENT_TYPE, "application/json");
     }
     let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-    let request = request.body(body::whole(json.unwrap_or_default()))?;
-    let call = async {
-        let vetted = upstream.router.vet(target, |_| true).await?;
-        let line = upstream.line(&vetted, Version::HTTP_11).await?;
-        let (head, content) = line.send(request, true).await.map_err(|failure| failure.refusal)?.into_parts();
-        let content = Limited::new(content, MAX_REPLY).collect().await;
-        let content = content.map_err(|error| anyhow!("cannot read the reply of {target}: {error}"))?;
-        Ok(Response::from_parts(head, content.to_bytes()))
-    };
-    let in_time = tokio::time::timeout(patience, call).await.ok();
-    in_time.with_context(|| format!("{target} did not answer within {} seconds", patience.as_secs()))?
+    upstream.call(target, request.body(json.unwrap_or_default())?, patience, MAX_REPLY).await
 }

@@ -1,6 +1,7 @@
 //! Small value types and helpers that every other module may use. They import nothing from above.
 
 pub mod body;
+pub mod children;
 pub mod clock;
 pub mod crypto;
 pub mod json;

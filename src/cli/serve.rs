@@ -38,11 +38,8 @@ pub async fn execute(options: Options) -> Result<u8> {
         is_watched: true,
     })
     .await?;
-    for credential in gate.settings().config.credentials() {
-        if let Err(error) = gate.keyring.read(&credential.secret) {
-            tracing::warn!("the credential {:?} has no key: {error:#}", credential.name);
-        }
-    }
+    let credentials: Vec<_> = gate.settings().config.credentials().cloned().collect();
+    gate.broker.learn(&credentials).await;
     let admin = Admin::open(&gate, admin_local, false).await?;
     let notifier = Notifier::start(&gate, &admin.links)?;
     admin.serve(admin_socket, notifier.routes());

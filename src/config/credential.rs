@@ -1,12 +1,11 @@
 //! `[[credential]]`.
 
-use std::path::PathBuf;
-
 use serde::Deserialize;
 
 use super::pattern::{HostPattern, PathPattern};
 use super::scope::{PathReadings, host_matches, method_matches, methods_of};
-use super::values::{Header, List, MethodName};
+pub use super::secret::SecretSource;
+use super::values::{Header, List, MethodName, Span};
 use crate::base::target::Target;
 
 #[derive(Debug, Deserialize)]
@@ -16,6 +15,9 @@ pub struct Credential {
     /// The variables in which the agent finds its stand-in.
     pub env: List<String>,
     pub secret: SecretSource,
+    /// How long a secret from a command or from Vault is kept.
+    #[serde(default = "usual_refresh")]
+    pub refresh: Span,
     pub host: List<HostPattern>,
     pub method: Option<List<MethodName>>,
     pub path: Option<List<PathPattern>>,
@@ -29,22 +31,8 @@ pub struct Credential {
     pub is_from_preset: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case", expecting = "a source such as { env = \"NAME\" } or { file = \"path\" }")]
-pub enum SecretSource {
-    /// The first of these variables that is set.
-    Env(List<String>),
-    File(PathBuf),
-}
-
-impl SecretSource {
-    /// The variables that it reads.
-    pub fn variables(&self) -> &[String] {
-        match self {
-            Self::Env(names) => names,
-            Self::File(_) => &[],
-        }
-    }
+fn usual_refresh() -> Span {
+    Span::minutes(5)
 }
 
 impl Credential {

@@ -10,6 +10,7 @@ pub mod preset;
 pub mod profile;
 pub mod rule;
 pub mod scope;
+pub mod secret;
 pub mod source;
 pub mod tool_server;
 pub mod values;
@@ -109,7 +110,7 @@ impl Config {
             .chain(file.approvals.secrets_mut())
             .filter_map(|key| match key {
                 SecretSource::File(path) => Some(path),
-                SecretSource::Env(_) => None,
+                _ => None,
             });
         let paths = file.upstream.ca_files.0.iter_mut().chain(&mut file.spend.price_file).chain(key_file);
         paths.for_each(|path| source.resolve(path));

@@ -30,7 +30,7 @@ pub fn for_keys_in(env: &Environment) -> Vec<String> {
             && preset.credential.iter().map(toml::Spanned::get_ref).any(|credential| {
                 let is_provider =
                     credential.host.iter().any(|host| known_service(&host.to_string()).is_some());
-                is_provider && env.first_of(credential.secret.variables()).is_ok()
+                is_provider && credential.secret.variables().iter().any(|name| env.get(name).is_some())
             })
     };
     // Most presets are ruled out by a look at their text, which is quicker than parsing them all.

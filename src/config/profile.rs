@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use toml::Spanned;
 
-use super::credential::{Credential, SecretSource};
+use super::credential::Credential;
 use super::environment::Environment;
 use super::file::{Limits, ProfileFile, Test};
 use super::pattern::HostPattern;
@@ -143,9 +143,7 @@ impl Profile {
             if let Some(problem) = credential.validate().err().or(repeated) {
                 return Err(source.error(span, &format!("credential {:?}: {problem}", credential.name)));
             }
-            if let SecretSource::File(path) = &mut credential.secret {
-                source.resolve(path);
-            }
+            credential.secret.resolve(source);
             self.credentials.push(Arc::new(credential));
         }
         Ok(())

@@ -24,7 +24,7 @@ pub(super) use from_text;
 from_text!(Verdict, Span, Listen, MethodName, Header);
 
 /// A list, for which one string will do.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct List<T>(pub Vec<T>);
 
 impl<T> Default for List<T> {
@@ -91,7 +91,7 @@ impl FromStr for Verdict {
 }
 
 /// A length of time such as `90s` or `1h30m`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Span(pub Duration);
 
 impl Span {

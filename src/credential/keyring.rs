@@ -11,8 +11,7 @@ use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::scrub::Scrubber;
-use crate::base::refusal::{Reason, Refusal};
-use crate::config::credential::{Credential, SecretSource};
+use crate::config::credential::SecretSource;
 use crate::config::environment::Environment;
 use crate::config::source::read_text;
 
@@ -41,17 +40,7 @@ impl Keyring {
         self.scrubber.load_full()
     }
 
-    /// The real key, or a refusal that names the credential and never the key.
-    pub fn key_for(&self, credential: &Credential) -> Result<Secret, Refusal> {
-        self.read(&credential.secret).map_err(|error| {
-            let message = format!(
-                "The key of the credential {:?} is not available: {error:#}. The call was not sent.",
-                credential.name
-            );
-            Reason::Unavailable.because(message)
-        })
-    }
-
+    /// For a variable or a file. The broker has the other sources.
     pub fn read(&self, source: &SecretSource) -> Result<Secret> {
         match source {
             SecretSource::Env(names) => self.remember(self.env.first_of(names)?),
@@ -66,7 +55,20 @@ impl Keyring {
                 self.files.lock().insert(path.clone(), (Instant::now(), secret.clone()));
                 Ok(secret)
             }
+            _ => bail!("it takes only `env` or `file`"),
         }
+    }
+
+    /// As [`Self::read`], for a text of several lines, which is not remembered.
+    pub fn read_whole(&self, source: &SecretSource) -> Result<Secret> {
+        let text = match source {
+            SecretSource::Env(names) => self.env.first_of(names)?.to_owned(),
+            SecretSource::File(path) => {
+                read_text(path).with_context(|| format!("cannot use {}", path.display()))?
+            }
+            _ => bail!("it takes only `env` or `file`"),
+        };
+        Ok(Arc::new(text.into()))
     }
 
     /// Has a secret scrubbed from now on.

@@ -1,6 +1,9 @@
 //! Real keys, and the stand-ins that agents hold in their place.
 
+pub mod broker;
+pub mod cache;
 pub mod keyring;
 pub mod scrub;
+mod source;
 pub mod stand_in;
 pub mod swap;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use secrecy::ExposeSecret;
 
-use super::keyring::Keyring;
+use super::keyring::{Keyring, Secret};
 use crate::base::crypto::random_text;
 use crate::config::credential::Credential;
 use crate::config::profile::Profile;
@@ -33,6 +33,11 @@ pub fn for_profile(profile: &Profile, keyring: &Keyring) -> BTreeMap<String, Str
         )
     };
     profile.credentials.iter().map(stand_in).collect()
+}
+
+/// For a key that had to be fetched before it could be looked at.
+pub fn like(real: &Secret, credential: &Credential) -> String {
+    mint(Some(real.expose_secret()), credential.prefix.as_deref())
 }
 
 fn mint(real: Option<&str>, usual_prefix: Option<&str>) -> String {
@@ -65,6 +70,9 @@ pub fn is_secret_name(name: &str) -> bool {
     ANYWHERE.iter().any(|part| name.contains(part))
         || name.split(['_', '-', '.']).any(is_secret)
         || name.ends_with("_pwd")
+        // What unlocks 1Password and Bitwarden for a secret command.
+        || name.starts_with("op_session")
+        || name == "bw_session"
 }
 
 /// Whether a value is a key by its own look: a known prefix, a private key, or a URL with a password.

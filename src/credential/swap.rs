@@ -9,7 +9,7 @@ use http::request::Parts;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use secrecy::ExposeSecret;
 
-use super::keyring::Keyring;
+use super::broker::Broker;
 use super::stand_in;
 use crate::base::crypto::same_secret;
 use crate::base::refusal::{Reason, Refusal};
@@ -205,9 +205,9 @@ impl Swaps {
         self.0.iter().all(|(_, credential)| credential.covers(target, head))
     }
 
-    pub fn apply(&self, keyring: &Keyring, head: &mut Parts) -> Result<(), Refusal> {
+    pub async fn apply(&self, broker: &Arc<Broker>, run: &Arc<Run>, head: &mut Parts) -> Result<(), Refusal> {
         for (presented, credential) in &self.0 {
-            let secret = keyring.key_for(credential)?;
+            let secret = broker.key_for(credential, run).await?;
             let unusable = || {
                 Reason::Unavailable.because(format!(
                     "The key of {:?} cannot be put in {}.",

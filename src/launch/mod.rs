@@ -133,11 +133,14 @@ async fn start_run(gate: &Gate, launch: &Launch) -> Result<Arc<Run>> {
     let settings = gate.settings();
     let profile = settings.config.profile(launch.options.profile())?;
     let mut stand_ins = stand_in::for_profile(profile, &gate.keyring);
-    // Frameworks choose a provider by which variables are set, so a missing key must stay missing.
-    for credential in &profile.credentials {
-        if let Err(error) = gate.keyring.read(&credential.secret) {
-            tracing::warn!("the credential {:?} has no key: {error:#}", credential.name);
-            stand_ins.retain(|name, _| *name != credential.name || !credential.is_from_preset);
+    for (credential, key) in profile.credentials.iter().zip(gate.broker.learn(&profile.credentials).await) {
+        match key {
+            Ok(Some(key)) => {
+                drop(stand_ins.insert(credential.name.clone(), stand_in::like(&key, credential)))
+            }
+            // Frameworks choose a provider by which variables are set, so a missing key must stay missing.
+            Err(_) if credential.is_from_preset => drop(stand_ins.remove(&credential.name)),
+            _ => {}
         }
     }
     // Only the program's name: arguments may hold secrets that Tollgate does not know.

@@ -137,13 +137,17 @@ impl Agent {
 
     /// Collects every child that has exited, adopted ones too, and returns the command's status once it has one.
     fn reap(&mut self) -> Option<ExitStatus> {
-        while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
-            if pid == self.pid && status.stopped() {
+        while self.status.is_none()
+            && let Ok(Some((_, status))) =
+                process::waitpid(Some(self.pid), WaitOptions::NOHANG | WaitOptions::UNTRACED)
+        {
+            if status.stopped() {
                 self.stopped.notify_one();
-            } else if pid == self.pid {
+            } else {
                 self.status = Some(ExitStatus::from_raw(status.as_raw()));
             }
         }
+        super::tree::reap_orphans(self.pid);
         self.status
     }
 

@@ -1,6 +1,8 @@
 //! Finding the processes below this one.
 
-use rustix::process::{self, Pid, WaitId, WaitIdOptions};
+use rustix::process::{self, Pid, WaitId, WaitIdOptions, WaitOptions};
+
+use crate::base::children::is_helper;
 
 /// On Linux a process whose parent exits stays below this one, so that it can be found and ended.
 pub fn adopt_orphans() {
@@ -13,14 +15,28 @@ pub fn is_in_foreground() -> bool {
     terminal.is_ok_and(|terminal| rustix::termios::tcgetpgrp(terminal) == Ok(process::getpgrp()))
 }
 
+/// Collects the adopted children that have exited. The agent and Tollgate's helpers have their own waiters.
+pub fn reap_orphans(agent: Pid) {
+    if has_exited_child() == Some(true) {
+        for orphan in descendants().into_iter().filter(|pid| *pid != agent) {
+            process::waitpid(Some(orphan), WaitOptions::NOHANG).ok();
+        }
+    }
+}
+
+/// None if there is no child at all.
+fn has_exited_child() -> Option<bool> {
+    let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    process::waitid(WaitId::All, peek).ok().map(|status| status.is_some())
+}
+
+/// Without Tollgate's helpers and what is below them.
 pub fn descendants() -> Vec<Pid> {
-    // With no child there is nothing to look for.
-    if process::waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT)
-        .is_err()
-    {
+    if has_exited_child().is_none() {
         return Vec::new();
     }
-    let (all, mut found) = (processes_and_parents(), vec![process::getpid().as_raw_pid()]);
+    let (mut all, mut found) = (processes_and_parents(), vec![process::getpid().as_raw_pid()]);
+    all.retain(|(pid, _)| !Pid::from_raw(*pid).is_some_and(is_helper));
     let mut index = 0;
     while let Some(&parent) = found.get(index) {
         found.extend(all.iter().filter(|(_, its_parent)| *its_parent == parent).map(|(pid, _)| *pid));

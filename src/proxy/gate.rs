@@ -14,6 +14,8 @@ use super::ca::Authority;
 use super::settings::Settings;
 use crate::base::target::Target;
 use crate::config::Config;
+use crate::config::credential::Credential;
+use crate::credential::broker::Broker;
 use crate::credential::keyring::Keyring;
 use crate::run::registry::Registry;
 use crate::run::upkeep;
@@ -22,7 +24,8 @@ use crate::store::Store;
 pub struct Gate {
     pub store: Store,
     pub runs: Registry,
-    pub keyring: Keyring,
+    pub keyring: Arc<Keyring>,
+    pub broker: Arc<Broker>,
     pub authority: Authority,
     /// Where agents reach this proxy.
     pub address: Target,
@@ -57,8 +60,10 @@ pub struct Setup {
 impl Gate {
     pub async fn open(setup: Setup) -> anyhow::Result<Arc<Self>> {
         let Setup { config, store, keyring, address, listeners, attached, is_watched } = setup;
+        let (settings, keyring) = (Settings::new(config, &listeners)?, Arc::new(keyring));
         let gate = Arc::new(Self {
-            settings: ArcSwap::from_pointee(Settings::new(config, &listeners)?),
+            broker: Broker::new(keyring.clone(), settings.upstream.clone()),
+            settings: ArcSwap::from_pointee(settings),
             authority: Authority::open(&store).await?,
             runs: Registry::new(store.clone(), attached),
             store,
@@ -96,7 +101,13 @@ impl Gate {
 
     /// Takes effect with each connection's next request. On an error nothing changes.
     pub fn reconfigure(&self, config: Config) -> anyhow::Result<()> {
-        self.settings.store(Arc::new(Settings::new(config, &self.listeners)?));
+        let settings = Arc::new(Settings::new(config, &self.listeners)?);
+        self.broker.reconfigure(settings.upstream.clone());
+        let old = self.settings.swap(settings.clone());
+        let is_new = |new: &&Arc<Credential>| old.config.credentials().all(|old| old.secret != new.secret);
+        let added: Vec<_> = settings.config.credentials().filter(is_new).cloned().collect();
+        let broker = self.broker.clone();
+        self.spawn_background(async move { drop(broker.learn(&added).await) });
         self.learn_keys();
         self.reloads.send_replace(());
         Ok(())

@@ -120,6 +120,6 @@ async fn clear(
     upload::watch(exchange, call, permit.judged());
     let screen = Screen::for_reply_to(exchange, call).filter(|_| !call.is_metered).map(Box::new);
     let pinned = decision.pins.then(|| pinned::Document::fetched_by(exchange, call)).flatten();
-    swaps.apply(&gate.keyring, &mut call.head)?;
+    swaps.apply(&gate.broker, &run, &mut call.head).await?;
     Ok(Cleared { permit, vetted, billing, screen, pinned })
 }

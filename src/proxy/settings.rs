@@ -16,7 +16,7 @@ use crate::upstream::Upstream;
 
 pub struct Settings {
     pub config: Config,
-    pub upstream: Upstream,
+    pub upstream: Arc<Upstream>,
     pub prices: Prices,
 }
 
@@ -32,7 +32,7 @@ impl Settings {
         let newer = price_file.map(|path| read(path)).transpose()?;
         let prices = Prices::new(config.prices.clone(), newer.as_deref()).map_err(anyhow::Error::msg)?;
         let own = [listeners, &[config.proxy.listen.0, config.admin.listen.0]].concat();
-        Ok(Self { upstream: Upstream::new(&config.upstream, own)?, prices, config })
+        Ok(Self { upstream: Upstream::new(&config.upstream, own)?.into(), prices, config })
     }
 
     /// The run's profile, then its ancestors'.

@@ -32,6 +32,7 @@ impl StoreKey {
         match source {
             SecretSource::File(path) => Self::read(path),
             SecretSource::Env(names) => Self::new(env.first_of(names)?.as_bytes()),
+            _ => bail!("it takes only `env` or `file`"),
         }
     }
 

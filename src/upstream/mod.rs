@@ -3,6 +3,7 @@
 pub mod dial;
 pub mod guard;
 pub mod idle;
+mod own;
 mod pool;
 pub mod route;
 

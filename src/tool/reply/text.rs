@@ -98,11 +98,15 @@ fn openers(text: &str) -> impl Iterator<Item = Opener<'_>> {
 /// Where the code begins, if the block is in one of the tool's languages. To a loose pattern, "pythonimport os"
 /// is Python, so a language need only begin with a declared one.
 fn code_start(tool: &ReplyTool, Opener { language, end, .. }: &Opener<'_>) -> Option<usize> {
-    let starts = tool.fence.iter().flat_map(|languages| languages.iter()).filter_map(|wanted| match wanted.as_str() {
-        "*" => Some(*end),
-        "" => language.is_empty().then_some(*end),
-        _ => language.get(..wanted.len())?.eq_ignore_ascii_case(wanted).then(|| end - language.len() + wanted.len()),
-    });
+    let starts =
+        tool.fence.iter().flat_map(|languages| languages.iter()).filter_map(|wanted| match wanted.as_str() {
+            "*" => Some(*end),
+            "" => language.is_empty().then_some(*end),
+            _ => language
+                .get(..wanted.len())?
+                .eq_ignore_ascii_case(wanted)
+                .then(|| end - language.len() + wanted.len()),
+        });
     starts.max()
 }
 
@@ -192,7 +196,8 @@ fn names_key(text: &str, path: &[String]) -> bool {
     let Some(key) = path.iter().rfind(|key| key.parse::<usize>().is_err()) else { return true };
     let (text, key) = (text.to_lowercase(), key.to_lowercase());
     let mut after_key = text.split(&key).skip(1);
-    text.contains("\\u00") || after_key.any(|rest| rest.trim_start_matches(['"', '\'']).trim_start().starts_with(':'))
+    text.contains("\\u00")
+        || after_key.any(|rest| rest.trim_start_matches(['"', '\'']).trim_start().starts_with(':'))
 }
 
 /// A notice repeats names and reasons, and must not itself be taken for a block.

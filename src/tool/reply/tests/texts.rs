@@ -33,9 +33,13 @@ fn a_denied_fence_is_replaced_and_its_neighbours_stay() {
         [json!({"text": "rm -r a", "language": "bash"}), json!({"text": "1", "language": "python"})]
     );
     assert_eq!(left, "Run `é`:\nNot run.\nthen\n```python\n1\n```\n```text\nb\n```");
-    for hidden in
-        ["```sh\nrm", "so ```sh rm```", "```shrm```", "````text\n```sh\nrm\n```\n````", "```python\n1```\n```sh\nrm\n```"]
-    {
+    for hidden in [
+        "```sh\nrm",
+        "so ```sh rm```",
+        "```shrm```",
+        "````text\n```sh\nrm\n```\n````",
+        "```python\n1```\n```sh\nrm\n```",
+    ] {
         assert!(!screened(&shell(), hidden).1.contains("rm"), "{hidden}");
     }
     let any = case(Format::Chat).with("name = 'rm'\nfence = '*'");
@@ -46,7 +50,12 @@ fn a_denied_fence_is_replaced_and_its_neighbours_stay() {
 fn a_json_field_is_found_in_prose_and_in_broken_json() {
     let (calls, left) = screened(&code(), r#"Use {x}: {"why": "}", "code": "rm a"} or {"code": null}"#);
     assert_eq!((calls, &*left), (vec![json!({"text": "rm a"})], r#"Use {x}: Not run. or {"code": null}"#));
-    for unclear in ["{\"code\": \"rm\na\"}", "{'code': 'rm'}", r#"{"\u0063ode": "rm",}"#, r#"{"code": "ls", "code": "rm"}"#] {
+    for unclear in [
+        "{\"code\": \"rm\na\"}",
+        "{'code': 'rm'}",
+        r#"{"\u0063ode": "rm",}"#,
+        r#"{"code": "ls", "code": "rm"}"#,
+    ] {
         assert_eq!(screened(&code(), unclear), (vec![unclear.into()], NOTICE.into()));
     }
     let nested = case(Format::Chat).with("name = 'rm'\njson_field = '/steps/0/run'");

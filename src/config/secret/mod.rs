@@ -1,0 +1,106 @@
+//! Where a secret comes from.
+
+mod command;
+mod vault;
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Deserializer, de};
+
+pub use self::command::Command;
+pub use self::vault::Vault;
+use super::file::Url;
+use super::source::Source;
+use super::values::List;
+use crate::base::target::Target;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(rename_all = "snake_case", expecting = "a source such as { env = \"NAME\" } or { file = \"path\" }")]
+pub enum SecretSource {
+    /// The first of these variables that is set.
+    Env(List<String>),
+    File(PathBuf),
+    Command(Command),
+    Vault(Box<Vault>),
+}
+
+impl SecretSource {
+    /// The variables that it reads, which the agent must not get.
+    pub fn variables(&self) -> Vec<&String> {
+        match self {
+            Self::Env(names) => names.iter().collect(),
+            _ => self.inputs().into_iter().flat_map(Self::variables).collect(),
+        }
+    }
+
+    /// The files that hold its secrets, which the agent must not see.
+    pub fn files(&self) -> Vec<&Path> {
+        match self {
+            Self::File(path) => vec![path],
+            _ => self.inputs().into_iter().flat_map(Self::files).collect(),
+        }
+    }
+
+    /// The files that it runs, which the agent must not change.
+    pub fn programs(&self) -> Vec<&Path> {
+        match self {
+            Self::Command(command) => command.programs(),
+            _ => self.inputs().into_iter().flat_map(Self::programs).collect(),
+        }
+    }
+
+    /// The secrets with which it gets its own.
+    pub fn inputs(&self) -> Vec<&Self> {
+        match self {
+            Self::Env(_) | Self::File(_) | Self::Command(_) => Vec::new(),
+            Self::Vault(vault) => vec![&vault.token],
+        }
+    }
+
+    /// Makes its paths absolute.
+    pub(super) fn resolve(&mut self, config: &Source) {
+        match self {
+            Self::Env(_) => {}
+            Self::File(path) => config.resolve(path),
+            Self::Command(command) => command.resolve(config),
+            Self::Vault(vault) => vault.token.resolve(config),
+        }
+    }
+}
+
+/// A URL to which secrets are sent.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Endpoint {
+    pub target: Target,
+    pub path: String,
+}
+
+impl Endpoint {
+    /// The path of something below it.
+    pub fn join(&self, rest: &str) -> String {
+        format!("{}/{rest}", self.path.trim_end_matches('/'))
+    }
+}
+
+impl std::str::FromStr for Endpoint {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let Url { target, path, login } = text.parse()?;
+        let is_local = target.host.ip().map_or(target.host.as_str() == "localhost", |ip| ip.is_loopback());
+        if login.is_some() {
+            Err("this URL takes no user or password".into())
+        } else if !target.tls && !is_local {
+            Err("secrets are sent to this URL, so it must start with https:// unless it is on loopback"
+                .into())
+        } else {
+            Ok(Self { target, path })
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Endpoint {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.trim().parse().map_err(de::Error::custom)
+    }
+}

@@ -1,0 +1,39 @@
+//! Tollgate's own calls to URLs that the operator chose, such as a secret store or a webhook.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
+use http::header::{HeaderValue, USER_AGENT};
+use http::{Request, Response, Version};
+use http_body_util::{BodyExt, Limited};
+
+use super::Upstream;
+use crate::base::body;
+use crate::base::target::Target;
+
+impl Upstream {
+    /// Internal addresses are open to it, and cloud metadata addresses are not. It follows no redirect.
+    /// `patience` bounds the whole call. Errors name the host but not the path, which may be a secret.
+    pub async fn call(
+        &self,
+        target: &Target,
+        mut request: Request<Bytes>,
+        patience: Duration,
+        max_reply: usize,
+    ) -> Result<Response<Bytes>> {
+        let agent = HeaderValue::from_static(concat!("tollgate/", env!("CARGO_PKG_VERSION")));
+        request.headers_mut().entry(USER_AGENT).or_insert(agent);
+        let call = async {
+            let vetted = self.router.vet(target, |_| true).await?;
+            let line = self.line(&vetted, Version::HTTP_11).await?;
+            let reply = line.send(request.map(body::whole), true).await;
+            let (head, content) = reply.map_err(|failure| failure.refusal)?.into_parts();
+            let content = Limited::new(content, max_reply).collect().await;
+            let content = content.map_err(|error| anyhow!("cannot read the reply of {target}: {error}"))?;
+            Ok(Response::from_parts(head, content.to_bytes()))
+        };
+        let in_time = tokio::time::timeout(patience, call).await.ok();
+        in_time.with_context(|| format!("{target} did not answer within {} seconds", patience.as_secs()))?
+    }
+}
