@@ -120,6 +120,7 @@ impl Store {
         let mut database = connect()?;
         database.begin_write()?;
         let is_new = schema::migrate(&mut *database)?;
+        shared.key.check(&mut shared.tx(&mut *database))?;
         let seed = shared.tx(&mut *database).secret("the audit key", || Ok(random_bytes::<32>().to_vec()))?;
         let signer = Arc::new(Signer::new(&seed)?);
         let mut chain = Chain::new(signer.clone());

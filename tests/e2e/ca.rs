@@ -56,7 +56,8 @@ async fn nothing_is_served_or_started_when_the_ca_cannot_be_unsealed() {
     tollgate.cli(&["ca"]).await.assert_success();
     fs::write(tollgate.path("state/store.key"), "not the key that sealed the CA, but long enough").unwrap();
 
-    let serve = tollgate.cli(&["serve"]).await.assert_failure(&["store key"]);
+    let serve =
+        tollgate.cli(&["serve"]).await.assert_failure(&["store key", "state/store.key is not the one"]);
     let run = tollgate.run(&[], "echo started").finish().await.assert_code(125);
 
     assert_lacks(serve.stderr, "listening");
