@@ -121,6 +121,23 @@ const scenarios = {
     }
   },
 
+  async phone() {
+    await page.setViewportSize({ width: 360, height: 740 });
+    await card("/held");
+    const overflowing = (all) => all.filter((one) => one.scrollWidth > one.clientWidth).map((one) => one.textContent);
+    const assertFits = async () => assert.deepEqual(await page.locator("html, nav, .status").evaluateAll(overflowing), []);
+    await assertFits();
+    await page.getByRole("link", { name: /^run_\w+$/ }).first().click();
+    await sees("Allowed · 200");
+    assert.equal(await page.locator("summary", { hasText: "/slow" }).count(), 1);
+    await assertFits();
+    for (const name of ["Runs", "Audit log", "Tools"]) {
+      await page.getByRole("link", { name, exact: true }).click();
+      await page.getByRole("heading", { name, exact: true }).waitFor();
+      await assertFits();
+    }
+  },
+
   async crowd() {
     await sees("1,000 waiting");
     await page.getByLabel("Filter the queue").fill("/item-777");

@@ -139,3 +139,19 @@ async fn a_person_trusts_only_the_change_of_a_tool_that_they_saw() {
     trusted.retain(|record| record["kind"] == "tools_trusted");
     assert!(trusted.len() == 1 && trusted[0]["approver"] == "operator", "{trusted:?}");
 }
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn every_page_fits_a_phone_and_the_timeline_has_each_request_once() {
+    let origin = Origin::new(Transport::Tls, async |_| {
+        // Long enough for the request to be recorded as sent.
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        ok("")
+    });
+    let origin = origin.await;
+    let gate = gateway(ASK_TO_DELETE, &origin).await;
+    gate.agent.send(get("https://api.test/slow")).await.assert_ok();
+    let _held = hold(&gate, "/held").await;
+
+    finish(browse(&gate, "phone").await).await;
+}

@@ -127,8 +127,10 @@ export class Card {
     if (!this.#approval) return;
     const { state, created_at, expires_at, copies } = this.#approval;
     const left = state === "pending" && `expires in ${span(new Date(expires_at) - Date.now())}`;
-    const parts = [`Asked at ${when(created_at)}`, copies > 1 && `tried ${copies} times`, left];
-    fill(this.#status, standing(this.#approval), h("span", parts.filter(Boolean).join(" · ")));
+    const rest = [copies > 1 && `tried ${copies} times`, left].filter(Boolean).join(" · ");
+    // On a phone there is room only for what matters more.
+    const asked = h(rest ? "span.wide" : "span", `Asked at ${when(created_at)}`, rest && " · ");
+    fill(this.#status, standing(this.#approval), h("span", asked, rest));
   }
 }
 

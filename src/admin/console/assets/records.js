@@ -30,6 +30,7 @@ function item({ seq, hash, record: text }, showsRun) {
     record.rule && `rule ${record.rule}`,
     record.approver && `by ${record.approver}`,
     record.budget_usd !== undefined && `budget ${usd(record.budget_usd)}`,
+    ...(record.flags ?? []),
     record.action && !record.reason && record.message,
   ];
   const summary = h(
@@ -47,12 +48,20 @@ function item({ seq, hash, record: text }, showsRun) {
   };
   const all = () => facts(Object.entries({ seq, ...record, hash }).map(([name, held]) => [name, value(name, held)]));
   const details = h("details", summary);
+  Object.assign(details.dataset, { kind: record.kind, request: record.request });
   details.addEventListener("toggle", () => details.append(all()), { once: true });
   return details;
 }
 
+/** A timeline needs the record that a request was sent only while it has no outcome. */
+function dropAnswered(list) {
+  const ofKind = (kind) => [...list.querySelectorAll(`[data-kind="${kind}"]`)];
+  const closed = new Set(ofKind("request").map((row) => row.dataset.request));
+  for (const row of ofKind("sent")) if (closed.has(row.dataset.request)) row.remove();
+}
+
 /** The records that match `filter`. New ones come in at the top, except while the pointer is on the list. */
-export async function records(filter, signal) {
+export async function records(filter, signal, isTimeline = false) {
   const read = (range) => get(`/audit?${new URLSearchParams({ ...filter, limit: PAGE, ...range })}`, signal);
   const items = (page) => page.map((stored) => item(stored, !filter.run));
   const list = h("div.records");
@@ -65,6 +74,7 @@ export async function records(filter, signal) {
   async function readOlder() {
     const page = await read({ newest_first: true, ...(oldest && { before: oldest }) });
     list.append(...items(page));
+    if (isTimeline) dropAnswered(list);
     [newest, oldest] = [newest || (page[0]?.seq ?? 0), page.at(-1)?.seq];
     [more.hidden, none.hidden] = [page.length < PAGE, newest > 0];
   }
@@ -76,6 +86,7 @@ export async function records(filter, signal) {
       if (matchMedia("(hover)").matches && list.matches(":hover")) return;
       const page = (await read({ after: newest })).toReversed();
       list.prepend(...items(page));
+      if (isTimeline) dropAnswered(list);
       newest = page[0]?.seq ?? newest;
       none.hidden = newest > 0;
     }, signal);

@@ -80,7 +80,7 @@ export async function runPage(main, signal, id) {
     figures,
     h("div.split", h("section.panel", h("h2", "Spend over time", legend), plot), h("section.panel", h("h2", "Details"), about)),
     h("header.title", h("h2", "Timeline"), h("a", { href: `/audit?run=${run.id}` }, "Search it")),
-    await records({ run: run.id }, signal),
+    await records({ run: run.id }, signal, true),
   );
   onPending((pending) => {
     const own = pending.filter((approval) => approval.run === run.id);
