@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{Answer, Approval, Decider, Decision, QUEUE_CHANGED, Scope, State};
 use crate::audit::{Kind, Record, name_of};
 use crate::base::clock::Timestamp;
+use crate::base::money::Money;
 use crate::run;
 use crate::spend::ledger;
 use crate::store::sql::{Row, params};
@@ -49,6 +50,21 @@ pub fn pending_in_family(tx: &mut Tx<'_>, root: &str) -> Result<Vec<String>> {
     let sql = "SELECT id FROM approvals WHERE state = 'pending' AND root = ?1 AND expires_at > ?2
                ORDER BY created_at, id";
     tx.all(sql, params![root, Timestamp::now()], Row::take)
+}
+
+/// The approvals of a family whose outcome never reached the agent, leaving out those that it asked for again.
+/// A call under a grant needs no approval of its own, so whether that came again is not known.
+pub fn abandoned(tx: &mut Tx<'_>, root: &str) -> Result<Vec<Approval>> {
+    let sql = format!(
+        "SELECT {COLUMNS} FROM approvals AS one
+         WHERE run IN (SELECT id FROM runs WHERE root = ?1) AND delivered = 0 AND NOT EXISTS (
+             SELECT 1 FROM approvals WHERE run = one.run AND fingerprint = one.fingerprint AND created_at > one.created_at)
+         ORDER BY created_at, id"
+    );
+    let is_grant = |decision: &Decision| matches!(decision.answer, Answer::Approve { scope: Scope::Run });
+    let mut all = tx.all(&sql, params![root], from_row)?;
+    all.retain(|approval| !approval.decision.as_ref().is_some_and(is_grant));
+    Ok(all)
 }
 
 /// Without the request.
@@ -115,21 +131,57 @@ pub fn decide(
         Answer::Approve { scope: Scope::Run } => {
             for concern in &approval.question.concerns {
                 let sql = "INSERT INTO grants VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO NOTHING";
-                tx.execute(sql, params![approval.run, concern.rule, concern.subject, id])?;
+                tx.execute(sql, params![approval.run, concern.granted_rule(), concern.subject, id])?;
             }
-            // Other held calls that the grant covers can go too.
-            tx.signal(&super::hold::grants_topic(&approval.run))?;
             (State::Approved, Some("for the rest of the run".into()))
         }
     };
-    if let Some(top_up) = approval.question.top_up.as_ref().filter(|_| state == State::Approved) {
-        ledger::top_up(tx, &top_up.run, top_up.amount_usd, &decider.by)?;
-    }
-    approval.decision = Some(Decision { answer, decider, at: Timestamp::now() });
+    let is_grant = matches!(answer, Answer::Approve { scope: Scope::Run });
+    approval.decision = Some(Decision { answer, decider: decider.clone(), at: Timestamp::now() });
     // An approval given at the last moment must still be there when the client comes back.
     approval.expires_at = Timestamp::now().after(approval.expires_at.since(approval.created_at));
     close(tx, &mut approval, state, message)?;
+    if let Some(asked) = approval.question.top_up.as_ref().filter(|_| state == State::Approved) {
+        top_up(tx, &asked.run, asked.amount_usd, &decider)?;
+    }
+    if is_grant {
+        for mut other in pending_beside(tx, &approval.run)? {
+            close_if_granted(tx, &mut other)?;
+        }
+    }
     Ok(Ok(approval))
+}
+
+/// Raises a budget, which answers every question about raising it: their calls go back to the ledger.
+pub fn top_up(tx: &mut Tx<'_>, run: &str, amount: Money, decider: &Decider) -> Result<()> {
+    let owner = ledger::top_up(tx, run, amount, &decider.by)?;
+    for mut approval in pending_beside(tx, run)? {
+        if approval.question.top_up.as_ref().is_some_and(|asked| asked.run == owner) {
+            let answer = Answer::Approve { scope: Scope::Once };
+            approval.decision = Some(Decision { answer, decider: decider.clone(), at: Timestamp::now() });
+            close(tx, &mut approval, State::Approved, Some(format!("covered by a top-up of {amount}")))?;
+        }
+    }
+    Ok(())
+}
+
+/// Those pending anywhere in this run's family.
+fn pending_beside(tx: &mut Tx<'_>, run: &str) -> Result<Vec<Approval>> {
+    let sql = format!(
+        "SELECT {COLUMNS} FROM approvals
+         WHERE state = 'pending' AND root = (SELECT root FROM runs WHERE id = ?1) AND expires_at > ?2"
+    );
+    tx.all(&sql, params![run, Timestamp::now()], from_row)
+}
+
+/// A grant given on another call of the same kind answers this one too.
+pub(super) fn close_if_granted(tx: &mut Tx<'_>, approval: &mut Approval) -> Result<bool> {
+    let Some(grant) = super::hold::granted(tx, &approval.run, &approval.question.concerns)? else {
+        return Ok(false);
+    };
+    approval.decision = find(tx, grant.approval())?.and_then(|source| source.decision);
+    close(tx, approval, State::Approved, Some(format!("covered by {}", grant.approval())))?;
+    Ok(true)
 }
 
 pub(super) fn close(

@@ -70,16 +70,12 @@ pub struct Ticket {
     run: Arc<Run>,
 }
 
-pub(super) fn grants_topic(run: &str) -> String {
-    format!("grants {run}")
-}
-
 /// A standing grant that covers every concern, if there is one.
 pub fn granted(tx: &mut Tx<'_>, run: &str, concerns: &[super::Concern]) -> store::Result<Option<Release>> {
     let mut last: Option<String> = None;
     for concern in concerns {
         let sql = "SELECT approval FROM grants WHERE run = ?1 AND rule = ?2 AND subject = ?3";
-        last = tx.value(sql, params![run, concern.rule, concern.subject])?;
+        last = tx.value(sql, params![run, concern.granted_rule(), concern.subject])?;
         if last.is_none() {
             return Ok(None);
         }
@@ -154,18 +150,25 @@ fn file(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<Held> {
 }
 
 fn over_limit(tx: &mut Tx<'_>, ask: &Ask, size: i64) -> store::Result<Option<Refusal>> {
-    let mut pending = |root: &str| {
-        let sql = "SELECT COUNT(*), CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM approvals
-                   WHERE state = 'pending' AND (?1 = '' OR root = ?1)";
-        tx.first(sql, params![root], |row| Ok((row.take::<i64>()?, row.take::<i64>()?)))
-            .map(Option::unwrap_or_default)
+    let mut count = |which: &str| {
+        let sql = format!(
+            "SELECT COUNT(*), CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM approvals WHERE expires_at > ?1 AND {which}"
+        );
+        tx.first(&sql, params![Timestamp::now(), ask.run.root()], |row| {
+            Ok((row.take::<i64>()?, row.take::<i64>()?))
+        })
+        .map(Option::unwrap_or_default)
     };
-    let ((own, own_bytes), (all, all_bytes)) = (pending(ask.run.root())?, pending("")?);
+    // Void ones count until they would have expired, or short-lived children could ask without end.
+    let (own, own_bytes) = count("state IN ('pending', 'void') AND root = ?2")?;
+    let (others, other_bytes) = count("state = 'pending' AND root <> ?2")?;
+    let (all, all_bytes) = (own + others, own_bytes + other_bytes);
     let full = |what: String| {
         Reason::LimitReached.because(format!("{what} Wait for a decision, then send this again."))
     };
     Ok(if own >= ask.max_pending.into() {
-        let refusal = full(format!("This run already has {own} calls waiting for approval."));
+        let refusal =
+            full(format!("This run and its children already have {own} calls that nobody has decided."));
         Some(refusal.remedy("To allow more, raise `approvals.max_pending`."))
     } else if own_bytes + size > MAX_PENDING_BYTES_PER_RUN {
         Some(full(format!(
@@ -182,11 +185,8 @@ fn over_limit(tx: &mut Tx<'_>, ask: &Ask, size: i64) -> store::Result<Option<Ref
 /// Takes the outcome, if there is one. Of all who come for an approved call, only the first gets it.
 fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<Option<Outcome>> {
     let id = approval.id.clone();
-    if approval.state == State::Pending {
-        // A grant given on another call of the same kind answers this one too.
-        let Some(grant) = granted(tx, &run.id, &approval.question.concerns)? else { return Ok(None) };
-        approval.decision = desk::find(tx, grant.approval())?.and_then(|source| source.decision);
-        desk::close(tx, &mut approval, State::Approved, Some(format!("covered by {}", grant.approval())))?;
+    if approval.state == State::Pending && !desk::close_if_granted(tx, &mut approval)? {
+        return Ok(None);
     }
     tx.execute("UPDATE approvals SET delivered = 1 WHERE id = ?1", params![id])?;
     Ok(Some(match (approval.state, &approval.decision) {
@@ -219,8 +219,7 @@ impl Ticket {
     /// After `patience` the caller is told to call again, and the approval stays pending.
     pub async fn wait(self, store: &Store, patience: Option<Duration>) -> Outcome {
         let give_up_at = Timestamp::now().after(patience.unwrap_or(Duration::MAX));
-        let (mut decided, mut grants) =
-            (store.subscribe(&self.id), store.subscribe(&grants_topic(&self.run.id)));
+        let mut decided = store.subscribe(&self.id);
         loop {
             let (id, run) = (self.id.clone(), self.run.clone());
             let looked = store.read(move |tx| {
@@ -244,7 +243,6 @@ impl Ticket {
             }
             tokio::select! {
                 () = decided.changed() => {}
-                () = grants.changed() => {}
                 () = approval.expires_at.reached() => {}
                 () = give_up_at.reached() => {
                     return Err(Reason::ApprovalPending.because(format!(

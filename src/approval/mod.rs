@@ -36,8 +36,18 @@ pub struct Question {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Concern {
     pub rule: String,
+    /// Changes with what the rule says. A name alone can come to mean another rule when the config is edited.
+    #[serde(default)]
+    pub rule_digest: String,
     /// A host or a tool.
     pub subject: String,
+}
+
+impl Concern {
+    /// The rule as a grant names it.
+    fn granted_rule(&self) -> String {
+        format!("{} {}", self.rule, self.rule_digest)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

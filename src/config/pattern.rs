@@ -14,11 +14,18 @@ const MAX_PATTERN: usize = 1024;
 
 from_text!(HostPattern, PathPattern, NamePattern);
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 struct Glob {
     text: String,
     /// None for a pattern with no `*`. Compiled on first use, since most rules are never reached.
     regex: Option<(String, OnceLock<Option<Regex>>)>,
+}
+
+/// A rule's digest is made from this, so it must not change when the regex is compiled.
+impl fmt::Debug for Glob {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.text.fmt(f)
+    }
 }
 
 impl Glob {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, de};
 use super::condition::Condition;
 use super::pattern::{HostPattern, NamePattern, PathPattern};
 use super::values::{List, MethodName, Verdict};
+use crate::base::crypto::hash;
 use crate::base::money::Money;
 
 /// A filter that is left out matches everything; an empty list matches nothing.
@@ -63,6 +64,11 @@ impl Rule {
             reserve_usd: None,
             price_usd: None,
         }
+    }
+
+    /// The same for two rules only if they have one name and say the same.
+    pub fn digest(&self) -> String {
+        hex::encode(&hash([format!("{self:?}").as_bytes()])[..8])
     }
 
     /// Refuses combinations in which a key would silently do nothing.

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use crate::admin::control::Control;
+use crate::approval::{Approval, desk};
 use crate::audit::query::Filter;
 use crate::audit::{Flag, Record, name_of};
 use crate::base::clock::roughly;
@@ -62,7 +63,25 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
     if refused > 0 {
         print_refusals(control, id, refused).await?;
     }
+    if let Control::Local(store) = control {
+        let root = id.clone();
+        print_abandoned(&store.read(move |tx| desk::abandoned(tx, &root)).await?);
+    }
     Ok(())
+}
+
+/// Such a call got no refusal, so nothing else shows that the agent went on without it.
+fn print_abandoned(approvals: &[Approval]) {
+    for approval in approvals.iter().take(MAX_REFUSALS_SHOWN) {
+        tracing::info!(
+            "  held, and no answer reached the agent: {}",
+            shorten(&approval.question.summary, 160)
+        );
+        tracing::info!("      {}: {}, and the call was not made", approval.id, desk::outcome(approval));
+    }
+    if approvals.len() > MAX_REFUSALS_SHOWN {
+        tracing::info!("  and {} more such; see `tollgate audit list`", approvals.len() - MAX_REFUSALS_SHOWN);
+    }
 }
 
 /// One entry for each remedy, with the first call that it would have helped.

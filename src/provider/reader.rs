@@ -8,6 +8,7 @@ use serde_json::value::RawValue;
 
 use super::format::{Format, Progress, invoke};
 use super::json::{Object, each_item};
+use super::opening::Opening;
 use super::usage::Outcome;
 use super::{eventstream, sse};
 
@@ -103,7 +104,9 @@ impl ReplyReader {
             Framing::Sse(mut splitter) => self.events.read_event(&splitter.take_rest(), &mut tail),
             Framing::Aws(_) => {}
             // What could not be read may have raised the counts.
-            Framing::Unreadable => self.events.progress.is_final = false,
+            Framing::Unreadable => {
+                (self.events.progress.is_final, self.events.progress.opening) = (false, Opening::Begun);
+            }
         }
         (tail.into(), self.events.progress.into_outcome(self.background))
     }
@@ -120,6 +123,7 @@ impl Events {
     fn read_event(&mut self, event: &sse::Event, shown: &mut Vec<u8>) {
         let data = event.data();
         self.progress.only_usage = false;
+        self.progress.opening.read(&data);
         if data.trim_ascii() == b"[DONE]" {
             self.progress.is_final |= self.format == Format::Chat;
         } else {

@@ -11,6 +11,8 @@ pub struct Outcome {
     pub unfinished: bool,
     /// The output limit cut the reply short.
     pub hit_limit: bool,
+    /// The stream held a refusal and no sign of work.
+    pub was_rejected: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

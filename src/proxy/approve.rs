@@ -43,7 +43,8 @@ pub struct Worry {
 
 impl Worry {
     pub fn new(rule: &str, call: &Call, note: String, remedy: String) -> Self {
-        let concern = Concern { rule: rule.to_owned(), subject: call.target.authority() };
+        let concern =
+            Concern { rule: rule.to_owned(), rule_digest: String::new(), subject: call.target.authority() };
         Self { concern, note, remedy, is_about_tool: false }
     }
 }
@@ -105,6 +106,7 @@ fn by_rule(
         is_about_tool: tool.is_some(),
         ..Worry::new(name.unwrap_or("policy.default"), call, note, remedy)
     };
+    worry.concern.rule_digest = rule.map(Rule::digest).unwrap_or_default();
     if let Some(tool) = tool {
         worry.concern.subject = format!("{} on {}", tool.name, tool.server);
     }

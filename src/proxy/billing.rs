@@ -4,7 +4,6 @@ use super::approve::Worry;
 use super::call::Call;
 use super::exchange::Exchange;
 use super::judge::Judged;
-use crate::audit::Flag;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::shorten;
@@ -96,7 +95,6 @@ impl Billing {
                 Bound::ByApproval(quote.worst_case(quote.output_tokens()).min(APPROVED_RESERVE))
             }
         };
-        exchange.record.flags.extend(quote.unbounded().map(|_| Flag::Unbounded));
         Ok(Self::Model(Box::new(Metered { call, quote, bound })))
     }
 
@@ -105,7 +103,7 @@ impl Billing {
         let Self::Model(metered) = self else { return None };
         let Bound::ByApproval(amount) = metered.bound else { return None };
         let note = format!(
-            "Its cost has no upper bound ({}): {amount} is set aside, and it may cost more than that and pass the budget.",
+            "Its cost has no upper bound ({}): up to {amount} is set aside, and it may cost more than that and pass the budget.",
             metered.quote.unbounded()?
         );
         let remedy = "To allow such calls, set `reserve_usd` on a rule that matches them.";

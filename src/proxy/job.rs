@@ -9,10 +9,15 @@ use super::request::Cleared;
 use crate::provider::{ModelCall, Outcome, Route};
 use crate::spend::ledger;
 
+/// Only the host that runs a job can say what it cost.
+pub fn name(cleared: &Cleared, id: &str) -> String {
+    format!("{} {id}", cleared.vetted.target())
+}
+
 /// Settles the job, once, if this look at it showed its usage.
-pub fn settle(exchange: &Exchange, cleared: &Cleared, job: &str, route: &Route, outcome: Outcome) {
+pub fn settle(exchange: &Exchange, cleared: &Cleared, id: &str, route: &Route, outcome: Outcome) {
     let Some(usage) = outcome.usage.filter(|_| !outcome.unfinished) else { return };
-    let (root, job, route) = (exchange.run.root().to_owned(), job.to_owned(), route.clone());
+    let (root, job, route) = (exchange.run.root().to_owned(), name(cleared, id), route.clone());
     let settings = cleared.permit.judged().settings.clone();
     exchange.gate.store.persist(move |tx| {
         let Some((reservation, record)) = ledger::of_job(tx, &root, &job)? else { return Ok(()) };

@@ -19,6 +19,7 @@ use super::request::Cleared;
 use super::{job, refusal, send};
 use crate::audit::Flag;
 use crate::base::body::{Body, BodyError};
+use crate::base::money::Money;
 use crate::base::refusal::Reason;
 use crate::provider::{Outcome, Quote, ReplyReader};
 use crate::spend::reservation::Charge;
@@ -100,7 +101,12 @@ async fn relay(
     if let Some((tail, outcome)) = reader.map(ReplyReader::finish) {
         ending.last.push(tail);
         match &cleared.billing {
-            Billing::Model(metered) => account(&mut body.exchange, &metered.quote, &outcome),
+            Billing::Model(metered) => {
+                if let Some(id) = outcome.id.as_ref().filter(|_| outcome.unfinished) {
+                    body.exchange.charge = Charge::Later(job::name(&cleared, id));
+                }
+                account(&mut body.exchange, &metered.quote, &outcome);
+            }
             Billing::Job { id, route } => job::settle(&body.exchange, &cleared, id, route, outcome),
             _ => {}
         }
@@ -147,8 +153,8 @@ pub fn account(exchange: &mut Exchange, quote: &Quote, outcome: &Outcome) {
     if let Some(usage) = &outcome.usage {
         exchange.charge = Charge::Exactly(quote.cost(usage));
         exchange.record.usage = serde_json::to_value(usage).ok();
-    } else if let Some(job) = outcome.id.clone().filter(|_| outcome.unfinished) {
-        exchange.charge = Charge::Later(job);
+    } else if outcome.was_rejected {
+        exchange.charge = Charge::Exactly(Money::ZERO);
     }
     if outcome.hit_limit && exchange.record.flags.contains(&Flag::Lowered) {
         exchange.flag(Flag::Cut);

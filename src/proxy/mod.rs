@@ -13,6 +13,7 @@ pub mod explain;
 mod framing;
 pub mod gate;
 mod headers;
+mod intake;
 mod job;
 pub mod judge;
 pub mod listener;

@@ -39,17 +39,28 @@ pub async fn reserve(
     swaps: &Swaps,
     billing: &mut Billing,
 ) -> Result<(), Refusal> {
-    let (since, mut may_count) = (Instant::now(), true);
+    let (mut since, mut may_count) = (Instant::now(), true);
     let amount = loop {
         let need = match billing {
             Billing::Flat(price) => Need::exactly(*price),
             Billing::Model(metered) => need(metered, may_count),
             _ => return Ok(()),
         };
-        match reservation::reserve(&exchange.gate.store, &exchange.run, need, since, &exchange.record).await?
-        {
-            Admission::Reserved(reservation) => break exchange.reservation.insert(reservation).amount,
-            Admission::Refused(tightest) => Box::pin(top_up(exchange, call, permit, &tightest, need)).await?,
+        // Only a call that is made counts as unbounded.
+        let mut record = exchange.record.clone();
+        let is_unbounded =
+            matches!(billing, Billing::Model(metered) if !matches!(metered.bound, Bound::Proven));
+        record.flags.extend(is_unbounded.then_some(Flag::Unbounded));
+        match reservation::reserve(&exchange.gate.store, &exchange.run, need, since, &record).await? {
+            Admission::Reserved(reservation) => {
+                exchange.record = record;
+                break exchange.reservation.insert(reservation).amount;
+            }
+            Admission::Refused(tightest) => {
+                Box::pin(top_up(exchange, call, permit, &tightest, need)).await?;
+                // The time that the person took must not use up the call's patience with those in flight.
+                since = Instant::now();
+            }
             Admission::Count => {
                 may_count = false;
                 if let Billing::Model(metered) = billing {
@@ -66,10 +77,9 @@ pub async fn reserve(
     if let Billing::Model(metered) = billing {
         let asked = metered.quote.output_tokens();
         let limit = match metered.bound {
-            Bound::Proven => {
-                metered.quote.affordable_output(amount).unwrap_or(metered.quote.least_output_tokens())
-            }
-            _ => asked,
+            Bound::ByRule(_) => asked,
+            Bound::ByApproval(most) if amount == most => asked,
+            _ => metered.quote.affordable_output(amount).unwrap_or(metered.quote.least_output_tokens()),
         };
         exchange.record.flags.extend((limit < asked).then_some(Flag::Lowered));
         exchange.record.output_limit = (limit < asked || metered.quote.needs_limit()).then_some(limit);
@@ -80,15 +90,19 @@ pub async fn reserve(
 
 fn need(metered: &Metered, may_count: bool) -> Need {
     let quote: &Quote = &metered.quote;
-    if let Bound::ByRule(amount) | Bound::ByApproval(amount) = metered.bound {
-        return Need::exactly(amount);
-    }
+    let most = match metered.bound {
+        // Nothing would always fit, even in a budget that such calls have long passed.
+        Bound::ByRule(amount) => return Need::exactly(amount.max(Money::from_nanos(1))),
+        Bound::ByApproval(amount) => amount,
+        Bound::Proven => Money::MAX,
+    };
     let (least, asked) = (quote.least_output_tokens(), quote.output_tokens());
+    let at = |tokens| quote.worst_case(tokens).min(most);
     Need {
-        least: quote.worst_case(least),
-        comfortable: quote.worst_case(COMFORTABLE_OUTPUT.max(least).min(asked)),
-        full: quote.worst_case(asked),
-        countable: may_count && metered.call.is_countable(),
+        least: at(least),
+        comfortable: at(COMFORTABLE_OUTPUT.max(least).min(asked)),
+        full: at(asked),
+        countable: may_count && matches!(metered.bound, Bound::Proven) && metered.call.is_countable(),
     }
 }
 

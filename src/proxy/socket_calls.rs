@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use tokio_tungstenite::tungstenite::Message;
 
 use super::billing::{self, Billing};
+use super::buffer::Allowance;
 use super::call::Call;
 use super::exchange::Exchange;
 use super::reply_tools_socket::Observed;
@@ -19,7 +20,7 @@ use crate::base::body;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
 use crate::credential::swap;
-use crate::provider::{self, ClientFrame, ModelCall, Outcome, Quote, Route, ServerFrame};
+use crate::provider::{self, ClientFrame, ModelCall, Opening, Outcome, Quote, Route, ServerFrame};
 use crate::run::limits;
 use crate::spend::reservation::Charge;
 
@@ -48,8 +49,11 @@ struct OpenCall {
     id: Option<String>,
     /// An error came that may have been this call's, so a later call's reply may be taken for its own.
     in_doubt: bool,
+    opening: Opening,
     quote: Quote,
     tools: ToolGate,
+    /// For the request, which `tools` keeps.
+    _allowance: Allowance,
     exchange: Exchange,
 }
 
@@ -93,10 +97,24 @@ impl<'a> SocketCalls<'a> {
             &Method::POST,
             &format!("{}{}", self.cleared.vetted.target(), self.handshake.uri.path()),
         );
-        match async { self.clear(&mut exchange, model_call?, content).await }.await {
-            Ok((quote, tools, content)) => {
+        let clearing = async {
+            let mut allowance = Allowance::new(&self.socket.gate.memory, self.socket.run.root())?;
+            allowance.grow(content.len())?;
+            Ok::<_, Refusal>((self.clear(&mut exchange, model_call?, content).await?, allowance))
+        };
+        match clearing.await {
+            Ok(((quote, tools, content), _allowance)) => {
                 exchange.sending();
-                let call = OpenCall { lane, id: None, in_doubt: false, quote, tools, exchange };
+                let call = OpenCall {
+                    lane,
+                    id: None,
+                    in_doubt: false,
+                    opening: Opening::Nothing,
+                    quote,
+                    tools,
+                    _allowance,
+                    exchange,
+                };
                 self.open.send_modify(|open| open.calls.push_back(call));
                 Ok(Message::text(String::from_utf8_lossy(&content).into_owned()))
             }
@@ -139,10 +157,16 @@ impl<'a> SocketCalls<'a> {
     }
 
     /// Settles the call that a server's event ends, before the client sees that event.
-    pub async fn observe(&self, event: &[u8]) -> Observed {
-        let event = provider::server_frame(event);
+    pub async fn observe(&self, frame: &[u8]) -> Observed {
+        let event = provider::server_frame(frame);
         let tools = self.tools_of(event.lane());
-        let has_closed = self.open.send_if_modified(|open| open.close_by(&event).is_some());
+        let has_closed = self.open.send_if_modified(|open| {
+            let may_be_its = |call: &&mut OpenCall| {
+                call.id.is_some() && (event.lane().is_none() || call.lane.as_ref() == event.lane())
+            };
+            open.calls.iter_mut().filter(may_be_its).for_each(|call| call.opening.read(frame));
+            open.close_by(&event).is_some()
+        });
         if has_closed {
             self.socket.gate.store.flush().await.ok();
         }
@@ -195,7 +219,8 @@ impl Open {
             }
         }
         call.exchange.record.status = Some(200);
-        meter::account(&mut call.exchange, quote, outcome);
+        let was_rejected = call.opening == Opening::Rejected && !call.in_doubt;
+        meter::account(&mut call.exchange, quote, &Outcome { was_rejected, ..outcome.clone() });
         Some(())
     }
 

@@ -13,19 +13,21 @@ use hyper_util::rt::TokioIo;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
-use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
+use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
+use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
 
 use super::billing::Billing;
-use super::buffer::MAX_BODY;
+use super::buffer::{Allowance, MAX_BODY};
 use super::call::Call;
 use super::exchange::Exchange;
+use super::intake::{Counted, Intake};
 use super::judge::{self, Changes};
 use super::reply_tools_socket::SocketReplies;
 use super::request::Cleared;
 use super::socket_calls::SocketCalls;
 use super::{connection, headers, meter, reply, send};
 use crate::base::body::{self, Body};
-use crate::base::refusal::Reason;
+use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::credential::scrub::Scrubber;
 
@@ -33,7 +35,7 @@ const READ_AHEAD_BYTES: usize = 16 << 20;
 /// What a waiting message costs besides its content.
 const QUEUED_MESSAGE_BYTES: usize = 256;
 
-type Socket = WebSocketStream<TokioIo<Upgraded>>;
+type Socket = WebSocketStream<Counted<TokioIo<Upgraded>>>;
 
 /// What the client asked for, before any key was swapped in.
 pub struct Handshake {
@@ -51,9 +53,15 @@ pub async fn open(
     let changes = Changes::watch(&gate, &run);
     let is_read =
         matches!(cleared.billing, Billing::Socket(_)) || cleared.permit.judged().settings.gets_keys(&target);
+    let mut intakes = None;
     if is_read {
         // Compressed messages could not be read.
         call.head.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+        let intake = || Allowance::new(&gate.memory, run.root()).map(Intake::new);
+        match intake().and_then(|of_client| Ok((of_client, intake()?))) {
+            Ok(both) => intakes = Some(both),
+            Err(refusal) => return exchange.refuse(refusal),
+        }
     }
     let mut response = match send::send(&mut exchange, call, &cleared).await {
         Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => response,
@@ -76,11 +84,11 @@ pub async fn open(
         let Ok((client, server)) = tokio::try_join!(handshake.client, server) else { return };
         let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
         let relaying = async {
-            if is_read {
+            if let Some((of_client, of_server)) = intakes {
                 let calls = SocketCalls::new(&exchange, &handshake.head, &cleared);
                 relay(
-                    socket(client, Role::Server).await,
-                    socket(server, Role::Client).await,
+                    socket(client, Role::Server, of_client).await,
+                    socket(server, Role::Client, of_server).await,
                     &exchange,
                     calls,
                 )
@@ -118,20 +126,25 @@ async fn withdrawn(
     }
 }
 
-async fn socket(stream: TokioIo<Upgraded>, role: Role) -> Socket {
+async fn socket(stream: TokioIo<Upgraded>, role: Role, intake: Intake) -> (Socket, Intake) {
     let config = WebSocketConfig::default()
         .read_buffer_size(8 << 10)
         .max_message_size(Some(MAX_BODY))
         .max_frame_size(Some(MAX_BODY));
-    WebSocketStream::from_raw_socket(stream, role, Some(config)).await
+    (WebSocketStream::from_raw_socket(intake.counting(stream), role, Some(config)).await, intake)
 }
 
 /// Each side's pings are answered here, so pongs are not passed on.
-async fn relay(client: Socket, server: Socket, exchange: &Exchange, calls: Option<SocketCalls<'_>>) {
+async fn relay(
+    (client, of_client): (Socket, Intake),
+    (server, of_server): (Socket, Intake),
+    exchange: &Exchange,
+    calls: Option<SocketCalls<'_>>,
+) {
     let ((to_client, mut from_client), (mut to_server, mut from_server)) = (client.split(), server.split());
     let to_client = tokio::sync::Mutex::new(to_client);
     let outward = async {
-        while let Some(Ok(message)) = from_client.next().await {
+        while let Some((message, _waiting)) = of_client.next(&mut from_client).await {
             let is_open_call = || calls.as_ref().is_some_and(SocketCalls::any_open);
             let message = match (message, &calls) {
                 (Message::Pong(_), _) => continue,
@@ -162,7 +175,7 @@ async fn relay(client: Socket, server: Socket, exchange: &Exchange, calls: Optio
     let (read, mut unsent) = mpsc::unbounded_channel();
     let reading = async {
         let (read, most) = (read, room.available_permits());
-        while let Some(Ok(message)) = from_server.next().await {
+        while let Some((message, waiting)) = of_server.next(&mut from_server).await {
             let observed = match (&message, &calls) {
                 (Message::Pong(_), _) => continue,
                 (Message::Text(_) | Message::Binary(_), Some(calls)) => {
@@ -171,7 +184,8 @@ async fn relay(client: Socket, server: Socket, exchange: &Exchange, calls: Optio
                 _ => None,
             };
             let space = room.acquire_many((message.len() + QUEUED_MESSAGE_BYTES).min(most) as u32).await;
-            read.send((scrubbed(&exchange.gate.keyring.scrubber(), message), observed, space)).ok();
+            read.send((scrubbed(&exchange.gate.keyring.scrubber(), message), observed, (space, waiting)))
+                .ok();
         }
         drop(read);
         std::future::pending().await
@@ -197,16 +211,29 @@ async fn relay(client: Socket, server: Socket, exchange: &Exchange, calls: Optio
         () = reading => {}
         () = inward => {}
     }
-    let closing = async { tokio::join!(to_server.close(), async { to_client.lock().await.close().await }) };
+    let farewell = of_client.refusal().or_else(|| of_server.refusal()).map(|limit| cut_by(exchange, limit));
+    let close_client = async {
+        let mut to_client = to_client.lock().await;
+        if let Some(farewell) = farewell {
+            to_client.send(farewell).await.ok();
+        }
+        to_client.close().await
+    };
+    let closing = async { tokio::join!(to_server.close(), close_client) };
     tokio::time::timeout(std::time::Duration::from_secs(2), closing).await.ok();
+}
+
+/// Records the refusal, and gives the message that closes the socket with it.
+fn cut_by(socket: &Exchange, refusal: Refusal) -> Message {
+    let mut exchange = Exchange::open(socket.gate.clone(), socket.run.clone());
+    exchange.record.action = socket.record.action.clone();
+    let reason = format!("Tollgate: {}", exchange.note(refusal).reason.code());
+    Message::Close(Some(CloseFrame { code: CloseCode::Size, reason: reason.into() }))
 }
 
 fn scrubbed(scrubber: &Arc<Scrubber>, mut message: Message) -> Message {
     match &mut message {
-        Message::Text(text)
-        | Message::Close(Some(tokio_tungstenite::tungstenite::protocol::CloseFrame {
-            reason: text, ..
-        })) => {
+        Message::Text(text) | Message::Close(Some(CloseFrame { reason: text, .. })) => {
             if let Cow::Owned(clean) = scrubber.scrub_text(text) {
                 *text = clean.into();
             }

@@ -72,12 +72,13 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
         root = parent.root().to_owned();
         (process, new.owner) = (parent.process, parent.owner);
     }
+    let first_budget = (new.budget.is_some() || new.parent.is_none()).then_some(budget);
     let keys = RunKeys { token: random_text(40), stand_ins: new.stand_ins };
     let sealed = tx.key.seal(&id, &serde_json::to_vec(&keys)?)?;
     tx.execute(
         "INSERT INTO runs (id, parent, root, profile, owner, command, token_hash, sealed_keys, process,
                            created_at, deadline, first_budget, budget, max_requests, requests_per_minute)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?12, ?13, ?14)",
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)",
         params![
             id,
             new.parent,
@@ -90,6 +91,7 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
             process,
             now,
             deadline,
+            first_budget,
             budget,
             new.max_requests,
             new.requests_per_minute

@@ -1,5 +1,6 @@
 //! The ledger's atomic steps. Every amount is entered for a run and for each of its ancestors.
 
+use super::queue;
 use super::share::{Need, Patience, Room, Share, share};
 use crate::audit::{Flag, Kind, Record};
 use crate::base::money::Money;
@@ -17,11 +18,12 @@ pub struct Tightest {
     pub room: Room,
 }
 
-pub fn tightest(tx: &mut Tx<'_>, lineage: &[String]) -> Result<Tightest> {
+/// The runs in a line that have a budget of their own, the innermost first, each with its own room.
+fn budgets(tx: &mut Tx<'_>, lineage: &[String]) -> Result<Vec<Tightest>> {
     let mut all = Vec::new();
     for id in lineage {
         all.extend(tx.first(
-            "SELECT budget, spent, reserved, first_budget FROM runs WHERE id = ?1",
+            "SELECT budget, spent, reserved, first_budget FROM runs WHERE id = ?1 AND first_budget IS NOT NULL",
             params![id],
             |row| {
                 let (budget, spent, reserved): (Money, Money, Money) =
@@ -31,13 +33,21 @@ pub fn tightest(tx: &mut Tx<'_>, lineage: &[String]) -> Result<Tightest> {
             },
         )?);
     }
-    let free = all.iter().map(|one| one.room.free).min().unwrap_or_default();
-    let mut tightest = all
-        .into_iter()
-        .min_by_key(|one| one.room.unspent)
-        .ok_or_else(|| StoreError::new("a run has vanished"))?;
-    tightest.room.free = free;
+    Ok(all)
+}
+
+pub fn tightest(tx: &mut Tx<'_>, lineage: &[String]) -> Result<Tightest> {
+    tightest_of(&budgets(tx, lineage)?)
+}
+
+fn tightest_of(budgets: &[Tightest]) -> Result<Tightest> {
+    let mut tightest = budgets.iter().min_by_key(|one| one.room.unspent).ok_or_else(vanished)?.clone();
+    tightest.room.free = budgets.iter().map(|one| one.room.free).min().unwrap_or_default();
     Ok(tightest)
+}
+
+fn vanished() -> StoreError {
+    StoreError::new("a run has vanished")
 }
 
 pub struct Claim<'a> {
@@ -53,49 +63,30 @@ pub struct Claim<'a> {
 /// Reserves, or puts the call in the queue, or says why neither.
 pub fn claim(tx: &mut Tx<'_>, claim: &Claim<'_>) -> Result<(Share, Tightest)> {
     let Claim { id, lineage, need, patience, record } = *claim;
-    let (root, process) = (lineage.last().map_or("", String::as_str), tx.process);
-    let tightest = tightest(tx, lineage)?;
-    let head = head_of_queue(tx, root)?;
-    let outcome = match share(need, tightest.room, patience) {
+    let budgets = budgets(tx, lineage)?;
+    let tightest = tightest_of(&budgets)?;
+    let turn = queue::turn(tx, id, lineage)?;
+    let mut outcome = share(need, tightest.room, patience);
+    let waits_for = match outcome {
+        Share::Wait => budgets.iter().rev().min_by_key(|one| one.room.free).map(|one| one.run.as_str()),
         // First come, first served: a stream of small calls must not starve a large one.
-        Share::Grant(_)
-            if patience != Patience::Exhausted && head.as_deref().is_some_and(|head| head != id) =>
-        {
-            Share::Wait
-        }
-        outcome => outcome,
+        Share::Grant(_) if patience != Patience::Exhausted => turn.behind,
+        _ => None,
     };
+    if let Some(run) = waits_for {
+        outcome = Share::Wait;
+        queue::wait_for(tx, id, run, &turn)?;
+    } else if turn.is_queued() {
+        queue::leave(tx, id)?;
+    }
     if let Share::Grant(amount) = outcome {
-        let sql = "INSERT INTO reservations VALUES (?1, ?2, ?3, ?4, NULL, ?5)";
+        let (sql, process) = ("INSERT INTO reservations VALUES (?1, ?2, ?3, ?4, NULL, ?5)", tx.process);
         tx.execute(sql, params![id, lineage.first().map(String::as_str), amount, process, record])?;
         for run in lineage {
             tx.execute("UPDATE runs SET reserved = reserved + ?2 WHERE id = ?1", params![run, amount])?;
         }
     }
-    if outcome == Share::Wait {
-        let sql = "INSERT INTO spend_queue SELECT ?1, ?2, COALESCE(MAX(place), 0) + 1, ?3 FROM spend_queue WHERE root = ?2
-                   ON CONFLICT DO NOTHING";
-        tx.execute(sql, params![id, root, process])?;
-    } else if head.is_some() {
-        leave_queue(tx, id, root)?;
-    }
     Ok((outcome, tightest))
-}
-
-fn head_of_queue(tx: &mut Tx<'_>, root: &str) -> Result<Option<String>> {
-    tx.value("SELECT id FROM spend_queue WHERE root = ?1 ORDER BY place LIMIT 1", params![root])
-}
-
-fn wake_queue(tx: &mut Tx<'_>, root: &str) -> Result<()> {
-    head_of_queue(tx, root)?.map_or(Ok(()), |head| tx.signal(&head))
-}
-
-pub fn leave_queue(tx: &mut Tx<'_>, id: &str, root: &str) -> Result<()> {
-    if tx.execute("DELETE FROM spend_queue WHERE id = ?1", params![id])? > 0 {
-        wake_queue(tx, root)
-    } else {
-        Ok(())
-    }
 }
 
 /// Closes a reservation and enters the cost in `record`. With no cost, the whole reservation is charged as an
@@ -116,8 +107,8 @@ pub fn settle(tx: &mut Tx<'_>, id: &str, cost: Option<Money>, record: &mut Recor
     for run in lineage.iter() {
         let sql = "UPDATE runs SET reserved = reserved - ?2, spent = spent + ?3, overrun = overrun + ?4 WHERE id = ?1";
         tx.execute(sql, params![run, reserved, cost, overrun])?;
+        queue::wake(tx, run)?;
     }
-    wake_queue(tx, lineage.last().unwrap_or(&run))?;
     Ok(true)
 }
 
@@ -155,12 +146,7 @@ pub fn of_job(tx: &mut Tx<'_>, root: &str, job: &str) -> Result<Option<(String, 
 
 /// Charges what a dead process had reserved: any of its calls may have been sent.
 pub fn abandon_process(tx: &mut Tx<'_>, process: &str) -> Result<()> {
-    let sql = "SELECT id, root FROM spend_queue WHERE process = ?1";
-    for (id, root) in
-        tx.all(sql, params![process], |row| Ok((row.take::<String>()?, row.take::<String>()?)))?
-    {
-        leave_queue(tx, &id, &root)?;
-    }
+    queue::drop_process(tx, process)?;
     let ids: Vec<String> =
         tx.all("SELECT id FROM reservations WHERE process = ?1", params![process], |row| row.take())?;
     ids.iter().try_for_each(|id| settle_late(tx, id, None, None))
@@ -174,16 +160,23 @@ pub fn abandon_jobs(tx: &mut Tx<'_>) -> Result<()> {
     ids.iter().try_for_each(|id| settle_late(tx, id, None, None))
 }
 
-pub fn top_up(tx: &mut Tx<'_>, run: &str, amount: Money, by: &str) -> Result<()> {
-    let budget =
-        tx.value::<Money>("SELECT budget FROM runs WHERE id = ?1", params![run])?.unwrap_or_default()
-            + amount;
-    tx.execute("UPDATE runs SET budget = ?2 WHERE id = ?1", params![run, budget])?;
-    let (message, approver) = (Some(format!("by {amount}")), Some(by.to_owned()));
+/// Raises the budget that `run` spends from, and returns the run whose own budget that is.
+pub fn top_up(tx: &mut Tx<'_>, run: &str, amount: Money, by: &str) -> Result<String> {
     let lineage = run::lineage(tx, run)?;
-    tx.log(
-        Record { budget_usd: Some(budget), message, approver, ..Record::new(Kind::ToppedUp) }
-            .entry(lineage.clone()),
-    );
-    wake_queue(tx, lineage.last().map_or(run, String::as_str))
+    let Tightest { run: owner, budget, .. } =
+        budgets(tx, &lineage)?.into_iter().next().ok_or_else(vanished)?;
+    let (budget, mut sharing) = (budget + amount, vec![owner.clone()]);
+    while let Some(run) = sharing.pop() {
+        tx.execute("UPDATE runs SET budget = ?2 WHERE id = ?1", params![run, budget])?;
+        let sql = "SELECT id FROM runs WHERE root = ?1 AND parent = ?2 AND first_budget IS NULL";
+        sharing.extend(
+            tx.all(sql, params![lineage.last().map(String::as_str), run], |row| row.take::<String>())?,
+        );
+    }
+    let (message, approver) = (Some(format!("by {amount}")), Some(by.to_owned()));
+    let record = Record { budget_usd: Some(budget), message, approver, ..Record::new(Kind::ToppedUp) };
+    let runs = run::lineage(tx, &owner)?;
+    tx.log(record.entry(runs));
+    queue::wake(tx, &owner)?;
+    Ok(owner)
 }

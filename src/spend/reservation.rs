@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::ledger::{self, Claim, Tightest};
+use super::queue;
 use super::share::{Need, Patience, Share};
 use crate::audit::Record;
 use crate::base::crypto::new_id;
@@ -37,9 +38,9 @@ struct Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         if self.is_open {
-            let (id, run) = (std::mem::take(&mut self.id), self.run.clone());
+            let id = std::mem::take(&mut self.id);
             self.store.persist(move |tx| {
-                ledger::leave_queue(tx, &id, run.root())?;
+                queue::leave(tx, &id)?;
                 ledger::settle(tx, &id, Some(Money::ZERO), &mut Record::default()).map(drop)
             });
         }

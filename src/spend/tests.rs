@@ -95,7 +95,7 @@ fn play(tx: &mut Tx<'_>, steps: &[Step]) -> Result<Vec<String>> {
                         open.insert(id.clone(), (run, amount.nanos()));
                         granted.push(id);
                     }
-                    _ => ledger::leave_queue(tx, &id, &runs[0].id)?,
+                    _ => super::queue::leave(tx, &id)?,
                 }
             }
             Step::Settle { which, percent } if !granted.is_empty() => {

@@ -176,3 +176,21 @@ async fn under_run_with_nobody_to_ask_a_call_is_refused_at_once() {
     assert_eq!(finished.stdout, "403\n");
     assert_eq!(origin.connections(), 0);
 }
+
+#[tokio::test]
+async fn the_summary_names_a_held_call_that_the_agent_gave_up_on() {
+    let origin = Origin::ok_over(Transport::Plain).await;
+    let tollgate = Tollgate::new(ASK_TO_DELETE).route("api.test:80", &origin);
+    let script =
+        "request DELETE http://api.test/awaited; request DELETE http://api.test/abandoned & read -r _";
+    let mut run = tollgate.run(&[], script);
+    tollgate.approve(&tollgate.pending_approval().await).await;
+    let id = tollgate.pending_approval().await;
+
+    run.type_in("\n").await;
+
+    let summary = run.finish().await.assert_success().stderr;
+    assert_contains(&summary, "no answer reached the agent: Send DELETE to http://api.test/abandoned");
+    assert_contains(&summary, &format!("{id}: its run ended, and the call was not made"));
+    assert_lacks(&summary, "/awaited");
+}

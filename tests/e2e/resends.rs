@@ -224,3 +224,49 @@ fn the_manual_lists_every_header_that_a_resend_may_change() {
         assert_contains(include_str!("../../docs/approvals.md"), &format!("`{name}`"));
     }
 }
+
+#[tokio::test]
+async fn approving_for_the_run_clears_the_calls_that_nobody_waits_for_any_more() {
+    let (gate, origin) = setup("").await;
+    let left = send_and_give_up(&gate, 1).await;
+    let held = gate.agent.spawn(call("DELETE", "https://api.test/other"));
+    let other = async || gate.approvals().await.into_iter().find(|approval| approval["id"] != left);
+    let other = eventually("a second approval", other).await;
+
+    gate.cli(&["approvals", "approve", other["id"].as_str().unwrap(), "--for-run"]).await.assert_success();
+
+    held.await.unwrap().assert_ok();
+    assert!(gate.approvals().await.is_empty());
+    assert_eq!(origin.targets(), ["/other"]);
+}
+
+#[tokio::test]
+async fn a_grant_does_not_pass_to_another_rule_that_comes_to_have_its_name() {
+    let rule = |method| format!("{{ action = 'ask', host = 'api.test', method = '{method}', path = '/d*' }}");
+    let origin = Origin::ok().await;
+    let mut gate = Gateway::with(&format!("rule = [{}]", rule("POST")), &origin).await;
+    let held = gate.agent.spawn(post("https://api.test/doc", ""));
+    gate.cli(&["approvals", "approve", &gate.pending_approval().await, "--for-run"]).await.assert_success();
+    held.await.unwrap().assert_ok();
+    gate.restart(Signal::TERM).await;
+    gate.agent.send(post("https://api.test/draft", "")).await.assert_ok();
+
+    gate.reconfigure(&format!("rule = [{}, {}]", rule("DELETE"), rule("POST"))).await;
+
+    let _held = gate.agent.spawn(delete(1));
+    gate.pending_approval().await;
+    assert_eq!(origin.requests().len(), 2);
+}
+
+#[tokio::test]
+async fn short_lived_children_cannot_ask_without_end() {
+    let (gate, _origin) = setup("approvals.max_pending = 1").await;
+    let (id, child) = gate.create_run(&gate.server, &["--parent", &gate.run]).await;
+    let _held = child.spawn(delete(1));
+    gate.pending_approval().await;
+    gate.cli(&["runs", "stop", &id]).await.assert_success();
+
+    let (_, next) = gate.create_run(&gate.server, &["--parent", &gate.run]).await;
+
+    next.send(delete(1)).await.assert_refused(403, "limit_reached");
+}

@@ -10,9 +10,9 @@ use super::{Reply, Shared, Signed};
 use crate::admin::access::Caller;
 use crate::admin::history::{self, Point};
 use crate::admin::issue::{Issued, Issuer, Order};
+use crate::approval::{Decider, desk};
 use crate::base::money::Money;
 use crate::run::status::RunStatus;
-use crate::spend::ledger;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -74,8 +74,9 @@ pub async fn top_up(
         return Err(Code::BadRequest.because("`amount_usd` must be more than zero"));
     }
     let (run, by) = (admin.control.run(&id).await?.id, caller.name(by)?);
+    let decider = Decider { by, via: if matches!(caller, Caller::Token) { "api" } else { "console" }.into() };
     let raised = admin.gate.store.write(move |tx| {
-        crate::run::is_active(tx, &run)?.then(|| ledger::top_up(tx, &run, amount_usd, &by)).transpose()
+        crate::run::is_active(tx, &run)?.then(|| desk::top_up(tx, &run, amount_usd, &decider)).transpose()
     });
     raised
         .await?

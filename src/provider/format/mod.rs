@@ -13,6 +13,7 @@ use serde_json::Value;
 use super::demand::{Demand, tier_name};
 use super::endpoint::Route;
 use super::json::{Object, Parsed};
+use super::opening::Opening;
 use super::usage::{Outcome, Pass, Tokens, Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -124,6 +125,7 @@ pub(super) struct Progress {
     finished_choices: u128,
     pending: bool,
     hit_limit: bool,
+    pub opening: Opening,
     pub is_final: bool,
     /// The last event held usage and nothing for the client.
     pub only_usage: bool,
@@ -137,6 +139,7 @@ impl Progress {
             id: self.id,
             unfinished: background && self.pending,
             hit_limit: self.hit_limit,
+            was_rejected: self.opening == Opening::Rejected,
         }
     }
 

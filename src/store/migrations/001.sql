@@ -21,7 +21,8 @@ CREATE TABLE runs (
     deadline BIGINT NOT NULL,
     ended_at BIGINT,
     end_reason TEXT,
-    first_budget BIGINT NOT NULL,
+    -- Before any top-up. Null for a child that has no budget of its own: `budget` then follows its parent's.
+    first_budget BIGINT,
     -- The amounts and counts of a run include those of its descendants.
     budget BIGINT NOT NULL,
     spent BIGINT NOT NULL DEFAULT 0,
@@ -66,11 +67,12 @@ CREATE TABLE reservations (
 -- Calls that wait for money, in order of arrival.
 CREATE TABLE spend_queue (
     id TEXT PRIMARY KEY,
-    root TEXT NOT NULL,
+    -- Whose budget it waits for: the caller's or an ancestor's.
+    run TEXT NOT NULL,
     place BIGINT NOT NULL,
     process TEXT NOT NULL
 );
-CREATE INDEX spend_queue_order ON spend_queue (root, place);
+CREATE INDEX spend_queue_order ON spend_queue (run, place);
 
 CREATE TABLE approvals (
     id TEXT PRIMARY KEY,

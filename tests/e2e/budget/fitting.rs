@@ -199,6 +199,22 @@ async fn or_a_rule_that_says_what_to_set_aside() {
     assert_usd(&gate.settled_run().await["spent_usd"], CALL_USD);
     assert!(has_flag(&gate.audited_requests(1).await[0], "unbounded"));
     gate.agent.send(searching(&gate.agent)).await.assert_refused(402, "budget_exhausted");
+    gate.audited_requests(2).await;
+    assert_eq!(gate.show_run().await["flagged"]["unbounded"], 1);
+}
+
+#[tokio::test]
+async fn an_approved_call_with_no_bound_is_lowered_to_fit_a_small_budget() {
+    let origin = provider().await;
+    let gate = start(&format!("limits.budget_usd = 0.2\nrule = [{ALLOW_SEARCH}]"), &origin).await;
+    let request = json!({ "model": "gpt-5", "input": "Hi", "tools": [{ "type": "web_search" }] });
+    let held = gate.agent.spawn(Api::Responses.call(&gate.agent, &request));
+
+    gate.approve(&gate.pending_approval().await).await;
+
+    held.await.unwrap().assert_ok();
+    let limit = origin.only_request().json()["max_output_tokens"].as_u64().unwrap();
+    assert!((4096..20_000).contains(&limit), "{limit}");
 }
 
 #[tokio::test]
@@ -219,5 +235,35 @@ async fn an_image_on_chat_is_bounded_by_itself_and_other_media_by_the_window() {
     let file = json!({ "file": { "file_id": "file-1" } });
     for part in [with(file.clone(), json!({ "type": "file" })), with(image, file)] {
         gate.agent.send(showing(part)).await.assert_refused(402, "budget_exhausted");
+    }
+}
+
+#[tokio::test]
+async fn setting_nothing_aside_does_not_outlast_the_budget() {
+    let rule = "{ action = 'allow', host = 'api.openai.com', reserve_usd = 0 }";
+    let gate =
+        start(&format!("limits.budget_usd = 0.05\nrule = [{ALLOW_SEARCH}, {rule}]"), &provider().await).await;
+
+    gate.agent.send(searching(&gate.agent)).await.assert_ok();
+
+    gate.agent.send(searching(&gate.agent)).await.assert_refused(402, "budget_exhausted");
+}
+
+#[tokio::test]
+#[ignore = "waits out the 10 seconds for which a call would rather wait than be lowered"]
+async fn a_slow_top_up_does_not_cost_a_call_its_turn_to_wait() {
+    let (origin, switch) = held_provider().await;
+    let mut gate = start("limits = { budget_usd = 0.01, at_budget = 'ask' }", &origin).await;
+    let calls = [(); 2].map(|()| gate.agent.spawn(Api::Chat.call(&gate.agent, &asking_for(600))));
+    gate.pending_approval().await;
+    tokio::time::sleep(std::time::Duration::from_secs(11)).await;
+
+    let path = format!("/v1/runs/{}/top-up", gate.run);
+    gate.admin().await.post(&path, json!({ "amount_usd": 1 })).await.assert_ok();
+
+    until_queued(&gate, 1).await;
+    switch.send_replace(true);
+    for call in calls {
+        call.await.unwrap().assert_ok();
     }
 }

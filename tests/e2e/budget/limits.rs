@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::*;
 
-async fn start_child(parent: &Agent, request: Value) -> Agent {
+pub async fn start_child(parent: &Agent, request: Value) -> Agent {
     let reply = parent.send(post_json("http://tollgate.internal/runs", request)).await;
     assert_eq!(reply.status, 201, "{reply:?}");
     child_of(parent, &reply)
@@ -18,7 +18,7 @@ fn child_of(parent: &Agent, created: &Reply) -> Agent {
     Agent::from_env(env)
 }
 
-async fn own_run(agent: &Agent) -> Value {
+pub async fn own_run(agent: &Agent) -> Value {
     agent.send(get("http://tollgate.internal/run")).await.assert_ok().json()
 }
 

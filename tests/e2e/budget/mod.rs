@@ -2,6 +2,7 @@
 
 mod cap;
 mod ending;
+mod families;
 mod fitting;
 mod limits;
 mod presets;

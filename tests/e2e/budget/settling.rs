@@ -84,7 +84,9 @@ async fn with_a_job_started() -> Gateway {
         let done = json!({ "status": "completed", "usage": { "input_tokens": 10, "output_tokens": 30 } });
         json_reply(&if seen.target.ends_with("?done") { with(job, done) } else { job })
     });
-    let gate = start("", &origin.await).await;
+    let origin = origin.await;
+    let config = format!("meter = [{{ host = 'api.test', api = 'openai' }}]\n{ALLOW_API}");
+    let gate = Tollgate::with_providers(&config, &origin).route("api.test:443", &origin).start().await;
     let request = with(Api::Responses.request(false), json!({ "background": true }));
     gate.agent.send(Api::Responses.call(&gate.agent, &request)).await.assert_ok();
     gate
@@ -117,4 +119,55 @@ async fn a_background_response_that_is_never_fetched_is_estimated_when_the_run_e
 
     let run = gate.settled_run().await;
     assert!(usd(&run["spent_usd"]) >= CALL_USD && run["flagged"]["estimated"] == 1, "{run}");
+}
+
+#[tokio::test]
+async fn another_host_cannot_settle_a_background_response() {
+    let gate = with_a_job_started().await;
+
+    gate.agent.send(get("https://api.test/v1/responses/resp_1?done")).await.assert_ok();
+
+    assert!(usd(&gate.show_run().await["reserved_usd"]) >= CALL_USD);
+}
+
+pub fn failed(code: &str) -> Value {
+    let response = json!({ "id": "resp_1", "status": "failed", "error": { "code": code }, "usage": null });
+    json!({ "type": "response.failed", "response": response })
+}
+
+#[tokio::test]
+async fn a_stream_that_only_turns_the_call_away_costs_nothing() {
+    let origin = Origin::new(Transport::Tls, async |seen: Seen| {
+        let events = sse(seen.json()["metadata"].as_array().unwrap());
+        respond(200, &[("content-type", "text/event-stream")], full(events))
+    });
+    let gate = start("", &origin.await).await;
+    let (created, text) =
+        (super::socket::created(), json!({ "type": "response.output_text.delta", "delta": "Hi" }));
+    let overloaded = json!({ "type": "error", "error": { "type": "overloaded_error" } });
+    let no_quota = json!({ "type": "error", "code": "insufficient_quota" });
+    let cases = [
+        (Api::Responses, json!([created, failed("rate_limit_exceeded")]), true),
+        (Api::Responses, json!([created, no_quota, failed("insufficient_quota")]), true),
+        (Api::Messages, json!([{ "type": "ping" }, overloaded]), true),
+        (Api::Chat, json!([{ "error": { "code": "context_length_exceeded" } }]), true),
+        (Api::Responses, json!([created, text, failed("rate_limit_exceeded")]), false),
+        (Api::Responses, json!([created, no_quota, text]), false),
+        (Api::Responses, json!([created, failed("server_error")]), false),
+        (Api::Responses, json!([created]), false),
+        (Api::Messages, json!([{ "type": "message_start", "message": {} }, overloaded]), false),
+    ];
+
+    for (api, events, _) in &cases {
+        let request = with(api.request(true), json!({ "metadata": events }));
+        gate.agent.send(api.call(&gate.agent, &request)).await.assert_ok();
+    }
+
+    for ((_, events, is_free), record) in cases.iter().zip(gate.audited_requests(cases.len()).await) {
+        assert_eq!(
+            (usd(&record["cost_usd"]) == 0.0, has_flag(&record, "estimated")),
+            (*is_free, !is_free),
+            "{events}"
+        );
+    }
 }

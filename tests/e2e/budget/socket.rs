@@ -2,7 +2,7 @@
 
 use futures_util::{SinkExt, StreamExt};
 use serde_json::json;
-use tokio::io::BufReader;
+use tokio::io::{AsyncWriteExt, BufReader};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
 
@@ -155,4 +155,49 @@ async fn stopping_the_run_closes_the_socket_and_estimates_its_open_call() {
         assert!(!matches!(patiently("the end", end.0.next()).await, Some(Ok(Message::Text(_)))));
     }
     assert_eq!(gate.settled_run().await["flagged"]["estimated"], 1);
+}
+
+#[tokio::test]
+async fn a_response_that_fails_on_a_rate_limit_is_free_unless_it_had_begun() {
+    let (gate, mut agent, mut server) = connect("").await;
+    for (event, is_free) in [("response.in_progress", true), ("response.output_item.added", false)] {
+        agent.tell(&mut server, create(json!({}))).await;
+        for event in [created(), json!({ "type": event }), super::settling::failed("rate_limit_exceeded")] {
+            server.tell(&mut agent, event).await;
+        }
+        assert_eq!(usd(&gate.settled_run().await["spent_usd"]) == 0.0, is_free);
+    }
+}
+
+/// Leaves the run about 4 MiB of its 512, with held calls whose JSON counts for far more than its size.
+async fn fill_memory(gate: &Gateway) -> Vec<tokio::task::JoinHandle<Reply>> {
+    let body = format!("[{}0]", "0,".repeat(206_000));
+    let held =
+        [(); 5].map(|()| gate.agent.spawn(post_json("https://api.test/", body.parse::<Value>().unwrap())));
+    let are_held = |pending: Vec<Value>| pending.first().is_some_and(|approval| approval["copies"] == 5);
+    eventually("the held calls", async || are_held(gate.approvals().await).then_some(())).await;
+    held.into()
+}
+
+#[tokio::test]
+async fn messages_count_against_the_runs_memory_from_their_first_byte() {
+    const HOLD: &str = "rule = [{ action = 'ask', host = 'api.test', when = 'size(request.json) > 0' }]";
+    for from_agent in [true, false] {
+        let (gate, mut agent, mut server) = connect(HOLD).await;
+        let _held = fill_memory(&gate).await;
+        // What has been passed on is not counted again.
+        for _ in 0..20 {
+            let padding = "x".repeat(256 << 10);
+            server.tell(&mut agent, json!({ "type": "note", "padding": padding })).await;
+            agent.tell(&mut server, json!({ "type": "response.cancel", "padding": padding })).await;
+        }
+
+        // A third of a frame of 48 MiB. The client's is masked with zeros.
+        let (end, mask) = if from_agent { (&mut agent, 0x80) } else { (&mut server, 0) };
+        let start = [&[0x82, mask | 127][..], &(48_u64 << 20).to_be_bytes(), &vec![0; 16 << 20]].concat();
+        patiently("the write", end.0.get_mut().write_all(&start)).await.ok();
+
+        let is_refused = |run: &Value| run["refusals"]["limit_reached"] == 1;
+        eventually("the refusal", async || Some(gate.show_run().await).filter(is_refused)).await;
+    }
 }
