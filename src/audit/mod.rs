@@ -89,6 +89,9 @@ pub struct Record {
     pub overrun_usd: Option<Money>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget_usd: Option<Money>,
+    /// Whether `tollgate run` isolated the agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub isolated: Option<bool>,
     /// The output limit that Tollgate put in the request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_limit: Option<u64>,

@@ -4,6 +4,7 @@ pub mod body;
 pub mod children;
 pub mod clock;
 pub mod crypto;
+pub mod files;
 pub mod json;
 pub mod money;
 pub mod refusal;

@@ -72,6 +72,8 @@ enum Command {
     Ca,
     #[command(name = crate::launch::session::SUBCOMMAND, hide = true)]
     Session { command: Vec<std::ffi::OsString> },
+    #[command(name = crate::launch::isolation::SUBCOMMAND, hide = true)]
+    Isolate { control: i32, sockets: i32 },
 }
 
 pub fn main() -> ExitCode {
@@ -89,12 +91,16 @@ pub fn main() -> ExitCode {
     } else {
         1
     };
-    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
-        let outcome = runtime.block_on(dispatch(cli));
-        // Nothing that is left has work to lose, and a read of the terminal would never return.
-        runtime.shutdown_background();
-        outcome
-    });
+    let outcome = match cli.command {
+        // A process with a runtime's threads could not make a user namespace.
+        Command::Isolate { control, sockets } => crate::launch::isolation::enter(control, sockets),
+        _ => tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+            let outcome = runtime.block_on(dispatch(cli));
+            // Nothing that is left has work to lose, and a read of the terminal would never return.
+            runtime.shutdown_background();
+            outcome
+        }),
+    };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         if output::is_closed_pipe(&error) {
             return 0;
@@ -117,6 +123,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Audit(command) => audit::execute(command, &control(&options).await?, output).await,
         Command::Explain(args) => explain::execute(args, options, output),
         Command::Session { command } => crate::launch::session::lead(&command).await,
+        Command::Isolate { .. } => Ok(RUN_FAILED),
         Command::Check => check::execute(&options, output),
         Command::Ca => output.show(&control(&options).await?.ca().await?, |ca| ca.certificate.clone()),
         Command::Console => console::link(&control(&options).await?, output).await,

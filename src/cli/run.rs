@@ -3,12 +3,13 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use crate::base::money::Money;
 use crate::config::Options;
 use crate::config::pattern::HostPattern;
 use crate::config::values::Span;
+use crate::launch::isolation::Isolation;
 use crate::launch::{self, Launch};
 
 #[derive(clap::Args)]
@@ -31,19 +32,12 @@ pub struct Args {
     /// Write the run's totals to this file as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
-    /// Whether to isolate the agent. This version cannot, so `required` refuses to start
+    /// Whether to keep the agent from the network and from your keys
     #[arg(long, value_enum, default_value = "auto")]
     isolation: Isolation,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Isolation {
-    Auto,
-    Required,
-    Off,
 }
 
 /// The flags that add to the config's policy.
@@ -76,19 +70,15 @@ impl PolicyFlags {
 }
 
 pub async fn execute(args: Args, options: Options) -> Result<u8> {
-    if args.isolation == Isolation::Required {
-        bail!(
-            "isolation is required, and this version of Tollgate cannot isolate an agent; run it in a container"
-        );
-    }
-    let mut options = Options { for_run: true, ..args.policy.onto(options) };
-    args.env_file.iter().try_for_each(|path| options.env.add_file(path))?;
-    let Args { budget, ttl, pass_env, report, command, .. } = args;
+    let options = Options { for_run: true, ..args.policy.onto(options) };
+    let Args { budget, ttl, isolation, env_file, pass_env, report, command, .. } = args;
     launch::run(Launch {
         options,
         owner: super::user(),
         budget,
         ttl: ttl.map(|ttl| ttl.0),
+        isolation,
+        env_files: env_file,
         pass_env,
         report,
         may_use_terminal: true,

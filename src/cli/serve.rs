@@ -21,7 +21,7 @@ const DRAIN_WITHIN: Duration = Duration::from_secs(25);
 pub async fn execute(options: Options) -> Result<u8> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut told_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
-    raise_file_limit();
+    crate::base::files::raise_open_file_limit();
     let source = options.read()?;
     let config = Config::parse(&source, &options)?;
     let store = open_store(&options, &config).await?;
@@ -43,7 +43,7 @@ pub async fn execute(options: Options) -> Result<u8> {
     let admin = Admin::open(&gate, admin_local, false).await?;
     let notifier = Notifier::start(&gate, &admin.links)?;
     admin.serve(admin_socket, notifier.routes());
-    reload::follow(&gate, options, source)?;
+    reload::follow(&gate, options, source, false)?;
     listener::start(&gate, socket);
     tracing::info!("proxy listening on http://{local}");
     tracing::info!("admin listening on http://{admin_local}");
@@ -61,11 +61,4 @@ pub async fn execute(options: Options) -> Result<u8> {
 
 async fn bind(address: SocketAddr, key: &str) -> Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address} (`{key}`)"))
-}
-
-/// Each stream takes two descriptors, and the usual soft limit is 1,024.
-fn raise_file_limit() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
 }

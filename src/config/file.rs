@@ -30,6 +30,8 @@ pub struct File {
     pub upstream: Upstream,
     pub approvals: Approvals,
     pub spend: Spend,
+    pub run: super::launch::Run,
+    pub isolation: super::launch::Isolation,
     pub price: Vec<PriceOverride>,
     pub meter: Vec<Meter>,
     pub profile: BTreeMap<String, ProfileFile>,

@@ -3,8 +3,10 @@
 pub mod approvals;
 pub mod condition;
 pub mod credential;
+pub mod dotenv;
 pub mod environment;
 pub mod file;
+pub mod launch;
 pub mod pattern;
 pub mod preset;
 pub mod profile;
@@ -51,7 +53,8 @@ impl Options {
     /// Uses the named file, else the one in the user's config directory if there is one.
     pub fn new(named: Option<PathBuf>) -> Self {
         let env = Environment::of_process();
-        let usual = user_directory(&env, "XDG_CONFIG_HOME", ".config").map(|dir| dir.join("config.toml"));
+        let [usual, _] = Self::usual_directories();
+        let usual = usual.map(|directory| directory.join("config.toml"));
         Self { path: named.or(usual.filter(|path| path.exists())), env, ..Self::default() }
     }
 
@@ -59,11 +62,18 @@ impl Options {
         self.profile.as_deref().unwrap_or(DEFAULT_PROFILE)
     }
 
+    /// Where the config and the state are, unless others are named.
+    pub fn usual_directories() -> [Option<PathBuf>; 2] {
+        let env = Environment::of_process();
+        [("XDG_CONFIG_HOME", ".config"), ("XDG_STATE_HOME", ".local/state")]
+            .map(|(variable, in_home)| user_directory(&env, variable, in_home))
+    }
+
     pub fn state_directory() -> Result<PathBuf> {
         // Not `self.env`: a .env file must not be able to move it.
         let env = Environment::of_process();
         let named = env.get("TOLLGATE_STATE_DIR").map(PathBuf::from);
-        let directory = named.or_else(|| user_directory(&env, "XDG_STATE_HOME", ".local/state"));
+        let directory = named.or_else(|| Self::usual_directories()[1].take());
         Ok(std::path::absolute(directory.context("there is no home directory; set TOLLGATE_STATE_DIR")?)?)
     }
 
@@ -94,6 +104,7 @@ pub struct Config {
     pub upstream: file::Upstream,
     pub approvals: approvals::Approvals,
     pub spend: file::Spend,
+    pub isolation: launch::Isolation,
     pub prices: Vec<PriceOverride>,
     pub meters: Vec<file::Meter>,
     pub profiles: BTreeMap<String, Arc<Profile>>,
@@ -114,6 +125,8 @@ impl Config {
             });
         let paths = file.upstream.ca_files.0.iter_mut().chain(&mut file.spend.price_file).chain(key_file);
         paths.for_each(|path| source.resolve(path));
+
+        file.isolation.paths_mut().for_each(|path| source.resolve(path));
 
         let File { limits, policy, rule, credential, tool_server, reply_tool, test, .. } = file;
         let top = ProfileFile { limits, policy, rule, credential, tool_server, reply_tool, test };
@@ -136,10 +149,18 @@ impl Config {
             upstream: file.upstream,
             approvals: file.approvals,
             spend: file.spend,
+            isolation: file.isolation,
             prices: file.price,
             meters: file.meter,
             profiles,
         })
+    }
+
+    /// They are read before the rest, since the keys in them choose the presets.
+    pub fn env_files(source: &Source) -> Result<Vec<PathBuf>> {
+        let mut paths = source.parse::<File>()?.run.env_files.0;
+        paths.iter_mut().for_each(|path| source.resolve(path));
+        Ok(paths)
     }
 
     pub fn profile(&self, name: &str) -> Result<&Arc<Profile>> {
@@ -154,6 +175,12 @@ impl Config {
     /// The credentials of every profile.
     pub fn credentials(&self) -> impl Iterator<Item = &Arc<credential::Credential>> {
         self.profiles.values().flat_map(|profile| &profile.credentials)
+    }
+
+    /// Every secret that the config names.
+    pub fn secrets(&self) -> impl Iterator<Item = &SecretSource> {
+        let keys = self.credentials().map(|credential| &credential.secret);
+        keys.chain(&self.store.key).chain(&self.admin.token).chain(self.approvals.secrets())
     }
 
     #[cfg(test)]

@@ -89,6 +89,20 @@ impl HostPattern {
         port_matches && self.matches_host(&target.host)
     }
 
+    pub fn ports(&self) -> Ports {
+        self.ports
+    }
+
+    /// None if it has a wildcard.
+    pub fn host(&self) -> Option<Host> {
+        let text = &self.glob.text;
+        text.parse::<std::net::IpAddr>()
+            .map(Host::from)
+            .or_else(|_| text.parse())
+            .ok()
+            .filter(|_| !text.contains('*'))
+    }
+
     pub fn matches_host(&self, host: &Host) -> bool {
         // `10.0.*` means addresses, and must not match a name such as 10.0.evil.example.
         let is_for_addresses = || {

@@ -33,6 +33,12 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// The hosts named by rules that can let a request through.
+    pub fn reachable_hosts(&self) -> impl Iterator<Item = &HostPattern> {
+        let rules = self.rules.iter().filter(|rule| rule.action != Verdict::Deny && !rule.always);
+        rules.flat_map(|rule| rule.host.iter().flat_map(|hosts| hosts.iter()))
+    }
+
     /// From `top` it inherits the `always` rules, and where tool calls are found, without which those would miss them.
     pub(super) fn assemble(
         name: &str,

@@ -40,7 +40,7 @@ pub fn like(real: &Secret, credential: &Credential) -> String {
     mint(Some(real.expose_secret()), credential.prefix.as_deref())
 }
 
-fn mint(real: Option<&str>, usual_prefix: Option<&str>) -> String {
+pub fn mint(real: Option<&str>, usual_prefix: Option<&str>) -> String {
     let known = real.and_then(|real| PREFIXES.iter().copied().find(|prefix| real.starts_with(prefix)));
     format!("{}{MARKER}{}", known.or(usual_prefix).unwrap_or_default(), random_text(40))
 }

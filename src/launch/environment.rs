@@ -2,61 +2,78 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
 use crate::config::Config;
-use crate::config::credential::SecretSource;
 use crate::config::environment::Environment;
 use crate::credential::keyring::Keyring;
+use crate::credential::scrub::Scrubber;
 use crate::credential::stand_in::{is_secret_name, is_secret_value};
-use crate::run::variables::Variables;
+use crate::run::variables::{self, Variables};
 
 /// These would let an agent act as its own operator.
 pub const OPERATOR: [&str; 2] = ["TOLLGATE_TOKEN", "TOLLGATE_URL"];
 
+pub type OsVariables = BTreeMap<OsString, OsString>;
+
 pub struct Prepared {
-    pub variables: BTreeMap<OsString, OsString>,
+    pub variables: OsVariables,
+    /// Those that Tollgate sets.
+    pub own: Variables,
+    pub secrets: Secrets,
     /// The names of those that hold a stand-in.
     pub swapped: Vec<String>,
     pub withheld: Vec<String>,
 }
 
-/// `own` holds the variables that Tollgate sets, and `pass` the names given with `--pass-env`.
-pub fn prepare(
-    outer: &Environment,
-    own: Variables,
-    config: &Config,
-    keyring: &Keyring,
-    pass: &[String],
-) -> Result<Prepared> {
-    let sources = config
-        .credentials()
-        .map(|credential| &credential.secret)
-        .chain(&config.store.key)
-        .chain(config.approvals.secrets());
-    let guarded: Vec<&str> =
-        sources.flat_map(SecretSource::variables).map(String::as_str).chain(OPERATOR).collect();
-    let scrubber = keyring.scrubber();
+/// Tells which variables an agent does not get.
+pub struct Secrets {
+    guarded: Vec<String>,
+    scrubber: Arc<Scrubber>,
+    /// The names given with `--pass-env`.
+    passed: Vec<String>,
+}
+
+impl Secrets {
+    pub fn new(config: &Config, keyring: &Keyring, passed: &[String]) -> Self {
+        let named = config.secrets().flat_map(|source| source.variables()).cloned();
+        let guarded = named.chain(OPERATOR.map(str::to_owned)).collect();
+        Self { guarded, scrubber: keyring.scrubber(), passed: passed.to_vec() }
+    }
+
+    fn is_guarded(&self, name: &str, value: &str) -> bool {
+        self.guarded.iter().any(|guarded| guarded == name) || self.scrubber.scrub_text(value) != value
+    }
+
+    fn is_passed(&self, name: &str) -> bool {
+        self.passed.iter().any(|passed| passed == name)
+    }
+
+    pub fn must_withhold(&self, name: &str, value: &str) -> bool {
+        self.is_guarded(name, value) || (looks_secret(name, value) && !self.is_passed(name))
+    }
+}
+
+pub fn prepare(outer: &Environment, own: Variables, secrets: Secrets) -> Result<Prepared> {
     let (mut variables, mut withheld) = (BTreeMap::new(), Vec::new());
     for (os_name, os_value) in outer.iter() {
         let (name, value) = (os_name.to_string_lossy().into_owned(), os_value.to_string_lossy());
-        let is_guarded = guarded.contains(&name.as_str()) || scrubber.scrub_text(&value) != value;
-        if is_guarded && pass.contains(&name) {
+        if secrets.is_passed(&name) && secrets.is_guarded(&name, &value) {
             bail!(
                 "--pass-env {name}: it holds a secret that Tollgate guards, and that never goes to an agent"
             );
         }
-        if is_guarded || (looks_secret(&name, &value) && !pass.contains(&name)) {
+        if secrets.must_withhold(&name, &value) {
             withheld.extend((!own.contains_key(&name) && !value.is_empty()).then_some(name));
         } else {
             variables.insert(os_name.clone(), os_value.clone());
         }
     }
-    let has_stand_in = |name: &&String| config.credentials().any(|credential| credential.env.contains(name));
-    let swapped = own.keys().filter(has_stand_in).cloned().collect();
-    variables.extend(own.into_iter().map(|(name, value)| (name.into(), value.into())));
-    Ok(Prepared { variables, swapped, withheld })
+    let swapped = own.keys().filter(|name| !variables::is_plumbing(name)).cloned().collect();
+    variables.extend(own.iter().map(|(name, value)| (name.into(), value.into())));
+    Ok(Prepared { variables, own, secrets, swapped, withheld })
 }
 
 pub fn looks_secret(name: &str, value: &str) -> bool {

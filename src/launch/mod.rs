@@ -1,12 +1,19 @@
 //! `tollgate run`: one agent, with a gate of its own for as long as it lives.
 
+mod capture;
+mod env_files;
 mod environment;
+pub mod isolation;
+mod local_exit;
 pub mod mcp;
+mod place;
 mod process;
+mod resolver;
 pub mod session;
 mod summary;
 pub mod terminal;
 mod tree;
+mod view;
 
 use std::ffi::OsString;
 use std::io::{IsTerminal, Write};
@@ -19,8 +26,14 @@ use anyhow::{Context, Result, ensure};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
+use self::env_files::EnvFiles;
+use self::environment::Secrets;
+use self::isolation::Isolation;
+use self::place::Place;
 use self::process::{Agent, Ending};
+use self::terminal::pipe::Pipes;
 use self::terminal::relay::{Asking, Relay};
+use self::view::Scene;
 use crate::admin::control::{Control, open_store};
 use crate::admin::links::Links;
 use crate::admin::listener::Admin;
@@ -30,6 +43,7 @@ use crate::base::money::Money;
 use crate::base::refusal::Reason;
 use crate::base::target::Target;
 use crate::base::text::shorten;
+use crate::config::source::Source;
 use crate::config::{Config, Options};
 use crate::credential::keyring::Keyring;
 use crate::credential::stand_in;
@@ -50,6 +64,8 @@ pub struct Launch {
     pub owner: String,
     pub budget: Option<Money>,
     pub ttl: Option<Duration>,
+    pub isolation: Isolation,
+    pub env_files: Vec<PathBuf>,
     pub pass_env: Vec<String>,
     pub report: Option<PathBuf>,
     /// False where the terminal, if there is one, belongs to another program.
@@ -58,14 +74,15 @@ pub struct Launch {
 }
 
 /// Returns the exit status.
-pub async fn run(launch: Launch) -> Result<u8> {
+pub async fn run(mut launch: Launch) -> Result<u8> {
+    let source = launch.options.read()?;
+    let env_files = EnvFiles::load(&mut launch.options, &source, &launch.env_files, launch.may_use_terminal)?;
     let options = &launch.options;
     ensure!(
         options.env.get(URL_VARIABLE).is_none(),
         "{URL_VARIABLE} is set, and `tollgate run` cannot use a gateway. Unset it to run behind a gate of its own, \
          or start the agent with the environment that `tollgate runs create` prints"
     );
-    let source = options.read()?;
     let config = Config::parse(&source, options)?;
     config.profile(options.profile())?;
     // Opened now, so that a wrong path fails before the agent has done any work.
@@ -77,15 +94,21 @@ pub async fn run(launch: Launch) -> Result<u8> {
     let store = open_store(options, &config).await?;
     let control = Control::Local(store.clone());
     let relay = if launch.may_use_terminal { Relay::open() } else { Ok(None) };
-    let relay = relay.context("cannot make a terminal for the command")?;
+    let mut relay = relay.context("cannot make a terminal for the command")?;
+    let place = Place::prepare(launch.isolation, relay.as_mut())?;
     let (gate, links, notifier) = open_gate(&store, config, options, relay.is_some()).await?;
-    reload::follow(&gate, options.clone(), source)?;
-    let run = start_run(&gate, &launch).await?;
+    let run = start_run(&gate, &launch, &place).await?;
     // Anything but a terminal may be a file or a pipe that the agent reads.
     if launch.may_use_terminal && std::io::stderr().is_terminal() {
         tracing::info!("console: {}", links.sign_in(&launch.owner, None).await?);
     }
-    let outcome = supervise(&gate, &links, &run, &launch, relay).await;
+    let outcome = async {
+        let (agent, pipes) = start_agent(&gate, &run, &launch, (source, env_files), place, relay.as_mut())?;
+        let code = supervise(&gate, &links, &run, &launch, agent, relay).await;
+        pipes.finish().await;
+        code
+    };
+    let outcome = outcome.await;
 
     gate.close().await;
     let id = run.id.clone();
@@ -129,7 +152,7 @@ async fn open_gate(
     Ok((gate, admin.links.clone(), notifier))
 }
 
-async fn start_run(gate: &Gate, launch: &Launch) -> Result<Arc<Run>> {
+async fn start_run(gate: &Gate, launch: &Launch, place: &Place) -> Result<Arc<Run>> {
     let settings = gate.settings();
     let profile = settings.config.profile(launch.options.profile())?;
     let mut stand_ins = stand_in::for_profile(profile, &gate.keyring);
@@ -147,27 +170,60 @@ async fn start_run(gate: &Gate, launch: &Launch) -> Result<Arc<Run>> {
     let command = launch.command.first().map(|program| shorten(&program.to_string_lossy(), 200).into_owned());
     let usual = NewRun::under(profile, launch.owner.clone(), None);
     let (budget, ttl) = (launch.budget.or(usual.budget), launch.ttl.or(usual.ttl));
-    let new = NewRun { command, budget, ttl, stand_ins, attached: true, ..usual };
+    let isolation = Some(place.why_open().map_or(Ok(()), |why| Err(why.to_owned())));
+    let new = NewRun { isolation, command, budget, ttl, stand_ins, attached: true, ..usual };
     let token = gate.store.write(move |tx| create(tx, new)).await??.keys.token;
     gate.runs.identify(&token).await?.context("the new run was not found")
 }
 
-/// Runs the command until it exits or the run ends, and returns its exit status.
+fn start_agent(
+    gate: &Arc<Gate>,
+    run: &Arc<Run>,
+    launch: &Launch,
+    (source, env_files): (Source, EnvFiles),
+    place: Place,
+    relay: Option<&mut Relay>,
+) -> Result<(Agent, Pipes)> {
+    let (settings, options, command) = (gate.settings(), &launch.options, &launch.command);
+    let config = &settings.config;
+    let trust = match place {
+        Place::Isolated(..) => view::trust_files(),
+        Place::Open(_) => gate.authority.publish(&Options::state_directory()?)?,
+    };
+    let mut own = variables::of_run(run, config.profile(run.profile())?, &gate.address);
+    own.extend(trust.variables());
+    let secrets = Secrets::new(config, &gate.keyring, &launch.pass_env);
+    let prepared = environment::prepare(&options.env, own, secrets)?;
+    summary::announce(&run.id, &prepared, place.why_open());
+    let started = match place {
+        Place::Open(_) => {
+            reload::follow(gate, options.clone(), source, false)?;
+            (Agent::start(command, prepared.variables, relay)?, Pipes::default())
+        }
+        Place::Isolated(sandbox, pipes) => {
+            let (overlays, certificate) = (env_files.overlays(&prepared), &gate.authority.certificate);
+            let (variables, isolation) = (prepared.variables, launch.isolation);
+            let view =
+                view::build(Scene { options, config, isolation, command, variables, certificate, overlays })?;
+            reload::follow(gate, options.clone(), source, view.config_is_in_reach)?;
+            local_exit::join(gate, run, sandbox.network())?;
+            (Agent::start_isolated(sandbox, &view.plan)?, pipes)
+        }
+    };
+    // Only now, since the command should start with the limit that it was given.
+    crate::base::files::raise_open_file_limit();
+    Ok(started)
+}
+
+/// Waits until the command exits or the run ends, and returns its exit status.
 async fn supervise(
     gate: &Gate,
     links: &Links,
     run: &Run,
     launch: &Launch,
-    mut relay: Option<Relay>,
+    mut agent: Agent,
+    relay: Option<Relay>,
 ) -> Result<u8> {
-    let (settings, options) = (gate.settings(), &launch.options);
-    let mut own = variables::of_run(run, settings.config.profile(run.profile())?, &gate.address);
-    own.extend(gate.authority.publish(&Options::state_directory()?)?.variables());
-    let prepared =
-        environment::prepare(&options.env, own, &settings.config, &gate.keyring, &launch.pass_env)?;
-    let mut agent = Agent::start(&launch.command, prepared.variables, relay.as_mut())?;
-    summary::announce(run, &prepared.swapped, &prepared.withheld);
-
     let (stops, done) = (agent.stops(), CancellationToken::new());
     let relaying = async {
         let asking = Asking { store: &gate.store, run: &run.id, owner: &launch.owner, links };

@@ -1,6 +1,5 @@
 //! The agent's process and its descendants.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -14,12 +13,14 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 use tokio::signal::unix::{self as signals, SignalKind};
 use tokio::sync::Notify;
 
+use super::environment::OsVariables;
+use super::isolation::{Plan, Sandbox};
 use super::terminal::relay::Relay;
 
 const FORWARDED: [Signal; 6] =
     [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
 /// Between asking the processes to end and killing them.
-const GRACE: Duration = Duration::from_millis(500);
+pub const GRACE: Duration = Duration::from_millis(500);
 
 pub struct Agent {
     pid: Pid,
@@ -31,7 +32,7 @@ pub struct Agent {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Seat {
-    /// On a pty of its own. `pid` is then the session's leader, which stands for the command.
+    /// Isolated, or on a pty of its own. `pid` is then the session's leader, which stands for the command.
     Session,
     /// On a terminal that is not relayed it stays in our process group, or it could not read from it.
     OurGroup,
@@ -58,11 +59,7 @@ impl Stops {
 }
 
 impl Agent {
-    pub fn start(
-        words: &[OsString],
-        variables: BTreeMap<OsString, OsString>,
-        relay: Option<&mut Relay>,
-    ) -> Result<Self> {
+    pub fn start(words: &[OsString], variables: OsVariables, relay: Option<&mut Relay>) -> Result<Self> {
         let signals = Signals::listen()?;
         super::tree::adopt_orphans();
         let mut command = command_of(words)?;
@@ -80,6 +77,17 @@ impl Agent {
         Ok(Self { pid, seat, signals, stopped: Arc::default(), status: None })
     }
 
+    pub fn start_isolated(sandbox: Sandbox, plan: &Plan) -> Result<Self> {
+        let (signals, stopped) = (Signals::listen()?, Arc::<Notify>::default());
+        Ok(Self {
+            pid: sandbox.start(plan, stopped.clone())?,
+            seat: Seat::Session,
+            signals,
+            stopped,
+            status: None,
+        })
+    }
+
     pub fn stops(&self) -> Stops {
         Stops(self.pid, self.stopped.clone())
     }
@@ -87,7 +95,7 @@ impl Agent {
     /// It stays in our process group, so that a client which kills that group leaves nothing behind.
     pub fn start_piped(
         words: &[OsString],
-        variables: BTreeMap<OsString, OsString>,
+        variables: OsVariables,
         stdin: std::io::PipeReader,
         stdout: std::io::PipeWriter,
     ) -> Result<Self> {
@@ -199,10 +207,16 @@ pub struct Signals(Vec<(Signal, signals::Signal)>);
 
 impl Signals {
     pub fn listen() -> Result<Self> {
+        Self::listen_also(None)
+    }
+
+    pub fn listen_also(extra: impl Into<Option<Signal>>) -> Result<Self> {
         let listen = |signal: Signal| {
             signals::signal(SignalKind::from_raw(signal.as_raw())).map(|stream| (signal, stream))
         };
-        Ok(Self(FORWARDED.into_iter().chain([Signal::CHILD]).map(listen).collect::<Result<_, _>>()?))
+        // Under nohup it stays ignored, here and in the command.
+        let forwarded = FORWARDED.into_iter().filter(|signal| *signal != Signal::HUP || !ignores_hangups());
+        Ok(Self(forwarded.chain([Signal::CHILD]).chain(extra.into()).map(listen).collect::<Result<_, _>>()?))
     }
 
     /// A signal to forward, or None when a child has exited or stopped.
@@ -215,4 +229,12 @@ impl Signals {
         });
         Some(received.await).filter(|signal| *signal != Signal::CHILD)
     }
+}
+
+/// Only Linux tells without `unsafe`.
+fn ignores_hangups() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_some_and(|set| set & (1 << (Signal::HUP.as_raw() - 1)) != 0)
 }

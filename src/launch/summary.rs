@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::environment::Prepared;
 use crate::admin::control::Control;
 use crate::approval::{Approval, desk};
 use crate::audit::query::Filter;
@@ -9,28 +10,31 @@ use crate::audit::{Flag, Record, name_of};
 use crate::base::clock::roughly;
 use crate::base::money::Money;
 use crate::base::text::{count, shorten};
+use crate::run::EndReason;
 use crate::run::status::RunStatus;
-use crate::run::{EndReason, Run};
 
 const MAX_REFUSALS_SHOWN: usize = 8;
 
-pub fn announce(run: &Run, swapped: &[String], withheld: &[String]) {
-    let stand_ins = if swapped.is_empty() {
+pub fn announce(run: &str, prepared: &Prepared, why_open: Option<&str>) {
+    let isolated = if why_open.is_none() { ", isolated" } else { "" };
+    let stand_ins = if prepared.swapped.is_empty() {
         String::new()
     } else {
-        format!(", with stand-ins in {}", swapped.join(", "))
+        format!(", with stand-ins in {}", prepared.swapped.join(", "))
     };
-    tracing::info!("{} started{stand_ins}", run.id);
-    name_withheld(withheld);
+    tracing::info!("{run} started{isolated}{stand_ins}");
+    name_withheld(&prepared.withheld);
+    if let Some(why) = why_open {
+        tracing::warn!(
+            "the agent is not isolated, so its code can go round the proxy, read your keys and approve its own calls: {why}"
+        );
+    }
 }
 
 pub fn name_withheld(withheld: &[String]) {
     if !withheld.is_empty() {
         tracing::info!("withheld as secrets: {} (--pass-env NAME passes one on)", withheld.join(", "));
     }
-    tracing::info!(
-        "the agent is not isolated: this guards against its mistakes, not against code that goes round the proxy"
-    );
 }
 
 pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {

@@ -105,6 +105,13 @@ impl Authority {
 /// Writes the public files that clients are pointed at.
 pub fn publish(certificate: &str, directory: &Path) -> anyhow::Result<TrustFiles> {
     let files = TrustFiles::within(directory);
+    for (path, text) in contents(certificate, &files) {
+        replace(path, &text).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(files)
+}
+
+pub fn contents<'a>(certificate: &str, files: &'a TrustFiles) -> [(&'a Path, String); 3] {
     let mut bundle = certificate.to_owned();
     for root in SYSTEM_ROOTS.iter() {
         let text = base64::engine::general_purpose::STANDARD.encode(root);
@@ -112,10 +119,7 @@ pub fn publish(certificate: &str, directory: &Path) -> anyhow::Result<TrustFiles
         bundle += &format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"));
     }
     let wgetrc = format!("ca_certificate = {}\n", files.bundle.display());
-    for (path, text) in [(&files.ca, certificate), (&files.bundle, &bundle), (&files.wgetrc, &wgetrc)] {
-        replace(path, text).with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    Ok(files)
+    [(&files.ca, certificate.to_owned()), (&files.bundle, bundle), (&files.wgetrc, wgetrc)]
 }
 
 /// Swaps the file in whole, since other runs may be reading it.

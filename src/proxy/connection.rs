@@ -25,7 +25,7 @@ use crate::upstream::dial::Duplex;
 use crate::upstream::{CONNECTION_WINDOW, STREAM_WINDOW};
 
 const MAX_HEAD: usize = 64 << 10;
-const MAX_HEADERS: usize = 200;
+pub const MAX_HEADERS: usize = 200;
 const MAX_STREAMS: u32 = 128;
 /// For the head of a request, and so also how long an unused connection stays. Longer than clients keep theirs.
 const HEAD_WITHIN: Duration = Duration::from_secs(120);

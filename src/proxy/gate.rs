@@ -113,7 +113,7 @@ impl Gate {
         Ok(())
     }
 
-    pub(super) fn reloads(&self) -> watch::Receiver<()> {
+    pub fn reloads(&self) -> watch::Receiver<()> {
         self.reloads.subscribe()
     }
 

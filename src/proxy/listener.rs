@@ -10,6 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
 use super::gate::Gate;
+use super::inside::Inside;
 use super::refusal::{self, Shape};
 use super::{connection, request, tunnel};
 use crate::audit::{Kind, Record};
@@ -23,30 +24,36 @@ const AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
 
 /// Accepts until the gate drains.
 pub fn start(gate: &Arc<Gate>, listener: TcpListener) {
-    let accepting = gate.clone();
-    gate.spawn(async move {
-        let mut was_failing = false;
-        while let Some(accepted) = accepting.draining.run_until_cancelled(listener.accept()).await {
-            match &accepted {
-                Err(error) if !was_failing => tracing::error!("cannot accept connections: {error}"),
-                _ => {}
-            }
-            was_failing = accepted.is_err();
-            match accepted {
-                Ok((socket, _)) => accepting.spawn(serve(accepting.clone(), socket)),
-                Err(_) => tokio::time::sleep(AFTER_ACCEPT_ERROR).await,
-            }
-        }
-    });
+    let serving = gate.clone();
+    let accepting = accept_each(listener, move |socket| serving.spawn(serve(serving.clone(), socket, None)));
+    let until_drained = gate.draining.child_token().run_until_cancelled_owned(accepting);
+    gate.spawn(async move { until_drained.await.unwrap_or_default() });
 }
 
-async fn serve(gate: Arc<Gate>, socket: TcpStream) {
+/// Never returns.
+pub async fn accept_each(listener: TcpListener, serve: impl Fn(TcpStream)) {
+    let mut was_failing = false;
+    loop {
+        let accepted = listener.accept().await;
+        match &accepted {
+            Err(error) if !was_failing => tracing::error!("cannot accept connections: {error}"),
+            _ => {}
+        }
+        was_failing = accepted.is_err();
+        match accepted {
+            Ok((socket, _)) => serve(socket),
+            Err(_) => tokio::time::sleep(AFTER_ACCEPT_ERROR).await,
+        }
+    }
+}
+
+pub(super) async fn serve(gate: Arc<Gate>, socket: TcpStream, inside: Option<Arc<Inside>>) {
     let socket = IdleLimited::for_writes(socket, gate.settings().config.upstream.idle_timeout.0);
     // Each plain request names its run. The connection belongs to the run of its latest.
     let (owner, mut owners) = watch::channel(None::<Arc<Run>>);
     let answering = gate.clone();
     let serving = connection::serve_http1(&gate, socket, move |request, fault| {
-        answer(answering.clone(), owner.clone(), request, fault)
+        answer(answering.clone(), owner.clone(), inside.clone(), request, fault)
     });
     let owner_cut_off = async {
         loop {
@@ -67,10 +74,21 @@ async fn serve(gate: Arc<Gate>, socket: TcpStream) {
 async fn answer(
     gate: Arc<Gate>,
     owner: watch::Sender<Option<Arc<Run>>>,
-    request: Request<Body>,
+    inside: Option<Arc<Inside>>,
+    mut request: Request<Body>,
     fault: Option<Refusal>,
 ) -> Response<Body> {
-    let run = match identify(&gate, token(request.headers())).await {
+    if let Some(inside) = inside.as_ref().filter(|_| fault.is_none()) {
+        request = match Box::pin(inside.turn_back(request)).await {
+            Ok(response) => return response,
+            Err(request) => request,
+        };
+    }
+    let identified = match (token(request.headers()), inside) {
+        (None, Some(inside)) => Ok(inside.run.clone()),
+        (token, _) => identify(&gate, token).await,
+    };
+    let run = match identified {
         Ok(run) => run,
         Err(refusal) => return refusal::reply(&refusal, Shape::Json),
     };

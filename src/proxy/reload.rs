@@ -1,5 +1,9 @@
 //! Following the config file. A bad edit leaves the old policy in force.
 
+use std::fs::File;
+use std::future::pending;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,18 +17,28 @@ use crate::config::{Config, Options};
 /// Reading the file, unlike watching it, also works where an editor or Kubernetes swaps a link.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
-/// Reloads when the file's text changes and on SIGHUP. `loaded` is the text in force.
-pub fn follow(gate: &Arc<Gate>, options: Options, loaded: Source) -> std::io::Result<()> {
-    let (mut hangups, follower) = (signal(SignalKind::hangup())?, gate.clone());
+/// Reloads when the file's text changes, and under `serve` on SIGHUP. `loaded` is the text in force.
+/// With `only_in_place` it stops for good once another file has taken the config's name.
+pub fn follow(
+    gate: &Arc<Gate>,
+    options: Options,
+    loaded: Source,
+    only_in_place: bool,
+) -> std::io::Result<()> {
+    let mut hangups = (!options.for_run).then(|| signal(SignalKind::hangup())).transpose()?;
+    // It is kept open, so that no other file can get its inode number.
+    let original = options.path.as_ref().filter(|_| only_in_place).map(File::open).transpose()?;
+    let follower = gate.clone();
     gate.spawn_background(async move {
         // A pipe, as in `--config <(..)`, is empty the second time.
         if !options.path.as_ref().is_some_and(|path| path.is_file()) {
-            return std::future::pending().await;
+            return pending().await;
         }
         let read = || options.read().map_err(|error| format!("{error:#}"));
         let mut last = Ok(loaded);
         loop {
-            let was_told = tokio::time::timeout(LOOK_EVERY, hangups.recv()).await.is_ok();
+            let hangup = async { if let Some(signal) = &mut hangups { signal.recv().await } else { pending().await } };
+            let was_told = tokio::time::timeout(LOOK_EVERY, hangup).await.is_ok();
             let now = read();
             if !was_told && now == last {
                 continue;
@@ -33,6 +47,12 @@ pub fn follow(gate: &Arc<Gate>, options: Options, loaded: Source) -> std::io::Re
             tokio::time::sleep(Duration::from_millis(50)).await;
             if read() != now {
                 continue;
+            }
+            if original.as_ref().zip(options.path.as_ref()).is_some_and(|(file, path)| !is_at(file, path)) {
+                return tracing::warn!(
+                    "the config was replaced in a directory that the agent sees, so the agent may have written it. \
+                     It is no longer followed; one in ~/.config/tollgate would be"
+                );
             }
             let source = now.as_ref().map_err(|error| anyhow::anyhow!("{error}"));
             // `generate > config.toml` leaves it empty for a while. `serve` then denies everything, but `run`
@@ -50,6 +70,13 @@ pub fn follow(gate: &Arc<Gate>, options: Options, loaded: Source) -> std::io::Re
         }
     });
     Ok(())
+}
+
+fn is_at(file: &File, path: &Path) -> bool {
+    let identity = |found: std::fs::Metadata| (found.dev(), found.ino());
+    file.metadata()
+        .map(identity)
+        .is_ok_and(|held| path.metadata().map(identity).is_ok_and(|named| named == held))
 }
 
 fn apply(gate: &Gate, new: Config) -> anyhow::Result<()> {

@@ -1,32 +1,24 @@
 //! A CONNECT tunnel. It is accepted unjudged and TLS is ended here, so that each request in it is judged
 //! and a refusal is a reply that the client can read.
 
-use std::io::Cursor;
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
-use rustls::server::Acceptor;
-use tokio::io::AsyncReadExt;
 use tokio_rustls::TlsAcceptor;
 
 use super::exchange::Exchange;
 use super::gate::Gate;
+use super::opening::{self, EVERY_NAME, HANDSHAKE_WITHIN, Opening};
 use super::replay::Replay;
 use super::wire::Wire;
 use super::{connection, passthrough, request};
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::target::{Host, Target};
+use crate::base::target::Target;
 use crate::run::Run;
 use crate::upstream::dial::Duplex;
 use crate::upstream::idle::IdleLimited;
-
-const HANDSHAKE_WITHIN: Duration = Duration::from_secs(30);
-const MAX_HELLO: usize = 64 << 10;
-const TLS_HANDSHAKE: u8 = 0x16;
-const HTTP2_PREFACE: &[u8] = b"PRI ";
 
 pub fn accept(gate: Arc<Gate>, run: Arc<Run>, mut request: Request<Body>) -> Response<Body> {
     let authority = request.uri().authority().map_or("", |authority| authority.as_str());
@@ -59,13 +51,6 @@ pub fn accept(gate: Arc<Gate>, run: Arc<Run>, mut request: Request<Body>) -> Res
     Response::new(body::whole(""))
 }
 
-/// How a client began.
-enum Opening {
-    Tls { server_name: Option<String> },
-    Http1,
-    Http2,
-}
-
 /// `early` holds what the client has sent so far.
 pub async fn serve(
     gate: &Arc<Gate>,
@@ -74,16 +59,19 @@ pub async fn serve(
     mut socket: IdleLimited,
     mut early: Vec<u8>,
 ) {
-    let opening = tokio::time::timeout(HANDSHAKE_WITHIN, read_opening(&mut socket, &mut early));
+    let opening = tokio::time::timeout(HANDSHAKE_WITHIN, opening::read(&mut socket, &mut early));
     let Some(Ok(Some(opening))) = gate.draining.child_token().run_until_cancelled(opening).await else {
         return;
     };
     let stream = Replay::new(early, socket);
-    let Opening::Tls { server_name } = opening else {
+    let Opening::Tls { server_name: named } = opening else {
         target.tls = false;
         return serve_requests(gate, run, target, None, stream, matches!(opening, Opening::Http2)).await;
     };
-    let named = server_name.and_then(|name| name.parse::<Host>().ok());
+    // An isolated client that looks a name up itself, to check the address, and then asks the proxy for that.
+    if let Some(named) = named.as_ref().filter(|_| target.host.ip() == Some(EVERY_NAME.into())) {
+        target.host = named.clone();
+    }
     let mut fault = named.as_ref().filter(|named| **named != target.host).map(|named| {
         Reason::BadRequest.because(format!(
             "The tunnel goes to {} but its TLS handshake names {named}. They must agree.",
@@ -111,32 +99,6 @@ pub async fn serve(
                 .because(format!("The client's TLS handshake for {} failed: {error:#}.", target.host))
                 .remedy("It may not trust Tollgate's CA (`tollgate ca`). If it pins certificates, give a rule for that host `intercept = false`.");
             record_failure(gate, run, &target, fault.unwrap_or(refusal));
-        }
-    }
-}
-
-async fn read_opening(socket: &mut IdleLimited, early: &mut Vec<u8>) -> Option<Opening> {
-    let (mut hello, mut fed) = (Acceptor::default(), 0);
-    loop {
-        if early.first() == Some(&TLS_HANDSHAKE) {
-            while fed < early.len() {
-                fed += hello.read_tls(&mut Cursor::new(&early[fed..])).ok()?;
-                match hello.accept() {
-                    Ok(None) => {}
-                    Ok(Some(accepted)) => {
-                        return Some(Opening::Tls {
-                            server_name: accepted.client_hello().server_name().map(str::to_owned),
-                        });
-                    }
-                    Err(_) => return None,
-                }
-            }
-        } else if early.len() >= HTTP2_PREFACE.len() {
-            return Some(if early.starts_with(HTTP2_PREFACE) { Opening::Http2 } else { Opening::Http1 });
-        }
-        early.reserve(2048);
-        if early.len() > MAX_HELLO || socket.read_buf(early).await.ok()? == 0 {
-            return None;
         }
     }
 }

@@ -32,6 +32,8 @@ pub struct NewRun {
     pub marks: Vec<String>,
     /// Whether it lives and dies with this process, and works only at its listener.
     pub attached: bool,
+    /// Under `tollgate run`: whether the agent is isolated, and if not, why.
+    pub isolation: Option<std::result::Result<(), String>>,
 }
 
 impl NewRun {
@@ -50,6 +52,7 @@ impl NewRun {
             stand_ins: BTreeMap::new(),
             marks: profile.marks.clone(),
             attached: false,
+            isolation: None,
         }
     }
 }
@@ -99,8 +102,16 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
     )?;
     let run = Run::load(tx, &id)?.ok_or_else(|| StoreError::new("a new run was not stored"))?;
     let of_parent = new.parent.map(|parent| format!(", child of {parent}")).unwrap_or_default();
-    let message = format!("profile {}, owner {}{of_parent}", new.profile, new.owner);
-    let record = Record { message: Some(message), budget_usd: Some(budget), ..Record::new(Kind::RunStarted) };
+    let isolated = new.isolation.as_ref().map(std::result::Result::is_ok);
+    let open = new.isolation.and_then(std::result::Result::err).map(|why| format!("; not isolated: {why}"));
+    let message =
+        format!("profile {}, owner {}{of_parent}{}", new.profile, new.owner, open.unwrap_or_default());
+    let record = Record {
+        isolated,
+        message: Some(message),
+        budget_usd: Some(budget),
+        ..Record::new(Kind::RunStarted)
+    };
     tx.log(record.entry(run.lineage.clone()));
     super::marks::insert(tx, &run.lineage, &new.marks, &format!("the profile {}", new.profile))?;
     tx.signal(RUNS_CHANGED)?;

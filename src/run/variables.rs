@@ -40,6 +40,13 @@ pub fn of_run(run: &Run, profile: &Profile, proxy: &Target) -> Variables {
     variables
 }
 
+/// Whether it is one of those that point a client at Tollgate, rather than a credential's.
+pub fn is_plumbing(name: &str) -> bool {
+    let mut names = PROXY.into_iter().chain(NO_PROXY).chain(TrustFiles::names());
+    ["NODE_USE_ENV_PROXY", "TOLLGATE_RUN"].contains(&name)
+        || names.any(|known| known.eq_ignore_ascii_case(name))
+}
+
 /// Where a client finds the CA.
 pub struct TrustFiles {
     pub ca: PathBuf,

@@ -18,6 +18,7 @@ mod credentials;
 mod evasion;
 mod guard;
 mod install;
+mod isolation;
 mod keys;
 mod marks;
 mod mcp;

@@ -29,7 +29,7 @@ async fn run_asks_right_there_and_the_agent_does_not_get_the_answer() {
     terminal.shows("exit 7").await;
     assert_contains(terminal.text(), "\nread [for the agent]\n");
     assert_contains(terminal.text(), "\n  | DELETE http://api.test/doc\n");
-    assert_contains(terminal.text(), "\ntollgate: the agent is not isolated");
+    assert_contains(terminal.text(), "\ntollgate: run_");
     assert_eq!(origin.targets(), ["/doc"]);
     assert!(tollgate.audit().await.iter().any(|record| record["via"] == "terminal"));
     assert_eq!(file(&tollgate, "before"), file(&tollgate, "after"));

@@ -16,6 +16,7 @@ use tokio::net::unix::pipe;
 use self::enclosing::Enclosing;
 use self::link::Link;
 use super::environment::{OPERATOR, looks_secret};
+use super::isolation::Isolation;
 use super::process::Agent;
 use super::{Launch, summary};
 use crate::config::Options;
@@ -28,6 +29,7 @@ const FLUSH_WITHIN: Duration = Duration::from_secs(30);
 pub struct Server {
     pub name: String,
     pub pass_env: Vec<String>,
+    pub isolation: Isolation,
     pub command: Vec<OsString>,
 }
 
@@ -41,7 +43,7 @@ pub async fn run(server: Server, options: Options, owner: String) -> Result<u8> 
 
 /// The new run's command is this one again, which then finds itself in a run.
 async fn start_run(server: Server, options: Options, owner: String) -> Result<u8> {
-    let Server { name, pass_env, command } = server;
+    let Server { name, pass_env, isolation, command } = server;
     tracing::info!("{name} was not started inside a run, so it gets a run of its own");
     let mut again = vec![std::env::current_exe().context("cannot find Tollgate's own binary")?.into()];
     let passed = pass_env.iter().map(|variable| format!("--pass-env={variable}"));
@@ -53,6 +55,8 @@ async fn start_run(server: Server, options: Options, owner: String) -> Result<u8
         owner,
         budget: None,
         ttl: None,
+        isolation,
+        env_files: Vec::new(),
         pass_env,
         report: None,
         may_use_terminal: false,

@@ -2,7 +2,7 @@
 
 pub mod device;
 pub mod logs;
-mod pipe;
+pub mod pipe;
 pub mod question;
 pub mod relay;
 mod screen;

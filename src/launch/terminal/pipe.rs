@@ -22,12 +22,15 @@ pub struct Pipes {
 impl Pipes {
     /// What the agent gets in place of `stream`, if that is a pipe.
     pub fn interpose(&mut self, stream: BorrowedFd<'_>) -> io::Result<Option<Stdio>> {
+        let is_pipe = FileType::from_raw_mode(fstat(stream)?.st_mode) == FileType::Fifo;
+        is_pipe.then(|| self.feed(stream)).transpose()
+    }
+
+    /// A pipe whose contents are copied to `stream`.
+    pub fn feed(&mut self, stream: BorrowedFd<'_>) -> io::Result<Stdio> {
         let found = fstat(stream)?;
-        if FileType::from_raw_mode(found.st_mode) != FileType::Fifo {
-            return Ok(None);
-        }
         if let Some((_, inlet)) = self.inlets.iter().find(|(inode, _)| *inode == found.st_ino) {
-            return Ok(Some(inlet.try_clone()?.into()));
+            return Ok(inlet.try_clone()?.into());
         }
         let (mut from, inlet) = io::pipe()?;
         let (mut to, is_paused) = (File::from(stream.try_clone_to_owned()?), self.is_paused.clone());
@@ -42,7 +45,7 @@ impl Pipes {
             Ok(())
         }));
         self.inlets.push((found.st_ino, inlet.try_clone()?));
-        Ok(Some(inlet.into()))
+        Ok(inlet.into())
     }
 
     pub fn is_empty(&self) -> bool {

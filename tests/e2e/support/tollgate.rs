@@ -85,7 +85,12 @@ impl Tollgate {
     }
 
     pub fn command(&self, args: &[impl AsRef<OsStr>]) -> Command {
-        let mut command = Command::new(&self.binary);
+        self.other_command(&self.binary, args)
+    }
+
+    /// Another program, with the environment and working directory that Tollgate gets.
+    pub fn other_command(&self, program: impl AsRef<OsStr>, args: &[impl AsRef<OsStr>]) -> Command {
+        let mut command = Command::new(program);
         command
             .args(args)
             .current_dir(self.path("work"))

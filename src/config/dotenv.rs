@@ -1,0 +1,114 @@
+//! `.env` files as python-dotenv reads them, which is what agent frameworks use. The Rust crates for this
+//! format differ from it on `$`, spaces and backslashes, all of which occur in keys.
+
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+
+use super::environment::Environment;
+
+pub struct Entry {
+    pub name: String,
+    pub value: String,
+    /// As it stands in the file, without its comment.
+    pub text: String,
+}
+
+#[derive(Default)]
+pub struct Dotenv {
+    /// In order. Of two with one name, the later one counts.
+    pub entries: Vec<Entry>,
+    /// The number of the first line that was passed over, as python-dotenv does with a warning.
+    pub bad_line: Option<usize>,
+}
+
+#[expect(clippy::expect_used, reason = "the patterns are constants, and the tests use each")]
+fn pattern(source: &str) -> Regex {
+    Regex::new(source).expect("a valid pattern")
+}
+
+/// `outer` has the variables that `${NAME}` may refer to.
+pub fn parse(text: &str, outer: &Environment) -> Dotenv {
+    static LINE: LazyLock<Regex> = LazyLock::new(|| {
+        pattern(
+            r#"(?x)\A[\ \t]*(?<entry>(?:export[\ \t]+)?(?<name>[^=\#\s]+)[\ \t]*
+               (?:=[\ \t]*(?:'(?<single>(?:\\'|[^'])*)'|"(?<double>(?:\\(?s:.)|[^"\\])*)"|(?<bare>[^'"\s][^\n]*|)))?)?
+               [\ \t]*(?:\#[^\n]*)?(?:\n|\z)"#,
+        )
+    });
+    static COMMENT: LazyLock<Regex> = LazyLock::new(|| pattern(r"\s+#.*"));
+
+    let (mut file, mut rest) = (Dotenv::default(), text);
+    while !rest.is_empty() {
+        let Some(line) = LINE.captures(rest) else {
+            file.bad_line.get_or_insert_with(|| text[..text.len() - rest.len()].matches('\n').count() + 1);
+            rest = rest.split_once('\n').map_or("", |(_, next)| next);
+            continue;
+        };
+        rest = &rest[line[0].len()..];
+        let uncommented = |text: &str| COMMENT.replace(text, "").trim_end().to_owned();
+        let (value, text) = match (line.name("single"), line.name("double"), line.name("bare")) {
+            (Some(text), ..) => {
+                (text.as_str().replace("\\'", "'").replace("\\\\", "\\"), line["entry"].into())
+            }
+            (_, Some(text), _) => (unescape(text.as_str()), line["entry"].into()),
+            (.., Some(text)) => (uncommented(text.as_str()), uncommented(&line["entry"])),
+            _ => continue,
+        };
+        let value = expand(&value, outer, &file.entries);
+        file.entries.push(Entry { name: line["name"].trim_matches('\'').to_owned(), value, text });
+    }
+    file
+}
+
+fn unescape(text: &str) -> String {
+    static ESCAPE: LazyLock<Regex> = LazyLock::new(|| pattern(r#"\\([\\'"nrt])"#));
+    let meaning = |escape: &Captures<'_>| match &escape[1] {
+        "n" => "\n".to_owned(),
+        "r" => "\r".to_owned(),
+        "t" => "\t".to_owned(),
+        other => other.to_owned(),
+    };
+    ESCAPE.replace_all(text, meaning).into_owned()
+}
+
+fn expand(value: &str, outer: &Environment, earlier: &[Entry]) -> String {
+    static VARIABLE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{([^}:]*)(?::-([^}]*))?\}"));
+    // The kernel's limit for one variable. Without one, each line could double the last.
+    let mut room: usize = 128 << 10;
+    let value_of = |variable: &Captures<'_>| {
+        let in_file = || earlier.iter().rfind(|entry| entry.name == variable[1]).map(|entry| &*entry.value);
+        let known = outer.get(&variable[1]).or_else(in_file);
+        let value = known.or(variable.get(2).map(|default| default.as_str())).unwrap_or_default();
+        room = room.saturating_sub(value.len());
+        if room > 0 { value } else { &variable[0] }.to_owned()
+    };
+    VARIABLE.replace_all(value, value_of).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_env_files_as_python_dotenv_does() {
+        let text = "# keys\n\nexport A=one two # note\nB = 'x#$y'\nC=\"l1\\nl2\nl3\" # note\nD=\nE\nF=${A}-${Z:-z}\nG=a#b$c";
+        let file = parse(text, &Environment::default());
+        let expected = [
+            ("A", "one two", "export A=one two"),
+            ("B", "x#$y", "B = 'x#$y'"),
+            ("C", "l1\nl2\nl3", "C=\"l1\\nl2\nl3\""),
+            ("D", "", "D="),
+            ("F", "one two-z", "F=${A}-${Z:-z}"),
+            ("G", "a#b$c", "G=a#b$c"),
+        ];
+        let found: Vec<_> = file.entries.iter().map(|it| (&*it.name, &*it.value, &*it.text)).collect();
+        assert_eq!((found, file.bad_line), (expected.to_vec(), None));
+    }
+
+    #[test]
+    fn passes_over_a_bad_line() {
+        let file = parse("A=1\nB=\"open\nC=3\n", &Environment::default());
+        assert_eq!((file.entries.len(), file.bad_line), (2, Some(2)));
+    }
+}

@@ -1,0 +1,91 @@
+//! The first process in the namespaces. It leads the agent's session, and collects its orphans.
+
+use std::io::{IsTerminal, Write};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::stdio::{stderr, stdin, stdout};
+
+use super::mounts::{self, Covers};
+use super::{channel, network, sys};
+use crate::launch::isolation::Plan;
+use crate::launch::process::{GRACE, Signals, command_of, shell_code, spawn};
+
+/// How soon a covered file that was replaced from outside is covered again.
+const RECOVER_EVERY: Duration = Duration::from_millis(100);
+
+pub fn serve(mut control: UnixStream, sockets: UnixStream) -> Result<u8> {
+    std::thread::Builder::new().spawn(move || {
+        network::supply(sockets).ok();
+        // However `run` has ended, the agent does not outlive it.
+        std::process::exit(1)
+    })?;
+    // `run` has failed, and says why itself.
+    let Ok(plan) = channel::receive::<Plan>(&mut control) else { return Ok(1) };
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let signals = Signals::listen_also(Signal::CONT)?;
+        let started = start(plan).map_err(|error| format!("{error:#}"));
+        channel::send(&mut control, &started.as_ref().map(drop))?;
+        let Ok((command, covers)) = started else { return Ok(1) };
+        let code = attend(command, &covers, signals, control).await?;
+        end_the_rest().await;
+        Ok(code)
+    })
+}
+
+fn start(plan: Plan) -> Result<(Pid, Covers)> {
+    let pty = [stdin(), stderr(), stdout()].into_iter().find(IsTerminal::is_terminal);
+    let covers = mounts::arrange(&plan, pty).context("cannot isolate the agent")?;
+    std::env::set_current_dir(&plan.directory)
+        .with_context(|| format!("the isolated agent cannot enter {}", plan.directory.display()))?;
+    // In a session of its own, it can neither signal our process group nor type on the person's terminal.
+    process::setsid()?;
+    pty.map(process::ioctl_tiocsctty).transpose().context("cannot start a terminal session")?;
+    let mut command = command_of(&plan.command)?;
+    sys::without_privileges(command.envs(plan.variables).process_group(0));
+    let command = spawn(&mut command)?;
+    if let Some(pty) = pty {
+        rustix::termios::tcsetpgrp(pty, command).ok();
+        // In case it touched the terminal before that was its own.
+        process::kill_process_group(command, Signal::CONT).ok();
+    }
+    Ok((command, covers))
+}
+
+/// Passes signals on until the command exits, and returns its status.
+async fn attend(command: Pid, covers: &Covers, mut signals: Signals, mut control: UnixStream) -> Result<u8> {
+    let mut ticks = tokio::time::interval(RECOVER_EVERY);
+    loop {
+        while let Some((pid, status)) = process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)? {
+            if pid == command && status.stopped() {
+                // The first process of a namespace cannot stop itself, so it says so instead.
+                control.write_all(&[0])?;
+            } else if pid == command {
+                return Ok(shell_code(ExitStatus::from_raw(status.as_raw())));
+            }
+        }
+        tokio::select! {
+            signal = signals.next() => if let Some(signal) = signal {
+                process::kill_process_group(command, signal).ok();
+            },
+            _ = ticks.tick() => covers.renew(),
+        }
+    }
+}
+
+/// Those that have not ended after the grace are killed by the kernel, as this process exits.
+async fn end_the_rest() {
+    sys::terminate_all();
+    let all_gone = async {
+        while let Ok(reaped) = process::wait(WaitOptions::NOHANG) {
+            if reaped.is_none() {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        }
+    };
+    tokio::time::timeout(GRACE, all_gone).await.ok();
+}

@@ -1,0 +1,80 @@
+//! Isolation by user, network, mount, PID and IPC namespaces.
+//!
+//! `run` starts this binary again, which makes the namespaces and forks their first process, [`init`]. That one
+//! arranges the files and starts the command. When it ends, or `run` does, the kernel ends all the rest.
+
+mod channel;
+mod init;
+mod mounts;
+mod namespaces;
+mod network;
+mod sys;
+
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::process::Pid;
+use tokio::sync::Notify;
+
+pub use self::namespaces::enter;
+pub use self::network::Network;
+use super::{Plan, SUBCOMMAND, Unavailable};
+
+/// Mounting takes milliseconds, unless a network file system hangs.
+const ANSWER_WITHIN: Duration = Duration::from_secs(60);
+
+/// Namespaces in which nothing has been started yet.
+pub struct Sandbox {
+    init: Pid,
+    control: UnixStream,
+    network: Arc<Network>,
+}
+
+impl Sandbox {
+    /// `connect` gives the command its standard streams.
+    pub fn create(connect: impl FnOnce(&mut Command) -> io::Result<()>) -> Result<Result<Self, Unavailable>> {
+        let ((mut control, its_control), (sockets, its_sockets)) = (UnixStream::pair()?, UnixStream::pair()?);
+        let inherited = [its_control.as_raw_fd(), its_sockets.as_raw_fd()];
+        // The agent's variables come later: LD_PRELOAD among them would run before the isolation does.
+        let mut command = Command::new(std::env::current_exe().context("cannot find Tollgate's own binary")?);
+        command.arg(SUBCOMMAND).args(inherited.map(|fd| fd.to_string())).env_clear();
+        connect(&mut command)?;
+        sys::inherit(&mut command, inherited);
+        crate::launch::tree::adopt_orphans();
+        // It exits as soon as it has forked, and leaves `init` to this process.
+        command.status().context("cannot start the process that isolates the agent")?;
+        drop((its_control, its_sockets));
+
+        [&control, &sockets].iter().try_for_each(|end| end.set_read_timeout(Some(ANSWER_WITHIN)))?;
+        let made: Result<i32, Unavailable> = channel::receive(&mut control)?;
+        let init = match made {
+            Ok(pid) => Pid::from_raw(pid).context("the isolated process has no id")?,
+            Err(unavailable) => return Ok(Err(unavailable)),
+        };
+        channel::send(&mut control, &())?;
+        let ready: Result<(), Unavailable> = channel::receive(&mut control)?;
+        Ok(ready.map(|()| Self { init, control, network: Network::new(sockets).into() }))
+    }
+
+    pub fn network(&self) -> Arc<Network> {
+        self.network.clone()
+    }
+
+    /// Returns the process that stands for the command: it passes signals on, and exits with the command's status.
+    pub fn start(mut self, plan: &Plan, stopped: Arc<Notify>) -> Result<Pid> {
+        channel::send(&mut self.control, plan)?;
+        channel::receive::<Result<(), String>>(&mut self.control)?.map_err(anyhow::Error::msg)?;
+        self.control.set_read_timeout(None)?;
+        std::thread::Builder::new().name("isolation".into()).spawn(move || {
+            while self.control.read_exact(&mut [0]).is_ok() {
+                stopped.notify_one();
+            }
+        })?;
+        Ok(self.init)
+    }
+}

@@ -1,0 +1,103 @@
+//! Connections from an isolated agent's own network. They need no token, since nobody else can make one.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::BodyExt;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::copy_bidirectional;
+use tokio::net::TcpStream;
+
+use super::gate::Gate;
+use super::refusal::{self, Shape};
+use super::{connection, listener, opening, tunnel};
+use crate::base::body::{self, Body};
+use crate::base::refusal::Reason;
+use crate::base::target::Target;
+use crate::run::Run;
+use crate::upstream::idle::IdleLimited;
+
+pub struct Inside {
+    pub gate: Arc<Gate>,
+    pub run: Arc<Run>,
+    /// Connects to a server that the agent itself runs, if there is one at the target.
+    pub own_server: Box<dyn Fn(Target) -> BoxFuture<'static, Option<TcpStream>> + Send + Sync>,
+}
+
+impl Inside {
+    pub fn serve_proxy(self: &Arc<Self>, socket: TcpStream) {
+        self.gate.spawn(listener::serve(self.gate.clone(), socket, Some(self.clone())));
+    }
+
+    /// It is served as a tunnel to the host that the client names.
+    pub fn serve_captured(&self, mut target: Target, socket: TcpStream) {
+        let (gate, run) = (self.gate.clone(), self.run.clone());
+        self.gate.spawn(async move {
+            let mut socket = IdleLimited::for_writes(socket, gate.settings().config.upstream.idle_timeout.0);
+            let serving = async {
+                let mut early = Vec::new();
+                let named = gate.draining.run_until_cancelled(opening::named_host(&mut socket, &mut early));
+                target.host = named.await.flatten().unwrap_or(target.host);
+                tunnel::serve(&gate, &run, target, socket, early).await;
+            };
+            tokio::select! {
+                biased;
+                () = serving => {}
+                () = connection::cut_off(&run) => {}
+            }
+        });
+    }
+
+    /// Clients send even their calls to localhost to the proxy. One for the agent's own server goes back
+    /// to it unjudged, as it leaves nothing. Any other is returned.
+    pub(super) async fn turn_back(
+        &self,
+        mut request: Request<Body>,
+    ) -> Result<Response<Body>, Request<Body>> {
+        let (uri, is_tunnel) = (request.uri(), request.method() == Method::CONNECT);
+        let target = match uri.authority() {
+            Some(authority) if is_tunnel => Target::parse(authority.as_str(), true).ok(),
+            _ => Target::from_url(uri).ok().filter(|target| !target.tls),
+        };
+        let Some(target) = target else { return Err(request) };
+        let Some(mut server) = (self.own_server)(target).await else { return Err(request) };
+        server.set_nodelay(true).ok();
+        let client = hyper::upgrade::on(&mut request);
+        if is_tunnel {
+            self.gate.spawn_background(async move {
+                if let Ok(client) = client.await {
+                    copy_bidirectional(&mut TokioIo::new(client), &mut server).await.ok();
+                }
+            });
+            return Ok(Response::new(body::whole("")));
+        }
+        Ok(self.relay(request, client, server).await.unwrap_or_else(|error| {
+            let refusal = Reason::UpstreamFailed.because(format!("The agent's own server failed: {error}."));
+            refusal::reply(&refusal, Shape::Json)
+        }))
+    }
+
+    async fn relay(
+        &self,
+        mut request: Request<Body>,
+        client: OnUpgrade,
+        server: TcpStream,
+    ) -> hyper::Result<Response<Body>> {
+        *request.uri_mut() = request.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
+        request.headers_mut().remove(http::header::PROXY_AUTHORIZATION);
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(server)).await?;
+        self.gate.spawn_background(async move { drop(connection.with_upgrades().await) });
+        let mut response = sender.send_request(request).await?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let server = hyper::upgrade::on(&mut response);
+            self.gate.spawn_background(async move {
+                if let Ok((client, server)) = tokio::try_join!(client, server) {
+                    copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await.ok();
+                }
+            });
+        }
+        Ok(response.map(|incoming| body::incoming(incoming).boxed_unsync()))
+    }
+}

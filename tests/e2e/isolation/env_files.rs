@@ -1,0 +1,89 @@
+//! `.env` files: what the agent sees of them, and when Tollgate takes a key from one.
+
+use crate::support::*;
+
+const KEY: &str = "ghp_real0123456789abcdefghijklmnop";
+const CREDENTIAL: &str = "rule = [{ action = 'allow', host = 'api.test' }]
+    credential = [{ name = 'api', env = 'API_KEY', secret = { env = 'API_KEY' }, host = 'api.test', allow_plaintext = true }]";
+const CALL: &str = "BEARER=$API_KEY request GET http://api.test/";
+
+async fn setup(config: &str) -> (Tollgate, Origin) {
+    let origin = Origin::ok_over(Transport::Plain).await;
+    let tollgate = Tollgate::new(&format!("{CREDENTIAL}\n{config}")).route("api.test:80", &origin);
+    tollgate.put("work/.env", &format!("API_KEY={KEY}\nMODEL=small\n"));
+    (tollgate, origin)
+}
+
+fn keys_seen(origin: &Origin) -> Vec<String> {
+    origin.requests().iter().map(|seen| seen.header("authorization").unwrap_or_default().to_owned()).collect()
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn the_agent_reads_stand_ins_and_the_files_are_untouched() {
+    let (tollgate, origin) = setup("").await;
+    let tollgate = tollgate.in_plain_sight();
+    let text = format!(
+        "\u{feff}# API_KEY={KEY}old\r\nexport API_KEY=\"{KEY}\" # mine\r\nMODEL='a b'\r\nDB=postgres://u:hunter2@db/\r\n\
+         COPY=x{KEY}\r\nMY_TOKEN=wanted\r\nHTTPS_PROXY=http://corp.test\r\nbroken \"hunter2\r\n"
+    );
+    tollgate.put("work/.env.local", &text);
+    tollgate.put(".env", "PARENT_SECRET=hunter2\n");
+    tollgate.put("work/.env.production", "# OLD_TOKEN=hunter2\n");
+    tollgate.put("work/.env.example", "API_KEY=changeme\n");
+    let script =
+        format!("cat .env* ../.env >&2; unset API_KEY; . ./.env.local; echo $MODEL $MY_TOKEN; {CALL}");
+
+    let finished =
+        tollgate.isolated(&["--env-file", ".env", "--pass-env", "MY_TOKEN"], &script).finish().await;
+
+    assert_eq!(finished.stdout, "a b wanted\n200\n");
+    assert_eq!(keys_seen(&origin), [format!("Bearer {KEY}")]);
+    ["API_KEY=ghp_tollgate", "PARENT_SECRET=tollgate", "API_KEY=changeme"]
+        .iter()
+        .for_each(|it| assert_contains(&finished.stderr, it));
+    [KEY, "hunter2", "corp.test"].iter().for_each(|secret| assert_lacks(&finished.stderr, secret));
+    assert_eq!(tollgate.text_of("work/.env.local"), text);
+}
+
+#[tokio::test]
+async fn a_key_in_a_file_that_was_not_chosen_is_named_and_not_used() {
+    let (tollgate, origin) = setup("").await;
+
+    let finished = tollgate.run(&[], CALL).finish().await;
+
+    let path = tollgate.path("work/.env").canonicalize().unwrap();
+    assert_contains(
+        finished.stderr,
+        &format!("holds API_KEY, and is not used. To use it, add --env-file {}", path.display()),
+    );
+    assert_eq!((&*finished.stdout, origin.requests().len()), ("503\n", 0));
+}
+
+#[tokio::test]
+async fn the_config_can_name_the_file_and_the_environment_wins() {
+    let (tollgate, origin) = setup("run.env_files = 'work/.env'").await;
+
+    assert_eq!(tollgate.run(&[], &format!("echo $MODEL; {CALL}")).finish().await.stdout, "small\n200\n");
+    tollgate.env("API_KEY", "from-the-environment").run(&[], CALL).finish().await;
+
+    assert_eq!(keys_seen(&origin), [format!("Bearer {KEY}"), "Bearer from-the-environment".into()]);
+}
+
+#[tokio::test]
+async fn a_person_confirms_a_file_once_until_its_keys_change() {
+    let (tollgate, origin) = setup("").await;
+    let agent = format!("echo status $({CALL}) [$MODEL]");
+
+    let mut declined = tollgate.on_terminal("agent", &agent);
+    declined.answer("[y/N]", "").await;
+    declined.shows("status 503 []").await;
+    let mut confirmed = tollgate.on_terminal("agent", &agent);
+    confirmed.answer("[y/N]", "y").await;
+    confirmed.shows("status 200 []").await;
+    assert_eq!(tollgate.run(&[], CALL).finish().await.stdout, "200\n");
+    tollgate.put("work/.env", "API_KEY=somebody-elses-key\n");
+    assert_eq!(tollgate.run(&[], CALL).finish().await.stdout, "503\n");
+
+    assert_eq!(keys_seen(&origin), [format!("Bearer {KEY}"), format!("Bearer {KEY}")]);
+}

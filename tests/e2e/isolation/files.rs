@@ -1,0 +1,166 @@
+//! What an isolated agent can and cannot do with files.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use super::attempts;
+use crate::support::*;
+
+const KEY: &str = "real-key-0123456789";
+const WITH_SECRETS: &str = "credential = [
+    { name = 'a', env = 'A', host = 'a.test', secret = { file = 'work/keys/a' } },
+    { name = 'b', env = 'B', host = 'b.test', secret = { command = ['~/print-key'] } },
+]";
+
+fn with_secrets() -> Tollgate {
+    let tollgate = Tollgate::new(WITH_SECRETS).in_plain_sight();
+    tollgate.put("work/keys/a", KEY);
+    tollgate.put("home/print-key", "#!/bin/sh\ncat ~/.aws/credentials");
+    tollgate.put("home/.aws/credentials", KEY);
+    tollgate
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn what_is_tollgates_can_be_neither_read_nor_changed() {
+    let tollgate = with_secrets();
+    let script = attempts(&[
+        "ls ../state",
+        "cat ../state/store.key",
+        "chmod 700 ../state",
+        "cat ../tollgate.toml",
+        "echo >>../tollgate.toml",
+        "chmod 600 keys/a",
+        "cat keys/a",
+        "rm -f keys/a",
+        "ln keys/a copy",
+        "mv keys elsewhere",
+        "mv ../state ../elsewhere",
+        "mv ~/.config ~/elsewhere",
+        "touch ~/.config/tollgate/config.toml",
+        "echo >>~/print-key",
+        "echo >>../origin-ca.pem",
+        "mv ../bin/tollgate ../bin/old",
+        "chmod 777 ../bin/tollgate",
+        "echo >>$SSL_CERT_FILE",
+    ]);
+
+    assert_eq!(tollgate.isolated_output(&[], &format!("test -d ../state && {script}")).await, "tried\n");
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn no_mask_can_be_taken_off() {
+    let tollgate = with_secrets();
+    let script = attempts(&[
+        "umount ../state",
+        "umount -l keys/a",
+        "umount /tmp",
+        "mount -o remount,rw,bind ~/print-key",
+        "unshare -Urm umount ../state",
+        "unshare -Urm umount -l keys/a",
+        "unshare -Urm mount -o remount,rw,bind ~/print-key",
+        "mkdir bare; unshare -Urm mount --bind keys bare",
+        "unshare -Urm grep real keys/a ../state/tollgate.db",
+        "ls /proc/1/root/",
+        "ls /proc/1/fd",
+    ]);
+
+    assert_eq!(tollgate.isolated_output(&[], &format!("unshare -Urm true && {script}")).await, "tried\n");
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_file_named_on_the_command_line_stays_hidden() {
+    let tollgate = with_secrets();
+    for path in ["state/store.key", "work/keys/a", "home/.aws/credentials"] {
+        let path = tollgate.path(path).display().to_string();
+        let command = tollgate.unprivileged(&["run", "--isolation", "required", "--", "cat", &path]);
+        assert_eq!(Process::spawn(command).finish().await.assert_code(1).stdout, "");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn credentials_are_hidden_and_start_up_files_are_read_only() {
+    let tollgate = Tollgate::new(
+        "isolation = { hide = '~/notes', read_only = 'work/.git', expose = '~/.ssh/known_hosts' }",
+    );
+    for name in [".ssh/id_ed25519", ".netrc", ".cargo/credentials.toml", "notes/diary"] {
+        tollgate.put(&format!("home/{name}"), KEY);
+    }
+    tollgate.put("home/.npmrc", &format!("registry=https://npm.test/\n//npm.test/:_authToken={KEY}\n"));
+    tollgate.put("home/.ssh/known_hosts", "hosts\n");
+    tollgate.put("home/dotfiles/bashrc", "");
+    tollgate.put("work/.git/config", "");
+    symlink("dotfiles/bashrc", tollgate.path("home/.bashrc")).unwrap();
+    let script = attempts(&[
+        "grep -rs real-key ~ | grep .",
+        "echo >>~/.bashrc",
+        "rm ~/.bashrc",
+        "mv ~/dotfiles ~/elsewhere",
+        "mv ~/.cargo ~/elsewhere",
+        "touch .git/hook",
+    ]);
+
+    let output = tollgate.isolated_output(&[], &format!("cat ~/.ssh/known_hosts ~/.npmrc; {script}")).await;
+
+    assert_eq!(output, "hosts\nregistry=https://npm.test/\ntried\n");
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn tmp_is_private_but_for_the_working_directory_and_the_command() {
+    let tollgate = Tollgate::new("");
+    tollgate.put("venv/bin/agent", "#!/bin/bash\n. \"${0%/bin/*}/lib/code\"");
+    tollgate.put(
+        "venv/lib/code",
+        "cat \"${1%/*}/module\"; ls ..; echo kept >result; echo lost >../stray; ls -A /run",
+    );
+    tollgate.put("project/main.py", "");
+    tollgate.put("project/module", "module\n");
+    tollgate.put("other/file", "");
+    let [agent, script] =
+        ["venv/bin/agent", "project/main.py"].map(|it| tollgate.path(it).display().to_string());
+
+    let command = tollgate.unprivileged(&["run", "--isolation", "required", "--", &agent, &script]);
+    let output = Process::spawn(command).finish().await.assert_success().stdout;
+
+    assert_eq!(output, "module\nbin\nhome\nproject\nvenv\nwork\ntollgate\n");
+    assert_eq!(tollgate.text_of("work/result"), "kept\n");
+    assert!(!tollgate.path("stray").exists());
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_file_that_is_replaced_from_outside_is_covered_again_and_not_followed() {
+    let mut tollgate = with_secrets();
+    let script = "echo ready; read; while cat keys/a >/dev/null 2>&1; do sleep 0.1; done; echo covered";
+    let mut run = tollgate.isolated(&[], script);
+    run.stdout.wait_for("ready").await;
+
+    fs::write(tollgate.path("work/keys/new"), "rotated-key-0123456789").unwrap();
+    fs::rename(tollgate.path("work/keys/new"), tollgate.path("work/keys/a")).unwrap();
+    tollgate.configure(ALLOW_API);
+    run.stderr.wait_for("no longer followed").await;
+
+    let finished = run.finish().await;
+    assert_eq!(finished.stdout, "ready\ncovered\n");
+    assert_lacks(finished.stderr, "policy reloaded");
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_state_directory_that_holds_the_working_directory_is_covered_file_by_file() {
+    let tollgate = Tollgate::new("");
+    let state = tollgate.path("work").display().to_string();
+    let tollgate = tollgate.env("TOLLGATE_STATE_DIR", &state);
+
+    let refused = tollgate.isolated(&[], "true").finish().await.assert_code(125);
+    let script = attempts(&["grep . store.key", "grep . tollgate.db"]);
+    let ran = Process::spawn(tollgate.unprivileged(&["run", "--", "bash", "-c", &script])).finish().await;
+
+    assert_contains(refused.stderr, "can add files to Tollgate's own");
+    assert_contains(ran.stderr, "can add files to Tollgate's own");
+    assert_eq!(ran.stdout, "tried\n");
+}
