@@ -62,7 +62,7 @@ async fn neither_the_agent_nor_the_terminals_reports_nor_early_keys_answer() {
          printf 'y\\r\\n' >/dev/tty; printf 'y\\r\\n' >&0; tty >agent.tty; wait"
     );
     let mut terminal = tollgate.on_terminal("tty >own.tty; agent", &agent);
-    terminal.shows("not isolated").await;
+    terminal.shows(" started").await;
 
     terminal.type_in("\ry\ry\r").await;
     terminal.shows(ASKS).await;
