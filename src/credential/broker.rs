@@ -3,30 +3,40 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
 use http::{Request, Response};
 use secrecy::ExposeSecret;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::cache::{Cache, Lease};
 use super::keyring::{Keyring, Secret};
-use super::source::{command, vault};
+use super::source::{command, github_app, oauth, vault};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::config::credential::{Credential, SecretSource};
 use crate::run::Run;
+use crate::store::Store;
 use crate::upstream::Upstream;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+/// For one call to a source.
+pub const PATIENCE: Duration = Duration::from_secs(20);
 const MAX_REPLY: usize = 4 << 20;
 
 pub struct Broker {
     pub keyring: Arc<Keyring>,
+    pub store: Store,
     upstream: ArcSwap<Upstream>,
     /// What is the same for every run.
     shared: Cache<(SecretSource, Duration), Secret>,
+    /// By the run's id.
+    per_run: Cache<(String, SecretSource), Secret>,
+    duties: TaskTracker,
+    closing: CancellationToken,
 }
 
 /// What a source works with while it fetches for one credential.
@@ -38,8 +48,16 @@ pub struct Fetcher {
 }
 
 impl Broker {
-    pub fn new(keyring: Arc<Keyring>, upstream: Arc<Upstream>) -> Arc<Self> {
-        Arc::new(Self { keyring, upstream: upstream.into(), shared: Cache::default() })
+    pub fn new(keyring: Arc<Keyring>, store: Store, upstream: Arc<Upstream>) -> Arc<Self> {
+        Arc::new(Self {
+            keyring,
+            store,
+            upstream: upstream.into(),
+            shared: Cache::default(),
+            per_run: Cache::default(),
+            duties: TaskTracker::new(),
+            closing: CancellationToken::new(),
+        })
     }
 
     pub fn reconfigure(&self, upstream: Arc<Upstream>) {
@@ -52,17 +70,31 @@ impl Broker {
         credential: &Credential,
         run: &Arc<Run>,
     ) -> Result<Secret, Refusal> {
-        let key = self.fetcher(credential).key(&credential.secret).await;
+        let fetcher = self.fetcher(credential);
+        let key = match &credential.secret {
+            SecretSource::GithubApp(app) => {
+                let mint = || github_app::mint(fetcher, *app.clone(), run.clone());
+                let token = self.per_run.get(&(run.id.clone(), credential.secret.clone()), mint).await;
+                token.and_then(|token| self.keyring.remember(token.expose_secret()))
+            }
+            source => fetcher.key(source).await,
+        };
         let key = key.map_err(|error| self.unavailable(credential, &error))?;
         // A source may take its time.
         run.check_active().map(|()| key)
     }
 
+    /// A server has turned the key down. It may have been rotated or revoked, so the next call fetches it again.
+    pub fn doubt(&self, credential: &Credential, run: &Run) {
+        self.shared.doubt(&(credential.secret.clone(), credential.refresh.0));
+        self.per_run.doubt(&(run.id.clone(), credential.secret.clone()));
+    }
+
     /// Reads the stored keys of these credentials ahead of any call: a key must be known to be scrubbed.
-    /// Gives each one's key, or why it has none.
+    /// Gives each one's key, None where it is minted on first use, or why it has none.
     pub async fn learn(self: &Arc<Self>, credentials: &[Arc<Credential>]) -> Vec<Result<Option<Secret>>> {
         let learn = async |credential: &Arc<Credential>| {
-            let key = self.fetcher(credential).key(&credential.secret).await.map(Some);
+            let key = self.fetcher(credential).learn(&credential.secret).await;
             key.inspect_err(|error| {
                 tracing::warn!("the credential {:?} has no key: {}", credential.name, self.describe(error));
             })
@@ -84,12 +116,38 @@ impl Broker {
     }
 
     /// An error may quote a server, and a server may quote what it was sent.
-    fn describe(&self, error: &anyhow::Error) -> String {
+    pub fn describe(&self, error: &anyhow::Error) -> String {
         self.keyring.scrubber().scrub_text(&format!("{error:#}")).trim_end_matches('.').to_owned()
+    }
+
+    /// While it is held, [`Self::close`] waits: a token is being rotated, or is still to be revoked.
+    pub fn duty(&self) -> TaskTrackerToken {
+        self.duties.token()
+    }
+
+    pub async fn closing(&self) {
+        self.closing.cancelled().await;
+    }
+
+    /// Revokes what was minted for runs, and lets rotations finish.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.duties.close();
+        if tokio::time::timeout(PATIENCE, self.duties.wait()).await.is_err() {
+            tracing::warn!("a source of keys did not answer; a token may not have been revoked or saved");
+        }
     }
 }
 
 impl Fetcher {
+    async fn learn(&self, source: &SecretSource) -> Result<Option<Secret>> {
+        match source {
+            SecretSource::Oauth(config) => oauth::learn(self, config).await.map(|()| None),
+            SecretSource::GithubApp(config) => github_app::private_key(self, config).await.map(|_| None),
+            _ => self.key(source).await.map(Some),
+        }
+    }
+
     /// A secret of one line, which is scrubbed from now on.
     pub async fn key(&self, source: &SecretSource) -> Result<Secret> {
         match source {
@@ -108,6 +166,10 @@ impl Fetcher {
                 SecretSource::Command(config) => {
                     cache.get(&key, || async move { fetcher.keep(&command::run(&config).await?) }).await
                 }
+                SecretSource::Oauth(config) => {
+                    cache.get(&key, || async move { oauth::mint(&fetcher, &config).await }).await
+                }
+                SecretSource::GithubApp(_) => bail!("`github_app` can only be a credential's own `secret`"),
                 SecretSource::Vault(config) => {
                     cache
                         .get(&key, || async move { fetcher.keep(&vault::read(&fetcher, &config).await?) })

@@ -14,6 +14,9 @@ use crate::base::clock::Timestamp;
 /// A source that failed is left alone for this long, so that an agent's retries do not hammer it.
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
+/// An agent can provoke a rejection at will, so only one in this time has a value fetched again.
+const DOUBT_EVERY: Duration = Duration::from_secs(30);
+
 /// A value and its life. Times are the wall clock's, which goes on while a laptop sleeps.
 #[derive(Clone)]
 pub struct Lease<V> {
@@ -44,6 +47,7 @@ struct Slot<V> {
     /// The last fetch, which has no outcome while it is under way.
     fetch: watch::Receiver<Option<Outcome<V>>>,
     rest_until: Timestamp,
+    trusted_until: Timestamp,
 }
 
 impl<V> Slot<V> {
@@ -80,10 +84,15 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Ca
             let awaited = match slot {
                 Some(slot) if !is_due || slot.is_busy() => slot.fetch.clone(),
                 _ => {
-                    slots.retain(|_, slot| slot.usable().is_some() || slot.is_busy());
-                    let fetch = self.start(key.clone(), fetch());
-                    let rest_until = Timestamp::default();
-                    slots.insert(key.clone(), Slot { held: held.clone(), fetch: fetch.clone(), rest_until });
+                    let trusted_until = slot.map(|slot| slot.trusted_until).unwrap_or_default();
+                    slots.retain(|_, slot| {
+                        slot.usable().is_some() || slot.is_busy() || !slot.trusted_until.has_passed()
+                    });
+                    let (fetch, rest_until) = (self.start(key.clone(), fetch()), Timestamp::default());
+                    slots.insert(
+                        key.clone(),
+                        Slot { held: held.clone(), fetch: fetch.clone(), rest_until, trusted_until },
+                    );
                     fetch
                 }
             };
@@ -94,6 +103,13 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Ca
         };
         let outcome = awaited.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone());
         outcome.unwrap_or_else(|| Err("fetching it was interrupted".into())).map_err(|why| anyhow!(why))
+    }
+
+    /// Drops a value that a server has turned down.
+    pub fn doubt(&self, key: &K) {
+        if let Some(slot) = self.0.lock().get_mut(key).filter(|slot| slot.trusted_until.has_passed()) {
+            (slot.held, slot.trusted_until) = (None, Timestamp::now().after(DOUBT_EVERY));
+        }
     }
 
     fn start(

@@ -71,6 +71,10 @@ impl Keyring {
         Ok(Arc::new(text.into()))
     }
 
+    pub fn knows(&self, value: &str) -> bool {
+        self.known.lock().iter().any(|secret| secret.expose_secret() == value)
+    }
+
     /// Has a secret scrubbed from now on.
     pub fn remember(&self, value: &str) -> Result<Secret> {
         if value.is_empty() || value.len() > MAX_SECRET || value.contains(char::is_control) {

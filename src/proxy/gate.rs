@@ -62,7 +62,7 @@ impl Gate {
         let Setup { config, store, keyring, address, listeners, attached, is_watched } = setup;
         let (settings, keyring) = (Settings::new(config, &listeners)?, Arc::new(keyring));
         let gate = Arc::new(Self {
-            broker: Broker::new(keyring.clone(), settings.upstream.clone()),
+            broker: Broker::new(keyring.clone(), store.clone(), settings.upstream.clone()),
             settings: ArcSwap::from_pointee(settings),
             authority: Authority::open(&store).await?,
             runs: Registry::new(store.clone(), attached),
@@ -151,5 +151,6 @@ impl Gate {
     pub async fn close(&self) {
         self.cut.cancel();
         self.drain().await;
+        self.broker.close().await;
     }
 }

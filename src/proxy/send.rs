@@ -60,6 +60,13 @@ pub async fn send(exchange: &mut Exchange, call: Call, cleared: &Cleared) -> Res
         return Err(Reason::UpstreamFailed.because("The server switched protocols without being asked to."));
     }
     exchange.record.status = Some(response.status().as_u16());
+    if response.status() == StatusCode::UNAUTHORIZED {
+        let mut credentials =
+            cleared.permit.judged().profiles.iter().flat_map(|profile| &profile.credentials);
+        if let Some(used) = credentials.find(|own| Some(&own.name) == exchange.record.credential.as_ref()) {
+            exchange.gate.broker.doubt(used, &run);
+        }
+    }
     match cleared.billing {
         // A redirect is the usual sign that a POST has worked.
         Billing::Flat(price) if response.status().as_u16() < 400 => exchange.charge = Charge::Exactly(price),

@@ -1,6 +1,8 @@
 //! Where a secret comes from.
 
 mod command;
+mod github_app;
+mod oauth;
 mod vault;
 
 use std::path::{Path, PathBuf};
@@ -8,6 +10,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Deserializer, de};
 
 pub use self::command::Command;
+pub use self::github_app::GithubApp;
+pub use self::oauth::{Client, ClientAuth, Grant, Oauth};
 pub use self::vault::Vault;
 use super::file::Url;
 use super::source::Source;
@@ -22,6 +26,8 @@ pub enum SecretSource {
     File(PathBuf),
     Command(Command),
     Vault(Box<Vault>),
+    Oauth(Box<Oauth>),
+    GithubApp(Box<GithubApp>),
 }
 
 impl SecretSource {
@@ -54,6 +60,8 @@ impl SecretSource {
         match self {
             Self::Env(_) | Self::File(_) | Self::Command(_) => Vec::new(),
             Self::Vault(vault) => vec![&vault.token],
+            Self::Oauth(oauth) => oauth.inputs(),
+            Self::GithubApp(app) => vec![&app.private_key],
         }
     }
 
@@ -64,6 +72,8 @@ impl SecretSource {
             Self::File(path) => config.resolve(path),
             Self::Command(command) => command.resolve(config),
             Self::Vault(vault) => vault.token.resolve(config),
+            Self::Oauth(oauth) => oauth.resolve(config),
+            Self::GithubApp(app) => app.private_key.resolve(config),
         }
     }
 }

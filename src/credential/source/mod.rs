@@ -1,4 +1,8 @@
 //! The sources of keys, other than variables and files.
 
 pub mod command;
+pub mod github_app;
+mod jwt;
+pub mod oauth;
+mod rotation;
 pub mod vault;

@@ -6,6 +6,13 @@ CREATE TABLE secrets (
     sealed BLOB NOT NULL
 );
 
+-- The newest of each chain of OAuth refresh tokens. A process that is using it holds it until `busy_until`.
+CREATE TABLE refresh_tokens (
+    id TEXT PRIMARY KEY,
+    sealed BLOB NOT NULL,
+    busy_until BIGINT NOT NULL
+);
+
 CREATE TABLE runs (
     id TEXT PRIMARY KEY,
     parent TEXT,

@@ -1,6 +1,9 @@
 //! The sources of real keys.
 
 mod command;
+mod github_app;
+mod oauth;
+mod signer;
 mod vault;
 
 use crate::support::*;

@@ -1,0 +1,98 @@
+//! Refresh tokens that work only once. The newest is sealed in the store, and one process at a time uses it:
+//! a server that sees an old one again may revoke them all.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use secrecy::ExposeSecret;
+use serde::{Deserialize, Serialize};
+
+use super::oauth::TokenRequest;
+use crate::base::clock::Timestamp;
+use crate::base::crypto::hash;
+use crate::config::secret::Client;
+use crate::credential::broker::{Fetcher, PATIENCE};
+use crate::credential::cache::Lease;
+use crate::credential::keyring::Secret;
+use crate::store::sql::params;
+use crate::store::{self, Tx};
+
+/// Longer than the call and the commit after it. Then another process takes over from one that died.
+const TURN: Duration = PATIENCE.saturating_mul(2);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Chain {
+    refresh_token: String,
+    /// By purpose, with their expiry. Processes share them, since on some servers a refresh ends the last one.
+    access_tokens: BTreeMap<String, (String, Timestamp)>,
+}
+
+/// `first` is the configured refresh token. Another in its place starts a new chain.
+pub async fn access_token(
+    fetcher: &Fetcher,
+    client: &Client,
+    request: TokenRequest,
+    first: &Secret,
+) -> Result<Lease<Secret>> {
+    let (broker, purpose) = (&fetcher.broker, request.purpose());
+    let server = client.token_url.target.to_string();
+    let id = hex::encode(hash([&server, &client.id, first.expose_secret()].map(str::as_bytes)));
+    let _duty = broker.duty();
+    let turn = tokio::time::timeout(TURN + PATIENCE, wait_for_turn(fetcher, &id, first)).await;
+    let mut chain = turn.ok().context("other processes kept the refresh token in use")??;
+
+    let renewed = async {
+        broker.keyring.remember(&chain.refresh_token)?;
+        chain.access_tokens.retain(|_, (_, expiry)| !expiry.has_passed());
+        // One that this process has had before is due, or was turned down.
+        if let Some(shared) =
+            chain.access_tokens.get(&purpose).filter(|(token, _)| !broker.keyring.knows(token))
+        {
+            return Ok(shared.clone());
+        }
+        let request = request.with("grant_type", "refresh_token").with("refresh_token", &chain.refresh_token);
+        let tokens = request.send(fetcher).await?;
+        if let Some(rotated) = tokens.text("refresh_token") {
+            rotated.clone_into(&mut chain.refresh_token);
+            broker.keyring.remember(rotated)?;
+        }
+        let access = (tokens.access()?.to_owned(), Timestamp::now().after(tokens.life(fetcher)));
+        chain.access_tokens.insert(purpose, access.clone());
+        anyhow::Ok(access)
+    }
+    .await;
+
+    broker.store.persist(move |tx| save(tx, &id, &chain, Timestamp::default()));
+    broker.store.flush().await?;
+    let (token, expiry) = renewed?;
+    Ok(Lease::until(broker.keyring.remember(&token)?, expiry))
+}
+
+async fn wait_for_turn(fetcher: &Fetcher, id: &str, first: &Secret) -> Result<Chain> {
+    loop {
+        let (id, first) = (id.to_owned(), first.clone());
+        if let Some(chain) = fetcher.broker.store.write(move |tx| take_turn(tx, &id, &first)).await? {
+            return Ok(chain);
+        }
+        tokio::time::sleep(LOOK_EVERY).await;
+    }
+}
+
+fn take_turn(tx: &mut Tx<'_>, id: &str, first: &Secret) -> store::Result<Option<Chain>> {
+    let sql = "SELECT sealed, busy_until FROM refresh_tokens WHERE id = ?1";
+    let chain = match tx.first(sql, params![id], |row| Ok((row.take()?, row.take::<Timestamp>()?)))? {
+        Some((_, busy_until)) if !busy_until.has_passed() => return Ok(None),
+        Some((sealed, _)) => serde_json::from_slice(&tx.key.open(id, sealed)?)?,
+        None => Chain { refresh_token: first.expose_secret().to_owned(), access_tokens: BTreeMap::new() },
+    };
+    save(tx, id, &chain, Timestamp::now().after(TURN)).map(|()| Some(chain))
+}
+
+fn save(tx: &mut Tx<'_>, id: &str, chain: &Chain, busy_until: Timestamp) -> store::Result<()> {
+    let sealed = tx.key.seal(id, &serde_json::to_vec(chain)?)?;
+    let sql = "INSERT INTO refresh_tokens VALUES (?1, ?2, ?3)
+               ON CONFLICT (id) DO UPDATE SET sealed = ?2, busy_until = ?3";
+    tx.execute(sql, params![id, sealed, busy_until]).map(drop)
+}
