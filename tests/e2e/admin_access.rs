@@ -235,3 +235,21 @@ async fn run_serves_a_console_and_keeps_it_from_the_agent() {
     assert_lacks(&output, token);
     assert_lacks(&output, "#code=");
 }
+
+#[tokio::test]
+async fn a_get_neither_decides_nor_stops_nor_tops_up() {
+    let mut gate = Gateway::with(ASK_TO_DELETE, &Origin::ok().await).await;
+    let _held = gate.agent.spawn(call("DELETE", "https://api.test/"));
+    let (id, admin, run) = (gate.pending_approval().await, gate.admin().await, gate.run.clone());
+
+    for path in [
+        format!("/v1/approvals/{id}/decision?answer=approve"),
+        format!("/v1/runs/{run}/stop"),
+        format!("/v1/runs/{run}/top-up?amount_usd=1"),
+    ] {
+        assert_eq!(admin.get(&path).await.status, 405, "{path}");
+    }
+
+    assert_eq!(gate.pending_approval().await, id);
+    assert_usd(&gate.show_run().await["budget_usd"], 5.0);
+}

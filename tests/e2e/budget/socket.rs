@@ -201,3 +201,17 @@ async fn messages_count_against_the_runs_memory_from_their_first_byte() {
         eventually("the refusal", async || Some(gate.show_run().await).filter(is_refused)).await;
     }
 }
+
+#[tokio::test]
+async fn a_message_over_64_mib_closes_the_socket_and_says_why() {
+    let (gate, mut agent, _server) = connect("").await;
+
+    let head = [&[0x82, 0xff][..], &(65_u64 << 20).to_be_bytes(), &[0; 4]].concat();
+    agent.0.get_mut().write_all(&head).await.unwrap();
+    agent.0.get_mut().flush().await.unwrap();
+
+    let end = patiently("the end", agent.0.next()).await;
+    let Some(Ok(Message::Close(Some(close)))) = end else { panic!("{end:?}") };
+    assert_eq!((u16::from(close.code), close.reason.as_str()), (1009, "Tollgate: too_large"));
+    assert_eq!(gate.audited_requests(1).await[0]["reason"], "too_large");
+}
