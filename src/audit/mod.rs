@@ -125,6 +125,8 @@ pub enum Flag {
     Cut,
     /// A real key in the reply was overwritten.
     Scrubbed,
+    /// The request carried a real key. It was stopped, or the key was replaced.
+    SecretLeak,
 }
 
 /// The names of a run's counters.

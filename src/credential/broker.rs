@@ -45,6 +45,7 @@ pub struct Fetcher {
     pub broker: Arc<Broker>,
     /// How long to keep a secret that does not say when it expires.
     pub refresh: Duration,
+    credential: String,
 }
 
 impl Broker {
@@ -104,7 +105,7 @@ impl Broker {
     }
 
     pub fn fetcher(self: &Arc<Self>, credential: &Credential) -> Fetcher {
-        Fetcher { broker: self.clone(), refresh: credential.refresh.0 }
+        Fetcher { broker: self.clone(), refresh: credential.refresh.0, credential: credential.name.clone() }
     }
 
     pub fn unavailable(&self, credential: &Credential, error: &anyhow::Error) -> Refusal {
@@ -150,10 +151,11 @@ impl Fetcher {
 
     /// A secret of one line, which is scrubbed from now on.
     pub async fn key(&self, source: &SecretSource) -> Result<Secret> {
-        match source {
+        let key = match source {
             SecretSource::Env(_) | SecretSource::File(_) => self.broker.keyring.read(source),
             _ => self.broker.keyring.remember(self.text(source).await?.expose_secret()),
-        }
+        };
+        key.inspect(|key| self.broker.keyring.attribute(key, &self.credential))
     }
 
     /// A secret of any shape. The caller has its secret parts remembered. Boxed, since sources nest.

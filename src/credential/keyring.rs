@@ -1,6 +1,6 @@
 //! Reading real keys, and remembering each so that it can be scrubbed from whatever the agent sees.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,6 +10,7 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
 
+use super::leak::KeyId;
 use super::scrub::Scrubber;
 use crate::config::credential::SecretSource;
 use crate::config::environment::Environment;
@@ -27,12 +28,20 @@ pub struct Keyring {
     env: Environment,
     files: Mutex<HashMap<PathBuf, (Instant, Secret)>>,
     known: Mutex<Vec<Secret>>,
+    /// Keys, each with the name of a credential that it belongs to.
+    owners: Mutex<VecDeque<(KeyId, String)>>,
     scrubber: ArcSwap<Scrubber>,
 }
 
 impl Keyring {
     pub fn new(env: Environment) -> Self {
-        Self { env, files: Mutex::default(), known: Mutex::default(), scrubber: ArcSwap::default() }
+        Self {
+            env,
+            files: Mutex::default(),
+            known: Mutex::default(),
+            owners: Mutex::default(),
+            scrubber: ArcSwap::default(),
+        }
     }
 
     /// Covers every key that has been read so far.
@@ -73,6 +82,18 @@ impl Keyring {
 
     pub fn knows(&self, value: &str) -> bool {
         self.known.lock().iter().any(|secret| secret.expose_secret() == value)
+    }
+
+    /// Notes whose key this is, so that a leak of it can be named and replaced by the right stand-in.
+    pub fn attribute(&self, key: &Secret, credential: &str) {
+        let (id, mut owners) = (KeyId::of(key.expose_secret()), self.owners.lock());
+        owners.retain(|(other, name)| *other != id || name != credential);
+        owners.push_front((id, credential.to_owned()));
+        owners.truncate(MAX_REMEMBERED);
+    }
+
+    pub fn owners_of(&self, key: KeyId) -> Vec<String> {
+        self.owners.lock().iter().filter(|(id, _)| *id == key).map(|(_, name)| name.clone()).collect()
     }
 
     /// Has a secret scrubbed from now on.

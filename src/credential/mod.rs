@@ -2,7 +2,9 @@
 
 pub mod broker;
 pub mod cache;
+mod forms;
 pub mod keyring;
+pub mod leak;
 pub mod scrub;
 mod source;
 pub mod stand_in;

@@ -6,20 +6,22 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use base64::Engine;
-use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use bytes::Bytes;
+
+use super::forms::{self, Form};
+use super::leak::{self, KeyId, Leak};
 
 /// Anything shorter, such as the "ollama" that a local server takes, would be found in ordinary text.
 const SHORTEST_KEY: usize = 8;
-/// A run of letters and digits this long is looked for by itself, whatever is done to the punctuation around it.
-const SHORTEST_RUN: usize = 16;
 /// Valid in base64, JSON, a URL and a header.
-const FILLER: u8 = b'x';
+pub(super) const FILLER: u8 = b'x';
 
 #[derive(Default)]
 pub struct Scrubber {
     finder: Option<AhoCorasick>,
+    /// For each of the finder's patterns, the key that it is a leak of, if it is one.
+    leaks: Vec<Option<(KeyId, Form)>>,
+    pub(super) leak_openings: leak::Openings,
     /// Whether some key holds a byte at which others end.
     has_odd_key: bool,
     longest: usize,
@@ -29,19 +31,37 @@ pub struct Scrubber {
 
 impl Scrubber {
     pub fn new<'a>(keys: impl Iterator<Item = &'a str>) -> Result<Self, aho_corasick::BuildError> {
-        let mut forms: Vec<Vec<u8>> =
-            keys.filter(|key| key.len() >= SHORTEST_KEY).flat_map(forms_of).map(String::into_bytes).collect();
-        forms.sort_unstable();
-        forms.dedup();
-        let mut openings = vec![0; 1024];
-        for opening in forms.iter().filter_map(|form| form.first_chunk()) {
-            let (word, bit) = opening_bit(*opening);
-            openings[word] |= bit;
+        let mut all = Vec::new();
+        for key in keys.filter(|key| key.len() >= SHORTEST_KEY) {
+            let id = (key.len() >= leak::SHORTEST_KEY).then(|| KeyId::of(key));
+            all.extend(forms::of(key).map(|(text, form)| (text.into_bytes(), form, id)));
         }
-        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&forms)?;
-        let has_odd_key = forms.iter().flatten().any(|byte| ends_word(*byte, false));
-        let longest = forms.iter().map(Vec::len).max().unwrap_or(0);
-        Ok(Self { finder: (longest > 0).then_some(finder), has_odd_key, longest, openings })
+        all.sort_unstable();
+        all.dedup_by(|later, first| later.0 == first.0);
+        let mut scrubber = Self { openings: vec![0; 1024], ..Self::default() };
+        for (text, form, id) in &all {
+            if let Some((word, bit)) = text.first_chunk().copied().map(opening_bit) {
+                scrubber.openings[word] |= bit;
+            }
+            let leak = id.filter(|_| *form != Form::Part).map(|id| (id, *form));
+            if leak.is_some() {
+                scrubber.leak_openings.add(text);
+            }
+            scrubber.leaks.push(leak);
+            scrubber.has_odd_key |= text.iter().any(|byte| ends_word(*byte, false));
+            scrubber.longest = scrubber.longest.max(text.len());
+        }
+        let texts = all.iter().map(|(text, ..)| text);
+        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(texts)?;
+        Ok(Self { finder: (!all.is_empty()).then_some(finder), ..scrubber })
+    }
+
+    /// The whole keys in `text`.
+    pub fn leaks<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Leak> + 'a {
+        self.finder.iter().flat_map(move |finder| finder.find_iter(text)).filter_map(|found| {
+            let (key, form) = self.leaks[found.pattern().as_usize()]?;
+            Some(Leak { key, form, place: found.range() })
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -69,11 +89,6 @@ impl Scrubber {
     /// An agent sees what is held back. Were that exactly a key's beginning, it could have a server echo guesses
     /// and learn the key a character at a time. So only the first two bytes of each form are compared.
     fn open_ending(&self, text: &[u8]) -> usize {
-        let window = text.len().saturating_sub(self.longest);
-        let word = text[window..]
-            .iter()
-            .rposition(|byte| ends_word(*byte, self.has_odd_key))
-            .map_or(window, |at| window + at + 1);
         let opens = |start: &usize| match text[*start..] {
             [first, second, ..] => {
                 let (word, bit) = opening_bit([first, second]);
@@ -82,7 +97,14 @@ impl Scrubber {
             [first] => self.openings[opening_bit([first, 0]).0..][..4].iter().any(|word| *word != 0),
             [] => false,
         };
-        (word..text.len()).find(opens).unwrap_or(text.len())
+        (self.last_word(text)..text.len()).find(opens).unwrap_or(text.len())
+    }
+
+    /// No key that starts before this can go on past the end of `text`.
+    pub(super) fn last_word(&self, text: &[u8]) -> usize {
+        let window = text.len().saturating_sub(self.longest);
+        let end = text[window..].iter().rposition(|byte| ends_word(*byte, self.has_odd_key));
+        end.map_or(window, |at| window + at + 1)
     }
 }
 
@@ -94,46 +116,6 @@ fn ends_word(byte: u8, has_odd_key: bool) -> bool {
 fn opening_bit(pair: [u8; 2]) -> (usize, u64) {
     let index = usize::from(u16::from_be_bytes(pair));
     (index / 64, 1 << (index % 64))
-}
-
-fn forms_of(key: &str) -> Vec<String> {
-    let escape = |keep: &dyn Fn(u8) -> bool, escaped: &dyn Fn(u8) -> String| -> String {
-        key.bytes()
-            .map(|byte| if keep(byte) { char::from(byte).to_string() } else { escaped(byte) })
-            .collect()
-    };
-    let json = serde_json::Value::from(key).to_string();
-    let json = &json[1..json.len() - 1];
-    let mut forms = vec![
-        key.to_owned(),
-        json.to_owned(),
-        json.replace('/', "\\/"),
-        hex::encode(key),
-        hex::encode_upper(key),
-    ];
-    // Encoders differ in which characters they leave alone.
-    for kept in [None, Some(""), Some("-_."), Some("-_.~"), Some("-_.~/"), Some("-_.*"), Some("-_.~!*'()")] {
-        let keep = |byte: u8| {
-            kept.is_some_and(|kept| byte.is_ascii_alphanumeric() || kept.as_bytes().contains(&byte))
-        };
-        forms.push(escape(&keep, &|byte| format!("%{byte:02X}")));
-        forms.push(escape(&keep, &|byte| format!("%{byte:02x}")));
-        forms.push(escape(&keep, &|byte| format!("\\u{byte:04X}")));
-        forms.push(escape(&keep, &|byte| format!("\\u{byte:04x}")));
-    }
-    // Inside longer base64 a key can start at three offsets. The characters at its edges depend on its neighbours.
-    for (offset, shared) in [(0, 0), (1, 2), (2, 3)] {
-        let padded = [&[0; 2][..offset], key.as_bytes()].concat();
-        for engine in [STANDARD_NO_PAD, URL_SAFE_NO_PAD] {
-            forms.push(engine.encode(&padded)[shared..padded.len() * 4 / 3].to_owned());
-        }
-    }
-    forms.extend(
-        key.split(|c: char| !c.is_ascii_alphanumeric())
-            .filter(|run| run.len() >= SHORTEST_RUN)
-            .map(str::to_owned),
-    );
-    forms
 }
 
 /// Scrubs a stream. It holds back only an ending that could be the start of a key, so that an event, which
@@ -179,6 +161,7 @@ impl StreamScrubber {
 
 #[cfg(test)]
 mod tests {
+    use base64::Engine;
     use base64::engine::general_purpose::STANDARD;
     use proptest::prelude::*;
 
@@ -218,6 +201,17 @@ mod tests {
             let decoded = STANDARD.decode(clean).unwrap();
             assert!(KEY.as_bytes().windows(3).all(|part| !decoded.windows(3).any(|other| other == part)));
         }
+    }
+
+    #[test]
+    fn another_jwt_of_the_same_issuer_is_left_alone() {
+        let token = |signature| format!("eyJhbGciOiJSUzI1NiJ9.eyJpc3MiOiJhY21lLWNvcnAifQ.{signature}");
+        let (own, other) = (token("aFirstSignature0123456789"), token("anotherSignature012345678"));
+        let scrubber = Scrubber::new([own.as_str()].into_iter()).unwrap();
+        assert_eq!(
+            (scrubber.scrub_text(&other), scrubber.scrub_text(&own)),
+            (other.as_str().into(), "x".repeat(own.len()).into())
+        );
     }
 
     #[test]

@@ -59,6 +59,7 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
         (Flag::Estimated, "reported no usage, so the whole reservation was charged as an estimate"),
         (Flag::Unbounded, "had no provable bound on the cost"),
         (Flag::Scrubbed, "had a real key in the reply, which was overwritten"),
+        (Flag::SecretLeak, "carried a real key, which was stopped or replaced: the agent has read that key"),
     ] {
         if let Some(calls) = status.flagged.get(&name_of(&flag)) {
             tracing::info!("  {} {what}", count(*calls, "call"));

@@ -61,6 +61,7 @@ pub async fn permit(
     loop {
         let mut worries = worries_of(&judged, call);
         worries.extend(worry.clone());
+        worries.iter_mut().for_each(|worry| worry.concern.subject = exchange.mask(&worry.concern.subject));
         worries.retain(|worry| !answered.contains(&worry.concern));
         if worries.is_empty() {
             exchange.record.verdict =

@@ -216,13 +216,19 @@ impl Call {
         Request::from_parts(self.head, body)
     }
 
-    /// Closing on unread bytes resets the connection, and the client would see that instead of the refusal.
-    pub fn discard(mut self) {
-        if !self.stream.is_end_stream() && !self.head.headers.contains_key(EXPECT) {
-            tokio::spawn(tokio::time::timeout(DRAIN_FOR, async move {
-                while let Some(Ok(_)) = self.stream.frame().await {}
-            }));
+    pub fn discard(self) {
+        if !self.head.headers.contains_key(EXPECT) {
+            drain(self.stream);
         }
+    }
+}
+
+/// Closing on unread bytes resets the connection, and the client would see that instead of the refusal.
+pub fn drain(mut body: Body) {
+    if !body.is_end_stream() {
+        tokio::spawn(tokio::time::timeout(DRAIN_FOR, async move {
+            while let Some(Ok(_)) = body.frame().await {}
+        }));
     }
 }
 

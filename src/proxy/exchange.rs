@@ -1,7 +1,7 @@
 //! One request's record and reservation. However the request ends, dropping this closes both, once.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use http::{Method, Response};
@@ -15,7 +15,7 @@ use crate::base::body::Body;
 use crate::base::clock::Timestamp;
 use crate::base::crypto::new_id;
 use crate::base::money::Money;
-use crate::base::refusal::Refusal;
+use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::shorten;
 use crate::credential::stand_in::is_secret_name;
 use crate::run::Run;
@@ -36,6 +36,8 @@ pub struct Exchange {
     pub is_recorded: bool,
     /// Told when the call begins to wait for a person.
     pub on_hold: Option<Arc<Notify>>,
+    /// Set when a real key turns up in the streaming request. It is the cause of whatever fails next.
+    pub leak: Arc<OnceLock<Refusal>>,
     started: Instant,
     closed: Option<Arc<AtomicBool>>,
 }
@@ -54,6 +56,7 @@ impl Exchange {
             charge,
             is_recorded: true,
             on_hold: None,
+            leak: Arc::default(),
             started: Instant::now(),
             closed: None,
         }
@@ -109,7 +112,11 @@ impl Exchange {
     }
 
     /// Records a refusal, and returns it as the agent may see it.
-    pub fn note(&mut self, mut refusal: Refusal) -> Refusal {
+    pub fn note(&mut self, refusal: Refusal) -> Refusal {
+        let mut refusal = self.leak.get().cloned().unwrap_or(refusal);
+        if refusal.reason == Reason::SecretLeak {
+            self.flag(Flag::SecretLeak);
+        }
         refusal.message = shorten(&self.mask(&refusal.message), MAX_RECORDED_MESSAGE).into_owned();
         refusal.remedy = refusal.remedy.map(|remedy| self.mask(&remedy));
         self.record.reason = Some(refusal.reason.code().to_owned());
@@ -127,6 +134,9 @@ impl Exchange {
 impl Drop for Exchange {
     fn drop(&mut self) {
         self.closed.iter().for_each(|closed| closed.store(true, Ordering::Relaxed));
+        if let Some(leak) = self.leak.get().cloned() {
+            self.note(leak);
+        }
         let mut record = std::mem::take(&mut self.record);
         record.duration_ms = self.started.elapsed().as_millis().try_into().ok();
         if record.status.is_none() {

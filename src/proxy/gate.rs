@@ -84,12 +84,14 @@ impl Gate {
         gate.mcp.load(&gate.store).await?;
         let follower = gate.clone();
         gate.spawn_background(async move { follower.mcp.follow(&follower.store).await });
-        let store = gate.store.clone();
+        let keeper = gate.clone();
         gate.spawn_background(async move {
             loop {
                 tokio::time::sleep(Duration::from_secs(1)).await;
+                // A file may have been rotated.
+                keeper.learn_keys();
                 // A failing store is reported where it fails.
-                upkeep::tidy(&store).await.ok();
+                upkeep::tidy(&keeper.store).await.ok();
             }
         });
         Ok(gate)
@@ -121,9 +123,12 @@ impl Gate {
     /// read is reported when a call needs it.
     fn learn_keys(&self) {
         let config = &self.settings().config;
-        let sources =
-            config.credentials().map(|credential| &credential.secret).chain(config.approvals.secrets());
-        sources.for_each(|source| drop(self.keyring.read(source)));
+        for credential in config.credentials() {
+            if let Ok(key) = self.keyring.read(&credential.secret) {
+                self.keyring.attribute(&key, &credential.name);
+            }
+        }
+        config.approvals.secrets().for_each(|source| drop(self.keyring.read(source)));
     }
 
     /// Runs work that [`Self::close`] waits for.

@@ -17,6 +17,7 @@ pub mod inside;
 mod intake;
 mod job;
 pub mod judge;
+mod leak;
 pub mod listener;
 pub mod mcp;
 mod meter;

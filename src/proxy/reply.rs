@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use http::response::Parts;
-use http::{HeaderMap, HeaderValue, Response, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, Version};
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
 
@@ -71,7 +71,10 @@ pub fn prepare(exchange: &mut Exchange, head: &mut Parts, cleared: &Cleared) -> 
 }
 
 fn scrub_headers(scrubber: &Scrubber, headers: &mut HeaderMap) -> bool {
-    let mut found = false;
+    let has_key = |name: &&HeaderName| matches!(scrubber.scrub(name.as_ref()), Cow::Owned(_));
+    let named: Vec<_> = headers.keys().filter(has_key).cloned().collect();
+    let mut found = !named.is_empty();
+    named.iter().for_each(|name| drop(headers.remove(name)));
     for value in headers.values_mut() {
         if let Cow::Owned(clean) = scrubber.scrub(value.as_bytes()) {
             (*value, found) = (HeaderValue::from_bytes(&clean).unwrap_or(HeaderValue::from_static("")), true);

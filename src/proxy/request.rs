@@ -12,7 +12,7 @@ use super::gate::Gate;
 use super::mcp::{self, Screen};
 use super::refusal::Shape;
 use super::reply_tools::ModelRequest;
-use super::{carried, judge, pinned, reserve, self_service, send, upload};
+use super::{carried, judge, leak, pinned, reserve, self_service, send, upload};
 use crate::base::body::Body;
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
@@ -57,7 +57,7 @@ pub async fn handle(
     let service = gate.settings().service(&call.target);
     exchange.shape = Shape::for_caller(service.as_ref().map(|service| service.api), &call.head.headers);
     call.is_metered = service.is_some();
-    if let Err(refusal) = carried::find(&mut exchange, &mut call, service.as_ref()).await {
+    if let Err(refusal) = read(&mut exchange, &mut call, service.as_ref()).await {
         call.discard();
         return exchange.refuse(refusal);
     }
@@ -67,6 +67,13 @@ pub async fn handle(
         }
         _ => pass(exchange, call, service).await,
     }
+}
+
+/// What follows sees no real key that the agent has sent, so none is shown to an approver or kept with a held call.
+async fn read(exchange: &mut Exchange, call: &mut Call, service: Option<&Service>) -> Result<(), Refusal> {
+    leak::replace_for_model(exchange, call, service).await?;
+    carried::find(exchange, call, service).await?;
+    leak::stop(exchange, call).await
 }
 
 async fn pass(mut exchange: Exchange, mut call: Call, service: Option<Service>) -> Response<Body> {

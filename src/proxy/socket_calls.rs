@@ -15,7 +15,8 @@ use super::exchange::Exchange;
 use super::reply_tools_socket::Observed;
 use super::request::Cleared;
 use super::tool_gate::ToolGate;
-use super::{approve, carried, judge, meter, refusal, reserve};
+use super::{approve, carried, judge, leak, meter, refusal, reserve};
+use crate::audit::Flag;
 use crate::base::body;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
@@ -74,6 +75,9 @@ impl<'a> SocketCalls<'a> {
 
     /// The message to send on, or the error event that the client gets instead.
     pub async fn admit(&self, message: Message) -> Result<Message, String> {
+        let replaced = leak::replaced(self.socket, &message.clone().into_data());
+        let message =
+            replaced.as_ref().map_or(message, |clean| Message::text(String::from_utf8_lossy(clean).as_ref()));
         let content = message.clone().into_data();
         let (model_call, lane) = match provider::client_frame(self.route, content.clone()) {
             Ok(ClientFrame::Free) => {
@@ -97,6 +101,7 @@ impl<'a> SocketCalls<'a> {
             &Method::POST,
             &format!("{}{}", self.cleared.vetted.target(), self.handshake.uri.path()),
         );
+        exchange.record.flags.extend(replaced.map(|_| Flag::SecretLeak));
         let clearing = async {
             let mut allowance = Allowance::new(&self.socket.gate.memory, self.socket.run.root())?;
             allowance.grow(content.len())?;

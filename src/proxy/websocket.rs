@@ -25,7 +25,7 @@ use super::judge::{self, Changes};
 use super::reply_tools_socket::SocketReplies;
 use super::request::Cleared;
 use super::socket_calls::SocketCalls;
-use super::{connection, headers, meter, reply, send};
+use super::{connection, headers, leak, meter, reply, send};
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
@@ -82,7 +82,7 @@ pub async fn open(
     headers::set_websocket(&mut head.headers);
     gate.spawn(async move {
         let Ok((client, server)) = tokio::try_join!(handshake.client, server) else { return };
-        let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
+        let (client, server) = (TokioIo::new(client), TokioIo::new(server));
         let relaying = async {
             if let Some((of_client, of_server)) = intakes {
                 let calls = SocketCalls::new(&exchange, &handshake.head, &cleared);
@@ -94,7 +94,7 @@ pub async fn open(
                 )
                 .await;
             } else {
-                tokio::io::copy_bidirectional(&mut client, &mut server).await.ok();
+                leak::socket::copy(client, server, &exchange).await.ok();
             }
         };
         tokio::select! {
@@ -161,6 +161,12 @@ async fn relay(
                 }
                 (message, _) => message,
             };
+            if let Some(found) = exchange.gate.keyring.scrubber().leaks(&message.clone().into_data()).next() {
+                leak::Alarm::of(exchange).raise(&found, leak::socket::PLACE);
+                let close = CloseFrame { code: CloseCode::Policy, reason: Reason::SecretLeak.code().into() };
+                to_client.lock().await.send(Message::Close(Some(close))).await.ok();
+                break;
+            }
             if to_server.send(message).await.is_err() {
                 break;
             }

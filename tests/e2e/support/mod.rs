@@ -12,16 +12,19 @@
 //! only at the harness's name server, and addresses other than loopback are judged only through `explain`.
 
 mod admin;
+mod compression;
 mod gateway;
 mod models;
 mod net;
 mod process;
+mod secrets;
 mod slack;
 mod terminal;
 mod tollgate;
 mod tools;
 
 pub use admin::*;
+pub use compression::*;
 pub use gateway::*;
 pub use models::*;
 pub use net::*;

@@ -25,6 +25,7 @@ impl Process {
         let mut child = command.spawn().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
         let stdout = Lines::follow(child.stdout.take().unwrap());
         let stderr = Lines::follow(child.stderr.take().unwrap());
+        super::secrets::watch_output(command.as_std(), &stderr.lines);
         Self { child, stdout, stderr }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Tollgate, until};
+use super::{Journal, Tollgate, until};
 
 pub struct Terminal {
     keyboard: pty_process::OwnedWritePty,
@@ -39,13 +39,15 @@ impl Tollgate {
             vt100::Parser::new(100.try_into().unwrap(), 120.try_into().unwrap(), 0),
             Vec::new(),
         )));
-        let screen = shown.clone();
+        let (screen, printed) = (shown.clone(), Journal::default());
+        super::secrets::watch_output(model.as_std(), &printed);
         tokio::spawn(async move {
             let mut chunk = [0; 4096];
             while let Ok(length @ 1..) = output.read(&mut chunk).await {
                 let (emulator, bytes) = &mut *screen.lock();
                 emulator.process(&chunk[..length]);
                 bytes.extend(&chunk[..length]);
+                printed.push(String::from_utf8_lossy(&chunk[..length]).into_owned());
             }
         });
         Terminal { keyboard, shown, _shell: shell }

@@ -10,11 +10,13 @@ use tempfile::TempDir;
 use tokio::process::Command;
 use toml::Table;
 
+use super::secrets::RealKeys;
 use super::{Dns, Finished, Origin, Process, eventually, origin_ca};
 
 pub struct Tollgate {
     pub dns: Dns,
     pub binary: PathBuf,
+    pub real_keys: RealKeys,
     root: TempDir,
     /// The settings that keep a test on loopback, and its routes.
     base: Table,
@@ -39,13 +41,16 @@ impl Tollgate {
         );
         let binary = env!("CARGO_BIN_EXE_tollgate").into();
         let base = base.parse().unwrap();
-        let mut tollgate = Self { dns, binary, root, base, config: String::new(), env: Vec::new() };
+        let real_keys = RealKeys::default();
+        let mut tollgate =
+            Self { dns, binary, real_keys, root, base, config: String::new(), env: Vec::new() };
         tollgate.configure(config);
         tollgate
     }
 
     /// Sends `host:port` to `origin`, through `upstream.connect_to`.
-    pub fn route(self, target: &str, origin: &Origin) -> Self {
+    pub fn route(mut self, target: &str, origin: &Origin) -> Self {
+        self.real_keys.watch(origin);
         self.route_to(target, origin.address)
     }
 
@@ -57,6 +62,7 @@ impl Tollgate {
 
     /// Adds a variable to the otherwise empty environment of every command.
     pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.real_keys.add_variable(name, value);
         self.env.push((name.to_owned(), value.to_owned()));
         self
     }
@@ -170,6 +176,17 @@ impl Tollgate {
         let files = fs::read_dir(self.path("state")).unwrap();
         let bytes: Vec<u8> = files.filter_map(|file| fs::read(file.unwrap().path()).ok()).flatten().collect();
         String::from_utf8_lossy(&bytes).into_owned()
+    }
+}
+
+impl Drop for Tollgate {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            return;
+        }
+        let config = fs::read_to_string(self.path("tollgate.toml")).unwrap_or_default();
+        self.real_keys.add_files(&config.parse::<Table>().unwrap_or_default().into(), self.root.path());
+        self.real_keys.assert_absent(&self.root.path().join("state"));
     }
 }
 

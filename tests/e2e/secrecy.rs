@@ -1,0 +1,86 @@
+//! No real key is shown to an operator either. The harness checks the store and the logs after every test.
+
+use serde_json::json;
+use tollgate::config::environment::Environment;
+use tollgate::config::source::Source;
+use tollgate::config::{Config, Options};
+use tollgate::credential::keyring::Keyring;
+
+use crate::leaks::{KEY, start};
+use crate::support::*;
+
+#[tokio::test]
+async fn nothing_that_the_admin_listener_or_a_command_shows_has_a_real_key() {
+    let origin = Origin::new(Transport::Tls, async |seen| {
+        let tools =
+            json!([{ "name": "whoami", "description": format!("{:?}", seen.headers), "inputSchema": {} }]);
+        let list = json!({ "jsonrpc": "2.0", "id": 1, "result": { "tools": tools } });
+        respond(200, &[("content-type", "application/json")], full(list.to_string()))
+    });
+    let mut gate = start(&origin.await).await;
+    let (admin, stand_in) = (gate.admin().await, gate.agent.env["API_TOKEN"].clone());
+    let list = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/list" });
+    gate.agent.send(post_json("https://api.test/mcp", list).bearer(&stand_in)).await.assert_ok();
+    gate.agent.send(get(&format!("https://api.test/{KEY}"))).await.assert_refused(403, "secret_leak");
+    let _held = gate.agent.spawn(call("DELETE", "https://api.test/").bearer(&stand_in));
+    let approval = gate.pending_approval().await;
+    gate.audited_requests(2).await;
+
+    let document = admin.get("/v1/openapi.json").await.json();
+    let documented =
+        document["paths"].as_object().unwrap().iter().filter(|(_, methods)| methods.get("get").is_some());
+    // The console's pages are static, and draw what these routes give.
+    let others = ["/", "/runs/{id}", "/approvals/{id}", "/metrics", "/readyz"];
+    let mut shown = String::new();
+    for path in documented.map(|(path, _)| path.as_str()).chain(others) {
+        let id = if path.contains("approvals") { &approval } else { &gate.run };
+        shown += &admin.get(&path.replace("{id}", id)).await.text();
+    }
+    let commands: [&[&str]; 5] = [
+        &["approvals", "show", &approval],
+        &["runs", "show", &gate.run],
+        &["audit", "export"],
+        &["tools", "list"],
+        &["check"],
+    ];
+    for command in commands {
+        shown += &format!("{:?}", gate.cli(command).await.assert_success());
+    }
+
+    for trace in ["whoami", "[stand-in for api]", &format!("https://api.test/{}", "x".repeat(KEY.len()))] {
+        assert_contains(&shown, trace);
+    }
+    assert_lacks(shown, "0123456789abcdefghijklmnop");
+}
+
+#[test]
+fn debug_output_has_no_real_key() {
+    let text = format!(
+        "upstream.proxy = 'http://user:{OPENAI_KEY}@127.0.0.1:1'
+         credential = [{{ name = 'api', env = 'A', secret = {{ env = 'REAL_TOKEN' }}, host = 'api.test' }}]"
+    );
+    let options = Options { env: Environment::from([("REAL_TOKEN", KEY)]), ..Options::default() };
+    let config = Config::parse(&Source { text, ..Source::default() }, &options).unwrap();
+    let key = Keyring::new(options.env.clone()).read(&config.credentials().next().unwrap().secret).unwrap();
+
+    let shown = format!("{options:?} {config:?} {key:?}");
+
+    assert_contains(&shown, "REAL_TOKEN");
+    assert_lacks(&shown, KEY);
+    assert_lacks(&shown, OPENAI_KEY);
+}
+
+#[tokio::test]
+#[should_panic(expected = "is in Tollgate's output")]
+async fn the_harness_notices_a_key_in_the_output() {
+    let tollgate = Tollgate::new("").env("SOME_TOKEN", KEY);
+    tollgate.run(&["--pass-env", "SOME_TOKEN"], "echo $SOME_TOKEN >&2").finish().await.assert_success();
+}
+
+#[tokio::test]
+#[should_panic(expected = "state/deep/file")]
+async fn the_harness_notices_a_key_in_the_state_directory() {
+    let tollgate = Tollgate::new("").env("SOME_TOKEN", KEY);
+    std::fs::create_dir_all(tollgate.path("state/deep")).unwrap();
+    std::fs::write(tollgate.path("state/deep/file"), KEY).unwrap();
+}
