@@ -4,6 +4,7 @@ use serde::Deserialize;
 
 use super::pattern::{HostPattern, PathPattern};
 use super::scope::{PathReadings, host_matches, method_matches, methods_of};
+use super::secret::AWS_VARIABLES;
 pub use super::secret::SecretSource;
 use super::values::{Header, List, MethodName, Span};
 use crate::base::target::Target;
@@ -13,6 +14,7 @@ use crate::base::target::Target;
 pub struct Credential {
     pub name: String,
     /// The variables in which the agent finds its stand-in.
+    #[serde(default)]
     pub env: List<String>,
     pub secret: SecretSource,
     /// How long a secret from a command or from Vault is kept.
@@ -60,6 +62,14 @@ impl Credential {
             (Some(headers), _) => headers,
             (None, Some(_)) => &[],
             (None, None) => &AUTHORIZATION,
+        }
+    }
+
+    /// AWS's clients need both variables, so naming one or none of them means both.
+    pub(super) fn complete_env(&mut self) {
+        let is_usual = self.env.iter().all(|name| AWS_VARIABLES.contains(&name.as_str()));
+        if is_usual && matches!(self.secret, SecretSource::Aws(_)) {
+            self.env = List(AWS_VARIABLES.map(str::to_owned).into());
         }
     }
 

@@ -143,6 +143,7 @@ impl Profile {
     fn add_credentials(&mut self, credentials: Vec<Spanned<Credential>>, source: &Source) -> Result<()> {
         for credential in credentials {
             let (span, mut credential) = (credential.span(), credential.into_inner());
+            credential.complete_env();
             let repeated = self
                 .rival_of(&credential)
                 .map(|rival| format!("the credential {:?} has the same name or the same `env`", rival.name));

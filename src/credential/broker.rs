@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
@@ -15,10 +15,12 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::cache::{Cache, Lease};
 use super::keyring::{Keyring, Secret};
-use super::source::{command, github_app, oauth, vault};
+use super::sigv4;
+use super::source::{aws, command, github_app, oauth, vault};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::config::credential::{Credential, SecretSource};
+use crate::config::secret::Aws;
 use crate::run::Run;
 use crate::store::Store;
 use crate::upstream::Upstream;
@@ -35,6 +37,8 @@ pub struct Broker {
     shared: Cache<(SecretSource, Duration), Secret>,
     /// By the run's id.
     per_run: Cache<(String, SecretSource), Secret>,
+    /// By role and run.
+    aws_sessions: Cache<(Aws, String), sigv4::Keys>,
     duties: TaskTracker,
     closing: CancellationToken,
 }
@@ -56,6 +60,7 @@ impl Broker {
             upstream: upstream.into(),
             shared: Cache::default(),
             per_run: Cache::default(),
+            aws_sessions: Cache::default(),
             duties: TaskTracker::new(),
             closing: CancellationToken::new(),
         })
@@ -83,6 +88,30 @@ impl Broker {
         let key = key.map_err(|error| self.unavailable(credential, &error))?;
         // A source may take its time.
         run.check_active().map(|()| key)
+    }
+
+    /// As [`Self::key_for`], for a credential whose source is `config`.
+    pub async fn aws_keys_for(
+        self: &Arc<Self>,
+        credential: &Credential,
+        config: &Aws,
+        run: &Arc<Run>,
+    ) -> Result<sigv4::Keys, Refusal> {
+        let fetcher = self.fetcher(credential);
+        let keys = match config.role.clone() {
+            None => aws::configured(&fetcher, &config.keys).await,
+            Some(role) => {
+                let (source, id) = (config.keys.clone(), run.id.clone());
+                let assume = || async move {
+                    let session =
+                        aws::assume(&fetcher, &aws::configured(&fetcher, &source).await?, &role, &id).await;
+                    session.with_context(|| format!("cannot assume {}", role.arn))
+                };
+                self.aws_sessions.get(&(config.clone(), run.id.clone()), assume).await
+            }
+        };
+        let keys = keys.map_err(|error| self.unavailable(credential, &error))?;
+        run.check_active().map(|()| keys)
     }
 
     /// A server has turned the key down. It may have been rotated or revoked, so the next call fetches it again.
@@ -145,6 +174,7 @@ impl Fetcher {
         match source {
             SecretSource::Oauth(config) => oauth::learn(self, config).await.map(|()| None),
             SecretSource::GithubApp(config) => github_app::private_key(self, config).await.map(|_| None),
+            SecretSource::Aws(config) => aws::configured(self, &config.keys).await.map(|_| None),
             _ => self.key(source).await.map(Some),
         }
     }
@@ -158,6 +188,12 @@ impl Fetcher {
         key.inspect(|key| self.broker.keyring.attribute(key, &self.credential))
     }
 
+    /// Has a part of a longer text treated as this credential's key.
+    pub fn remember(&self, value: &str) -> Result<Secret> {
+        let keyring = &self.broker.keyring;
+        keyring.remember(value).inspect(|key| keyring.attribute(key, &self.credential))
+    }
+
     /// A secret of any shape. The caller has its secret parts remembered. Boxed, since sources nest.
     pub fn text<'a>(&'a self, source: &'a SecretSource) -> BoxFuture<'a, Result<Secret>> {
         Box::pin(async move {
@@ -165,6 +201,7 @@ impl Fetcher {
             let cache = &self.broker.shared;
             match source.clone() {
                 SecretSource::Env(_) | SecretSource::File(_) => self.broker.keyring.read_whole(source),
+                SecretSource::Aws(_) => bail!("`aws` signs requests, and gives no secret to another source"),
                 SecretSource::Command(config) => {
                     cache.get(&key, || async move { fetcher.keep(&command::run(&config).await?) }).await
                 }

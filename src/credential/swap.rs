@@ -1,6 +1,7 @@
 //! Finding a stand-in in a request, and putting the real key in its place.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -10,17 +11,21 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use secrecy::ExposeSecret;
 
 use super::broker::Broker;
+use super::sigv4::{self, Signing};
 use super::stand_in;
 use crate::base::crypto::same_secret;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
-use crate::config::credential::Credential;
+use crate::config::credential::{Credential, SecretSource};
 use crate::config::profile::Profile;
 use crate::run::Run;
 
 /// Besides a credential's own place, where services commonly take a key.
 const KEY_HEADERS: [&str; 5] = ["authorization", "x-api-key", "api-key", "x-goog-api-key", "private-token"];
-const KEY_FIELDS: [&str; 6] = ["key", "api_key", "api-key", "apikey", "access_token", "private_token"];
+#[rustfmt::skip]
+const KEY_FIELDS: [&str; 8] = [
+    "key", "api_key", "api-key", "apikey", "access_token", "private_token", sigv4::QUERY_CREDENTIAL, "AWSAccessKeyId",
+];
 /// What git and its helpers send as the password when the token is the user name.
 const DUMMY_PASSWORDS: [&str; 4] = ["", "x-oauth-basic", "x", "X"];
 
@@ -34,6 +39,14 @@ struct Presented {
     /// What stands before and after the key, such as `Bearer ` or a Basic login's user.
     around: (String, String),
     is_basic: bool,
+    /// Set if the key is the access key id of a signature that Tollgate can make again.
+    signing: Option<Signing>,
+}
+
+impl Presented {
+    fn bare(place: Place, (key, signing): sigv4::Signed) -> Self {
+        Self { place, key, around: Default::default(), is_basic: false, signing }
+    }
 }
 
 #[derive(PartialEq)]
@@ -68,7 +81,12 @@ pub fn claim(run: &Run, profiles: &[Arc<Profile>], target: &Target, head: &Parts
                     .because(format!("The request has {} twice. Send one key.", presented.place)));
             }
             (Some((name, _)), _) => {
-                let credential = in_scope(name, profiles, target, head, &presented.place)?;
+                let credential = in_scope(name, profiles, target, head, &presented)?;
+                if let Some(why) = presented.signing.as_ref().and_then(|signing| signing.obstacle(head)) {
+                    return Err(
+                        Reason::BadRequest.because(format!("This request cannot be signed again: {why}."))
+                    );
+                }
                 swaps.push((presented, credential));
             }
             (None, Some(credential)) => return Err(foreign(credential, target, &presented)),
@@ -99,7 +117,7 @@ fn in_scope(
     profiles: &[Arc<Profile>],
     target: &Target,
     head: &Parts,
-    place: &Place,
+    Presented { place, signing, .. }: &Presented,
 ) -> Result<Arc<Credential>, Refusal> {
     let refuse = |why: String| {
         Reason::CredentialScope.because(format!("The stand-in for the credential {name:?} {why}"))
@@ -123,7 +141,21 @@ fn in_scope(
                 refuse(format!("does not cover this {} request to {}.", head.method, target.authority()));
             return Err(refusal.remedy("To allow it, widen the credential's `host`, `method` or `path`."));
         }
-        if !is_own_place {
+        match (&credential.secret, signing) {
+            (SecretSource::Aws(_), Some(_)) => {}
+            (SecretSource::Aws(_), None) => {
+                let remedy =
+                    "Have the client sign with AWS4-HMAC-SHA256; in boto3, `signature_version=\"s3v4\"`.";
+                return Err(refuse("works only in a SigV4 signature.".into()).remedy(remedy));
+            }
+            (_, Some(_)) => {
+                return Err(
+                    refuse("is no AWS key.".into()).remedy("To sign with it, give it an `aws` secret.")
+                );
+            }
+            (_, None) => {}
+        }
+        if !is_own_place && signing.is_none() {
             return Err(refuse(format!("is not swapped in {place}."))
                 .remedy(format!("To allow it, set `{setting}` on the credential.")));
         }
@@ -154,22 +186,28 @@ fn presented_keys<'a>(
         .map(|(name, value)| in_header(name, value));
     let fields = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
         .filter(|(name, _)| is_key_field(name));
-    let fields = fields.map(|(name, key)| Presented {
-        place: Place::Query(name.into_owned()),
-        key: key.into_owned(),
-        around: Default::default(),
-        is_basic: false,
+    let fields = fields.map(|(name, key)| {
+        let signed = match &*name {
+            sigv4::QUERY_CREDENTIAL => sigv4::in_query(head.uri.query().unwrap_or_default(), &key),
+            _ => (key.into_owned(), None),
+        };
+        Presented::bare(Place::Query(name.into_owned()), signed)
     });
     headers.chain(fields).filter(|presented| !presented.key.is_empty()).collect()
 }
 
 fn in_header(name: &HeaderName, value: &HeaderValue) -> Presented {
     let value = String::from_utf8_lossy(value.as_bytes());
+    if let Some(signed) = sigv4::in_header(&value).filter(|(key, _)| name == AUTHORIZATION && !key.is_empty())
+    {
+        return Presented::bare(Place::Header(AUTHORIZATION), signed);
+    }
     let found = |key: &str, before: String, after: String, is_basic| Presented {
         place: Place::Header(name.clone()),
         key: key.to_owned(),
         around: (before, after),
         is_basic,
+        signing: None,
     };
     // Only a bare word counts as a scheme. Anything more around a stand-in could be somebody else's key.
     let is_scheme =
@@ -205,8 +243,36 @@ impl Swaps {
         self.0.iter().all(|(_, credential)| credential.covers(target, head))
     }
 
-    pub async fn apply(&self, broker: &Arc<Broker>, run: &Arc<Run>, head: &mut Parts) -> Result<(), Refusal> {
+    /// Whether a signature needs the whole body.
+    pub fn need_body(&self, head: &Parts) -> bool {
+        self.0
+            .iter()
+            .filter_map(|(presented, _)| presented.signing.as_ref())
+            .any(|signing| signing.needs_body(head))
+    }
+
+    /// `body` is what will be sent, if it has been read. Nothing may change the request afterwards.
+    pub async fn apply(
+        &self,
+        broker: &Arc<Broker>,
+        run: &Arc<Run>,
+        target: &Target,
+        head: &mut Parts,
+        body: Option<&[u8]>,
+    ) -> Result<(), Refusal> {
+        self.put_keys(broker, run, head).await?;
         for (presented, credential) in &self.0 {
+            if let (Some(signing), SecretSource::Aws(config)) = (&presented.signing, &credential.secret) {
+                let keys = broker.aws_keys_for(credential, config, run).await?;
+                let signed = signing.sign(head, &target.authority(), body, &keys, SystemTime::now());
+                signed.map_err(|error| broker.unavailable(credential, &error))?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn put_keys(&self, broker: &Arc<Broker>, run: &Arc<Run>, head: &mut Parts) -> Result<(), Refusal> {
+        for (presented, credential) in self.0.iter().filter(|(presented, _)| presented.signing.is_none()) {
             let secret = broker.key_for(credential, run).await?;
             let unusable = || {
                 Reason::Unavailable.because(format!(

@@ -125,6 +125,11 @@ impl Call {
         self.buffered.as_ref().map(|buffered| buffered.content.clone())
     }
 
+    /// The body as it will be sent.
+    pub fn raw_if_read(&self) -> Option<Bytes> {
+        self.buffered.as_ref().map(|buffered| buffered.raw.clone())
+    }
+
     /// The start of the body, and whether that is all of it. The body is still sent whole.
     pub async fn peek(
         &mut self,

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use http::header::{CONTENT_TYPE, HeaderMap, HeaderValue, PROXY_AUTHENTICATE, RETRY_AFTER, USER_AGENT};
+use http::header::{
+    AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, PROXY_AUTHENTICATE, RETRY_AFTER, USER_AGENT,
+};
 use http::{Response, StatusCode};
 use serde_json::json;
 
@@ -11,6 +13,7 @@ use super::mcp::directory::Session;
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::visible;
+use crate::credential::sigv4;
 use crate::provider::Api;
 use crate::tool::git::Push;
 use crate::tool::mcp::Messages;
@@ -21,6 +24,8 @@ pub enum Shape {
     Json,
     /// The error that this provider's SDKs display.
     Provider(Api),
+    /// S3's clients read only XML.
+    S3,
     /// git shows the body of an error only if it is plain text.
     Git,
     /// A report that rejects each ref of a push.
@@ -32,7 +37,13 @@ pub enum Shape {
 impl Shape {
     pub fn for_caller(api: Option<Api>, headers: &HeaderMap) -> Self {
         let is_git = headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"git/"));
-        api.map_or(if is_git { Self::Git } else { Self::Json }, Self::Provider)
+        let signing = headers.get(AUTHORIZATION).and_then(|value| sigv4::in_header(value.to_str().ok()?)?.1);
+        match api {
+            Some(api) => Self::Provider(api),
+            None if is_git => Self::Git,
+            None if signing.is_some_and(|signing| signing.is_for_s3()) => Self::S3,
+            None => Self::Json,
+        }
     }
 }
 
@@ -55,6 +66,11 @@ fn content(refusal: &Refusal, shape: &Shape) -> (StatusCode, &'static str, Vec<u
             JSON,
             api.error_body(status.as_u16(), refusal.reason.code(), &message).to_string().into(),
         ),
+        Shape::S3 => {
+            let error =
+                maud::html! { Error { Code { (refusal.reason.code()) } Message { (visible(&message)) } } };
+            (status, "application/xml", error.into_string().into())
+        }
         Shape::Push(push) if let Some(report) = push.rejection(&visible(&message)) => {
             (StatusCode::OK, "application/x-git-receive-pack-result", report)
         }

@@ -111,6 +111,9 @@ async fn clear(
     let judged = judge::judge(exchange, call).await?;
     // A call that its key or its price would stop is refused before anybody is asked about it.
     let swaps = swap::claim(&run, &judged.profiles, &call.target, &call.head)?;
+    if swaps.need_body(&call.head) {
+        call.content(&gate.memory, &run, "to sign it").await?;
+    }
     let mut billing = Billing::of(exchange, call, &judged, service).await?;
     limits::count_request(&gate.store, &run).await?;
 
@@ -127,6 +130,7 @@ async fn clear(
     upload::watch(exchange, call, permit.judged());
     let screen = Screen::for_reply_to(exchange, call).filter(|_| !call.is_metered).map(Box::new);
     let pinned = decision.pins.then(|| pinned::Document::fetched_by(exchange, call)).flatten();
-    swaps.apply(&gate.broker, &run, &mut call.head).await?;
+    let body = call.raw_if_read();
+    swaps.apply(&gate.broker, &run, &call.target, &mut call.head, body.as_deref()).await?;
     Ok(Cleared { permit, vetted, billing, screen, pinned })
 }

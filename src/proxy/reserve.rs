@@ -138,7 +138,10 @@ async fn count_input(
     counting.record.message =
         Some("Tollgate counted the input of a call that did not fit the budget.".into());
     counting.record.verdict = Some("allow".into());
-    swaps.apply(&counting.gate.broker, &counting.run, &mut head).await.ok()?;
+    swaps
+        .apply(&counting.gate.broker, &counting.run, vetted.target(), &mut head, Some(&count.body))
+        .await
+        .ok()?;
     let line = permit.judged().settings.upstream.line(vetted, head.version).await.ok()?;
     counting.sending();
     let response = line.send(http::Request::from_parts(head, body::whole(count.body)), false).await.ok()?;

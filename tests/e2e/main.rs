@@ -9,6 +9,7 @@ mod admin_access;
 mod admin_api;
 mod approvals;
 mod audit;
+mod aws;
 mod bad_input;
 mod budget;
 mod ca;

@@ -1,5 +1,6 @@
 //! Where a secret comes from.
 
+mod aws;
 mod command;
 mod github_app;
 mod oauth;
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, de};
 
+pub use self::aws::{AWS_VARIABLES, Aws, AwsKeys, AwsRole};
 pub use self::command::Command;
 pub use self::github_app::GithubApp;
 pub use self::oauth::{Client, ClientAuth, Grant, Oauth};
@@ -28,6 +30,7 @@ pub enum SecretSource {
     Vault(Box<Vault>),
     Oauth(Box<Oauth>),
     GithubApp(Box<GithubApp>),
+    Aws(Box<Aws>),
 }
 
 impl SecretSource {
@@ -62,6 +65,7 @@ impl SecretSource {
             Self::Vault(vault) => vec![&vault.token],
             Self::Oauth(oauth) => oauth.inputs(),
             Self::GithubApp(app) => vec![&app.private_key],
+            Self::Aws(aws) => aws.inputs(),
         }
     }
 
@@ -74,6 +78,7 @@ impl SecretSource {
             Self::Vault(vault) => vault.token.resolve(config),
             Self::Oauth(oauth) => oauth.resolve(config),
             Self::GithubApp(app) => app.private_key.resolve(config),
+            Self::Aws(aws) => aws.resolve(config),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The sources of keys, other than variables and files.
 
+pub mod aws;
 pub mod command;
 pub mod github_app;
 mod jwt;

@@ -1,0 +1,83 @@
+//! AWS keys, as configured or as those of a role that is assumed for one run. No other place is ever searched.
+
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use http::Request;
+use http::header::CONTENT_TYPE;
+use secrecy::ExposeSecret;
+use serde_json::Value;
+
+use crate::base::clock::Timestamp;
+use crate::base::text::shorten;
+use crate::config::secret::{AwsKeys, AwsRole};
+use crate::credential::broker::Fetcher;
+use crate::credential::cache::Lease;
+use crate::credential::sigv4::{Keys, Signing};
+
+/// The least that STS gives. A session cannot be revoked, so this is how long it outlives its run at most.
+const SESSION_SECONDS: &str = "900";
+
+pub async fn configured(fetcher: &Fetcher, config: &AwsKeys) -> Result<Keys> {
+    let (id, secret, token) = match config {
+        AwsKeys::Usual { id, secret, token } => (id, secret, fetcher.key(token).await.ok()),
+        AwsKeys::Named { id, secret, token: Some(token) } => (id, secret, Some(fetcher.key(token).await?)),
+        AwsKeys::Named { id, secret, token: None } => (id, secret, None),
+        AwsKeys::Json(source) => {
+            let json = serde_json::from_str::<Value>(fetcher.text(source).await?.expose_secret());
+            let json = json.ok().context("`credentials` is not JSON")?;
+            return remembered(fetcher, |name| json[name].as_str()).context("cannot use `credentials`");
+        }
+    };
+    Ok(Keys { id: fetcher.key(id).await?, secret: fetcher.key(secret).await?, token })
+}
+
+/// STS and a `credential_process` name the fields alike.
+fn remembered<'a>(fetcher: &Fetcher, field: impl Fn(&str) -> Option<&'a str>) -> Result<Keys> {
+    let remember = |value| fetcher.remember(value);
+    let needed = |name| remember(field(name).with_context(|| format!("it has no {name}"))?);
+    Ok(Keys {
+        id: needed("AccessKeyId")?,
+        secret: needed("SecretAccessKey")?,
+        token: field("SessionToken").filter(|token| !token.is_empty()).map(remember).transpose()?,
+    })
+}
+
+/// CloudTrail shows the session's name, and so the run, beside each call.
+pub async fn assume(fetcher: &Fetcher, keys: &Keys, role: &AwsRole, run: &str) -> Result<Lease<Keys>> {
+    let name = format!("tollgate-{run}");
+    let fields = [
+        ("Action", Some("AssumeRole")),
+        ("Version", Some("2011-06-15")),
+        ("RoleArn", Some(&role.arn)),
+        ("RoleSessionName", Some(&name)),
+        ("DurationSeconds", Some(SESSION_SECONDS)),
+        ("Policy", role.policy.as_deref()),
+        ("ExternalId", role.external_id.as_deref()),
+    ];
+    let given = fields.into_iter().filter_map(|(name, value)| Some((name, value?)));
+    let form = Bytes::from(form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish());
+    let request = Request::post(&role.url.path).header(CONTENT_TYPE, "application/x-www-form-urlencoded");
+    let (mut head, ()) = request.body(())?.into_parts();
+    let signing = Signing::own(&role.region, "sts");
+    signing.sign(&mut head, &role.url.target.authority(), Some(&form), keys, SystemTime::now())?;
+
+    let reply = fetcher.call(&role.url.target, Request::from_parts(head, form)).await?;
+    let text = String::from_utf8_lossy(reply.body());
+    let document = roxmltree::Document::parse(&text).ok();
+    let field = |name: &str| {
+        let node = document.as_ref()?.descendants().find(|node| node.has_tag_name(name))?;
+        node.text().map(str::trim)
+    };
+    if !reply.status().is_success() {
+        // Scrubbed before it is cut, which could leave half a key.
+        let said = [field("Code"), field("Message")].into_iter().flatten().collect::<Vec<_>>().join(": ");
+        let said = fetcher.broker.keyring.scrubber().scrub_text(&said).into_owned();
+        bail!("STS answered with status {} ({})", reply.status().as_u16(), shorten(&said, 300));
+    }
+    let keys = remembered(fetcher, field).context("cannot use the reply of STS")?;
+    let expiry = field("Expiration").and_then(|text| humantime::parse_rfc3339_weak(text).ok());
+    let life = expiry.and_then(|expiry| expiry.duration_since(SystemTime::now()).ok());
+    Ok(Lease::until(keys, Timestamp::now().after(life.context("STS gave no Expiration in the future")?)))
+}
