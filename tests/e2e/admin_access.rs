@@ -197,7 +197,11 @@ async fn no_rule_opens_the_listener_to_an_agent() {
         "rule = [{ name = 'all', action = 'allow', host = ['127.0.0.1:*', 'localhost:*'], internal = true }]",
     )
     .await;
-    let reply = gate.agent.send(get(&admin.url("/v1/runs")).bearer(&admin.token)).await;
+    gate.agent
+        .send(get(&admin.url("/v1/runs")).bearer(&admin.token))
+        .await
+        .assert_refused(403, "secret_leak");
+    let reply = gate.agent.send(get(&admin.url("/v1/runs"))).await;
     assert_contains(reply.assert_refused(403, "internal_address").message(), "own listeners");
 }
 

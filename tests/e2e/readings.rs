@@ -123,8 +123,8 @@ async fn the_end_of_a_grpc_message_is_not_held_back_by_the_scrubber() {
         Tollgate::new(&format!("credential = [{credential}]\n{ALLOW_API}")).env("KEY", "real-0123456789");
     let gate = tollgate.route("api.test:443", &origin).start().await;
     let (feed, body) = fed();
-    let mut reply =
-        gate.agent.stream(Http::Two, call("POST", "https://api.test/").body(body)).await.into_body();
+    let request = call("POST", "https://api.test/").header("content-type", "application/grpc").body(body);
+    let mut reply = gate.agent.stream(Http::Two, request).await.into_body();
 
     feed.send("\0\0\0\0\x04real").await;
 

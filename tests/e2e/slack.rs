@@ -42,10 +42,10 @@ impl Workspace {
 #[tokio::test]
 async fn only_a_signed_fresh_click_of_a_listed_person_approves() {
     let at = Workspace::start("").await;
-    let held = at.delete(SIGNING_SECRET);
+    at.delete(SIGNING_SECRET).await.unwrap().assert_refused(403, "secret_leak");
+    let held = at.delete("all");
     let message = at.slack.call("chat.postMessage", 0).await;
     let approve = click(&message, "Approve once", APPROVER, None);
-    assert_lacks(message.to_string(), SIGNING_SECRET);
 
     assert_eq!(at.deliver(&approve, "another secret", 0).await, 401);
     assert_eq!(at.deliver(&approve, SIGNING_SECRET, 400).await, 401);
