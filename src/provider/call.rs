@@ -64,6 +64,17 @@ impl ModelCall {
         &self.route
     }
 
+    /// The id of the stored response that this call continues.
+    pub fn continues(&self) -> Option<&str> {
+        self.demand.continues.as_deref()
+    }
+
+    /// States how many tokens the response that it continues can add to its input.
+    pub fn bound_history(&mut self, tokens: u64) {
+        self.demand.continues = None;
+        self.demand.supplied_tokens = self.demand.supplied_tokens.saturating_add(tokens);
+    }
+
     pub fn is_background(&self) -> bool {
         self.demand.background
     }

@@ -48,6 +48,8 @@ pub struct Demand {
     pub predicted_tokens: u64,
     /// Media or stored context: the size of the body says nothing about the size of the input.
     pub opaque_input: bool,
+    /// The id of a stored response whose conversation comes first, and whose size is not known.
+    pub continues: Option<String>,
     /// Images in OpenAI's two block types, and the bytes of the body that their addresses or data take up.
     pub images: u64,
     pub image_bytes: u64,
@@ -55,7 +57,7 @@ pub struct Demand {
     pub uncountable: bool,
     pub million_token_context: bool,
     pub uses_tool_prompt: bool,
-    /// Definitions that the provider supplies for tools which the body only names.
+    /// What the provider supplies where the body only names it: tools' definitions, or an earlier response.
     pub supplied_tokens: u64,
     /// Each is replaced by a tool's definition.
     pub tool_references: u64,

@@ -38,6 +38,7 @@ mod self_service;
 mod send;
 pub mod settings;
 mod socket_calls;
+mod socket_history;
 pub mod tool_gate;
 mod tunnel;
 mod upload;

@@ -14,6 +14,7 @@ use super::call::Call;
 use super::exchange::Exchange;
 use super::reply_tools_socket::Observed;
 use super::request::Cleared;
+use super::socket_history::History;
 use super::tool_gate::ToolGate;
 use super::{approve, carried, judge, leak, meter, refusal, reserve};
 use crate::audit::Flag;
@@ -42,6 +43,7 @@ struct Open {
     calls: VecDeque<OpenCall>,
     /// Events that are not calls, each of which the server may yet answer with an error.
     free_events: u64,
+    history: History,
 }
 
 struct OpenCall {
@@ -134,7 +136,7 @@ impl<'a> SocketCalls<'a> {
     async fn clear(
         &self,
         exchange: &mut Exchange,
-        model_call: ModelCall,
+        mut model_call: ModelCall,
         content: Bytes,
     ) -> Result<(Quote, ToolGate, Bytes), Refusal> {
         let (Exchange { gate, run, .. }, vetted) = (self.socket, &self.cleared.vetted);
@@ -149,6 +151,7 @@ impl<'a> SocketCalls<'a> {
         let tools = ToolGate::new(exchange, &call);
         let judged = judge::judge(exchange, &mut call).await?;
         let swaps = swap::claim(run, &judged.profiles, &call.target, &call.head)?;
+        self.open.borrow().history.bound(&mut model_call);
         let mut billing = Billing::model(exchange, &judged, model_call)?;
         limits::count_request(&gate.store, run).await?;
         let worry = billing.worry(&call);
@@ -222,6 +225,9 @@ impl Open {
                     quote = &other.quote;
                 }
             }
+        }
+        if let Some(model) = call.exchange.record.model.as_ref().filter(|_| !call.in_doubt) {
+            self.history.remember(model, quote, outcome);
         }
         call.exchange.record.status = Some(200);
         let was_rejected = call.opening == Opening::Rejected && !call.in_doubt;

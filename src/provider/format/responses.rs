@@ -22,7 +22,10 @@ pub fn read_request(body: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
     demand.read_tier(body, "service_tier")?;
     demand.background = body.flag("background")?;
     demand.max_tool_calls = body.count("max_tool_calls")?.filter(|calls| *calls > 0);
-    demand.opaque_by(body, &["previous_response_id", "conversation"])?;
+    demand.opaque_by(body, &["conversation"])?;
+    if body.has("previous_response_id")? {
+        demand.continues = Some(body.text("previous_response_id").unwrap_or_default());
+    }
     // A stored prompt can bring tools of its own.
     demand.unbounded_by(body, &["prompt", "multi_agent", "context_management", "search_parameters"])?;
     demand.unbounded_by(&body.object("background_options")?, &["continuation_id"])?;

@@ -48,6 +48,7 @@ pub struct Quote {
 impl Quote {
     pub(super) fn new(call: &ModelCall, card: Arc<Card>, catalog: Arc<Catalog>, key: CardKey) -> Self {
         let (mut demand, dialect) = (call.demand.clone(), call.route.dialect());
+        demand.opaque_input |= demand.continues.is_some();
         let context = card.context.max(demand.million_token_context.then_some(MILLION_TOKENS));
 
         // No tokeniser makes more than one token of a byte.
@@ -113,6 +114,14 @@ impl Quote {
     /// The same call with the provider's own count of its input.
     pub fn with_input_tokens(&self, counted: u64) -> Self {
         Self { input_tokens: counted, input_is_unknown: false, ..self.clone() }
+    }
+
+    /// The most that this call and its reply add to the input of a call that continues them.
+    pub fn history_tokens(&self, usage: &Usage) -> Option<u64> {
+        // The reported input is not enough: it may leave out reasoning that a later turn takes in again.
+        let input = self.input_tokens.max(usage.tokens.prompt());
+        let is_known = !self.demand.opaque_input && self.unbounded().is_none();
+        is_known.then(|| input.saturating_add(usage.tokens.output))
     }
 
     /// For each choice: the request's limit, else the model's maximum.

@@ -80,6 +80,25 @@ async fn each_call_is_charged_and_the_one_that_does_not_fit_gets_an_error_event(
 }
 
 #[tokio::test]
+async fn a_call_that_continues_one_on_its_socket_reserves_that_history_and_not_the_window() {
+    // gpt-4's window is 8,192 tokens, which cost $0.25 to read.
+    let (gate, mut agent, mut server) = connect("").await;
+    let reserved = async || usd(&gate.show_run().await["reserved_usd"]);
+    let after = |id: &str, model: &str| create(json!({ "model": model, "previous_response_id": id }));
+    agent.tell(&mut server, create(json!({ "model": "gpt-4", "input": "x".repeat(2000) }))).await;
+    server.tell(&mut agent, completed()).await;
+
+    for (id, model, range) in
+        [("resp_1", "gpt-4", 0.07..0.12), ("resp_0", "gpt-4", 0.25..0.26), ("resp_1", "gpt-4o", 0.32..0.33)]
+    {
+        agent.tell(&mut server, after(id, model)).await;
+        let amount = reserved().await;
+        assert!(range.contains(&amount), "{id} {model}: ${amount}");
+        server.tell(&mut agent, error()).await;
+    }
+}
+
+#[tokio::test]
 async fn a_rejected_call_is_free_and_one_that_is_cut_off_is_estimated() {
     let (gate, mut agent, mut server) = connect("").await;
     agent.tell(&mut server, create(json!({}))).await;
