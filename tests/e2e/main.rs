@@ -17,6 +17,7 @@ mod clients;
 mod console;
 mod credentials;
 mod evasion;
+mod frameworks;
 mod guard;
 mod install;
 mod isolation;
