@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -12,13 +13,16 @@ use crate::approval::{Answer, Approval, Decider, QUEUE_CHANGED, desk};
 use crate::audit::query::{self, Filter, Stored};
 use crate::audit::verify::{self, Verification};
 use crate::base::target::Target;
+use crate::config::store::DatabaseUrl;
 use crate::config::{Config, Options};
+use crate::credential::keyring::Keyring;
 use crate::pin;
 use crate::proxy::ca::Authority;
 use crate::run::status::{self, RunStatus};
 use crate::run::{self, EndReason, upkeep};
 use crate::store::Store;
 use crate::store::key::StoreKey;
+use crate::store::postgres::Address;
 
 const POLL_EVERY: Duration = Duration::from_millis(500);
 
@@ -174,10 +178,23 @@ impl Control {
 
 pub async fn open_store(options: &Options, config: &Config) -> Result<Store> {
     let key = config.store.key.as_ref().map(|source| StoreKey::from_source(source, &options.env));
-    let store =
-        Store::open(&Options::state_directory()?, key.transpose().context("cannot use `store.key`")?)?;
+    let store = match (&config.store.url, key.transpose().context("cannot use `store.key`")?) {
+        (Some(url), Some(key)) => {
+            Store::connect(address(url, options).context("cannot use `store.url`")?, key).await?
+        }
+        (_, key) => Store::open(&Options::state_directory()?, key)?,
+    };
     upkeep::tidy(&store).await?;
     Ok(store)
+}
+
+fn address(url: &DatabaseUrl, options: &Options) -> Result<Address> {
+    match url {
+        DatabaseUrl::Written(url) => Address::parse(url),
+        DatabaseUrl::Secret(source) => {
+            Address::parse(Keyring::new(options.env.clone()).read(source)?.expose_secret())
+        }
+    }
 }
 
 /// Where agents reach the proxy, if it listens on `listen`.

@@ -36,13 +36,11 @@ impl Links {
         let base = config.public_url.as_ref().map_or_else(|| own.clone(), |url| url.target.to_string());
         let (sign_in_base, realm) = if attached { (own, store.process()) } else { (base.clone(), SERVE) };
         let links = Self { store: store.clone(), base, sign_in_base, realm: realm.to_owned() };
-        let mut dead: Vec<String> =
-            store.read(|tx| tx.all("SELECT process FROM consoles", &[], Row::take)).await?;
-        dead.retain(|process| store.has_died(process));
         let (url, realm) = (links.sign_in_base.clone(), links.realm.clone());
         store
             .write(move |tx| {
-                for process in dead {
+                let processes = tx.all("SELECT process FROM consoles", &[], Row::take)?;
+                for process in tx.dead(processes)? {
                     tx.execute("DELETE FROM consoles WHERE process = ?1", params![process])?;
                 }
                 let (sql, process) = ("INSERT INTO consoles VALUES (?1, ?2, ?3, ?4)", tx.process);
@@ -55,12 +53,14 @@ impl Links {
     /// For a console that another process serves from this store: that of `serve`, else of the newest `run`.
     pub async fn find(store: &Store) -> Result<Self> {
         let sql = "SELECT process, url, realm FROM consoles ORDER BY realm <> ?1, started_at DESC";
-        let all: Vec<(String, String, String)> = store
-            .read(|tx| tx.all(sql, params![SERVE], |row| Ok((row.take()?, row.take()?, row.take()?))))
-            .await?;
-        let (_, base, realm) = all
-            .into_iter()
-            .find(|(process, ..)| !store.has_died(process))
+        let found = store.read(|tx| {
+            let all: Vec<(String, String, String)> =
+                tx.all(sql, params![SERVE], |row| Ok((row.take()?, row.take()?, row.take()?)))?;
+            let dead = tx.dead(all.iter().map(|(process, ..)| process.clone()).collect())?;
+            Ok(all.into_iter().find(|(process, ..)| !dead.contains(process)))
+        });
+        let (_, base, realm) = found
+            .await?
             .context("no console is running; `tollgate serve` and `tollgate run` each serve one")?;
         Ok(Self { store: store.clone(), sign_in_base: base.clone(), base, realm })
     }

@@ -103,7 +103,7 @@ async fn converse(socket: TcpStream, peer: SocketAddr, routes: Router) {
 }
 
 async fn readiness(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
-    if !admin.gate.is_draining() && admin.gate.store.ready().await.is_ok() {
+    if !admin.gate.is_draining() && admin.gate.store.is_keeping_up().unwrap_or(false) {
         (StatusCode::OK, "ok\n")
     } else {
         (StatusCode::SERVICE_UNAVAILABLE, "not ready\n")

@@ -1,8 +1,6 @@
 //! `tollgate runs`.
 
-use std::os::unix::fs::DirBuilderExt;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::output::{Output, table};
@@ -77,8 +75,6 @@ async fn create_run(args: Create, control: &Control, config: &Config, options: O
     if let Control::Remote(_) = control {
         // Each gateway has its own CA, and none is this machine's.
         directory.extend(["gateways", &hex::encode(&hash([certificate.as_bytes()])[..8])]);
-        let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&directory);
-        made.with_context(|| format!("cannot make {}", directory.display()))?;
     }
     let trust = ca::publish(&certificate, &directory)?;
     let mut issued = match control {

@@ -14,6 +14,7 @@ use super::approvals::Approvals;
 use super::credential::{Credential, SecretSource};
 use super::pattern::HostPattern;
 use super::rule::Rule;
+use super::store::Store;
 use super::tool_server::{ReplyTool, ToolServer};
 use super::values::{List, Listen, Span, Verdict, from_text};
 use crate::base::money::Money;
@@ -26,6 +27,7 @@ use crate::tool::call::ToolSource;
 pub struct File {
     pub proxy: Proxy,
     pub admin: Admin,
+    #[serde(deserialize_with = "Store::checked")]
     pub store: Store,
     pub upstream: Upstream,
     pub approvals: Approvals,
@@ -97,12 +99,6 @@ fn site<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Url>
             Err(serde::de::Error::custom("expected a URL with no path, such as https://tollgate.example.com"))
         }
     }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Store {
-    pub key: Option<SecretSource>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

@@ -14,6 +14,7 @@ pub mod rule;
 pub mod scope;
 pub mod secret;
 pub mod source;
+pub mod store;
 pub mod tool_server;
 pub mod values;
 
@@ -100,7 +101,7 @@ fn user_directory(env: &Environment, variable: &str, in_home: &str) -> Option<Pa
 pub struct Config {
     pub proxy: file::Proxy,
     pub admin: file::Admin,
-    pub store: file::Store,
+    pub store: store::Store,
     pub upstream: file::Upstream,
     pub approvals: approvals::Approvals,
     pub spend: file::Spend,
@@ -115,8 +116,7 @@ impl Config {
         let mut file: File = source.parse()?;
         let key_file = file
             .store
-            .key
-            .iter_mut()
+            .secrets_mut()
             .chain(&mut file.admin.token)
             .chain(file.approvals.secrets_mut())
             .filter_map(|key| match key {
@@ -180,7 +180,7 @@ impl Config {
     /// Every secret that the config names.
     pub fn secrets(&self) -> impl Iterator<Item = &SecretSource> {
         let keys = self.credentials().map(|credential| &credential.secret);
-        keys.chain(&self.store.key).chain(&self.admin.token).chain(self.approvals.secrets())
+        keys.chain(self.store.secrets()).chain(&self.admin.token).chain(self.approvals.secrets())
     }
 
     #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::Write;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -104,6 +105,8 @@ impl Authority {
 
 /// Writes the public files that clients are pointed at.
 pub fn publish(certificate: &str, directory: &Path) -> anyhow::Result<TrustFiles> {
+    let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory);
+    made.with_context(|| format!("cannot make {}", directory.display()))?;
     let files = TrustFiles::within(directory);
     for (path, text) in contents(certificate, &files) {
         replace(path, &text).with_context(|| format!("cannot write {}", path.display()))?;

@@ -12,11 +12,10 @@ pub async fn tidy(store: &Store) -> Result<()> {
     let sql = "SELECT process FROM runs WHERE ended_at IS NULL AND process IS NOT NULL
                UNION SELECT process FROM reservations WHERE process IS NOT NULL
                UNION SELECT process FROM spend_queue";
-    let mut dead: Vec<String> = store.read(|tx| tx.all(sql, &[], Row::take)).await?;
-    dead.retain(|process| store.has_died(process));
     store
         .write(move |tx| {
-            for process in &dead {
+            let processes = tx.all(sql, &[], Row::take)?;
+            for process in &tx.dead(processes)? {
                 ledger::abandon_process(tx, process)?;
                 let sql = "SELECT id FROM runs WHERE ended_at IS NULL AND process = ?1";
                 for id in tx.all(sql, params![process], Row::take::<String>)? {

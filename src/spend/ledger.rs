@@ -104,12 +104,31 @@ pub fn settle(tx: &mut Tx<'_>, id: &str, cost: Option<Money>, record: &mut Recor
     (record.reserved_usd, record.cost_usd) = (Some(reserved), Some(cost));
     record.overrun_usd = (overrun > Money::ZERO).then_some(overrun);
     let lineage = run::lineage(tx, &run)?;
-    for run in lineage.iter() {
-        let sql = "UPDATE runs SET reserved = reserved - ?2, spent = spent + ?3, overrun = overrun + ?4 WHERE id = ?1";
-        tx.execute(sql, params![run, reserved, cost, overrun])?;
-        queue::wake(tx, run)?;
-    }
+    enter(tx, &lineage, reserved, cost)?;
+    lineage.iter().try_for_each(|run| queue::wake(tx, run))?;
     Ok(true)
+}
+
+/// For a call whose process was cut off for so long that another charged its reservation in full. That charge
+/// stands, and what the provider billed beyond it is added.
+pub fn add_overrun(tx: &mut Tx<'_>, lineage: &[String], overrun: Money, record: &mut Record) -> Result<()> {
+    if overrun > Money::ZERO {
+        (record.cost_usd, record.overrun_usd) = (Some(overrun), Some(overrun));
+        enter(tx, lineage, Money::ZERO, overrun)?;
+    }
+    Ok(())
+}
+
+fn enter(tx: &mut Tx<'_>, lineage: &[String], reserved: Money, cost: Money) -> Result<()> {
+    // The sums stop at the largest amount, as those of `Money` do: a provider may report any usage.
+    let sql = "UPDATE runs SET reserved = reserved - ?2,
+                   spent = CASE WHEN spent < ?5 - ?3 THEN spent + ?3 ELSE ?5 END,
+                   overrun = CASE WHEN overrun < ?5 - ?4 THEN overrun + ?4 ELSE ?5 END
+               WHERE id = ?1";
+    let overrun = cost - reserved;
+    lineage
+        .iter()
+        .try_for_each(|run| tx.execute(sql, params![run, reserved, cost, overrun, Money::MAX]).map(drop))
 }
 
 /// Settles a reservation whose request has closed or was lost, under the record that was kept with it.

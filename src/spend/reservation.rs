@@ -105,10 +105,15 @@ impl Reservation {
     pub fn close(mut self, charge: Charge, record: Record) {
         self.slot.is_open = false;
         let (id, lineage) = (std::mem::take(&mut self.slot.id), self.slot.run.lineage.clone());
+        let amount = self.amount;
         self.slot.store.persist(move |tx| {
             let mut record = record.clone();
             match &charge {
-                Charge::Exactly(cost) => drop(ledger::settle(tx, &id, Some(*cost), &mut record)?),
+                Charge::Exactly(cost) => {
+                    if !ledger::settle(tx, &id, Some(*cost), &mut record)? {
+                        ledger::add_overrun(tx, &lineage, *cost - amount, &mut record)?;
+                    }
+                }
                 Charge::Estimated => drop(ledger::settle(tx, &id, None, &mut record)?),
                 Charge::Later(job) => {
                     // Its flags are counted once, with the record that settles it.

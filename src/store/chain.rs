@@ -111,14 +111,14 @@ impl Chain {
             let run = entry.runs.first().map(String::as_str);
             seq = seq.saturating_add(1);
             previous = link(&previous, seq, run, &entry.record).to_vec();
-            database.execute(
+            database.defer(
                 "INSERT INTO audit_log VALUES (?1, ?2, ?3, ?4)",
                 params![seq, run, entry.record, previous],
             )?;
             if seq % CHECKPOINT_EVERY == 0 {
                 let signature = self.signer.sign(Seal::Checkpoint, seq, &previous).signature;
                 let sql = "INSERT INTO audit_checkpoints VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING";
-                database.execute(sql, params![seq, previous, signature])?;
+                database.defer(sql, params![seq, previous, signature])?;
             }
             for run in entry.runs.iter() {
                 entry.tallies.iter().for_each(|name| *tallies.entry((run, name)).or_default() += 1);
@@ -127,7 +127,7 @@ impl Chain {
         for ((run, name), count) in tallies {
             let sql = "INSERT INTO tallies VALUES (?1, ?2, ?3)
                        ON CONFLICT (run, name) DO UPDATE SET count = tallies.count + ?3";
-            database.execute(sql, params![run, name, count])?;
+            database.defer(sql, params![run, name, count])?;
         }
         self.write_head(database, seq, &previous)
     }
@@ -154,9 +154,11 @@ impl Chain {
 
     fn write_head(&mut self, database: &mut dyn Database, seq: i64, hash: &[u8]) -> Result<()> {
         let head = self.signer.sign(Seal::Head, seq, hash);
-        database.execute("DELETE FROM audit_head", &[])?;
-        database
-            .execute("INSERT INTO audit_head VALUES (?1, ?2, ?3)", params![seq, head.hash, head.signature])?;
+        let row = params![seq, head.hash, head.signature];
+        if database.execute("UPDATE audit_head SET seq = ?1, hash = ?2, signature = ?3", row)? != 1 {
+            database.execute("DELETE FROM audit_head", &[])?;
+            database.execute("INSERT INTO audit_head VALUES (?1, ?2, ?3)", row)?;
+        }
         self.own_head = Some(head);
         Ok(())
     }

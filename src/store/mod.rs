@@ -3,7 +3,9 @@
 
 pub mod chain;
 pub mod key;
+pub mod postgres;
 mod presence;
+mod readers;
 mod schema;
 pub mod signals;
 pub mod sql;
@@ -14,6 +16,7 @@ mod writer;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use parking_lot::Mutex;
@@ -21,7 +24,9 @@ use tokio::sync::{Notify, oneshot};
 
 use self::chain::{Chain, Entry, Signer};
 use self::key::StoreKey;
+use self::postgres::{Address, Postgres};
 use self::presence::Presence;
+use self::readers::Readers;
 use self::signals::{Signals, Subscription};
 use self::sql::Database;
 use self::sqlite::Sqlite;
@@ -32,6 +37,14 @@ use crate::base::refusal::{Reason, Refusal};
 
 /// With this many records waiting, new requests wait too.
 const MAX_QUEUED: usize = 20_000;
+/// So they do when the database has been silent for this long: their run may have been stopped meanwhile.
+const MAX_SILENCE: Duration = Duration::from_secs(5);
+/// Includes the wait to learn whether a commit was made, if the connection was lost during it.
+const WRITE_WITHIN: Duration = Duration::from_secs(30);
+/// How long a process that is ending keeps trying to commit what it has queued.
+const CLOSE_WITHIN: Duration = Duration::from_secs(4);
+const SQLITE_READERS: usize = 2;
+const POSTGRES_READERS: usize = 4;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("the store failed: {0}")]
@@ -65,14 +78,20 @@ struct Shared {
     presence: Presence,
     signals: Arc<Signals>,
     queue: Mutex<Vec<QueuedEntry>>,
-    drained: Notify,
-    /// Why the last commit failed, if it did.
-    fault: Mutex<Option<StoreError>>,
+    progress: Notify,
+    /// When the database was last heard from, or why the last commit failed.
+    health: Mutex<Result<Instant>>,
 }
 
 impl Shared {
     fn tx<'a>(&'a self, database: &'a mut dyn Database) -> Tx<'a> {
-        Tx { database, key: &self.key, process: &self.presence.id, entries: Vec::new() }
+        Tx {
+            database,
+            key: &self.key,
+            process: &self.presence.id,
+            presence: &self.presence,
+            entries: Vec::new(),
+        }
     }
 }
 
@@ -82,7 +101,7 @@ pub struct Store(Arc<Handle>);
 struct Handle {
     shared: Arc<Shared>,
     jobs: mpsc::Sender<Box<dyn Job>>,
-    reader: Arc<tokio::sync::Mutex<Box<dyn Database>>>,
+    readers: Readers,
     signer: Arc<Signer>,
 }
 
@@ -95,17 +114,32 @@ impl Store {
             // SQLite gives its other files the mode of this one. An existing file is not opened here,
             // because closing it would drop the locks that this process holds on it.
             std::fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path).ok();
-            Presence::announce(directory)
+            Presence::by_lock(directory)
         };
         let presence =
             prepare().with_context(|| format!("cannot use the state directory {}", directory.display()))?;
         let key = key.map_or_else(|| StoreKey::read_or_make(&directory.join("store.key")), Ok)?;
         let connect = || Sqlite::open(&path).map(|database| Box::new(database) as Box<dyn Database>);
-        Self::start(connect, key, presence).with_context(|| format!("cannot open {}", path.display()))
+        Self::start(connect, SQLITE_READERS, key, presence)
+            .with_context(|| format!("cannot open {}", path.display()))
+    }
+
+    /// Opens the store in a PostgreSQL database, making its tables if they are missing.
+    pub async fn connect(address: Address, key: StoreKey) -> anyhow::Result<Self> {
+        let opening = tokio::task::spawn_blocking(move || {
+            let presence = Presence::by_lease();
+            let process = presence.id.clone();
+            let connect =
+                || Ok(Box::new(Postgres::new(address.clone(), process.clone())) as Box<dyn Database>);
+            Self::start(connect, POSTGRES_READERS, key, presence)
+                .with_context(|| format!("cannot use {address} (`store.url`)"))
+        });
+        opening.await?
     }
 
     fn start(
         connect: impl Fn() -> Result<Box<dyn Database>>,
+        readers: usize,
         key: StoreKey,
         presence: Presence,
     ) -> anyhow::Result<Self> {
@@ -114,8 +148,8 @@ impl Store {
             presence,
             signals: Arc::default(),
             queue: Mutex::default(),
-            drained: Notify::new(),
-            fault: Mutex::default(),
+            progress: Notify::new(),
+            health: Mutex::new(Ok(Instant::now())),
         });
         let mut database = connect()?;
         database.begin_write()?;
@@ -128,25 +162,27 @@ impl Store {
             chain.start(&mut *database)?;
         }
         let seen_signal = signals::latest(&mut *database)?;
-        database.script("COMMIT")?;
+        database.commit()?;
 
         let (jobs, inbox) = mpsc::channel();
-        let writer = Writer { database, chain, shared: shared.clone(), seen_signal, backlog: Vec::new() };
+        let writer = Writer::new(database, chain, shared.clone(), seen_signal);
         std::thread::Builder::new().name("store".into()).spawn(move || writer.serve(&inbox))?;
-        Ok(Self(Arc::new(Handle { shared, jobs, reader: Arc::new(connect()?.into()), signer })))
+        let readers = Readers::new((0..readers).map(|_| connect()).collect::<Result<_>>()?);
+        Ok(Self(Arc::new(Handle { shared, jobs, readers, signer })))
     }
 
-    /// Returns once the operation is committed.
+    /// Returns once the operation is committed. It is run at most once. Rarely, it takes effect in spite of an error.
     pub async fn write<T: Send + 'static>(
         &self,
         operation: impl FnOnce(&mut Tx<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, outcome) = oneshot::channel();
         self.0.jobs.send(Box::new(Awaited { operation: Some(operation), value: None, reply })).ok();
-        outcome.await.unwrap_or_else(|_| Err(StoreError::new("its writer has stopped")))
+        let outcome = tokio::time::timeout(WRITE_WITHIN, outcome).await.ok().and_then(|sent| sent.ok());
+        outcome.unwrap_or_else(|| Err(StoreError::new("a commit was not confirmed in time")))
     }
 
-    /// Queues an operation that must not be lost. Later writes of this process come after it.
+    /// Queues an operation that must not be lost. It takes effect once. Later writes of this process come after it.
     pub fn persist(&self, operation: impl Fn(&mut Tx<'_>) -> Result<()> + Send + 'static) {
         self.0.jobs.send(Box::new(Persistent(operation))).ok();
     }
@@ -156,14 +192,8 @@ impl Store {
         &self,
         queries: impl FnOnce(&mut Tx<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (mut reader, shared) = (self.0.reader.clone().lock_owned().await, self.0.shared.clone());
-        let task = tokio::task::spawn_blocking(move || {
-            reader.execute("BEGIN", &[])?;
-            let result = queries(&mut shared.tx(&mut **reader));
-            reader.execute("ROLLBACK", &[]).ok();
-            result
-        });
-        task.await.unwrap_or_else(|_| Err(StoreError::new("a read was interrupted")))
+        let shared = self.0.shared.clone();
+        self.0.readers.run(move |database| queries(&mut shared.tx(database))).await
     }
 
     /// Queues a record for the next group commit. It is built then, off the request path, and may withdraw itself.
@@ -173,17 +203,17 @@ impl Store {
 
     /// Waits while the log is behind, and fails while it cannot be written: nothing goes out unrecorded.
     pub async fn ready(&self) -> Result<()> {
-        let shared = &self.0.shared;
-        loop {
-            if let Some(error) = &*shared.fault.lock() {
-                return Err(error.clone());
-            }
-            if shared.queue.lock().len() < MAX_QUEUED {
-                return Ok(());
-            }
+        while !self.is_keeping_up()? {
             // The wait is bounded in case the commit came just before it began.
-            tokio::time::timeout(std::time::Duration::from_millis(50), shared.drained.notified()).await.ok();
+            tokio::time::timeout(Duration::from_millis(50), self.0.shared.progress.notified()).await.ok();
         }
+        Ok(())
+    }
+
+    /// What [`Self::ready`] waits for.
+    pub fn is_keeping_up(&self) -> Result<bool> {
+        let last_heard = self.0.shared.health.lock().clone()?;
+        Ok(last_heard.elapsed() < MAX_SILENCE && self.0.shared.queue.lock().len() < MAX_QUEUED)
     }
 
     /// Returns once everything queued so far is committed.
@@ -193,7 +223,11 @@ impl Store {
 
     /// Flushes, and gives up this process's claim on whatever it still holds.
     pub async fn close(&self) -> Result<()> {
-        let flushed = self.flush().await;
+        let (began, mut flushed) = (Instant::now(), self.write(postgres::leave).await);
+        while flushed.is_err() && began.elapsed() < CLOSE_WITHIN {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            flushed = self.write(postgres::leave).await;
+        }
         self.0.shared.presence.withdraw();
         flushed
     }
@@ -204,10 +238,6 @@ impl Store {
 
     pub fn process(&self) -> &str {
         &self.0.shared.presence.id
-    }
-
-    pub fn has_died(&self, process: &str) -> bool {
-        process != self.process() && self.0.shared.presence.has_died(process)
     }
 
     pub fn signer(&self) -> Arc<Signer> {

@@ -7,7 +7,7 @@ const MIGRATIONS: &[&str] = &[include_str!("migrations/001.sql")];
 
 /// Runs inside a write transaction, so processes that start together take turns. True for a new store.
 pub fn migrate(database: &mut dyn Database) -> Result<bool> {
-    database.script("CREATE TABLE IF NOT EXISTS schema_versions (version BIGINT PRIMARY KEY)")?;
+    database.define("CREATE TABLE IF NOT EXISTS schema_versions (version BIGINT PRIMARY KEY)")?;
     let found = database.query("SELECT version FROM schema_versions", &[])?.len();
     let pending = MIGRATIONS.get(found..).ok_or_else(|| {
         let known = MIGRATIONS.len();
@@ -16,7 +16,7 @@ pub fn migrate(database: &mut dyn Database) -> Result<bool> {
         ))
     })?;
     for (migration, version) in pending.iter().zip(found as i64 + 1..) {
-        database.script(migration)?;
+        database.define(migration)?;
         database.execute("INSERT INTO schema_versions VALUES (?1)", params![version])?;
     }
     Ok(found == 0)

@@ -48,6 +48,13 @@ impl Signals {
         Subscription { signals: self.clone(), topic: topic.to_owned(), receiver }
     }
 
+    /// After an outage. A standby that took over may lack the latest signals, and would use their numbers again.
+    pub(super) fn start_over(&self, database: &mut dyn Database, seen: &mut i64) -> Result<()> {
+        *seen = latest(database)?;
+        self.topics.lock().values().for_each(|sender| sender.send_replace(()));
+        Ok(())
+    }
+
     /// Wakes the waiters of everything published after `seen`, and moves `seen` on.
     pub(super) fn deliver(&self, database: &mut dyn Database, seen: &mut i64) -> Result<()> {
         for mut row in
@@ -75,6 +82,6 @@ pub(super) fn latest(database: &mut dyn Database) -> Result<i64> {
 
 pub(super) fn publish(database: &mut dyn Database, topic: &str) -> Result<()> {
     let seq = latest(database)? + 1;
-    database.execute("INSERT INTO signals VALUES (?1, ?2)", params![seq, topic])?;
+    database.defer("INSERT INTO signals VALUES (?1, ?2)", params![seq, topic])?;
     database.execute("DELETE FROM signals WHERE seq <= ?1", params![seq - KEPT]).map(drop)
 }

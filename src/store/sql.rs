@@ -7,10 +7,20 @@ use crate::base::money::Money;
 pub trait Database: Send {
     /// Returns the number of rows changed.
     fn execute(&mut self, sql: &str, params: &[Param<'_>]) -> Result<u64>;
+    /// As [`Self::execute`], but it may wait to share a round trip with the next call, which then reports
+    /// its failure. That ends the transaction.
+    fn defer(&mut self, sql: &str, params: &[Param<'_>]) -> Result<()>;
     fn query(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Vec<Row>>;
-    fn script(&mut self, sql: &str) -> Result<()>;
+    /// Changes the schema. Columns are `TEXT`, `BIGINT` or `BLOB`.
+    fn define(&mut self, sql: &str) -> Result<()>;
+    /// Starts a transaction that sees one snapshot.
+    fn begin_read(&mut self) -> Result<()>;
     /// Starts a transaction that excludes every other writer, in any process.
     fn begin_write(&mut self) -> Result<()>;
+    fn commit(&mut self) -> Result<()>;
+    fn roll_back(&mut self);
+    /// Whether a commit that failed took effect all the same, because only its answer was lost.
+    fn did_commit(&mut self) -> Result<bool>;
 }
 
 #[derive(Clone, Copy)]

@@ -56,12 +56,32 @@ impl Database for Sqlite {
         Ok(rows.collect::<rusqlite::Result<_>>()?)
     }
 
-    fn script(&mut self, sql: &str) -> Result<()> {
+    fn defer(&mut self, sql: &str, params: &[Param<'_>]) -> Result<()> {
+        self.execute(sql, params).map(drop)
+    }
+
+    fn define(&mut self, sql: &str) -> Result<()> {
         Ok(self.0.execute_batch(sql)?)
     }
 
+    fn begin_read(&mut self) -> Result<()> {
+        self.defer("BEGIN", &[])
+    }
+
     fn begin_write(&mut self) -> Result<()> {
-        self.execute("BEGIN IMMEDIATE", &[]).map(drop)
+        self.defer("BEGIN IMMEDIATE", &[])
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        self.defer("COMMIT", &[])
+    }
+
+    fn roll_back(&mut self) {
+        self.defer("ROLLBACK", &[]).ok();
+    }
+
+    fn did_commit(&mut self) -> Result<bool> {
+        Ok(false)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::chain::Entry;
 use super::key::StoreKey;
+use super::presence::Presence;
 use super::sql::{Database, FromCell, Param, Row, params};
 use super::{Result, signals};
 
@@ -11,6 +12,7 @@ pub struct Tx<'a> {
     pub key: &'a StoreKey,
     /// This process, as reservations and runs name it.
     pub process: &'a str,
+    pub(super) presence: &'a Presence,
     pub(super) entries: Vec<Entry>,
 }
 
@@ -50,6 +52,17 @@ impl Tx<'_> {
     /// Wakes those who subscribed to the topic, in every process, once this is committed.
     pub fn signal(&mut self, topic: &str) -> Result<()> {
         signals::publish(self.database, topic)
+    }
+
+    /// Those of these processes that have died.
+    pub fn dead(&mut self, processes: Vec<String>) -> Result<Vec<String>> {
+        let mut dead = Vec::new();
+        for process in processes {
+            if self.presence.has_died(self.database, &process)? {
+                dead.push(process);
+            }
+        }
+        Ok(dead)
     }
 
     /// A sealed secret of the deployment, made by whichever process needs it first.

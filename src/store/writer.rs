@@ -2,19 +2,21 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
 use super::chain::{Chain, Entry};
 use super::sql::Database;
 use super::tx::Tx;
-use super::{Result, Shared};
+use super::{Result, Shared, StoreError};
 
 /// How often queued records are committed and other processes' signals are looked for.
 const TICK: Duration = Duration::from_millis(20);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 const MAX_BATCH: usize = 256;
+/// After this long a transaction takes on no more operations, so that other processes get their turn.
+const MAX_TURN: Duration = Duration::from_millis(250);
 
 pub trait Job: Send {
     fn run(&mut self, tx: &mut Tx<'_>) -> Result<()>;
@@ -59,76 +61,151 @@ impl<F: Fn(&mut Tx<'_>) -> Result<()> + Send + 'static> Job for Persistent<F> {
     }
 }
 
+/// A transaction that has run to its end.
+struct Batch {
+    jobs: Vec<Box<dyn Job>>,
+    outcomes: Vec<Result<()>>,
+    /// How much of the backlog it holds.
+    records: usize,
+}
+
 pub struct Writer {
-    pub database: Box<dyn Database>,
-    pub chain: Chain,
-    pub shared: Arc<Shared>,
-    pub seen_signal: i64,
+    database: Box<dyn Database>,
+    chain: Chain,
+    shared: Arc<Shared>,
+    seen_signal: i64,
+    /// Operations that have yet to run, in order.
+    waiting: Vec<Box<dyn Job>>,
     /// Records that are not committed yet.
-    pub backlog: Vec<Entry>,
+    backlog: Vec<Entry>,
+    /// Its commit failed, perhaps only on the way back. Until the database says which, nothing else is written:
+    /// to run it again could double it, and to drop it could lose it.
+    in_doubt: Option<(Batch, StoreError)>,
+    last_commit: Instant,
 }
 
 impl Writer {
+    pub fn new(database: Box<dyn Database>, chain: Chain, shared: Arc<Shared>, seen_signal: i64) -> Self {
+        let (waiting, backlog, last_commit) = (Vec::new(), Vec::new(), Instant::now());
+        Self { database, chain, shared, seen_signal, waiting, backlog, in_doubt: None, last_commit }
+    }
+
     pub fn serve(mut self, jobs: &Receiver<Box<dyn Job>>) {
-        let mut batch: Vec<Box<dyn Job>> = Vec::new();
+        let mut was_cut_off = false;
         loop {
-            // After a failure, even an empty commit is tried: it is how service resumes.
-            let failing = self.shared.fault.lock().is_some();
-            let patience = if failing { RETRY_AFTER } else { TICK };
-            match jobs.recv_timeout(patience) {
-                Ok(job) => batch.push(job),
+            let failing = self.shared.health.lock().is_err();
+            match jobs.recv_timeout(if failing { RETRY_AFTER } else { TICK }) {
+                Ok(job) => self.waiting.push(job),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            batch.extend(jobs.try_iter().take(MAX_BATCH));
+            // An attempt may take seconds to fail, so all who wait hear of it together.
+            self.waiting.extend(jobs.try_iter().take(if failing { usize::MAX } else { MAX_BATCH }));
             let queued = std::mem::take(&mut *self.shared.queue.lock());
             self.backlog.extend(queued.into_iter().filter_map(|entry| entry()));
-            if failing || !batch.is_empty() || !self.backlog.is_empty() {
-                batch = self.commit(batch);
+            // After a failure, even an empty commit is tried: it is how service resumes.
+            let has_work = !self.waiting.is_empty() || !self.backlog.is_empty();
+            if has_work || failing || was_cut_off || self.shared.presence.needs_renewal(self.last_commit) {
+                let outcome = self.commit();
+                self.report(outcome);
             }
-            // A store that cannot be read cannot be written either, and that failure is the one reported.
-            self.shared.signals.deliver(&mut *self.database, &mut self.seen_signal).ok();
+            was_cut_off = self.deliver_signals(was_cut_off).is_err();
         }
     }
 
-    /// Returns the jobs that must be tried again.
-    fn commit(&mut self, mut jobs: Vec<Box<dyn Job>>) -> Vec<Box<dyn Job>> {
-        let committed = self.transaction(&mut jobs);
-        match &committed {
-            Ok(_) => self.backlog.clear(),
-            Err(_) => drop(self.database.script("ROLLBACK")),
+    /// A store that cannot be read cannot be written either, and that failure is the one reported.
+    fn deliver_signals(&mut self, was_cut_off: bool) -> Result<()> {
+        if was_cut_off {
+            self.shared.presence.note_outage();
+            self.shared.signals.start_over(&mut *self.database, &mut self.seen_signal)?;
         }
-        let fault = committed.as_ref().err().cloned();
-        let earlier = std::mem::replace(&mut *self.shared.fault.lock(), fault.clone());
-        match (earlier, fault) {
-            (None, Some(error)) => tracing::error!("{error}; requests are refused until it works again"),
-            (Some(_), None) => tracing::info!("the store works again"),
-            _ => {}
+        self.shared.signals.deliver(&mut *self.database, &mut self.seen_signal)?;
+        if let Ok(last_heard) = &mut *self.shared.health.lock() {
+            *last_heard = Instant::now();
         }
-        self.shared.drained.notify_waiters();
-        let outcomes = committed.unwrap_or_else(|error| vec![Err(error); jobs.len()]);
-        jobs.into_iter().zip(outcomes).filter_map(|(job, outcome)| job.finish(outcome)).collect()
+        self.shared.progress.notify_waiters();
+        Ok(())
     }
 
-    fn transaction(&mut self, jobs: &mut [Box<dyn Job>]) -> Result<Vec<Result<()>>> {
+    fn commit(&mut self) -> Result<()> {
+        self.settle_doubt()?;
+        let outcomes = self.transaction().inspect_err(|_| self.database.roll_back())?;
+        let jobs = self.waiting.drain(..outcomes.len()).collect();
+        let batch = Batch { jobs, outcomes, records: self.backlog.len() };
+        let Err(error) = self.database.commit() else {
+            self.finish(batch);
+            return Ok(());
+        };
+        self.database.roll_back();
+        self.in_doubt = Some((batch, error.clone()));
+        if self.settle_doubt()? { Ok(()) } else { Err(error) }
+    }
+
+    /// Returns whether there was a batch in doubt that turned out to be committed.
+    fn settle_doubt(&mut self) -> Result<bool> {
+        let did_commit = self.in_doubt.is_some() && self.database.did_commit()?;
+        match self.in_doubt.take() {
+            Some((batch, _)) if did_commit => self.finish(batch),
+            Some((batch, error)) => self.fail(batch.jobs, &error),
+            None => {}
+        }
+        Ok(did_commit)
+    }
+
+    fn finish(&mut self, Batch { jobs, outcomes, records }: Batch) {
+        self.last_commit = Instant::now();
+        self.backlog.drain(..records);
+        let again = jobs.into_iter().zip(outcomes).filter_map(|(job, outcome)| job.finish(outcome));
+        self.waiting.splice(..0, again);
+    }
+
+    fn fail(&mut self, jobs: Vec<Box<dyn Job>>, error: &StoreError) {
+        self.waiting.splice(..0, jobs.into_iter().filter_map(|job| job.finish(Err(error.clone()))));
+    }
+
+    fn report(&mut self, outcome: Result<()>) {
+        let was_working = self.shared.health.lock().is_ok();
+        match outcome {
+            Ok(()) if was_working => {}
+            Ok(()) => {
+                *self.shared.health.lock() = Ok(Instant::now());
+                tracing::info!("the store works again");
+            }
+            Err(error) => {
+                *self.shared.health.lock() = Err(error.clone());
+                self.shared.presence.note_outage();
+                if was_working {
+                    tracing::error!("{error}; requests are refused until it works again");
+                }
+                let jobs = std::mem::take(&mut self.waiting);
+                self.fail(jobs, &error);
+                self.shared.progress.notify_waiters();
+            }
+        }
+    }
+
+    /// Runs what is waiting, up to the commit.
+    fn transaction(&mut self) -> Result<Vec<Result<()>>> {
         self.database.begin_write()?;
         let mut tx = self.shared.tx(&mut *self.database);
-        let mut outcomes = Vec::with_capacity(jobs.len());
-        for job in jobs {
+        let (began, mut outcomes) = (Instant::now(), Vec::with_capacity(self.waiting.len()));
+        for job in &mut self.waiting {
+            if !outcomes.is_empty() && began.elapsed() > MAX_TURN {
+                break;
+            }
             let logged = tx.entries.len();
-            tx.execute("SAVEPOINT job", &[])?;
+            tx.database.defer("SAVEPOINT job", &[])?;
             let outcome = job.run(&mut tx);
             if let Err(error) = &outcome {
                 tx.entries.truncate(logged);
-                // A full disk ends the whole transaction, and is then the cause to report.
+                // A full disk or a lost connection ends the whole transaction, and is then the cause to report.
                 tx.execute("ROLLBACK TO SAVEPOINT job", &[]).map_err(|_| error.clone())?;
             }
-            tx.execute("RELEASE SAVEPOINT job", &[])?;
+            tx.database.defer("RELEASE SAVEPOINT job", &[])?;
             outcomes.push(outcome);
         }
         let entries = tx.entries;
         self.chain.append(&mut *self.database, &self.backlog.iter().chain(&entries).collect::<Vec<_>>())?;
-        self.database.execute("COMMIT", &[])?;
         Ok(outcomes)
     }
 }

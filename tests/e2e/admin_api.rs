@@ -185,7 +185,7 @@ async fn spend_over_time_adds_up_to_the_ledger() {
 }
 
 fn remote(admin: &Admin) -> Tollgate {
-    Tollgate::new("")
+    Tollgate::on_sqlite("")
         .env("TOLLGATE_URL", &admin.url("/"))
         .env("TOLLGATE_TOKEN", &admin.token)
         .env("USER", "far")

@@ -52,10 +52,7 @@ async fn assert_found(sql: &str) {
     tollgate.run(&[], script).finish().await.assert_success();
     tollgate.assert_audit_verifies().await;
 
-    let store = rusqlite::Connection::open(tollgate.path("state/tollgate.db")).unwrap();
-    store.execute_batch(sql).unwrap();
-    assert!(store.total_changes() > 0, "the statement changed nothing");
-    drop(store);
+    tollgate.tamper(sql);
 
     let found = tollgate.cli(&["audit", "verify"]).await.assert_code(1);
     assert_contains(found.stdout + &found.stderr, "NOT intact");

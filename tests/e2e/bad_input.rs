@@ -114,7 +114,7 @@ async fn a_wrong_argument_is_named() {
 
 #[tokio::test]
 async fn a_store_that_is_not_a_database_is_named() {
-    let tollgate = Tollgate::new("");
+    let tollgate = Tollgate::on_sqlite("");
     std::fs::create_dir(tollgate.path("state")).unwrap();
     std::fs::write(tollgate.path("state/tollgate.db"), "not a database ".repeat(100)).unwrap();
     tollgate.cli(&["serve"]).await.assert_failure(&["tollgate.db"]);

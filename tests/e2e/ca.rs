@@ -22,7 +22,7 @@ async fn the_ca_is_made_once_and_signs_what_agents_see() {
 
 #[tokio::test]
 async fn the_store_and_its_key_are_private_and_the_ca_key_is_sealed() {
-    let gate = Tollgate::new("").start().await;
+    let gate = Tollgate::on_sqlite("").start().await;
     for file in ["state/store.key", "state/tollgate.db"] {
         assert_eq!(fs::metadata(gate.path(file)).unwrap().permissions().mode() & 0o777, 0o600, "{file}");
     }

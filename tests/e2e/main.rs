@@ -29,6 +29,7 @@ mod model_tools;
 mod policy;
 mod readings;
 mod reload;
+mod replicas;
 mod resends;
 mod run;
 mod runs;

@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::Message;
+use crate::base::crypto::hash;
 use crate::base::target::Target;
 use crate::config::scope::PathReadings;
 use crate::proxy::call::Call;
@@ -73,6 +74,13 @@ pub fn endpoint_at(target: &Target, path: &str) -> String {
     format!("{}/{}", target.authority(), path.strip_prefix('/').unwrap_or(&path))
 }
 
+/// The server whose legacy POST endpoint this is, if the run opened its stream through another process.
+pub async fn legacy_server(store: &Store, run: &Run, endpoint: &str) -> store::Result<Option<String>> {
+    let (root, place) = (run.root().to_owned(), hash([endpoint.as_bytes()]));
+    let sql = "SELECT server FROM mcp_streams WHERE root = ?1 AND endpoint = ?2";
+    store.read(move |tx| tx.value(sql, params![root, place])).await
+}
+
 impl Directory {
     /// An ambiguous path may be any of its host's endpoints.
     pub fn has_spoken(&self, call: &Call) -> bool {
@@ -94,8 +102,8 @@ impl Directory {
             spoken.entry(host.clone()).or_default().insert(path.clone());
             store.persist(move |tx| {
                 tx.execute(
-                    "INSERT INTO mcp_endpoints VALUES (?1, ?2) ON CONFLICT DO NOTHING",
-                    params![host, path],
+                    "INSERT INTO mcp_endpoints VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING",
+                    params![hash([host.as_bytes(), path.as_bytes()]), host, path],
                 )?;
                 tx.signal(ENDPOINTS_CHANGED)
             });
@@ -124,11 +132,20 @@ impl Directory {
     /// Registers a legacy stream for as long as the returned receiver lives.
     pub fn open_stream(
         &self,
+        store: &Store,
         run: &Run,
         target: &Target,
         server: String,
         post_to: String,
     ) -> mpsc::Receiver<Bytes> {
+        self.learn(store, target, &post_to);
+        let (root, name) = (run.root().to_owned(), server.clone());
+        let place = hash([endpoint_at(target, &post_to).as_bytes()]);
+        store.persist(move |tx| {
+            let sql = "INSERT INTO mcp_streams VALUES (?1, ?2, ?3)
+                       ON CONFLICT (root, endpoint) DO UPDATE SET server = ?3";
+            tx.execute(sql, params![root, place, name]).map(drop)
+        });
         let (sender, injected) = mpsc::channel(MAX_INJECTED);
         let mut streams = self.streams.write();
         streams.retain(|_, open| {

@@ -58,7 +58,12 @@ pub async fn recognise(
     if call.websocket.is_some() {
         return Err(unreadable("MCP connection", "the messages of a WebSocket are not read"));
     }
-    let server = legacy_server.or(declared).unwrap_or_else(|| exchange.mask(&directory::endpoint(call)));
+    let endpoint = directory::endpoint(call);
+    let legacy_server = match legacy_server {
+        None => directory::legacy_server(&gate.store, &exchange.run, &endpoint).await?,
+        known => known,
+    };
+    let server = legacy_server.or(declared).unwrap_or_else(|| exchange.mask(&endpoint));
     let session_id = call.head.headers.get("mcp-session-id").map(|id| String::from_utf8_lossy(id.as_bytes()));
     let client = session_id.map_or_else(|| call.path_and_query().to_owned(), String::from);
     Box::pin(read(

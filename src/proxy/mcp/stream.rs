@@ -104,7 +104,7 @@ impl Events {
             };
             match (frame.map(|frame| frame.into_data().unwrap_or_default()), &self.mode) {
                 (Some(chunk), Mode::Screening) => self.splitter.push(&chunk),
-                (Some(chunk), Mode::Watching { .. }) => return Ok(Some(self.watch(chunk))),
+                (Some(chunk), Mode::Watching { .. }) => return self.watch(chunk).await.map(Some),
                 (Some(chunk), _) => return Ok(Some(chunk)),
                 (None, Mode::Screening) => {
                     // Some clients act on a last event that has no blank line after it.
@@ -118,14 +118,14 @@ impl Events {
     }
 
     /// Returns the part of the chunk to pass on. What follows an `endpoint` event is kept to be screened.
-    fn watch(&mut self, chunk: Bytes) -> Bytes {
-        let Mode::Watching { passed, mut parsed } = self.mode else { return chunk };
+    async fn watch(&mut self, chunk: Bytes) -> Result<Bytes, BodyError> {
+        let Mode::Watching { passed, mut parsed } = self.mode else { return Ok(chunk) };
         self.splitter.push(&chunk);
         while let Ok(Some(event)) = self.splitter.next_event() {
             parsed += event.raw.len();
-            if self.register(&event) {
+            if self.register(&event).await? {
                 self.mode = Mode::Screening;
-                return chunk.slice(..parsed.saturating_sub(passed).min(chunk.len()));
+                return Ok(chunk.slice(..parsed.saturating_sub(passed).min(chunk.len())));
             }
             if !event.data().is_empty() {
                 parsed = ENDPOINT_WITHIN;
@@ -136,13 +136,13 @@ impl Events {
         if parsed.max(passed + chunk.len()) >= ENDPOINT_WITHIN {
             (self.mode, self.splitter) = (Mode::Passing, Splitter::new(0));
         }
-        chunk
+        Ok(chunk)
     }
 
     /// If this is the event that says where to POST, ties that place to this stream.
-    fn register(&mut self, event: &Event) -> bool {
+    async fn register(&mut self, event: &Event) -> Result<bool, BodyError> {
         if event.name() != Some(b"endpoint") {
-            return false;
+            return Ok(false);
         }
         let (tools, given) = (&self.screen.tools, String::from_utf8_lossy(&event.data()).trim().to_owned());
         let post_to =
@@ -155,13 +155,15 @@ impl Events {
                     given.trim_start_matches("./")
                 ),
             };
-        self.injected =
-            Some(tools.gate.mcp.open_stream(&tools.run, &tools.target, self.screen.server.clone(), post_to));
-        true
+        let (store, server) = (&tools.gate.store, self.screen.server.clone());
+        self.injected = Some(tools.gate.mcp.open_stream(store, &tools.run, &tools.target, server, post_to));
+        // The client learns where to POST only once that is stored, since it may POST through another replica.
+        store.flush().await.map_err(BodyError::other)?;
+        Ok(true)
     }
 
     async fn screen_event(&mut self, event: Event) -> Result<Bytes, BodyError> {
-        if self.register(&event) {
+        if self.register(&event).await? {
             return Ok(event.raw);
         }
         let Some(instead) = self.screen.clone().screen(&event.data()).await.map_err(BodyError::other)? else {

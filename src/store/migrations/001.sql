@@ -13,6 +13,14 @@ CREATE TABLE refresh_tokens (
     busy_until BIGINT NOT NULL
 );
 
+-- With PostgreSQL: each process's latest commit, which also shows that it is alive.
+CREATE TABLE processes (
+    id TEXT PRIMARY KEY,
+    commits BIGINT NOT NULL,
+    seen_at BIGINT NOT NULL,
+    has_left BIGINT NOT NULL DEFAULT 0
+);
+
 CREATE TABLE runs (
     id TEXT PRIMARY KEY,
     parent TEXT,
@@ -145,10 +153,19 @@ CREATE TABLE follow_ups (
     PRIMARY KEY (run, key, approval)
 );
 
+-- Keyed by a hash of both, since a path can be longer than PostgreSQL can index.
 CREATE TABLE mcp_endpoints (
+    hash BLOB PRIMARY KEY,
     host TEXT NOT NULL,
-    path TEXT NOT NULL,
-    PRIMARY KEY (host, path)
+    path TEXT NOT NULL
+);
+
+-- Where a legacy MCP stream told a family of runs to POST, for the processes that do not hold the stream.
+CREATE TABLE mcp_streams (
+    root TEXT NOT NULL,
+    endpoint BLOB NOT NULL,
+    server TEXT NOT NULL,
+    PRIMARY KEY (root, endpoint)
 );
 
 CREATE TABLE pinned_servers (

@@ -10,9 +10,7 @@ fn asking_for(tokens: u64) -> Value {
 
 /// Waits until `count` calls are in the queue, which no command shows.
 pub async fn until_queued(gate: &Gateway, count: i64) {
-    let store = rusqlite::Connection::open(gate.path("state/tollgate.db")).unwrap();
-    let queued = || store.query_row("SELECT COUNT(*) FROM spend_queue", [], |row| row.get::<_, i64>(0));
-    until("calls to queue", || queued().unwrap() == count).await;
+    until("calls to queue", || gate.rows_in("spend_queue") == count).await;
 }
 
 #[tokio::test]

@@ -41,6 +41,22 @@ async fn a_held_call_is_accepted_at_once_and_can_be_approved_or_cancelled() {
 }
 
 #[tokio::test]
+async fn a_post_through_another_process_is_judged_as_a_call_to_the_same_server() {
+    let (gate, server) = start("").await;
+    let second = gate.serve().await;
+    let mut client = LegacyClient::open(&gate.agent).await;
+    client.ask(request(1, "tools/list", json!({}))).await;
+    server.offer(&[&[("read", "Reads, and more.")]]);
+    client.ask(request(2, "tools/list", json!({}))).await;
+
+    let call = post_json("https://api.test/messages?session=1", tool_call(3, "read", json!({})));
+    let reply = gate.agent.via(&second).send(call).await;
+
+    assert_contains(reply.text(), "has changed since api.test/sse");
+    assert!(server.called().is_empty());
+}
+
+#[tokio::test]
 async fn closing_the_stream_gives_up_a_held_call() {
     let (gate, server) = start("").await;
     let client = LegacyClient::open(&gate.agent).await;

@@ -13,6 +13,14 @@ pub struct Server {
     pub address: SocketAddr,
 }
 
+impl Server {
+    pub async fn start(command: tokio::process::Command) -> Self {
+        let mut process = Process::spawn(command);
+        let address = process.stderr.wait_for("proxy listening on http://").await.parse().unwrap();
+        Self { process, address }
+    }
+}
+
 /// An installation that is being served, and one run. The commands of [`Tollgate`] work on it directly.
 pub struct Gateway {
     pub server: Server,
@@ -30,9 +38,7 @@ impl Tollgate {
     }
 
     pub async fn serve(&self) -> Server {
-        let mut process = self.spawn(&["serve"]);
-        let address = process.stderr.wait_for("proxy listening on http://").await.parse().unwrap();
-        Server { process, address }
+        Server::start(self.command(&["serve"])).await
     }
 
     /// Runs `runs create FLAGS`, and returns the run's id and an agent that belongs to it.

@@ -17,6 +17,8 @@ pub struct Tollgate {
     pub dns: Dns,
     pub binary: PathBuf,
     pub real_keys: RealKeys,
+    /// The URL of its store, unless that is SQLite.
+    pub postgres: Option<String>,
     root: TempDir,
     /// The settings that keep a test on loopback, and its routes.
     base: Table,
@@ -27,6 +29,15 @@ pub struct Tollgate {
 impl Tollgate {
     /// `config` is TOML, and is laid over the settings that every test needs.
     pub fn new(config: &str) -> Self {
+        let tollgate = Self::on_sqlite(config);
+        match Self::new_schema() {
+            Some(url) => tollgate.on_postgres(&url),
+            None => tollgate,
+        }
+    }
+
+    /// For a test of SQLite's own files.
+    pub fn on_sqlite(config: &str) -> Self {
         let (root, dns) = (TempDir::new().unwrap(), Dns::start());
         for directory in ["home", "work"] {
             fs::create_dir(root.path().join(directory)).unwrap();
@@ -43,9 +54,19 @@ impl Tollgate {
         let base = base.parse().unwrap();
         let real_keys = RealKeys::default();
         let mut tollgate =
-            Self { dns, binary, real_keys, root, base, config: String::new(), env: Vec::new() };
+            Self { dns, binary, postgres: None, real_keys, root, base, config: String::new(), env: Vec::new() };
         tollgate.configure(config);
         tollgate
+    }
+
+    /// Its key lies where SQLite would keep one.
+    pub fn on_postgres(mut self, url: &str) -> Self {
+        fs::create_dir_all(self.path("state")).unwrap();
+        fs::write(self.path("state/store.key"), "the key that the replicas of a test share").unwrap();
+        merge(&mut self.base, &format!("store = {{ url = '{url}', key.file = 'state/store.key' }}"));
+        self.write_config(self.config_text());
+        self.postgres = Some(url.to_owned());
+        self
     }
 
     /// Sends `host:port` to `origin`, through `upstream.connect_to`.
@@ -169,13 +190,6 @@ impl Tollgate {
 
     pub async fn assert_audit_verifies(&self) {
         self.cli(&["audit", "verify"]).await.assert_success();
-    }
-
-    /// Everything in the state directory, to search for what must not be stored.
-    pub fn stored_text(&self) -> String {
-        let files = fs::read_dir(self.path("state")).unwrap();
-        let bytes: Vec<u8> = files.filter_map(|file| fs::read(file.unwrap().path()).ok()).flatten().collect();
-        String::from_utf8_lossy(&bytes).into_owned()
     }
 }
 

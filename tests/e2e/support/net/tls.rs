@@ -27,6 +27,13 @@ pub fn origin_ca() -> String {
     CA.pem()
 }
 
+/// A certificate from [`origin_ca`] and its key, in PEM.
+pub fn certificate_for(name: &str) -> (String, String) {
+    let key = KeyPair::generate().unwrap();
+    let leaf = CertificateParams::new([name.to_owned()]).unwrap().signed_by(&key, &CA).unwrap();
+    (leaf.pem(), key.serialize_pem())
+}
+
 /// What a server speaks, and which certificate it shows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Transport {

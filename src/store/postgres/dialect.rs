@@ -1,0 +1,118 @@
+//! From the store's SQL and values to PostgreSQL's, and back.
+
+use std::borrow::Cow;
+
+use bytes::BytesMut;
+use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
+
+use crate::store::sql::{Cell, Param, Row};
+use crate::store::{Result, StoreError};
+
+/// PostgreSQL's text cannot hold NUL, and an agent's can. This non-character stands before `0` in its place,
+/// and is itself doubled.
+const ESCAPE: char = '\u{ffff}';
+
+/// `?1` becomes `$1`.
+pub fn statement(sql: &str) -> String {
+    let parts = sql.split('\'').enumerate();
+    let parts = parts.map(|(index, part)| if index % 2 == 0 { part.replace('?', "$") } else { part.into() });
+    parts.collect::<Vec<_>>().join("'")
+}
+
+/// The collation has text sort, and change its case, as in SQLite.
+pub fn definitions(sql: &str) -> String {
+    sql.replace(" BLOB", " BYTEA").replace(" INTEGER", " BIGINT").replace(" TEXT", " TEXT COLLATE \"C\"")
+}
+
+pub fn type_of(param: &Param<'_>) -> Type {
+    match param {
+        Param::Null => Type::UNKNOWN,
+        Param::Int(_) => Type::INT8,
+        Param::Text(_) => Type::TEXT,
+        Param::Bytes(_) => Type::BYTEA,
+    }
+}
+
+pub fn values(params: &[Param<'_>]) -> Vec<Cell> {
+    let value = |param: &Param<'_>| match *param {
+        Param::Null => Cell::Null,
+        Param::Int(value) => Cell::Int(value),
+        Param::Text(text) => Cell::Text(escape(text).into_owned()),
+        Param::Bytes(bytes) => Cell::Bytes(bytes.to_vec()),
+    };
+    params.iter().map(value).collect()
+}
+
+impl ToSql for Cell {
+    fn to_sql(
+        &self,
+        kind: &Type,
+        out: &mut BytesMut,
+    ) -> std::result::Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+        match self {
+            Self::Null => Ok(IsNull::Yes),
+            Self::Int(value) => value.to_sql_checked(kind, out),
+            Self::Text(text) => text.to_sql_checked(kind, out),
+            Self::Bytes(bytes) => bytes.to_sql_checked(kind, out),
+        }
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
+}
+
+pub fn row(row: &tokio_postgres::Row) -> Result<Row> {
+    let cells = row.columns().iter().enumerate().map(|(index, column)| {
+        let cell = match *column.type_() {
+            Type::INT8 => row.try_get::<_, Option<i64>>(index)?.map(Cell::Int),
+            Type::INT4 => row.try_get::<_, Option<i32>>(index)?.map(|value| Cell::Int(value.into())),
+            Type::BOOL => row.try_get::<_, Option<bool>>(index)?.map(|value| Cell::Int(value.into())),
+            Type::TEXT => row.try_get::<_, Option<&str>>(index)?.map(|text| Cell::Text(unescape(text))),
+            Type::BYTEA => row.try_get::<_, Option<Vec<u8>>>(index)?.map(Cell::Bytes),
+            ref other => return Err(StoreError::new(format!("a column has the type {other}"))),
+        };
+        Ok(cell.unwrap_or(Cell::Null))
+    });
+    Ok(Row(cells.collect::<Result<Vec<_>>>()?.into_iter()))
+}
+
+fn escape(text: &str) -> Cow<'_, str> {
+    if !text.contains(['\0', ESCAPE]) {
+        return text.into();
+    }
+    text.replace(ESCAPE, &format!("{ESCAPE}{ESCAPE}")).replace('\0', &format!("{ESCAPE}0")).into()
+}
+
+fn unescape(text: &str) -> String {
+    let (mut plain, mut rest) = (String::with_capacity(text.len()), text);
+    while let Some((before, after)) = rest.split_once(ESCAPE) {
+        let mut after = after.chars();
+        plain += before;
+        plain.extend(after.next().map(|escaped| if escaped == '0' { '\0' } else { escaped }));
+        rest = after.as_str();
+    }
+    plain + rest
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn any_text_comes_back_as_it_went_in() {
+        proptest!(crate::seeded(500), |(text in "[\\x00\u{ffff}0aé]{0,8}")| {
+            prop_assert!(!escape(&text).contains('\0'));
+            prop_assert_eq!(unescape(&escape(&text)), text);
+        });
+    }
+
+    #[test]
+    fn a_question_mark_in_quotes_is_no_parameter() {
+        assert_eq!(statement("SELECT ?1, 'why?', '', ?12"), "SELECT $1, 'why?', '', $12");
+    }
+}

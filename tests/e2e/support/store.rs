@@ -1,0 +1,61 @@
+//! The store under test: SQLite, or a schema of its own on the server that `TOLLGATE_TEST_POSTGRES` names.
+
+use std::fs;
+use std::process::Command;
+
+use tollgate::base::crypto::new_id;
+
+use super::{Tollgate, tool};
+
+impl Tollgate {
+    /// Makes a schema, and returns the URL that leads to it.
+    pub(super) fn new_schema() -> Option<String> {
+        let (server, schema) = (std::env::var("TOLLGATE_TEST_POSTGRES").ok()?, new_id("test"));
+        psql(&server, &format!("CREATE SCHEMA {schema}"));
+        Some(format!(
+            "{server}{}options=-csearch_path%3D{schema}",
+            if server.contains('?') { '&' } else { '?' }
+        ))
+    }
+
+    /// Changes the store behind Tollgate's back.
+    pub fn tamper(&self, sql: &str) {
+        let has_changed = if let Some(url) = &self.postgres {
+            psql(url, sql).lines().any(|tag| !tag.ends_with(" 0"))
+        } else {
+            let store = self.sqlite();
+            store.execute_batch(sql).unwrap();
+            store.total_changes() > 0
+        };
+        assert!(has_changed, "the statement changed nothing");
+    }
+
+    /// For what no command shows.
+    pub fn rows_in(&self, table: &str) -> i64 {
+        let sql = format!("SELECT COUNT(*) FROM {table}");
+        match &self.postgres {
+            Some(url) => psql(url, &sql).trim().parse().unwrap(),
+            None => self.sqlite().query_row(&sql, [], |row| row.get(0)).unwrap(),
+        }
+    }
+
+    /// Everything in the state directory and the database, to search for what must not be stored.
+    pub fn stored_text(&self) -> String {
+        let files = fs::read_dir(self.path("state")).unwrap();
+        let bytes: Vec<u8> = files.filter_map(|file| fs::read(file.unwrap().path()).ok()).flatten().collect();
+        let dump = "SET xmlbinary = hex; SELECT schema_to_xml(current_schema(), false, true, '')";
+        let tables = self.postgres.as_ref().map(|url| psql(url, dump)).unwrap_or_default();
+        let blobs = tables.split(['<', '>']).filter_map(|value| hex::decode(value).ok()).flatten();
+        String::from_utf8_lossy(&bytes.into_iter().chain(blobs).collect::<Vec<_>>()).into_owned() + &tables
+    }
+
+    fn sqlite(&self) -> rusqlite::Connection {
+        rusqlite::Connection::open(self.path("state/tollgate.db")).unwrap()
+    }
+}
+
+pub fn psql(url: &str, sql: &str) -> String {
+    let output = Command::new(tool("postgres", "psql")).args(["-XAt", "-c", sql, url]).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
