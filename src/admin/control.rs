@@ -170,7 +170,9 @@ impl Control {
 
     pub async fn ca(&self) -> Result<Certificate> {
         match self {
-            Self::Local(store) => Ok(Certificate { certificate: Authority::open(store).await?.certificate }),
+            Self::Local(store) => {
+                Ok(Certificate { certificate: Authority::open(store).await?.certificate() })
+            }
             Self::Remote(api) => api.get("/ca").await,
         }
     }

@@ -20,7 +20,7 @@ use super::access::Failures;
 use super::control::Control;
 use super::links::Links;
 use super::token::Token;
-use super::{api, console, guard};
+use super::{api, console, guard, metrics};
 use crate::base::target::Target;
 use crate::proxy::gate::Gate;
 use crate::upstream::idle::IdleLimited;
@@ -67,6 +67,7 @@ impl Admin {
             .layer(from_fn_with_state(self.clone(), guard::check_site))
             .route("/healthz", get("ok\n"))
             .route("/readyz", get(readiness))
+            .route("/metrics", get(metrics::scrape))
             .with_state(self.clone())
             .merge(self_authenticated)
             .layer(DefaultBodyLimit::max(guard::MAX_BODY))

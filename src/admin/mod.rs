@@ -10,6 +10,7 @@ mod history;
 pub mod issue;
 pub mod links;
 pub mod listener;
+mod metrics;
 pub mod notify;
 mod pass;
 pub mod remote;

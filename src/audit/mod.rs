@@ -1,6 +1,8 @@
 //! The record of every decision. The store chains and signs the records; this module gives them their shape.
 
+pub mod export;
 pub mod query;
+pub mod retention;
 pub mod verify;
 
 use std::sync::Arc;
@@ -36,6 +38,7 @@ pub enum Kind {
     ApprovalAsked,
     ApprovalDecided,
     ApprovalUsed,
+    CaRotated,
 }
 
 /// Holds no header, no body and no key.

@@ -1,8 +1,10 @@
 //! Checking that the audit log is what Tollgate wrote.
 
+use std::ops::ControlFlow;
+
 use serde::{Deserialize, Serialize};
 
-use super::query::{Filter, page};
+use super::query::{Filter, Stored, page};
 use crate::base::crypto::Hash;
 use crate::store::chain::{CHECKPOINT_EVERY, Seal, Signed, Signer, link};
 use crate::store::{Result, Store, Tx};
@@ -12,6 +14,8 @@ pub struct Verification {
     pub ok: bool,
     /// How many records were found sound.
     pub records: i64,
+    /// How many before them `audit.retention` has removed.
+    pub removed: i64,
     /// The hash of the last of them. A copy kept elsewhere shows if the whole store is ever rolled back.
     pub head: String,
     pub problem: Option<String>,
@@ -19,19 +23,46 @@ pub struct Verification {
 
 pub async fn verify(store: &Store) -> Result<Verification> {
     let signer = store.signer();
-    store
-        .read(move |tx| {
-            let mut end = (0, Hash::default());
-            let problem = first_problem(tx, &signer, &mut end)?;
-            Ok(Verification { ok: problem.is_none(), records: end.0, head: hex::encode(end.1), problem })
-        })
-        .await
+    store.read(move |tx| walk(tx, &signer, |_, _| ControlFlow::Continue(()))).await
 }
 
-/// Walks the chain, leaving in `end` the number and hash of the last sound record.
-fn first_problem(tx: &mut Tx<'_>, signer: &Signer, end: &mut (i64, Hash)) -> Result<Option<String>> {
-    let mut checkpoints = Signed::read_all(tx.database, Seal::Checkpoint)?.into_iter();
-    let mut filter = Filter::default();
+/// Shows `visit` each record and its hash. Only a signature vouches for them, so when it asks to stop,
+/// the walk goes on without it to the next one.
+pub(super) fn walk(
+    tx: &mut Tx<'_>,
+    signer: &Signer,
+    visit: impl FnMut(&Stored, Hash) -> ControlFlow<()>,
+) -> Result<Verification> {
+    let start = match Signed::read_all(tx.database, Seal::Start)?.as_slice() {
+        [] => Some((0, Hash::default())),
+        [start] if signer.is_genuine(Seal::Start, start) => {
+            start.hash.as_slice().try_into().ok().map(|hash| (start.seq, hash))
+        }
+        _ => None,
+    };
+    let (removed, hash) = start.unwrap_or_default();
+    let mut end = (removed, hash);
+    let problem = match start {
+        Some(_) => first_problem(tx, signer, &mut end, visit)?,
+        None => Some("the signature on the start of the log is not genuine".into()),
+    };
+    Ok(Verification {
+        ok: problem.is_none(),
+        records: end.0 - removed,
+        removed,
+        head: hex::encode(end.1),
+        problem,
+    })
+}
+
+/// Goes on from `end`, and leaves in it the number and hash of the last sound record.
+fn first_problem(
+    tx: &mut Tx<'_>,
+    signer: &Signer,
+    end: &mut (i64, Hash),
+    mut visit: impl FnMut(&Stored, Hash) -> ControlFlow<()>,
+) -> Result<Option<String>> {
+    let (mut filter, mut is_stopping) = (Filter::default(), false);
     loop {
         let records = page(tx, &filter)?;
         let Some(last) = records.last() else { break };
@@ -48,11 +79,16 @@ fn first_problem(tx: &mut Tx<'_>, signer: &Signer, end: &mut (i64, Hash)) -> Res
             let vouches = |signed: Signed| {
                 signed.seq == seq && signed.hash == hash && signer.is_genuine(Seal::Checkpoint, &signed)
             };
-            if seq % CHECKPOINT_EVERY == 0 && !checkpoints.next().is_some_and(vouches) {
-                let first = seq - CHECKPOINT_EVERY + 1;
+            let is_checkpoint = seq % CHECKPOINT_EVERY == 0;
+            let first = seq - CHECKPOINT_EVERY + 1;
+            if is_checkpoint && !Signed::checkpoint_from(tx.database, first)?.is_some_and(vouches) {
                 return Ok(Some(format!("records {first} to {seq} do not match their signed checkpoint")));
             }
             *end = (seq, hash);
+            is_stopping = is_stopping || visit(&stored, hash).is_break();
+            if is_stopping && is_checkpoint {
+                return Ok(None);
+            }
         }
     }
     let (last, hash) = *end;
@@ -67,8 +103,7 @@ fn first_problem(tx: &mut Tx<'_>, signer: &Signer, end: &mut (i64, Hash)) -> Res
             Some(format!("the records after {} were not written by Tollgate", head.seq))
         }
         [head] if head.hash != hash => Some("the records since the last checkpoint were rewritten".into()),
-        [_] => checkpoints
-            .next()
+        [_] => Signed::checkpoint_from(tx.database, last + 1)?
             .map(|signed| format!("the log was cut: a checkpoint shows that it reached {}", signed.seq)),
         _ => Some("the signed end of the log is missing, so its tail may have been cut".into()),
     })

@@ -6,6 +6,7 @@ pub mod clock;
 pub mod crypto;
 pub mod files;
 pub mod json;
+pub mod metrics;
 pub mod money;
 pub mod refusal;
 pub mod target;

@@ -19,22 +19,33 @@ pub enum Command {
     /// Check that no record was changed, removed or cut off
     Verify,
     /// Print every record with its hash, as JSON Lines
-    Export,
+    Export {
+        /// Only the records after this one, to go on from an earlier export
+        #[arg(long, value_name = "SEQ")]
+        after: Option<i64>,
+    },
 }
 
 pub async fn execute(command: Command, control: &Control, output: Output) -> Result<u8> {
     match command {
         Command::List { run } => list(control, run, output).await?,
-        Command::Export => {
-            each(control, None, |stored| print(&json_text(&serde_json::to_string(stored)?))).await?
+        Command::Export { after } => {
+            each(control, Filter { after, ..Filter::default() }, |stored| {
+                print(&json_text(&serde_json::to_string(stored)?))
+            })
+            .await?
         }
         Command::Verify => {
             let result = control.verify().await?;
             output.show(&result, |result| match &result.problem {
                 None => format!(
-                    "The audit log is intact: {}, ending in {}.",
+                    "The audit log is intact: {}, ending in {}.{}",
                     count(result.records.unsigned_abs(), "record"),
-                    result.head
+                    result.head,
+                    match result.removed {
+                        0 => String::new(),
+                        removed => format!(" Retention has removed those up to number {removed}."),
+                    }
                 ),
                 Some(problem) => format!("The audit log is NOT intact: {problem}."),
             })?;
@@ -47,10 +58,9 @@ pub async fn execute(command: Command, control: &Control, output: Output) -> Res
 /// A page at a time, so that a log of any length fits in memory.
 async fn each(
     control: &Control,
-    run: Option<String>,
+    mut filter: Filter,
     mut visit: impl FnMut(&Stored) -> Result<()>,
 ) -> Result<()> {
-    let mut filter = Filter { run, ..Filter::default() };
     loop {
         let page = control.audit(filter.clone()).await?;
         let Some(last) = page.last() else { return Ok(()) };
@@ -63,11 +73,12 @@ async fn list(control: &Control, run: Option<String>, output: Output) -> Result<
     if let Some(id) = &run {
         control.run(id).await?;
     }
+    let filter = Filter { run, ..Filter::default() };
     if !output.json {
-        return each(control, run, |stored| print(&visible(&line(&stored.parsed())))).await;
+        return each(control, filter, |stored| print(&visible(&line(&stored.parsed())))).await;
     }
     let mut opening = '[';
-    each(control, run, |stored| {
+    each(control, filter, |stored| {
         let record = json_text(&serde_json::to_string(&stored.parsed())?);
         print(&format!("{}{record}", std::mem::replace(&mut opening, ',')))
     })

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use serde_json::json;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
@@ -9,12 +10,13 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::base::clock::Timestamp;
 use crate::base::text::visible;
 
 /// Only Tollgate's own events are shown: its libraries would log headers, and with them keys.
 pub fn start() {
     let lines = tracing_subscriber::fmt::layer()
-        .event_format(Line)
+        .event_format(Line { is_json: is_json().unwrap_or(false) })
         .with_writer(crate::launch::terminal::logs::Writer::default())
         .log_internal_errors(false);
     tracing_subscriber::registry()
@@ -24,7 +26,17 @@ pub fn start() {
         .ok();
 }
 
-struct Line;
+pub fn is_json() -> anyhow::Result<bool> {
+    match std::env::var("TOLLGATE_LOG_FORMAT").unwrap_or_default().as_str() {
+        "" | "text" => Ok(false),
+        "json" => Ok(true),
+        other => anyhow::bail!("TOLLGATE_LOG_FORMAT must be text or json, not {other:?}"),
+    }
+}
+
+struct Line {
+    is_json: bool,
+}
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N>
     for Line
@@ -38,6 +50,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
     ) -> fmt::Result {
         let mut message = String::new();
         context.format_fields(Writer::new(&mut message), event)?;
+        if self.is_json {
+            let level = event.metadata().level().as_str().to_lowercase();
+            let line = json!({"at": Timestamp::now(), "level": level, "message": visible(&message)});
+            return writeln!(writer, "{line}");
+        }
         let level = match *event.metadata().level() {
             Level::ERROR => "error: ",
             Level::WARN => "warning: ",

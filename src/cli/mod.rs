@@ -2,6 +2,7 @@
 
 mod approvals;
 mod audit;
+mod ca;
 mod check;
 mod console;
 mod explain;
@@ -68,8 +69,11 @@ enum Command {
     Explain(explain::Args),
     /// Check the config and run its [[test]] cases
     Check,
-    /// Print the certificate of Tollgate's CA
-    Ca,
+    /// Print the certificate of Tollgate's CA, or rotate it
+    Ca {
+        #[command(subcommand)]
+        command: Option<ca::Command>,
+    },
     #[command(name = crate::launch::session::SUBCOMMAND, hide = true)]
     Session { command: Vec<std::ffi::OsString> },
     #[command(name = crate::launch::isolation::SUBCOMMAND, hide = true)]
@@ -112,6 +116,7 @@ pub fn main() -> ExitCode {
 
 async fn dispatch(cli: Cli) -> Result<u8> {
     let options = Options::new(cli.config.filter(|path| !path.is_empty()).map(PathBuf::from));
+    log::is_json()?;
     let output = Output { json: cli.json };
     match cli.command {
         Command::Run(args) => run::execute(args, options).await,
@@ -125,7 +130,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Session { command } => crate::launch::session::lead(&command).await,
         Command::Isolate { .. } => Ok(RUN_FAILED),
         Command::Check => check::execute(&options, output),
-        Command::Ca => output.show(&control(&options).await?.ca().await?, |ca| ca.certificate.clone()),
+        Command::Ca { command } => ca::execute(command, &control(&options).await?, output).await,
         Command::Console => console::link(&control(&options).await?, output).await,
         Command::Token => console::token(options, output).await,
     }

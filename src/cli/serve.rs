@@ -49,6 +49,7 @@ pub async fn execute(options: Options) -> Result<u8> {
     tracing::info!("admin listening on http://{admin_local}");
 
     told_to_stop().await;
+    tracing::info!("draining: open requests have {} seconds to finish", DRAIN_WITHIN.as_secs());
     tokio::select! {
         _ = tokio::time::timeout(DRAIN_WITHIN, gate.drain()) => {}
         () = told_to_stop() => {}

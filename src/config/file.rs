@@ -11,6 +11,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::approvals::Approvals;
+use super::audit::Audit;
 use super::credential::{Credential, SecretSource};
 use super::pattern::HostPattern;
 use super::rule::Rule;
@@ -29,6 +30,7 @@ pub struct File {
     pub admin: Admin,
     #[serde(deserialize_with = "Store::checked")]
     pub store: Store,
+    pub audit: Audit,
     pub upstream: Upstream,
     pub approvals: Approvals,
     pub spend: Spend,

@@ -1,6 +1,7 @@
 //! Reading and checking the config. Nothing here looks in the working directory unless the user named a file there.
 
 pub mod approvals;
+pub mod audit;
 pub mod condition;
 pub mod credential;
 pub mod dotenv;
@@ -102,6 +103,7 @@ pub struct Config {
     pub proxy: file::Proxy,
     pub admin: file::Admin,
     pub store: store::Store,
+    pub audit: audit::Audit,
     pub upstream: file::Upstream,
     pub approvals: approvals::Approvals,
     pub spend: file::Spend,
@@ -119,6 +121,7 @@ impl Config {
             .secrets_mut()
             .chain(&mut file.admin.token)
             .chain(file.approvals.secrets_mut())
+            .chain(file.audit.secrets_mut())
             .filter_map(|key| match key {
                 SecretSource::File(path) => Some(path),
                 _ => None,
@@ -146,6 +149,7 @@ impl Config {
             proxy: file.proxy,
             admin: file.admin,
             store: file.store,
+            audit: file.audit,
             upstream: file.upstream,
             approvals: file.approvals,
             spend: file.spend,
@@ -180,7 +184,10 @@ impl Config {
     /// Every secret that the config names.
     pub fn secrets(&self) -> impl Iterator<Item = &SecretSource> {
         let keys = self.credentials().map(|credential| &credential.secret);
-        keys.chain(self.store.secrets()).chain(&self.admin.token).chain(self.approvals.secrets())
+        keys.chain(self.store.secrets())
+            .chain(&self.admin.token)
+            .chain(self.approvals.secrets())
+            .chain(self.audit.secrets())
     }
 
     #[cfg(test)]

@@ -201,7 +201,7 @@ fn start_agent(
             (Agent::start(command, prepared.variables, relay)?, Pipes::default())
         }
         Place::Isolated(sandbox, pipes) => {
-            let (overlays, certificate) = (env_files.overlays(&prepared), &gate.authority.certificate);
+            let (overlays, certificate) = (env_files.overlays(&prepared), &gate.authority.certificate());
             let (variables, isolation) = (prepared.variables, launch.isolation);
             let view =
                 view::build(Scene { options, config, isolation, command, variables, certificate, overlays })?;

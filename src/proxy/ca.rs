@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 use std::io::Write;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
+use arc_swap::ArcSwap;
 use base64::Engine;
 use parking_lot::Mutex;
 use rcgen::{
@@ -16,13 +16,15 @@ use rcgen::{
 use rustls::ServerConfig;
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::server::{ServerSessionMemoryCache, StoresServerSessions};
-use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
 
+use super::ca_keys::{self, CA_CHANGED, Stored};
+use crate::base::clock::Timestamp;
 use crate::base::crypto::{self, random_bytes, random_text};
+use crate::base::files::make_private_directory;
 use crate::base::target::Host;
 use crate::run::variables::TrustFiles;
-use crate::store::{Store, StoreError};
+use crate::store::Store;
 use crate::upstream::dial::SYSTEM_ROOTS;
 
 const CA_LIFE: Duration = Duration::days(3650);
@@ -32,46 +34,71 @@ const LEAF_REUSE: Duration = Duration::days(1);
 const BACKDATE: Duration = Duration::days(1);
 const MAX_LEAVES: usize = 4096;
 
-#[derive(Serialize, Deserialize)]
-struct Stored {
-    name: String,
-    certificate: String,
-    key: String,
-}
-
 pub struct Authority {
-    pub certificate: String,
-    issuer: Issuer<'static, KeyPair>,
+    /// The oldest first.
+    keys: ArcSwap<Vec<Key>>,
     /// One key for all leaves, apart from the CA's own and never stored.
     leaf_key: KeyPair,
-    leaves: Mutex<HashMap<Host, (OffsetDateTime, Arc<ServerConfig>)>>,
     sessions: Arc<dyn StoresServerSessions>,
+}
+
+struct Key {
+    certificate: String,
+    signs_from: Timestamp,
+    issuer: Issuer<'static, KeyPair>,
+    leaves: Mutex<HashMap<Host, (OffsetDateTime, Arc<ServerConfig>)>>,
+}
+
+impl Key {
+    async fn load_all(store: &Store) -> anyhow::Result<Vec<Self>> {
+        let all = store.write(ca_keys::load).await?.into_iter().map(|stored| {
+            let Stored { name, certificate, key, signs_from } = stored;
+            let issuer = Issuer::new(ca_params(&name), KeyPair::from_pem(&key)?);
+            Ok(Self { certificate, signs_from, issuer, leaves: Mutex::default() })
+        });
+        all.collect()
+    }
+
+    /// The one that signs, and then any that is about to.
+    fn in_force(all: &[Self]) -> &[Self] {
+        &all[ca_keys::signing(all.iter().map(|key| key.signs_from))..]
+    }
 }
 
 impl Authority {
     /// Makes the CA on first use. Its key is kept sealed in the store.
     pub async fn open(store: &Store) -> anyhow::Result<Self> {
-        let make = || {
-            Ok(serde_json::to_vec(
-                &generate().map_err(|error| StoreError::new(format!("cannot make a CA: {error}")))?,
-            )?)
-        };
-        let stored = store.write(move |tx| tx.secret("the CA key", make)).await?;
-        let Stored { name, certificate, key } =
-            serde_json::from_slice(&stored).context("the stored CA is damaged")?;
         Ok(Self {
-            certificate,
-            issuer: Issuer::new(ca_params(&name), KeyPair::from_pem(&key)?),
+            keys: ArcSwap::from_pointee(Key::load_all(store).await?),
             leaf_key: KeyPair::generate()?,
-            leaves: Mutex::default(),
             sessions: ServerSessionMemoryCache::new(1024),
         })
     }
 
+    /// Keeps up with rotations.
+    pub async fn follow(&self, store: &Store) {
+        let mut changes = store.subscribe(CA_CHANGED);
+        loop {
+            match Key::load_all(store).await {
+                Ok(keys) => {
+                    self.keys.store(keys.into());
+                    changes.changed().await;
+                }
+                Err(_) => tokio::time::sleep(std::time::Duration::from_secs(1)).await,
+            }
+        }
+    }
+
+    /// What a client should trust, in PEM: two certificates during a rotation.
+    pub fn certificate(&self) -> String {
+        Key::in_force(&self.keys.load()).iter().map(|key| key.certificate.as_str()).collect()
+    }
+
     pub fn server_for(&self, host: &Host) -> anyhow::Result<Arc<ServerConfig>> {
-        let now = OffsetDateTime::now_utc();
+        let (now, keys) = (OffsetDateTime::now_utc(), self.keys.load());
+        let Key { issuer, leaves, .. } = Key::in_force(&keys).first().context("the stored CA is damaged")?;
         if let Some((_, config)) =
-            self.leaves.lock().get(host).filter(|(made, _)| (now - *made).abs() < LEAF_REUSE)
+            leaves.lock().get(host).filter(|(made, _)| (now - *made).abs() < LEAF_REUSE)
         {
             return Ok(config.clone());
         }
@@ -82,7 +109,7 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let leaf = params.signed_by(&self.leaf_key, &self.issuer)?;
+        let leaf = params.signed_by(&self.leaf_key, issuer)?;
         let key = PrivatePkcs8KeyDer::from(self.leaf_key.serialize_der());
         let mut config = ServerConfig::builder_with_provider(crypto::tls_provider())
             .with_safe_default_protocol_versions()?
@@ -90,7 +117,7 @@ impl Authority {
             .with_single_cert(vec![leaf.into()], key.into())?;
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
         config.session_storage = self.sessions.clone();
-        let (config, mut leaves) = (Arc::new(config), self.leaves.lock());
+        let (config, mut leaves) = (Arc::new(config), leaves.lock());
         if leaves.len() >= MAX_LEAVES {
             leaves.clear();
         }
@@ -99,14 +126,13 @@ impl Authority {
     }
 
     pub fn publish(&self, directory: &Path) -> anyhow::Result<TrustFiles> {
-        publish(&self.certificate, directory)
+        publish(&self.certificate(), directory)
     }
 }
 
 /// Writes the public files that clients are pointed at.
 pub fn publish(certificate: &str, directory: &Path) -> anyhow::Result<TrustFiles> {
-    let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory);
-    made.with_context(|| format!("cannot make {}", directory.display()))?;
+    make_private_directory(directory).with_context(|| format!("cannot make {}", directory.display()))?;
     let files = TrustFiles::within(directory);
     for (path, text) in contents(certificate, &files) {
         replace(path, &text).with_context(|| format!("cannot write {}", path.display()))?;
@@ -135,9 +161,14 @@ fn replace(path: &Path, text: &str) -> std::io::Result<()> {
     std::fs::rename(draft, path)
 }
 
-fn generate() -> Result<Stored, rcgen::Error> {
+pub(super) fn generate(signs_from: Timestamp) -> Result<Stored, rcgen::Error> {
     let (name, key) = (format!("Tollgate CA {}", random_text(8)), KeyPair::generate()?);
-    Ok(Stored { certificate: ca_params(&name).self_signed(&key)?.pem(), key: key.serialize_pem(), name })
+    Ok(Stored {
+        certificate: ca_params(&name).self_signed(&key)?.pem(),
+        key: key.serialize_pem(),
+        name,
+        signs_from,
+    })
 }
 
 fn ca_params(name: &str) -> CertificateParams {

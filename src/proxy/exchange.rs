@@ -14,6 +14,7 @@ use crate::audit::{Flag, Kind, Record};
 use crate::base::body::Body;
 use crate::base::clock::Timestamp;
 use crate::base::crypto::new_id;
+use crate::base::metrics::METRICS;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::shorten;
@@ -47,6 +48,7 @@ impl Exchange {
         let record =
             Record { at: Timestamp::now(), request: Some(new_id("req")), ..Record::new(Kind::Request) };
         let charge = Charge::Exactly(Money::ZERO);
+        METRICS.requests_open.inc();
         Self {
             gate,
             run,
@@ -119,11 +121,28 @@ impl Exchange {
         }
         refusal.message = shorten(&self.mask(&refusal.message), MAX_RECORDED_MESSAGE).into_owned();
         refusal.remedy = refusal.remedy.map(|remedy| self.mask(&remedy));
+        if self.record.reason.is_none() {
+            METRICS.count_refusal(refusal.reason);
+        }
         self.record.reason = Some(refusal.reason.code().to_owned());
         self.record.status = Some(refusal.reason.status().as_u16());
         (self.record.message, self.record.remedy) = (Some(refusal.message.clone()), refusal.remedy.clone());
         self.record.verdict.get_or_insert_with(|| "deny".into());
         refusal
+    }
+
+    fn measure(&self) {
+        METRICS.requests_open.dec();
+        if self.is_recorded {
+            METRICS.requests.inc();
+            METRICS.request_seconds.observe(self.started.elapsed().as_secs_f64());
+        }
+        let cost = match (&self.reservation, &self.charge) {
+            (Some(_), Charge::Exactly(cost)) => *cost,
+            (Some(reservation), Charge::Estimated) => reservation.amount,
+            _ => return,
+        };
+        METRICS.spent_usd.inc_by(cost.usd());
     }
 
     pub fn refuse(mut self, refusal: Refusal) -> Response<Body> {
@@ -137,6 +156,7 @@ impl Drop for Exchange {
         if let Some(leak) = self.leak.get().cloned() {
             self.note(leak);
         }
+        self.measure();
         let mut record = std::mem::take(&mut self.record);
         record.duration_ms = self.started.elapsed().as_millis().try_into().ok();
         if record.status.is_none() {

@@ -18,7 +18,7 @@ use crate::config::credential::Credential;
 use crate::credential::broker::Broker;
 use crate::credential::keyring::Keyring;
 use crate::run::registry::Registry;
-use crate::run::upkeep;
+use crate::run::{retention, upkeep};
 use crate::store::Store;
 
 pub struct Gate {
@@ -84,6 +84,15 @@ impl Gate {
         gate.mcp.load(&gate.store).await?;
         let follower = gate.clone();
         gate.spawn_background(async move { follower.mcp.follow(&follower.store).await });
+        let follower = gate.clone();
+        gate.spawn_background(async move { follower.authority.follow(&follower.store).await });
+        let (keeper, mut reloads) = (gate.clone(), gate.reloads());
+        gate.spawn_background(async move {
+            loop {
+                let wait = retention::apply(&keeper.store, &keeper.settings().config.audit).await;
+                tokio::time::timeout(wait, reloads.changed()).await.ok();
+            }
+        });
         let keeper = gate.clone();
         gate.spawn_background(async move {
             loop {
@@ -128,7 +137,11 @@ impl Gate {
                 self.keyring.attribute(&key, &credential.name);
             }
         }
-        config.approvals.secrets().for_each(|source| drop(self.keyring.read(source)));
+        config
+            .approvals
+            .secrets()
+            .chain(config.audit.secrets())
+            .for_each(|source| drop(self.keyring.read(source)));
     }
 
     /// Runs work that [`Self::close`] waits for.

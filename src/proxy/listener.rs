@@ -15,6 +15,7 @@ use super::refusal::{self, Shape};
 use super::{connection, request, tunnel};
 use crate::audit::{Kind, Record};
 use crate::base::body::Body;
+use crate::base::metrics::METRICS;
 use crate::base::refusal::{Reason, Refusal};
 use crate::run::Run;
 use crate::upstream::idle::IdleLimited;
@@ -107,6 +108,7 @@ async fn identify(gate: &Gate, token: Option<String>) -> Result<Arc<Run>, Refusa
     gate.runs.identify(&token).await?.ok_or_else(|| {
         let refusal =
             Reason::UnknownRun.because("The token is not that of a run at this Tollgate.").remedy(advice);
+        METRICS.count_refusal(refusal.reason);
         gate.strangers.note(&gate.store, &refusal);
         refusal
     })

@@ -4,6 +4,7 @@ mod approve;
 mod billing;
 pub mod buffer;
 pub mod ca;
+pub mod ca_keys;
 mod call;
 mod carried;
 mod codec;

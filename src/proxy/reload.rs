@@ -11,6 +11,7 @@ use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::gate::Gate;
+use crate::base::metrics::METRICS;
 use crate::config::source::Source;
 use crate::config::{Config, Options};
 
@@ -62,7 +63,9 @@ pub fn follow(
                     .filter(|source| !(options.for_run && source.text.is_empty()))
                     .context("the config is empty")
             });
-            match source.and_then(|source| apply(&follower, Config::parse(source, &options)?)) {
+            let applied = source.and_then(|source| apply(&follower, Config::parse(source, &options)?));
+            METRICS.config_stale.set(applied.is_err().into());
+            match applied {
                 Ok(()) => tracing::info!("policy reloaded"),
                 Err(error) => tracing::error!("{error:#}; keeping the old policy"),
             }

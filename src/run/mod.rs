@@ -4,6 +4,7 @@ pub mod create;
 pub mod limits;
 pub mod marks;
 pub mod registry;
+pub mod retention;
 pub mod status;
 pub mod upkeep;
 pub mod variables;

@@ -81,9 +81,10 @@ pub fn claim(tx: &mut Tx<'_>, claim: &Claim<'_>) -> Result<(Share, Tightest)> {
     }
     if let Share::Grant(amount) = outcome {
         let (sql, process) = ("INSERT INTO reservations VALUES (?1, ?2, ?3, ?4, NULL, ?5)", tx.process);
-        tx.execute(sql, params![id, lineage.first().map(String::as_str), amount, process, record])?;
+        tx.database.defer(sql, params![id, lineage.first().map(String::as_str), amount, process, record])?;
         for run in lineage {
-            tx.execute("UPDATE runs SET reserved = reserved + ?2 WHERE id = ?1", params![run, amount])?;
+            tx.database
+                .defer("UPDATE runs SET reserved = reserved + ?2 WHERE id = ?1", params![run, amount])?;
         }
     }
     Ok((outcome, tightest))
@@ -128,7 +129,7 @@ fn enter(tx: &mut Tx<'_>, lineage: &[String], reserved: Money, cost: Money) -> R
     let overrun = cost - reserved;
     lineage
         .iter()
-        .try_for_each(|run| tx.execute(sql, params![run, reserved, cost, overrun, Money::MAX]).map(drop))
+        .try_for_each(|run| tx.database.defer(sql, params![run, reserved, cost, overrun, Money::MAX]))
 }
 
 /// Settles a reservation whose request has closed or was lost, under the record that was kept with it.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
-use super::sql::{Database, params};
+use super::sql::{Database, Param, params};
 use super::{Result, StoreError};
 use crate::base::crypto::{Hash, hash};
 
@@ -24,9 +24,11 @@ pub fn link(previous: &[u8], seq: i64, run: Option<&str>, record: &str) -> Hash 
     hash([previous, &seq.to_be_bytes(), run.unwrap_or_default().as_bytes(), record.as_bytes()])
 }
 
-/// The two are signed apart, or cutting the log back to a checkpoint would leave a valid end.
+/// These are signed apart, or cutting the log back to a checkpoint would leave a valid end.
 #[derive(Clone, Copy)]
 pub enum Seal {
+    /// The last record that retention has removed.
+    Start,
     Checkpoint,
     Head,
 }
@@ -42,11 +44,22 @@ pub struct Signed {
 impl Signed {
     pub fn read_all(database: &mut dyn Database, seal: Seal) -> Result<Vec<Self>> {
         let sql = match seal {
+            Seal::Start => "SELECT seq, hash, signature FROM audit_start",
             Seal::Checkpoint => "SELECT seq, hash, signature FROM audit_checkpoints ORDER BY seq",
             Seal::Head => "SELECT seq, hash, signature FROM audit_head",
         };
+        Self::select(database, sql, &[])
+    }
+
+    /// The first checkpoint at or after a record.
+    pub fn checkpoint_from(database: &mut dyn Database, seq: i64) -> Result<Option<Self>> {
+        let sql = "SELECT seq, hash, signature FROM audit_checkpoints WHERE seq >= ?1 ORDER BY seq LIMIT 1";
+        Ok(Self::select(database, sql, params![seq])?.pop())
+    }
+
+    fn select(database: &mut dyn Database, sql: &str, params: &[Param<'_>]) -> Result<Vec<Self>> {
         // A row of the wrong shape is one that somebody changed, and fails its signature like any other.
-        let rows = database.query(sql, &[])?.into_iter().map(|mut row| Self {
+        let rows = database.query(sql, params)?.into_iter().map(|mut row| Self {
             seq: row.take().unwrap_or_default(),
             hash: row.take().unwrap_or_default(),
             signature: row.take().unwrap_or_default(),
@@ -80,10 +93,23 @@ impl Signer {
 
 fn statement(seal: Seal, seq: i64, chain: &[u8]) -> Hash {
     let purpose: &[u8] = match seal {
+        Seal::Start => b"tollgate audit start 1",
         Seal::Checkpoint => b"tollgate audit checkpoint 1",
         Seal::Head => b"tollgate audit head 1",
     };
     hash([purpose, &seq.to_be_bytes(), chain])
+}
+
+/// Removes the records up to one that has been verified to have this hash, and signs it as the chain's start.
+pub fn remove_up_to(database: &mut dyn Database, signer: &Signer, seq: i64, hash: &[u8]) -> Result<()> {
+    // Another process may have got further meanwhile.
+    if database.execute("DELETE FROM audit_log WHERE seq <= ?1", params![seq])? == 0 {
+        return Ok(());
+    }
+    let signature = signer.sign(Seal::Start, seq, hash).signature;
+    database.execute("DELETE FROM audit_checkpoints WHERE seq <= ?1", params![seq])?;
+    database.execute("DELETE FROM audit_start", &[])?;
+    database.execute("INSERT INTO audit_start VALUES (?1, ?2, ?3)", params![seq, hash, signature]).map(drop)
 }
 
 pub struct Chain {

@@ -10,6 +10,7 @@ use super::chain::{Chain, Entry};
 use super::sql::Database;
 use super::tx::Tx;
 use super::{Result, Shared, StoreError};
+use crate::base::metrics::METRICS;
 
 /// How often queued records are committed and other processes' signals are looked for.
 const TICK: Duration = Duration::from_millis(20);
@@ -106,7 +107,8 @@ impl Writer {
             // After a failure, even an empty commit is tried: it is how service resumes.
             let has_work = !self.waiting.is_empty() || !self.backlog.is_empty();
             if has_work || failing || was_cut_off || self.shared.presence.needs_renewal(self.last_commit) {
-                let outcome = self.commit();
+                let (began, outcome) = (Instant::now(), self.commit());
+                METRICS.commit_seconds.observe(began.elapsed().as_secs_f64());
                 self.report(outcome);
             }
             was_cut_off = self.deliver_signals(was_cut_off).is_err();

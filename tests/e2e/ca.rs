@@ -52,7 +52,7 @@ async fn a_tunnel_to_an_address_gets_a_certificate_for_that_address() {
 
 #[tokio::test]
 async fn nothing_is_served_or_started_when_the_ca_cannot_be_unsealed() {
-    let tollgate = Tollgate::new(ALLOW_API);
+    let tollgate = Tollgate::on_sqlite(ALLOW_API);
     tollgate.cli(&["ca"]).await.assert_success();
     fs::write(tollgate.path("state/store.key"), "not the key that sealed the CA, but long enough").unwrap();
 

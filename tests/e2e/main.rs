@@ -26,6 +26,7 @@ mod leaks;
 mod marks;
 mod mcp;
 mod model_tools;
+mod operations;
 mod policy;
 mod readings;
 mod reload;

@@ -96,7 +96,7 @@ async fn verify(State(admin): Shared) -> Reply<Verification> {
 }
 
 async fn ca(State(admin): Shared) -> Json<Certificate> {
-    Json(Certificate { certificate: admin.gate.authority.certificate.clone() })
+    Json(Certificate { certificate: admin.gate.authority.certificate() })
 }
 
 async fn openapi() -> impl IntoResponse {

@@ -1,5 +1,7 @@
-//! Telling Slack and a webhook about held calls, from the outbox that all processes on a store share.
+//! Telling Slack and a webhook about held calls, and a collector about every record. All processes on a store
+//! share the work.
 
+mod otlp;
 mod slack;
 mod webhook;
 
@@ -68,9 +70,12 @@ impl Notifier {
         let config = &gate.settings().config.approvals;
         config.secrets().try_for_each(|source| notifier.secret(source).map(drop))?;
         config.webhook.iter().try_for_each(|config| webhook::key(&notifier, config).map(drop))?;
+        let collector = &gate.settings().config.audit.otlp;
+        collector.iter().try_for_each(|config| otlp::headers(&notifier, config).map(drop))?;
         // One task each, so that one service being down does not delay the other.
         notifier.senders.spawn(notifier.clone().send_all(|config| config.slack.clone().map(Way::Slack)));
         notifier.senders.spawn(notifier.clone().send_all(|config| config.webhook.clone().map(Way::Webhook)));
+        notifier.senders.spawn(otlp::export_all(notifier.clone()));
         gate.spawn_background(slack::socket::stay_connected(notifier.clone()));
         Ok(notifier)
     }

@@ -204,6 +204,20 @@ CREATE TABLE audit_checkpoints (
     signature BLOB NOT NULL
 );
 
+-- Once old records have been removed, one row: the signed hash of the last of them.
+CREATE TABLE audit_start (
+    seq BIGINT NOT NULL,
+    hash BLOB NOT NULL,
+    signature BLOB NOT NULL
+);
+
+-- The last record that a collector has been sent, and the time before which it is sent no more.
+CREATE TABLE audit_exports (
+    destination TEXT PRIMARY KEY,
+    seq BIGINT NOT NULL,
+    due_at BIGINT NOT NULL
+);
+
 -- One row: the signed end of the chain.
 CREATE TABLE audit_head (
     seq BIGINT NOT NULL,

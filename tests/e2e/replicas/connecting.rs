@@ -20,6 +20,9 @@ async fn replicas_that_start_together_on_an_empty_database_make_one_schema_and_o
     tollgate.audited_requests(6).await;
     tollgate.assert_audit_verifies().await;
     assert!(!tollgate.path("state/tollgate.db").exists());
+    let stranger = Tollgate::new("").on_postgres(&url);
+    std::fs::write(stranger.path("shared.key"), "not the key that the others have, but long enough").unwrap();
+    stranger.cli(&["serve"]).await.assert_failure(&["store key", "shared.key"]);
     tollgate.tamper("INSERT INTO schema_versions VALUES (99)");
     tollgate.cli(&["serve"]).await.assert_failure(&["upgrade Tollgate"]);
 }

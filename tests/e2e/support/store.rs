@@ -41,7 +41,7 @@ impl Tollgate {
 
     /// Everything in the state directory and the database, to search for what must not be stored.
     pub fn stored_text(&self) -> String {
-        let files = fs::read_dir(self.path("state")).unwrap();
+        let files = fs::read_dir(self.path("state")).into_iter().flatten();
         let bytes: Vec<u8> = files.filter_map(|file| fs::read(file.unwrap().path()).ok()).flatten().collect();
         let dump = "SET xmlbinary = hex; SELECT schema_to_xml(current_schema(), false, true, '')";
         let tables = self.postgres.as_ref().map(|url| psql(url, dump)).unwrap_or_default();

@@ -53,17 +53,23 @@ impl Tollgate {
         let binary = env!("CARGO_BIN_EXE_tollgate").into();
         let base = base.parse().unwrap();
         let real_keys = RealKeys::default();
-        let mut tollgate =
-            Self { dns, binary, postgres: None, real_keys, root, base, config: String::new(), env: Vec::new() };
+        let mut tollgate = Self {
+            dns,
+            binary,
+            postgres: None,
+            real_keys,
+            root,
+            base,
+            config: String::new(),
+            env: Vec::new(),
+        };
         tollgate.configure(config);
         tollgate
     }
 
-    /// Its key lies where SQLite would keep one.
     pub fn on_postgres(mut self, url: &str) -> Self {
-        fs::create_dir_all(self.path("state")).unwrap();
-        fs::write(self.path("state/store.key"), "the key that the replicas of a test share").unwrap();
-        merge(&mut self.base, &format!("store = {{ url = '{url}', key.file = 'state/store.key' }}"));
+        fs::write(self.path("shared.key"), "the key that the replicas of a test share").unwrap();
+        merge(&mut self.base, &format!("store = {{ url = '{url}', key.file = 'shared.key' }}"));
         self.write_config(self.config_text());
         self.postgres = Some(url.to_owned());
         self

@@ -1,0 +1,47 @@
+//! `/metrics`. It needs no credential, and names no run, person or host.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::response::IntoResponse;
+use http::header::CONTENT_TYPE;
+use tokio::sync::Mutex;
+
+use super::listener::Admin;
+use crate::audit::export;
+use crate::base::metrics::METRICS;
+use crate::proxy::gate::Gate;
+use crate::store::Result;
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const COUNT_WITHIN: Duration = Duration::from_secs(2);
+
+pub async fn scrape(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
+    // Strangers get one of the store's readers at most.
+    static COUNTING: Mutex<()> = Mutex::const_new(());
+    let is_up = admin.gate.store.is_keeping_up().unwrap_or(false);
+    METRICS.store_up.set(is_up.into());
+    if is_up && let Ok(turn) = COUNTING.try_lock() {
+        let counting = tokio::spawn(async move {
+            // On a failure the last counts stand.
+            count(&admin.gate).await.ok();
+            drop(turn);
+        });
+        tokio::time::timeout(COUNT_WITHIN, counting).await.ok();
+    }
+    ([(CONTENT_TYPE, OPEN_METRICS)], METRICS.text())
+}
+
+async fn count(gate: &Gate) -> Result<()> {
+    let destination = gate.settings().config.audit.destination();
+    let counting = gate.store.read(move |tx| {
+        let sql = "SELECT COUNT(*) FROM runs WHERE ended_at IS NULL";
+        METRICS.runs_active.set(tx.value(sql, &[])?.unwrap_or(0));
+        let sql = "SELECT COUNT(*) FROM approvals WHERE state = 'pending'";
+        METRICS.approvals_pending.set(tx.value(sql, &[])?.unwrap_or(0));
+        METRICS.export_backlog.set(destination.map_or(Ok(0), |name| export::backlog(tx, &name))?);
+        Ok(())
+    });
+    counting.await
+}

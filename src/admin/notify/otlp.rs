@@ -1,0 +1,129 @@
+//! The audit log as OpenTelemetry logs: OTLP over HTTP, in JSON.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use secrecy::ExposeSecret;
+use serde_json::{Value, json};
+
+use super::{LEASE, LONGEST_WAIT, LOOK_EVERY, Notifier, Rejected};
+use crate::audit::query::{self, Filter, Stored};
+use crate::audit::{export, name_of};
+use crate::base::clock::{Timestamp, roughly};
+use crate::config::audit::Otlp;
+use crate::credential::keyring::Secret;
+
+/// Of record text in one request. Collectors take 4 MiB or more.
+const MAX_BATCH: usize = 1 << 20;
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+const SEVERITY_INFO: u8 = 9;
+const SEVERITY_WARN: u8 = 13;
+
+pub async fn export_all(notifier: Arc<Notifier>) {
+    let mut backoff = LOOK_EVERY;
+    loop {
+        let is_last_round = notifier.finishing.is_cancelled();
+        // A failing store is reported where it fails.
+        while let Some(config) = &notifier.gate.settings().config.audit.otlp
+            && (!is_last_round || notifier.gate.store.flush().await.is_ok())
+            && let Ok(true) = export_next(&notifier, config, &mut backoff).await
+        {}
+        if is_last_round {
+            return;
+        }
+        notifier.finishing.run_until_cancelled(tokio::time::sleep(LOOK_EVERY)).await;
+    }
+}
+
+/// Returns whether more is waiting. No record is ever given up: the log itself is the queue.
+async fn export_next(notifier: &Notifier, config: &Otlp, backoff: &mut Duration) -> Result<bool> {
+    let store = &notifier.gate.store;
+    let [looked_at, claimed, destination] = [(); 3].map(|()| config.destination());
+    if !store.read(move |tx| export::is_due(tx, &looked_at)).await? {
+        return Ok(false);
+    }
+    let Some(after) = store.write(move |tx| export::claim(tx, &claimed, LEASE)).await? else {
+        return Ok(false);
+    };
+    let page =
+        store.read(move |tx| query::page(tx, &Filter { after: Some(after), ..Filter::default() })).await?;
+    let mut size = 0;
+    let has_room = |stored: &&Stored| {
+        size += stored.record.len();
+        size - stored.record.len() < MAX_BATCH
+    };
+    let batch = &page[..page.iter().take_while(has_room).count()];
+    let (delivered, due) = match send(notifier, config, batch).await {
+        Ok(()) => {
+            *backoff = LOOK_EVERY;
+            (batch.last().map_or(after, |last| last.seq), Timestamp::default())
+        }
+        Err(error) => {
+            let asked_for = error.downcast_ref::<Rejected>().and_then(|rejected| rejected.retry_after);
+            let wait = asked_for.unwrap_or_default().clamp(*backoff, LONGEST_WAIT);
+            *backoff = LONGEST_BACKOFF.min(*backoff * 2);
+            let cause = notifier.describe(&error);
+            tracing::warn!("cannot export the audit log: {cause}; trying again in {}", roughly(wait));
+            (after, Timestamp::now().after(wait))
+        }
+    };
+    store.write(move |tx| export::advance(tx, &destination, delivered, due)).await?;
+    Ok(delivered > after && (batch.len() < page.len() || page.len() == query::MAX_PAGE as usize))
+}
+
+pub fn headers<'a>(notifier: &Notifier, config: &'a Otlp) -> Result<Vec<(&'a str, Secret)>> {
+    let keyring = &notifier.gate.keyring;
+    let headers = config.headers.iter().map(|(name, source)| Ok((name.as_str(), keyring.read(source)?)));
+    headers.collect::<Result<_>>().context("cannot read a secret of `audit.otlp.headers`")
+}
+
+async fn send(notifier: &Notifier, config: &Otlp, batch: &[Stored]) -> Result<()> {
+    let secrets = headers(notifier, config)?;
+    let login = config.url.login.as_ref().map(|login| format!("Basic {}", BASE64_STANDARD.encode(login)));
+    let mut headers: Vec<_> = secrets.iter().map(|(name, value)| (*name, value.expose_secret())).collect();
+    headers.extend(login.as_deref().map(|login| ("authorization", login)));
+    let logs = json!({"resourceLogs": [{
+        "resource": {"attributes": [text("service.name", "tollgate")]},
+        "scopeLogs": [{
+            "scope": {"name": "tollgate.audit", "version": env!("CARGO_PKG_VERSION")},
+            "logRecords": batch.iter().map(log_record).collect::<Vec<_>>(),
+        }],
+    }]});
+    let reply = notifier.post(&config.url.target, config.path(), &headers, logs.to_string()).await?;
+    // OTLP forbids sending these again. The count is a number, or a number in a string.
+    let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
+    let rejected = reply["partialSuccess"]["rejectedLogRecords"].to_string();
+    if let (Ok(rejected @ 1..), Some(last)) = (rejected.trim_matches('"').parse::<u64>(), batch.last()) {
+        tracing::error!(
+            "the collector rejected {rejected} of the {} records up to {}",
+            batch.len(),
+            last.seq
+        );
+    }
+    Ok(())
+}
+
+/// The body is the record exactly as it was hashed, so the chain can be checked at the other end.
+fn log_record(stored: &Stored) -> Value {
+    let record = stored.parsed().record;
+    let mut attributes = vec![
+        json!({"key": "tollgate.seq", "value": {"intValue": stored.seq.to_string()}}),
+        text("tollgate.hash", &stored.hash),
+        text("tollgate.kind", &name_of(&record.kind)),
+    ];
+    attributes.extend(stored.run.as_deref().map(|run| text("tollgate.run", run)));
+    attributes.extend(record.reason.as_deref().map(|reason| text("tollgate.reason", reason)));
+    json!({
+        "timeUnixNano": record.at.millis().saturating_mul(1_000_000).to_string(),
+        "severityNumber": if record.reason.is_some() { SEVERITY_WARN } else { SEVERITY_INFO },
+        "body": {"stringValue": stored.record},
+        "attributes": attributes,
+    })
+}
+
+fn text(key: &str, value: &str) -> Value {
+    json!({"key": key, "value": {"stringValue": value}})
+}

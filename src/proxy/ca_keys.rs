@@ -1,0 +1,59 @@
+//! The CAs in the store: the one that signs and, during a rotation, the one that is trusted ahead of its turn.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::ca::generate;
+use crate::audit::{Kind, Record};
+use crate::base::clock::Timestamp;
+use crate::store::sql::{Row, params};
+use crate::store::{Result, StoreError, Tx};
+
+const SECRET: &str = "the CA key";
+pub const CA_CHANGED: &str = "ca";
+
+#[derive(Serialize, Deserialize)]
+pub struct Stored {
+    pub name: String,
+    pub certificate: String,
+    pub key: String,
+    pub signs_from: Timestamp,
+}
+
+#[derive(Serialize)]
+pub struct Rotation {
+    pub signs_from: Timestamp,
+    /// Runs that will still be active then, and were given only the old certificate.
+    pub runs_affected: Vec<String>,
+}
+
+/// The oldest first. Makes one on first use.
+pub fn load(tx: &mut Tx<'_>) -> Result<Vec<Stored>> {
+    let stored = tx.secret(SECRET, || Ok(serde_json::to_vec(&[make(Timestamp::default())?])?))?;
+    Ok(serde_json::from_slice(&stored)?)
+}
+
+/// The place of the one that signs now. Those before it have retired.
+pub fn signing(times: impl Iterator<Item = Timestamp>) -> usize {
+    times.take_while(|signs_from| signs_from.has_passed()).count().saturating_sub(1)
+}
+
+/// Adds a CA that takes over after `overlap`, in place of any other that was still waiting to.
+pub fn rotate(tx: &mut Tx<'_>, overlap: Duration, by: &str) -> Result<Rotation> {
+    let (signs_from, all) = (Timestamp::now().after(overlap), load(tx)?);
+    let new = make(signs_from)?;
+    let (message, approver) = (Some(format!("{} signs from {signs_from}", new.name)), Some(by.to_owned()));
+    let kept: Vec<_> =
+        all.get(signing(all.iter().map(|one| one.signs_from))).into_iter().chain([&new]).collect();
+    let sealed = tx.key.seal(SECRET, &serde_json::to_vec(&kept)?)?;
+    tx.execute("UPDATE secrets SET sealed = ?2 WHERE name = ?1", params![SECRET, sealed])?;
+    tx.log(Record { message, approver, ..Record::new(Kind::CaRotated) }.entry(Default::default()));
+    tx.signal(CA_CHANGED)?;
+    let sql = "SELECT id FROM runs WHERE ended_at IS NULL AND deadline > ?1 ORDER BY id";
+    Ok(Rotation { signs_from, runs_affected: tx.all(sql, params![signs_from], Row::take)? })
+}
+
+fn make(signs_from: Timestamp) -> Result<Stored> {
+    generate(signs_from).map_err(|error| StoreError::new(format!("cannot make a CA: {error}")))
+}

@@ -1,0 +1,50 @@
+//! `audit.retention`: forgetting old records, and the runs that ended as long ago.
+
+use std::time::Duration;
+
+use crate::audit;
+use crate::base::clock::Timestamp;
+use crate::config::audit::Audit;
+use crate::store::sql::{Row, params};
+use crate::store::{Result, Store, Tx};
+
+const LOOK_EVERY: Duration = Duration::from_secs(60);
+const FAMILIES_AT_A_TIME: u32 = 20;
+
+/// What goes with the family of runs whose root is `?1`.
+const REMOVALS: [&str; 8] = [
+    "DELETE FROM notices WHERE approval IN (SELECT id FROM approvals WHERE run IN (SELECT id FROM runs WHERE root = ?1))",
+    "DELETE FROM approvals WHERE run IN (SELECT id FROM runs WHERE root = ?1)",
+    "DELETE FROM grants WHERE run IN (SELECT id FROM runs WHERE root = ?1)",
+    "DELETE FROM follow_ups WHERE run IN (SELECT id FROM runs WHERE root = ?1)",
+    "DELETE FROM tallies WHERE run IN (SELECT id FROM runs WHERE root = ?1)",
+    "DELETE FROM marks WHERE root = ?1",
+    "DELETE FROM mcp_streams WHERE root = ?1",
+    "DELETE FROM runs WHERE root = ?1",
+];
+
+/// Returns how long to wait before the next time.
+pub async fn apply(store: &Store, config: &Audit) -> Duration {
+    let Some(period) = config.retention.map(|span| span.0) else { return LOOK_EVERY };
+    let before = Timestamp::from_millis(Timestamp::now().millis() - period.as_millis() as i64);
+    let removing = async {
+        while audit::retention::remove_some(store, before, config.destination()).await? {}
+        while store.write(move |tx| remove_some_runs(tx, before)).await? {}
+        Result::Ok(())
+    };
+    if let Err(error) = removing.await {
+        tracing::error!("old records are kept, because {error}");
+    }
+    period.clamp(Duration::from_secs(1), LOOK_EVERY)
+}
+
+/// Returns whether there may be more.
+fn remove_some_runs(tx: &mut Tx<'_>, before: Timestamp) -> Result<bool> {
+    let sql = "SELECT id FROM runs WHERE created_at < ?1 AND ended_at < ?1 AND parent IS NULL
+               AND id NOT IN (SELECT root FROM reservations JOIN runs AS owner ON owner.id = run) LIMIT ?2";
+    let roots: Vec<String> = tx.all(sql, params![before, FAMILIES_AT_A_TIME], Row::take)?;
+    for root in &roots {
+        REMOVALS.iter().try_for_each(|sql| tx.database.defer(sql, params![root]))?;
+    }
+    Ok(roots.len() == FAMILIES_AT_A_TIME as usize)
+}
