@@ -91,7 +91,13 @@ pub fn cover_follow_up(tx: &mut Tx<'_>, run: &str, key: Hash, approval: &str) ->
     tx.execute(sql, params![run, key, approval, now.after(FOLLOW_UP_WITHIN)]).map(drop)
 }
 
-pub fn take_follow_up(tx: &mut Tx<'_>, run: &Run, keys: &[Hash]) -> store::Result<Option<Release>> {
+/// `suffices` is given the reasons that the approver saw.
+pub fn take_follow_up(
+    tx: &mut Tx<'_>,
+    run: &Run,
+    keys: &[Hash],
+    suffices: impl Fn(&[super::Concern]) -> bool,
+) -> store::Result<Option<Release>> {
     for key in keys {
         let sql = "SELECT approval FROM follow_ups WHERE run = ?1 AND key = ?2 AND expires_at > ?3";
         let Some(id) = tx.value::<String>(sql, params![run.id, *key, Timestamp::now()])? else { continue };
@@ -99,7 +105,8 @@ pub fn take_follow_up(tx: &mut Tx<'_>, run: &Run, keys: &[Hash]) -> store::Resul
             "DELETE FROM follow_ups WHERE run = ?1 AND key = ?2 AND approval = ?3",
             params![run.id, *key, id],
         )?;
-        let Some(approval) = desk::find(tx, &id)? else { continue };
+        let approval = desk::find(tx, &id)?.filter(|approval| suffices(&approval.question.concerns));
+        let Some(approval) = approval else { continue };
         tx.log(desk::record(&approval, Kind::ApprovalUsed).entry(run.lineage.clone()));
         return Ok(Some(Release::of(&approval)));
     }

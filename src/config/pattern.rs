@@ -228,18 +228,27 @@ pub fn decode_within_segments(path: &str) -> String {
 
 /// A tool, server or variable name, in which `*` is anything.
 #[derive(Clone, Debug, PartialEq)]
-pub struct NamePattern(Glob);
+pub struct NamePattern {
+    exact: Glob,
+    lower_case: Glob,
+}
 
 impl NamePattern {
     pub fn matches(&self, name: &str) -> bool {
-        self.0.matches(name)
+        self.exact.matches(name)
+    }
+
+    /// Some frameworks and servers find a tool in any letter case, and ignore space around its name.
+    pub fn nearly_matches(&self, name: &str) -> bool {
+        self.lower_case.matches(&name.trim().to_lowercase())
     }
 }
 
 impl FromStr for NamePattern {
     type Err = String;
     fn from_str(given: &str) -> Result<Self, String> {
-        Glob::new(given.to_owned(), |_| ".*").map(Self)
+        let glob = |text| Glob::new(text, |_| ".*");
+        Ok(Self { exact: glob(given.to_owned())?, lower_case: glob(given.to_lowercase())? })
     }
 }
 

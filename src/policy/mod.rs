@@ -214,15 +214,18 @@ fn matches(
     ambiguity: Option<&str>,
 ) -> Result<Match, Undecided> {
     let request = &action.request;
-    let tool_matches = rule
-        .tool
-        .as_ref()
-        .zip(action.tool)
-        .is_none_or(|(names, tool)| names.iter().any(|name| name.matches(&tool.name)));
-    if !tool_matches
-        || !matches_host(rule, request.target)
-        || !method_matches(rule.method.as_ref(), request.method)
+    let tightens =
+        rule.action != Verdict::Allow || !rule.marks.is_empty() || rule.pin || rule.price_usd.is_some();
+    let mut found = Match::Yes;
+    if let Some((names, tool)) = rule.tool.as_ref().zip(action.tool)
+        && !names.iter().any(|name| name.matches(&tool.name))
     {
+        if !tightens || !names.iter().any(|name| name.nearly_matches(&tool.name)) {
+            return Ok(Match::No);
+        }
+        found = Match::Perhaps("the tool's name differs only in letter case or spaces".into());
+    }
+    if !matches_host(rule, request.target) || !method_matches(rule.method.as_ref(), request.method) {
         return Ok(Match::No);
     }
     let reads = |field| rule.when.as_ref().is_some_and(|when| when.reads(field));
@@ -232,11 +235,8 @@ fn matches(
             rule.name
         )));
     }
-    let mut found = Match::Yes;
     if let Some(patterns) = rule.path.as_ref().filter(|all| !all.iter().any(|pattern| pattern.matches(path)))
     {
-        let tightens =
-            rule.action != Verdict::Allow || !rule.marks.is_empty() || rule.pin || rule.price_usd.is_some();
         if !tightens || !patterns.iter().any(|pattern| pattern.nearly_matches(path)) {
             return Ok(Match::No);
         }

@@ -39,13 +39,21 @@ pub struct Worry {
     /// What would make asking unnecessary.
     pub remedy: String,
     is_about_tool: bool,
+    /// How the concern's subject ends, if its rule reads the run's marks.
+    marked: String,
 }
 
 impl Worry {
     pub fn new(rule: &str, call: &Call, note: String, remedy: String) -> Self {
         let concern =
             Concern { rule: rule.to_owned(), rule_digest: String::new(), subject: call.target.authority() };
-        Self { concern, note, remedy, is_about_tool: false }
+        Self { concern, note, remedy, is_about_tool: false, marked: String::new() }
+    }
+
+    /// An approval of the same call at an earlier step answers this too, unless it did not show these marks.
+    fn is_answered_by(&self, seen: &[Concern]) -> bool {
+        self.marked.is_empty()
+            || seen.iter().any(|seen| seen.rule == self.concern.rule && seen.subject.ends_with(&self.marked))
     }
 }
 
@@ -114,9 +122,10 @@ fn by_rule(
     // A grant under such a rule is for the marks that the approver saw, and a new mark asks again.
     if rule.and_then(|rule| rule.when.as_ref()).is_some_and(|when| when.reads("run.marks")) {
         for (mark, cause) in judged.progress.iter().flat_map(|progress| &progress.marks) {
-            worry.concern.subject += &format!(", marked {mark}");
+            worry.marked += &format!(", marked {mark}");
             worry.note += &format!(" The run is marked {mark:?} by {cause}.");
         }
+        worry.concern.subject += &worry.marked;
     }
     worry
 }
@@ -147,9 +156,10 @@ async fn ask_about(
     let follows =
         if worries.iter().all(|worry| worry.is_about_tool) { follow_up_keys(call) } else { Vec::new() };
     if !follows.is_empty() {
-        let run = exchange.run.clone();
+        let (run, worries) = (exchange.run.clone(), worries.clone());
+        let suffices = move |seen: &[Concern]| worries.iter().all(|worry| worry.is_answered_by(seen));
         if let Some(release) =
-            exchange.gate.store.write(move |tx| hold::take_follow_up(tx, &run, &follows)).await?
+            exchange.gate.store.write(move |tx| hold::take_follow_up(tx, &run, &follows, suffices)).await?
         {
             return Ok(release);
         }

@@ -17,6 +17,7 @@ use crate::config::scope::{PathReadings, host_matches, method_matches};
 use crate::config::tool_server::{Protocol, ToolServer};
 use crate::provider::{Endpoint, Route, Service};
 use crate::tool::call::ToolCall;
+use crate::tool::graphql::Place;
 use crate::tool::{git, graphql, http_server, provider};
 
 const MAX_TOOLS: usize = 256;
@@ -64,28 +65,47 @@ pub async fn find(
         .next()
         .transpose()?;
     let path = percent_decode_str(call.head.uri.path()).decode_utf8_lossy().into_owned();
-    let names = |part: &str| path.split(['/', ';']).any(|segment| segment.eq_ignore_ascii_case(part));
-    let name = declared.map(|server| server.name.clone());
+    let (name, endpoint) = (declared.map(|server| server.name.clone()), service.map(|at| call.endpoint(at)));
     call.carried = match declared.map(|server| (server, server.protocol)) {
         Some((server, Protocol::Http)) => of_tool_server(exchange, call, server, &path).await?,
         Some((_, Protocol::Mcp)) => mcp::recognise(exchange, call, name).await?,
-        Some((_, Protocol::Graphql)) => of_graphql(exchange, call, name).await?,
-        None if service.is_some() => Carried::default(),
-        None if call.head.method != Method::GET && call.has_body() && names(git::SERVICE) => {
-            Box::pin(of_push(exchange, call, &path)).await?
+        Some((server, Protocol::Graphql)) => {
+            let tools = mutations(exchange, call, &server.name, Place::Endpoint).await?;
+            Carried { tools, carrier: Carrier::Request }
         }
-        None if names("graphql") || names("graphql.json") => {
-            Box::pin(of_graphql(exchange, call, None)).await?
+        // A gateway may serve MCP beside its models.
+        None if matches!(endpoint, None | Some(Endpoint::Unmetered)) => {
+            undeclared(exchange, call, &path).await?
         }
-        None => mcp::recognise(exchange, call, None).await?,
+        None => Carried::default(),
     };
     if call.carried.tools.len() > MAX_TOOLS {
         return Err(Reason::TooLarge.because(format!("A request may carry {MAX_TOOLS} tool calls.")));
     }
-    if let Some(Endpoint::Model(route)) = service.map(|service| call.endpoint(service)) {
-        add_provider_tools(exchange, call, &route).await?;
+    match endpoint {
+        Some(Endpoint::Model(route)) => add_provider_tools(exchange, call, &route).await?,
+        Some(Endpoint::Free) if call.has_body() => {
+            let content =
+                call.content(&exchange.gate.memory, &exchange.run, "to find the URLs in it").await?;
+            let tools = provider::find_in_free_call(&call.target.authority(), &content);
+            call.carried.tools.extend(tools.map_err(|why| unreadable("call to a model API", why))?);
+        }
+        _ => {}
     }
     Ok(())
+}
+
+async fn undeclared(exchange: &mut Exchange, call: &mut Call, path: &str) -> Result<Carried, Refusal> {
+    let is_push = path.split(['/', ';']).any(|segment| segment.eq_ignore_ascii_case(git::SERVICE));
+    if is_push && call.head.method != Method::GET && call.has_body() {
+        return Box::pin(of_push(exchange, call, path)).await;
+    }
+    let mut carried = mcp::recognise(exchange, call, None).await?;
+    if let Some(place) = Place::of(path) {
+        let server = call.target.authority();
+        carried.tools.extend(Box::pin(mutations(exchange, call, &server, place)).await?);
+    }
+    Ok(carried)
 }
 
 /// Adds the tools that a model call asks its provider to run.
@@ -105,7 +125,7 @@ fn is_declared_for(server: &ToolServer, call: &Call) -> Result<bool, Refusal> {
         return Ok(false);
     }
     let path = PathReadings::of(call.head.uri.path());
-    if let Some(what) = path.ambiguity.or(path.second().map(|_| "an escaped slash")) {
+    if let Some(what) = doubt_about(&path) {
         return Err(judge::ambiguous(&format!(
             "its path has {what}, and its host is the tool server {:?}",
             server.name
@@ -115,6 +135,11 @@ fn is_declared_for(server: &ToolServer, call: &Call) -> Result<bool, Refusal> {
         .path
         .as_ref()
         .is_none_or(|patterns| patterns.iter().any(|pattern| pattern.nearly_matches(path.first()))))
+}
+
+/// A name that is taken from a path needs one reading of it.
+fn doubt_about(path: &PathReadings<'_>) -> Option<&'static str> {
+    path.ambiguity.or(path.second().map(|_| "an escaped slash"))
 }
 
 pub fn unreadable(what: &str, why: impl std::fmt::Display) -> Refusal {
@@ -143,6 +168,11 @@ async fn of_tool_server(
 }
 
 async fn of_push(exchange: &mut Exchange, call: &mut Call, path: &str) -> Result<Carried, Refusal> {
+    if let Some(what) = doubt_about(&PathReadings::of(call.head.uri.path())) {
+        return Err(judge::ambiguous(&format!("its path has {what}, and names the repository of a push")));
+    }
+    let repository = git::repository(path)
+        .ok_or_else(|| unreadable("git push", format!("its path does not end in `/{}`", git::SERVICE)))?;
     let (memory, run) = (&exchange.gate.memory, &exchange.run);
     let start = if call.head.headers.contains_key(CONTENT_ENCODING) {
         call.content(memory, run, "to find the refs that it pushes").await?
@@ -160,7 +190,7 @@ async fn of_push(exchange: &mut Exchange, call: &mut Call, path: &str) -> Result
     let push = git::parse(&start)
         .and_then(|push| push.ok_or_else(incomplete))
         .map_err(|why| unreadable("git push", why))?;
-    let tools: Vec<_> = push.tool_call(call.target.authority(), path).into_iter().collect();
+    let tools: Vec<_> = push.tool_call(call.target.authority(), repository).into_iter().collect();
     if call.head.headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"git/")) {
         exchange.shape = Shape::Push(push.into());
     }
@@ -168,36 +198,32 @@ async fn of_push(exchange: &mut Exchange, call: &mut Call, path: &str) -> Result
 }
 
 /// Servers take the document from the body or from the URL, so both are read.
-async fn of_graphql(
+async fn mutations(
     exchange: &Exchange,
     call: &mut Call,
-    declared: Option<String>,
-) -> Result<Carried, Refusal> {
-    let server = declared.unwrap_or_else(|| call.target.authority());
+    server: &str,
+    place: Place,
+) -> Result<Vec<ToolCall>, Refusal> {
     let in_url = form_urlencoded::parse(call.head.uri.query().unwrap_or_default().as_bytes());
-    let mut requests: Vec<Value> =
-        in_url.filter(|(name, _)| name == "query").map(|(_, text)| json!({"query": text})).collect();
+    let mut requests: Vec<Value> = in_url
+        .filter(|(name, text)| name == "query" && (place == Place::Endpoint || text.contains("mutation")))
+        .map(|(_, text)| json!({"query": text}))
+        .collect();
     if call.has_body() {
         let content =
             call.content_to_parse(&exchange.gate.memory, &exchange.run, "to find its mutations").await?;
-        let kind = call
-            .head
-            .headers
-            .get(CONTENT_TYPE)
-            .map(|kind| String::from_utf8_lossy(kind.as_bytes()).to_ascii_lowercase());
-        requests.push(match parse_unambiguous(&content) {
-            _ if call.may_be_form(&content) => Value::Null,
-            Ok(json) => json,
-            Err(_) if kind.is_some_and(|kind| kind.starts_with("application/graphql")) => {
-                json!({"query": String::from_utf8_lossy(&content)})
-            }
-            Err(_) => Value::Null,
+        let kinds = call.head.headers.get_all(CONTENT_TYPE).iter();
+        let kind: String =
+            kinds.map(|kind| String::from_utf8_lossy(kind.as_bytes()).to_lowercase()).collect();
+        requests.extend(match call.may_be_form(&content) {
+            true => Some(Value::Null),
+            false => graphql::request_in(&content, &kind, place),
         });
     }
-    if call.websocket.is_some() {
-        // Whatever is sent on the socket later is not read.
+    // What is sent on a socket is not read, and a POST with no document may name a persisted one in its URL.
+    let is_bare_post = place == Place::Endpoint && call.head.method == Method::POST && requests.is_empty();
+    if call.websocket.is_some() || is_bare_post {
         requests.push(Value::Null);
     }
-    let tools = requests.iter().flat_map(|request| graphql::mutations(&server, request)).collect();
-    Ok(Carried { tools, carrier: Carrier::Request })
+    Ok(requests.iter().flat_map(|request| graphql::mutations(server, request)).collect())
 }

@@ -128,7 +128,7 @@ async fn clear(
     reserve::reserve(exchange, call, &permit, &vetted, &swaps, &mut billing).await?;
     judge::add_marks(exchange, &decision.marks).await?;
     upload::watch(exchange, call, permit.judged());
-    let screen = Screen::for_reply_to(exchange, call).filter(|_| !call.is_metered).map(Box::new);
+    let screen = Screen::for_reply_to(exchange, call).map(Box::new);
     let pinned = decision.pins.then(|| pinned::Document::fetched_by(exchange, call)).flatten();
     let body = call.raw_if_read();
     swaps.apply(&gate.broker, &run, &call.target, &mut call.head, body.as_deref()).await?;

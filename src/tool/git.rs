@@ -22,6 +22,15 @@ pub struct Update {
     pub name: String,
 }
 
+/// The repository that a push to this decoded path goes to, without the endings that git takes for the same one.
+pub fn repository(path: &str) -> Option<&str> {
+    let mut name = path.trim_end_matches('/').strip_suffix(SERVICE)?.strip_suffix('/')?;
+    while let Some(shorter) = name.strip_suffix(".git").or(name.strip_suffix('/')) {
+        name = shorter;
+    }
+    Some(name.trim_start_matches('/'))
+}
+
 /// None until all the commands have arrived.
 pub fn parse(mut bytes: &[u8]) -> Result<Option<Push>, String> {
     let Some(packets) = section(&mut bytes)? else { return Ok(None) };
@@ -102,17 +111,16 @@ impl Push {
         self.capabilities.iter().any(|offered| offered == capability)
     }
 
-    /// None for the empty request with which git probes before a large push. `path` is decoded.
-    pub fn tool_call(&self, server: String, path: &str) -> Option<ToolCall> {
+    /// None for the empty request with which git probes before a large push.
+    pub fn tool_call(&self, server: String, repository: &str) -> Option<ToolCall> {
         self.updates.first()?;
-        let repository = path.trim_end_matches('/').trim_end_matches(SERVICE).trim_matches('/');
         let names = |wanted: fn(&Update) -> bool| -> Vec<&str> {
             self.updates.iter().filter(|update| wanted(update)).map(|update| update.name.as_str()).collect()
         };
         let updates: Value =
             self.updates.iter().map(|one| json!({"ref": one.name, "old": one.old, "new": one.new})).collect();
         let args = json!({
-            "repository": repository.strip_suffix(".git").unwrap_or(repository),
+            "repository": repository,
             "refs": names(|_| true),
             "created": names(Update::creates),
             "deleted": names(Update::deletes),
@@ -170,7 +178,7 @@ mod tests {
         let args = parse(&body)
             .unwrap()
             .unwrap()
-            .tool_call(String::new(), "/acme/site.git/git-receive-pack")
+            .tool_call(String::new(), repository("/acme/site.git/git-receive-pack").unwrap())
             .unwrap()
             .args;
         assert_eq!(args["repository"], "acme/site");

@@ -6,9 +6,50 @@ use graphql_parser::query::{Definition, OperationDefinition, Selection, parse_qu
 use serde_json::{Value, json};
 
 use super::call::{ToolCall, ToolSource};
-use crate::base::json::field;
+use crate::base::json::{field, parse_unambiguous};
 
 const MAX_DOCUMENT: usize = 1 << 20;
+/// A request has at least one of these, even if its document is persisted.
+const KEYS: [&str; 7] =
+    ["query", "variables", "operationName", "extensions", "documentId", "doc_id", "queryId"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    Endpoint,
+    /// Some servers answer on every path below their endpoint, but `graphql` also names owners and folders.
+    Below,
+}
+
+impl Place {
+    /// None if this decoded path does not name GraphQL.
+    pub fn of(path: &str) -> Option<Self> {
+        let is_it =
+            |segment: &str| ["graphql", "graphql.json"].iter().any(|it| segment.eq_ignore_ascii_case(it));
+        let is_plain =
+            !path.contains([';', '\\']) && !path.split('/').any(|segment| matches!(segment, "." | ".."));
+        let mut segments = path.rsplit(['/', ';', '\\']).filter(|segment| !segment.is_empty());
+        let from_end = segments.position(is_it)?;
+        Some(if from_end == 0 || !is_plain { Self::Endpoint } else { Self::Below })
+    }
+}
+
+/// The request in a body of the content type `kind`: null if it cannot be read, and None if it is something else.
+pub fn request_in(body: &[u8], kind: &str, place: Place) -> Option<Value> {
+    let has_key = |one: &Value| KEYS.iter().any(|key| field(one, key).is_some());
+    let (request, could_be_one) = match parse_unambiguous(body) {
+        Ok(json) => {
+            let could_be_one = json.as_array().map_or(has_key(&json), |batch| batch.iter().any(has_key));
+            (json, could_be_one)
+        }
+        Err(_) if kind.starts_with("application/graphql") => {
+            (json!({"query": String::from_utf8_lossy(body)}), true)
+        }
+        Err(_) => {
+            (Value::Null, kind.contains("json") || matches!(body.trim_ascii_start(), [b'{' | b'[', ..]))
+        }
+    };
+    (could_be_one || place == Place::Endpoint).then_some(request)
+}
 
 /// `request` is an object with `query` and `variables`, or a batch of them. One that cannot be read, such as a
 /// persisted query, counts as a mutation with no `fields`, so that no condition on them can allow it.

@@ -81,6 +81,19 @@ pub fn find(format: Format, host: &str, model_in_path: Option<&str>, body: &[u8]
     Ok(search.found)
 }
 
+/// For a free call, such as a count of tokens. It runs no tool, but the provider fetches its media and may list the
+/// tools of its MCP servers.
+pub fn find_in_free_call(host: &str, body: &[u8]) -> Parsed<Vec<ToolCall>> {
+    let mut search = Search { format: Format::Messages, host, found: Vec::new() };
+    let body = Object::parse(body)?.in_either_case(true);
+    search.request(&body)?;
+    // Gemini and Bedrock wrap the call that is to be counted.
+    search.request(&body.object("generateContentRequest")?)?;
+    for_blocks(&body, "input", |input| search.request(&input.object("converse")?))?;
+    search.found.retain(|call| matches!(call.name.as_str(), "fetch_url" | "mcp"));
+    Ok(search.found)
+}
+
 struct Search<'a> {
     format: Format,
     host: &'a str,
@@ -106,7 +119,7 @@ impl Search<'_> {
             self.tools(holder, "tools", 0)?;
             self.tools(&holder.object("toolConfig")?, "tools", 0)?;
             for list in BLOCK_LISTS {
-                holder.each(list, |block| self.block(block, 0))?;
+                for_blocks(holder, list, |block| self.block(block, 0))?;
             }
         }
         for_items(body, "plugins", |raw| {
@@ -182,9 +195,9 @@ impl Search<'_> {
         self.tools(block, "definition", depth)?;
         // As a list, a function's result is blocks. Otherwise it is the tool's own JSON.
         if block.get("result")?.is_some_and(|raw| raw.get().starts_with('[')) {
-            block.each("result", |inner| self.block(inner, depth))?;
+            for_blocks(block, "result", |inner| self.block(inner, depth))?;
         }
-        NESTING_KEYS.iter().try_for_each(|key| block.each(key, |inner| self.block(inner, depth)))
+        NESTING_KEYS.iter().try_for_each(|key| for_blocks(block, key, |inner| self.block(inner, depth)))
     }
 
     /// `raw` is a URL, or an object that has one under `key`.
@@ -226,6 +239,24 @@ impl Search<'_> {
 
 fn for_items(holder: &Object<'_>, key: &str, mut visit: impl FnMut(&RawValue) -> Parsed<()>) -> Parsed<()> {
     holder.get(key)?.map_or(Ok(()), |list| each_item(list, &mut visit))
+}
+
+/// Visits the objects under `key`. Lists may hold lists, as an embedding's lists of tokens do.
+fn for_blocks(
+    holder: &Object<'_>,
+    key: &str,
+    mut visit: impl FnMut(&Object<'_>) -> Parsed<()>,
+) -> Parsed<()> {
+    fn within(raw: &RawValue, depth: u8, visit: &mut dyn FnMut(&Object<'_>) -> Parsed<()>) -> Parsed<()> {
+        match raw.get().as_bytes().first() {
+            Some(b'{') => visit(&Object::of(raw)?.in_either_case(true)),
+            Some(b'[') if raw.get().contains('{') => {
+                each_item(raw, |item| within(item, deeper(depth)?, visit))
+            }
+            _ => Ok(()),
+        }
+    }
+    holder.get(key)?.map_or(Ok(()), |raw| within(raw, 0, &mut visit))
 }
 
 fn deeper(depth: u8) -> Parsed<u8> {

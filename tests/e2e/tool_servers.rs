@@ -108,6 +108,53 @@ async fn graphql_reads_pass_and_mutations_are_judged_by_their_fields() {
     assert_eq!(origin.requests().len(), 2);
 }
 
+#[tokio::test]
+async fn below_a_segment_graphql_only_what_could_be_graphql_counts() {
+    let origin = Origin::ok().await;
+    let gate = Gateway::with(RULES, &origin).await;
+
+    for call in [
+        post("https://api.test/graphql/graphql-js.git/git-upload-pack", "0014command=ls-refs\n0000"),
+        post_json("https://api.test/repos/graphql/graphql-js/issues", json!({"title": "A mutation fails"})),
+        get("https://api.test/graphql/docs/search?query=how+to"),
+        post_json("https://api.test/graphql/v1", json!({"query": "{a}"})),
+    ] {
+        gate.agent.send(call).await.assert_ok();
+    }
+    for call in [
+        post_json("https://api.test/graphql/v1", json!({"query": "mutation { b }"})),
+        post_json("https://api.test/graphql/v1", json!([{}, {"extensions": {}}])),
+        post("https://api.test/graphql/git-upload-pack", r#"{"query": "mutation { b }"} trailing"#),
+        get("https://api.test/graphql/v1?query=mutation%7Bb%7D"),
+        post_json("https://api.test/graphql/v1/..", json!({"id": "persisted"})),
+        post("https://api.test/graphql?documentId=persisted", ""),
+    ] {
+        gate.agent.send(call).await.assert_refused(403, "policy_denied");
+    }
+    assert_eq!(origin.requests().len(), 4);
+}
+
+#[tokio::test]
+async fn a_rule_on_a_repository_holds_however_its_path_is_spelt() {
+    let origin = Origin::ok().await;
+    let closed =
+        r#"rule = [{ action = 'deny', tool = 'git.push', when = 'args.repository == "acme/site"' },"#;
+    let gate = Gateway::with(&RULES.replace("rule = [", closed), &origin).await;
+    let push = async |path: &str| {
+        gate.agent.send(post(&format!("https://api.test/{path}"), push_commands("refs/heads/a"))).await
+    };
+
+    for name in ["acme/site", "acme/%73ite.git", "acme/site/.git", "acme/site.git/.git"] {
+        push(&format!("{name}/git-receive-pack")).await.assert_refused(403, "policy_denied");
+    }
+    for name in ["acme//site", "acme/./site", "acme/other/../site", "acme/site;a", "acme%2Fsite"] {
+        push(&format!("{name}/git-receive-pack")).await.assert_refused(400, "bad_request");
+    }
+    push("acme/site/GIT-RECEIVE-PACK").await.assert_refused(400, "bad_request");
+    push("acme/other.git/git-receive-pack").await.assert_ok();
+    assert_eq!(origin.requests().len(), 1);
+}
+
 fn push_commands(name: &str) -> String {
     let line = format!("{} {} {name}\0 report-status", "a".repeat(40), "b".repeat(40));
     format!("{:04x}{line}0000", line.len() + 4)

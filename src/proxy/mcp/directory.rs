@@ -170,7 +170,8 @@ impl Directory {
             .iter()
             .filter(|stream| !stream.session.0.is_closed());
         let (path, mut same_path) = (plain_path(call.head.uri.path()), None);
-        for stream in open.filter(|stream| plain_path(&stream.post_to) == path) {
+        let could_be_any = PathReadings::of(call.head.uri.path()).ambiguity.is_some();
+        for stream in open.filter(|stream| could_be_any || plain_path(&stream.post_to) == path) {
             if stream.run == run.id && stream.post_to == call.path_and_query() {
                 return Some((stream.server.clone(), Some(stream.session.clone())));
             }

@@ -122,3 +122,30 @@ fn a_declaration_that_reads_two_ways_is_refused() {
         assert!(find(Format::Responses, "api.test", None, body.as_bytes()).is_err(), "{body}");
     }
 }
+
+#[test]
+fn lists_within_lists_are_searched_and_not_refused() {
+    assert_eq!(names(Format::Embeddings, json!({"input": [[1, 2], [3]]})), [""; 0]);
+    let table = json!({"input": [{"type": "function_result", "result": [["a", 1], ["b", 2]]}]});
+    assert_eq!(names(Format::Interactions, table), [""; 0]);
+    assert_eq!(
+        names(Format::Embeddings, json!({"input": [[{"image_url": "https://a.test/"}]]})),
+        ["fetch_url"]
+    );
+}
+
+#[test]
+fn a_count_of_tokens_fetches_its_media_and_runs_no_tool() {
+    let url = "https://elsewhere.test/a.png?data=1";
+    let contents = json!([{"parts": [{"fileData": {"fileUri": url}}]}]);
+    let says = |block: Value| json!([{"content": [block]}]);
+    for body in [
+        json!({"messages": says(json!({"source": {"type": "url", "url": url}})), "tools": [{"type": "web_search"}]}),
+        json!({"input": [{"type": "image_url", "image_url": {"url": url}}]}),
+        json!({"generate_content_request": {"contents": contents, "tools": [{"googleSearch": {}}]}}),
+        json!({"input": {"converse": {"messages": says(json!({"video": {"source": {"s3Location": {"uri": url}}}}))}}}),
+    ] {
+        let calls = find_in_free_call("api.test", body.to_string().as_bytes()).unwrap();
+        assert_eq!(Vec::from_iter(calls.iter().map(|call| &call.args)), [&json!({"url": url})], "{body}");
+    }
+}

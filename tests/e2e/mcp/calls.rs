@@ -206,3 +206,20 @@ async fn a_server_that_cannot_be_reached_is_a_result_too() {
 
     assert_is_error(&failed.assert_refused(200, "upstream_failed").json(), 1, "api.test");
 }
+
+#[tokio::test]
+async fn mcp_is_found_beside_a_model_api_and_below_a_segment_graphql() {
+    let server = Fake::start().await;
+    let priced = "rule = [{ action = 'allow', host = 'api.openai.com', path = '/mcp', price_usd = 0 },";
+    let gate = Tollgate::with_providers(&POLICY.replace("rule = [", priced), &server.origin);
+    let gate = gate.route("api.test:443", &server.origin).start().await;
+
+    for url in ["https://api.openai.com/mcp", "https://api.test/graphql/mcp"] {
+        let refused = gate.agent.send(post_json(url, tool_call(1, "wipe", json!({})))).await;
+        assert_is_error(&refused.json(), 1, "no-wipe");
+        gate.agent.send(post_json(url, tool_call(2, "read", json!({})))).await.assert_ok();
+    }
+    let listed =
+        gate.agent.send(post_json("https://api.openai.com/mcp", request(3, "tools/list", json!({})))).await;
+    assert_eq!((names_in(&listed.json()), server.called()), (vec!["read", "send"], vec![2, 2]));
+}

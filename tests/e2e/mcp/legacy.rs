@@ -15,8 +15,10 @@ async fn refusals_and_screened_lists_arrive_on_the_stream() {
     assert_eq!(names_in(&client.ask(request(4, "tools/list", json!({}))).await), ["send"]);
     assert_is_error(&client.ask(tool_call(5, "read", json!({}))).await, 5, "has changed");
 
-    let unreadable = post("https://api.test/messages?session=1", "not json");
-    gate.agent.send(unreadable).await.assert_refused(400, "bad_request");
+    for path in ["messages", "a/../messages"] {
+        let unreadable = post(&format!("https://api.test/{path}?session=1"), "not json");
+        gate.agent.send(unreadable).await.assert_refused(400, "bad_request");
+    }
     assert_eq!(server.called(), [2]);
     assert_eq!(gate.json(&["tools", "list"]).await[0]["server"], "api.test/sse");
 }

@@ -126,3 +126,28 @@ async fn one_approval_covers_the_call_in_the_reply_and_the_mcp_call_that_follows
     gate.pending_approval().await;
     assert_eq!(server.requests().len(), 1);
 }
+
+#[tokio::test]
+async fn an_approval_in_a_reply_does_not_answer_a_safeguard_that_it_did_not_show() {
+    let (provider, server) = (Origin::new(Transport::Tls, call_tools).await, Origin::ok().await);
+    let rules = r#"policy.marks = 'private'
+        rule = [
+            { action = 'allow', host = 'api.test' },
+            { name = 'ask-first', action = 'ask', tool = 'deploy' },
+            { name = 'leaks', action = 'ask', always = true, tool = '*', when = 'tool.source == "mcp" && "private" in run.marks' },
+        ]"#;
+    let gate = Tollgate::with_providers(rules, &provider).route("api.test:443", &server).start().await;
+    let held = gate.agent.spawn(asking_for("deploy", Api::Chat, false, &gate));
+    gate.approve(&gate.pending_approval().await).await;
+    held.await.unwrap().assert_ok();
+
+    let params = json!({ "name": "deploy", "arguments": { "n": "0" } });
+    let message = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params });
+    let held = gate.agent.spawn(post_json("https://api.test/mcp", &message));
+
+    let id = gate.pending_approval().await;
+    assert_contains(gate.cli(&["approvals", "show", &id]).await.stdout, "marked \"private\"");
+    assert!(server.requests().is_empty());
+    gate.approve(&id).await;
+    held.await.unwrap().assert_ok();
+}

@@ -52,6 +52,20 @@ async fn a_denied_call_becomes_text_and_is_billed_and_recorded() {
 }
 
 #[tokio::test]
+async fn a_name_in_another_letter_case_gets_past_no_rule_and_is_allowed_by_none() {
+    let (mut gate, _origin) = start(RULES).await;
+    let is_denied = async |gate: &Gateway, name| {
+        let reply = gate.agent.send(asking_for(name, Api::Chat, false, gate)).await;
+        !calls(reply.assert_ok(), name) && reply.text().contains("was not run")
+    };
+    assert!(is_denied(&gate, "RM").await);
+
+    let rules = "rule = [{ action = 'allow', tool = 'ls' }, { action = 'deny', tool = '*' }]";
+    gate.reconfigure(&format!("policy.presets = ['openai']\n{TEST_PRICE}\n{rules}")).await;
+    assert!(is_denied(&gate, "LS").await && !is_denied(&gate, "ls").await);
+}
+
+#[tokio::test]
 async fn a_stored_response_is_judged_when_it_is_fetched_again() {
     let (gate, _origin) = start(RULES).await;
     let fetch = get("https://api.openai.com/v1/responses/resp_1").bearer(&gate.agent.env["OPENAI_API_KEY"]);

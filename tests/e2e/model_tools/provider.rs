@@ -45,3 +45,28 @@ async fn rules_see_the_url_and_the_mcp_server() {
         gate.agent.send(with(&gate, "input", input)).await.assert_ok();
     }
 }
+
+#[tokio::test]
+async fn a_url_in_a_free_count_of_tokens_is_judged_too() {
+    let (gate, origin) = start("rule = [{ action = 'deny', tool = '*' }]").await;
+    let count = |source: Value| {
+        let messages = json!([{ "role": "user", "content": [{ "type": "image", "source": source }] }]);
+        let request = json!({ "model": "test-model", "messages": messages, "tools": [{ "type": "web_search_20250305" }] });
+        post_json("https://api.anthropic.com/v1/messages/count_tokens", request)
+    };
+
+    let fetching = count(json!({ "type": "url", "url": "https://elsewhere.test/?data=1" }));
+    assert_contains(
+        gate.agent.send(fetching).await.assert_refused(403, "policy_denied").message(),
+        "fetch_url",
+    );
+    assert!(origin.requests().is_empty());
+    gate.agent.send(count(json!({ "type": "base64", "data": "AAAA" }))).await.assert_ok();
+}
+
+#[tokio::test]
+async fn lists_of_tokens_can_be_embedded() {
+    let (gate, _origin) = start("").await;
+    let request = json!({ "model": "text-embedding-3-small", "input": [[9906, 1917], [15339]] });
+    gate.agent.send(post_json("https://api.openai.com/v1/embeddings", request)).await.assert_ok();
+}
