@@ -117,6 +117,13 @@ mod tests {
     }
 
     #[test]
+    fn a_path_that_could_lead_back_to_the_endpoint_is_the_endpoint() {
+        for path in ["/api/GraphQL/", "/graphql/v1/..", "/graphql;v=1"] {
+            assert!(Place::of(path) == Some(Place::Endpoint), "{path}");
+        }
+    }
+
+    #[test]
     fn reads_are_no_tool_call() {
         for query in
             ["{ viewer { login } }", "query Q { search(q: \"mutation { x }\") { id } } # mutation { y }"]

@@ -126,7 +126,6 @@ async fn below_a_segment_graphql_only_what_could_be_graphql_counts() {
         post_json("https://api.test/graphql/v1", json!([{}, {"extensions": {}}])),
         post("https://api.test/graphql/git-upload-pack", r#"{"query": "mutation { b }"} trailing"#),
         get("https://api.test/graphql/v1?query=mutation%7Bb%7D"),
-        post_json("https://api.test/graphql/v1/..", json!({"id": "persisted"})),
         post("https://api.test/graphql?documentId=persisted", ""),
     ] {
         gate.agent.send(call).await.assert_refused(403, "policy_denied");

@@ -29,7 +29,9 @@ impl Enclosing {
             }
         }
         if let Some(run) = named {
-            bail!("TOLLGATE_RUN names {run}, but its HTTPS_PROXY is missing; pass both to this command");
+            bail!(
+                "TOLLGATE_RUN names {run}, but HTTPS_PROXY is missing or is not that run's; pass both to this command"
+            );
         }
         Ok(None)
     }

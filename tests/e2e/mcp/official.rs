@@ -1,4 +1,4 @@
-//! The official clients against the official Python server, and the conformance suite against the reference server.
+//! The official clients against the official Python server, and the conformance suite.
 
 use std::net::SocketAddr;
 
@@ -107,29 +107,25 @@ fn scores(suite: &Finished) -> Vec<&str> {
 }
 
 #[tokio::test]
-#[ignore = "needs Node, the MCP conformance suite and the reference server"]
-async fn the_conformance_suite_scores_the_same_as_without_tollgate() {
+#[ignore = "needs Node, the MCP SDK and the conformance suite"]
+async fn the_conformance_suite_passes_as_it_does_without_tollgate() {
     let (node, tollgate) =
         (tool("runtimes", "node"), Tollgate::new("rule = [{ name = 'all', action = 'allow', tool = '*' }]"));
-    let in_node = |args: &[&str], port: &str| {
-        let mut command = Command::new(&node);
-        command.args(args).current_dir(tollgate.path("work")).env_clear().env("PORT", port);
+    let start = |words: &[&str]| {
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).current_dir(tollgate.path("work")).env_clear();
         Process::spawn(command)
     };
-    let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let mut server =
-        in_node(&[&tool("mcp-node", "mcp-server-everything"), "streamableHttp"], &address.port().to_string());
-    server.stderr.wait_for("listening on port").await;
-    let suite = [&tool("mcp-node", "conformance"), "server", "--url", &format!("http://{address}/mcp")];
+    let mut server = start(&[&node, &program(&node, "mcp_conformance_server.mjs")[1], &node_modules()]);
+    let address = server.stdout.wait_for("listening on ").await;
+    let suite =
+        [&node, &tool("mcp-node", "conformance"), "server", "--url", &format!("http://{address}/mcp")];
 
-    let direct = in_node(&suite, "").finish().await;
-    let gated = tollgate
-        .cli(&[&["run", "--allow-internal", &address.to_string(), "--", &node], &suite[..]].concat())
-        .await;
+    let direct = start(&suite).finish().await.assert_success();
+    let gated = tollgate.cli(&[&["run", "--allow-internal", &address, "--"], &suite[..]].concat()).await;
 
-    eprintln!("{:#?}", scores(&gated));
     assert_eq!(scores(&gated), scores(&direct));
-    assert!(scores(&direct).iter().filter(|line| line.starts_with('✓')).count() >= 10, "{}", direct.stdout);
+    assert_eq!(scores(&direct).last(), Some(&"Total: 40 passed, 0 failed"));
     let pinned = tollgate.json(&["tools", "list"]).await;
     assert_eq!(pinned[0]["server"], format!("{address}/mcp"), "the suite must have gone through the gate");
 }

@@ -12,6 +12,12 @@ const CREDENTIALS: &str = "
 const OWN_KEY: &str = "real-own-key-0123456789";
 const OTHER_KEY: &str = "real-other-key-0123456789";
 
+/// The run's, with the port that the server really got.
+fn variables(gate: &Gateway) -> impl Iterator<Item = (&String, String)> {
+    let address = format!("@{}", gate.server.address);
+    gate.agent.env.iter().map(move |(name, value)| (name, value.replace("@127.0.0.1:0", &address)))
+}
+
 struct Client(Process);
 
 impl Client {
@@ -19,7 +25,7 @@ impl Client {
     fn of(gate: &Gateway, script: &str) -> Self {
         let mut command = gate.command(&["mcp", "--name", "local", "--", "bash", "-c", script]);
         command
-            .envs(&gate.agent.env)
+            .envs(variables(gate))
             .env("TOLLGATE_CONFIG", "/dev/null/none")
             .env("TOLLGATE_STATE_DIR", "/dev/null/none");
         Self(Process::spawn(command))
@@ -202,7 +208,7 @@ async fn a_stdio_server_cannot_take_the_name_of_one_on_http() {
     let (gate, _) = start("tool_server = [{ name = 'remote', protocol = 'mcp', host = 'api.test' }]").await;
     for name in ["remote", "api.test/mcp"] {
         let mut command = gate.command(&["mcp", "--name", name, "--", "cat"]);
-        command.envs(&gate.agent.env);
+        command.envs(variables(&gate));
         Process::spawn(command).finish().await.assert_failure(&[name, "another name"]);
     }
 }

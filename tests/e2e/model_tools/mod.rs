@@ -66,6 +66,21 @@ async fn a_name_in_another_letter_case_gets_past_no_rule_and_is_allowed_by_none(
 }
 
 #[tokio::test]
+async fn a_compressed_reply_is_judged() {
+    let origin = Origin::new(Transport::Tls, async |seen: Seen| {
+        let (content_type, body) = reply_to(&seen);
+        respond(200, &[("content-type", content_type), ("content-encoding", "gzip")], full(gzip(&body)))
+    })
+    .await;
+    let gate = Tollgate::with_providers(RULES, &origin).start().await;
+    for (api, stream) in every_api() {
+        let reply =
+            gate.agent.send(asking_for("rm,ls", api, stream, &gate).header("accept-encoding", "gzip")).await;
+        assert!(calls(reply.assert_ok(), "ls") && !calls(&reply, "rm"), "{}", reply.text());
+    }
+}
+
+#[tokio::test]
 async fn a_stored_response_is_judged_when_it_is_fetched_again() {
     let (gate, _origin) = start(RULES).await;
     let fetch = get("https://api.openai.com/v1/responses/resp_1").bearer(&gate.agent.env["OPENAI_API_KEY"]);
