@@ -35,7 +35,7 @@ async fn passes_every_case(client: &[String], transport: &str, revision: &str) {
         let mut command = Command::new(&server[0]);
         command.args(&server[1..]);
         let mut remote = Process::spawn(command);
-        let address: SocketAddr = remote.stdout.wait_for("listening on ").await.parse().unwrap();
+        let address: SocketAddr = remote.stdout.wait_for_start("listening on ").await.parse().unwrap();
         tollgate = tollgate.route_to("api.test:80", address);
         let name = format!("api.test/{}", if transport == "sse" { "sse" } else { "mcp" });
         (vec![format!("http://{name}")], name, Some(remote))
@@ -44,7 +44,7 @@ async fn passes_every_case(client: &[String], transport: &str, revision: &str) {
     let mut client = Process::spawn(tollgate.command(&[&["run".into(), "--".into()], &words[..]].concat()));
     let client = &mut client;
 
-    assert_eq!(client.stdout.wait_for("revision ").await, revision);
+    assert_eq!(client.stdout.wait_for_start("revision ").await, revision);
     assert_eq!(order(client, "list").await, "extra read send");
     assert_eq!(order(client, "call read /tmp").await, "ok: read /tmp");
     assert_contains(

@@ -24,7 +24,7 @@ async fn the_official_sdks_accept_rewritten_and_held_replies() {
 
     let mut run = tollgate.run_client(&[], &tool("model-sdks", "python"), "tool_call_agent.py");
     for api in ["chat", "messages", "interactions", "converse"] {
-        run.stderr.wait_for(&format!("agent: {api}-True was rewritten")).await;
+        run.stderr.wait_for_start(&format!("agent: {api}-True was rewritten")).await;
     }
     let all_held = async || Some(tollgate.approvals().await).filter(|held| held.len() == WAYS + 1);
     let held = eventually("every call to be held", all_held).await;

@@ -102,6 +102,18 @@ impl Lines {
         .await
     }
 
+    /// As [`Self::wait_for`], of an interpreter that must first import large libraries.
+    pub async fn wait_for_start(&mut self, marker: &str) -> String {
+        let limit = tokio::time::Instant::now() + 4 * PATIENCE;
+        while !self.text().contains(marker)
+            && !self.reader.is_finished()
+            && tokio::time::Instant::now() < limit
+        {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        self.wait_for(marker).await
+    }
+
     async fn whole(&mut self) -> String {
         (&mut self.reader).await.unwrap();
         self.text()
