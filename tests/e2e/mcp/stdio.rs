@@ -247,19 +247,20 @@ async fn a_server_started_with_few_variables_joins_the_run_and_gets_only_its_own
     let tollgate = with_credentials(&origin);
     let script = format!(
         r#"env -i PATH="$PATH" PLAIN=1 COPY="$OTHER" OWN_TOKEN="$OWN_KEY" DB_PASSWORD=hunter2 API_TOKEN=wanted \
-           {:?} mcp --name local --pass-env API_TOKEN -- sh -c 'env > server.env; echo up >&2; cat'; exit $?"#,
+           {:?} mcp --name local --pass-env API_TOKEN -- bash -c "$(declare -f request)"'
+               env > server.env; test -s "$SSL_CERT_FILE" && echo "got $(BEARER=$OWN_KEY request GET https://api.test/)" >&2; cat'
+           exit $?"#,
         tollgate.binary
     );
     let mut run = tollgate.run(&[], &script);
     run.stderr.wait_for("withheld as secrets: COPY, DB_PASSWORD").await;
-    run.stderr.wait_for("up").await;
+    assert_eq!(run.stderr.wait_for("got ").await, "200");
 
     let env = server_env(&tollgate);
     assert_eq!(tollgate.json(&["runs", "list"]).await.as_array().unwrap().len(), 1);
     assert_eq!((&*env["PLAIN"], &*env["API_TOKEN"], &env["OWN_TOKEN"]), ("1", "wanted", &env["OWN_KEY"]));
     assert!(["OTHER", "COPY", "DB_PASSWORD"].iter().all(|name| !env.contains_key(*name)), "{env:?}");
     assert_ne!(env["OWN_KEY"], OWN_KEY);
-    Agent::from_env(env.clone()).send(get("https://api.test/").bearer(&env["OWN_KEY"])).await.assert_ok();
     assert_contains(origin.only_request().header("authorization").unwrap(), OWN_KEY);
     run.finish().await.assert_success();
 }
