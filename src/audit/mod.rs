@@ -90,6 +90,9 @@ pub struct Record {
     pub cost_usd: Option<Money>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub overrun_usd: Option<Money>,
+    /// What a call on a subscription would have cost with an API key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notional_usd: Option<Money>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget_usd: Option<Money>,
     /// Whether `tollgate run` isolated the agent.
@@ -122,6 +125,8 @@ pub enum Flag {
     Estimated,
     /// Its cost had no provable bound.
     Unbounded,
+    /// On a subscription, for a model whose price is not known.
+    Unpriced,
     /// Its output limit was lowered to fit the budget.
     Lowered,
     /// The reply ran into the lowered limit.
@@ -132,10 +137,15 @@ pub enum Flag {
     SecretLeak,
 }
 
+/// For one call, so that absurd usage cannot overflow a sum.
+const MAX_TALLIED_NANOS: i64 = 10_000_000_000_000;
+
 /// The names of a run's counters.
 pub mod tally {
     pub const REQUESTS: &str = "requests";
     pub const MODEL_CALLS: &str = "model_calls";
+    /// In nano-dollars.
+    pub const NOTIONAL: &str = "notional";
     pub const REFUSED: &str = "refused:";
     pub const FLAGGED: &str = "flagged:";
 }
@@ -156,7 +166,7 @@ impl Record {
         Entry { tallies: self.tallies(), record: serde_json::to_string(&self).unwrap_or_default(), runs }
     }
 
-    fn tallies(&self) -> Vec<String> {
+    fn tallies(&self) -> Vec<(String, i64)> {
         let mut names = Vec::new();
         if self.kind == Kind::Request {
             names.push(tally::REQUESTS.to_owned());
@@ -165,11 +175,15 @@ impl Record {
             names.extend(self.reason.iter().map(|code| format!("{}{code}", tally::REFUSED)));
         }
         if matches!(self.kind, Kind::Request | Kind::Settled) {
-            let was_billed = self.model.is_some() && self.cost_usd.is_some() && self.reason.is_none();
+            let was_billed = self.model.is_some()
+                && self.cost_usd.or(self.notional_usd).is_some()
+                && self.reason.is_none();
             names.extend(was_billed.then(|| tally::MODEL_CALLS.to_owned()));
             names.extend(self.flags.iter().map(|flag| format!("{}{}", tally::FLAGGED, name_of(flag))));
         }
-        names
+        let notional =
+            self.notional_usd.map(|cost| (tally::NOTIONAL.to_owned(), cost.nanos().min(MAX_TALLIED_NANOS)));
+        names.into_iter().map(|name| (name, 1)).chain(notional).collect()
     }
 }
 

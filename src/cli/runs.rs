@@ -137,6 +137,10 @@ fn describe(run: &RunStatus) -> String {
         ("spent", run.spent_usd.to_string()),
         ("reserved", run.reserved_usd.to_string()),
         ("overrun", run.overrun_usd.to_string()),
+        (
+            "notional",
+            if run.notional_usd > Money::ZERO { run.notional_usd.to_string() } else { String::new() },
+        ),
         ("requests", run.requests.to_string()),
         ("model calls", run.model_calls.to_string()),
         ("refused", counts(&run.refusals)),

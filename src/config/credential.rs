@@ -38,6 +38,11 @@ fn usual_refresh() -> Span {
 }
 
 impl Credential {
+    /// Its calls are paid for by a subscription.
+    pub fn is_login(&self) -> bool {
+        matches!(self.secret, SecretSource::Login(_))
+    }
+
     pub fn is_for_host(&self, target: &Target) -> bool {
         host_matches(&self.host, target)
     }
@@ -76,7 +81,7 @@ impl Credential {
     pub(super) fn validate(&self) -> Result<(), String> {
         let is_name = |name: &String| !name.is_empty() && !name.contains(['=', '\0', ' ', '$']);
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-        if self.env.is_empty() || !self.env.iter().all(is_name) {
+        if (self.env.is_empty() && !self.is_login()) || !self.env.iter().all(is_name) {
             Err("`env` must name the variable in which the agent finds its stand-in".into())
         } else if self.prefix.as_ref().is_some_and(|prefix| !prefix.chars().all(is_plain)) {
             Err("`prefix` may hold only letters, digits, '-', '_' and '.'".into())

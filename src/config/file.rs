@@ -135,7 +135,7 @@ impl Default for Upstream {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
-    pub budget_usd: Money,
+    pub budget_usd: Option<Money>,
     pub ttl: Span,
     pub at_budget: AtBudget,
     pub max_requests: Option<u32>,
@@ -145,7 +145,7 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            budget_usd: Money::from_usd(5.0),
+            budget_usd: None,
             ttl: Span::minutes(8 * 60),
             at_budget: AtBudget::Deny,
             max_requests: None,

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use toml::Spanned;
 
-use super::credential::Credential;
-use super::environment::Environment;
+use super::credential::{Credential, SecretSource};
 use super::file::{Limits, ProfileFile, Test};
 use super::pattern::HostPattern;
 use super::rule::{Opened, Rule};
@@ -92,19 +91,18 @@ impl Profile {
         let is_chosen = name == options.profile();
         match file.policy.presets {
             Some(names) => {
-                let added =
-                    names.get_ref().iter().try_for_each(|name| profile.add_preset(name, &options.env));
+                let added = names.get_ref().iter().try_for_each(|name| profile.add_preset(name, options));
                 added.map_err(|error| source.error(names.span(), &format!("{error:#}")))?;
             }
             None if options.for_run && is_chosen => {
                 preset::for_keys_in(&options.env)
                     .iter()
-                    .try_for_each(|name| profile.add_preset(name, &options.env))?;
+                    .try_for_each(|name| profile.add_preset(name, options))?;
             }
             None => {}
         }
         if is_chosen {
-            options.presets.iter().try_for_each(|name| profile.add_preset(name, &options.env))?;
+            options.presets.iter().try_for_each(|name| profile.add_preset(name, options))?;
             let allow = |hosts: &[HostPattern], opened: Opened| -> Vec<_> {
                 hosts.iter().map(|host| Arc::new(Rule::allowing(host.clone(), opened.clone()))).collect()
             };
@@ -162,17 +160,23 @@ impl Profile {
             .find(|old| old.name == new.name || old.env.iter().any(|name| new.env.contains(name)))
     }
 
-    fn add_preset(&mut self, name: &str, env: &Environment) -> Result<()> {
+    fn add_preset(&mut self, name: &str, options: &Options) -> Result<()> {
         let name = name.trim().to_lowercase();
         if self.presets.contains(&name) {
             return Ok(());
         }
-        let preset = preset::load(&name, env)?;
+        let preset = preset::load(&name, &options.env)?;
         for mut rule in preset.rule.into_iter().map(Spanned::into_inner) {
             rule.name = format!("{name}/{}", rule.name);
             self.rules.push(Arc::new(rule));
         }
         for mut credential in preset.credential.into_iter().map(Spanned::into_inner) {
+            // A gateway must not lend its operator's subscription unasked.
+            if let SecretSource::Login(login) = &credential.secret
+                && !(options.for_run && login.is_in_use(&options.env))
+            {
+                continue;
+            }
             credential.is_from_preset = true;
             // The user's own credential takes the place of the preset's.
             if self.rival_of(&credential).is_none() {
@@ -183,7 +187,7 @@ impl Profile {
         self.reply_tools.extend(preset.reply_tool.into_iter().map(|tool| tool.into_inner().into()));
         self.presets.push(name);
         let builds_on = preset.policy.presets.map(Spanned::into_inner).unwrap_or_default();
-        builds_on.iter().try_for_each(|name| self.add_preset(name, env))
+        builds_on.iter().try_for_each(|name| self.add_preset(name, options))
     }
 
     fn disable(&mut self, names: &List<String>, inherited: &[Arc<Rule>]) -> Result<(), String> {

@@ -16,7 +16,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::cache::{Cache, Lease};
 use super::keyring::{Keyring, Secret};
 use super::sigv4;
-use super::source::{aws, command, github_app, oauth, vault};
+use super::source::{aws, command, github_app, login, oauth, vault};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::config::credential::{Credential, SecretSource};
@@ -123,10 +123,18 @@ impl Broker {
     /// Reads the stored keys of these credentials ahead of any call: a key must be known to be scrubbed.
     /// Gives each one's key, None where it is minted on first use, or why it has none.
     pub async fn learn(self: &Arc<Self>, credentials: &[Arc<Credential>]) -> Vec<Result<Option<Secret>>> {
+        // Who has a subscription need not have the preset's API key.
+        let has_login = credentials.iter().any(|credential| credential.is_login());
         let learn = async |credential: &Arc<Credential>| {
             let key = self.fetcher(credential).learn(&credential.secret).await;
             key.inspect_err(|error| {
-                tracing::warn!("the credential {:?} has no key: {}", credential.name, self.describe(error));
+                if !(has_login && credential.is_from_preset) {
+                    tracing::warn!(
+                        "the credential {:?} has no key: {}",
+                        credential.name,
+                        self.describe(error)
+                    );
+                }
             })
         };
         let all: Vec<_> = credentials.iter().map(learn).collect();
@@ -175,6 +183,7 @@ impl Fetcher {
             SecretSource::Oauth(config) => oauth::learn(self, config).await.map(|()| None),
             SecretSource::GithubApp(config) => github_app::private_key(self, config).await.map(|_| None),
             SecretSource::Aws(config) => aws::configured(self, &config.keys).await.map(|_| None),
+            SecretSource::Login(config) => login::learn(self, config).map(Some),
             _ => self.key(source).await.map(Some),
         }
     }
@@ -209,6 +218,9 @@ impl Fetcher {
                     cache.get(&key, || async move { oauth::mint(&fetcher, &config).await }).await
                 }
                 SecretSource::GithubApp(_) => bail!("`github_app` can only be a credential's own `secret`"),
+                SecretSource::Login(config) => {
+                    cache.get(&key, || async move { login::access_token(&fetcher, &config).await }).await
+                }
                 SecretSource::Vault(config) => {
                     cache
                         .get(&key, || async move { fetcher.keep(&vault::read(&fetcher, &config).await?) })

@@ -7,6 +7,6 @@ pub mod keyring;
 pub mod leak;
 pub mod scrub;
 pub mod sigv4;
-mod source;
+pub mod source;
 pub mod stand_in;
 pub mod swap;

@@ -238,6 +238,11 @@ impl Swaps {
         self.0.first().map(|(_, credential)| credential.name.as_str())
     }
 
+    /// Whether a subscription pays for the call. With an API key beside the login, that might be billed.
+    pub fn are_logins(&self) -> bool {
+        !self.0.is_empty() && self.0.iter().all(|(_, credential)| credential.is_login())
+    }
+
     /// Whether another request could carry the same keys.
     pub fn cover(&self, target: &Target, head: &Parts) -> bool {
         self.0.iter().all(|(_, credential)| credential.covers(target, head))

@@ -5,6 +5,7 @@ mod env_files;
 mod environment;
 pub mod isolation;
 mod local_exit;
+mod logins;
 pub mod mcp;
 mod place;
 mod process;
@@ -111,6 +112,7 @@ pub async fn run(mut launch: Launch) -> Result<u8> {
     let outcome = outcome.await;
 
     gate.close().await;
+    logins::clean_up(&run);
     let id = run.id.clone();
     store.write(move |tx| run::end(tx, &id, EndReason::Exited, None)).await?;
     upkeep::tidy(&store).await?;
@@ -190,18 +192,22 @@ fn start_agent(
         Place::Isolated(..) => view::trust_files(),
         Place::Open(_) => gate.authority.publish(&Options::state_directory()?)?,
     };
-    let mut own = variables::of_run(run, config.profile(run.profile())?, &gate.address);
+    let profile = config.profile(run.profile())?;
+    let mut own = variables::of_run(run, profile, &gate.address);
     own.extend(trust.variables());
     let secrets = Secrets::new(config, &gate.keyring, &launch.pass_env);
-    let prepared = environment::prepare(&options.env, own, secrets)?;
+    let mut prepared = environment::prepare(&options.env, own, secrets)?;
+    prepared.variables.extend(logins::variables(run, profile));
     summary::announce(&run.id, &prepared, place.why_open());
     let started = match place {
         Place::Open(_) => {
             reload::follow(gate, options.clone(), source, false)?;
+            prepared.variables.extend(logins::redirect(run, profile)?);
             (Agent::start(command, prepared.variables, relay)?, Pipes::default())
         }
         Place::Isolated(sandbox, pipes) => {
-            let (overlays, certificate) = (env_files.overlays(&prepared), &gate.authority.certificate());
+            let (mut overlays, certificate) = (env_files.overlays(&prepared), &gate.authority.certificate());
+            overlays.extend(logins::overlays(run, profile));
             let (variables, isolation) = (prepared.variables, launch.isolation);
             let view =
                 view::build(Scene { options, config, isolation, command, variables, certificate, overlays })?;

@@ -50,6 +50,9 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
     tracing::info!(
         "{id} {ending} after {took}: spent {spent_usd} of {budget_usd}; {requests}, {calls}, {refused} refused"
     );
+    if status.notional_usd > Money::ZERO {
+        tracing::info!("  calls on your subscription would have cost {} at API prices", status.notional_usd);
+    }
     if *overrun_usd > Money::ZERO {
         tracing::info!("  {overrun_usd} of that was billed beyond what had been reserved");
     }
@@ -58,6 +61,7 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
         (Flag::Cut, "had the reply cut by that lower limit"),
         (Flag::Estimated, "reported no usage, so the whole reservation was charged as an estimate"),
         (Flag::Unbounded, "had no provable bound on the cost"),
+        (Flag::Unpriced, "on your subscription used a model with no known price, and counted as nothing"),
         (Flag::Scrubbed, "had a real key in the reply, which was overwritten"),
         (Flag::SecretLeak, "carried a real key, which was stopped or replaced: the agent has read that key"),
     ] {

@@ -48,6 +48,9 @@ impl ModelCall {
         let mut demand = Demand { regional: route.regional, ..Demand::default() };
         route.format().read_request(route, &model, &object, &mut demand)?;
         read_headers(headers, &mut demand)?;
+        if route.is_bare {
+            demand.limit_fields.clear();
+        }
         let lower_case = model.to_ascii_lowercase();
         if AGENT_MODELS.iter().any(|part| lower_case.contains(part)) {
             demand.cannot_bound("the model", &model, "runs tools at the provider any number of times");

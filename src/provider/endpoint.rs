@@ -36,6 +36,7 @@ pub struct Route {
     /// Where the same host counts this call's input tokens for free.
     pub(super) count_path: Option<String>,
     pub(super) regional: bool,
+    pub(super) is_bare: bool,
 }
 
 impl Route {
@@ -82,6 +83,7 @@ impl Service {
             path,
             bases: known.map(|known| known.bases),
             regional: known.is_some_and(|known| known.regional),
+            is_bare: known.is_some_and(|known| known.is_bare),
         };
         let native = match self.api {
             Api::Azure => request.under_a_base(&segments, Request::azure),
@@ -126,6 +128,7 @@ struct Request<'a> {
     /// None on a host of the user's own, where any base path will do.
     bases: Option<&'static [&'static str]>,
     regional: bool,
+    is_bare: bool,
 }
 
 type Matcher<'a> = fn(&Request<'a>, &[&str]) -> Option<Endpoint>;
@@ -154,7 +157,7 @@ impl<'a> Request<'a> {
             ("POST", ["completions"]) => Endpoint::Model(self.route(Format::Completions)),
             ("POST", ["embeddings"]) => Endpoint::Model(self.route(Format::Embeddings)),
             ("POST", ["responses"]) => {
-                let count_path = count_at(is_openai, "input_tokens");
+                let count_path = count_at(is_openai && !self.is_bare, "input_tokens");
                 Endpoint::Model(Route { count_path, ..self.route(Format::Responses) })
             }
             (WEBSOCKET, ["responses"]) => Endpoint::Socket(self.route(Format::Responses)),
@@ -258,7 +261,14 @@ impl<'a> Request<'a> {
 
     fn route(&self, format: Format) -> Route {
         let service = Arc::new(self.service.clone());
-        Route { format, service, model: None, count_path: None, regional: self.regional }
+        Route {
+            format,
+            service,
+            model: None,
+            count_path: None,
+            regional: self.regional,
+            is_bare: self.is_bare,
+        }
     }
 }
 

@@ -35,6 +35,8 @@ pub(super) struct KnownHost {
     pub bases: &'static [&'static str],
     /// Keeps data in one region, for a surcharge.
     pub regional: bool,
+    /// Takes no output limit, and counts no input.
+    pub is_bare: bool,
 }
 
 const fn host(
@@ -43,7 +45,7 @@ const fn host(
     provider: &'static str,
     bases: &'static [&'static str],
 ) -> KnownHost {
-    KnownHost { names, api, provider, bases, regional: false }
+    KnownHost { names, api, provider, bases, regional: false, is_bare: false }
 }
 
 const fn regional(host: KnownHost) -> KnownHost {
@@ -60,6 +62,7 @@ const DASHSCOPE: &[&str] =
 const KNOWN_HOSTS: &[KnownHost] = &[
     host(&["api.openai.com"], Api::OpenAi, "openai", &["/v1"]),
     regional(host(&["*.api.openai.com"], Api::OpenAi, "openai", &["/v1"])),
+    KnownHost { is_bare: true, ..host(&["chatgpt.com"], Api::OpenAi, "openai", &["/backend-api/codex"]) },
     host(AZURE, Api::Azure, "azure", &["/openai/v1", "/openai", "/anthropic/v1", "/models"]),
     host(&["api.anthropic.com", "aws-external-anthropic.*.api.aws"], Api::Anthropic, "anthropic", &["/v1"]),
     host(&["generativelanguage.googleapis.com"], Api::Gemini, "google", &["/v1beta/openai"]),

@@ -4,6 +4,7 @@ use super::approve::Worry;
 use super::call::Call;
 use super::exchange::Exchange;
 use super::judge::Judged;
+use crate::audit::Flag;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::shorten;
@@ -33,6 +34,8 @@ pub struct Metered {
 
 pub enum Bound {
     Proven,
+    /// No budget applies.
+    Needless,
     /// There is none, and a rule says what to set aside.
     ByRule(Money),
     /// There is none, and a person must agree to that.
@@ -83,12 +86,15 @@ impl Billing {
 
     pub fn model(exchange: &mut Exchange, judged: &Judged, call: ModelCall) -> Result<Self, Refusal> {
         exchange.record.model = Some(shorten(&exchange.mask(call.model()), 200).into_owned());
-        let quote = judged
-            .settings
-            .prices
-            .quote(&call)
-            .map_err(|unpriced| Reason::UnpricedModel.because(unpriced.to_string()))?;
+        let quote = match judged.settings.prices.quote(&call) {
+            Err(_) if exchange.is_uncapped() => {
+                exchange.flag(Flag::Unpriced);
+                judged.settings.prices.quote_as_free(&call)
+            }
+            quoted => quoted.map_err(|unpriced| Reason::UnpricedModel.because(unpriced.to_string()))?,
+        };
         let bound = match (quote.unbounded(), judged.decision.amount(|rule| rule.reserve_usd)) {
+            _ if exchange.is_uncapped() => Bound::Needless,
             (None, _) => Bound::Proven,
             (Some(_), Some(amount)) => Bound::ByRule(amount),
             (Some(_), None) => {

@@ -33,6 +33,8 @@ pub struct Exchange {
     pub reservation: Option<Reservation>,
     /// What the reservation is closed with, should the exchange end now.
     pub charge: Charge,
+    /// A subscription pays for the call, so its cost is what the API would have charged.
+    pub is_notional: bool,
     /// False where it turns out that nothing was decided.
     pub is_recorded: bool,
     /// Told when the call begins to wait for a person.
@@ -56,6 +58,7 @@ impl Exchange {
             shape: Shape::Json,
             reservation: None,
             charge,
+            is_notional: false,
             is_recorded: true,
             on_hold: None,
             leak: Arc::default(),
@@ -91,6 +94,11 @@ impl Exchange {
             }
         }
         text
+    }
+
+    /// The usual budget guards money, so it leaves a subscription alone.
+    pub fn is_uncapped(&self) -> bool {
+        self.is_notional && !self.run.budget_is_set
     }
 
     pub fn flag(&mut self, flag: Flag) {

@@ -152,6 +152,7 @@ async fn pump(body: &mut Outgoing, reader: &mut Option<ReplyReader>, frames: &Fr
 pub fn account(exchange: &mut Exchange, quote: &Quote, outcome: &Outcome) {
     if let Some(usage) = &outcome.usage {
         exchange.charge = Charge::Exactly(quote.cost(usage));
+        exchange.record.notional_usd = exchange.is_notional.then(|| quote.cost(usage));
         exchange.record.usage = serde_json::to_value(usage).ok();
     } else if outcome.was_rejected {
         exchange.charge = Charge::Exactly(Money::ZERO);

@@ -114,6 +114,7 @@ async fn clear(
     if swaps.need_body(&call.head) {
         call.content(&gate.memory, &run, "to sign it").await?;
     }
+    exchange.is_notional = swaps.are_logins();
     let mut billing = Billing::of(exchange, call, &judged, service).await?;
     limits::count_request(&gate.store, &run).await?;
 

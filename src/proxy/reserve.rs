@@ -43,6 +43,10 @@ pub async fn reserve(
     let amount = loop {
         let need = match billing {
             Billing::Flat(price) => Need::exactly(*price),
+            Billing::Model(metered) if matches!(metered.bound, Bound::Needless) => {
+                call.rewrite(metered.call.body(None));
+                return Ok(());
+            }
             Billing::Model(metered) => need(metered, may_count),
             _ => return Ok(()),
         };
@@ -94,7 +98,7 @@ fn need(metered: &Metered, may_count: bool) -> Need {
         // Nothing would always fit, even in a budget that such calls have long passed.
         Bound::ByRule(amount) => return Need::exactly(amount.max(Money::from_nanos(1))),
         Bound::ByApproval(amount) => amount,
-        Bound::Proven => Money::MAX,
+        Bound::Proven | Bound::Needless => Money::MAX,
     };
     let (least, asked) = (quote.least_output_tokens(), quote.output_tokens());
     let at = |tokens| quote.worst_case(tokens).min(most);

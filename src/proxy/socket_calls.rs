@@ -152,6 +152,7 @@ impl<'a> SocketCalls<'a> {
         let judged = judge::judge(exchange, &mut call).await?;
         let swaps = swap::claim(run, &judged.profiles, &call.target, &call.head)?;
         self.open.borrow().history.bound(&mut model_call);
+        exchange.is_notional = swaps.are_logins();
         let mut billing = Billing::model(exchange, &judged, model_call)?;
         limits::count_request(&gate.store, run).await?;
         let worry = billing.worry(&call);

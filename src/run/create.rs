@@ -13,6 +13,7 @@ use crate::config::profile::Profile;
 use crate::store::sql::params;
 use crate::store::{Result, StoreError, Tx};
 
+const USUAL_BUDGET: Money = Money::from_nanos(5_000_000_000);
 /// Generations below the root.
 pub const MAX_DEPTH: usize = 8;
 /// Descendants of one root, ended ones included.
@@ -23,7 +24,7 @@ pub struct NewRun {
     pub owner: String,
     pub command: Option<String>,
     pub parent: Option<String>,
-    /// None for a child that may use all that its parent has.
+    /// None for the usual budget, or for a child that may use all that its parent has.
     pub budget: Option<Money>,
     pub ttl: Option<Duration>,
     pub max_requests: Option<u32>,
@@ -44,7 +45,7 @@ impl NewRun {
             profile: profile.name.clone(),
             owner,
             command: None,
-            budget: parent.is_none().then_some(limits.budget_usd),
+            budget: limits.budget_usd.filter(|_| parent.is_none()),
             ttl: parent.is_none().then_some(limits.ttl.0),
             parent,
             max_requests: limits.max_requests,
@@ -60,7 +61,8 @@ impl NewRun {
 pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Run, Refusal>> {
     let (id, now) = (new_id("run"), Timestamp::now());
     let mut deadline = now.after(new.ttl.unwrap_or(Duration::MAX));
-    let mut budget = new.budget.unwrap_or(Money::MAX);
+    let mut budget = new.budget.unwrap_or(if new.parent.is_some() { Money::MAX } else { USUAL_BUDGET });
+    let mut budget_is_set = new.budget.is_some();
     let mut process = new.attached.then(|| tx.process.to_owned());
     let mut root = id.clone();
     if let Some(parent) = &new.parent {
@@ -72,6 +74,7 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
         budget = budget
             .min(tx.value("SELECT budget FROM runs WHERE id = ?1", params![parent.id])?.unwrap_or_default());
         new.stand_ins.retain(|name, _| parent.keys.stand_ins.contains_key(name));
+        budget_is_set |= parent.budget_is_set;
         root = parent.root().to_owned();
         (process, new.owner) = (parent.process, parent.owner);
     }
@@ -80,8 +83,9 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
     let sealed = tx.key.seal(&id, &serde_json::to_vec(&keys)?)?;
     tx.execute(
         "INSERT INTO runs (id, parent, root, profile, owner, command, token_hash, sealed_keys, process,
-                           created_at, deadline, first_budget, budget, max_requests, requests_per_minute)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)",
+                           created_at, deadline, first_budget, budget, max_requests, requests_per_minute,
+                           budget_is_set)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16)",
         params![
             id,
             new.parent,
@@ -97,7 +101,8 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
             first_budget,
             budget,
             new.max_requests,
-            new.requests_per_minute
+            new.requests_per_minute,
+            budget_is_set
         ],
     )?;
     let run = Run::load(tx, &id)?.ok_or_else(|| StoreError::new("a new run was not stored"))?;

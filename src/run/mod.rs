@@ -32,6 +32,8 @@ pub struct Run {
     pub owner: String,
     pub deadline: Timestamp,
     pub keys: RunKeys,
+    /// Whether somebody chose its budget or an ancestor's.
+    pub budget_is_set: bool,
     /// The `tollgate run` process that it belongs to.
     process: Option<String>,
     /// Whether it or an ancestor limits the number or rate of requests.
@@ -91,11 +93,12 @@ impl Run {
     }
 
     pub fn load(tx: &mut Tx<'_>, id: &str) -> Result<Option<Self>> {
-        let sql = "SELECT owner, deadline, sealed_keys, process, ended_at FROM runs WHERE id = ?1";
+        let sql =
+            "SELECT owner, deadline, sealed_keys, process, ended_at, budget_is_set FROM runs WHERE id = ?1";
         let row = tx.first(sql, params![id], |row| {
-            Ok((row.take()?, row.take()?, row.take()?, row.take()?, row.take()?))
+            Ok((row.take()?, row.take()?, row.take()?, row.take()?, row.take()?, row.take()?))
         })?;
-        let Some((owner, deadline, sealed, process, ended_at)) = row else { return Ok(None) };
+        let Some((owner, deadline, sealed, process, ended_at, budget_is_set)) = row else { return Ok(None) };
         let (lineage, mut profiles, mut is_counted) = (lineage(tx, id)?, Vec::new(), false);
         for member in lineage.iter() {
             let sql = "SELECT profile, COALESCE(max_requests, requests_per_minute) FROM runs WHERE id = ?1";
@@ -118,6 +121,7 @@ impl Run {
             owner,
             deadline,
             keys,
+            budget_is_set,
             process,
             is_counted,
             known_marks: Vec::new().into(),

@@ -35,6 +35,8 @@ pub struct RunStatus {
     pub spent_usd: Money,
     pub reserved_usd: Money,
     pub overrun_usd: Money,
+    /// What calls on a subscription would have cost. It is part of `spent_usd` only under a budget that was set.
+    pub notional_usd: Money,
     pub requests: u64,
     pub model_calls: u64,
     /// By reason code.
@@ -61,6 +63,8 @@ pub fn show(tx: &mut Tx<'_>, id: &str) -> Result<Option<RunStatus>> {
             status.refusals.insert(code.to_owned(), count);
         } else if let Some(flag) = name.strip_prefix(tally::FLAGGED) {
             status.flagged.insert(flag.to_owned(), count);
+        } else if name == tally::NOTIONAL {
+            status.notional_usd = Money::from_nanos(count.try_into().unwrap_or(i64::MAX));
         } else if name == tally::REQUESTS {
             status.requests = count;
         } else if name == tally::MODEL_CALLS {
@@ -88,6 +92,7 @@ fn from_row(id: &str, row: &mut Row) -> Result<RunStatus> {
         spent_usd: row.take()?,
         reserved_usd: row.take()?,
         overrun_usd: row.take()?,
+        notional_usd: Money::ZERO,
         requests: 0,
         model_calls: 0,
         refusals: BTreeMap::new(),

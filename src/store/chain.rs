@@ -16,8 +16,8 @@ pub struct Entry {
     /// The run that it belongs to, then that run's ancestors.
     pub runs: Arc<[String]>,
     pub record: String,
-    /// Counters of those runs that go up by one with it.
-    pub tallies: Vec<String>,
+    /// Counters of those runs, and by how much it raises each.
+    pub tallies: Vec<(String, i64)>,
 }
 
 pub fn link(previous: &[u8], seq: i64, run: Option<&str>, record: &str) -> Hash {
@@ -147,7 +147,7 @@ impl Chain {
                 database.defer(sql, params![seq, previous, signature])?;
             }
             for run in entry.runs.iter() {
-                entry.tallies.iter().for_each(|name| *tallies.entry((run, name)).or_default() += 1);
+                entry.tallies.iter().for_each(|(name, by)| *tallies.entry((run, name)).or_default() += by);
             }
         }
         for ((run, name), count) in tallies {

@@ -3,6 +3,7 @@
 mod aws;
 mod command;
 mod github_app;
+mod login;
 mod oauth;
 mod vault;
 
@@ -13,6 +14,7 @@ use serde::{Deserialize, Deserializer, de};
 pub use self::aws::{AWS_VARIABLES, Aws, AwsKeys, AwsRole};
 pub use self::command::Command;
 pub use self::github_app::GithubApp;
+pub use self::login::{Cli, Login};
 pub use self::oauth::{Client, ClientAuth, Grant, Oauth};
 pub use self::vault::Vault;
 use super::file::Url;
@@ -31,6 +33,7 @@ pub enum SecretSource {
     Oauth(Box<Oauth>),
     GithubApp(Box<GithubApp>),
     Aws(Box<Aws>),
+    Login(Login),
 }
 
 impl SecretSource {
@@ -38,6 +41,7 @@ impl SecretSource {
     pub fn variables(&self) -> Vec<&String> {
         match self {
             Self::Env(names) => names.iter().collect(),
+            Self::Login(login) => login.variable.iter().collect(),
             _ => self.inputs().into_iter().flat_map(Self::variables).collect(),
         }
     }
@@ -46,6 +50,7 @@ impl SecretSource {
     pub fn files(&self) -> Vec<&Path> {
         match self {
             Self::File(path) => vec![path],
+            Self::Login(login) => vec![&login.file],
             _ => self.inputs().into_iter().flat_map(Self::files).collect(),
         }
     }
@@ -61,7 +66,7 @@ impl SecretSource {
     /// The secrets with which it gets its own.
     pub fn inputs(&self) -> Vec<&Self> {
         match self {
-            Self::Env(_) | Self::File(_) | Self::Command(_) => Vec::new(),
+            Self::Env(_) | Self::File(_) | Self::Command(_) | Self::Login(_) => Vec::new(),
             Self::Vault(vault) => vec![&vault.token],
             Self::Oauth(oauth) => oauth.inputs(),
             Self::GithubApp(app) => vec![&app.private_key],
@@ -72,7 +77,7 @@ impl SecretSource {
     /// Makes its paths absolute.
     pub(super) fn resolve(&mut self, config: &Source) {
         match self {
-            Self::Env(_) => {}
+            Self::Env(_) | Self::Login(_) => {}
             Self::File(path) => config.resolve(path),
             Self::Command(command) => command.resolve(config),
             Self::Vault(vault) => vault.token.resolve(config),

@@ -4,6 +4,7 @@ pub mod aws;
 pub mod command;
 pub mod github_app;
 mod jwt;
+pub mod login;
 pub mod oauth;
 mod rotation;
 pub mod vault;

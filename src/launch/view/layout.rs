@@ -71,6 +71,15 @@ impl Layout {
         }
     }
 
+    /// As [`Self::forbid`], but the agent reads `text` there.
+    pub fn disguise(&mut self, path: &Path, text: String) {
+        if let Some(route) = Route::to(path) {
+            let name = format!("file-{}", self.files.len());
+            self.add_file(&name, text);
+            self.guard(route, Step::Replace(name), None);
+        }
+    }
+
     pub fn make_read_only(&mut self, path: &Path) {
         if let Some(route) = self.unless_exposed(path) {
             self.guard(route, Step::ReadOnly, None);

@@ -123,7 +123,12 @@ fn tollgate(layout: &mut Layout, scene: &Scene<'_>, directory: &Path) -> Result<
     }
     let config = scene.config;
     let config_file = scene.options.path.iter().filter(|path| path.is_file()).map(PathBuf::as_path);
-    config_file.chain(config.secrets().flat_map(SecretSource::files)).for_each(|path| layout.forbid(path));
+    for path in config_file.chain(config.secrets().flat_map(SecretSource::files)) {
+        match scene.overlays.iter().find(|(overlaid, _)| overlaid == path) {
+            Some((_, text)) => layout.disguise(path, text.clone()),
+            None => layout.forbid(path),
+        }
+    }
 
     let binary = std::env::current_exe().context("cannot find Tollgate's own binary")?;
     layout.show(&binary, Reason::Needed);

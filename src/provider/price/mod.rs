@@ -84,6 +84,13 @@ impl Prices {
         let card = self.0.card(&key).ok_or_else(|| Unpriced { model: key.model.clone() })?;
         Ok(Quote::new(call, card, Arc::clone(&self.0), key))
     }
+
+    /// For a model with no price, where no budget needs one.
+    pub fn quote_as_free(&self, call: &ModelCall) -> Quote {
+        let key = CardKey { provider: None, model: call.model().to_owned(), period: 0 };
+        let card = Card { overridden: true, ..Card::new(vec![card::Rates::default()]) };
+        Quote::new(call, card.into(), Arc::clone(&self.0), key)
+    }
 }
 
 impl Catalog {

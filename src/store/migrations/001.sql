@@ -38,6 +38,8 @@ CREATE TABLE runs (
     end_reason TEXT,
     -- Before any top-up. Null for a child that has no budget of its own: `budget` then follows its parent's.
     first_budget BIGINT,
+    -- Whether somebody chose its budget or an ancestor's. Only then does that cap calls on a subscription.
+    budget_is_set BIGINT NOT NULL,
     -- The amounts and counts of a run include those of its descendants.
     budget BIGINT NOT NULL,
     spent BIGINT NOT NULL DEFAULT 0,

@@ -3,6 +3,7 @@
 mod agentflow;
 mod agentverse;
 mod coding_agents;
+mod logins;
 mod model;
 mod praisonai;
 mod registries;

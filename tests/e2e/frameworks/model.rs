@@ -86,6 +86,13 @@ impl Script {
             "/v1/chat/completions" => chat,
             "/v1/responses" => responses,
             "/v1/messages" => messages,
+            "/backend-api/wham/accounts/check" => {
+                let account = json!({
+                    "id": "acme", "plan_type": "plus", "workspace_backend_origin": "https://chatgpt.com",
+                    "account_routing_override": "NO_CONSTRAINT",
+                });
+                return ok(json!({ "accounts": [account], "default_account_id": "acme" }).to_string());
+            }
             _ => return respond(404, &[], full("")),
         };
         let (head, body) = request.into_parts();

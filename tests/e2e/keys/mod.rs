@@ -2,6 +2,7 @@
 
 mod command;
 mod github_app;
+mod login;
 mod oauth;
 mod signer;
 mod vault;

@@ -14,6 +14,7 @@
 mod admin;
 mod compression;
 mod gateway;
+mod logins;
 mod models;
 mod net;
 mod postgres;
@@ -28,6 +29,7 @@ mod tools;
 pub use admin::*;
 pub use compression::*;
 pub use gateway::*;
+pub use logins::*;
 pub use models::*;
 pub use net::*;
 pub use postgres::*;
