@@ -1,9 +1,8 @@
-//! Who is calling the admin listener: the holder of the token, or a browser that has signed in.
+//! Checking the credential of a call to the admin API, and signing browsers in and out.
 
-use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{ConnectInfo, Request, State};
@@ -11,46 +10,22 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use http::header::{AUTHORIZATION, COOKIE, HOST, ORIGIN, SET_COOKIE};
 use http::{HeaderMap, HeaderName, StatusCode};
-use parking_lot::Mutex;
 use secrecy::ExposeSecret;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::api::problem::{Body, Code, Problem};
+use super::caller::{Caller, Holder};
 use super::listener::Admin;
 use super::pass::{Pass, SESSION_LIFE};
+use super::{oidc, tokens};
+use crate::audit::{Kind, Record, name_of};
 use crate::base::crypto::{random_text, same_secret};
 use crate::base::target::split_port;
-use crate::base::text::is_unseen;
+use crate::base::text::shorten;
+use crate::config::access::Oidc;
 
 const SESSION_KEY: HeaderName = HeaderName::from_static("tollgate-session");
-const MAX_NAME: usize = 200;
-const MAX_FAILURES: u32 = 20;
-const FAILURES_WITHIN: Duration = Duration::from_secs(60);
-const MAX_ADDRESSES: usize = 10_000;
-
-/// Proof that a request carried a credential.
-#[derive(Clone)]
-pub enum Caller {
-    Token,
-    Browser { user: String },
-}
-
-impl Caller {
-    /// The name for the record. Everybody shares the token, so its holder says who they are.
-    pub fn name(&self, claimed: Option<String>) -> Result<String, Problem> {
-        match (self, claimed) {
-            (Self::Browser { user }, _) => Ok(user.clone()),
-            (Self::Token, None) => Ok("admin".into()),
-            (Self::Token, Some(name))
-                if (1..=MAX_NAME).contains(&name.len()) && !name.contains(is_unseen) =>
-            {
-                Ok(name)
-            }
-            _ => Err(Code::BadRequest.because(format!("`by` must be 1 to {MAX_NAME} bytes of visible text"))),
-        }
-    }
-}
 
 pub async fn authenticate(
     State(admin): State<Arc<Admin>>,
@@ -63,27 +38,27 @@ pub async fn authenticate(
         text(headers, AUTHORIZATION).split_once(' ').filter(|(kind, _)| kind.eq_ignore_ascii_case("bearer"));
     // A login proxy in front of the console may add a bearer token of its own.
     let caller = if let Some((_, token)) = bearer.filter(|_| !headers.contains_key(SESSION_KEY)) {
-        check_token(&admin, peer.ip(), token)?;
-        Caller::Token
+        check_token(&admin, peer.ip(), token).await?
     } else {
-        let user = session(&admin, headers).holder(&admin.gate.store).await?.ok_or_else(|| {
+        let holder = session(&admin, headers).holder(&admin.gate.store).await?.ok_or_else(|| {
             Code::Unauthorized
-                .because("sign in, or send the token that `tollgate token` prints as a bearer token")
+                .because("sign in, or send a bearer token from `tollgate token` or `tollgate tokens create`")
         })?;
         if !request.method().is_safe() && !headers.contains_key(ORIGIN) {
             return Err(Code::Forbidden.because("a browser session must send an Origin header"));
         }
-        Caller::Browser { user }
+        Caller::in_browser(&admin, holder).await?
     };
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "expected `code` or `token`")]
+#[serde(untagged, expecting = "expected `code`, `token` or `oidc`")]
 pub enum SignIn {
     Link { code: String },
     Token { token: String, by: Option<String> },
+    Provider { oidc: oidc::Returned },
 }
 
 pub async fn sign_in(
@@ -93,23 +68,71 @@ pub async fn sign_in(
     Body(given): Body<SignIn>,
 ) -> Result<Response, Problem> {
     let (store, realm) = (&admin.gate.store, &admin.links.realm);
-    let user = match given {
+    let caller = match given {
         SignIn::Token { token, by } => {
-            check_token(&admin, peer.ip(), &token)?;
-            Caller::Token.name(by)?
+            let holder = check_token(&admin, peer.ip(), &token).await?.lend(by)?;
+            Caller::in_browser(&admin, holder).await?
         }
         // A code has 130 random bits. A right one always works, so that wrong guesses cannot lock a person out.
         SignIn::Link { code } => match Pass::code(realm, &code).use_up(store).await? {
-            Some(user) => user,
+            Some(holder) => Caller::in_browser(&admin, holder).await?,
             None => {
                 admin.failures.attempt(peer.ip(), false)?;
                 return Err(Code::Unauthorized.because("this link has been used or has expired"));
             }
         },
+        SignIn::Provider { oidc } => check_with_provider(&admin, peer.ip(), oidc).await?,
     };
     let (token, cookie, key) = (admin.token.current(&admin.gate.keyring)?, random_text(32), random_text(32));
-    Pass::session(realm, token.expose_secret(), &cookie, &key).grant(store, user.clone()).await?;
-    Ok((set_cookie(&headers, &cookie, SESSION_LIFE), Json(json!({"user": user, "key": key}))).into_response())
+    Pass::session(realm, token.expose_secret(), &cookie, &key).grant(store, &caller.holder).await?;
+    let is_oidc = matches!(caller.holder, Holder::SignedIn { .. });
+    let session =
+        json!({"user": caller.name(None)?, "roles": caller.rights.roles, "oidc": is_oidc, "key": key});
+    Ok((set_cookie(&headers, &cookie, SESSION_LIFE), Json(session)).into_response())
+}
+
+pub async fn ways_in(State(admin): State<Arc<Admin>>) -> Json<Value> {
+    Json(json!({"oidc": provider(&admin).is_ok()}))
+}
+
+pub async fn begin_oidc(State(admin): State<Arc<Admin>>) -> Result<Json<oidc::Begun>, Problem> {
+    let begun = oidc::begin(&admin, &provider(&admin)?).await;
+    begun.map(Json).map_err(|error| Code::Unavailable.because(describe(&admin, &error)))
+}
+
+/// The console of a `run` has no fixed address for a provider to send a browser back to.
+fn provider(admin: &Admin) -> Result<Oidc, Problem> {
+    let config = admin.gate.settings().config.access.oidc.clone().filter(|_| !admin.attached);
+    config.ok_or_else(|| Code::Conflict.because("signing in with OIDC needs `serve` and `[access.oidc]`"))
+}
+
+async fn check_with_provider(
+    admin: &Admin,
+    peer: IpAddr,
+    returned: oidc::Returned,
+) -> Result<Caller, Problem> {
+    let config = provider(admin)?;
+    // Counted first, so that a burst cannot be passed on to the provider.
+    admin.provider.failures.attempt(peer, false)?;
+    let holder = oidc::finish(admin, &config, returned).await.map_err(|error| {
+        let why = describe(admin, &error);
+        tracing::warn!("a sign-in from {peer} failed: {why}");
+        Code::Unauthorized.because(format!("the sign-in failed: {why}"))
+    })?;
+    let caller = Caller::in_browser(admin, holder).await?;
+    admin.provider.failures.forgive(peer);
+    let roles: Vec<_> = caller.rights.roles.iter().map(name_of).collect();
+    let (message, approver) = (Some(format!("as {}", roles.join(" and "))), Some(caller.name(None)?));
+    admin
+        .gate
+        .store
+        .log(move || Some(Record { message, approver, ..Record::new(Kind::SignedIn) }.entry([].into())));
+    Ok(caller)
+}
+
+/// An error may quote the provider, and the provider may quote the client's secret.
+fn describe(admin: &Admin, error: &anyhow::Error) -> String {
+    shorten(&admin.gate.keyring.scrubber().scrub_text(&format!("{error:#}")), 500).into_owned()
 }
 
 pub async fn sign_out(State(admin): State<Arc<Admin>>, headers: HeaderMap) -> Result<Response, Problem> {
@@ -117,7 +140,13 @@ pub async fn sign_out(State(admin): State<Arc<Admin>>, headers: HeaderMap) -> Re
     Ok((StatusCode::NO_CONTENT, set_cookie(&headers, "", Duration::ZERO)).into_response())
 }
 
-fn check_token(admin: &Admin, peer: IpAddr, given: &str) -> Result<(), Problem> {
+async fn check_token(admin: &Admin, peer: IpAddr, given: &str) -> Result<Caller, Problem> {
+    // Like a code, a made token is too long to guess and always works. The admin token may be a person's choice.
+    if given.trim().starts_with(tokens::PREFIX)
+        && let Some(token) = tokens::identify(&admin.gate.store, given.trim()).await?
+    {
+        return Caller::with_token(token);
+    }
     let unreadable = |error| {
         tracing::error!("{error:#}");
         Code::Unavailable.because("the admin token cannot be read; Tollgate's log says why")
@@ -125,7 +154,9 @@ fn check_token(admin: &Admin, peer: IpAddr, given: &str) -> Result<(), Problem> 
     let token = admin.token.current(&admin.gate.keyring).map_err(unreadable)?;
     let is_right = same_secret(given.trim().as_bytes(), token.expose_secret().as_bytes());
     admin.failures.attempt(peer, is_right)?;
-    is_right.then_some(()).ok_or_else(|| Code::Unauthorized.because("this is not the admin token"))
+    is_right
+        .then(|| Caller::operator(None))
+        .ok_or_else(|| Code::Unauthorized.because("this token is not known here"))
 }
 
 /// The session that a request claims to have.
@@ -155,27 +186,4 @@ fn set_cookie(headers: &HeaderMap, value: &str, life: Duration) -> [(HeaderName,
 
 fn text(headers: &HeaderMap, name: HeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
-}
-
-/// Wrong guesses by address, in the current minute.
-#[derive(Default)]
-pub struct Failures(Mutex<(Option<Instant>, HashMap<IpAddr, u32>)>);
-
-impl Failures {
-    /// Past the limit a right guess is refused like a wrong one, or the limit would not slow a search.
-    fn attempt(&self, peer: IpAddr, is_right: bool) -> Result<(), Problem> {
-        let (since, counts) = &mut *self.0.lock();
-        if since.is_none_or(|since| since.elapsed() >= FAILURES_WITHIN) || counts.is_empty() {
-            (*since, *counts) = (Some(Instant::now()), HashMap::new());
-        }
-        if counts.len() >= MAX_ADDRESSES || counts.get(&peer).is_some_and(|count| *count >= MAX_FAILURES) {
-            return Err(
-                Code::RateLimited.because("too many failed sign-ins; wait a minute, or use a sign-in link")
-            );
-        }
-        if !is_right {
-            *counts.entry(peer).or_default() += 1;
-        }
-        Ok(())
-    }
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::remote::{self, Remote, segment};
+use super::tokens::{self, TokenStatus};
 use crate::approval::{Answer, Approval, Decider, QUEUE_CHANGED, desk};
 use crate::audit::query::{self, Filter, Stored};
 use crate::audit::verify::{self, Verification};
@@ -28,7 +29,7 @@ const POLL_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
 #[error("there is no {0} {1:?}")]
-pub struct NotFound(&'static str, String);
+pub struct NotFound(pub &'static str, pub String);
 
 #[derive(Clone)]
 pub enum Control {
@@ -53,7 +54,7 @@ impl Control {
 
     pub async fn runs(&self, limit: u32) -> Result<Vec<RunStatus>> {
         match self {
-            Self::Local(store) => Ok(store.read(move |tx| status::list(tx, limit)).await?),
+            Self::Local(store) => Ok(store.read(move |tx| status::list(tx, limit, None)).await?),
             Self::Remote(api) => api.get(&format!("/runs?limit={limit}")).await,
         }
     }
@@ -96,7 +97,8 @@ impl Control {
         };
         loop {
             let pending = self.pending().await?;
-            if !pending.iter().map(|one| &one.id).eq(seen.iter().map(|one| &one.id)) {
+            let standing = |one: &Approval| (one.id.clone(), one.votes.len());
+            if !pending.iter().map(standing).eq(seen.iter().map(standing)) {
                 return Ok(pending);
             }
             match (&mut changes, pending.iter().map(|one| one.expires_at).min()) {
@@ -122,14 +124,37 @@ impl Control {
         }
     }
 
+    /// On the store nothing proves the decider's name. A gateway goes by the token.
     pub async fn decide(&self, id: &str, answer: Answer, decider: Decider) -> Result<Approval> {
         let id = id.to_owned();
         match self {
-            Self::Local(store) => Ok(store.write(move |tx| desk::decide(tx, &id, answer, decider)).await??),
+            Self::Local(store) => {
+                Ok(store.write(move |tx| desk::decide(tx, &id, answer, decider, None)).await??)
+            }
             Self::Remote(api) => {
                 let mut body = serde_json::to_value(answer)?;
                 (body["by"], body["via"]) = (decider.by.into(), decider.via.into());
                 api.post(&format!("/approvals/{}/decision", segment(&id)), &body).await
+            }
+        }
+    }
+
+    pub async fn tokens(&self) -> Result<Vec<TokenStatus>> {
+        match self {
+            Self::Local(store) => Ok(store.read(tokens::list).await?),
+            Self::Remote(api) => api.get("/tokens").await,
+        }
+    }
+
+    pub async fn revoke_token(&self, id: &str, by: &str) -> Result<TokenStatus> {
+        let (wanted, by) = (id.to_owned(), by.to_owned());
+        match self {
+            Self::Local(store) => {
+                let found = store.write(move |tx| tokens::revoke(tx, &wanted, &by)).await?;
+                Ok(found.ok_or_else(|| NotFound("token", id.to_owned()))?)
+            }
+            Self::Remote(api) => {
+                api.post(&format!("/tokens/{}/revoke", segment(id)), &json!({"by": by})).await
             }
         }
     }

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
 
+use super::caller::Holder;
 use super::control::reachable;
 use super::pass::Pass;
 use crate::base::clock::Timestamp;
@@ -78,8 +79,12 @@ impl Links {
     /// Signs one browser in as `user` and shows the queue, or one approval. Never put it where an agent can read.
     /// The code is in the fragment, which reaches no server's log.
     pub async fn sign_in(&self, user: &str, approval: Option<&str>) -> Result<String> {
+        self.sign_in_as(&Holder::Operator(Some(user.to_owned())), approval).await
+    }
+
+    pub(super) async fn sign_in_as(&self, holder: &Holder, approval: Option<&str>) -> Result<String> {
         let code = random_text(26);
-        Pass::code(&self.realm, &code).grant(&self.store, user.to_owned()).await?;
+        Pass::code(&self.realm, &code).grant(&self.store, holder).await?;
         let page = approval.map(|id| format!("approvals/{id}")).unwrap_or_default();
         Ok(format!("{}/{page}#code={code}", self.sign_in_base))
     }

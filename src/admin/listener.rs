@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use axum::Router;
 use axum::extract::{ConnectInfo, DefaultBodyLimit, State};
 use axum::middleware::{from_fn, from_fn_with_state};
@@ -16,9 +16,10 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
-use super::access::Failures;
 use super::control::Control;
+use super::failures::Failures;
 use super::links::Links;
+use super::oidc::Provider;
 use super::token::Token;
 use super::{api, console, guard, metrics};
 use crate::base::target::Target;
@@ -39,6 +40,7 @@ pub struct Admin {
     pub(super) control: Control,
     pub(super) token: Token,
     pub(super) failures: Failures,
+    pub(super) provider: Provider,
     pub(super) public_url: Option<Target>,
     /// Under `tollgate run`.
     pub(super) attached: bool,
@@ -48,12 +50,16 @@ impl Admin {
     /// `listen` must be among the gate's `Setup::listeners`, so that no agent reaches it through the proxy.
     pub async fn open(gate: &Arc<Gate>, listen: SocketAddr, attached: bool) -> Result<Arc<Self>> {
         let (store, config) = (&gate.store, &gate.settings().config.admin);
+        if let Some(source) = gate.settings().config.access.secret().filter(|_| !attached) {
+            gate.keyring.read(source).context("cannot use `access.oidc.client_secret`")?;
+        }
         Ok(Arc::new(Self {
             token: Token::open(config, store, &gate.keyring).await?,
             links: Links::announce(store, config, listen, attached).await?,
             gate: gate.clone(),
             control: Control::Local(store.clone()),
             failures: Failures::default(),
+            provider: Provider::default(),
             public_url: config.public_url.as_ref().map(|url| url.target.clone()),
             attached,
         }))

@@ -2,9 +2,11 @@
 
 mod access;
 mod api;
+mod caller;
 pub mod client;
 mod console;
 pub mod control;
+mod failures;
 mod guard;
 mod history;
 pub mod issue;
@@ -12,6 +14,8 @@ pub mod links;
 pub mod listener;
 mod metrics;
 pub mod notify;
+mod oidc;
 mod pass;
 pub mod remote;
 pub mod token;
+pub mod tokens;

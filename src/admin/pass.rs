@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use super::caller::Holder;
 use crate::base::clock::Timestamp;
 use crate::base::crypto::{Hash, hash};
-use crate::store::sql::params;
+use crate::store::sql::{Row, params};
 use crate::store::{Result, Store};
 
 pub const CODE_LIFE: Duration = Duration::from_secs(10 * 60);
@@ -28,8 +29,8 @@ impl Pass {
         Self { hash: hash(["session", realm, token, cookie, key].map(str::as_bytes)), life: SESSION_LIFE }
     }
 
-    pub async fn grant(self, store: &Store, holder: String) -> Result<()> {
-        let (hash, now) = (self.hash.to_vec(), Timestamp::now());
+    pub async fn grant(self, store: &Store, holder: &Holder) -> Result<()> {
+        let (hash, holder, now) = (self.hash.to_vec(), serde_json::to_string(holder)?, Timestamp::now());
         store
             .write(move |tx| {
                 tx.execute("DELETE FROM passes WHERE expires_at <= ?1", params![now])?;
@@ -40,19 +41,23 @@ impl Pass {
     }
 
     /// Whose it is, if it is valid.
-    pub async fn holder(&self, store: &Store) -> Result<Option<String>> {
+    pub async fn holder(&self, store: &Store) -> Result<Option<Holder>> {
         let (sql, hash) =
             ("SELECT holder FROM passes WHERE hash = ?1 AND expires_at > ?2", self.hash.to_vec());
-        store.read(move |tx| tx.value(sql, params![hash, Timestamp::now()])).await
+        store.read(move |tx| tx.first(sql, params![hash, Timestamp::now()], holder_in)).await
     }
 
     /// As [`Self::holder`], and it is valid no more.
-    pub async fn use_up(self, store: &Store) -> Result<Option<String>> {
+    pub async fn use_up(self, store: &Store) -> Result<Option<Holder>> {
         // A stranger's guess costs no write.
         if self.holder(store).await?.is_none() {
             return Ok(None);
         }
         let sql = "DELETE FROM passes WHERE hash = ?1 RETURNING holder";
-        store.write(move |tx| tx.value(sql, params![self.hash.to_vec()])).await
+        store.write(move |tx| tx.first(sql, params![self.hash.to_vec()], holder_in)).await
     }
+}
+
+fn holder_in(row: &mut Row) -> Result<Holder> {
+    Ok(serde_json::from_str(&row.take::<String>()?)?)
 }

@@ -32,7 +32,7 @@ impl Remote {
         let url = url.parse().map_err(|error| anyhow!("cannot use {URL_VARIABLE}: {error}"))?;
         let token = options.env.get(TOKEN_VARIABLE).with_context(|| {
             format!(
-                "{URL_VARIABLE} is set and {TOKEN_VARIABLE} is not; `tollgate token` on the gateway prints it"
+                "{URL_VARIABLE} is set and {TOKEN_VARIABLE} is not; `tollgate tokens create` on the gateway makes one"
             )
         })?;
         let client = Client::new(&config.upstream, PATIENCE)?;
@@ -65,7 +65,7 @@ impl Remote {
         }
         let problem: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
         match (problem["code"].as_str(), problem["message"].as_str()) {
-            (Some("unauthorized"), _) => bail!("{target} does not accept the token in {TOKEN_VARIABLE}"),
+            (Some("unauthorized"), Some(why)) => bail!("{target} does not accept {TOKEN_VARIABLE}: {why}"),
             (Some(_), Some(message)) => bail!("{message}"),
             _ => bail!(stranger()),
         }

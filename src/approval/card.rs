@@ -8,8 +8,10 @@ use crate::base::text::{visible, visible_lines};
 pub fn text(approval: &Approval) -> String {
     let mut lines = vec![approval.question.summary.clone()];
     lines.extend(approval.question.notes.iter().cloned());
+    let left = roughly(approval.expires_at.remaining());
     let state = match approval.state {
-        State::Pending => format!("expires in {}", roughly(approval.expires_at.remaining())),
+        State::Pending if approval.votes.is_empty() => format!("expires in {left}"),
+        State::Pending => format!("{}; expires in {left}", desk::outcome(approval)),
         _ => desk::outcome(approval),
     };
     lines.push(format!("{} of {}; {state}", approval.id, approval.run));

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use super::quorum::{self, Vote};
 use super::{Answer, Approval, Decider, Decision, QUEUE_CHANGED, Scope, State};
 use crate::audit::{Kind, Record, name_of};
 use crate::base::clock::Timestamp;
 use crate::base::money::Money;
+use crate::config::access::Person;
 use crate::run;
 use crate::spend::ledger;
 use crate::store::sql::{Row, params};
@@ -15,7 +17,7 @@ use crate::store::{Result, Tx};
 const KEEP_REQUESTS: Duration = Duration::from_secs(7 * 24 * 3600);
 pub const MAX_REASON: usize = 2000;
 
-const COLUMNS: &str = "id, run, state, question, copies, delivered, created_at, expires_at, decision";
+const COLUMNS: &str = "id, run, state, question, copies, delivered, created_at, expires_at, votes, decision";
 
 fn from_row(row: &mut Row) -> Result<Approval> {
     let mut approval = Approval {
@@ -27,6 +29,7 @@ fn from_row(row: &mut Row) -> Result<Approval> {
         delivered: row.take()?,
         created_at: row.take()?,
         expires_at: row.take()?,
+        votes: serde_json::from_str(&row.take::<String>()?)?,
         decision: row.take::<Option<String>>()?.map(|text| serde_json::from_str(&text)).transpose()?,
         request: None,
     };
@@ -89,11 +92,16 @@ pub enum DecideError {
     Closed(Box<Approval>),
     #[error("{0}")]
     Invalid(String),
+    #[error("{0}")]
+    Forbidden(String),
 }
 
 /// How an approval ended, in a few words.
 pub fn outcome(approval: &Approval) -> String {
     match (approval.state, &approval.decision) {
+        (State::Pending, _) if !approval.votes.is_empty() => {
+            format!("{} said yes, and it is waiting for somebody else", quorum::names(&approval.votes))
+        }
         (State::Pending, _) => "it is waiting for a decision".into(),
         (State::Void, _) => "its run ended".into(),
         (State::Expired, _) | (_, None) => "it expired".into(),
@@ -103,12 +111,14 @@ pub fn outcome(approval: &Approval) -> String {
     }
 }
 
-/// The first decision wins; any later one is told what it was.
+/// The first decision wins; any later one is told what it was. Under a rule that restricts who approves, a yes
+/// counts only from a `person`, and may leave the approval pending. A no needs nobody else.
 pub fn decide(
     tx: &mut Tx<'_>,
     id: &str,
-    answer: Answer,
-    decider: Decider,
+    mut answer: Answer,
+    mut decider: Decider,
+    person: Option<&Person>,
 ) -> Result<std::result::Result<Approval, DecideError>> {
     let Some(mut approval) = find(tx, id)? else { return Ok(Err(DecideError::Unknown(id.to_owned()))) };
     if approval.state == State::Pending && !run::is_active(tx, &approval.run)? {
@@ -116,6 +126,17 @@ pub fn decide(
     }
     if approval.state != State::Pending {
         return Ok(Err(DecideError::Closed(Box::new(approval))));
+    }
+    if let Answer::Approve { scope } = &mut answer
+        && quorum::is_needed(&approval.question.concerns)
+    {
+        if let Err(why) = vote(tx, &mut approval, *scope, &decider.via, person)? {
+            return Ok(Err(DecideError::Forbidden(why)));
+        }
+        let Some(agreed) = quorum::agreed(&approval.question.concerns, &approval.votes) else {
+            return Ok(Ok(approval));
+        };
+        (*scope, decider.by) = (agreed, quorum::names(&approval.votes));
     }
     let (state, message) = match &answer {
         Answer::Deny { reason: Some(reason) } if reason.chars().count() > MAX_REASON => {
@@ -150,6 +171,33 @@ pub fn decide(
         }
     }
     Ok(Ok(approval))
+}
+
+/// Adds a person's yes, or says why it does not count.
+fn vote(
+    tx: &mut Tx<'_>,
+    approval: &mut Approval,
+    scope: Scope,
+    via: &str,
+    person: Option<&Person>,
+) -> Result<std::result::Result<(), String>> {
+    let owner: Option<String> = tx.value("SELECT owner FROM runs WHERE id = ?1", params![approval.run])?;
+    let counts_for =
+        match quorum::weigh(&approval.question.concerns, &approval.votes, person, &owner.unwrap_or_default())
+        {
+            Ok(places) => places,
+            Err(why) => return Ok(Err(why)),
+        };
+    let (by, via) = (person.map(|person| person.name.as_str().to_owned()), via.to_owned());
+    let voted =
+        Record { approver: by.clone(), via: Some(via.clone()), ..record(approval, Kind::ApprovalVoted) };
+    let runs = run::lineage(tx, &approval.run)?;
+    tx.log(Record { message: Some(name_of(&scope)), ..voted }.entry(runs));
+    let decider = Decider { by: by.unwrap_or_default(), via };
+    approval.votes.push(Vote { decider, scope, at: Timestamp::now(), counts_for });
+    let votes = serde_json::to_string(&approval.votes)?;
+    tx.execute("UPDATE approvals SET votes = ?2 WHERE id = ?1", params![approval.id, votes])?;
+    tx.signal(QUEUE_CHANGED).map(Ok)
 }
 
 /// Raises a budget, which answers every question about raising it: their calls go back to the ledger.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Answer, Approval, HeldRequest, QUEUE_CHANGED, Question, State, desk};
+use super::{Answer, Approval, Concern, HeldRequest, QUEUE_CHANGED, Question, State, desk};
 use crate::audit::Kind;
 use crate::base::clock::{Timestamp, roughly};
 use crate::base::crypto::{Hash, new_id};
@@ -71,7 +71,7 @@ pub struct Ticket {
 }
 
 /// A standing grant that covers every concern, if there is one.
-pub fn granted(tx: &mut Tx<'_>, run: &str, concerns: &[super::Concern]) -> store::Result<Option<Release>> {
+pub fn granted(tx: &mut Tx<'_>, run: &str, concerns: &[Concern]) -> store::Result<Option<Release>> {
     let mut last: Option<String> = None;
     for concern in concerns {
         let sql = "SELECT approval FROM grants WHERE run = ?1 AND rule = ?2 AND subject = ?3";
@@ -96,7 +96,7 @@ pub fn take_follow_up(
     tx: &mut Tx<'_>,
     run: &Run,
     keys: &[Hash],
-    suffices: impl Fn(&[super::Concern]) -> bool,
+    suffices: impl Fn(&[Concern]) -> bool,
 ) -> store::Result<Option<Release>> {
     for key in keys {
         let sql = "SELECT approval FROM follow_ups WHERE run = ?1 AND key = ?2 AND expires_at > ?3";

@@ -8,9 +8,11 @@ pub mod desk;
 pub mod fingerprint;
 pub mod hold;
 pub mod outbox;
+pub mod quorum;
 
 use serde::{Deserialize, Serialize};
 
+use self::quorum::{Quorum, Vote};
 use crate::base::clock::Timestamp;
 use crate::base::money::Money;
 
@@ -41,6 +43,8 @@ pub struct Concern {
     pub rule_digest: String,
     /// A host or a tool.
     pub subject: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quorum: Option<Quorum>,
 }
 
 impl Concern {
@@ -130,6 +134,8 @@ pub struct Approval {
     pub delivered: bool,
     pub created_at: Timestamp,
     pub expires_at: Timestamp,
+    /// Who has said yes, if a rule restricts who approves.
+    pub votes: Vec<Vote>,
     pub decision: Option<Decision>,
     /// Only where one approval is shown, and until a week after it expires.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -36,9 +36,14 @@ pub enum Kind {
     Marked,
     ToppedUp,
     ApprovalAsked,
+    /// One person's yes, under a rule that restricts who approves.
+    ApprovalVoted,
     ApprovalDecided,
     ApprovalUsed,
     CaRotated,
+    TokenCreated,
+    TokenRevoked,
+    SignedIn,
 }
 
 /// Holds no header, no body and no key.

@@ -50,11 +50,18 @@ impl Stored {
 }
 
 pub fn page(tx: &mut Tx<'_>, filter: &Filter) -> Result<Vec<Stored>> {
+    page_for(tx, filter, None)
+}
+
+/// With an `owner`, only the records of their runs.
+pub fn page_for(tx: &mut Tx<'_>, filter: &Filter, owner: Option<&str>) -> Result<Vec<Stored>> {
+    let of_owner = if owner.is_some() { "run IN (SELECT id FROM runs WHERE owner = ?6)" } else { "?6 = ''" };
+    let owner = owner.unwrap_or_default();
     let of_run = if filter.run.is_some() { "run = ?1" } else { "?1 = ''" };
     let order = if filter.newest_first { "DESC" } else { "ASC" };
     let sql = format!(
         r"SELECT seq, run, record, hash FROM audit_log
-          WHERE {of_run} AND seq > ?2 AND seq < ?3 AND (?4 = '%%' OR LOWER(record) LIKE ?4 ESCAPE '\')
+          WHERE {of_run} AND {of_owner} AND seq > ?2 AND seq < ?3 AND (?4 = '%%' OR LOWER(record) LIKE ?4 ESCAPE '\')
           ORDER BY seq {order} LIMIT ?5"
     );
     let search = filter.search.as_deref().unwrap_or_default().to_ascii_lowercase();
@@ -62,7 +69,7 @@ pub fn page(tx: &mut Tx<'_>, filter: &Filter) -> Result<Vec<Stored>> {
     let (after, before) = (filter.after.unwrap_or(i64::MIN), filter.before.unwrap_or(i64::MAX));
     let (run, limit) =
         (filter.run.as_deref().unwrap_or_default(), filter.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE));
-    tx.all(&sql, params![run, after, before, like, limit], |row: &mut Row| {
+    tx.all(&sql, params![run, after, before, like, limit, owner], |row: &mut Row| {
         // A column of the wrong type was changed from outside. It reads as empty and fails its hash.
         Ok(Stored {
             seq: row.take()?,

@@ -12,6 +12,7 @@ mod output;
 mod run;
 mod runs;
 mod serve;
+mod tokens;
 mod tools;
 
 use std::path::PathBuf;
@@ -60,8 +61,11 @@ enum Command {
     Mcp(mcp::Args),
     /// Print a link that signs a browser in to the console
     Console,
-    /// Print the token for the admin API
+    /// Print the admin token, which can do everything
     Token,
+    /// Create, list and revoke tokens that have a name and a role
+    #[command(subcommand)]
+    Tokens(tokens::Command),
     /// Read and verify the record of every decision
     #[command(subcommand)]
     Audit(audit::Command),
@@ -133,6 +137,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Ca { command } => ca::execute(command, &control(&options).await?, output).await,
         Command::Console => console::link(&control(&options).await?, output).await,
         Command::Token => console::token(options, output).await,
+        Command::Tokens(command) => tokens::execute(command, options, output).await,
     }
 }
 

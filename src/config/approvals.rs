@@ -1,7 +1,10 @@
 //! `[approvals]`, and the services that are told about held calls.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Deserializer, de};
 
+use super::access::Name;
 use super::credential::SecretSource;
 use super::file::Url;
 use super::values::{List, Span};
@@ -52,6 +55,9 @@ pub struct Slack {
     pub app_token: Option<SecretSource>,
     pub channel: String,
     pub approvers: List<String>,
+    /// Who a member is elsewhere, by member id.
+    #[serde(default)]
+    pub names: BTreeMap<String, Name>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -73,6 +79,8 @@ fn answerable<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Slack
         ))
     } else if slack.approvers.is_empty() || !slack.approvers.iter().all(is_user_id) {
         Err(de::Error::custom("`approvers` must list Slack member ids, such as U024BE7LH, and not names"))
+    } else if let Some(id) = slack.names.keys().find(|id| !slack.approvers.contains(id)) {
+        Err(de::Error::custom(format!("{id} is in `names` and not in `approvers`")))
     } else {
         Ok(Some(slack))
     }

@@ -33,11 +33,13 @@ pub struct File {
     pub audit: Audit,
     pub upstream: Upstream,
     pub approvals: Approvals,
+    pub access: super::access::Access,
     pub spend: Spend,
     pub run: super::launch::Run,
     pub isolation: super::launch::Isolation,
     pub price: Vec<PriceOverride>,
     pub meter: Vec<Meter>,
+    pub budget: Vec<Spanned<super::budget::Budget>>,
     pub profile: BTreeMap<String, ProfileFile>,
     // The default profile. These repeat `ProfileFile` because flattening it would lose line numbers.
     pub limits: Limits,

@@ -1,7 +1,9 @@
 //! Reading and checking the config. Nothing here looks in the working directory unless the user named a file there.
 
+pub mod access;
 pub mod approvals;
 pub mod audit;
+pub mod budget;
 pub mod condition;
 pub mod credential;
 pub mod dotenv;
@@ -106,10 +108,12 @@ pub struct Config {
     pub audit: audit::Audit,
     pub upstream: file::Upstream,
     pub approvals: approvals::Approvals,
+    pub access: access::Access,
     pub spend: file::Spend,
     pub isolation: launch::Isolation,
     pub prices: Vec<PriceOverride>,
     pub meters: Vec<file::Meter>,
+    pub budgets: Vec<budget::Budget>,
     pub profiles: BTreeMap<String, Arc<Profile>>,
 }
 
@@ -122,6 +126,7 @@ impl Config {
             .chain(&mut file.admin.token)
             .chain(file.approvals.secrets_mut())
             .chain(file.audit.secrets_mut())
+            .chain(file.access.secret_mut())
             .filter_map(|key| match key {
                 SecretSource::File(path) => Some(path),
                 _ => None,
@@ -145,6 +150,18 @@ impl Config {
                 );
             }
         }
+        for budget in &file.budget {
+            let checked = budget.get_ref().validate(&Vec::from_iter(profiles.keys()));
+            checked.map_err(|problem| source.error(budget.span(), problem))?;
+        }
+        let launched = file.access.launcher.iter().flat_map(|launcher| launcher.profiles.iter());
+        for name in launched {
+            if !profiles.contains_key(name) {
+                let start = source.text.find(&format!("{name:?}")).unwrap_or(0);
+                let suggestion = did_you_mean(name, profiles.keys().map(String::as_str));
+                return Err(source.error(start..start, &format!("there is no profile {name:?}.{suggestion}")));
+            }
+        }
         Ok(Self {
             proxy: file.proxy,
             admin: file.admin,
@@ -152,10 +169,12 @@ impl Config {
             audit: file.audit,
             upstream: file.upstream,
             approvals: file.approvals,
+            access: file.access,
             spend: file.spend,
             isolation: file.isolation,
             prices: file.price,
             meters: file.meter,
+            budgets: file.budget.into_iter().map(toml::Spanned::into_inner).collect(),
             profiles,
         })
     }
@@ -188,6 +207,7 @@ impl Config {
             .chain(&self.admin.token)
             .chain(self.approvals.secrets())
             .chain(self.audit.secrets())
+            .chain(self.access.secret())
     }
 
     #[cfg(test)]

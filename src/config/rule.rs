@@ -1,10 +1,12 @@
 //! `[[rule]]`.
 
 use std::net::IpAddr;
+use std::num::NonZeroU8;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, de};
 
+use super::access::Member;
 use super::condition::Condition;
 use super::pattern::{HostPattern, NamePattern, PathPattern};
 use super::values::{List, MethodName, Verdict};
@@ -38,6 +40,11 @@ pub struct Rule {
     pub reserve_usd: Option<Money>,
     /// A flat price for each call.
     pub price_usd: Option<Money>,
+    /// Who may approve what it holds.
+    pub approvers: Option<List<Member>>,
+    pub min_approvers: Option<NonZeroU8>,
+    #[serde(default)]
+    pub exclude_owner: bool,
 }
 
 fn yes() -> bool {
@@ -63,12 +70,29 @@ impl Rule {
             pin: false,
             reserve_usd: None,
             price_usd: None,
+            approvers: None,
+            min_approvers: None,
+            exclude_owner: false,
         }
     }
 
     /// The same for two rules only if they have one name and say the same.
     pub fn digest(&self) -> String {
         hex::encode(&hash([format!("{self:?}").as_bytes()])[..8])
+    }
+
+    pub fn restricts_approval(&self) -> bool {
+        self.approvers.is_some() || self.needed_approvers() > 1 || self.exclude_owner
+    }
+
+    fn needed_approvers(&self) -> usize {
+        self.min_approvers.map_or(1, |least| least.get().into())
+    }
+
+    fn has_too_few_approvers(&self) -> bool {
+        self.approvers.as_ref().is_some_and(|all| {
+            all.len() < self.needed_approvers() && all.iter().all(|one| matches!(one, Member::Named(_)))
+        })
     }
 
     /// Refuses combinations in which a key would silently do nothing.
@@ -95,6 +119,10 @@ impl Rule {
                  and no `method`, `path` or `when`")
         } else if !self.intercept && (self.reserve_usd.is_some() || self.price_usd.is_some()) {
             Err("with `intercept = false` calls cannot be counted, so they cannot be priced")
+        } else if self.restricts_approval() && self.action != Verdict::Ask {
+            Err("`approvers`, `min_approvers` and `exclude_owner` go only with `action = \"ask\"`")
+        } else if self.has_too_few_approvers() {
+            Err("`approvers` names fewer people than must approve")
         } else {
             Ok(())
         }

@@ -5,6 +5,7 @@ use super::exchange::Exchange;
 use super::judge::{self, Judged};
 use super::question::{self, Presented};
 use crate::approval::hold::{self, Ask, Held, Release};
+use crate::approval::quorum::Quorum;
 use crate::approval::{Concern, Question, WAITING_HINT};
 use crate::base::crypto::{Hash, hash};
 use crate::base::refusal::{Reason, Refusal};
@@ -45,15 +46,22 @@ pub struct Worry {
 
 impl Worry {
     pub fn new(rule: &str, call: &Call, note: String, remedy: String) -> Self {
-        let concern =
-            Concern { rule: rule.to_owned(), rule_digest: String::new(), subject: call.target.authority() };
+        let concern = Concern {
+            rule: rule.to_owned(),
+            rule_digest: String::new(),
+            subject: call.target.authority(),
+            quorum: None,
+        };
         Self { concern, note, remedy, is_about_tool: false, marked: String::new() }
     }
 
-    /// An approval of the same call at an earlier step answers this too, unless it did not show these marks.
+    /// An approval of the same call at an earlier step answers this too, unless it did not show these marks,
+    /// or did not take the same people.
     fn is_answered_by(&self, seen: &[Concern]) -> bool {
-        self.marked.is_empty()
-            || seen.iter().any(|seen| seen.rule == self.concern.rule && seen.subject.ends_with(&self.marked))
+        let showed_marks =
+            |seen: &Concern| seen.rule == self.concern.rule && seen.subject.ends_with(&self.marked);
+        (self.marked.is_empty() || seen.iter().any(showed_marks))
+            && (self.concern.quorum.is_none() || seen.iter().any(|seen| seen.quorum == self.concern.quorum))
     }
 }
 
@@ -116,6 +124,10 @@ fn by_rule(
         ..Worry::new(name.unwrap_or("policy.default"), call, note, remedy)
     };
     worry.concern.rule_digest = rule.map(Rule::digest).unwrap_or_default();
+    worry.concern.quorum = rule.and_then(Quorum::of);
+    if let Some(quorum) = &worry.concern.quorum {
+        worry.note += &format!(" It needs the approval of {}.", quorum.describe());
+    }
     if let Some(tool) = tool {
         worry.concern.subject = format!("{} on {}", tool.name, tool.server);
     }
@@ -155,6 +167,7 @@ async fn ask_about(
     };
     let follows =
         if worries.iter().all(|worry| worry.is_about_tool) { follow_up_keys(call) } else { Vec::new() };
+    let concerns: Vec<_> = worries.iter().map(|worry| worry.concern.clone()).collect();
     if !follows.is_empty() {
         let (run, worries) = (exchange.run.clone(), worries.clone());
         let suffices = move |seen: &[Concern]| worries.iter().all(|worry| worry.is_answered_by(seen));
@@ -168,11 +181,15 @@ async fn ask_about(
     // An approval answers the reasons that were shown with it, and no others.
     let reasons =
         worries.iter().flat_map(|worry| [worry.concern.rule.as_bytes(), worry.concern.subject.as_bytes()]);
+    // Nor does one that was asked for before its rule came to demand more.
+    let quorums: Vec<_> =
+        concerns.iter().filter_map(|concern| concern.quorum.as_ref()).map(Quorum::describe).collect();
+    let reasons = reasons.chain(quorums.iter().map(String::as_bytes));
     presented.fingerprint = hash(reasons.chain([&presented.fingerprint[..]]));
     let question = Question {
         summary: std::mem::take(&mut presented.summary),
         notes: worries.iter().map(|worry| exchange.mask(&worry.note)).collect(),
-        concerns: worries.iter().map(|worry| worry.concern.clone()).collect(),
+        concerns,
         top_up: None,
     };
     let mut remedies: Vec<_> = worries.into_iter().map(|worry| worry.remedy).collect();

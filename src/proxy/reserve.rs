@@ -20,6 +20,7 @@ use crate::config::file::AtBudget;
 use crate::credential::swap::Swaps;
 use crate::provider::Quote;
 use crate::spend::ledger::Tightest;
+use crate::spend::period;
 use crate::spend::reservation::{self, Admission};
 use crate::spend::share::Need;
 use crate::upstream::route::Vetted;
@@ -55,7 +56,8 @@ pub async fn reserve(
         let is_unbounded =
             matches!(billing, Billing::Model(metered) if !matches!(metered.bound, Bound::Proven));
         record.flags.extend(is_unbounded.then_some(Flag::Unbounded));
-        match reservation::reserve(&exchange.gate.store, &exchange.run, need, since, &record).await? {
+        let caps = period::caps(&exchange.gate.settings().config.budgets, &exchange.run).into();
+        match reservation::reserve(&exchange.gate.store, &exchange.run, caps, need, since, &record).await? {
             Admission::Reserved(reservation) => {
                 exchange.record = record;
                 break exchange.reservation.insert(reservation).amount;
@@ -163,13 +165,23 @@ async fn top_up(
     tightest: &Tightest,
     need: Need,
 ) -> Result<(), Refusal> {
-    let Tightest { run, budget, room, .. } = tightest;
+    let Tightest { run, cap, budget, room, .. } = tightest;
     let in_flight = room.unspent - room.free;
     let held = if in_flight > Money::ZERO {
         format!(", and calls in flight hold {in_flight} of that")
     } else {
         String::new()
     };
+    if let Some([adjective, renewal, key]) = cap.as_ref().map(period::Cap::words) {
+        let message = format!(
+            "The {run} has {} left of a {adjective} budget of {budget}{held}. This call could cost {}. All runs \
+             of the {run} share that budget, and it starts again {renewal}.",
+            room.unspent, need.least
+        );
+        return Err(Reason::BudgetExhausted
+            .because(message)
+            .remedy(format!("To allow it, raise `budget.{key}`.")));
+    }
     let facts = format!(
         "The run {run} has {} left of its {budget} budget{held}. This call could cost {}.",
         room.unspent, need.least

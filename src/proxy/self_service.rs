@@ -15,7 +15,7 @@ use crate::config::values::Span;
 use crate::credential::stand_in;
 use crate::run::create::{NewRun, create};
 use crate::run::{status, variables};
-use crate::spend::ledger;
+use crate::spend::{ledger, period};
 use crate::store::StoreError;
 
 pub fn is_for_us(target: &Target) -> bool {
@@ -50,6 +50,7 @@ pub async fn answer(mut exchange: Exchange, mut call: Call) -> Response<Body> {
 
 async fn own_run(exchange: &Exchange) -> Result<Value, Refusal> {
     let run = exchange.run.clone();
+    let caps = period::caps(&exchange.gate.settings().config.budgets, &run);
     let read = exchange.gate.store.read(move |tx| {
         let status = status::show(tx, &run.id)?.ok_or_else(|| StoreError::new("a run has vanished"))?;
         Ok(json!({
@@ -58,7 +59,7 @@ async fn own_run(exchange: &Exchange) -> Result<Value, Refusal> {
             "budget_usd": status.budget_usd,
             "spent_usd": status.spent_usd,
             "reserved_usd": status.reserved_usd,
-            "remaining_usd": ledger::tightest(tx, &run.lineage)?.room.free,
+            "remaining_usd": ledger::tightest(tx, &run.lineage, &caps)?.room.free,
         }))
     });
     Ok(read.await?)

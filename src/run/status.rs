@@ -101,9 +101,17 @@ fn from_row(id: &str, row: &mut Row) -> Result<RunStatus> {
     })
 }
 
-/// Active runs first, and the newest first among each.
-pub fn list(tx: &mut Tx<'_>, limit: u32) -> Result<Vec<RunStatus>> {
-    let sql = "SELECT id FROM runs ORDER BY ended_at IS NOT NULL, created_at DESC LIMIT ?1";
-    let ids: Vec<String> = tx.all(sql, params![limit], Row::take)?;
+/// Active runs first, and the newest first among each. With an `owner`, only theirs.
+pub fn list(tx: &mut Tx<'_>, limit: u32, owner: Option<&str>) -> Result<Vec<RunStatus>> {
+    let of_owner = if owner.is_some() { "owner = ?2" } else { "?2 = ''" };
+    let sql = format!(
+        "SELECT id FROM runs WHERE {of_owner} ORDER BY ended_at IS NOT NULL, created_at DESC LIMIT ?1"
+    );
+    let ids: Vec<String> = tx.all(&sql, params![limit, owner.unwrap_or_default()], Row::take)?;
     ids.iter().filter_map(|id| show(tx, id).transpose()).collect()
+}
+
+/// The ids of an owner's runs that have not ended.
+pub fn active_of(tx: &mut Tx<'_>, owner: &str) -> Result<Vec<String>> {
+    tx.all("SELECT id FROM runs WHERE owner = ?1 AND ended_at IS NULL", params![owner], Row::take)
 }

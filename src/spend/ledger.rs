@@ -1,5 +1,6 @@
 //! The ledger's atomic steps. Every amount is entered for a run and for each of its ancestors.
 
+use super::period::{self, Cap};
 use super::queue;
 use super::share::{Need, Patience, Room, Share, share};
 use crate::audit::{Flag, Kind, Record};
@@ -11,15 +12,17 @@ use crate::store::{Result, StoreError, Tx};
 /// The budget in a run's line that has the least left.
 #[derive(Clone, Debug)]
 pub struct Tightest {
+    /// For a daily or monthly budget, its account.
     pub run: String,
+    pub cap: Option<Cap>,
     pub budget: Money,
     /// Before any top-up.
     pub first_budget: Money,
     pub room: Room,
 }
 
-/// The runs in a line that have a budget of their own, the innermost first, each with its own room.
-fn budgets(tx: &mut Tx<'_>, lineage: &[String]) -> Result<Vec<Tightest>> {
+/// The runs in a line that have a budget of their own, the innermost first, each with its own room. Then the caps.
+fn budgets(tx: &mut Tx<'_>, lineage: &[String], caps: &[Cap]) -> Result<Vec<Tightest>> {
     let mut all = Vec::new();
     for id in lineage {
         all.extend(tx.first(
@@ -29,15 +32,19 @@ fn budgets(tx: &mut Tx<'_>, lineage: &[String]) -> Result<Vec<Tightest>> {
                 let (budget, spent, reserved): (Money, Money, Money) =
                     (row.take()?, row.take()?, row.take()?);
                 let room = Room { free: budget - spent - reserved, unspent: budget - spent };
-                Ok(Tightest { run: id.clone(), budget, first_budget: row.take()?, room })
+                Ok(Tightest { run: id.clone(), cap: None, budget, first_budget: row.take()?, room })
             },
         )?);
+    }
+    for cap in caps {
+        let (budget, room) = (cap.amount, cap.room(tx)?);
+        all.push(Tightest { run: cap.account(), cap: Some(cap.clone()), budget, first_budget: budget, room });
     }
     Ok(all)
 }
 
-pub fn tightest(tx: &mut Tx<'_>, lineage: &[String]) -> Result<Tightest> {
-    tightest_of(&budgets(tx, lineage)?)
+pub fn tightest(tx: &mut Tx<'_>, lineage: &[String], caps: &[Cap]) -> Result<Tightest> {
+    tightest_of(&budgets(tx, lineage, caps)?)
 }
 
 fn tightest_of(budgets: &[Tightest]) -> Result<Tightest> {
@@ -54,6 +61,7 @@ pub struct Claim<'a> {
     /// Names the call in the queue, and then its reservation.
     pub id: &'a str,
     pub lineage: &'a [String],
+    pub caps: &'a [Cap],
     pub need: Need,
     pub patience: Patience,
     /// The audit record to write if this process dies before it settles.
@@ -62,10 +70,13 @@ pub struct Claim<'a> {
 
 /// Reserves, or puts the call in the queue, or says why neither.
 pub fn claim(tx: &mut Tx<'_>, claim: &Claim<'_>) -> Result<(Share, Tightest)> {
-    let Claim { id, lineage, need, patience, record } = *claim;
-    let budgets = budgets(tx, lineage)?;
+    let Claim { id, lineage, caps, need, patience, record } = *claim;
+    let budgets = budgets(tx, lineage, caps)?;
     let tightest = tightest_of(&budgets)?;
-    let turn = queue::turn(tx, id, lineage)?;
+    // A settlement wakes only the lines of runs. The first in an account's line finds its room by looking again.
+    let mut lines: Vec<String> = lineage.iter().cloned().chain(caps.iter().map(Cap::account)).collect();
+    lines.dedup();
+    let turn = queue::turn(tx, id, &lines)?;
     let mut outcome = share(need, tightest.room, patience);
     let waits_for = match outcome {
         Share::Wait => budgets.iter().rev().min_by_key(|one| one.room.free).map(|one| one.run.as_str()),
@@ -121,6 +132,7 @@ pub fn add_overrun(tx: &mut Tx<'_>, lineage: &[String], overrun: Money, record: 
 }
 
 fn enter(tx: &mut Tx<'_>, lineage: &[String], reserved: Money, cost: Money) -> Result<()> {
+    period::charge(tx, lineage, cost)?;
     // The sums stop at the largest amount, as those of `Money` do: a provider may report any usage.
     let sql = "UPDATE runs SET reserved = reserved - ?2,
                    spent = CASE WHEN spent < ?5 - ?3 THEN spent + ?3 ELSE ?5 END,
@@ -184,7 +196,7 @@ pub fn abandon_jobs(tx: &mut Tx<'_>) -> Result<()> {
 pub fn top_up(tx: &mut Tx<'_>, run: &str, amount: Money, by: &str) -> Result<String> {
     let lineage = run::lineage(tx, run)?;
     let Tightest { run: owner, budget, .. } =
-        budgets(tx, &lineage)?.into_iter().next().ok_or_else(vanished)?;
+        budgets(tx, &lineage, &[])?.into_iter().next().ok_or_else(vanished)?;
     let (budget, mut sharing) = (budget + amount, vec![owner.clone()]);
     while let Some(run) = sharing.pop() {
         tx.execute("UPDATE runs SET budget = ?2 WHERE id = ?1", params![run, budget])?;

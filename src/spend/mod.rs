@@ -1,6 +1,7 @@
 //! The spend cap. A call's worst case is reserved before it is sent, and settled from what it really cost.
 
 pub mod ledger;
+pub mod period;
 mod queue;
 pub mod reservation;
 pub mod share;

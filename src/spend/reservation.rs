@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::ledger::{self, Claim, Tightest};
+use super::period::Cap;
 use super::queue;
 use super::share::{Need, Patience, Share};
 use crate::audit::Record;
@@ -58,6 +59,7 @@ pub enum Admission {
 pub async fn reserve(
     store: &Store,
     run: &Arc<Run>,
+    caps: Arc<[Cap]>,
     need: Need,
     since: Instant,
     record: &Record,
@@ -71,9 +73,10 @@ pub async fn reserve(
             waited if waited < WAIT_FOR_LEAST => Patience::ForLeast,
             _ => Patience::Exhausted,
         };
-        let (id, caller, record) = (slot.id.clone(), run.clone(), record.clone());
+        let (id, caller, caps, record) = (slot.id.clone(), run.clone(), caps.clone(), record.clone());
         let claimed = store.write(move |tx| {
-            let claim = Claim { id: &id, lineage: &caller.lineage, need, patience, record: &record };
+            let claim =
+                Claim { id: &id, lineage: &caller.lineage, caps: &caps, need, patience, record: &record };
             crate::run::is_active(tx, &caller.id)?.then(|| ledger::claim(tx, &claim)).transpose()
         });
         let (share, tightest) = claimed.await?.ok_or_else(|| run.ended_refusal())?;

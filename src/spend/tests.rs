@@ -83,7 +83,7 @@ fn play(tx: &mut Tx<'_>, steps: &[Step]) -> Result<Vec<String>> {
                 let id = format!("{}-{index}", runs[0].id);
                 match ledger::claim(
                     tx,
-                    &Claim { id: &id, lineage: &runs[run].lineage, need, patience, record: "{}" },
+                    &Claim { id: &id, lineage: &runs[run].lineage, caps: &[], need, patience, record: "{}" },
                 )?
                 .0
                 {

@@ -153,10 +153,10 @@ const scenarios = {
     await sees("You are signed out.");
     await page.goto(link);
     await sees("This link has been used or has expired.");
-    await page.getByLabel("Token").fill("wrong");
+    await page.getByLabel("Token, from").fill("wrong");
     await button("Sign in").click();
-    await sees("This is not the admin token.");
-    await page.getByLabel("Token").fill(await ask("give the token"));
+    await sees("This token is not known here.");
+    await page.getByLabel("Token, from").fill(await ask("give the token"));
     await button("Sign in").click();
     await sees("Nothing is waiting for you");
 

@@ -49,8 +49,11 @@ async fn every_operation_needs_a_credential_that_the_agent_lacks() {
     let document = admin.get("/v1/openapi.json").await.json();
     let run_token = gate.agent.login.split_once(':').unwrap().1;
 
-    for (path, methods) in
-        document["paths"].as_object().unwrap().iter().filter(|(path, _)| *path != "/v1/sign-in")
+    for (path, methods) in document["paths"]
+        .as_object()
+        .unwrap()
+        .iter()
+        .filter(|(path, _)| !["/v1/sign-in", "/v1/sign-in/oidc"].contains(&path.as_str()))
     {
         for method in methods.as_object().unwrap().keys() {
             let request = || call(&method.to_uppercase(), &admin.url(&path.replace("{id}", &gate.run)));

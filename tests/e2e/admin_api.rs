@@ -112,7 +112,14 @@ async fn every_operation_works_as_the_document_says() {
     let code = link["url"].as_str().unwrap().split_once("#code=").unwrap().1;
     assert_eq!(api.call("/v1/sign-in", "", Some(json!({"code": code}))).await["user"], "ci");
     api.call("/v1/sign-out", "", Some(json!({}))).await;
-    assert_eq!(api.untried, BTreeSet::new());
+    assert_eq!(api.call("/v1/sign-in", "", None).await["oidc"], false);
+
+    let new = json!({"name": "ci", "role": "launcher", "profiles": ["default"], "max_budget_usd": 1.5});
+    let token = api.call("/v1/tokens", "", Some(new)).await;
+    api.call("/v1/tokens/{id}/revoke", token["id"].as_str().unwrap(), Some(json!({}))).await;
+    assert_eq!(api.call("/v1/tokens", "", None).await[0]["state"], "revoked");
+    // These need a provider, and `access::oidc` has one.
+    assert_eq!(api.untried, ["beginOidc", "createOwnToken"].map(|id| json!(id).to_string()).into());
 }
 
 #[tokio::test]
@@ -233,7 +240,7 @@ async fn a_gateway_that_cannot_be_used_is_explained() {
     let stranger = Origin::ok_over(Transport::Plain).await;
 
     remote(&other).cli(&["runs", "list"]).await.assert_failure(&["does not accept", "TOLLGATE_TOKEN"]);
-    remote(&other).env("TOLLGATE_TOKEN", "").cli(&["ca"]).await.assert_failure(&["tollgate token"]);
+    remote(&other).env("TOLLGATE_TOKEN", "").cli(&["ca"]).await.assert_failure(&["tollgate tokens create"]);
     let wrong = Admin { address: stranger.address.to_string(), ..other.clone() };
     remote(&wrong).cli(&["ca"]).await.assert_failure(&["not as an admin listener"]);
     let refused = remote(&other).cli(&["run", "--", "true"]).await.assert_code(125);

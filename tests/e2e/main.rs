@@ -5,6 +5,7 @@
 
 mod support;
 
+mod access;
 mod admin_access;
 mod admin_api;
 mod approvals;

@@ -11,9 +11,13 @@ use serde::Deserialize;
 
 use super::problem::{Body, Code, Id, Problem, Query};
 use super::{Reply, Shared};
-use crate::admin::access::Caller;
-use crate::approval::{Answer, Approval, Decider, Scope, card};
+use crate::admin::caller::Caller;
+use crate::admin::control::NotFound;
+use crate::admin::listener::Admin;
+use crate::approval::{Answer, Approval, Decider, Scope, card, desk};
 use crate::base::crypto::hash;
+use crate::config::access::Role;
+use crate::run::status;
 
 const LONGEST_WAIT: u64 = 60;
 
@@ -27,24 +31,34 @@ pub struct Listing {
 
 pub async fn list(
     State(admin): Shared,
+    Extension(caller): Extension<Caller>,
     Query(Listing { wait }): Query<Listing>,
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
     // A reverse proxy that compresses the reply marks its tag as weak.
     let known = headers.get(IF_NONE_MATCH).and_then(|tag| Some(tag.to_str().ok()?.trim_start_matches("W/")));
-    let mut pending = admin.control.pending().await?;
-    if known == Some(&tag(&pending)) {
-        let patience = Duration::from_secs(wait.min(LONGEST_WAIT));
-        match tokio::time::timeout(patience, admin.control.queue_changed(&pending)).await {
-            Ok(changed) => pending = changed?,
+    let until = tokio::time::Instant::now() + Duration::from_secs(wait.min(LONGEST_WAIT));
+    let mut all = admin.control.pending().await?;
+    let mut pending = visible(&admin, &caller, &all).await?;
+    while known == Some(&tag(&pending)) {
+        match tokio::time::timeout_at(until, admin.control.queue_changed(&all)).await {
+            Ok(changed) => all = changed?,
             Err(_) => return Ok((StatusCode::NOT_MODIFIED, [(ETAG, tag(&pending))]).into_response()),
         }
+        pending = visible(&admin, &caller, &all).await?;
     }
     Ok(([(ETAG, tag(&pending))], Json(pending)).into_response())
 }
 
+async fn visible(admin: &Admin, caller: &Caller, pending: &[Approval]) -> Result<Vec<Approval>, Problem> {
+    let Some(owner) = caller.sees_only() else { return Ok(pending.to_vec()) };
+    let own = admin.gate.store.read(move |tx| status::active_of(tx, &owner)).await?;
+    Ok(pending.iter().filter(|approval| own.contains(&approval.run)).cloned().collect())
+}
+
 fn tag(pending: &[Approval]) -> String {
-    let parts: Vec<_> = pending.iter().map(|one| format!("{} {}", one.id, one.copies)).collect();
+    let parts: Vec<_> =
+        pending.iter().map(|one| format!("{} {} {}", one.id, one.copies, one.votes.len())).collect();
     format!("\"{}\"", hex::encode(hash(parts.iter().map(String::as_bytes))))
 }
 
@@ -56,8 +70,16 @@ pub struct Showing {
     formatted: bool,
 }
 
-pub async fn show(State(admin): Shared, Id(id): Id, Query(showing): Query<Showing>) -> Reply<Approval> {
+pub async fn show(
+    State(admin): Shared,
+    Extension(caller): Extension<Caller>,
+    Id(id): Id,
+    Query(showing): Query<Showing>,
+) -> Reply<Approval> {
     let mut approval = admin.control.approval(&id).await?;
+    if !caller.sees(&admin.control.run(&approval.run).await?.owner) {
+        return Err(Code::NotFound.because(NotFound("approval", id).to_string()));
+    }
     if let Some(request) = approval.request.as_mut().filter(|_| showing.formatted) {
         request.body = card::formatted(&request.body);
     }
@@ -81,12 +103,28 @@ pub async fn decide(
         Ruling::Approve { scope, by, via } => (Answer::Approve { scope: scope.unwrap_or_default() }, by, via),
         Ruling::Deny { reason, by, via } => (Answer::Deny { reason }, by, via),
     };
-    let via = match (&caller, via.as_deref()) {
-        (Caller::Browser { .. }, _) => "console",
-        (Caller::Token, None) => "api",
-        (Caller::Token, Some(via @ ("api" | "cli" | "terminal"))) => via,
+    let via = match via.as_deref() {
+        _ if caller.is_browser => "console",
+        None => "api",
+        Some(via @ ("api" | "cli" | "terminal")) => via,
         _ => return Err(Code::BadRequest.because("`via` must be api, cli or terminal")),
     };
     let decider = Decider { by: caller.name(by)?, via: via.into() };
-    Ok(Json(admin.control.decide(&id, answer, decider).await?))
+    if matches!(answer, Answer::Approve { .. }) && !caller.is(Role::Admin) {
+        refuse_own_top_up(&admin, &caller, id.clone()).await?;
+    }
+    let decided =
+        admin.gate.store.write(move |tx| desk::decide(tx, &id, answer, decider, caller.person.as_ref()));
+    Ok(Json(decided.await?.map_err(anyhow::Error::from)?))
+}
+
+/// A launcher who is also an approver could otherwise pass any largest budget.
+async fn refuse_own_top_up(admin: &Admin, caller: &Caller, id: String) -> Result<(), Problem> {
+    let approval = admin.gate.store.read(move |tx| desk::find(tx, &id)).await?;
+    if let Some(top_up) = approval.and_then(|approval| approval.question.top_up)
+        && caller.owns(&admin.control.run(&top_up.run).await?.owner)
+    {
+        return Err(Code::Forbidden.because("somebody else must approve a top-up of your own run"));
+    }
+    Ok(())
 }

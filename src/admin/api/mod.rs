@@ -3,14 +3,15 @@
 mod approvals;
 pub mod problem;
 mod runs;
+mod tokens;
 mod tools;
 
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::handler::Handler;
-use axum::middleware::from_fn_with_state;
-use axum::response::IntoResponse;
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, any};
 use axum::{Extension, Json, Router};
 use http::header::CONTENT_TYPE;
@@ -18,66 +19,101 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::problem::{Body, Code, Problem, Query};
-use super::access::{self, Caller};
+use super::access;
+use super::caller::Caller;
 use super::control::Certificate;
 use super::listener::Admin;
-use crate::audit::query::{Filter, Stored};
+use crate::audit::query::{self, Filter, Stored};
 use crate::audit::verify::Verification;
+use crate::config::access::Role;
 
 const OPENAPI: &str = include_str!("openapi.json");
-/// The one operation whose credential is in its body.
-const SIGN_IN: &str = "/v1/sign-in";
+
+/// For the operations that sign in, which take no credential.
+const OPEN: &[Role] = &[];
+/// What a launcher sees through these is limited to its own runs.
+const ALL: &[Role] = &[Role::Admin, Role::Approver, Role::Launcher, Role::Viewer];
+const READERS: &[Role] = &[Role::Admin, Role::Approver, Role::Viewer];
+const APPROVERS: &[Role] = &[Role::Admin, Role::Approver];
+const LAUNCHERS: &[Role] = &[Role::Admin, Role::Launcher];
+const ADMINS: &[Role] = &[Role::Admin];
 
 type Shared = State<Arc<Admin>>;
 type Reply<T> = Result<Json<T>, Problem>;
-/// The method as OpenAPI spells it, the path, and the handler.
-type Operation = (&'static str, &'static str, MethodRouter<Arc<Admin>>);
+/// The method as OpenAPI spells it, the path, who may call it, and the handler.
+type Operation = (&'static str, &'static str, &'static [Role], MethodRouter<Arc<Admin>>);
 
 fn operations() -> Vec<Operation> {
     vec![
-        get("/v1/runs", runs::list),
-        post("/v1/runs", runs::create),
-        get("/v1/runs/{id}", runs::show),
-        get("/v1/runs/{id}/spend", runs::spend),
-        post("/v1/runs/{id}/stop", runs::stop),
-        post("/v1/runs/{id}/top-up", runs::top_up),
-        get("/v1/approvals", approvals::list),
-        get("/v1/approvals/{id}", approvals::show),
-        post("/v1/approvals/{id}/decision", approvals::decide),
-        get("/v1/tools", tools::list),
-        post("/v1/tools/trust", tools::trust),
-        get("/v1/audit", audit),
-        get("/v1/audit/verification", verify),
-        get("/v1/ca", ca),
-        get("/v1/openapi.json", openapi),
-        post("/v1/sign-in-links", sign_in_link),
-        post(SIGN_IN, access::sign_in),
-        post("/v1/sign-out", access::sign_out),
+        get("/v1/runs", ALL, runs::list),
+        post("/v1/runs", LAUNCHERS, runs::create),
+        get("/v1/runs/{id}", ALL, runs::show),
+        get("/v1/runs/{id}/spend", ALL, runs::spend),
+        post("/v1/runs/{id}/stop", LAUNCHERS, runs::stop),
+        post("/v1/runs/{id}/top-up", ADMINS, runs::top_up),
+        get("/v1/approvals", ALL, approvals::list),
+        get("/v1/approvals/{id}", ALL, approvals::show),
+        post("/v1/approvals/{id}/decision", APPROVERS, approvals::decide),
+        get("/v1/tools", READERS, tools::list),
+        post("/v1/tools/trust", ADMINS, tools::trust),
+        get("/v1/audit", ALL, audit),
+        get("/v1/audit/verification", READERS, verify),
+        get("/v1/ca", ALL, ca),
+        get("/v1/openapi.json", ALL, openapi),
+        get("/v1/tokens", ADMINS, tokens::list),
+        post("/v1/tokens", ADMINS, tokens::create),
+        post("/v1/tokens/own", &[Role::Launcher], tokens::create_own),
+        post("/v1/tokens/{id}/revoke", ADMINS, tokens::revoke),
+        post("/v1/sign-in-links", ALL, sign_in_link),
+        get("/v1/sign-in", OPEN, access::ways_in),
+        post("/v1/sign-in", OPEN, access::sign_in),
+        post("/v1/sign-in/oidc", OPEN, access::begin_oidc),
+        post("/v1/sign-out", ALL, access::sign_out),
     ]
 }
 
-fn get<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Admin>>) -> Operation {
-    ("get", path, axum::routing::get(handler))
+fn get<T: 'static>(
+    path: &'static str,
+    roles: &'static [Role],
+    handler: impl Handler<T, Arc<Admin>>,
+) -> Operation {
+    ("get", path, roles, axum::routing::get(handler))
 }
 
-fn post<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Admin>>) -> Operation {
-    ("post", path, axum::routing::post(handler))
+fn post<T: 'static>(
+    path: &'static str,
+    roles: &'static [Role],
+    handler: impl Handler<T, Arc<Admin>>,
+) -> Operation {
+    ("post", path, roles, axum::routing::post(handler))
 }
 
 pub fn routes(admin: &Arc<Admin>) -> Router<Arc<Admin>> {
-    let router = |operations: Vec<Operation>| {
-        let router =
-            operations.into_iter().fold(Router::new(), |router, (_, path, to)| router.route(path, to));
-        router.method_not_allowed_fallback(async || {
-            Code::MethodNotAllowed.because("this route takes another method")
-        })
-    };
-    let (open, closed) = operations().into_iter().partition(|(_, path, _)| *path == SIGN_IN);
+    let (mut open, mut closed) = (Router::new(), Router::new());
+    for (_, path, roles, to) in operations() {
+        if roles == OPEN {
+            open = open.route(path, to);
+        } else {
+            closed = closed.route(path, to.route_layer(from_fn_with_state(roles, authorize)));
+        }
+    }
+    let other_method = async || Code::MethodNotAllowed.because("this route takes another method");
     let unknown = any(async || Code::NotFound.because("there is no such route; /v1/openapi.json lists them"));
-    router(closed)
+    closed
+        .method_not_allowed_fallback(other_method)
         .route("/v1/{*unknown}", unknown)
         .route_layer(from_fn_with_state(admin.clone(), access::authenticate))
-        .merge(router(open))
+        .merge(open.method_not_allowed_fallback(other_method))
+}
+
+async fn authorize(
+    State(roles): State<&'static [Role]>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    caller.require(roles)?;
+    Ok(next.run(request).await)
 }
 
 /// The body of an operation that needs only a name for the record.
@@ -87,8 +123,13 @@ struct Signed {
     by: Option<String>,
 }
 
-async fn audit(State(admin): Shared, Query(filter): Query<Filter>) -> Reply<Vec<Stored>> {
-    Ok(Json(admin.control.audit(filter).await?))
+async fn audit(
+    State(admin): Shared,
+    Extension(caller): Extension<Caller>,
+    Query(filter): Query<Filter>,
+) -> Reply<Vec<Stored>> {
+    let owner = caller.sees_only();
+    Ok(Json(admin.gate.store.read(move |tx| query::page_for(tx, &filter, owner.as_deref())).await?))
 }
 
 async fn verify(State(admin): Shared) -> Reply<Verification> {
@@ -108,10 +149,10 @@ async fn sign_in_link(
     Extension(caller): Extension<Caller>,
     Body(Signed { by }): Body<Signed>,
 ) -> Reply<Value> {
-    if !matches!(caller, Caller::Token) {
-        return Err(Code::Forbidden.because("a session cannot extend itself; this needs the admin token"));
+    if caller.is_browser {
+        return Err(Code::Forbidden.because("a session cannot extend itself; this needs a token"));
     }
-    Ok(Json(json!({"url": admin.links.sign_in(&caller.name(by)?, None).await?})))
+    Ok(Json(json!({"url": admin.links.sign_in_as(&caller.lend(by)?, None).await?})))
 }
 
 #[cfg(test)]
@@ -119,16 +160,20 @@ mod tests {
     use std::collections::BTreeSet;
 
     #[test]
-    fn the_document_lists_exactly_the_routes() {
+    fn the_document_lists_exactly_the_routes_and_their_roles() {
         let document: serde_json::Value = serde_json::from_str(super::OPENAPI).unwrap();
         let paths = document["paths"].as_object().unwrap();
         let documented: BTreeSet<_> = paths
             .iter()
             .flat_map(|(path, methods)| {
-                methods.as_object().unwrap().keys().map(move |method| (&**method, &**path))
+                let methods = methods.as_object().unwrap().iter();
+                methods.map(move |(method, operation)| (&**method, &**path, operation["x-roles"].to_string()))
             })
             .collect();
-        let served = super::operations().into_iter().map(|(method, path, _)| (method, path)).collect();
+        let served = super::operations()
+            .into_iter()
+            .map(|(method, path, roles, _)| (method, path, serde_json::json!(roles).to_string()))
+            .collect();
         assert_eq!(documented, served);
     }
 }

@@ -65,6 +65,7 @@ impl From<anyhow::Error> for Problem {
         let code = match (error.downcast_ref(), error.downcast_ref::<Refusal>().map(|refusal| refusal.reason))
         {
             (Some(DecideError::Unknown(_)), _) => Code::NotFound,
+            (Some(DecideError::Forbidden(_)), _) => Code::Forbidden,
             (Some(DecideError::Invalid(_)), _) | (_, Some(Reason::BadRequest)) => Code::BadRequest,
             (Some(DecideError::Closed(_)), _) | (_, Some(Reason::RunEnded | Reason::LimitReached)) => {
                 Code::Conflict

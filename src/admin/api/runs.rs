@@ -7,12 +7,17 @@ use serde::Deserialize;
 
 use super::problem::{Body, Code, Id, Problem, Query};
 use super::{Reply, Shared, Signed};
-use crate::admin::access::Caller;
+use crate::admin::caller::Caller;
+use crate::admin::control::NotFound;
 use crate::admin::history::{self, Point};
 use crate::admin::issue::{Issued, Issuer, Order};
+use crate::admin::listener::Admin;
 use crate::approval::{Decider, desk};
 use crate::base::money::Money;
-use crate::run::status::RunStatus;
+use crate::config::access::Role;
+use crate::config::values::Span;
+use crate::config::{Config, DEFAULT_PROFILE};
+use crate::run::status::{self, RunStatus};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,16 +25,42 @@ pub struct Listing {
     limit: Option<u32>,
 }
 
-pub async fn list(State(admin): Shared, Query(Listing { limit }): Query<Listing>) -> Reply<Vec<RunStatus>> {
-    Ok(Json(admin.control.runs(limit.unwrap_or(1000)).await?))
+pub async fn list(
+    State(admin): Shared,
+    Extension(caller): Extension<Caller>,
+    Query(Listing { limit }): Query<Listing>,
+) -> Reply<Vec<RunStatus>> {
+    let (limit, owner) = (limit.unwrap_or(1000), caller.sees_only());
+    Ok(Json(admin.gate.store.read(move |tx| status::list(tx, limit, owner.as_deref())).await?))
 }
 
-pub async fn show(State(admin): Shared, Id(id): Id) -> Reply<RunStatus> {
-    Ok(Json(admin.control.run(&id).await?))
+/// To a launcher, somebody else's run does not exist.
+async fn visible(admin: &Admin, caller: &Caller, id: &str) -> Result<RunStatus, Problem> {
+    let run = Some(admin.control.run(id).await?).filter(|run| caller.sees(&run.owner));
+    run.ok_or_else(|| Code::NotFound.because(NotFound("run", id.to_owned()).to_string()))
 }
 
-pub async fn spend(State(admin): Shared, Id(id): Id) -> Reply<Vec<Point>> {
-    let run = admin.control.run(&id).await?;
+/// A run that the caller may stop or add a child to.
+async fn controlled(admin: &Admin, caller: &Caller, id: &str) -> Result<RunStatus, Problem> {
+    let run = Some(visible(admin, caller, id).await?)
+        .filter(|run| caller.is(Role::Admin) || caller.owns(&run.owner));
+    run.ok_or_else(|| Code::Forbidden.because(format!("{id} is somebody else's run")))
+}
+
+pub async fn show(
+    State(admin): Shared,
+    Extension(caller): Extension<Caller>,
+    Id(id): Id,
+) -> Reply<RunStatus> {
+    Ok(Json(visible(&admin, &caller, &id).await?))
+}
+
+pub async fn spend(
+    State(admin): Shared,
+    Extension(caller): Extension<Caller>,
+    Id(id): Id,
+) -> Reply<Vec<Point>> {
+    let run = visible(&admin, &caller, &id).await?;
     Ok(Json(history::of_run(&admin.gate.store, &run).await?))
 }
 
@@ -44,8 +75,49 @@ pub async fn create(
     let (gate, settings) = (&admin.gate, admin.gate.settings());
     let issuer =
         Issuer { store: &gate.store, config: &settings.config, keyring: &gate.keyring, proxy: &gate.address };
-    let order = Order { by: Some(caller.name(order.by)?), ..order };
+    let mut order = Order { by: Some(caller.name(order.by)?), ..order };
+    if !caller.is(Role::Admin) {
+        confine(&admin, &settings.config, &caller, &mut order).await?;
+    }
     Ok((StatusCode::CREATED, Json(issuer.issue(order).await?)))
+}
+
+/// A launcher may ask for less than a profile gives, and never for more.
+async fn confine(admin: &Admin, config: &Config, caller: &Caller, order: &mut Order) -> Result<(), Problem> {
+    let parent = match &order.parent {
+        Some(id) => Some(controlled(admin, caller, id).await?),
+        None => None,
+    };
+    let name = order
+        .profile
+        .as_deref()
+        .or(parent.as_ref().map(|parent| &*parent.profile))
+        .unwrap_or(DEFAULT_PROFILE);
+    let refuse = |what: String| Err(Code::Forbidden.because(format!("as a launcher you may {what}")));
+    let allowed = &caller.rights.profiles;
+    if !allowed.iter().any(|profile| profile == name) {
+        return refuse(format!(
+            "not use the profile {name:?}; give `--profile` one of: {}",
+            allowed.join(", ")
+        ));
+    }
+    let limits = &config.profile(name).map_err(|error| Code::BadRequest.because(error.to_string()))?.limits;
+    let most = limits.budget_usd.min(caller.rights.max_budget_usd.unwrap_or(Money::MAX));
+    if order.budget_usd.is_some_and(|budget| budget > most) {
+        return refuse(format!("give a run of {name:?} a budget of at most {most}"));
+    }
+    if order.ttl.is_some_and(|Span(ttl)| ttl > limits.ttl.0) {
+        return refuse(format!(
+            "give a run of {name:?} a ttl of at most {}",
+            humantime::format_duration(limits.ttl.0)
+        ));
+    }
+    // A child that asks for nothing has its parent's limits, and an admin may have set those higher.
+    if parent.as_ref().is_none_or(|parent| parent.budget_usd > most) {
+        order.budget_usd.get_or_insert(most);
+    }
+    order.ttl.get_or_insert(limits.ttl);
+    Ok(())
 }
 
 pub async fn stop(
@@ -54,6 +126,7 @@ pub async fn stop(
     Id(id): Id,
     Body(Signed { by }): Body<Signed>,
 ) -> Reply<RunStatus> {
+    controlled(&admin, &caller, &id).await?;
     Ok(Json(admin.control.stop(&id, &caller.name(by)?).await?))
 }
 
@@ -74,7 +147,7 @@ pub async fn top_up(
         return Err(Code::BadRequest.because("`amount_usd` must be more than zero"));
     }
     let (run, by) = (admin.control.run(&id).await?.id, caller.name(by)?);
-    let decider = Decider { by, via: if matches!(caller, Caller::Token) { "api" } else { "console" }.into() };
+    let decider = Decider { by, via: if caller.is_browser { "console" } else { "api" }.into() };
     let raised = admin.gate.store.write(move |tx| {
         crate::run::is_active(tx, &run)?.then(|| desk::top_up(tx, &run, amount_usd, &decider)).transpose()
     });

@@ -8,7 +8,8 @@ use http::header::CONTENT_TYPE;
 
 const PAGE: Html<&str> = Html(include_str!("assets/index.html"));
 /// The addresses that `assets/app.js` has a page for.
-const PAGES: &[&str] = &["/", "/approvals/{id}", "/runs", "/runs/{id}", "/audit", "/tools"];
+const PAGES: &[&str] =
+    &["/", "/approvals/{id}", "/runs", "/runs/{id}", "/audit", "/tools", super::oidc::RETURN_PATH];
 
 macro_rules! assets {
     ($($name:literal),* $(,)?) => { &[$((concat!("/assets/", $name), include_str!(concat!("assets/", $name)))),*] };
@@ -17,7 +18,7 @@ macro_rules! assets {
 #[rustfmt::skip]
 const ASSETS: &[(&str, &str)] = assets![
     "api.js", "app.js", "audit.js", "base.css", "card.js", "chart.js", "dom.js", "format.js", "icon.svg",
-    "pages.css", "pending.js", "queue.js", "records.js", "run.js", "runs.js", "tools.js",
+    "pages.css", "pending.js", "queue.js", "records.js", "run.js", "runs.js", "sign-in.js", "tools.js",
 ];
 
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::device::Terminal;
 use super::typing::{Key, Keys};
 use crate::admin::control::Control;
-use crate::approval::{Answer, Approval, Decider, Scope, State, card, desk};
+use crate::approval::{Answer, Approval, Decider, Scope, State, card, desk, quorum};
 use crate::base::text::{count, visible};
 
 /// The choices appear once no key has come for this long, so that none typed for something else answers.
@@ -54,7 +54,8 @@ pub async fn ask(terminal: &Terminal, control: &Control, id: &str, decider: Deci
         }
     };
     terminal.say(&format!("{}\n\n", visible(&ending))).await?;
-    Ok(Outcome::Closed)
+    // It may now wait for somebody else, and must not be put to this person again.
+    Ok(if quorum::is_needed(&approval.question.concerns) { Outcome::Skipped } else { Outcome::Closed })
 }
 
 async fn closed_elsewhere(control: &Control, id: &str) -> Result<Approval> {

@@ -51,6 +51,7 @@ CREATE TABLE runs (
     rate_clock BIGINT NOT NULL DEFAULT 0
 );
 CREATE INDEX runs_by_root ON runs (root);
+CREATE INDEX runs_by_owner ON runs (owner, ended_at);
 CREATE INDEX runs_by_age ON runs (created_at);
 CREATE INDEX runs_active ON runs (deadline) WHERE ended_at IS NULL;
 CREATE INDEX runs_by_process ON runs (process) WHERE ended_at IS NULL AND process IS NOT NULL;
@@ -81,6 +82,14 @@ CREATE TABLE reservations (
     record TEXT NOT NULL
 );
 
+-- What was settled for an account ("owner NAME" or "profile NAME") in a day or month (2030-01-31 or 2030-01).
+CREATE TABLE period_spend (
+    account TEXT NOT NULL,
+    period TEXT NOT NULL,
+    spent BIGINT NOT NULL,
+    PRIMARY KEY (account, period)
+);
+
 -- Calls that wait for money, in order of arrival.
 CREATE TABLE spend_queue (
     id TEXT PRIMARY KEY,
@@ -105,6 +114,8 @@ CREATE TABLE approvals (
     delivered BIGINT NOT NULL DEFAULT 0,
     created_at BIGINT NOT NULL,
     expires_at BIGINT NOT NULL,
+    -- Who has said yes so far, under a rule that restricts who approves.
+    votes TEXT NOT NULL DEFAULT '[]',
     decision TEXT
 );
 CREATE INDEX approvals_by_call ON approvals (run, fingerprint);
@@ -129,6 +140,19 @@ CREATE TABLE grants (
     subject TEXT NOT NULL,
     approval TEXT NOT NULL,
     PRIMARY KEY (run, rule, subject)
+);
+
+CREATE TABLE tokens (
+    id TEXT PRIMARY KEY,
+    hash BLOB NOT NULL UNIQUE,
+    name TEXT NOT NULL,
+    role TEXT NOT NULL,
+    profiles TEXT NOT NULL,
+    max_budget BIGINT,
+    created_by TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    expires_at BIGINT NOT NULL,
+    is_revoked BIGINT NOT NULL
 );
 
 -- The console's sign-in codes and browser sessions.

@@ -5,6 +5,7 @@ mod ending;
 mod families;
 mod fitting;
 mod limits;
+mod periods;
 mod presets;
 mod pricing;
 mod recordings;

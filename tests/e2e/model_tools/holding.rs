@@ -151,3 +151,23 @@ async fn an_approval_in_a_reply_does_not_answer_a_safeguard_that_it_did_not_show
     gate.approve(&id).await;
     held.await.unwrap().assert_ok();
 }
+
+#[tokio::test]
+async fn one_persons_approval_does_not_cover_an_mcp_call_that_needs_two() {
+    let (provider, server) = (Origin::new(Transport::Tls, call_tools).await, Origin::ok().await);
+    let more = r#"[{ action = 'allow', host = 'api.test' },
+        { action = 'ask', tool = 'deploy', when = 'tool.source == "mcp"', min_approvers = 2 },
+    "#;
+    let rules = RULES.replace("[\n", more);
+    let gate = Tollgate::with_providers(&rules, &provider).route("api.test:443", &server).start().await;
+    let held = gate.agent.spawn(asking_for("deploy", Api::Chat, true, &gate));
+    gate.approve(&gate.pending_approval().await).await;
+    assert!(calls(&held.await.unwrap(), "deploy"));
+
+    let params = json!({ "name": "deploy", "arguments": { "n": "0" } });
+    let message = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params });
+    let _held = gate.agent.spawn(post_json("https://api.test/mcp", &message));
+
+    gate.pending_approval().await;
+    assert_eq!(server.connections(), 0);
+}

@@ -1,6 +1,6 @@
 //! Calling the admin listener directly, as an operator's tools and browser do.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
 use super::{Call, Connection, Gateway, Http, Reply, Wire, get, post_json};
@@ -22,6 +22,13 @@ impl Gateway {
 impl Admin {
     pub fn url(&self, path: &str) -> String {
         format!("http://{}{path}", self.address)
+    }
+
+    /// The same listener, called with a new token. A launcher gets the default profile.
+    pub async fn with_token(&self, name: &str, role: &str) -> Self {
+        let profiles = Vec::from_iter((role == "launcher").then_some("default"));
+        let made = self.post("/v1/tokens", json!({"name": name, "role": role, "profiles": profiles})).await;
+        Self { token: made.json()["token"].as_str().unwrap().to_owned(), ..self.clone() }
     }
 
     pub async fn dial(&self) -> Wire {

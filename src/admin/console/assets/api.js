@@ -6,6 +6,9 @@ export const connection = new EventTarget();
 // The session's key is kept here because, unlike a cookie, this is not shared with the host's other ports.
 export const session = () => JSON.parse(localStorage.getItem("session"));
 
+/** The server decides. This only hides what it would refuse. */
+export const hasRole = (...roles) => roles.some((role) => session()?.roles.includes(role));
+
 export async function call(path, { body, headers, signal } = {}) {
   const key = session()?.key;
   const request = { signal, headers: { "tollgate-session": key ?? "", ...headers } };

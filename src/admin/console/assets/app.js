@@ -1,6 +1,6 @@
 // The frame around every page: signing in, navigation, and the state of the connection.
 
-import { connection, session, signIn, signOut } from "./api.js";
+import { connection, get, hasRole, session, signIn, signOut } from "./api.js";
 import { auditPage } from "./audit.js";
 import { dialog, empty, facts, fill, form, h, shortcuts } from "./dom.js";
 import { number } from "./format.js";
@@ -8,6 +8,7 @@ import { follow, onPending } from "./pending.js";
 import { queuePage } from "./queue.js";
 import { runPage } from "./run.js";
 import { runsPage } from "./runs.js";
+import { goToProvider, returnFromProvider, showLaunchToken } from "./sign-in.js";
 import { toolsPage } from "./tools.js";
 
 // A page is `async (main, signal, id) => {}`, and `signal` ends when it is left. Its addresses are also in mod.rs.
@@ -93,7 +94,8 @@ function showConsole() {
     "div.account",
     notifyButton(),
     h("button.quiet.wide", { onclick: showKeys }, "Shortcuts"),
-    h("span.wide.user", session().user),
+    session().oidc && hasRole("launcher") && h("button.quiet.wide", { onclick: showLaunchToken }, "Get a token"),
+    h("span.wide.user", { title: session().roles.join(", ") }, session().user),
     h("button.quiet", { onclick: () => signOut().catch(() => {}) }, "Sign out"),
   );
   fill(document.body, h("header.top", brand(), h("nav", tabs), account), h("main"), banner);
@@ -117,18 +119,22 @@ function showSignIn(notice) {
     await signIn({ token: token.value, by: name.value.trim() || undefined });
     showConsole();
   };
-  const box = form(
-    "form.panel.sign-in",
+  const byToken = form(
+    "form",
     submit,
-    brand(),
-    h("h1", "Sign in"),
-    notice && h("p.notice", notice),
-    h("p", "Run ", h("code", "tollgate console"), " and open the link that it prints. Or paste the admin token."),
+    h("p", "Run ", h("code", "tollgate console"), " and open the link that it prints. Or paste a token."),
     h("label", h("span", "Token, from ", h("code", "tollgate token")), token),
-    h("label", "Your name, for the audit log", name),
+    h("label", "Your name, if it is the admin token", name),
     h("button.primary", "Sign in"),
   );
+  const box = h("div.panel.sign-in", brand(), h("h1", "Sign in"), notice && h("p.notice", notice), byToken);
   fill(document.body, h("main", box));
+  const offer = ({ oidc }) => {
+    if (!oidc) return;
+    const byProvider = form("form", goToProvider, h("button.primary", "Continue with single sign-on"));
+    box.append(byProvider, h("details", h("summary", "Use a token"), byToken));
+  };
+  get("/sign-in").then(offer, () => {});
 }
 
 async function start(address = location.href) {
@@ -137,6 +143,8 @@ async function start(address = location.href) {
   if (code) {
     history.replaceState(null, "", location.pathname);
     await signIn({ code }).catch((error) => (notice = error.message));
+  } else if (location.pathname === "/sign-in") {
+    await returnFromProvider().catch((error) => (notice = error.message));
   }
   if (session()) showConsole();
   else showSignIn(notice);

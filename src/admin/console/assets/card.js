@@ -1,6 +1,6 @@
 // One held call: what would happen, why it is held, whose it is, the whole request, and the decision.
 
-import { get, post } from "./api.js";
+import { get, hasRole, post } from "./api.js";
 import { badge, empty, facts, fill, form, h, runLink } from "./dom.js";
 import { count, number, span, usd, when } from "./format.js";
 
@@ -28,6 +28,7 @@ export class Card {
   #onClosed;
   #status = h("p.status");
   #footer = h("footer");
+  #votes = h("p.notice", { hidden: true });
 
   /** `onClosed(card, approval)` is called once it is known to be pending no more. */
   constructor(id, onClosed) {
@@ -61,11 +62,12 @@ export class Card {
     const end = h("div");
     fill(this.element, h("div.content", this.#status, h("h2", summary), context, whole, end), this.#footer);
     this.#approval = approval;
-    if (approval.state === "pending") fill(this.#footer, goesOn(end), unread, this.#choices());
+    if (approval.state === "pending") fill(this.#footer, goesOn(end), unread, this.#votes, this.#choices());
     this.#settle(approval);
   }
 
   #choices() {
+    if (!hasRole("admin", "approver")) return h("small", "Only an approver can decide this.");
     const { concerns, top_up: topUp } = this.#approval;
     const reason = h("input.reason", {
       placeholder: "Reason, for the agent",
@@ -92,7 +94,7 @@ export class Card {
   async #decide(answer) {
     try {
       const decided = await post(`/approvals/${this.id}/decision`, answer);
-      this.wasDecidedHere = true;
+      this.wasDecidedHere = decided.state !== "pending";
       drafts.delete(this.id);
       this.#settle(decided);
     } catch (error) {
@@ -113,6 +115,8 @@ export class Card {
     if (approval.state === "pending" && this.#approval.state !== "pending") return;
     this.#approval = approval;
     this.tick();
+    this.#votes.hidden = approval.votes.length === 0;
+    fill(this.#votes, `${approval.votes.map(({ by }) => by).join(" and ")} said yes. It waits for somebody else.`);
     if (approval.state === "pending") return;
     const unsent = drafts.get(this.id);
     fill(

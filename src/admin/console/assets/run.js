@@ -1,6 +1,6 @@
 // One run: its spend, what it did, and the means to stop it or top it up.
 
-import { get, keepFresh, post } from "./api.js";
+import { get, hasRole, keepFresh, post, session } from "./api.js";
 import { chart } from "./chart.js";
 import { badge, dialog, facts, fill, h, runLink } from "./dom.js";
 import { count, number, span, usd, when, words } from "./format.js";
@@ -41,7 +41,7 @@ function details(run) {
 
 export async function runPage(main, signal, id) {
   const [state, figures, plot, about, held] = [h("span"), h("div.tiles"), h("div"), h("div"), h("span")];
-  const buttons = h("div.buttons", h("button", { onclick: topUp }, "Top up"), h("button.danger", { onclick: stop }, "Stop run"));
+  const buttons = h("div.buttons", hasRole("admin") && h("button", { onclick: topUp }, "Top up"), h("button.danger", { onclick: stop }, "Stop run"));
   let [run, history] = [null, []];
 
   async function refresh() {
@@ -56,7 +56,8 @@ export async function runPage(main, signal, id) {
     fill(state, runState(run));
     fill(figures, tiles(run));
     fill(plot, chart(run, history));
-    buttons.hidden = run.state !== "active";
+    const mayStop = hasRole("admin") || (hasRole("launcher") && run.owner === session().user);
+    buttons.hidden = run.state !== "active" || !mayStop;
   }
 
   function topUp() {

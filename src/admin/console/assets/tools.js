@@ -1,6 +1,6 @@
 // Pinned tools and documents, with what has changed since they were trusted.
 
-import { get, keepFresh, post } from "./api.js";
+import { get, hasRole, keepFresh, post } from "./api.js";
 import { badge, dialog, empty, fill, h } from "./dom.js";
 import { count } from "./format.js";
 
@@ -27,7 +27,7 @@ function serverView({ server, tools, change }, refresh) {
   return h(
     "article.panel.card",
     h("div.content", title, trusted.length > 0 && h("p.muted", "Trusted: ", trusted), withheld.map(diffView)),
-    change && h("footer", h("button.primary", { onclick }, label), h("small", "Until then agents cannot see or call what has changed.")),
+    change && h("footer", hasRole("admin") && h("button.primary", { onclick }, label), h("small", "Until then agents cannot see or call what has changed.")),
   );
 }
 

@@ -51,9 +51,9 @@ pub fn about(approval: &Approval, link: &str) -> Value {
 }
 
 /// A message that only `user` sees.
-pub fn note(text: &str, channel: &Value, user: &str) -> Value {
+pub fn note(title: &str, text: &str, channel: &Value, user: &str) -> Value {
     let blocks = sections(&visible(&shorten(text, 400)));
-    json!({"channel": channel, "user": user, "text": "Your click had no effect.", "blocks": blocks})
+    json!({"channel": channel, "user": user, "text": title, "blocks": blocks})
 }
 
 fn standing(approval: &Approval) -> String {

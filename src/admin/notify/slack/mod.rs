@@ -12,6 +12,7 @@ use super::Notifier;
 use crate::approval::{Answer, Approval, Decider, Scope, State, desk, outbox};
 use crate::base::target::Target;
 use crate::base::text::shorten;
+use crate::config::access::Person;
 use crate::config::approvals::Slack;
 use crate::config::credential::SecretSource;
 
@@ -54,13 +55,16 @@ async fn call(notifier: &Notifier, token: &SecretSource, method: &str, arguments
 /// Acts on a `block_actions` payload that is known to come from Slack.
 async fn clicked(notifier: &Notifier, config: &Slack, payload: &Value) {
     let (Some((id, answer)), Some(user)) = (choice(payload), payload["user"]["id"].as_str()) else { return };
-    let Err(refusal) = decide(notifier, config, id, answer, &payload["user"]).await else { return };
-    let note = message::note(&notifier.describe(&refusal), &payload["channel"]["id"], user);
+    let (title, text) = match decide(notifier, config, id, answer, &payload["user"]).await {
+        Ok(approval) if approval.state == State::Pending => {
+            ("Your approval counts.", desk::outcome(&approval))
+        }
+        Ok(_) => return,
+        Err(refusal) => ("Your click had no effect.", notifier.describe(&refusal)),
+    };
+    let note = message::note(title, &text, &payload["channel"]["id"], user);
     if let Err(error) = call(notifier, &config.token, "chat.postEphemeral", note).await {
-        tracing::warn!(
-            "cannot tell {user} in Slack that their click had no effect: {}",
-            notifier.describe(&error)
-        );
+        tracing::warn!("cannot tell {user} in Slack what their click did: {}", notifier.describe(&error));
     }
 }
 
@@ -77,7 +81,13 @@ fn choice(payload: &Value) -> Option<(&str, Answer)> {
     Some((action["value"].as_str()?, answer))
 }
 
-async fn decide(notifier: &Notifier, config: &Slack, id: &str, answer: Answer, user: &Value) -> Result<()> {
+async fn decide(
+    notifier: &Notifier,
+    config: &Slack,
+    id: &str,
+    answer: Answer,
+    user: &Value,
+) -> Result<Approval> {
     let member = user["id"].as_str().unwrap_or_default();
     if !config.approvers.iter().any(|approver| approver == member) {
         tracing::warn!(
@@ -97,5 +107,8 @@ async fn decide(notifier: &Notifier, config: &Slack, id: &str, answer: Answer, u
         }
     }
     let by = user["username"].as_str().map_or_else(|| member.to_owned(), |name| format!("{name} ({member})"));
-    notifier.control.decide(id, answer, Decider { by, via: "slack".into() }).await.map(drop)
+    let (id, person) = (id.to_owned(), config.names.get(member).cloned().map(Person::named));
+    let by = person.as_ref().map_or(by, |person| person.name.as_str().to_owned());
+    let decider = Decider { by, via: "slack".into() };
+    Ok(notifier.gate.store.write(move |tx| desk::decide(tx, &id, answer, decider, person.as_ref())).await??)
 }

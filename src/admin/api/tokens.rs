@@ -1,0 +1,57 @@
+//! `/v1/tokens`.
+
+use axum::extract::State;
+use axum::{Extension, Json};
+use http::StatusCode;
+
+use super::problem::{Body, Code, Id, Problem};
+use super::{Reply, Shared, Signed};
+use crate::admin::caller::{Caller, Holder};
+use crate::admin::tokens::{self, NewToken, TokenStatus};
+use crate::config::access::Role;
+use crate::config::values::Span;
+
+/// How long somebody who has left can go on starting runs, if nobody revokes their token.
+const OWN_LIFE: Span = Span::minutes(7 * 24 * 60);
+
+type Created = Result<(StatusCode, Json<TokenStatus>), Problem>;
+
+pub async fn list(State(admin): Shared) -> Reply<Vec<TokenStatus>> {
+    Ok(Json(admin.control.tokens().await?))
+}
+
+pub async fn create(
+    State(admin): Shared,
+    Extension(caller): Extension<Caller>,
+    Body(new): Body<NewToken>,
+) -> Created {
+    let new = NewToken { by: Some(caller.name(new.by)?), ..new };
+    let token = tokens::create(&admin.gate.store, &admin.gate.settings().config, new).await?;
+    Ok((StatusCode::CREATED, Json(token)))
+}
+
+/// It can only launch, whatever other roles the person has: it will lie on the machine that runs the agent.
+pub async fn create_own(State(admin): Shared, Extension(caller): Extension<Caller>) -> Created {
+    let Holder::SignedIn { person, .. } = caller.holder else {
+        return Err(Code::Forbidden.because("a token cannot renew itself; this needs a sign-in with OIDC"));
+    };
+    let new = NewToken {
+        by: Some(person.name.as_str().to_owned()),
+        name: person.name,
+        role: Role::Launcher,
+        profiles: caller.rights.profiles,
+        max_budget_usd: caller.rights.max_budget_usd,
+        ttl: Some(OWN_LIFE),
+    };
+    let token = tokens::create(&admin.gate.store, &admin.gate.settings().config, new).await?;
+    Ok((StatusCode::CREATED, Json(token)))
+}
+
+pub async fn revoke(
+    State(admin): Shared,
+    Extension(caller): Extension<Caller>,
+    Id(id): Id,
+    Body(Signed { by }): Body<Signed>,
+) -> Reply<TokenStatus> {
+    Ok(Json(admin.control.revoke_token(&id, &caller.name(by)?).await?))
+}
