@@ -22,6 +22,7 @@ use crate::run::Run;
 
 /// How long the rest of a refused upload is taken in, so that the client gets to read the refusal.
 const DRAIN_FOR: Duration = Duration::from_secs(10);
+const DRAIN_PACK_FOR: Duration = Duration::from_secs(600);
 
 pub struct Call {
     pub head: Parts,
@@ -204,6 +205,12 @@ impl Call {
             self.head.headers.insert(CONTENT_LENGTH, content.len().into());
             (buffered.raw, buffered.content, buffered.trailers) = (content.clone(), content, None);
         }
+    }
+
+    /// git hangs if the report on a push comes before it has sent the whole pack.
+    pub async fn discard_pack(mut self) {
+        let draining = async { while let Some(Ok(_)) = self.stream.frame().await {} };
+        tokio::time::timeout(DRAIN_PACK_FOR, draining).await.ok();
     }
 
     pub fn into_request(self) -> Request<Body> {

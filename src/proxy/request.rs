@@ -86,11 +86,20 @@ async fn pass(mut exchange: Exchange, mut call: Call, service: Option<Service>) 
     let cancellation = exchange.gate.mcp.watch(&exchange.run, &call);
     match mcp::unless_cancelled(cancellation, clear(&mut exchange, &mut call, service)).await {
         Ok(cleared) => {
+            if matches!(exchange.shape, Shape::Push(_)) {
+                // A failure from here on may come in the middle of the pack, where git heeds only an error status.
+                exchange.shape = Shape::Git;
+            }
             let response = send::deliver(exchange, call, cleared).await;
             match model_request {
                 Some(request) => request.screen(response).await,
                 None => response,
             }
+        }
+        Err(refusal) if matches!(exchange.shape, Shape::Push(_)) => {
+            let rejection = exchange.refuse(refusal);
+            call.discard_pack().await;
+            rejection
         }
         Err(refusal) => {
             call.discard();

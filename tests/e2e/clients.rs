@@ -168,7 +168,7 @@ async fn a_push_to_a_feature_branch_passes_and_one_to_main_is_held() {
     let has_main = || repositories.path().join("site.git/refs/heads/main").exists();
     let script = r#"set -e
         git clone --quiet https://git:$API_TOKEN@api.test/site.git && cd site
-        commit() { head -c 1200000 /dev/urandom > blob; git add blob; git -c user.name=A -c user.email=a@api.test commit -qm blob; }
+        commit() { head -c 3000000 /dev/urandom > blob; git add blob; git -c user.name=A -c user.email=a@api.test commit -qm blob; }
         commit; git push --quiet origin HEAD:refs/heads/feature && echo feature pushed
         git push origin :feature || echo deletion refused
         commit; git push origin HEAD:refs/heads/main || echo main refused
