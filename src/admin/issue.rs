@@ -1,5 +1,7 @@
 //! Creating a run for `tollgate serve`.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
@@ -7,15 +9,16 @@ use super::control::Control;
 use crate::base::money::Money;
 use crate::base::refusal::Reason;
 use crate::base::target::Target;
+use crate::base::text::shorten;
 use crate::config::values::Span;
 use crate::config::{Config, DEFAULT_PROFILE};
 use crate::credential::keyring::Keyring;
 use crate::credential::stand_in;
-use crate::run::create::{NewRun, create};
+use crate::run::create::{MAX_COMMAND, NewRun, create};
 use crate::run::variables::{self, Variables};
 use crate::store::Store;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Order {
     pub profile: Option<String>,
@@ -24,6 +27,9 @@ pub struct Order {
     pub parent: Option<String>,
     /// The run's owner.
     pub by: Option<String>,
+    /// These two are for the record, and are the launcher's own word.
+    pub command: Option<String>,
+    pub isolated: Option<bool>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -31,6 +37,8 @@ pub struct Issued {
     pub id: String,
     /// Without the variables that name the CA's files, which only the agent's machine can place.
     pub env: Variables,
+    /// Those in the profile's rules, so that a launcher knows which ports to capture.
+    pub hosts: Vec<String>,
 }
 
 /// What a run is issued for: a store, a policy, and the proxy that will serve it.
@@ -52,8 +60,23 @@ impl Issuer<'_> {
         let profile = profile.map_err(|error| Reason::BadRequest.because(error.to_string()))?;
         let usual = NewRun::under(profile, order.by.unwrap_or_default(), order.parent);
         let (budget, ttl) = (order.budget_usd.or(usual.budget), order.ttl.map(|ttl| ttl.0).or(usual.ttl));
-        let new = NewRun { budget, ttl, stand_ins: stand_in::for_profile(profile, self.keyring), ..usual };
+        let command = order.command.map(|command| shorten(&command, MAX_COMMAND).into_owned());
+        let isolation =
+            order.isolated.map(|is| is.then_some(()).ok_or_else(|| "the launcher says so".into()));
+        let new = NewRun {
+            command,
+            isolation,
+            budget,
+            ttl,
+            stand_ins: stand_in::for_profile(profile, self.keyring),
+            ..usual
+        };
         let run = self.store.write(move |tx| create(tx, new)).await??;
-        Ok(Issued { env: variables::of_run(&run, profile, self.proxy), id: run.id })
+        let hosts: BTreeSet<_> = profile.reachable_hosts().map(ToString::to_string).collect();
+        Ok(Issued {
+            hosts: hosts.into_iter().collect(),
+            env: variables::of_run(&run, profile, self.proxy),
+            id: run.id,
+        })
     }
 }

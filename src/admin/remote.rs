@@ -1,23 +1,28 @@
 //! The admin API of the gateway that `TOLLGATE_URL` names.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use http::Method;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::client::Client;
+use crate::base::crypto::hash;
 use crate::config::file::Url;
 use crate::config::{Config, Options};
+use crate::run::status::RunStatus;
 
 pub const URL_VARIABLE: &str = "TOLLGATE_URL";
 const TOKEN_VARIABLE: &str = "TOLLGATE_TOKEN";
 /// Verifying a long audit log takes a while.
 const PATIENCE: Duration = Duration::from_secs(300);
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_');
 
 pub struct Remote {
     client: Client,
@@ -37,6 +42,19 @@ impl Remote {
         })?;
         let client = Client::new(&config.upstream, PATIENCE)?;
         Ok(Some(Self { client, url, authorization: format!("Bearer {token}").into() }))
+    }
+
+    pub fn token(&self) -> &str {
+        self.authorization.expose_secret().trim_start_matches("Bearer ")
+    }
+
+    pub fn approval_link(&self, id: &str) -> String {
+        format!("{}/approvals/{}", self.url.target, segment(id))
+    }
+
+    /// Ends a run whose command has exited.
+    pub async fn finish(&self, id: &str) -> Result<RunStatus> {
+        self.post(&format!("/runs/{}/stop", segment(id)), &serde_json::json!({ "exited": true })).await
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
@@ -72,9 +90,15 @@ impl Remote {
     }
 }
 
+/// Where a gateway's CA is kept for clients. Each gateway has its own, and none is this machine's.
+pub fn trust_directory(certificate: &str) -> Result<PathBuf> {
+    let name = hex::encode(&hash([certificate.as_bytes()])[..8]);
+    Ok(Options::state_directory()?.join("gateways").join(name))
+}
+
 /// An id as one segment of a path, whatever was typed.
 pub fn segment(id: &str) -> String {
-    utf8_percent_encode(id, NON_ALPHANUMERIC).to_string()
+    utf8_percent_encode(id, ESCAPED).to_string()
 }
 
 /// The fields of a struct that are set, as a query string.

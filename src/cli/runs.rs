@@ -6,8 +6,8 @@ use serde_json::json;
 use super::output::{Output, table};
 use crate::admin::control::{Control, proxy_address};
 use crate::admin::issue::{Issued, Issuer, Order};
+use crate::admin::remote;
 use crate::audit::name_of;
-use crate::base::crypto::hash;
 use crate::base::money::Money;
 use crate::config::values::Span;
 use crate::config::{Config, Options};
@@ -53,7 +53,7 @@ pub async fn execute(command: Command, options: Options, output: Output) -> Resu
     let control = Control::open(&options, &config).await?;
     match command {
         Command::Create(args) => {
-            let Issued { id, env } = create_run(args, &control, &config, options).await?;
+            let Issued { id, env, .. } = create_run(args, &control, &config, options).await?;
             let export = |(name, value): (&String, &String)| {
                 format!("export {name}='{}'\n", value.replace('\'', r"'\''"))
             };
@@ -70,14 +70,16 @@ pub async fn execute(command: Command, options: Options, output: Output) -> Resu
 
 async fn create_run(args: Create, control: &Control, config: &Config, options: Options) -> Result<Issued> {
     let Create { profile, budget, ttl, parent } = args;
-    let order = Order { profile, budget_usd: budget, ttl, parent, by: Some(super::user()) };
-    let (certificate, mut directory) = (control.ca().await?.certificate, Options::state_directory()?);
-    if let Control::Remote(_) = control {
-        // Each gateway has its own CA, and none is this machine's.
-        directory.extend(["gateways", &hex::encode(&hash([certificate.as_bytes()])[..8])]);
-    }
+    let order =
+        Order { profile, budget_usd: budget, ttl, parent, by: Some(super::user()), ..Order::default() };
+    let certificate = control.ca().await?.certificate;
+    let directory = match control {
+        Control::Remote(_) => remote::trust_directory(&certificate)?,
+        Control::Local(_) => Options::state_directory()?,
+    };
+
     let trust = ca::publish(&certificate, &directory)?;
-    let mut issued = match control {
+    let mut issued: Issued = match control {
         Control::Remote(api) => api.post("/runs", &order).await?,
         Control::Local(store) => {
             let (keyring, proxy) = (Keyring::new(options.env), proxy_address(config, config.proxy.listen.0));

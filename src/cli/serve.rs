@@ -43,7 +43,7 @@ pub async fn execute(options: Options) -> Result<u8> {
     let admin = Admin::open(&gate, admin_local, false).await?;
     let notifier = Notifier::start(&gate, &admin.links)?;
     admin.serve(admin_socket, notifier.routes());
-    reload::follow(&gate, options, source, false)?;
+    reload::follow(&gate, options, source, None)?;
     listener::start(&gate, socket);
     tracing::info!("proxy listening on http://{local}");
     tracing::info!("admin listening on http://{admin_local}");

@@ -1,6 +1,7 @@
 //! `.env` files as python-dotenv reads them, which is what agent frameworks use. The Rust crates for this
 //! format differ from it on `$`, spaces and backslashes, all of which occur in keys.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
@@ -10,8 +11,8 @@ use super::environment::Environment;
 pub struct Entry {
     pub name: String,
     pub value: String,
-    /// As it stands in the file, without its comment.
-    pub text: String,
+    /// Where it stands in the file, without its comment.
+    pub span: Range<usize>,
 }
 
 #[derive(Default)]
@@ -23,7 +24,7 @@ pub struct Dotenv {
 }
 
 #[expect(clippy::expect_used, reason = "the patterns are constants, and the tests use each")]
-fn pattern(source: &str) -> Regex {
+pub fn pattern(source: &str) -> Regex {
     Regex::new(source).expect("a valid pattern")
 }
 
@@ -45,18 +46,21 @@ pub fn parse(text: &str, outer: &Environment) -> Dotenv {
             rest = rest.split_once('\n').map_or("", |(_, next)| next);
             continue;
         };
+        let start = text.len() - rest.len() + line.name("entry").map_or(0, |entry| entry.start());
         rest = &rest[line[0].len()..];
-        let uncommented = |text: &str| COMMENT.replace(text, "").trim_end().to_owned();
-        let (value, text) = match (line.name("single"), line.name("double"), line.name("bare")) {
-            (Some(text), ..) => {
-                (text.as_str().replace("\\'", "'").replace("\\\\", "\\"), line["entry"].into())
+        let (value, comment) = match (line.name("single"), line.name("double"), line.name("bare")) {
+            (Some(text), ..) => (text.as_str().replace("\\'", "'").replace("\\\\", "\\"), 0),
+            (_, Some(text), _) => (unescape(text.as_str()), 0),
+            (.., Some(text)) => {
+                let value = COMMENT.replace(text.as_str(), "").trim_end().to_owned();
+                let comment = text.len() - value.len();
+                (value, comment)
             }
-            (_, Some(text), _) => (unescape(text.as_str()), line["entry"].into()),
-            (.., Some(text)) => (uncommented(text.as_str()), uncommented(&line["entry"])),
             _ => continue,
         };
-        let value = expand(&value, outer, &file.entries);
-        file.entries.push(Entry { name: line["name"].trim_matches('\'').to_owned(), value, text });
+        let (value, span) =
+            (expand(&value, outer, &file.entries), start..start + line["entry"].len() - comment);
+        file.entries.push(Entry { name: line["name"].trim_matches('\'').to_owned(), value, span });
     }
     file
 }
@@ -102,7 +106,8 @@ mod tests {
             ("F", "one two-z", "F=${A}-${Z:-z}"),
             ("G", "a#b$c", "G=a#b$c"),
         ];
-        let found: Vec<_> = file.entries.iter().map(|it| (&*it.name, &*it.value, &*it.text)).collect();
+        let found: Vec<_> =
+            file.entries.iter().map(|it| (&*it.name, &*it.value, &text[it.span.clone()])).collect();
         assert_eq!((found, file.bad_line), (expected.to_vec(), None));
     }
 

@@ -2,24 +2,30 @@
 //! they may have come with a cloned repository, so Tollgate takes keys only from one that a person has chosen.
 
 use std::io::{IsTerminal, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use super::disguise::disguise;
 use super::environment::{Prepared, looks_secret};
 use crate::base::crypto::hash;
 use crate::base::text::visible;
 use crate::config::dotenv::{self, Entry};
+use crate::config::environment::Environment;
 use crate::config::source::{Source, read_text};
 use crate::config::{Config, Options};
-use crate::credential::stand_in;
 
 /// In the state directory: an empty file for each confirmation, named by a hash of the path and the keys.
 pub const CONFIRMED: &str = "env-files";
 const TEMPLATES: [&str; 5] = ["example", "sample", "template", "dist", "defaults"];
 const MAX_FILE: u64 = 256 << 10;
 
-pub struct EnvFiles(Vec<EnvFile>);
+pub struct EnvFiles {
+    /// Later runs take settings from these too, so an agent must not change them.
+    pub named: Vec<PathBuf>,
+    found: Vec<EnvFile>,
+}
 
 struct EnvFile {
     path: PathBuf,
@@ -29,33 +35,44 @@ struct EnvFile {
 }
 
 impl EnvFiles {
-    /// Adds to `options.env` what the named files hold, and the keys of confirmed ones.
-    pub fn load(options: &mut Options, source: &Source, flagged: &[PathBuf], may_ask: bool) -> Result<Self> {
+    /// Adds to `options.env` what the named files hold.
+    pub fn load(options: &mut Options, source: &Source, flagged: &[PathBuf]) -> Result<Self> {
         let named = [flagged, &Config::env_files(source)?].concat();
         named.iter().try_for_each(|path| options.env.add_file(path))?;
         let mut files: Vec<EnvFile> = Vec::new();
-        for path in named.into_iter().chain(nearby()).filter_map(|path| path.canonicalize().ok()) {
-            if !files.iter().any(|file| file.path == path) {
-                let file = EnvFile::read(path, options);
-                file.offer_keys(options, source, may_ask)?;
-                files.push(file);
+        for path in named.iter().cloned().chain(nearby()).filter_map(|path| path.canonicalize().ok()) {
+            if is_file_or_pipe(&path) && !files.iter().any(|file| file.path == path) {
+                files.push(EnvFile::read(path, options));
             }
         }
-        Ok(Self(files))
+        Ok(Self { named, found: files })
+    }
+
+    /// Adds to `options.env` the keys of the files that a person has confirmed, or confirms now.
+    pub fn offer_keys(&self, options: &mut Options, source: &Source, may_ask: bool) -> Result<()> {
+        self.found.iter().try_for_each(|file| file.offer_keys(options, source, may_ask))
     }
 
     /// What an isolated agent reads in place of each file that holds a secret.
-    pub fn overlays(&self, prepared: &Prepared) -> Vec<(PathBuf, String)> {
-        self.0.iter().filter_map(|file| Some((file.path.clone(), file.disguised(prepared)?))).collect()
+    pub fn overlays(&self, outer: &Environment, prepared: &Prepared) -> Vec<(PathBuf, String)> {
+        self.found
+            .iter()
+            .filter_map(|file| Some((file.path.clone(), file.disguised(outer, prepared)?)))
+            .collect()
     }
+}
+
+/// Not a device, and nothing in /proc, whatever a link with such a name points to.
+fn is_file_or_pipe(path: &Path) -> bool {
+    !path.starts_with("/proc")
+        && path.metadata().is_ok_and(|found| found.is_file() || found.file_type().is_fifo())
 }
 
 /// The nearest first, as python-dotenv looks for them.
 fn nearby() -> Vec<PathBuf> {
     let is_env_file = |path: &PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let is_variant = name.starts_with(".env.") && !TEMPLATES.iter().any(|end| name.ends_with(end));
-        (name == ".env" || name == ".envrc" || is_variant) && !path.is_dir()
+        name.starts_with(".env") && !TEMPLATES.iter().any(|end| name.ends_with(end))
     };
     let within = |directory: &Path| {
         let listed = std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
@@ -119,38 +136,18 @@ impl EnvFile {
         keys
     }
 
-    /// None if it may be read as it is. Comments are left out, since old keys linger in them.
-    fn disguised(&self, prepared: &Prepared) -> Option<String> {
+    /// None if it may be read as it is.
+    fn disguised(&self, outer: &Environment, prepared: &Prepared) -> Option<String> {
+        let path = self.path.display();
         let Some(text) = &self.text else {
-            tracing::warn!(
-                "{} cannot be read as a .env file, so the agent finds it empty",
-                self.path.display()
-            );
+            tracing::warn!("{path} cannot be read as a .env file, so the agent finds it empty");
             return Some(String::new());
         };
-        let (mut lines, mut dead, mut is_changed) = (String::new(), Vec::new(), false);
-        for Entry { name, value, text } in &self.entries {
-            // A program may let the file override its environment.
-            let replacement = prepared.own.get(name).cloned().or_else(|| {
-                let is_secret = prepared.secrets.must_withhold(name, value) && !value.is_empty();
-                is_secret.then(|| stand_in::mint(Some(value), None)).inspect(|_| dead.push(name.as_str()))
-            });
-            is_changed |= replacement.is_some();
-            lines += &replacement.map_or_else(|| format!("{text}\n"), |value| format!("{name}={value}\n"));
-        }
+        let (shown, dead) = disguise(text, outer, prepared);
         if !dead.is_empty() {
-            let (path, names) = (self.path.display(), dead.join(", "));
-            tracing::info!("withheld in {path}: {names} (--pass-env NAME passes one on)");
+            tracing::info!("withheld in {path}: {} (--pass-env NAME passes one on)", dead.join(", "));
         }
-        let hides_secret = |line: &str| {
-            let (name, value) =
-                line.trim_start_matches(['#', ' ', '\t']).split_once('=').unwrap_or(("", line));
-            let is_entry = self.entries.iter().any(|entry| entry.text.contains(line.trim()));
-            let value = value.trim_matches(['"', '\'', '#', ' ', '\t']);
-            !is_entry
-                && value.split_whitespace().any(|word| prepared.secrets.must_withhold(name.trim(), word))
-        };
-        (is_changed || text.lines().any(hides_secret)).then_some(lines)
+        (shown != *text).then_some(shown)
     }
 }
 

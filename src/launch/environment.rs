@@ -16,6 +16,20 @@ use crate::run::variables::{self, Variables};
 /// These would let an agent act as its own operator.
 pub const OPERATOR: [&str; 2] = ["TOLLGATE_TOKEN", "TOLLGATE_URL"];
 
+/// A name that ends so, such as TOKEN_LIMIT, is about a secret and does not hold one.
+const SETTINGS: [&str; 10] = [
+    "_LIMIT",
+    "_MODE",
+    "_TYPE",
+    "_METHOD",
+    "_TTL",
+    "_LENGTH",
+    "_COUNT",
+    "_MINUTES",
+    "_SECONDS",
+    "_ALGORITHM",
+];
+
 pub type OsVariables = BTreeMap<OsString, OsString>;
 
 pub struct Prepared {
@@ -51,6 +65,11 @@ impl Secrets {
         self.passed.iter().any(|passed| passed == name)
     }
 
+    /// Overwrites every key that Tollgate knows.
+    pub fn scrub(&self, text: &str) -> String {
+        self.scrubber.scrub_text(text).to_string()
+    }
+
     pub fn must_withhold(&self, name: &str, value: &str) -> bool {
         self.is_guarded(name, value) || (looks_secret(name, value) && !self.is_passed(name))
     }
@@ -80,6 +99,7 @@ pub fn looks_secret(name: &str, value: &str) -> bool {
     let is_switch =
         matches!(value.to_ascii_lowercase().as_str(), "" | "0" | "1" | "true" | "false" | "yes" | "no");
     // git numbers its settings, and fails if one of the names is missing.
-    let is_setting = is_switch || name.starts_with("GIT_CONFIG_KEY_");
+    let is_setting =
+        is_switch || name.starts_with("GIT_CONFIG_KEY_") || SETTINGS.iter().any(|end| name.ends_with(end));
     (is_secret_name(name) && !is_setting) || is_secret_value(value)
 }

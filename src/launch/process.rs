@@ -77,8 +77,10 @@ impl Agent {
         Ok(Self { pid, seat, signals, stopped: Arc::default(), status: None })
     }
 
-    pub fn start_isolated(sandbox: Sandbox, plan: &Plan) -> Result<Self> {
-        let (signals, stopped) = (Signals::listen()?, Arc::<Notify>::default());
+    pub fn start_isolated(sandbox: Sandbox, plan: &Plan, has_pty: bool) -> Result<Self> {
+        // Without a pty of its own, it does not get the terminal's Ctrl-Z.
+        let also: &[Signal] = if has_pty { &[] } else { &[Signal::TSTP] };
+        let (signals, stopped) = (Signals::listen_also(also)?, Arc::<Notify>::default());
         Ok(Self {
             pid: sandbox.start(plan, stopped.clone())?,
             seat: Seat::Session,
@@ -111,8 +113,11 @@ impl Agent {
         while self.reap().is_none() {
             tokio::select! {
                 signal = self.signals.next() => if let Some(signal) = signal {
-                    was_interrupted |= !matches!(signal, Signal::USR1 | Signal::USR2);
+                    was_interrupted |= !matches!(signal, Signal::USR1 | Signal::USR2 | Signal::TSTP);
                     self.forward(signal);
+                    if signal == Signal::TSTP {
+                        self.suspend().await;
+                    }
                 },
                 () = &mut stop => {
                     was_interrupted = true;
@@ -129,6 +134,14 @@ impl Agent {
 
     pub async fn next_signal(&mut self) {
         while self.signals.next().await.is_none() {}
+    }
+
+    /// Stops this process once the command has stopped, and has both go on together.
+    async fn suspend(&self) {
+        tokio::time::timeout(GRACE, self.stopped.notified()).await.ok();
+        // From the main thread, so that the call returns only after the stop.
+        process::kill_process(process::getpid(), Signal::STOP).ok();
+        self.forward(Signal::CONT);
     }
 
     fn forward(&self, signal: Signal) {
@@ -207,16 +220,22 @@ pub struct Signals(Vec<(Signal, signals::Signal)>);
 
 impl Signals {
     pub fn listen() -> Result<Self> {
-        Self::listen_also(None)
+        Self::listen_also(&[])
     }
 
-    pub fn listen_also(extra: impl Into<Option<Signal>>) -> Result<Self> {
+    pub fn listen_also(extra: &[Signal]) -> Result<Self> {
         let listen = |signal: Signal| {
             signals::signal(SignalKind::from_raw(signal.as_raw())).map(|stream| (signal, stream))
         };
         // Under nohup it stays ignored, here and in the command.
         let forwarded = FORWARDED.into_iter().filter(|signal| *signal != Signal::HUP || !ignores_hangups());
-        Ok(Self(forwarded.chain([Signal::CHILD]).chain(extra.into()).map(listen).collect::<Result<_, _>>()?))
+        Ok(Self(
+            forwarded
+                .chain([Signal::CHILD])
+                .chain(extra.iter().copied())
+                .map(listen)
+                .collect::<Result<_, _>>()?,
+        ))
     }
 
     /// A signal to forward, or None when a child has exited or stopped.

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::future::pending;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,14 +18,21 @@ use crate::config::{Config, Options};
 /// Reading the file, unlike watching it, also works where an editor or Kubernetes swaps a link.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
+/// The agent is isolated, and what it sees was settled when it started.
+#[derive(Clone, Copy)]
+pub struct Enclosed {
+    /// Once another file has taken the config's name, the agent may have written it.
+    pub config_is_in_reach: bool,
+}
+
 /// Reloads when the file's text changes, and under `serve` on SIGHUP. `loaded` is the text in force.
-/// With `only_in_place` it stops for good once another file has taken the config's name.
 pub fn follow(
     gate: &Arc<Gate>,
     options: Options,
     loaded: Source,
-    only_in_place: bool,
+    enclosed: Option<Enclosed>,
 ) -> std::io::Result<()> {
+    let only_in_place = enclosed.is_some_and(|enclosed| enclosed.config_is_in_reach);
     let mut hangups = (!options.for_run).then(|| signal(SignalKind::hangup())).transpose()?;
     // It is kept open, so that no other file can get its inode number.
     let original = options.path.as_ref().filter(|_| only_in_place).map(File::open).transpose()?;
@@ -63,7 +70,7 @@ pub fn follow(
                     .filter(|source| !(options.for_run && source.text.is_empty()))
                     .context("the config is empty")
             });
-            let applied = source.and_then(|source| apply(&follower, Config::parse(source, &options)?));
+            let applied = source.and_then(|source| apply(&follower, Config::parse(source, &options)?, enclosed.is_some()));
             METRICS.config_stale.set(applied.is_err().into());
             match applied {
                 Ok(()) => tracing::info!("policy reloaded"),
@@ -82,8 +89,21 @@ fn is_at(file: &File, path: &Path) -> bool {
         .is_ok_and(|held| path.metadata().map(identity).is_ok_and(|named| named == held))
 }
 
-fn apply(gate: &Gate, new: Config) -> anyhow::Result<()> {
+fn apply(gate: &Gate, new: Config, is_enclosed: bool) -> anyhow::Result<()> {
     let old = &gate.settings().config;
+    let paths = |config: &Config| -> Vec<PathBuf> {
+        config
+            .secrets()
+            .flat_map(|source| [source.files(), source.programs()].concat())
+            .map(Path::to_owned)
+            .collect()
+    };
+    if let Some(added) = paths(&new).iter().find(|path| is_enclosed && !paths(old).contains(path)) {
+        anyhow::bail!(
+            "{} is not kept from the agent, so only a new run can use it for a secret",
+            added.display()
+        );
+    }
     if old.proxy != new.proxy || old.admin != new.admin || old.store != new.store {
         tracing::warn!("changes to [proxy], [admin] and [store] take effect at the next start");
     }

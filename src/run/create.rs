@@ -14,6 +14,8 @@ use crate::store::sql::params;
 use crate::store::{Result, StoreError, Tx};
 
 const USUAL_BUDGET: Money = Money::from_nanos(5_000_000_000);
+/// Characters of a program's name that are kept.
+pub const MAX_COMMAND: usize = 200;
 /// Generations below the root.
 pub const MAX_DEPTH: usize = 8;
 /// Descendants of one root, ended ones included.

@@ -1,4 +1,4 @@
-"""Asks each model API for tool calls through its official SDK, and prints what the SDK made of the replies."""
+"""Asks each model API for tool calls through its official SDK, and prints what the SDK made of them."""
 
 import json
 import os
@@ -74,7 +74,9 @@ def interactions(headers, stream):
         reply = client.interactions.create(model=MODEL, input="Hello", stream=stream)
         events = list(reply) if stream else []
     if not stream:
-        text = "".join(part.text for step in reply.steps if step.type == "model_output" for part in step.content)
+        text = "".join(
+            part.text for step in reply.steps if step.type == "model_output" for part in step.content
+        )
         calls = [(step.name, step.arguments) for step in reply.steps if step.type == "function_call"]
         return text, calls, reply.status
     steps = [event.step for event in events if event.event_type == "step.start"]
@@ -99,7 +101,9 @@ def converse(headers, stream):
     if not stream:
         reply = client.converse(**request)
         blocks = reply["output"]["message"]["content"]
-        calls = [(block["toolUse"]["name"], block["toolUse"]["input"]) for block in blocks if "toolUse" in block]
+        calls = [
+            (block["toolUse"]["name"], block["toolUse"]["input"]) for block in blocks if "toolUse" in block
+        ]
         return "".join(block.get("text", "") for block in blocks), calls, reply["stopReason"]
     events = list(client.converse_stream(**request)["stream"])
 

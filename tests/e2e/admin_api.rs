@@ -243,8 +243,6 @@ async fn a_gateway_that_cannot_be_used_is_explained() {
     remote(&other).env("TOLLGATE_TOKEN", "").cli(&["ca"]).await.assert_failure(&["tollgate tokens create"]);
     let wrong = Admin { address: stranger.address.to_string(), ..other.clone() };
     remote(&wrong).cli(&["ca"]).await.assert_failure(&["not as an admin listener"]);
-    let refused = remote(&other).cli(&["run", "--", "true"]).await.assert_code(125);
-    assert_contains(refused.stderr, "cannot use a gateway");
     gate.server.process.signal(Signal::TERM);
     gate.server.process.finish().await;
     remote(&other).cli(&["ca"]).await.assert_failure(&["cannot reach", &other.address]);

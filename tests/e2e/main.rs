@@ -31,6 +31,7 @@ mod operations;
 mod policy;
 mod readings;
 mod reload;
+mod remote_run;
 mod replicas;
 mod resends;
 mod run;

@@ -6,7 +6,7 @@ use http::StatusCode;
 use serde::Deserialize;
 
 use super::problem::{Body, Code, Id, Problem, Query};
-use super::{Reply, Shared, Signed};
+use super::{Reply, Shared};
 use crate::admin::caller::Caller;
 use crate::admin::control::NotFound;
 use crate::admin::history::{self, Point};
@@ -17,6 +17,7 @@ use crate::base::money::Money;
 use crate::config::access::Role;
 use crate::config::values::Span;
 use crate::config::{Config, DEFAULT_PROFILE};
+use crate::run::EndReason;
 use crate::run::status::{self, RunStatus};
 
 #[derive(Deserialize)]
@@ -120,13 +121,25 @@ async fn confine(admin: &Admin, config: &Config, caller: &Caller, order: &mut Or
     Ok(())
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Stop {
+    by: Option<String>,
+    /// The run's command has exited by itself.
+    exited: bool,
+}
+
 pub async fn stop(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
     Id(id): Id,
-    Body(Signed { by }): Body<Signed>,
+    Body(Stop { by, exited }): Body<Stop>,
 ) -> Reply<RunStatus> {
     controlled(&admin, &caller, &id).await?;
+    if exited {
+        let run = id.clone();
+        admin.gate.store.write(move |tx| crate::run::end(tx, &run, EndReason::Exited, None)).await?;
+    }
     Ok(Json(admin.control.stop(&id, &caller.name(by)?).await?))
 }
 

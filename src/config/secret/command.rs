@@ -55,6 +55,19 @@ impl Command {
         };
     }
 
+    /// The directories that were looked in before the program was found.
+    pub(super) fn searched(&self) -> Vec<&Path> {
+        let is_before = |directory: &&Path| {
+            self.program.as_ref().is_none_or(|found| *found != directory.join(&self.name))
+        };
+        self.search
+            .iter()
+            .map(PathBuf::as_path)
+            .take_while(is_before)
+            .filter(|_| !self.name.contains('/'))
+            .collect()
+    }
+
     /// The program, and the files among its arguments: in `["python3", "/opt/key.py"]` that is the script.
     pub(super) fn programs(&self) -> Vec<&Path> {
         let files = self.arguments.iter().map(Path::new).filter(|path| path.is_absolute() && path.is_file());

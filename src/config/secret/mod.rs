@@ -63,6 +63,14 @@ impl SecretSource {
         }
     }
 
+    /// The directories in which a program of the same name would be taken for its own.
+    pub fn searched(&self) -> Vec<&Path> {
+        match self {
+            Self::Command(command) => command.searched(),
+            _ => self.inputs().into_iter().flat_map(Self::searched).collect(),
+        }
+    }
+
     /// The secrets with which it gets its own.
     pub fn inputs(&self) -> Vec<&Self> {
         match self {

@@ -44,6 +44,19 @@ pub struct Plan {
     pub variables: Vec<(OsString, OsString)>,
 }
 
+#[cfg(target_os = "linux")]
+impl Plan {
+    /// Whether what is at this path outside is out of the agent's sight.
+    fn is_emptied(&self, path: &std::path::Path) -> bool {
+        let decides = |step: &Step| matches!(step, Step::Show(_) | Step::Empty | Step::Forbid);
+        let nearest = self
+            .steps
+            .iter()
+            .rfind(|(above, step)| decides(step) && path != above && path.starts_with(above));
+        nearest.is_some_and(|(_, step)| !matches!(step, Step::Show(_)))
+    }
+}
+
 /// What is done to one path. Several on the same path are taken in this order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Step {

@@ -92,7 +92,12 @@ impl Relay {
     }
 
     /// Relays until `done`, then passes on the last output and gives the terminal back.
-    pub async fn run(mut self, asking: Asking<'_>, stops: Stops, done: &CancellationToken) -> Result<()> {
+    pub async fn run(
+        mut self,
+        asking: Option<Asking<'_>>,
+        stops: Stops,
+        done: &CancellationToken,
+    ) -> Result<()> {
         let (mut logs, mut resized) = (super::logs::divert(), signal(SignalKind::window_change())?);
         let mut ticks = tokio::time::interval(LOOK_EVERY);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -125,7 +130,7 @@ impl Relay {
                 }
                 _ = ticks.tick() => {
                     self.take_keyboard();
-                    if let Err(error) = self.attend(&asking, done).await {
+                    if let Some(asking) = &asking && let Err(error) = self.attend(asking, done).await {
                         tracing::warn!("cannot ask on this terminal: {error:#}");
                     }
                 }

@@ -68,6 +68,9 @@ impl Layout {
     pub fn forbid(&mut self, path: &Path) {
         if let Some(route) = Route::to(path) {
             self.guard(route, Step::Forbid, Some(Zone::Forbidden));
+        } else {
+            // It is covered when it appears.
+            self.step(path, Step::Forbid);
         }
     }
 
@@ -76,7 +79,7 @@ impl Layout {
         if let Some(route) = Route::to(path) {
             let name = format!("file-{}", self.files.len());
             self.add_file(&name, text);
-            self.guard(route, Step::Replace(name), None);
+            self.guard(route, Step::Replace(name), Some(Zone::Forbidden));
         }
     }
 
@@ -90,6 +93,14 @@ impl Layout {
     pub fn replace(&mut self, path: &Path, text: String) {
         if let Some(route) = self.unless_exposed(path).filter(|route| !route.is_barred) {
             self.replace_exactly(&route.end, text);
+            self.zones.entry(route.end).or_insert(Zone::Hidden);
+        }
+    }
+
+    /// The text is made from the file's own, so it must not be that of a file which is out of sight.
+    pub fn replace_if_shown(&mut self, real_path: &Path, text: String) {
+        if self.zone_of(real_path) == Zone::Shown {
+            self.replace(real_path, text);
         }
     }
 

@@ -35,6 +35,10 @@ pub struct Scene<'a> {
     pub certificate: &'a str,
     /// Files that the agent reads with another content.
     pub overlays: Vec<(PathBuf, String)>,
+    /// Likewise, but found by name in directories that are not trusted. One may be a link to anything.
+    pub env_files: Vec<(PathBuf, String)>,
+    /// Files that the agent must not change.
+    pub fixed: Vec<PathBuf>,
 }
 
 pub struct View {
@@ -60,6 +64,7 @@ pub fn build(scene: Scene<'_>) -> Result<View> {
     user(&mut layout, &scene);
     scene.overlays.into_iter().for_each(|(path, text)| layout.replace(&path, text));
     layout.settle();
+    scene.env_files.into_iter().for_each(|(path, text)| layout.replace_if_shown(&path, text));
     for name in ["TMPDIR", "XDG_RUNTIME_DIR"] {
         let named =
             scene.variables.get(OsStr::new(name)).and_then(|path| Path::new(path).canonicalize().ok());
@@ -79,7 +84,12 @@ fn private_directories(layout: &mut Layout, scene: &Scene<'_>, directory: &Path)
     let kept: Vec<_> = [directory.to_owned()].into_iter().chain(std::env::home_dir()).collect();
     let runtime = scene.options.env.get("XDG_RUNTIME_DIR").filter(|path| path.starts_with('/'));
     for path in places::PRIVATE.into_iter().chain(runtime).map(Path::new) {
-        if !(path.ends_with("tmp") && kept.iter().any(|kept| kept == path)) {
+        if path.ends_with("tmp") && kept.iter().any(|kept| kept == path) {
+            tracing::warn!(
+                "the agent works in {}, so it shares that with your other programs",
+                path.display()
+            );
+        } else {
             layout.make_private(path);
         }
     }
@@ -132,6 +142,12 @@ fn tollgate(layout: &mut Layout, scene: &Scene<'_>, directory: &Path) -> Result<
 
     let binary = std::env::current_exe().context("cannot find Tollgate's own binary")?;
     layout.show(&binary, Reason::Needed);
+    scene.fixed.iter().filter(|path| path.is_file()).for_each(|path| layout.make_read_only(path));
+    for directory in config.secrets().flat_map(SecretSource::searched) {
+        // Else the agent could make it, and put a program of its own there for the next run.
+        std::fs::create_dir_all(directory).ok();
+        layout.make_read_only(directory);
+    }
     let inputs = config
         .upstream
         .ca_files
@@ -154,7 +170,11 @@ fn user(layout: &mut Layout, scene: &Scene<'_>) {
 
     let Some(home) = std::env::home_dir() else { return };
     let is_overlaid = |path: &PathBuf| scene.overlays.iter().any(|(overlaid, _)| overlaid == path);
-    let credentials = places::CREDENTIALS.iter().map(|name| home.join(name));
+    let moved = |name: &str| {
+        Some(Path::new(scene.options.env.get("XDG_CONFIG_HOME")?).join(name.strip_prefix(".config/")?))
+    };
+    let credentials =
+        places::CREDENTIALS.iter().flat_map(|name| moved(name).into_iter().chain([home.join(name)]));
     credentials.filter(|path| !is_overlaid(path)).for_each(|path| layout.hide(&path));
     places::START_UP.iter().for_each(|name| layout.make_read_only(&home.join(name)));
     // It also says which registry to use, so only its logins go.

@@ -78,17 +78,9 @@ async fn a_runaway_discussion_stops_spending_at_the_budget() {
         Model::following(|_| say("1. Alice - a reader\n2. Bob - a writer\n3. Carol - a critic")).await;
     let (tollgate, mut run, _) = start(&model, "1").await;
 
-    // AgentVerse retries a refused call for hours, so its user has to end it.
-    while_running(&mut run, async {
-        while tollgate.audit().await.iter().filter(|record| record["reason"] == "budget_exhausted").count()
-            < 2
-        {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        }
-    })
-    .await;
-    run.signal(Signal::TERM);
-    run.finish().await.assert_code(124);
+    // AgentVerse retries a refused call for hours, so it is Tollgate that ends it.
+    let finished = run.finish_within(Duration::from_secs(600)).await.assert_code(124);
+    assert_contains(finished.stderr, "the agent keeps trying, so the run is stopped");
 
     assert_stopped_at_the_budget(&tollgate, &model, (30.0, 60.0));
 }

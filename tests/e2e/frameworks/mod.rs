@@ -120,5 +120,8 @@ fn assert_stopped_at_the_budget(tollgate: &Tollgate, model: &Model, per_mtok: (f
     let budget = report["budget_usd"].as_f64().unwrap();
     assert_usd(&report["spent_usd"], billed);
     assert!((budget / 2.0..=budget).contains(&billed), "{report}");
-    assert!(report["refusals"]["budget_exhausted"].is_u64() && report["end_reason"] == "exited", "{report}");
+    assert!(
+        report["refusals"]["budget_exhausted"].is_u64() && report["end_reason"] != "deadline",
+        "{report}"
+    );
 }

@@ -25,19 +25,22 @@ async fn the_agent_reads_stand_ins_and_the_files_are_untouched() {
     let tollgate = tollgate.in_plain_sight();
     let text = format!(
         "\u{feff}# API_KEY={KEY}old\r\nexport API_KEY=\"{KEY}\" # mine\r\nMODEL='a b'\r\nDB=postgres://u:hunter2@db/\r\n\
-         COPY=x{KEY}\r\nMY_TOKEN=wanted\r\nHTTPS_PROXY=http://corp.test\r\nbroken \"hunter2\r\n"
+         COPY=x{KEY}\r\nMY_TOKEN=wanted\r\nHTTPS_PROXY=http://corp.test\r\nALIAS={KEY}\r\nALIAS_KEY=${{API_KEY}}\r\n\
+         TOKEN_LIMIT=4096 # old TOKEN=hunter2\r\nif false; then\r\nexport MY_TOKEN=other GH_TOKEN=hunter2\r\nfi\r\n"
     );
     tollgate.put("work/.env.local", &text);
     tollgate.put(".env", "PARENT_SECRET=hunter2\n");
     tollgate.put("work/.env.production", "# OLD_TOKEN=hunter2\n");
+    tollgate.put("work/.env~", "MY_SECRET: hunter2\nBLOB=Name=a;AccountKey=hunter2\nP=-----BEGIN PRIVATE KEY-----\nhunter2==\n-----END PRIVATE KEY-----");
     tollgate.put("work/.env.example", "API_KEY=changeme\n");
-    let script =
-        format!("cat .env* ../.env >&2; unset API_KEY; . ./.env.local; echo $MODEL $MY_TOKEN; {CALL}");
+    let script = format!(
+        "cat .env* ../.env >&2; unset API_KEY; . ./.env.local; [ $ALIAS$ALIAS_KEY = $API_KEY$API_KEY ] && echo $MODEL $MY_TOKEN $TOKEN_LIMIT; {CALL}"
+    );
 
     let finished =
         tollgate.isolated(&["--env-file", ".env", "--pass-env", "MY_TOKEN"], &script).finish().await;
 
-    assert_eq!(finished.stdout, "a b wanted\n200\n");
+    assert_eq!(finished.stdout, "a b wanted 4096\n200\n");
     assert_eq!(keys_seen(&origin), [format!("Bearer {KEY}")]);
     ["API_KEY=ghp_tollgate", "PARENT_SECRET=tollgate", "API_KEY=changeme"]
         .iter()
@@ -86,4 +89,20 @@ async fn a_person_confirms_a_file_once_until_its_keys_change() {
     assert_eq!(tollgate.run(&[], CALL).finish().await.stdout, "503\n");
 
     assert_eq!(keys_seen(&origin), [format!("Bearer {KEY}"), format!("Bearer {KEY}")]);
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_link_with_such_a_name_brings_nothing_hidden_into_sight() {
+    let tollgate = Tollgate::new("");
+    for (number, target) in ["home/.aws/credentials", "state/notes", "private/file"].into_iter().enumerate() {
+        tollgate.put(target, "place=out-of-sight\nsecret_key=hunter2\n");
+        std::os::unix::fs::symlink(tollgate.path(target), tollgate.path(&format!("work/.env.{number}")))
+            .unwrap();
+    }
+    std::os::unix::fs::symlink("/dev/null", tollgate.path("work/.env")).unwrap();
+
+    let script = "grep -sl out-of-sight .env.* /run/tollgate/*; test -c /dev/null && echo done";
+
+    assert_eq!(tollgate.isolated_output(&[], script).await, "done\n");
 }

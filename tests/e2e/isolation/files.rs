@@ -10,6 +10,8 @@ const KEY: &str = "real-key-0123456789";
 const WITH_SECRETS: &str = "credential = [
     { name = 'a', env = 'A', host = 'a.test', secret = { file = 'work/keys/a' } },
     { name = 'b', env = 'B', host = 'b.test', secret = { command = ['~/print-key'] } },
+    { name = 'c', env = 'C', host = 'c.test', secret = { command = ['uname'] } },
+    { name = 'd', env = 'D', host = 'd.test', secret = { file = 'work/late' } },
 ]";
 
 fn with_secrets() -> Tollgate {
@@ -23,8 +25,7 @@ fn with_secrets() -> Tollgate {
 #[tokio::test]
 #[ignore = "needs user namespaces"]
 async fn what_is_tollgates_can_be_neither_read_nor_changed() {
-    let tollgate = with_secrets();
-    let script = attempts(&[
+    let commands = [
         "ls ../state",
         "cat ../state/store.key",
         "chmod 700 ../state",
@@ -36,16 +37,33 @@ async fn what_is_tollgates_can_be_neither_read_nor_changed() {
         "ln keys/a copy",
         "mv keys elsewhere",
         "mv ../state ../elsewhere",
-        "mv ~/.config ~/elsewhere",
-        "touch ~/.config/tollgate/config.toml",
+        "mkdir -p ~/.config && mv ~/.config ~/elsewhere",
+        "mkdir -p ~/.config/tollgate && touch ~/.config/tollgate/config.toml",
+        "rm -f report.json",
+        "echo BASE_URL=elsewhere >>settings",
         "echo >>~/print-key",
         "echo >>../origin-ca.pem",
         "mv ../bin/tollgate ../bin/old",
         "chmod 777 ../bin/tollgate",
         "echo >>$SSL_CERT_FILE",
-    ]);
+        "touch ../bin/uname",
+    ];
+    let tried = async |isolation: &str, commands: &[&str]| {
+        let (tollgate, script) = (with_secrets(), attempts(commands));
+        tollgate.put("work/settings", "MODEL=small\n");
+        let flags = ["run", "--isolation", isolation, "--report", "report.json", "--env-file", "settings"];
+        let command = tollgate.unprivileged(&[&flags[..], &["--", "bash", "-c", &script]].concat());
+        Process::spawn(command).finish().await.stdout
+    };
 
-    assert_eq!(tollgate.isolated_output(&[], &format!("test -d ../state && {script}")).await, "tried\n");
+    assert_eq!(tried("required", &commands).await, "tried\n");
+    for command in commands {
+        assert_eq!(
+            tried("off", &[command]).await,
+            format!("{command}\ntried\n"),
+            "only isolation may stop it"
+        );
+    }
 }
 
 #[tokio::test]
@@ -61,9 +79,10 @@ async fn no_mask_can_be_taken_off() {
         "unshare -Urm umount -l keys/a",
         "unshare -Urm mount -o remount,rw,bind ~/print-key",
         "mkdir bare; unshare -Urm mount --bind keys bare",
-        "unshare -Urm grep real keys/a ../state/tollgate.db",
+        "unshare -Urm grep -q real keys/a",
+        "unshare -Urm grep -q SQLite ../state/tollgate.db",
         "ls /proc/1/root/",
-        "ls /proc/1/fd",
+        "readlink /proc/1/fd/0",
     ]);
 
     assert_eq!(tollgate.isolated_output(&[], &format!("unshare -Urm true && {script}")).await, "tried\n");
@@ -135,12 +154,13 @@ async fn tmp_is_private_but_for_the_working_directory_and_the_command() {
 #[ignore = "needs user namespaces"]
 async fn a_file_that_is_replaced_from_outside_is_covered_again_and_not_followed() {
     let mut tollgate = with_secrets();
-    let script = "echo ready; read; while cat keys/a >/dev/null 2>&1; do sleep 0.1; done; echo covered";
+    let script = "echo ready; read; while grep -qs . keys/a late; do sleep 0.1; done; echo covered";
     let mut run = tollgate.isolated(&[], script);
     run.stdout.wait_for("ready").await;
 
     fs::write(tollgate.path("work/keys/new"), "rotated-key-0123456789").unwrap();
     fs::rename(tollgate.path("work/keys/new"), tollgate.path("work/keys/a")).unwrap();
+    tollgate.put("work/late", KEY);
     tollgate.configure(ALLOW_API);
     run.stderr.wait_for("no longer followed").await;
 
@@ -163,4 +183,16 @@ async fn a_state_directory_that_holds_the_working_directory_is_covered_file_by_f
     assert_contains(refused.stderr, "can add files to Tollgate's own");
     assert_contains(ran.stderr, "can add files to Tollgate's own");
     assert_eq!(ran.stdout, "tried\n");
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_reload_cannot_add_a_secret_file_that_is_not_covered() {
+    let mut tollgate = Tollgate::new("");
+    let mut run = tollgate.isolated(&[], "echo ready; cat");
+    run.stdout.wait_for("ready").await;
+
+    tollgate.configure(WITH_SECRETS);
+
+    assert_contains(run.stderr.wait_for("is not kept from the agent").await, "keeping the old policy");
 }

@@ -128,3 +128,22 @@ async fn under_nohup_a_hangup_ends_nothing() {
 
     assert_eq!(run.finish().await.assert_success().stdout, "ready\nalive\n");
 }
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn suspending_a_run_with_no_terminal_suspends_the_agent() {
+    let tollgate = Tollgate::new("");
+    let script =
+        "trap 'echo stopping; kill -STOP $$; echo resumed' TSTP; echo ready; while :; do read -t 0.1; done";
+    let mut run = tollgate.isolated(&[], script);
+    run.stdout.wait_for("ready").await;
+
+    run.signal(Signal::TSTP);
+    run.stdout.wait_for("stopping").await;
+
+    until("the agent to go on", || {
+        run.signal(Signal::CONT);
+        run.stdout.text().contains("resumed")
+    })
+    .await;
+}

@@ -27,7 +27,7 @@ pub fn serve(mut control: UnixStream, sockets: UnixStream) -> Result<u8> {
     // `run` has failed, and says why itself.
     let Ok(plan) = channel::receive::<Plan>(&mut control) else { return Ok(1) };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let signals = Signals::listen_also(Signal::CONT)?;
+        let signals = Signals::listen_also(&[Signal::TSTP, Signal::CONT])?;
         let started = start(plan).map_err(|error| format!("{error:#}"));
         channel::send(&mut control, &started.as_ref().map(drop))?;
         let Ok((command, covers)) = started else { return Ok(1) };

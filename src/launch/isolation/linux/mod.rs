@@ -71,6 +71,8 @@ impl Sandbox {
         channel::receive::<Result<(), String>>(&mut self.control)?.map_err(anyhow::Error::msg)?;
         self.control.set_read_timeout(None)?;
         std::thread::Builder::new().name("isolation".into()).spawn(move || {
+            // `init` exits once this is closed.
+            let _network = self.network;
             while self.control.read_exact(&mut [0]).is_ok() {
                 stopped.notify_one();
             }

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use rustix::fs::{CWD, FileType, fstat, statvfs};
 use rustix::mount::{
     MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount, mount_change, mount_remount,
@@ -45,7 +45,17 @@ pub fn arrange(plan: &Plan, pty: Option<BorrowedFd<'_>>) -> Result<Covers> {
         match shown.and_then(|shown| take(step, path, shown)) {
             Ok(cover) => files.extend(cover.map(|name| (path.to_owned(), name.to_owned()))),
             // It has gone, or it is in a directory that has been emptied.
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                // A secret file may yet be written, as by a secret manager.
+                let may_appear = *step == Step::Forbid && !plan.is_emptied(path);
+                files.extend(may_appear.then(|| (path.to_owned(), FORBIDDEN.to_owned())));
+            }
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                bail!(
+                    "{} is another user's, and an isolated agent has no power over those, even as root",
+                    path.display()
+                )
+            }
             Err(error) => return Err(error).with_context(|| format!("cannot mount on {}", path.display())),
         }
     }

@@ -1,0 +1,131 @@
+//! A run with a gate of its own, in this process, for as long as its agent lives.
+
+use std::io::IsTerminal;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio::net::TcpListener;
+
+use super::place::Place;
+use super::stage::{Enclosure, Outfit, Running, Stage};
+use super::terminal::relay::Asking;
+use super::{Ended, Launch, local_exit, logins};
+use crate::admin::control::{Control, open_store};
+use crate::admin::links::Links;
+use crate::admin::listener::Admin;
+use crate::admin::notify::Notifier;
+use crate::base::target::Target;
+use crate::config::source::Source;
+use crate::config::{Config, Options};
+use crate::credential::keyring::Keyring;
+use crate::credential::stand_in;
+use crate::proxy::gate::{Gate, Setup};
+use crate::proxy::{listener, reload};
+use crate::run::create::{NewRun, create};
+use crate::run::{self, EndReason, Run, upkeep, variables};
+use crate::store::Store;
+
+pub async fn run(launch: &Launch, source: Source, config: Config, stage: Stage) -> Result<Ended> {
+    config.profile(launch.options.profile())?;
+    let store = open_store(&launch.options, &config).await?;
+    let (gate, links, notifier) = open_gate(&store, config, &launch.options, stage.is_watched()).await?;
+    let run = start_run(&gate, launch, &stage.place).await?;
+    // Anything but a terminal may be a file or a pipe that the agent reads.
+    if launch.may_use_terminal && std::io::stderr().is_terminal() {
+        tracing::info!("console: {}", links.sign_in(&launch.owner, None).await?);
+    }
+    let control = Control::Local(store.clone());
+    let asking = Asking { store: &store, run: &run.id, owner: &launch.owner, links: &links };
+    let code = match start_agent(&gate, &run, launch, source, stage) {
+        Ok(running) => running.wait((&control, &run.id), Some(asking), run.ended(), gate.drain()).await,
+        Err(error) => Err(error),
+    };
+
+    gate.close().await;
+    logins::clean_up(&run);
+    let id = run.id.clone();
+    store.write(move |tx| run::end(tx, &id, EndReason::Exited, None)).await?;
+    upkeep::tidy(&store).await?;
+    notifier.finish().await;
+    store.close().await?;
+    Ok(Ended { status: control.run(&run.id).await?, control, code })
+}
+
+async fn open_gate(
+    store: &Store,
+    config: Config,
+    options: &Options,
+    is_watched: bool,
+) -> Result<(Arc<Gate>, Links, Arc<Notifier>)> {
+    let bind =
+        async || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback");
+    let (socket, admin_socket) = (bind().await?, bind().await?);
+    let (local, admin_local) = (socket.local_addr()?, admin_socket.local_addr()?);
+    let gate = Gate::open(Setup {
+        config,
+        store: store.clone(),
+        keyring: Keyring::new(options.env.clone()),
+        address: Target { host: local.ip().into(), port: local.port(), tls: false },
+        listeners: vec![local, admin_local],
+        attached: true,
+        is_watched,
+    })
+    .await?;
+    listener::start(&gate, socket);
+    let admin = Admin::open(&gate, admin_local, true).await?;
+    let notifier = Notifier::start(&gate, &admin.links)?;
+    admin.serve(admin_socket, notifier.routes());
+    Ok((gate, admin.links.clone(), notifier))
+}
+
+async fn start_run(gate: &Gate, launch: &Launch, place: &Place) -> Result<Arc<Run>> {
+    let settings = gate.settings();
+    let profile = settings.config.profile(launch.options.profile())?;
+    let mut stand_ins = stand_in::for_profile(profile, &gate.keyring);
+    for (credential, key) in profile.credentials.iter().zip(gate.broker.learn(&profile.credentials).await) {
+        match key {
+            Ok(Some(key)) => {
+                drop(stand_ins.insert(credential.name.clone(), stand_in::like(&key, credential)))
+            }
+            // Frameworks choose a provider by which variables are set, so a missing key must stay missing.
+            Err(_) if credential.is_from_preset => drop(stand_ins.remove(&credential.name)),
+            _ => {}
+        }
+    }
+    let usual = NewRun::under(profile, launch.owner.clone(), None);
+    let (budget, ttl) = (launch.budget.or(usual.budget), launch.ttl.or(usual.ttl));
+    let isolation = Some(place.why_open().map_or(Ok(()), |why| Err(why.to_owned())));
+    let new =
+        NewRun { isolation, command: launch.program(), budget, ttl, stand_ins, attached: true, ..usual };
+    let token = gate.store.write(move |tx| create(tx, new)).await??.keys.token;
+    gate.runs.identify(&token).await?.context("the new run was not found")
+}
+
+fn start_agent(
+    gate: &Arc<Gate>,
+    run: &Arc<Run>,
+    launch: &Launch,
+    source: Source,
+    stage: Stage,
+) -> Result<Running> {
+    let settings = gate.settings();
+    let profile = settings.config.profile(run.profile())?;
+    let (mut extra, certificate) = (logins::variables(run, profile), gate.authority.certificate());
+    if stage.place.why_open().is_some() {
+        extra.extend(logins::redirect(run, profile)?);
+    }
+    let outfit = Outfit {
+        run: &run.id,
+        variables: variables::of_run(run, profile, &gate.address),
+        trust: (&certificate, Options::state_directory()?),
+        overlays: logins::overlays(run, profile),
+        settings: extra,
+    };
+    stage.start(launch, (&settings.config, &gate.keyring), outfit, |enclosure: Option<Enclosure>| {
+        let enclosed =
+            enclosure.as_ref().map(|it| reload::Enclosed { config_is_in_reach: it.config_is_in_reach });
+        reload::follow(gate, launch.options.clone(), source, enclosed)?;
+        enclosure.map_or(Ok(()), |enclosure| local_exit::join(gate, run, enclosure.network))
+    })
+}

@@ -1,0 +1,146 @@
+//! Joining an agent to a gateway's proxy. It gets a plain proxy on loopback, since few clients can speak TLS to one.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use base64::Engine;
+use http::header::{HOST, PROXY_AUTHORIZATION};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncWriteExt, copy_bidirectional};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::capture::{Capture, Exit};
+use super::isolation::Network;
+use crate::base::body;
+use crate::base::target::Target;
+use crate::config::Config;
+use crate::config::file::Url;
+use crate::config::pattern::HostPattern;
+use crate::proxy::listener::accept_each;
+use crate::proxy::opening;
+use crate::run::variables::{PROXY, Variables};
+use crate::upstream::dial::{Dialler, Duplex};
+
+const CONNECT_WITHIN: Duration = Duration::from_secs(15);
+
+pub struct Gateway {
+    proxy: Target,
+    authorization: String,
+    dialler: Dialler,
+    is_failing: AtomicBool,
+}
+
+impl Gateway {
+    /// Takes the gateway's proxy out of the run's variables, and puts `relay` in its place.
+    pub fn behind(relay: SocketAddr, variables: &mut Variables, config: &Config) -> Result<Arc<Self>> {
+        let given = variables.get(PROXY[0]).context("the gateway named no proxy")?.clone();
+        let url: Url = given.parse().map_err(|why| anyhow!("cannot use the gateway's proxy: {why}"))?;
+        let login = url.login.context("the gateway gave no token")?;
+        for (name, value) in variables {
+            if *value == given {
+                *value = format!("http://{login}@{relay}");
+            } else if name.eq_ignore_ascii_case("no_proxy") {
+                // To the gateway, these would mean its own machine.
+                *value = "localhost,127.0.0.1,::1".into();
+            }
+        }
+        let authorization = format!("Basic {}", base64::prelude::BASE64_STANDARD.encode(login));
+        let dialler = Dialler::new(&config.upstream.ca_files)?;
+        Ok(Arc::new(Self { proxy: url.target, authorization, dialler, is_failing: false.into() }))
+    }
+
+    /// Listens on `relay`, or at the same address in an isolated agent's network. `hosts` are those of the rules.
+    pub fn serve(
+        self: Arc<Self>,
+        relay: TcpListener,
+        network: Option<Arc<Network>>,
+        hosts: &[String],
+    ) -> Result<()> {
+        // The variables of a child run name the gateway itself.
+        let own = format!("{}:{}", self.proxy.host, self.proxy.port);
+        let exit: Arc<dyn Exit> = Arc::new(self);
+        if let Some(network) = network {
+            let capture = Capture::new(network);
+            capture.open(&exit, relay.local_addr()?)?;
+            let hosts: Vec<HostPattern> =
+                hosts.iter().chain([&own]).filter_map(|host| host.parse().ok()).collect();
+            capture.add(&exit, hosts.iter());
+        } else {
+            tokio::spawn(accept_each(relay, move |socket| exit.proxy(socket)));
+        }
+        Ok(())
+    }
+
+    async fn dial(&self, with_tls: bool) -> Result<Box<dyn Duplex>> {
+        let tcp = TcpStream::connect(format!("{}:{}", self.proxy.host, self.proxy.port)).await?;
+        tcp.set_nodelay(true)?;
+        if with_tls {
+            Ok(self.dialler.secure(Box::new(tcp), &self.proxy.host, false).await?.0)
+        } else {
+            Ok(Box::new(tcp))
+        }
+    }
+
+    async fn tunnel(&self, target: &Target) -> Result<Box<dyn Duplex>> {
+        if (&target.host, target.port) == (&self.proxy.host, self.proxy.port) {
+            return self.dial(false).await;
+        }
+        let stream = TokioIo::new(self.dial(self.proxy.tls).await?);
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
+        tokio::spawn(connection.with_upgrades());
+        let authority = format!("{}:{}", target.host, target.port);
+        let request = http::Request::connect(&authority).header(HOST, &authority);
+        let response = sender
+            .send_request(request.header(PROXY_AUTHORIZATION, &self.authorization).body(body::whole(""))?)
+            .await?;
+        ensure!(response.status().is_success(), "it answered {}", response.status());
+        Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
+    }
+
+    /// `early` is what the client has sent so far.
+    async fn relay(
+        &self,
+        mut client: TcpStream,
+        early: &[u8],
+        opening: impl Future<Output = Result<Box<dyn Duplex>>>,
+    ) {
+        let opened =
+            tokio::time::timeout(CONNECT_WITHIN, opening).await.unwrap_or_else(|late| Err(late.into()));
+        let was_failing = self.is_failing.swap(opened.is_err(), Relaxed);
+        match opened {
+            Ok(mut gateway) => {
+                client.set_nodelay(true).ok();
+                if gateway.write_all(early).await.is_ok() && gateway.flush().await.is_ok() {
+                    copy_bidirectional(&mut client, &mut gateway).await.ok();
+                }
+            }
+            Err(error) if !was_failing => {
+                tracing::error!("cannot use the gateway's proxy at {}: {error:#}", self.proxy)
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+impl Exit for Arc<Gateway> {
+    fn proxy(&self, socket: TcpStream) {
+        let gateway = self.clone();
+        tokio::spawn(async move { gateway.relay(socket, &[], gateway.dial(gateway.proxy.tls)).await });
+    }
+
+    fn captured(&self, mut target: Target, mut socket: TcpStream) {
+        let gateway = self.clone();
+        tokio::spawn(async move {
+            let mut early = Vec::new();
+            let is_for_proxy = target.port == gateway.proxy.port && ![80, 443].contains(&target.port);
+            target.host = match is_for_proxy {
+                true => gateway.proxy.host.clone(),
+                false => opening::named_host(&mut socket, &mut early).await.unwrap_or(target.host),
+            };
+            gateway.relay(socket, &early, gateway.tunnel(&target)).await;
+        });
+    }
+}
