@@ -13,7 +13,7 @@ use crate::config::profile::Profile;
 use crate::store::sql::params;
 use crate::store::{Result, StoreError, Tx};
 
-const USUAL_BUDGET: Money = Money::from_nanos(5_000_000_000);
+pub const USUAL_BUDGET: Money = Money::from_nanos(5_000_000_000);
 /// Characters of a program's name that are kept.
 pub const MAX_COMMAND: usize = 200;
 /// Generations below the root.

@@ -103,7 +103,10 @@ async fn confine(admin: &Admin, config: &Config, caller: &Caller, order: &mut Or
         ));
     }
     let limits = &config.profile(name).map_err(|error| Code::BadRequest.because(error.to_string()))?.limits;
-    let most = limits.budget_usd.min(caller.rights.max_budget_usd.unwrap_or(Money::MAX));
+    let most = limits
+        .budget_usd
+        .unwrap_or(crate::run::create::USUAL_BUDGET)
+        .min(caller.rights.max_budget_usd.unwrap_or(Money::MAX));
     if order.budget_usd.is_some_and(|budget| budget > most) {
         return refuse(format!("give a run of {name:?} a budget of at most {most}"));
     }
