@@ -127,7 +127,8 @@ async fn signals_reach_the_command() {
     for (signal, name) in
         [(Signal::TERM, "TERM"), (Signal::INT, "INT"), (Signal::QUIT, "QUIT"), (Signal::USR1, "USR1")]
     {
-        let script = format!("trap 'exit 42' {name}; echo ready; for _ in $(seq 600); do sleep 0.1; done");
+        // bash can lose an INT that comes while a command in the foreground ends.
+        let script = format!("trap 'exit 42' {name}; sleep 60 & echo ready; wait");
         let mut run = tollgate.run(&[], &script);
         run.stdout.wait_for("ready").await;
 
