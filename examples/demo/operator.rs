@@ -4,11 +4,10 @@ use std::fs;
 use std::path::Path;
 use std::process::Stdio;
 
-use http::Response;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::process::Command;
 
-use crate::net::{Body, Origin, Seen, Transport, eventually, full, origin_ca, respond};
+use crate::net::{eventually, origin_ca};
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn main() {
@@ -56,30 +55,12 @@ fn tollgate(home: &Path, args: &str) -> Command {
 
 /// Starts the mock servers, and writes the policy with routes to them.
 async fn write_config(home: &Path) {
-    let github = Origin::new(Transport::Tls, github).await.address;
-    let openai = Origin::new(Transport::Tls, openai).await.address;
+    let mocks = crate::mocks::start().await.address;
     let upstream = format!(
         "[upstream]
          ca_files = ['mock-ca.pem']
-         connect_to = {{ 'api.github.com:443' = '{github}', 'api.openai.com:443' = '{openai}' }}"
+         connect_to = {{ 'api.github.com:443' = '{mocks}', 'api.openai.com:443' = '{mocks}' }}"
     );
     fs::write(home.join("mock-ca.pem"), origin_ca()).unwrap();
     fs::write(home.join("tollgate.toml"), include_str!("policy.toml").to_owned() + &upstream).unwrap();
-}
-
-async fn github(seen: Seen) -> Response<Body> {
-    // Said here, because Tollgate would scrub the key from a reply.
-    if let Some(authorization) = seen.header("authorization") {
-        println!("   server    receives Authorization: {authorization}");
-    }
-    respond(200, &[("x-remark", if seen.method == "DELETE" { "deleted" } else { "OK" })], full("{}"))
-}
-
-/// Writes as many tokens as the request allows.
-async fn openai(seen: Seen) -> Response<Body> {
-    let written = &seen.json()["max_completion_tokens"];
-    let usage = json!({ "prompt_tokens": 10, "completion_tokens": written });
-    let reply = json!({ "model": "gpt-4o", "choices": [], "usage": usage });
-    let remark = format!("{written} tokens written");
-    respond(200, &[("content-type", "application/json"), ("x-remark", &remark)], full(reply.to_string()))
 }

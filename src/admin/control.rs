@@ -226,7 +226,8 @@ fn address(url: &DatabaseUrl, options: &Options) -> Result<Address> {
 
 /// Where agents reach the proxy, if it listens on `listen`.
 pub fn proxy_address(config: &Config, listen: std::net::SocketAddr) -> Target {
-    config.proxy.public_url.as_ref().map_or_else(|| reachable(listen), |url| url.target.clone())
+    let own = || Target { tls: config.proxy.tls.is_some(), ..reachable(listen) };
+    config.proxy.public_url.as_ref().map_or_else(own, |url| url.target.clone())
 }
 
 /// Where this machine reaches a listener.

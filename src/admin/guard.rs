@@ -61,7 +61,8 @@ pub async fn check_site(
     let is_ours = |Target { host, .. }: &Target| {
         host.ip().is_some() || host.as_str() == "localhost" || public.is_some_and(|url| url.host == *host)
     };
-    let host = request.headers().get(HOST).and_then(|host| Target::parse(host.to_str().ok()?, false).ok());
+    let tls = admin.tls.is_some();
+    let host = request.headers().get(HOST).and_then(|host| Target::parse(host.to_str().ok()?, tls).ok());
     let host = host.filter(is_ours).ok_or_else(|| {
         Code::Forbidden
             .because("the admin listener does not answer to this host name; set `admin.public_url` to it")

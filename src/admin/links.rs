@@ -9,6 +9,7 @@ use super::control::reachable;
 use super::pass::Pass;
 use crate::base::clock::Timestamp;
 use crate::base::crypto::random_text;
+use crate::base::target::Target;
 use crate::config::file::Admin;
 use crate::store::Store;
 use crate::store::sql::{Row, params};
@@ -33,7 +34,7 @@ impl Links {
         listen: SocketAddr,
         attached: bool,
     ) -> Result<Self> {
-        let own = reachable(listen).to_string();
+        let own = Target { tls: config.tls.is_some() && !attached, ..reachable(listen) }.to_string();
         let base = config.public_url.as_ref().map_or_else(|| own.clone(), |url| url.target.to_string());
         let (sign_in_base, realm) = if attached { (own, store.process()) } else { (base.clone(), SERVE) };
         let links = Self { store: store.clone(), base, sign_in_base, realm: realm.to_owned() };

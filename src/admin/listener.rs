@@ -13,7 +13,7 @@ use http::{Request, StatusCode};
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use super::control::Control;
@@ -22,12 +22,13 @@ use super::links::Links;
 use super::oidc::Provider;
 use super::token::Token;
 use super::{api, console, guard, metrics};
+use crate::base::files::Descriptors;
 use crate::base::target::Target;
 use crate::proxy::gate::Gate;
+use crate::proxy::listener_tls::{Greeting, ListenerTls};
+use crate::upstream::dial::Duplex;
 use crate::upstream::idle::IdleLimited;
 
-/// So that this listener cannot use up the proxy's descriptors.
-const MAX_CONNECTIONS: usize = 512;
 const MAX_HEAD: usize = 64 << 10;
 const HEAD_WITHIN: Duration = Duration::from_secs(10);
 const STALLED_READER: Duration = Duration::from_secs(60);
@@ -42,6 +43,7 @@ pub struct Admin {
     pub(super) failures: Failures,
     pub(super) provider: Provider,
     pub(super) public_url: Option<Target>,
+    pub(super) tls: Option<Arc<ListenerTls>>,
     /// Under `tollgate run`.
     pub(super) attached: bool,
 }
@@ -53,7 +55,9 @@ impl Admin {
         if let Some(source) = gate.settings().config.access.secret().filter(|_| !attached) {
             gate.keyring.read(source).context("cannot use `access.oidc.client_secret`")?;
         }
+        let tls = config.tls.as_ref().filter(|_| !attached);
         Ok(Arc::new(Self {
+            tls: tls.map(|files| ListenerTls::open("admin.tls", files)).transpose()?,
             token: Token::open(config, store, &gate.keyring).await?,
             links: Links::announce(store, config, listen, attached).await?,
             gate: gate.clone(),
@@ -79,16 +83,30 @@ impl Admin {
             .layer(DefaultBodyLimit::max(guard::MAX_BODY))
             .layer(from_fn(guard::read_body))
             .layer(from_fn(guard::harden));
-        let (gate, places) = (self.gate.clone(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+        // Probes carry no secret, and know neither the certificate's name nor its issuer.
+        let probes = Router::new()
+            .route("/healthz", get("ok\n"))
+            .route("/readyz", get(readiness))
+            .fallback((StatusCode::BAD_REQUEST, "This listener speaks TLS; use https://.\n"))
+            .with_state(self.clone());
+        let places = Arc::new(Semaphore::new(Descriptors::of_process().admin_connections));
+        let (gate, tls) = (self.gate.clone(), self.tls.clone());
         self.gate.spawn_background(async move {
             while let Ok(place) = places.clone().acquire_owned().await {
                 let Ok((socket, peer)) = listener.accept().await else {
                     tokio::time::sleep(AFTER_ACCEPT_ERROR).await;
                     continue;
                 };
-                let routes = routes.clone();
+                let (routes, probes, tls) = (routes.clone(), probes.clone(), tls.clone());
                 gate.spawn_background(async move {
-                    converse(socket, peer, routes).await;
+                    match tls {
+                        None => converse(IdleLimited::for_writes(socket, STALLED_READER), peer, routes).await,
+                        Some(tls) => match tls.greet(socket, STALLED_READER).await {
+                            Some(Greeting::Tls(stream)) => converse(stream, peer, routes).await,
+                            Some(Greeting::Plain(stream)) => converse(stream, peer, probes).await,
+                            None => {}
+                        },
+                    }
                     drop(place);
                 });
             }
@@ -96,7 +114,7 @@ impl Admin {
     }
 }
 
-async fn converse(socket: TcpStream, peer: SocketAddr, routes: Router) {
+async fn converse(stream: impl Duplex + 'static, peer: SocketAddr, routes: Router) {
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(move |mut request: Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(ConnectInfo(peer));
@@ -104,12 +122,14 @@ async fn converse(socket: TcpStream, peer: SocketAddr, routes: Router) {
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_WITHIN).max_buf_size(MAX_HEAD);
-    let socket = TokioIo::new(IdleLimited::for_writes(socket, STALLED_READER));
     // A client that hangs up or sends nonsense is nothing that the operator can act on.
-    builder.serve_connection(socket, service).await.ok();
+    builder.serve_connection(TokioIo::new(stream), service).await.ok();
 }
 
 async fn readiness(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
+    if admin.gate.has_no_run.load(std::sync::atomic::Ordering::Relaxed) {
+        return (StatusCode::SERVICE_UNAVAILABLE, "the run has ended\n");
+    }
     if !admin.gate.is_draining() && admin.gate.store.is_keeping_up().unwrap_or(false) {
         (StatusCode::OK, "ok\n")
     } else {

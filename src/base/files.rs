@@ -14,3 +14,25 @@ pub fn raise_open_file_limit() {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
 }
+
+/// How this process divides the descriptors that it may have.
+pub struct Descriptors {
+    pub admin_connections: usize,
+    pub idle_upstream: usize,
+    /// For the proxy's clients and their requests.
+    pub traffic: usize,
+}
+
+impl Descriptors {
+    /// For the store, listeners, DNS and secret commands.
+    const OWN: usize = 64;
+
+    /// By the hard limit, to which the soft one is raised.
+    pub fn of_process() -> Self {
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+        let limit = limit.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(1 << 20);
+        let (admin_connections, idle_upstream) = ((limit / 16).clamp(8, 512), (limit / 32).clamp(8, 4096));
+        let traffic = limit.saturating_sub(Self::OWN + admin_connections + idle_upstream).max(32);
+        Self { admin_connections, idle_upstream, traffic }
+    }
+}

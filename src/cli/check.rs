@@ -7,11 +7,14 @@ use super::output::Output;
 use crate::base::text::count;
 use crate::config::Options;
 use crate::proxy::explain::explain;
+use crate::proxy::listener_tls::ListenerTls;
 use crate::proxy::settings::Settings;
 
 pub fn execute(options: &Options, output: Output) -> Result<u8> {
     // As the proxy would, so that the files that the config names are checked too.
     let config = Settings::new(options.load()?, &[])?.config;
+    config.check_listeners()?;
+    config.listener_tls().try_for_each(|(key, files)| ListenerTls::open(key, files).map(drop))?;
     let (mut tests, mut failures) = (0, Vec::new());
     for profile in config.profiles.values() {
         for test in &profile.tests {

@@ -6,12 +6,14 @@ mod ca;
 mod check;
 mod console;
 mod explain;
+mod health;
 mod log;
 mod mcp;
 mod output;
 mod run;
 mod runs;
 mod serve;
+mod sidecar;
 mod tokens;
 mod tools;
 
@@ -47,7 +49,13 @@ enum Command {
     /// Run a command behind its own gate
     Run(run::Args),
     /// Serve the runs made by `runs create`
-    Serve,
+    Serve {
+        /// Keep one run, resumed after a restart, and write the agent's environment and the CA to this directory
+        #[arg(long, value_name = "DIR")]
+        sidecar: Option<PathBuf>,
+    },
+    /// Exit with 0 if `serve` on this machine is ready
+    Health,
     /// Create, list, show and stop runs
     #[command(subcommand)]
     Runs(runs::Command),
@@ -124,7 +132,8 @@ async fn dispatch(cli: Cli) -> Result<u8> {
     let output = Output { json: cli.json };
     match cli.command {
         Command::Run(args) => run::execute(args, options).await,
-        Command::Serve => serve::execute(options).await,
+        Command::Serve { sidecar } => serve::execute(options, sidecar).await,
+        Command::Health => health::execute(&options, output).await,
         Command::Runs(command) => runs::execute(command, options, output).await,
         Command::Approvals(command) => approvals::execute(command, &control(&options).await?, output).await,
         Command::Tools(command) => tools::execute(command, &control(&options).await?, output).await,

@@ -1,6 +1,7 @@
 //! `tollgate serve`.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -18,12 +19,15 @@ use crate::proxy::{listener, reload};
 /// How long open streams may go on after SIGTERM. Kubernetes kills after thirty seconds.
 const DRAIN_WITHIN: Duration = Duration::from_secs(25);
 
-pub async fn execute(options: Options) -> Result<u8> {
+pub async fn execute(options: Options, sidecar: Option<PathBuf>) -> Result<u8> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut told_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     crate::base::files::raise_open_file_limit();
     let source = options.read()?;
     let config = Config::parse(&source, &options)?;
+    config.check_listeners()?;
+    let [proxy_scheme, admin_scheme] =
+        [&config.proxy.tls, &config.admin.tls].map(|tls| if tls.is_some() { "https" } else { "http" });
     let store = open_store(&options, &config).await?;
     let socket = bind(config.proxy.listen.0, "proxy.listen").await?;
     let admin_socket = bind(config.admin.listen.0, "admin.listen").await?;
@@ -40,13 +44,16 @@ pub async fn execute(options: Options) -> Result<u8> {
     .await?;
     let credentials: Vec<_> = gate.settings().config.credentials().cloned().collect();
     gate.broker.learn(&credentials).await;
+    if let Some(directory) = &sidecar {
+        super::sidecar::start(&gate, directory).await?;
+    }
     let admin = Admin::open(&gate, admin_local, false).await?;
     let notifier = Notifier::start(&gate, &admin.links)?;
     admin.serve(admin_socket, notifier.routes());
     reload::follow(&gate, options, source, None)?;
     listener::start(&gate, socket);
-    tracing::info!("proxy listening on http://{local}");
-    tracing::info!("admin listening on http://{admin_local}");
+    tracing::info!("proxy listening on {proxy_scheme}://{local}");
+    tracing::info!("admin listening on {admin_scheme}://{admin_local}");
 
     told_to_stop().await;
     tracing::info!("draining: open requests have {} seconds to finish", DRAIN_WITHIN.as_secs());

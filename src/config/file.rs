@@ -13,6 +13,7 @@ use toml::Spanned;
 use super::approvals::Approvals;
 use super::audit::Audit;
 use super::credential::{Credential, SecretSource};
+use super::listener::Tls;
 use super::pattern::HostPattern;
 use super::rule::Rule;
 use super::store::Store;
@@ -37,6 +38,7 @@ pub struct File {
     pub spend: Spend,
     pub run: super::launch::Run,
     pub isolation: super::launch::Isolation,
+    pub sidecar: super::sidecar::Sidecar,
     pub price: Vec<PriceOverride>,
     pub meter: Vec<Meter>,
     pub budget: Vec<Spanned<super::budget::Budget>>,
@@ -72,12 +74,14 @@ fn loopback(port: u16) -> Listen {
 #[serde(default, deny_unknown_fields)]
 pub struct Proxy {
     pub listen: Listen,
+    pub tls: Option<Tls>,
+    pub allow_plaintext: bool,
     pub public_url: Option<Url>,
 }
 
 impl Default for Proxy {
     fn default() -> Self {
-        Self { listen: loopback(8899), public_url: None }
+        Self { listen: loopback(8899), tls: None, allow_plaintext: false, public_url: None }
     }
 }
 
@@ -85,6 +89,8 @@ impl Default for Proxy {
 #[serde(default, deny_unknown_fields)]
 pub struct Admin {
     pub listen: Listen,
+    pub tls: Option<Tls>,
+    pub allow_plaintext: bool,
     #[serde(deserialize_with = "site")]
     pub public_url: Option<Url>,
     pub token: Option<SecretSource>,
@@ -92,7 +98,7 @@ pub struct Admin {
 
 impl Default for Admin {
     fn default() -> Self {
-        Self { listen: loopback(8900), public_url: None, token: None }
+        Self { listen: loopback(8900), tls: None, allow_plaintext: false, public_url: None, token: None }
     }
 }
 

@@ -10,12 +10,14 @@ pub mod dotenv;
 pub mod environment;
 pub mod file;
 pub mod launch;
+pub mod listener;
 pub mod pattern;
 pub mod preset;
 pub mod profile;
 pub mod rule;
 pub mod scope;
 pub mod secret;
+pub mod sidecar;
 pub mod source;
 pub mod store;
 pub mod tool_server;
@@ -111,6 +113,7 @@ pub struct Config {
     pub access: access::Access,
     pub spend: file::Spend,
     pub isolation: launch::Isolation,
+    pub sidecar: sidecar::Sidecar,
     pub prices: Vec<PriceOverride>,
     pub meters: Vec<file::Meter>,
     pub budgets: Vec<budget::Budget>,
@@ -135,6 +138,8 @@ impl Config {
         paths.for_each(|path| source.resolve(path));
 
         file.isolation.paths_mut().for_each(|path| source.resolve(path));
+        let listeners = file.proxy.tls.iter_mut().chain(&mut file.admin.tls);
+        listeners.flat_map(listener::Tls::paths_mut).for_each(|path| source.resolve(path));
 
         let File { limits, policy, rule, credential, tool_server, reply_tool, test, .. } = file;
         let top = ProfileFile { limits, policy, rule, credential, tool_server, reply_tool, test };
@@ -172,6 +177,7 @@ impl Config {
             access: file.access,
             spend: file.spend,
             isolation: file.isolation,
+            sidecar: file.sidecar,
             prices: file.price,
             meters: file.meter,
             budgets: file.budget.into_iter().map(toml::Spanned::into_inner).collect(),

@@ -152,7 +152,7 @@ pub fn contents<'a>(certificate: &str, files: &'a TrustFiles) -> [(&'a Path, Str
 }
 
 /// Swaps the file in whole, since other runs may be reading it.
-fn replace(path: &Path, text: &str) -> std::io::Result<()> {
+pub fn replace(path: &Path, text: &str) -> std::io::Result<()> {
     if std::fs::read_to_string(path).is_ok_and(|old| old == text) {
         return Ok(());
     }

@@ -96,8 +96,13 @@ where
     } else {
         Reason::BadRequest.because(format!("This is not a valid HTTP/1 request: {error}."))
     };
-    tokio::time::timeout(Duration::from_secs(2), write_last(&mut wire.stream, &refusal)).await.ok();
+    turn_away(&mut wire.stream, &refusal).await;
     Some(refusal)
+}
+
+/// Answers a connection that no request can be read from.
+pub async fn turn_away(stream: &mut impl Duplex, refusal: &Refusal) {
+    tokio::time::timeout(Duration::from_secs(2), write_last(stream, refusal)).await.ok();
 }
 
 /// Then takes in what the client still sends: closing on unread bytes would reset the connection.

@@ -9,6 +9,7 @@ use tokio::sync::Notify;
 
 use super::gate::Gate;
 use super::refusal::{self, Shape};
+use super::seats::Held;
 use crate::approval::hold::Release;
 use crate::audit::{Flag, Kind, Record};
 use crate::base::body::Body;
@@ -41,6 +42,8 @@ pub struct Exchange {
     pub on_hold: Option<Arc<Notify>>,
     /// Set when a real key turns up in the streaming request. It is the cause of whatever fails next.
     pub leak: Arc<OnceLock<Refusal>>,
+    /// For its connection upstream.
+    pub(super) seat: Option<Held>,
     started: Instant,
     closed: Option<Arc<AtomicBool>>,
 }
@@ -62,6 +65,7 @@ impl Exchange {
             is_recorded: true,
             on_hold: None,
             leak: Arc::default(),
+            seat: None,
             started: Instant::now(),
             closed: None,
         }

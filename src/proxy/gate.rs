@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -11,7 +12,10 @@ use tokio_util::task::TaskTracker;
 
 use super::buffer::Memory;
 use super::ca::Authority;
+use super::listener_tls::ListenerTls;
+use super::seats::Seats;
 use super::settings::Settings;
+use crate::base::files::Descriptors;
 use crate::base::target::Target;
 use crate::config::Config;
 use crate::config::credential::Credential;
@@ -29,8 +33,13 @@ pub struct Gate {
     pub authority: Authority,
     /// Where agents reach this proxy.
     pub address: Target,
+    /// Set once a sidecar's run has ended.
+    pub has_no_run: AtomicBool,
     pub(super) mcp: super::mcp::directory::Directory,
     pub(super) memory: Arc<Memory>,
+    pub(super) seats: Arc<Seats>,
+    /// Of the proxy's listener. `tollgate run` has none.
+    pub(super) tls: Option<Arc<ListenerTls>>,
     pub(super) held_replies: super::reply_tools_held::HeldReplies,
     pub(super) strangers: super::listener::Strangers,
     /// False under `run` with no terminal: nobody is looking at this process.
@@ -60,6 +69,8 @@ pub struct Setup {
 impl Gate {
     pub async fn open(setup: Setup) -> anyhow::Result<Arc<Self>> {
         let Setup { config, store, keyring, address, listeners, attached, is_watched } = setup;
+        let tls = config.proxy.tls.as_ref().filter(|_| !attached);
+        let tls = tls.map(|files| ListenerTls::open("proxy.tls", files)).transpose()?;
         let (settings, keyring) = (Settings::new(config, &listeners)?, Arc::new(keyring));
         let gate = Arc::new(Self {
             broker: Broker::new(keyring.clone(), store.clone(), settings.upstream.clone()),
@@ -69,8 +80,11 @@ impl Gate {
             store,
             keyring,
             address,
+            has_no_run: AtomicBool::new(false),
             mcp: Default::default(),
             memory: Arc::default(),
+            seats: Seats::new(Descriptors::of_process().traffic, !attached),
+            tls,
             held_replies: Default::default(),
             strangers: Default::default(),
             is_watched,

@@ -1,5 +1,6 @@
 //! Connections from an isolated agent's own network. They need no token, since nobody else can make one.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
@@ -10,14 +11,15 @@ use hyper_util::rt::TokioIo;
 use tokio::io::copy_bidirectional;
 use tokio::net::TcpStream;
 
+use super::client::Client;
 use super::gate::Gate;
 use super::refusal::{self, Shape};
+use super::seats::{Held, Seat};
 use super::{connection, listener, opening, tunnel};
 use crate::base::body::{self, Body};
 use crate::base::refusal::Reason;
 use crate::base::target::Target;
 use crate::run::Run;
-use crate::upstream::idle::IdleLimited;
 
 pub struct Inside {
     pub gate: Arc<Gate>,
@@ -28,14 +30,21 @@ pub struct Inside {
 
 impl Inside {
     pub fn serve_proxy(self: &Arc<Self>, socket: TcpStream) {
-        self.gate.spawn(listener::serve(self.gate.clone(), socket, Some(self.clone())));
+        self.gate.spawn(listener::serve(self.gate.clone(), self.seated(socket), Some(self.clone())));
+    }
+
+    /// Past the run's share it stays a stranger, for long enough that its request can be told why it is refused.
+    fn seated(&self, socket: TcpStream) -> Client {
+        let seat = self.gate.seats.arrive(Ipv4Addr::LOCALHOST.into());
+        seat.claim(self.run.root()).ok();
+        listener::plain(&self.gate, socket, seat)
     }
 
     /// It is served as a tunnel to the host that the client names.
     pub fn serve_captured(&self, mut target: Target, socket: TcpStream) {
-        let (gate, run) = (self.gate.clone(), self.run.clone());
+        let (gate, run, mut socket) = (self.gate.clone(), self.run.clone(), self.seated(socket));
         self.gate.spawn(async move {
-            let mut socket = IdleLimited::for_writes(socket, gate.settings().config.upstream.idle_timeout.0);
+            let seat = socket.seat.clone();
             let serving = async {
                 let mut early = Vec::new();
                 let named = gate.draining.run_until_cancelled(opening::named_host(&mut socket, &mut early));
@@ -46,6 +55,7 @@ impl Inside {
                 biased;
                 () = serving => {}
                 () = connection::cut_off(&run) => {}
+                () = seat.evicted() => {}
             }
         });
     }
@@ -54,6 +64,7 @@ impl Inside {
     /// to it unjudged, as it leaves nothing. Any other is returned.
     pub(super) async fn turn_back(
         &self,
+        seat: &Seat,
         mut request: Request<Body>,
     ) -> Result<Response<Body>, Request<Body>> {
         let (uri, is_tunnel) = (request.uri(), request.method() == Method::CONNECT);
@@ -62,6 +73,8 @@ impl Inside {
             _ => Target::from_url(uri).ok().filter(|target| !target.tls),
         };
         let Some(target) = target else { return Err(request) };
+        let (seats, root) = (&self.gate.seats, self.run.root());
+        let Ok(held) = seat.claim(root).and_then(|()| seats.take(root)) else { return Err(request) };
         let Some(mut server) = (self.own_server)(target).await else { return Err(request) };
         server.set_nodelay(true).ok();
         let client = hyper::upgrade::on(&mut request);
@@ -70,10 +83,11 @@ impl Inside {
                 if let Ok(client) = client.await {
                     copy_bidirectional(&mut TokioIo::new(client), &mut server).await.ok();
                 }
+                drop(held);
             });
             return Ok(Response::new(body::whole("")));
         }
-        Ok(self.relay(request, client, server).await.unwrap_or_else(|error| {
+        Ok(self.relay(request, client, server, held.into()).await.unwrap_or_else(|error| {
             let refusal = Reason::UpstreamFailed.because(format!("The agent's own server failed: {error}."));
             refusal::reply(&refusal, Shape::Json)
         }))
@@ -84,11 +98,13 @@ impl Inside {
         mut request: Request<Body>,
         client: OnUpgrade,
         server: TcpStream,
+        held: Arc<Held>,
     ) -> hyper::Result<Response<Body>> {
         *request.uri_mut() = request.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
         request.headers_mut().remove(http::header::PROXY_AUTHORIZATION);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(server)).await?;
-        self.gate.spawn_background(async move { drop(connection.with_upgrades().await) });
+        let until_upgraded = held.clone();
+        self.gate.spawn_background(async move { drop((connection.with_upgrades().await, until_upgraded)) });
         let mut response = sender.send_request(request).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let server = hyper::upgrade::on(&mut response);
@@ -96,6 +112,7 @@ impl Inside {
                 if let Ok((client, server)) = tokio::try_join!(client, server) {
                     copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await.ok();
                 }
+                drop(held);
             });
         }
         Ok(response.map(|incoming| body::incoming(incoming).boxed_unsync()))

@@ -1,5 +1,6 @@
 //! The proxy's listener: who is calling, and is it a tunnel or a plain request.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,9 +10,13 @@ use http::{HeaderMap, Method, Request, Response};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
+use super::client::Client;
+use super::exchange::Exchange;
 use super::gate::Gate;
 use super::inside::Inside;
+use super::listener_tls::{Greeting, ListenerTls};
 use super::refusal::{self, Shape};
+use super::seats::Seat;
 use super::{connection, request, tunnel};
 use crate::audit::{Kind, Record};
 use crate::base::body::Body;
@@ -26,35 +31,72 @@ const AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
 /// Accepts until the gate drains.
 pub fn start(gate: &Arc<Gate>, listener: TcpListener) {
     let serving = gate.clone();
-    let accepting = accept_each(listener, move |socket| serving.spawn(serve(serving.clone(), socket, None)));
+    let accepting = async move {
+        loop {
+            let (socket, peer) = accept(&listener).await;
+            let (gate, seat) = (serving.clone(), serving.seats.arrive(peer.ip()));
+            match serving.tls.clone() {
+                None => serving.spawn(serve(gate, plain(&serving, socket, seat), None)),
+                Some(tls) => serving.spawn(serve_secured(gate, tls, socket, seat)),
+            }
+            serving.seats.evicted_have_left().await;
+        }
+    };
     let until_drained = gate.draining.child_token().run_until_cancelled_owned(accepting);
     gate.spawn(async move { until_drained.await.unwrap_or_default() });
 }
 
 /// Never returns.
 pub async fn accept_each(listener: TcpListener, serve: impl Fn(TcpStream)) {
-    let mut was_failing = false;
     loop {
-        let accepted = listener.accept().await;
-        match &accepted {
-            Err(error) if !was_failing => tracing::error!("cannot accept connections: {error}"),
-            _ => {}
-        }
-        was_failing = accepted.is_err();
-        match accepted {
-            Ok((socket, _)) => serve(socket),
-            Err(_) => tokio::time::sleep(AFTER_ACCEPT_ERROR).await,
-        }
+        let (socket, _) = accept(&listener).await;
+        serve(socket);
     }
 }
 
-pub(super) async fn serve(gate: Arc<Gate>, socket: TcpStream, inside: Option<Arc<Inside>>) {
+async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    let mut was_failing = false;
+    loop {
+        match listener.accept().await {
+            Ok(accepted) => return accepted,
+            Err(error) if !was_failing => tracing::error!("cannot accept connections: {error}"),
+            Err(_) => {}
+        }
+        was_failing = true;
+        tokio::time::sleep(AFTER_ACCEPT_ERROR).await;
+    }
+}
+
+pub(super) fn plain(gate: &Gate, socket: TcpStream, seat: Arc<Seat>) -> Client {
     let socket = IdleLimited::for_writes(socket, gate.settings().config.upstream.idle_timeout.0);
+    Client { stream: Greeting::Plain(socket), seat }
+}
+
+async fn serve_secured(gate: Arc<Gate>, tls: Arc<ListenerTls>, socket: TcpStream, seat: Arc<Seat>) {
+    let securing = Box::pin(async {
+        let mut socket = match tls.greet(socket, gate.settings().config.upstream.idle_timeout.0).await? {
+            Greeting::Plain(socket) => socket,
+            secured => return Some(secured),
+        };
+        let why = "This proxy speaks only TLS, so its URL must start with https://.";
+        connection::turn_away(&mut socket, &Reason::BadRequest.because(why)).await;
+        None
+    });
+    let secured = tokio::select! {
+        secured = securing => secured,
+        () = seat.evicted() => None,
+    };
+    if let Some(stream) = secured {
+        serve(gate, Client { stream, seat }, None).await;
+    }
+}
+
+pub(super) async fn serve(gate: Arc<Gate>, client: Client, inside: Option<Arc<Inside>>) {
     // Each plain request names its run. The connection belongs to the run of its latest.
     let (owner, mut owners) = watch::channel(None::<Arc<Run>>);
-    let answering = gate.clone();
-    let serving = connection::serve_http1(&gate, socket, move |request, fault| {
-        answer(answering.clone(), owner.clone(), inside.clone(), request, fault)
+    let (answering, seat, shared_seat) = (gate.clone(), client.seat.clone(), client.seat.clone());
+    let serving = connection::serve_http1(&gate, client, move |request, fault| {
+        answer(answering.clone(), shared_seat.clone(), owner.clone(), inside.clone(), request, fault)
     });
     let owner_cut_off = async {
         loop {
@@ -69,18 +111,20 @@ pub(super) async fn serve(gate: Arc<Gate>, socket: TcpStream, inside: Option<Arc
         biased;
         _ = serving => {}
         () = owner_cut_off => {}
+        () = seat.evicted() => {}
     }
 }
 
 async fn answer(
     gate: Arc<Gate>,
+    seat: Arc<Seat>,
     owner: watch::Sender<Option<Arc<Run>>>,
     inside: Option<Arc<Inside>>,
     mut request: Request<Body>,
     fault: Option<Refusal>,
 ) -> Response<Body> {
     if let Some(inside) = inside.as_ref().filter(|_| fault.is_none()) {
-        request = match Box::pin(inside.turn_back(request)).await {
+        request = match Box::pin(inside.turn_back(&seat, request)).await {
             Ok(response) => return response,
             Err(request) => request,
         };
@@ -93,6 +137,14 @@ async fn answer(
         Ok(run) => run,
         Err(refusal) => return refusal::reply(&refusal, Shape::Json),
     };
+    // A run that has ended is only told so, and gets no share.
+    if !run.has_ended()
+        && let Err(refusal) = seat.claim(run.root())
+    {
+        let mut exchange = Exchange::open(gate, run);
+        exchange.describe(request.method(), request.uri().host().unwrap_or_default());
+        return exchange.refuse(refusal);
+    }
     owner.send_if_modified(|owner| owner.replace(run.clone()).is_none_or(|old| old.id != run.id));
     if request.method() == Method::CONNECT && fault.is_none() {
         return tunnel::accept(gate, run, request);

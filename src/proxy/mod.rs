@@ -1,12 +1,14 @@
 //! The proxy. Start reading at [`request`], the path that every request takes.
 
 mod approve;
+mod backlog;
 mod billing;
 pub mod buffer;
 pub mod ca;
 pub mod ca_keys;
 mod call;
 mod carried;
+mod client;
 mod codec;
 mod connection;
 mod exchange;
@@ -20,6 +22,7 @@ mod job;
 pub mod judge;
 mod leak;
 pub mod listener;
+pub mod listener_tls;
 pub mod mcp;
 mod meter;
 pub mod opening;
@@ -35,6 +38,7 @@ mod reply_tools_held;
 mod reply_tools_socket;
 pub mod request;
 mod reserve;
+mod seats;
 mod self_service;
 mod send;
 pub mod settings;

@@ -26,11 +26,13 @@ pub struct Passage {
 pub async fn connect(gate: &Arc<Gate>, run: &Arc<Run>, target: &Target) -> Result<Option<Passage>, Refusal> {
     let (changes, settings) = (judge::Changes::watch(gate, run), gate.settings());
     let Some(decision) = decide(gate, run, &settings, target).await? else { return Ok(None) };
+    let seat = gate.seats.take(run.root())?;
     gate.store.ready().await?;
     limits::count_request(&gate.store, run).await?;
     let vetted = settings.upstream.router.vet(target, |ip| decision.opens(ip)).await?;
     let server = settings.upstream.connect_raw(&vetted).await?;
     let mut exchange = Exchange::open(gate.clone(), run.clone());
+    exchange.seat = Some(seat);
     exchange.describe(&Method::CONNECT, &target.to_string());
     exchange.record.rule = decision.rule_name().map(str::to_owned);
     exchange.record.verdict = Some(decision.verdict.as_str().to_owned());

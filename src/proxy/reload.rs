@@ -107,5 +107,8 @@ fn apply(gate: &Gate, new: Config, is_enclosed: bool) -> anyhow::Result<()> {
     if old.proxy != new.proxy || old.admin != new.admin || old.store != new.store {
         tracing::warn!("changes to [proxy], [admin] and [store] take effect at the next start");
     }
+    if old.sidecar != new.sidecar {
+        tracing::warn!("changes to [sidecar] take effect at the next start");
+    }
     gate.reconfigure(new)
 }

@@ -38,10 +38,15 @@ pub async fn handle(
     request: Request<Body>,
     fault: Option<Refusal>,
 ) -> Response<Body> {
+    let seat = fault.map_or_else(|| gate.seats.take(run.root()), Err);
     let mut exchange = Exchange::open(gate, run);
     let (method, uri) = (request.method().clone(), request.uri().clone());
-    let mut call = match fault.map_or_else(|| Call::normalise(request, tunnel.as_ref()), Err) {
-        Ok(call) => call,
+    let seated = seat.and_then(|seat| {
+        let backlog = exchange.seat.insert(seat).backlog.clone();
+        Ok((Call::normalise(request.map(|body| backlog.watch(body)), tunnel.as_ref())?, backlog))
+    });
+    let (mut call, backlog) = match seated {
+        Ok(seated) => seated,
         Err(refusal) => {
             let place =
                 tunnel.map_or_else(|| uri.host().unwrap_or_default().to_owned(), |tunnel| tunnel.to_string());
@@ -61,12 +66,13 @@ pub async fn handle(
         call.discard();
         return exchange.refuse(refusal);
     }
-    match exchange.shape.clone() {
+    let response = match exchange.shape.clone() {
         Shape::Mcp(messages, Some(session)) => {
             mcp::accept_early(&gate, session, pass(exchange, call, service), messages).await
         }
         _ => pass(exchange, call, service).await,
-    }
+    };
+    response.map(|body| backlog.watch(body))
 }
 
 /// What follows sees no real key that the agent has sent, so none is shown to an approver or kept with a held call.

@@ -7,6 +7,7 @@ use http::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
 use tokio_rustls::TlsAcceptor;
 
+use super::client::Client;
 use super::exchange::Exchange;
 use super::gate::Gate;
 use super::opening::{self, EVERY_NAME, HANDSHAKE_WITHIN, Opening};
@@ -18,7 +19,6 @@ use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::run::Run;
 use crate::upstream::dial::Duplex;
-use crate::upstream::idle::IdleLimited;
 
 pub fn accept(gate: Arc<Gate>, run: Arc<Run>, mut request: Request<Body>) -> Response<Body> {
     let authority = request.uri().authority().map_or("", |authority| authority.as_str());
@@ -36,16 +36,17 @@ pub fn accept(gate: Arc<Gate>, run: Arc<Run>, mut request: Request<Body>) -> Res
     let upgrade = hyper::upgrade::on(&mut request);
     gate.clone().spawn(async move {
         // Taking the socket back out of hyper frees the buffers of the outer connection.
-        let Ok(Ok(parts)) = upgrade.await.map(|upgraded| upgraded.downcast::<TokioIo<Wire<IdleLimited>>>())
-        else {
+        let Ok(Ok(parts)) = upgrade.await.map(|upgraded| upgraded.downcast::<TokioIo<Wire<Client>>>()) else {
             return;
         };
         let (socket, early) = (parts.io.into_inner().stream, parts.read_buf.to_vec());
         drop(parts.read_buf);
+        let seat = socket.seat.clone();
         tokio::select! {
             biased;
             () = serve(&gate, &run, target, socket, early) => {}
             () = connection::cut_off(&run) => {}
+            () = seat.evicted() => {}
         }
     });
     Response::new(body::whole(""))
@@ -56,7 +57,7 @@ pub async fn serve(
     gate: &Arc<Gate>,
     run: &Arc<Run>,
     mut target: Target,
-    mut socket: IdleLimited,
+    mut socket: Client,
     mut early: Vec<u8>,
 ) {
     let opening = tokio::time::timeout(HANDSHAKE_WITHIN, opening::read(&mut socket, &mut early));

@@ -5,6 +5,7 @@ pub mod limits;
 pub mod marks;
 pub mod registry;
 pub mod retention;
+pub mod sidecar;
 pub mod status;
 pub mod upkeep;
 pub mod variables;

@@ -16,18 +16,25 @@ pub struct Registry {
     /// Under `tollgate run`: serve this process's own run and its children, and no other.
     attached: bool,
     live: Arc<Mutex<HashMap<Hash, Arc<Run>>>>,
+    /// One at a time, so that a flood of wrong tokens does not queue before everyone's reads of the store.
+    looking_up: tokio::sync::Mutex<()>,
 }
 
 impl Registry {
     pub fn new(store: Store, attached: bool) -> Self {
-        Self { store, attached, live: Arc::default() }
+        Self { store, attached, live: Arc::default(), looking_up: tokio::sync::Mutex::default() }
     }
 
     /// Finds ended runs too, so that they can be told so.
     pub async fn identify(&self, token: &str) -> Result<Option<Arc<Run>>> {
         let key = token_hash(token);
-        if let Some(run) = self.live.lock().get(&key) {
-            return Ok(Some(run.clone()));
+        let known = || self.live.lock().get(&key).filter(|run| !run.has_ended()).cloned();
+        if let Some(run) = known() {
+            return Ok(Some(run));
+        }
+        let _turn = self.looking_up.lock().await;
+        if let Some(run) = known() {
+            return Ok(Some(run));
         }
         let found = self.store.read(move |tx| {
             let id: Option<String> = tx.value("SELECT id FROM runs WHERE token_hash = ?1", params![key])?;
@@ -39,17 +46,18 @@ impl Registry {
             run.ended.cancel();
             return Ok(Some(run));
         }
-        let mut live = self.live.lock();
-        let entry = live.entry(key).or_insert_with(|| {
-            let (store, live, watched) = (self.store.clone(), self.live.clone(), run.clone());
-            tokio::spawn(async move {
-                watch(&store, &watched).await;
-                watched.ended.cancel();
-                live.lock().remove(&key);
-            });
-            run
+        self.live.lock().insert(key, run.clone());
+        let (store, live, watched) = (self.store.clone(), self.live.clone(), run.clone());
+        tokio::spawn(async move {
+            watch(&store, &watched).await;
+            watched.ended.cancel();
+            let mut live = live.lock();
+            // A renewed run has taken over the token.
+            if live.get(&key).is_some_and(|run| Arc::ptr_eq(run, &watched)) {
+                live.remove(&key);
+            }
         });
-        Ok(Some(entry.clone()))
+        Ok(Some(run))
     }
 }
 

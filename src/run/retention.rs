@@ -41,6 +41,7 @@ pub async fn apply(store: &Store, config: &Audit) -> Duration {
 /// Returns whether there may be more.
 fn remove_some_runs(tx: &mut Tx<'_>, before: Timestamp) -> Result<bool> {
     let sql = "SELECT id FROM runs WHERE created_at < ?1 AND ended_at < ?1 AND parent IS NULL
+               AND id NOT IN (SELECT run FROM sidecars)
                AND id NOT IN (SELECT root FROM reservations JOIN runs AS owner ON owner.id = run) LIMIT ?2";
     let roots: Vec<String> = tx.all(sql, params![before, FAMILIES_AT_A_TIME], Row::take)?;
     for root in &roots {

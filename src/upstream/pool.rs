@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 
 use hyper::client::conn::{http1, http2};
 use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::route::Vetted;
 use crate::base::body::Body;
+use crate::base::files::Descriptors;
 use crate::base::target::Target;
 
 /// Well under the minute after which most servers close, so that a request seldom meets a closing socket.
@@ -31,20 +33,27 @@ pub struct Connection {
     pub offered_h2: bool,
 }
 
-#[derive(Default)]
-pub struct Pool(Mutex<HashMap<Target, Vec<(Connection, Instant)>>>);
+pub struct Pool {
+    kept: Mutex<HashMap<Target, Vec<Kept>>>,
+    /// Bounds the whole pool, or calls to many hosts would fill the process's descriptors with idle connections.
+    places: Arc<Semaphore>,
+}
+
+/// With the time of its last use.
+type Kept = (Connection, Instant, OwnedSemaphorePermit);
 
 impl Pool {
     /// A pool that closes what has been idle for too long.
     pub fn start() -> Arc<Self> {
-        let pool = Arc::new(Self::default());
+        let places = Semaphore::new(Descriptors::of_process().idle_upstream).into();
+        let pool = Arc::new(Self { kept: Mutex::default(), places });
         let weak = Arc::downgrade(&pool);
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(KEEP_IDLE / 4).await;
                 let Some(pool) = weak.upgrade() else { return };
-                pool.0.lock().retain(|_, kept| {
-                    kept.retain(|(_, used)| used.elapsed() < KEEP_IDLE);
+                pool.kept.lock().retain(|_, kept| {
+                    kept.retain(|(_, used, _)| used.elapsed() < KEEP_IDLE);
                     !kept.is_empty()
                 });
             }
@@ -53,9 +62,9 @@ impl Pool {
     }
 
     pub fn take(&self, vetted: &Vetted, wants_h2: bool) -> Option<Connection> {
-        let mut all = self.0.lock();
+        let mut all = self.kept.lock();
         let kept = all.get_mut(&vetted.target)?;
-        let index = kept.iter().rposition(|(connection, _)| {
+        let index = kept.iter().rposition(|(connection, ..)| {
             let is_vetted =
                 connection.address.map_or(vetted.addresses.is_empty(), |at| vetted.addresses.contains(&at));
             is_vetted
@@ -71,12 +80,13 @@ impl Pool {
     }
 
     pub fn put(&self, target: &Target, connection: Connection) {
-        let mut all = self.0.lock();
+        let mut all = self.kept.lock();
         let kept = all.entry(target.clone()).or_default();
-        if kept.len() >= MAX_IDLE_PER_TARGET {
-            kept.remove(0);
+        if kept.len() >= MAX_IDLE_PER_TARGET || (self.places.available_permits() == 0 && !kept.is_empty()) {
+            drop(kept.remove(0));
         }
-        kept.push((connection, Instant::now()));
+        let place = self.places.clone().try_acquire_owned();
+        kept.extend(place.ok().map(|place| (connection, Instant::now(), place)));
     }
 }
 

@@ -139,6 +139,10 @@ fn tollgate(layout: &mut Layout, scene: &Scene<'_>, directory: &Path) -> Result<
             None => layout.forbid(path),
         }
     }
+    for (_, tls) in config.listener_tls() {
+        layout.forbid(&tls.key_file);
+        layout.make_read_only(&tls.cert_file);
+    }
 
     let binary = std::env::current_exe().context("cannot find Tollgate's own binary")?;
     layout.show(&binary, Reason::Needed);

@@ -56,6 +56,12 @@ CREATE INDEX runs_by_age ON runs (created_at);
 CREATE INDEX runs_active ON runs (deadline) WHERE ended_at IS NULL;
 CREATE INDEX runs_by_process ON runs (process) WHERE ended_at IS NULL AND process IS NOT NULL;
 
+-- The latest run of each `serve --sidecar`.
+CREATE TABLE sidecars (
+    name TEXT PRIMARY KEY,
+    run TEXT NOT NULL
+);
+
 CREATE TABLE marks (
     root TEXT NOT NULL,
     mark TEXT NOT NULL,

@@ -68,6 +68,19 @@ async fn what_is_tollgates_can_be_neither_read_nor_changed() {
 
 #[tokio::test]
 #[ignore = "needs user namespaces"]
+async fn the_keys_of_the_listeners_are_hidden() {
+    let tollgate = Tollgate::new(
+        "proxy.tls = { cert_file = 'work/tls.crt', key_file = 'work/proxy.key' }
+         admin.tls = { cert_file = 'work/tls.crt', key_file = 'work/admin.key' }",
+    );
+    ["work/tls.crt", "work/proxy.key", "work/admin.key"].iter().for_each(|path| tollgate.put(path, KEY));
+    let script = attempts(&["cat proxy.key", "cat admin.key", "echo >>tls.crt"]);
+
+    assert_eq!(tollgate.isolated_output(&[], &format!("test -s tls.crt && {script}")).await, "tried\n");
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
 async fn no_mask_can_be_taken_off() {
     let tollgate = with_secrets();
     let script = attempts(&[

@@ -1,7 +1,7 @@
 //! An agent's side of the proxy.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 
 use http::{Response, Uri};
 use hyper::body::Incoming;
@@ -35,7 +35,7 @@ impl Agent {
         let url: Uri = env["HTTPS_PROXY"].parse().unwrap();
         let (login, proxy) = url.authority().unwrap().as_str().rsplit_once('@').unwrap();
         let trust = Trust::pem(&std::fs::read_to_string(&env["SSL_CERT_FILE"]).unwrap());
-        Self { proxy: proxy.parse().unwrap(), login: login.to_owned(), trust, env }
+        Self { proxy: proxy.to_socket_addrs().unwrap().next().unwrap(), login: login.to_owned(), trust, env }
     }
 
     /// Sends one request on a new connection: through a tunnel for `https`, in absolute form for `http`.

@@ -1,0 +1,20 @@
+//! `[sidecar]`: the one run of `serve --sidecar`.
+
+use serde::Deserialize;
+
+use super::values::Span;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sidecar {
+    /// What a restart finds the run by. It is also the run's owner.
+    pub name: String,
+    /// How long each run lasts before the next takes over. None for one run, of `limits.ttl`.
+    pub renew: Option<Span>,
+}
+
+impl Default for Sidecar {
+    fn default() -> Self {
+        Self { name: "sidecar".into(), renew: None }
+    }
+}
