@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Answer, Approval, Concern, HeldRequest, QUEUE_CHANGED, Question, State, desk};
+use super::{Answer, Approval, Concern, QUEUE_CHANGED, Question, State, desk};
 use crate::audit::Kind;
 use crate::base::clock::{Timestamp, roughly};
 use crate::base::crypto::{Hash, new_id};
@@ -25,7 +25,8 @@ pub struct Ask {
     pub run: Arc<Run>,
     pub fingerprint: Hash,
     pub question: Question,
-    pub request: HeldRequest,
+    /// A [`super::HeldRequest`] as JSON. A large one takes long to write out, and other writers must not wait for that.
+    pub request: Vec<u8>,
     pub expire: Duration,
     pub max_pending: u32,
     /// Whether anybody could answer.
@@ -138,11 +139,11 @@ fn file(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<Held> {
         );
         return Ok(Held::Decided(Err(Reason::ApprovalDenied.because(message))));
     }
-    let request = serde_json::to_vec(&ask.request)?;
+    let request = &ask.request;
     if let Some(refusal) = over_limit(tx, ask, request.len() as i64)? {
         return Ok(Held::Decided(Err(refusal)));
     }
-    let (sealed, question) = (tx.key.seal(&id, &request)?, serde_json::to_string(&ask.question)?);
+    let (sealed, question) = (tx.key.seal(&id, request)?, serde_json::to_string(&ask.question)?);
     tx.execute(
         "INSERT INTO approvals (id, run, root, fingerprint, state, question, sealed_request, size, copies, created_at, expires_at)
          VALUES (?1, ?2, ?3, ?4, 'pending', ?5, ?6, ?7, 1, ?8, ?9)",

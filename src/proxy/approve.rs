@@ -228,6 +228,9 @@ pub async fn ask(exchange: &mut Exchange, judged: &Judged, asking: Asking) -> Re
     let Asking { fingerprint, question, request, remedy, patience } = asking;
     let (store, config) = (exchange.gate.store.clone(), &judged.settings.config.approvals);
     let attended = is_attended(exchange, judged);
+    let written = tokio::task::spawn_blocking(move || serde_json::to_vec(&request).ok()).await.ok().flatten();
+    let request =
+        written.ok_or_else(|| Reason::Unavailable.because("The call cannot be held for approval."))?;
     let ask = Ask {
         run: exchange.run.clone(),
         fingerprint,
