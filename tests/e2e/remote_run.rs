@@ -19,7 +19,7 @@ async fn gateway_and_laptop(origin: &Origin) -> (Gateway, Tollgate, Admin) {
     let routed =
         ["80", "443", "8443"].iter().fold(tollgate, |it, port| it.route(&format!("api.test:{port}"), origin));
     let mut gateway = routed.start().await;
-    let admin = gateway.admin().await;
+    let admin = gateway.admin().await.with_token("dev", "launcher").await;
     let laptop = Tollgate::new("").env("TOLLGATE_URL", &admin.url("/")).env("TOLLGATE_TOKEN", &admin.token);
     (gateway, laptop.env("COPY", &admin.token), admin)
 }

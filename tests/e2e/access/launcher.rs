@@ -72,6 +72,7 @@ async fn a_launcher_sees_and_stops_only_its_own_runs() {
         assert_problem(ci.get(&path).await, 404, "there is no");
     }
     far.cli(&["runs", "stop", other]).await.assert_failure(&["there is no run"]);
+    assert_eq!(ci.post(&format!("/v1/runs/{other}/stop"), json!({"exited": true})).await.status, 404);
     assert_eq!(gate.show_run().await["state"], "active");
 
     // The owner is the name, so a replacement for the token has the same runs.

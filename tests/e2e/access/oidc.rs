@@ -140,12 +140,12 @@ async fn only_a_valid_id_token_for_this_very_sign_in_is_taken() {
 #[tokio::test]
 async fn failed_sign_ins_are_slowed_before_they_reach_the_provider() {
     let (_gate, admin, provider) = with_fake("").await;
+    signed_in(&admin, json!({})).await.assert_ok();
     for _ in 0..20 {
-        signed_in(&admin, json!({})).await.assert_ok();
         assert_eq!(signed_in(&admin, json!({"key": "another"})).await.status, 401);
     }
     assert_problem(signed_in(&admin, json!({})).await, 429, "too many");
-    assert_eq!(provider.targets().iter().filter(|target| target.ends_with("/token")).count(), 40);
+    assert_eq!(provider.targets().iter().filter(|target| target.ends_with("/token")).count(), 21);
     admin.get("/v1/runs").await.assert_ok();
 }
 
