@@ -24,6 +24,7 @@ Entry = dict[str, Any]
 ROOT = Path(__file__).resolve().parent.parent
 LIMITS_FILE = ROOT / "config/model-limits.jsonl"
 PRICES_FILE = ROOT / "src/provider/price/genai-prices.json"
+DATE_FILE = ROOT / "src/provider/price/date.txt"
 
 PRICE_LIST = "litellm/model_prices_and_context_window_backup.json"
 MODES = {"chat", "responses", "embedding"}
@@ -172,6 +173,7 @@ def main() -> None:
         price_list = json.loads(wheel.read(PRICE_LIST))
     LIMITS_FILE.write_text("".join(compact(entry) + "\n" for entry in rows(price_list)))
     PRICES_FILE.write_text("[" + ",\n".join(map(provider_json, providers)) + "]\n")
+    DATE_FILE.write_text(f"{datetime.datetime.now(datetime.UTC).date()}\n")
 
 
 if __name__ == "__main__":

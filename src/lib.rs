@@ -8,6 +8,7 @@ pub mod base;
 pub mod cli;
 pub mod config;
 pub mod credential;
+pub mod doctor;
 pub mod launch;
 pub mod pin;
 pub mod policy;

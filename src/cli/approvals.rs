@@ -16,10 +16,13 @@ use crate::launch::terminal::question::{self, Outcome};
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// List the calls that wait for a decision
+    #[command(after_help = "Example:\n  tollgate approvals list")]
     List,
     /// Show a held call in full
+    #[command(after_help = "Example:\n  tollgate approvals show ID")]
     Show { id: String },
     /// Release a held call
+    #[command(after_help = "Example:\n  tollgate approvals approve ID")]
     Approve {
         id: String,
         /// Also allow what this rule holds on this host, for the rest of the run
@@ -27,6 +30,7 @@ pub enum Command {
         for_run: bool,
     },
     /// Refuse a held call
+    #[command(after_help = "Example:\n  tollgate approvals deny ID --reason 'Open a pull request instead'")]
     Deny {
         id: String,
         /// The agent gets to read this
@@ -34,6 +38,7 @@ pub enum Command {
         reason: Option<String>,
     },
     /// Ask about each held call as it comes; off a terminal, print it
+    #[command(after_help = "Example:\n  tollgate approvals watch")]
     Watch,
 }
 

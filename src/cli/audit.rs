@@ -11,14 +11,17 @@ use crate::base::text::{count, visible};
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// List the records, oldest first
+    #[command(after_help = "Example:\n  tollgate audit list --run RUN")]
     List {
         /// Only those of this run
         #[arg(long, value_name = "ID")]
         run: Option<String>,
     },
     /// Check that no record was changed, removed or cut off
+    #[command(after_help = "Example:\n  tollgate audit verify")]
     Verify,
     /// Print every record with its hash, as JSON Lines
+    #[command(after_help = "Example:\n  tollgate audit export > audit.jsonl")]
     Export {
         /// Only the records after this one, to go on from an earlier export
         #[arg(long, value_name = "SEQ")]

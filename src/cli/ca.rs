@@ -13,6 +13,7 @@ use crate::proxy::ca_keys::{self, Rotation};
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Make a new CA. Both are handed out at once, and the new one takes over after the overlap
+    #[command(after_help = "Example:\n  tollgate ca rotate --overlap 12h")]
     Rotate {
         /// How long the old CA goes on signing
         #[arg(long, value_name = "DURATION", default_value = "24h")]

@@ -3,16 +3,27 @@
 use anyhow::Result;
 use serde_json::json;
 
+use super::colour::Label;
 use super::output::Output;
 use crate::base::text::count;
-use crate::config::Options;
+use crate::config::{Config, Options};
 use crate::proxy::explain::explain;
+use crate::proxy::lint;
 use crate::proxy::listener_tls::ListenerTls;
 use crate::proxy::settings::Settings;
 
-pub fn execute(options: &Options, output: Output) -> Result<u8> {
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tollgate check --config tollgate.toml --strict")]
+pub struct Args {
+    /// Exit with 1 on a warning too
+    #[arg(long)]
+    strict: bool,
+}
+
+pub fn execute(args: Args, options: &Options, output: Output) -> Result<u8> {
+    let source = options.read()?;
     // As the proxy would, so that the files that the config names are checked too.
-    let config = Settings::new(options.load()?, &[])?.config;
+    let config = Settings::new(Config::parse(&source, options)?, &[])?.config;
     config.check_listeners()?;
     config.listener_tls().try_for_each(|(key, files)| ListenerTls::open(key, files).map(drop))?;
     let (mut tests, mut failures) = (0, Vec::new());
@@ -31,11 +42,22 @@ pub fn execute(options: &Options, output: Output) -> Result<u8> {
             tests += 1;
         }
     }
-    output.show(&json!({"ok": failures.is_empty(), "tests": tests, "failures": failures}), |_| {
-        let lines: String = failures.iter().map(|failure| format!("failed: {failure}\n")).collect();
-        let name =
-            options.path.as_ref().map_or("The built-in config".into(), |path| path.display().to_string());
-        format!("{lines}{name} is valid; {}, {} failed.", count(tests, "test"), failures.len())
-    })?;
-    Ok(u8::from(!failures.is_empty()))
+    let warnings = lint::warnings(&source, &config)?;
+    let ok = failures.is_empty() && (warnings.is_empty() || !args.strict);
+    let summary = format!(
+        "{} is valid; {}, {} failed, {}.",
+        if options.path.is_some() { source.name.as_str() } else { "The built-in config" },
+        count(tests, "test"),
+        failures.len(),
+        count(warnings.len() as u64, "warning")
+    );
+    let lines: Vec<_> = (warnings.iter().map(|text| (Label::Doubtful("warning: "), text.clone())))
+        .chain(failures.iter().map(|text| (Label::Bad("failed: "), text.replace('\n', " "))))
+        .chain([(Label::Plain(""), summary)])
+        .collect();
+    output.show_labelled(
+        &json!({"ok": ok, "tests": tests, "failures": failures, "warnings": warnings}),
+        &lines,
+    )?;
+    Ok(u8::from(!ok))
 }

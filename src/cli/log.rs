@@ -10,13 +10,17 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
+use super::colour::{self, Label};
 use crate::base::clock::Timestamp;
 use crate::base::text::visible;
 
 /// Only Tollgate's own events are shown: its libraries would log headers, and with them keys.
 pub fn start() {
     let lines = tracing_subscriber::fmt::layer()
-        .event_format(Line { is_json: is_json().unwrap_or(false) })
+        .event_format(Line {
+            is_json: is_json().unwrap_or(false),
+            in_colour: colour::suits(&std::io::stderr()),
+        })
         .with_writer(crate::launch::terminal::logs::Writer::default())
         .log_internal_errors(false);
     tracing_subscriber::registry()
@@ -36,6 +40,7 @@ pub fn is_json() -> anyhow::Result<bool> {
 
 struct Line {
     is_json: bool,
+    in_colour: bool,
 }
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N>
@@ -55,11 +60,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
             let line = json!({"at": Timestamp::now(), "level": level, "message": visible(&message)});
             return writeln!(writer, "{line}");
         }
-        let level = match *event.metadata().level() {
-            Level::ERROR => "error: ",
-            Level::WARN => "warning: ",
-            _ => "",
+        let label = match *event.metadata().level() {
+            Level::ERROR => Label::Bad("error: "),
+            Level::WARN => Label::Doubtful("warning: "),
+            _ => Label::Plain(""),
         };
-        writeln!(writer, "tollgate: {level}{}", visible(&message))
+        writeln!(writer, "tollgate: {}", label.before(&message, self.in_colour))
     }
 }

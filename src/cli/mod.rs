@@ -4,9 +4,13 @@ mod approvals;
 mod audit;
 mod ca;
 mod check;
+mod colour;
+mod completions;
 mod console;
+mod doctor;
 mod explain;
 mod health;
+mod init;
 mod log;
 mod mcp;
 mod output;
@@ -21,7 +25,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
 use crate::admin::control::Control;
@@ -49,39 +53,50 @@ enum Command {
     /// Run a command behind its own gate
     Run(run::Args),
     /// Serve the runs made by `runs create`
+    #[command(after_help = "Example:\n  tollgate serve --config tollgate.toml")]
     Serve {
         /// Keep one run, resumed after a restart, and write the agent's environment and the CA to this directory
         #[arg(long, value_name = "DIR")]
         sidecar: Option<PathBuf>,
     },
     /// Exit with 0 if `serve` on this machine is ready
+    #[command(after_help = "Example:\n  tollgate health")]
     Health,
     /// Create, list, show and stop runs
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  tollgate runs list")]
     Runs(runs::Command),
     /// List, show and decide held calls
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  tollgate approvals watch")]
     Approvals(approvals::Command),
     /// List pinned tools, and trust their changes
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  tollgate tools list")]
     Tools(tools::Command),
     /// Run a stdio MCP server behind the gate
     Mcp(mcp::Args),
     /// Print a link that signs a browser in to the console
+    #[command(after_help = "Example:\n  tollgate console")]
     Console,
     /// Print the admin token, which can do everything
+    #[command(after_help = "Example:\n  tollgate token > admin.token")]
     Token,
     /// Create, list and revoke tokens that have a name and a role
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  tollgate tokens list")]
     Tokens(tokens::Command),
     /// Read and verify the record of every decision
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  tollgate audit verify")]
     Audit(audit::Command),
     /// Say what the policy would do with a request, without sending anything
     Explain(explain::Args),
-    /// Check the config and run its [[test]] cases
-    Check,
+    /// Write a first config, for the keys and frameworks that are found here
+    Init(init::Args),
+    /// Check the config, warn of likely mistakes and run its [[test]] cases
+    Check(check::Args),
+    /// Try what a run needs on this machine, and say how to fix what fails
+    Doctor(doctor::Args),
+    /// Print a script that completes commands and flags in your shell
+    Completions(completions::Args),
     /// Print the certificate of Tollgate's CA, or rotate it
+    #[command(after_help = "Example:\n  tollgate ca > ca.pem")]
     Ca {
         #[command(subcommand)]
         command: Option<ca::Command>,
@@ -90,6 +105,11 @@ enum Command {
     Session { command: Vec<std::ffi::OsString> },
     #[command(name = crate::launch::isolation::SUBCOMMAND, hide = true)]
     Isolate { control: i32, sockets: i32 },
+}
+
+/// Every command and flag.
+pub fn tree() -> clap::Command {
+    Cli::command()
 }
 
 pub fn main() -> ExitCode {
@@ -142,7 +162,10 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Explain(args) => explain::execute(args, options, output),
         Command::Session { command } => crate::launch::session::lead(&command).await,
         Command::Isolate { .. } => Ok(RUN_FAILED),
-        Command::Check => check::execute(&options, output),
+        Command::Init(args) => init::execute(args, &options, output),
+        Command::Check(args) => check::execute(args, &options, output),
+        Command::Doctor(args) => doctor::execute(args, options, output).await,
+        Command::Completions(args) => completions::execute(args),
         Command::Ca { command } => ca::execute(command, &control(&options).await?, output).await,
         Command::Console => console::link(&control(&options).await?, output).await,
         Command::Token => console::token(options, output).await,

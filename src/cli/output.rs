@@ -5,6 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::colour::{self, Label};
 use crate::base::text::{is_unseen, visible, visible_lines};
 
 #[derive(Clone, Copy)]
@@ -21,6 +22,16 @@ impl Output {
             visible_lines(&for_people(value)).into_owned()
         };
         print(text.trim_end())?;
+        Ok(0)
+    }
+
+    /// As [`Self::show`], for lines that each start with a label.
+    pub fn show_labelled<T: Serialize>(self, value: &T, lines: &[(Label, String)]) -> Result<u8> {
+        if self.json {
+            return self.show(value, |_| String::new());
+        }
+        let in_colour = colour::suits(&std::io::stdout());
+        lines.iter().try_for_each(|(label, text)| print(&label.before(text, in_colour)))?;
         Ok(0)
     }
 }

@@ -21,14 +21,17 @@ pub enum Command {
     #[command(after_help = "Example:\n  (eval \"$(tollgate runs create --budget 2)\"; python agent.py)")]
     Create(Create),
     /// List runs, active ones first
+    #[command(after_help = "Example:\n  tollgate runs list --limit 10")]
     List {
         /// How many at most
         #[arg(long, default_value_t = 1000)]
         limit: u32,
     },
     /// Show a run's state, spend and refusals
+    #[command(after_help = "Example:\n  tollgate runs show RUN --json")]
     Show { id: String },
     /// End a run and its children: cut their connections and void their keys
+    #[command(after_help = "Example:\n  tollgate runs stop RUN")]
     Stop { id: String },
 }
 

@@ -34,8 +34,10 @@ pub enum Command {
         ttl: Option<Span>,
     },
     /// List tokens, without their secrets
+    #[command(after_help = "Example:\n  tollgate tokens list")]
     List,
     /// End a token and its browser sessions; its runs go on
+    #[command(after_help = "Example:\n  tollgate tokens revoke ID")]
     Revoke { id: String },
 }
 

@@ -10,8 +10,10 @@ use crate::pin::{Server, State};
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// List the pinned servers and documents, and show what has changed
+    #[command(after_help = "Example:\n  tollgate tools list")]
     List,
     /// Accept what a server or document has changed
+    #[command(after_help = "Example:\n  tollgate tools trust files")]
     Trust {
         server: String,
         /// Fail unless this is still the change that `tools list` showed

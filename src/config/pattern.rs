@@ -57,6 +57,11 @@ impl Glob {
             && text.ends_with(end.unwrap_or_default())
             && compiled.get_or_init(compile).as_ref().is_some_and(|regex| regex.is_match(text))
     }
+
+    /// Only a star matches a star. A double one of `other` must be matched both with a separator in it and without.
+    fn covers(&self, other: &Self, separator: char) -> bool {
+        self.matches(&other.text) && self.matches(&other.text.replace("**", &format!("*{separator}*")))
+    }
 }
 
 impl PartialEq for Glob {
@@ -104,13 +109,30 @@ impl HostPattern {
     }
 
     pub fn matches_host(&self, host: &Host) -> bool {
-        // `10.0.*` means addresses, and must not match a name such as 10.0.evil.example.
-        let is_for_addresses = || {
-            let text = &self.glob.text;
-            text.bytes().any(|byte| byte.is_ascii_digit())
-                && text.bytes().all(|byte| b"0123456789.*".contains(&byte))
+        self.glob.matches(host.as_str()) && (host.ip().is_some() || !self.is_for_addresses())
+    }
+
+    /// `10.0.*` means addresses, and must not match a name such as 10.0.evil.example.
+    pub fn is_for_addresses(&self) -> bool {
+        let text = &self.glob.text;
+        text.bytes().any(|byte| byte.is_ascii_digit())
+            && text.bytes().all(|byte| b"0123456789.*".contains(&byte))
+    }
+
+    /// Whether every destination of `other` plainly matches this one.
+    pub fn covers(&self, other: &Self) -> bool {
+        let has_ports = match (self.ports, other.ports) {
+            (Ports::Any, _) | (Ports::Default, Ports::Only(80 | 443)) => true,
+            (own, others) => own == others,
         };
-        self.glob.matches(host.as_str()) && (host.ip().is_some() || !is_for_addresses())
+        let has_hosts = match other.host() {
+            Some(host) => self.matches_host(&host),
+            // `10.*` matches only addresses, and so no name under `10.*.example`.
+            None => {
+                self.glob == other.glob || (!self.is_for_addresses() && self.glob.covers(&other.glob, '.'))
+            }
+        };
+        has_ports && has_hosts
     }
 
     /// Whether some destination plainly matches both.
@@ -193,6 +215,15 @@ impl PathPattern {
         self.exact.matches(path)
     }
 
+    /// Whether every path of `other` plainly matches this one.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.exact.covers(&other.exact, '/')
+    }
+
+    pub fn text(&self) -> &str {
+        &self.exact.text
+    }
+
     /// Many servers ignore letter case and a closing slash, so such a path may reach the same handler.
     pub fn nearly_matches(&self, path: &str) -> bool {
         let path = path.to_lowercase();
@@ -236,6 +267,11 @@ pub struct NamePattern {
 impl NamePattern {
     pub fn matches(&self, name: &str) -> bool {
         self.exact.matches(name)
+    }
+
+    /// Whether every name of `other` matches this one.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.exact.matches(&other.exact.text)
     }
 
     /// Some frameworks and servers find a tool in any letter case, and ignore space around its name.

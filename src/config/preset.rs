@@ -13,13 +13,17 @@ use crate::provider::known_service;
 pub const PRESETS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/presets.rs"));
 
 pub fn load(name: &str, env: &Environment) -> Result<ProfileFile> {
+    Source { name: format!("preset {name}"), text: text(name, env)?, ..Source::default() }.parse()
+}
+
+/// As it would stand in a config file.
+pub fn text(name: &str, env: &Environment) -> Result<String> {
     let names = || PRESETS.iter().map(|(name, _)| *name);
     let (_, text) = PRESETS.iter().find(|(known, _)| *known == name).ok_or_else(|| {
         let all = names().collect::<Vec<_>>().join(", ");
         anyhow!("there is no preset {name:?}.{} The presets are: {all}", did_you_mean(name, names()))
     })?;
-    let text = fill_hosts(text, env).with_context(|| format!("cannot use the preset {name}"))?;
-    Source { name: format!("preset {name}"), text, ..Source::default() }.parse()
+    fill_hosts(text, env).with_context(|| format!("cannot use the preset {name}"))
 }
 
 /// The model providers whose keys are in the environment.

@@ -126,9 +126,7 @@ impl Profile {
         let mut names = HashSet::new();
         for (index, rule) in rules.into_iter().enumerate() {
             let (span, mut rule) = (rule.span(), rule.into_inner());
-            if rule.name.is_empty() {
-                rule.name = format!("rule-{}", index + 1);
-            }
+            rule.complete_name(index);
             let repeated = (!names.insert(rule.name.clone())).then_some("another rule has this name");
             if let Some(problem) = rule.validate().err().or(repeated) {
                 return Err(source.error(span, &format!("rule {:?}: {problem}", rule.name)));

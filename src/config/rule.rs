@@ -76,6 +76,13 @@ impl Rule {
         }
     }
 
+    /// One with no name is named by its place in the file.
+    pub fn complete_name(&mut self, index: usize) {
+        if self.name.is_empty() {
+            self.name = format!("rule-{}", index + 1);
+        }
+    }
+
     /// The same for two rules only if they have one name and say the same.
     pub fn digest(&self) -> String {
         hex::encode(&hash([format!("{self:?}").as_bytes()])[..8])

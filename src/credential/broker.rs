@@ -178,7 +178,8 @@ impl Broker {
 }
 
 impl Fetcher {
-    async fn learn(&self, source: &SecretSource) -> Result<Option<Secret>> {
+    /// Reads what is stored, and mints nothing.
+    pub async fn learn(&self, source: &SecretSource) -> Result<Option<Secret>> {
         match source {
             SecretSource::Oauth(config) => oauth::learn(self, config).await.map(|()| None),
             SecretSource::GithubApp(config) => github_app::private_key(self, config).await.map(|_| None),

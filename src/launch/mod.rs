@@ -37,6 +37,7 @@ use crate::admin::remote::{Remote, URL_VARIABLE};
 use crate::base::money::Money;
 use crate::base::refusal::Reason;
 use crate::base::text::shorten;
+use crate::config::source::Source;
 use crate::config::{Config, Options};
 use crate::run::EndReason;
 use crate::run::create::MAX_COMMAND;
@@ -108,4 +109,9 @@ pub async fn run(mut launch: Launch) -> Result<u8> {
 fn was_cut_short(status: &RunStatus) -> bool {
     status.end_reason != Some(EndReason::Exited)
         || status.refusals.contains_key(Reason::BudgetExhausted.code())
+}
+
+/// Adds to `options.env` what a run would take from `.env` files, and asks about none.
+pub fn add_env_files(options: &mut Options, source: &Source, flagged: &[PathBuf]) -> Result<()> {
+    EnvFiles::load(options, source, flagged)?.offer_keys(options, source, false)
 }

@@ -24,7 +24,7 @@ pub use call::{CountRequest, ModelCall};
 pub use endpoint::{Endpoint, Route};
 pub use format::Format;
 pub use opening::Opening;
-pub use price::{PriceOverride, Prices, Quote, Unpriced};
+pub use price::{PriceOverride, Prices, Quote, Unpriced, bundled};
 pub use reader::ReplyReader;
 pub use service::{Api, Service, known_service};
 pub use socket::{ClientFrame, ServerFrame, client_frame, error_frame, server_frame};

@@ -21,6 +21,7 @@ mod intake;
 mod job;
 pub mod judge;
 mod leak;
+pub mod lint;
 pub mod listener;
 pub mod listener_tls;
 pub mod mcp;

@@ -25,17 +25,20 @@ const BUNDLE: [&str; 13] = [
 /// The run's own part: its way in, and its stand-ins.
 pub fn of_run(run: &Run, profile: &Profile, proxy: &Target) -> Variables {
     let url = format!("{}://{}:{}@{}:{}", proxy.scheme(), run.id, run.keys.token, proxy.host, proxy.port);
-    let mut variables =
-        Variables::from([("NODE_USE_ENV_PROXY".into(), "1".into()), ("TOLLGATE_RUN".into(), run.id.clone())]);
-    for (name, value) in
-        PROXY.map(|name| (name, url.as_str())).into_iter().chain(NO_PROXY.map(|name| (name, "")))
-    {
-        variables.extend([name.to_owned(), name.to_lowercase()].map(|name| (name, value.to_owned())));
-    }
+    let mut variables = of_proxy(&url);
+    variables.insert("TOLLGATE_RUN".into(), run.id.clone());
     for credential in &profile.credentials {
         if let Some(stand_in) = run.keys.stand_ins.get(&credential.name) {
             variables.extend(credential.env.iter().map(|name| (name.clone(), stand_in.clone())));
         }
+    }
+    variables
+}
+
+pub fn of_proxy(url: &str) -> Variables {
+    let mut variables = Variables::from([("NODE_USE_ENV_PROXY".into(), "1".into())]);
+    for (name, value) in PROXY.map(|name| (name, url)).into_iter().chain(NO_PROXY.map(|name| (name, ""))) {
+        variables.extend([name.to_owned(), name.to_lowercase()].map(|name| (name, value.to_owned())));
     }
     variables
 }

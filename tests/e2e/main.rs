@@ -29,6 +29,7 @@ mod listener_tls;
 mod marks;
 mod mcp;
 mod model_tools;
+mod onboarding;
 mod operations;
 mod policy;
 mod readings;

@@ -48,10 +48,7 @@ impl Command {
             config.resolve(&mut path);
             Some(path)
         } else {
-            self.search
-                .iter()
-                .map(|directory| directory.join(&self.name))
-                .find(|path| is_trusted_program(path))
+            find_program(&self.name)
         };
     }
 
@@ -75,8 +72,13 @@ impl Command {
     }
 }
 
+/// On `PATH`, but not in the working directory.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    trusted_search_path().iter().map(|directory| directory.join(name)).find(|path| is_trusted_program(path))
+}
+
 /// `PATH` without what leads into the working directory, such as `.` or a project's `.venv/bin`.
-fn trusted_search_path() -> Vec<PathBuf> {
+pub fn trusted_search_path() -> Vec<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&path).filter(|entry| entry.is_absolute() && !is_in_project(entry)).collect()
 }

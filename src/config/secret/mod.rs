@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Deserializer, de};
 
 pub use self::aws::{AWS_VARIABLES, Aws, AwsKeys, AwsRole};
-pub use self::command::Command;
+pub use self::command::{Command, find_program, trusted_search_path};
 pub use self::github_app::GithubApp;
 pub use self::login::{Cli, Login};
 pub use self::oauth::{Client, ClientAuth, Grant, Oauth};

@@ -1,5 +1,6 @@
 //! Finds a model's prices: in the user's config, else in genai-prices, else in the table from LiteLLM.
 
+pub mod bundled;
 mod card;
 mod overrides;
 mod probe;
@@ -22,8 +23,8 @@ use probe::Probe;
 pub use quote::Quote;
 
 /// The data of genai-prices' Python release, which is months newer than the copy in its crate.
-static BUNDLED: LazyLock<Option<Calculator>> =
-    LazyLock::new(|| Calculator::from_json(include_bytes!("genai-prices.json")).ok());
+const DATA: &[u8] = include_bytes!("genai-prices.json");
+static BUNDLED: LazyLock<Option<Calculator>> = LazyLock::new(|| Calculator::from_json(DATA).ok());
 
 /// The agent chooses model names, so the cache is emptied when it has this many.
 const MAX_CACHED_CARDS: usize = 512;

@@ -1,0 +1,51 @@
+//! Starting a command with `tollgate run --isolation required`, from the user's working directory.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
+
+use super::{Check, Status, bare_command, finish};
+
+const NAME: &str = "isolation";
+
+pub async fn check(scratch: &Path) -> Check {
+    let Err(error) = start(scratch).await else {
+        return Check::new(NAME, Status::Ok, "a command ran in namespaces of its own");
+    };
+    let message = format!("{error:#}");
+    let message = message.trim_start_matches("isolation is required, and ");
+    let (cause, fix) = message.rsplit_once(". ").unwrap_or((
+        message,
+        "Start the agent in another directory, or in a container whose only route is `tollgate serve`",
+    ));
+    // Other systems have none to give.
+    let status = if cfg!(target_os = "linux") { Status::Failed } else { Status::Warning };
+    Check::new(NAME, status, format!("{cause}, so an agent's code could go round the proxy")).fix(fix)
+}
+
+async fn start(scratch: &Path) -> Result<()> {
+    let binary = std::env::current_exe().context("cannot find Tollgate's own binary")?;
+    // The user's own config could have the run call Slack or a collector.
+    let config = scratch.join("empty.toml");
+    std::fs::write(&config, "")?;
+    let mut command = bare_command(&binary);
+    command
+        .env("TOLLGATE_CONFIG", config)
+        .env("TOLLGATE_STATE_DIR", scratch)
+        .env("TOLLGATE_LOG_FORMAT", "json");
+    let output =
+        finish(command.args(["run", "--isolation", "required", "--"]).arg(&binary).arg("--version")).await?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let log = String::from_utf8_lossy(&output.stderr);
+    let error = log
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+        .find(|it| it["level"] == "error");
+    match error.as_ref().and_then(|error| error["message"].as_str()) {
+        Some(message) => bail!("{message}"),
+        None => bail!("the isolated command ended with {}", output.status),
+    }
+}
