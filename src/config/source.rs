@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 
-use crate::base::text::{did_you_mean, visible};
+use crate::base::text::{did_you_mean, is_unseen, visible};
 
 const MAX_FILE: u64 = 16 << 20;
 
@@ -26,8 +26,28 @@ impl Source {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        toml::from_str(&self.text)
-            .map_err(|error| self.error(error.span().unwrap_or(0..0), &reword(error.message())))
+        toml::from_str(&self.text).map_err(|error| {
+            let span = error.span().unwrap_or(0..0);
+            let message =
+                self.pasting_fault(span.start).map_or_else(|| reword(error.message()), str::to_owned);
+            self.error(span, &message)
+        })
+    }
+
+    /// What a page or a chat has done to this line, if the text is not TOML. The parser's words would not say.
+    fn pasting_fault(&self, offset: usize) -> Option<&'static str> {
+        self.text.parse::<toml::Table>().err()?;
+        let line = self.text.lines().nth(self.text.get(..offset)?.matches('\n').count())?;
+        let line = line.split('#').next()?;
+        if line.trim_start().starts_with("```") {
+            Some("this line is a Markdown fence; remove it, and the one that closes it")
+        } else if line.contains(['“', '”', '‘', '’']) {
+            Some("this line has curly quotes; type straight ones")
+        } else if line.contains(|c| is_unseen(c) && c != '\t') {
+            Some("this line has a no-break space or another unseen character; type it again")
+        } else {
+            None
+        }
     }
 
     /// Gives the file, line and column. The line itself is left out, since it may hold a secret.
@@ -39,8 +59,9 @@ impl Source {
     }
 
     pub fn resolve(&self, path: &mut PathBuf) {
-        *path = match (path.strip_prefix("~"), std::env::home_dir()) {
-            (Ok(rest), Some(home)) => home.join(rest),
+        let in_home = ["~", "$HOME", "${HOME}"].into_iter().find_map(|home| path.strip_prefix(home).ok());
+        *path = match (in_home, std::env::home_dir()) {
+            (Some(rest), Some(home)) => home.join(rest),
             _ => self.directory.join(&*path),
         };
     }

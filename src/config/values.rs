@@ -21,7 +21,7 @@ macro_rules! from_text {
 }
 pub(super) use from_text;
 
-from_text!(Verdict, Span, Listen, MethodName, Header);
+from_text!(Verdict, Listen, MethodName, Header);
 
 /// A list, for which one string will do.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -105,6 +105,17 @@ impl Span {
 impl Serialize for Span {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(&format_args!("{}ns", self.0.as_nanos()))
+    }
+}
+
+/// A bare number gets the same advice as a text with no unit.
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = match serde_json::Value::deserialize(deserializer)? {
+            serde_json::Value::String(text) => text,
+            other => other.to_string(),
+        };
+        text.trim().parse().map_err(de::Error::custom)
     }
 }
 

@@ -4,6 +4,7 @@ mod check;
 mod doctor;
 mod help;
 mod init;
+mod typed;
 
 use std::path::PathBuf;
 
