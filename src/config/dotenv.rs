@@ -1,5 +1,8 @@
 //! `.env` files as python-dotenv reads them, which is what agent frameworks use. The Rust crates for this
 //! format differ from it on `$`, spaces and backslashes, all of which occur in keys.
+//!
+//! Two things differ on purpose. A blank variable counts as unset, as everywhere in Tollgate. And the line after a bad
+//! one is read even if a quote joins the two, so that a key there is still hidden from the agent.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -32,12 +35,15 @@ pub fn pattern(source: &str) -> Regex {
 pub fn parse(text: &str, outer: &Environment) -> Dotenv {
     static LINE: LazyLock<Regex> = LazyLock::new(|| {
         pattern(
-            r#"(?x)\A[\ \t]*(?<entry>(?:export[\ \t]+)?(?<name>[^=\#\s]+)[\ \t]*
-               (?:=[\ \t]*(?:'(?<single>(?:\\'|[^'])*)'|"(?<double>(?:\\(?s:.)|[^"\\])*)"|(?<bare>[^'"\s][^\n]*|)))?)?
-               [\ \t]*(?:\#[^\n]*)?(?:\n|\z)"#,
+            r#"(?x)\A[^\S\n]*(?<entry>(?:export[^\S\n]+)?(?<name>'[^'\n]+'|[^'=\#\s][^=\#\s]*)[^\S\n]*
+               (?:=(?:[^\S\n]*'(?<single>(?:\\(?s:.)|[^'\\])*)'
+                     |[^\S\n]*"(?<double>(?:\\(?s:.)|[^"\\])*)"
+                     |(?<bare>[^\S\n]*(?:[^'"\s][^\n]*)?)))?)?
+               [^\S\n]*(?:\#[^\n]*)?(?:\n|\z)"#,
         )
     });
     static COMMENT: LazyLock<Regex> = LazyLock::new(|| pattern(r"\s+#.*"));
+    static SINGLE_ESCAPE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\\([\\'])"));
 
     let (mut file, mut rest) = (Dotenv::default(), text);
     while !rest.is_empty() {
@@ -49,12 +55,12 @@ pub fn parse(text: &str, outer: &Environment) -> Dotenv {
         let start = text.len() - rest.len() + line.name("entry").map_or(0, |entry| entry.start());
         rest = &rest[line[0].len()..];
         let (value, comment) = match (line.name("single"), line.name("double"), line.name("bare")) {
-            (Some(text), ..) => (text.as_str().replace("\\'", "'").replace("\\\\", "\\"), 0),
+            (Some(text), ..) => (SINGLE_ESCAPE.replace_all(text.as_str(), "$1").into_owned(), 0),
             (_, Some(text), _) => (unescape(text.as_str()), 0),
             (.., Some(text)) => {
                 let value = COMMENT.replace(text.as_str(), "").trim_end().to_owned();
                 let comment = text.len() - value.len();
-                (value, comment)
+                (value.trim_start().to_owned(), comment)
             }
             _ => continue,
         };
@@ -66,11 +72,15 @@ pub fn parse(text: &str, outer: &Environment) -> Dotenv {
 }
 
 fn unescape(text: &str) -> String {
-    static ESCAPE: LazyLock<Regex> = LazyLock::new(|| pattern(r#"\\([\\'"nrt])"#));
+    static ESCAPE: LazyLock<Regex> = LazyLock::new(|| pattern(r#"\\([\\'"abfnrtv])"#));
     let meaning = |escape: &Captures<'_>| match &escape[1] {
+        "a" => "\x07".to_owned(),
+        "b" => "\x08".to_owned(),
+        "f" => "\x0c".to_owned(),
         "n" => "\n".to_owned(),
         "r" => "\r".to_owned(),
         "t" => "\t".to_owned(),
+        "v" => "\x0b".to_owned(),
         other => other.to_owned(),
     };
     ESCAPE.replace_all(text, meaning).into_owned()
