@@ -93,6 +93,9 @@ enum Command {
     Check(check::Args),
     /// Try what a run needs on this machine, and say how to fix what fails
     Doctor(doctor::Args),
+    /// Print the JSON Schema of the config, for editors
+    #[command(after_help = "Example:\n  tollgate schema > config.schema.json")]
+    Schema,
     /// Print a script that completes commands and flags in your shell
     Completions(completions::Args),
     /// Print the certificate of Tollgate's CA, or rotate it
@@ -165,6 +168,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Init(args) => init::execute(args, &options, output),
         Command::Check(args) => check::execute(args, &options, output),
         Command::Doctor(args) => doctor::execute(args, options, output).await,
+        Command::Schema => Output { json: true }.show(&crate::config::schema::schema(), |_| String::new()),
         Command::Completions(args) => completions::execute(args),
         Command::Ca { command } => ca::execute(command, &control(&options).await?, output).await,
         Command::Console => console::link(&control(&options).await?, output).await,

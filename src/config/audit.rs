@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::credential::SecretSource;
@@ -9,15 +10,15 @@ use super::file::Url;
 use super::values::Span;
 use crate::base::crypto::hash;
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Audit {
-    /// None to keep everything.
+    /// Left out to keep everything.
     pub retention: Option<Span>,
     pub otlp: Option<Otlp>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Otlp {
     pub url: Url,

@@ -1,5 +1,6 @@
 //! `[[budget]]`: what all the runs of an owner or of a profile may spend in a day or a month.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::pattern::NamePattern;
@@ -7,10 +8,11 @@ use super::values::List;
 use crate::base::money::Money;
 
 /// One with no amount exempts those whom it names from the later ones.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Budget {
     #[serde(default, deserialize_with = "in_lower_case")]
+    #[schemars(with = "List<NamePattern>")]
     owner: Vec<NamePattern>,
     #[serde(default)]
     profile: List<NamePattern>,

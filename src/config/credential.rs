@@ -1,5 +1,6 @@
 //! `[[credential]]`.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::pattern::{HostPattern, PathPattern};
@@ -9,7 +10,7 @@ pub use super::secret::SecretSource;
 use super::values::{Header, List, MethodName, Span};
 use crate::base::target::Target;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Credential {
     pub name: String,

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -24,7 +25,7 @@ use crate::base::target::{Target, split_port};
 use crate::provider::{Api, PriceOverride};
 use crate::tool::call::ToolSource;
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct File {
     pub proxy: Proxy,
@@ -41,27 +42,36 @@ pub struct File {
     pub sidecar: super::sidecar::Sidecar,
     pub price: Vec<PriceOverride>,
     pub meter: Vec<Meter>,
+    #[schemars(with = "Vec<super::budget::Budget>")]
     pub budget: Vec<Spanned<super::budget::Budget>>,
     pub profile: BTreeMap<String, ProfileFile>,
     // The default profile. These repeat `ProfileFile` because flattening it would lose line numbers.
     pub limits: Limits,
     pub policy: Policy,
+    #[schemars(with = "Vec<Rule>")]
     pub rule: Vec<Spanned<Rule>>,
+    #[schemars(with = "Vec<Credential>")]
     pub credential: Vec<Spanned<Credential>>,
+    #[schemars(with = "Vec<ToolServer>")]
     pub tool_server: Vec<Spanned<ToolServer>>,
+    #[schemars(with = "Vec<ReplyTool>")]
     pub reply_tool: Vec<Spanned<ReplyTool>>,
     pub test: Vec<Test>,
 }
 
 /// A `[profile.NAME]` section. A preset is a file of the same shape.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ProfileFile {
     pub limits: Limits,
     pub policy: Policy,
+    #[schemars(with = "Vec<Rule>")]
     pub rule: Vec<Spanned<Rule>>,
+    #[schemars(with = "Vec<Credential>")]
     pub credential: Vec<Spanned<Credential>>,
+    #[schemars(with = "Vec<ToolServer>")]
     pub tool_server: Vec<Spanned<ToolServer>>,
+    #[schemars(with = "Vec<ReplyTool>")]
     pub reply_tool: Vec<Spanned<ReplyTool>>,
     pub test: Vec<Test>,
 }
@@ -70,7 +80,7 @@ fn loopback(port: u16) -> Listen {
     Listen(SocketAddr::from((Ipv4Addr::LOCALHOST, port)))
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Proxy {
     pub listen: Listen,
@@ -85,7 +95,7 @@ impl Default for Proxy {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Admin {
     pub listen: Listen,
@@ -111,7 +121,7 @@ fn site<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Url>
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Upstream {
     pub ca_files: List<PathBuf>,
@@ -140,7 +150,7 @@ impl Default for Upstream {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub budget_usd: Option<Money>,
@@ -162,24 +172,27 @@ impl Default for Limits {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum AtBudget {
     Deny,
     Ask,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
+    #[schemars(with = "Option<Verdict>")]
     pub default: Option<Spanned<Verdict>>,
+    #[schemars(with = "Option<List<String>>")]
     pub presets: Option<Spanned<List<String>>>,
+    #[schemars(with = "Option<List<String>>")]
     pub disable: Option<Spanned<List<String>>>,
     /// The marks that a run starts with.
     pub marks: List<String>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Spend {
     /// A newer copy of the genai-prices data.
@@ -187,7 +200,7 @@ pub struct Spend {
 }
 
 /// Says that a host speaks a model API, so that its calls are metered.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Meter {
     pub host: List<HostPattern>,
@@ -197,7 +210,7 @@ pub struct Meter {
     pub models: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Test {
     /// A method and a URL.

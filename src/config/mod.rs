@@ -15,6 +15,7 @@ pub mod pattern;
 pub mod preset;
 pub mod profile;
 pub mod rule;
+pub mod schema;
 pub mod scope;
 pub mod secret;
 pub mod sidecar;

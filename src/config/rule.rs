@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::num::NonZeroU8;
 
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::access::Member;
@@ -14,7 +15,7 @@ use crate::base::crypto::hash;
 use crate::base::money::Money;
 
 /// A filter that is left out matches everything; an empty list matches nothing.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
     #[serde(default)]

@@ -1,15 +1,16 @@
 //! `[sidecar]`: the one run of `serve --sidecar`.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::values::Span;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Sidecar {
     /// What a restart finds the run by. It is also the run's owner.
     pub name: String,
-    /// How long each run lasts before the next takes over. None for one run, of `limits.ttl`.
+    /// How long each run lasts before the next takes over. Left out for one run, of `limits.ttl`.
     pub renew: Option<Span>,
 }
 

@@ -1,11 +1,12 @@
 //! `[[tool_server]]` and `[[reply_tool]]`: where tool calls are to be found.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::pattern::{HostPattern, PathPattern};
 use super::values::{List, MethodName};
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ToolServer {
     /// What rules see as `tool.server`.
@@ -24,7 +25,7 @@ pub struct ToolServer {
     pub credentials: List<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Protocol {
     #[default]
@@ -33,7 +34,7 @@ pub enum Protocol {
     Graphql,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum NameAt {
     /// A JSON pointer into the body.
@@ -43,7 +44,7 @@ pub enum NameAt {
     Query(String),
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ArgsAt {
     Json(String),
@@ -75,7 +76,7 @@ impl ToolServer {
 }
 
 /// Says that a part of a model's text is a tool call, for frameworks that execute it.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ReplyTool {
     pub name: String,

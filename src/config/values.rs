@@ -11,17 +11,20 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 /// Reads a type from a TOML string through its `FromStr`, so that errors carry the line.
 macro_rules! from_text {
-    ($($name:ty),*) => {$(
+    ($name:ty => $written:ty) => {
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
                 String::deserialize(deserializer)?.trim().parse().map_err(serde::de::Error::custom)
             }
         }
-    )*};
+        $crate::config::schema::written_as!($name => $written);
+    };
+    ($($name:ty),*) => {$($crate::config::values::from_text!($name => String);)*};
 }
 pub(super) use from_text;
 
-from_text!(Verdict, Listen, MethodName, Header);
+from_text!(Verdict => super::schema::VerdictWord);
+from_text!(Listen, MethodName, Header);
 
 /// A list, for which one string will do.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -1,8 +1,10 @@
 //! `secret = { aws = {..} }`.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Endpoint, SecretSource};
+use crate::config::schema::written_as;
 use crate::config::source::Source;
 use crate::config::values::List;
 
@@ -42,8 +44,9 @@ pub struct AwsRole {
     pub url: Endpoint,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 struct Written {
     access_key_id: Option<SecretSource>,
     secret_access_key: Option<SecretSource>,
@@ -55,6 +58,8 @@ struct Written {
     sts_region: Option<String>,
     sts_url: Option<Endpoint>,
 }
+
+written_as!(Aws => Written);
 
 impl TryFrom<Written> for Aws {
     type Error = String;

@@ -9,6 +9,7 @@ mod vault;
 
 use std::path::{Path, PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 pub use self::aws::{AWS_VARIABLES, Aws, AwsKeys, AwsRole};
@@ -18,11 +19,12 @@ pub use self::login::{Cli, Login};
 pub use self::oauth::{Client, ClientAuth, Grant, Oauth};
 pub use self::vault::Vault;
 use super::file::Url;
+use super::schema::written_as;
 use super::source::Source;
 use super::values::List;
 use crate::base::target::Target;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", expecting = "a source such as { env = \"NAME\" } or { file = \"path\" }")]
 pub enum SecretSource {
     /// The first of these variables that is set.
@@ -95,6 +97,8 @@ impl SecretSource {
         }
     }
 }
+
+written_as!(Command => List<String>, github_app::Repositories => List<String>, Login => Cli, Endpoint => String);
 
 /// A URL to which secrets are sent.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -1,8 +1,10 @@
 //! `secret = { oauth = {..} }`.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Endpoint, SecretSource};
+use crate::config::schema::written_as;
 use crate::config::source::Source;
 use crate::config::values::List;
 
@@ -30,7 +32,7 @@ pub struct Client {
     pub auth: ClientAuth,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ClientAuth {
     #[default]
@@ -38,8 +40,9 @@ pub enum ClientAuth {
     Post,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 struct Written {
     token_url: Option<Endpoint>,
     client_id: Option<String>,
@@ -52,6 +55,8 @@ struct Written {
     scopes: List<String>,
     resource: Option<String>,
 }
+
+written_as!(Oauth => Written);
 
 impl TryFrom<Written> for Oauth {
     type Error = &'static str;

@@ -1,12 +1,13 @@
 //! `secret = { vault = {..} }`.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Endpoint, SecretSource};
 use crate::config::environment::Environment;
 use crate::config::values::List;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Vault {
     #[serde(default = "usual_url")]

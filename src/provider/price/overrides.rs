@@ -1,5 +1,6 @@
 //! `[[price]]`: the user's own prices for a model.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::card::{Card, Rates};
@@ -8,7 +9,7 @@ use super::card::{Card, Rates};
 const LONG_CACHE_FACTOR: f64 = 2.0;
 
 /// Rates are in US dollars per million tokens.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PriceOverride {
     /// The whole name, in any letter case.

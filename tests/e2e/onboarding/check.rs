@@ -1,3 +1,7 @@
+use tollgate::config::source::Source;
+use tollgate::config::{Config, Options};
+use tollgate::proxy::lint;
+
 use crate::support::*;
 
 async fn warnings(tollgate: &Tollgate, config: &str) -> Vec<String> {
@@ -92,12 +96,15 @@ async fn a_failed_test_fails_the_check_and_a_warning_does_if_it_is_strict() {
 async fn no_preset_or_example_gets_a_warning() {
     let tollgate = Tollgate::new("").env("AZURE_OPENAI_ENDPOINT", "https://acme.openai.azure.com/");
     for path in super::shipped_configs() {
-        let text = if path.parent().unwrap().ends_with("presets") {
+        let found = if path.parent().unwrap().ends_with("presets") {
             let name = path.file_stem().unwrap().to_str().unwrap();
-            tollgate.cli(&["init", "--preset", name]).await.assert_success().stdout
+            warnings(&tollgate, &tollgate.cli(&["init", "--preset", name]).await.assert_success().stdout)
+                .await
         } else {
-            std::fs::read_to_string(&path).unwrap()
+            // `check` would also want the files that a deployment mounts.
+            let source = Source::read(&path).unwrap();
+            lint::warnings(&source, &Config::parse(&source, &Options::default()).unwrap()).unwrap()
         };
-        assert_eq!(warnings(&tollgate, &text).await, [""; 0], "{}", path.display());
+        assert_eq!(found, [""; 0], "{}", path.display());
     }
 }

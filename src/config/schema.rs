@@ -1,0 +1,79 @@
+//! The JSON Schema of a config file. It is derived from the types, but for those that are written in another shape
+//! than they are kept in.
+
+use std::borrow::Cow;
+
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+
+use super::file::File;
+use super::rule::Opened;
+use super::secret::SecretSource;
+use super::store::DatabaseUrl;
+use super::values::{List, Span};
+use crate::base::money::Money;
+
+pub fn schema() -> Schema {
+    // A default would be shown as it is kept, which is not how it is written.
+    let without_defaults = RecursiveTransform(|schema: &mut Schema| drop(schema.remove("default")));
+    // Editors know this draft best.
+    let settings = SchemaSettings::draft07().with_transform(without_defaults);
+    let mut schema = settings.into_generator().into_root_schema_for::<File>();
+    schema.insert("title".into(), "Tollgate config".into());
+    schema
+}
+
+/// Gives a type the schema of what it is read from.
+macro_rules! written_as {
+    ($($name:ty => $written:ty),*) => {$(
+        impl schemars::JsonSchema for $name {
+            fn inline_schema() -> bool {
+                true
+            }
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($name).into()
+            }
+            fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                generator.subschema_for::<$written>()
+            }
+        }
+    )*};
+}
+pub(super) use written_as;
+
+written_as!(
+    Span => String,
+    Money => Either<f64, String>,
+    Opened => Either<bool, List<String>>,
+    DatabaseUrl => Either<String, SecretSource>
+);
+
+#[derive(JsonSchema)]
+#[schemars(untagged, inline)]
+#[expect(dead_code, reason = "only its schema is used")]
+enum Either<A, B> {
+    One(A),
+    Other(B),
+}
+
+/// The spelling that an editor offers. Any letter case is read.
+#[derive(JsonSchema)]
+#[schemars(rename_all = "lowercase", inline, description = "")]
+pub enum VerdictWord {
+    Allow,
+    Ask,
+    Deny,
+}
+
+impl<T: JsonSchema> JsonSchema for List<T> {
+    fn inline_schema() -> bool {
+        true
+    }
+    fn schema_name() -> Cow<'static, str> {
+        format!("List_of_{}", T::schema_name()).into()
+    }
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({"anyOf": [generator.subschema_for::<T>(), generator.subschema_for::<Vec<T>>()]})
+    }
+}
