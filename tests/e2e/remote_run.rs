@@ -49,6 +49,12 @@ async fn the_agent_gets_stand_ins_and_the_usual_summary_and_nothing_is_stored_he
 }
 
 #[tokio::test]
+async fn the_status_is_the_commands_even_if_it_leaves_a_process_behind() {
+    let (_gateway, laptop, _) = gateway_and_laptop(&Origin::ok().await).await;
+    laptop.run(&[], "trap '' TERM; sleep 60 & exit 7").finish().await.assert_code(7);
+}
+
+#[tokio::test]
 async fn the_budget_and_a_stop_at_the_gateway_give_124() {
     let origin = Origin::ok_over(Transport::Plain).await;
     let (gateway, laptop, _) = gateway_and_laptop(&origin).await;

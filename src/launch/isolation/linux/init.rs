@@ -1,6 +1,7 @@
 //! The first process in the namespaces. It leads the agent's session, and collects its orphans.
 
 use std::io::{IsTerminal, Write};
+use std::mem::ManuallyDrop;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::ExitStatus;
@@ -18,7 +19,9 @@ use crate::launch::process::{GRACE, Signals, command_of, shell_code, spawn};
 /// How soon a covered file that was replaced from outside is covered again.
 const RECOVER_EVERY: Duration = Duration::from_millis(100);
 
-pub fn serve(mut control: UnixStream, sockets: UnixStream) -> Result<u8> {
+pub fn serve(control: UnixStream, sockets: UnixStream) -> Result<u8> {
+    // Closed before the exit, it would have `run` close the other, and the thread below would set the status.
+    let mut control = ManuallyDrop::new(control);
     std::thread::Builder::new().spawn(move || {
         network::supply(sockets).ok();
         // However `run` has ended, the agent does not outlive it.
@@ -31,7 +34,7 @@ pub fn serve(mut control: UnixStream, sockets: UnixStream) -> Result<u8> {
         let started = start(plan).map_err(|error| format!("{error:#}"));
         channel::send(&mut control, &started.as_ref().map(drop))?;
         let Ok((command, covers)) = started else { return Ok(1) };
-        let code = attend(command, &covers, signals, control).await?;
+        let code = attend(command, &covers, signals, &mut control).await?;
         end_the_rest().await;
         Ok(code)
     })
@@ -57,7 +60,7 @@ fn start(plan: Plan) -> Result<(Pid, Covers)> {
 }
 
 /// Passes signals on until the command exits, and returns its status.
-async fn attend(command: Pid, covers: &Covers, mut signals: Signals, mut control: UnixStream) -> Result<u8> {
+async fn attend(command: Pid, covers: &Covers, mut signals: Signals, control: &mut UnixStream) -> Result<u8> {
     let mut ticks = tokio::time::interval(RECOVER_EVERY);
     loop {
         while let Some((pid, status)) = process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)? {
