@@ -10,6 +10,7 @@ pub mod config;
 pub mod credential;
 pub mod doctor;
 pub mod launch;
+pub mod learn;
 pub mod pin;
 pub mod policy;
 pub mod provider;

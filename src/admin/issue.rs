@@ -25,6 +25,8 @@ pub struct Order {
     pub budget_usd: Option<Money>,
     pub ttl: Option<Span>,
     pub parent: Option<String>,
+    #[serde(default)]
+    pub observe: bool,
     /// The run's owner.
     pub by: Option<String>,
     /// These two are for the record, and are the launcher's own word.
@@ -58,6 +60,13 @@ impl Issuer<'_> {
         let name = order.profile.or(parent.map(|parent| parent.profile));
         let profile = self.config.profile(name.as_deref().unwrap_or(DEFAULT_PROFILE));
         let profile = profile.map_err(|error| Reason::BadRequest.because(error.to_string()))?;
+        if order.observe && !profile.allow_observe {
+            let why = format!(
+                "The profile {:?} does not permit observed runs; set `policy.allow_observe = true` in it.",
+                profile.name
+            );
+            return Err(Reason::BadRequest.because(why).into());
+        }
         let usual = NewRun::under(profile, order.by.unwrap_or_default(), order.parent);
         let (budget, ttl) = (order.budget_usd.or(usual.budget), order.ttl.map(|ttl| ttl.0).or(usual.ttl));
         let command = order.command.map(|command| shorten(&command, MAX_COMMAND).into_owned());
@@ -66,6 +75,7 @@ impl Issuer<'_> {
         let new = NewRun {
             command,
             isolation,
+            observe: order.observe,
             budget,
             ttl,
             stand_ins: stand_in::for_profile(profile, self.keyring),

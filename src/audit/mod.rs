@@ -61,6 +61,9 @@ pub struct Record {
     /// The method and URL.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub action: Option<String>,
+    /// For a tool call in a reply: the method and URL of the request, without its query.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply_to: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -103,6 +106,9 @@ pub struct Record {
     /// Whether `tollgate run` isolated the agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub isolated: Option<bool>,
+    /// Set at the start of a run whose verdicts are only recorded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed: Option<bool>,
     /// The output limit that Tollgate put in the request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_limit: Option<u64>,
@@ -140,6 +146,8 @@ pub enum Flag {
     Scrubbed,
     /// The request carried a real key. It was stopped, or the key was replaced.
     SecretLeak,
+    /// The policy would have denied or held it, but the run is observed.
+    Observed,
 }
 
 /// For one call, so that absurd usage cannot overflow a sum.
@@ -179,7 +187,7 @@ impl Record {
         if matches!(self.kind, Kind::Request | Kind::ToolCall) {
             names.extend(self.reason.iter().map(|code| format!("{}{code}", tally::REFUSED)));
         }
-        if matches!(self.kind, Kind::Request | Kind::Settled) {
+        if matches!(self.kind, Kind::Request | Kind::Settled | Kind::ToolCall) {
             let was_billed = self.model.is_some()
                 && self.cost_usd.or(self.notional_usd).is_some()
                 && self.reason.is_none();

@@ -102,6 +102,7 @@ fn line(Numbered { seq, record }: &Numbered) -> String {
         record.approver.as_ref().map(|approver| format!("by={approver}")),
         record.cost_usd.map(|cost| format!("cost={cost}")),
         record.message.clone().filter(|_| record.reason.is_none()),
+        record.observed.map(|_| "observed".to_owned()),
     ];
     let details: Vec<_> = details.into_iter().flatten().chain(record.flags.iter().map(name_of)).collect();
     format!(

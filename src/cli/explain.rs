@@ -2,11 +2,12 @@
 
 use anyhow::{Context, Result};
 
-use super::output::Output;
+use super::output::{Output, table};
 use super::run::PolicyFlags;
 use crate::config::Options;
 use crate::config::file::Test;
 use crate::config::values::{List, Verdict};
+use crate::policy::trace::{About, Step};
 use crate::proxy::explain::explain;
 use crate::tool::call::ToolSource;
 
@@ -46,6 +47,20 @@ pub fn execute(args: Args, options: Options, output: Output) -> Result<u8> {
     let case = Test { request, body, tool, args, source, server, marks, expect: Verdict::Allow };
     let explanation = explain(&config, config.profile(options.profile())?, &case, &super::user())?;
     output.show(&explanation, |explanation| {
-        format!("{}: {}", explanation.verdict.as_str(), explanation.message)
+        let row = |step: &Step| {
+            let rule = format!("  {}", step.rule.as_deref().unwrap_or("(default)"));
+            [rule, step.action.as_str().to_owned(), step.why.clone()]
+        };
+        let tried = |heading: &str, about| {
+            let rows = table(explanation.trace.iter().filter(|step| step.about == about).map(row));
+            if rows.is_empty() { rows } else { format!("\n{heading}\n{rows}") }
+        };
+        format!(
+            "{}: {}\n{}{}",
+            explanation.verdict.as_str(),
+            explanation.message,
+            tried("Rules on the request:", About::Request),
+            tried("Rules on the tool call:", About::Tool)
+        )
     })
 }

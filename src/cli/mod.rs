@@ -11,9 +11,11 @@ mod doctor;
 mod explain;
 mod health;
 mod init;
+mod learn;
 mod log;
 mod mcp;
 mod output;
+mod replay;
 mod run;
 mod runs;
 mod serve;
@@ -91,6 +93,10 @@ enum Command {
     Init(init::Args),
     /// Check the config, warn of likely mistakes and run its [[test]] cases
     Check(check::Args),
+    /// Print a policy that covers what a run did
+    Learn(learn::Args),
+    /// List the verdicts of a run that another config would change
+    Replay(replay::Args),
     /// Try what a run needs on this machine, and say how to fix what fails
     Doctor(doctor::Args),
     /// Print the JSON Schema of the config, for editors
@@ -163,6 +169,8 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Mcp(args) => mcp::execute(args, options).await,
         Command::Audit(command) => audit::execute(command, &control(&options).await?, output).await,
         Command::Explain(args) => explain::execute(args, options, output),
+        Command::Learn(args) => learn::execute(args, &control(&options).await?, &options, output).await,
+        Command::Replay(args) => replay::execute(args, options, output).await,
         Command::Session { command } => crate::launch::session::lead(&command).await,
         Command::Isolate { .. } => Ok(RUN_FAILED),
         Command::Init(args) => init::execute(args, &options, output),

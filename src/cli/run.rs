@@ -23,6 +23,9 @@ pub struct Args {
     /// How long the run may last [default: 8h]
     #[arg(long, value_name = "TIME")]
     ttl: Option<Span>,
+    /// Let through what the policy would deny or hold, and record it for `tollgate learn`
+    #[arg(long)]
+    observe: bool,
     /// Read keys and settings from this .env file; the environment wins
     #[arg(long, value_name = "FILE")]
     env_file: Vec<PathBuf>,
@@ -70,13 +73,17 @@ impl PolicyFlags {
 }
 
 pub async fn execute(args: Args, options: Options) -> Result<u8> {
+    if args.observe {
+        super::outside_run("start an observed run")?;
+    }
     let options = Options { for_run: true, ..args.policy.onto(options) };
-    let Args { budget, ttl, isolation, env_file, pass_env, report, command, .. } = args;
+    let Args { budget, ttl, observe, isolation, env_file, pass_env, report, command, .. } = args;
     launch::run(Launch {
         options,
         owner: super::user(),
         budget,
         ttl: ttl.map(|ttl| ttl.0),
+        observe,
         isolation,
         env_files: env_file,
         pass_env,

@@ -49,6 +49,9 @@ pub struct Create {
     /// Make it a child, which shares this run's budget, limits and policy
     #[arg(long, value_name = "ID")]
     parent: Option<String>,
+    /// Let through what the policy would deny or hold, and record it; needs `policy.allow_observe`
+    #[arg(long)]
+    observe: bool,
 }
 
 pub async fn execute(command: Command, options: Options, output: Output) -> Result<u8> {
@@ -72,9 +75,19 @@ pub async fn execute(command: Command, options: Options, output: Output) -> Resu
 }
 
 async fn create_run(args: Create, control: &Control, config: &Config, options: Options) -> Result<Issued> {
-    let Create { profile, budget, ttl, parent } = args;
-    let order =
-        Order { profile, budget_usd: budget, ttl, parent, by: Some(super::user()), ..Order::default() };
+    let Create { profile, budget, ttl, parent, observe } = args;
+    if observe {
+        super::outside_run("start an observed run")?;
+    }
+    let order = Order {
+        profile,
+        budget_usd: budget,
+        ttl,
+        parent,
+        observe,
+        by: Some(super::user()),
+        ..Order::default()
+    };
     let certificate = control.ca().await?.certificate;
     let directory = match control {
         Control::Remote(_) => remote::trust_directory(&certificate)?,
@@ -114,7 +127,7 @@ fn list(runs: &[RunStatus]) -> String {
             state(run),
             spent,
             run.created_at.to_string(),
-            run.profile.clone(),
+            format!("{}{}", run.profile, if run.observed { " (observed)" } else { "" }),
             run.command.clone().unwrap_or_default(),
         ]
     };
@@ -134,6 +147,7 @@ fn describe(run: &RunStatus) -> String {
         ("state", state(run)),
         ("parent", run.parent.clone().unwrap_or_default()),
         ("profile", run.profile.clone()),
+        ("observed", if run.observed { "yes: the policy is not enforced" } else { "" }.to_owned()),
         ("owner", run.owner.clone()),
         ("command", run.command.clone().unwrap_or_default()),
         ("started", run.created_at.to_string()),

@@ -190,6 +190,8 @@ pub struct Policy {
     pub disable: Option<Spanned<List<String>>>,
     /// The marks that a run starts with.
     pub marks: List<String>,
+    /// Whether a gateway may issue runs with `--observe`.
+    pub allow_observe: bool,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]

@@ -96,8 +96,16 @@ async fn start_run(gate: &Gate, launch: &Launch, place: &Place) -> Result<Arc<Ru
     let usual = NewRun::under(profile, launch.owner.clone(), None);
     let (budget, ttl) = (launch.budget.or(usual.budget), launch.ttl.or(usual.ttl));
     let isolation = Some(place.why_open().map_or(Ok(()), |why| Err(why.to_owned())));
-    let new =
-        NewRun { isolation, command: launch.program(), budget, ttl, stand_ins, attached: true, ..usual };
+    let new = NewRun {
+        isolation,
+        command: launch.program(),
+        budget,
+        ttl,
+        stand_ins,
+        observe: launch.observe,
+        attached: true,
+        ..usual
+    };
     let token = gate.store.write(move |tx| create(tx, new)).await??.keys.token;
     gate.runs.identify(&token).await?.context("the new run was not found")
 }

@@ -51,6 +51,7 @@ pub struct Launch {
     pub owner: String,
     pub budget: Option<Money>,
     pub ttl: Option<Duration>,
+    pub observe: bool,
     pub isolation: Isolation,
     pub env_files: Vec<PathBuf>,
     pub pass_env: Vec<String>,

@@ -41,6 +41,7 @@ pub async fn run(launch: &Launch, config: &Config, stage: Stage, api: Arc<Remote
         profile: launch.options.profile.clone(),
         budget_usd: launch.budget,
         ttl: launch.ttl.map(Span),
+        observe: launch.observe,
         by: Some(launch.owner.clone()),
         command: launch.program(),
         isolated: Some(stage.place.why_open().is_none()),

@@ -88,7 +88,7 @@ impl Stage {
         let mut prepared =
             environment::prepare(&options.env, variables, Secrets::new(config, keyring, &launch.pass_env))?;
         prepared.variables.extend(settings);
-        summary::announce(run, &prepared, place.why_open());
+        summary::announce(run, &prepared, place.why_open(), launch.observe);
         let (agent, pipes) = match place {
             Place::Open(_) => {
                 wire(None)?;

@@ -15,7 +15,7 @@ use crate::run::status::RunStatus;
 
 const MAX_REFUSALS_SHOWN: usize = 8;
 
-pub fn announce(run: &str, prepared: &Prepared, why_open: Option<&str>) {
+pub fn announce(run: &str, prepared: &Prepared, why_open: Option<&str>, is_observed: bool) {
     let isolated = if why_open.is_none() { ", isolated" } else { "" };
     let stand_ins = if prepared.swapped.is_empty() {
         String::new()
@@ -24,6 +24,11 @@ pub fn announce(run: &str, prepared: &Prepared, why_open: Option<&str>) {
     };
     tracing::info!("{run} started{isolated}{stand_ins}");
     name_withheld(&prepared.withheld);
+    if is_observed {
+        tracing::warn!(
+            "the run is observed, so the policy is not enforced: the agent can reach any public host and call any tool"
+        );
+    }
     if let Some(why) = why_open {
         tracing::warn!(
             "the agent is not isolated, so its code can go round the proxy, read your keys and approve its own calls: {why}"
@@ -57,6 +62,7 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
         tracing::info!("  {overrun_usd} of that was billed beyond what had been reserved");
     }
     for (flag, what) in [
+        (Flag::Observed, "would have been denied or held by the policy"),
         (Flag::Lowered, "had the output limit lowered to fit the budget"),
         (Flag::Cut, "had the reply cut by that lower limit"),
         (Flag::Estimated, "reported no usage, so the whole reservation was charged as an estimate"),
@@ -75,6 +81,11 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
     if let Control::Local(store) = control {
         let root = id.clone();
         print_abandoned(&store.read(move |tx| desk::abandoned(tx, &root)).await?);
+    }
+    if status.observed {
+        tracing::info!(
+            "  the run was observed; for a policy that covers it: tollgate learn {id} > policy.toml"
+        );
     }
     Ok(())
 }

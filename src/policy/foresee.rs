@@ -21,7 +21,7 @@ fn matches_all(rule: &Rule, action: &Action<'_>) -> Option<bool> {
     let is_settled =
         |field: &str| SETTLED.contains(&field) && (field != "tool.name" || !tool.name.is_empty());
     let holds = match &rule.when {
-        Some(condition) => when::evaluate_knowing(condition, action, is_settled).ok()?,
+        Some(condition) => when::evaluate_knowing(condition, action, "", is_settled).ok()?,
         None => true,
     };
     (!holds || (rule.method.is_none() && rule.path.is_none())).then_some(holds)

@@ -2,8 +2,10 @@
 
 pub mod action;
 pub mod foresee;
+pub mod hindsight;
 #[cfg(test)]
 mod tests;
+pub mod trace;
 mod when;
 
 use std::sync::Arc;
@@ -29,6 +31,8 @@ pub enum Undecided {
 #[derive(Clone, Debug)]
 pub struct Decision {
     pub verdict: Verdict,
+    /// The verdict that it would have had, had the run not been observed.
+    pub waived: Option<Verdict>,
     /// The rule that gave the verdict; None for the default.
     pub rule: Option<Arc<Rule>>,
     /// Why that rule counted although it did not plainly match.
@@ -77,6 +81,20 @@ impl Decision {
         self.verdict != Verdict::Deny && self.asking.iter().all(is_answered)
     }
 
+    /// Turns it into what an observed run gets. A rule that denies still opens and prices nothing.
+    pub fn waive(&mut self) {
+        self.waived = Some(self.verdict).filter(|verdict| *verdict != Verdict::Allow);
+        self.verdict = Verdict::Allow;
+        self.asking.clear();
+        for rule in &mut self.matched {
+            rule.take_if(|rule| rule.action == Verdict::Deny);
+        }
+    }
+
+    pub fn verdict_on_record(&self) -> Verdict {
+        self.waived.unwrap_or(self.verdict)
+    }
+
     /// The stricter of two decisions on one request.
     pub fn and(mut self, mut other: Self) -> Self {
         if other.verdict > self.verdict {
@@ -100,6 +118,7 @@ impl Decision {
     pub fn nothing_allowed() -> Self {
         Self {
             verdict: Verdict::Deny,
+            waived: None,
             rule: None,
             doubt: None,
             marks: Vec::new(),
@@ -113,12 +132,20 @@ impl Decision {
 
 /// Judges an action under a run's profile and those of all its ancestors. The strictest verdict counts.
 pub fn judge(profiles: &[Arc<Profile>], action: &Action<'_>) -> Result<Decision, Undecided> {
+    judge_with(profiles, action, |rule, path, ambiguity| matches(rule, action, path, ambiguity))
+}
+
+/// `matches` is given a rule, one reading of the path, and why no reading can be trusted, if that is so.
+fn judge_with(
+    profiles: &[Arc<Profile>],
+    action: &Action<'_>,
+    matches: impl Fn(&Rule, &str, Option<&str>) -> Result<Match, Undecided>,
+) -> Result<Decision, Undecided> {
     let path = PathReadings::of(action.request.path);
     let under_all = |reading: &str| -> Result<Decision, Undecided> {
         let mut strictest: Option<Decision> = None;
         for profile in profiles {
-            let decision =
-                judge_under(profile, action, |rule| matches(rule, action, reading, path.ambiguity))?;
+            let decision = judge_under(profile, action, |rule| matches(rule, reading, path.ambiguity))?;
             strictest = Some(match strictest {
                 Some(earlier) => earlier.and(decision),
                 None => decision,
@@ -137,7 +164,8 @@ pub fn judge(profiles: &[Arc<Profile>], action: &Action<'_>) -> Result<Decision,
 }
 
 enum Match {
-    No,
+    /// With the key of the rule that does not fit.
+    No(&'static str),
     Yes,
     /// It cannot be told, for this reason. Such a rule can tighten the verdict but never loosen it.
     Perhaps(String),
@@ -157,7 +185,7 @@ fn judge_under(
             continue;
         }
         let doubt = match matches(rule)? {
-            Match::No => continue,
+            Match::No(_) => continue,
             Match::Yes => None,
             Match::Perhaps(why) => Some(why),
         };
@@ -171,30 +199,26 @@ fn judge_under(
             strictest_other = Some((rule, doubt));
         }
     }
-    let default = match action.tool.map(|tool| tool.source) {
-        None => profile.default,
-        Some(ToolSource::Model) => Verdict::Allow,
-        Some(_) => Verdict::Ask,
-    };
+    let default = default_for(profile, action);
     let verdict = first.map_or(default, |rule| rule.action);
     asking.extend((first.is_none() && default == Verdict::Ask).then_some(None));
     let matched = vec![first.cloned()];
-    Ok(match strictest_other.filter(|(rule, _)| rule.action >= verdict && rule.action != Verdict::Allow) {
-        Some((rule, doubt)) => Decision {
-            verdict: rule.action,
-            rule: Some(rule.clone()),
-            doubt,
-            marks,
-            asking,
-            pins,
-            price,
-            matched,
-        },
-        None => Decision { verdict, rule: first.cloned(), doubt: None, marks, asking, pins, price, matched },
-    })
+    let stricter =
+        strictest_other.filter(|(rule, _)| rule.action >= verdict && rule.action != Verdict::Allow);
+    let (verdict, rule, doubt) =
+        stricter.map_or((verdict, first, None), |(rule, doubt)| (rule.action, Some(rule), doubt));
+    Ok(Decision { verdict, waived: None, rule: rule.cloned(), doubt, marks, asking, pins, price, matched })
 }
 
-fn matches_host(rule: &Rule, target: &Target) -> bool {
+fn default_for(profile: &Profile, action: &Action<'_>) -> Verdict {
+    match action.tool.map(|tool| tool.source) {
+        None => profile.default,
+        Some(ToolSource::Model) => Verdict::Allow,
+        Some(_) => Verdict::Ask,
+    }
+}
+
+pub fn matches_host(rule: &Rule, target: &Target) -> bool {
     match &rule.host {
         Some(hosts) => host_matches(hosts, target),
         // Allowing a request to another port takes a rule that names it.
@@ -207,7 +231,8 @@ fn matches_host(rule: &Rule, target: &Target) -> bool {
     }
 }
 
-fn matches(
+/// Everything but the rule's `when`.
+fn matches_scope(
     rule: &Rule,
     action: &Action<'_>,
     path: &str,
@@ -221,12 +246,14 @@ fn matches(
         && !names.iter().any(|name| name.matches(&tool.name))
     {
         if !tightens || !names.iter().any(|name| name.nearly_matches(&tool.name)) {
-            return Ok(Match::No);
+            return Ok(Match::No("tool"));
         }
         found = Match::Perhaps("the tool's name differs only in letter case or spaces".into());
     }
-    if !matches_host(rule, request.target) || !method_matches(rule.method.as_ref(), request.method) {
-        return Ok(Match::No);
+    if !matches_host(rule, request.target) {
+        return Ok(Match::No("host"));
+    } else if !method_matches(rule.method.as_ref(), request.method) {
+        return Ok(Match::No("method"));
     }
     let reads = |field| rule.when.as_ref().is_some_and(|when| when.reads(field));
     if let Some(what) = ambiguity.filter(|_| rule.path.is_some() || reads("request.path")) {
@@ -238,11 +265,22 @@ fn matches(
     if let Some(patterns) = rule.path.as_ref().filter(|all| !all.iter().any(|pattern| pattern.matches(path)))
     {
         if !tightens || !patterns.iter().any(|pattern| pattern.nearly_matches(path)) {
-            return Ok(Match::No);
+            return Ok(Match::No("path"));
         }
         found = Match::Perhaps("the path differs only in letter case or a closing slash".into());
     }
-    let Some(condition) = &rule.when else { return Ok(found) };
+    Ok(found)
+}
+
+fn matches(
+    rule: &Rule,
+    action: &Action<'_>,
+    path: &str,
+    ambiguity: Option<&str>,
+) -> Result<Match, Undecided> {
+    let found = matches_scope(rule, action, path, ambiguity)?;
+    let (Some(condition), Match::Yes | Match::Perhaps(_)) = (&rule.when, &found) else { return Ok(found) };
+    let (request, reads) = (&action.request, |field| condition.reads(field));
     if reads("request.json") && request.json.is_none() {
         return Err(Undecided::NeedsBody);
     }
@@ -257,7 +295,7 @@ fn matches(
     }
     Ok(match when::evaluate(condition, action, path) {
         Ok(true) => found,
-        Ok(false) => Match::No,
+        Ok(false) => Match::No("when"),
         Err(why) => Match::Perhaps(format!("its `when` could not be evaluated: {}", shorten(&why, 200))),
     })
 }

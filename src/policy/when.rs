@@ -18,6 +18,7 @@ pub fn evaluate(condition: &Condition, action: &Action<'_>, path: &str) -> Resul
 pub fn evaluate_knowing(
     condition: &Condition,
     action: &Action<'_>,
+    path: &str,
     is_known: impl Fn(&str) -> bool,
 ) -> Result<bool, String> {
     if condition.mentions("has(")
@@ -25,7 +26,7 @@ pub fn evaluate_knowing(
     {
         return Err("`has` would take an unknown field for a missing one".into());
     }
-    evaluate_with(condition, action, "", is_known)
+    evaluate_with(condition, action, path, is_known)
 }
 
 fn evaluate_with(

@@ -80,8 +80,8 @@ pub async fn permit(
         worries.iter_mut().for_each(|worry| worry.concern.subject = exchange.mask(&worry.concern.subject));
         worries.retain(|worry| !answered.contains(&worry.concern));
         if worries.is_empty() {
-            exchange.record.verdict =
-                Some(if answered.is_empty() { Verdict::Allow } else { Verdict::Ask }.as_str().to_owned());
+            let verdict = if answered.is_empty() { Verdict::Allow } else { Verdict::Ask };
+            exchange.record.verdict = Some(judged.decision.waived.unwrap_or(verdict).as_str().to_owned());
             return Ok(Permit { judged, is_approved: !answered.is_empty() });
         }
         exchange.record.verdict = Some(Verdict::Ask.as_str().to_owned());

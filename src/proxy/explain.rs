@@ -17,6 +17,7 @@ use crate::config::scope::host_matches;
 use crate::config::tool_server::Protocol;
 use crate::config::values::Verdict;
 use crate::policy::action::{Action, Progress, Request, RunFacts};
+use crate::policy::trace::{self, Step};
 use crate::policy::{self, Decision, Undecided};
 use crate::provider::Endpoint;
 use crate::tool::call::{ToolCall, ToolSource};
@@ -29,6 +30,15 @@ pub struct Explanation {
     /// The reason code, if it is refused.
     pub reason: Option<&'static str>,
     pub message: String,
+    /// The rules that were tried, in order.
+    pub trace: Vec<Step>,
+}
+
+/// What is known of a decision even if it ends in a refusal.
+#[derive(Default)]
+struct Findings {
+    rule: Option<String>,
+    trace: Vec<Step>,
 }
 
 /// Judges as for a new run of `owner` that has the case's marks.
@@ -43,13 +53,16 @@ pub fn explain(config: &Config, profile: &Arc<Profile>, case: &Test, owner: &str
     let url =
         if given.contains("://") { given.trim().to_owned() } else { format!("https://{}", given.trim()) };
     let url: Uri = url.parse().with_context(|| format!("{given:?} is not a URL"))?;
-    let mut rule = None;
-    Ok(match decide(config, profile, case, owner, (&method, &url), &mut rule) {
+    let mut findings = Findings::default();
+    let decided = decide(config, profile, case, owner, (&method, &url), &mut findings);
+    let Findings { rule, trace } = findings;
+    Ok(match decided {
         Ok(decision) => {
             let outcome = if decision.verdict == Verdict::Ask { "held for approval" } else { "allowed" };
             Explanation {
                 verdict: decision.verdict,
                 rule,
+                trace,
                 reason: None,
                 message: format!(
                     "It is {outcome} by {}.{}",
@@ -61,20 +74,20 @@ pub fn explain(config: &Config, profile: &Arc<Profile>, case: &Test, owner: &str
         Err(refusal) => Explanation {
             verdict: Verdict::Deny,
             rule,
+            trace,
             reason: Some(refusal.reason.code()),
             message: refusal.to_string(),
         },
     })
 }
 
-/// Leaves the name of the deciding rule in `rule`, even if the answer is a refusal.
 fn decide(
     config: &Config,
     profile: &Arc<Profile>,
     case: &Test,
     owner: &str,
     (method, url): (&Method, &Uri),
-    rule: &mut Option<String>,
+    findings: &mut Findings,
 ) -> Result<Decision, Refusal> {
     let target = Target::from_url(url).map_err(|why| Reason::BadRequest.because(format!("{why}.")))?;
     let (headers, json, is_metered) =
@@ -105,9 +118,11 @@ fn decide(
         })
     };
     let tool = tool_call(profile, case, &request);
+    let actions = [None].into_iter().chain(tool.as_ref().map(Some));
+    findings.trace = actions.flat_map(|tool| trace::of(profile, &Action { request, tool, run })).collect();
     let (of_request, of_tool) = (decide(None)?, tool.as_ref().map(|tool| decide(Some(tool))).transpose()?);
     let decision = of_tool.iter().cloned().fold(of_request.clone(), Decision::with_tool);
-    *rule = decision.rule_name().map(str::to_owned);
+    findings.rule = decision.rule_name().map(str::to_owned);
     let router = Router::new(config.upstream.clone(), vec![config.proxy.listen.0, config.admin.listen.0]);
     judge::check(&of_request, &router, method, &target, None)?;
     of_tool.iter().try_for_each(|of_tool| judge::check(of_tool, &router, method, &target, tool.as_ref()))?;

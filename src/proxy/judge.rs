@@ -9,7 +9,7 @@ use super::exchange::Exchange;
 use super::gate::Gate;
 use super::mcp;
 use super::settings::Settings;
-use crate::audit::{ToolRecord, name_of};
+use crate::audit::{Flag, ToolRecord, name_of};
 use crate::base::json::{JsonError, parse_unambiguous};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
@@ -52,7 +52,7 @@ pub async fn judge(exchange: &mut Exchange, call: &mut Call) -> Result<Judged, R
         source: name_of(&tool.source),
         server: shorten(&exchange.mask(&tool.server), 200).into_owned(),
         rule: decision.rule_name().map(str::to_owned),
-        verdict: decision.verdict.as_str().to_owned(),
+        verdict: decision.verdict_on_record().as_str().to_owned(),
     };
     exchange.record.tools = call.carried.tools.iter().zip(&judged.of_tools).map(tool_record).collect();
     exchange.record.rule = judged.decision.rule_name().map(str::to_owned);
@@ -68,7 +68,10 @@ pub async fn judge(exchange: &mut Exchange, call: &mut Call) -> Result<Judged, R
         return Err(refusal);
     }
     mcp::check_pins(exchange, call).await?;
-    exchange.record.verdict = Some(judged.decision.verdict.as_str().to_owned());
+    exchange.record.verdict = Some(judged.decision.verdict_on_record().as_str().to_owned());
+    if judged.decision.waived.is_some() {
+        exchange.flag(Flag::Observed);
+    }
     Ok(judged)
 }
 
@@ -78,11 +81,18 @@ pub async fn decide(gate: &Gate, run: &Arc<Run>, call: &mut Call) -> Result<Judg
     let profiles = settings.profiles_of(run)?;
     loop {
         match each_action(run, &profiles, call, progress.as_ref()) {
-            Ok((of_request, of_tools)) => {
+            Ok((mut of_request, mut of_tools)) => {
                 let mut all = of_request.iter().chain(&of_tools).cloned();
-                let decision = all
+                let mut decision = all
                     .next()
                     .map_or_else(Decision::nothing_allowed, |first| all.fold(first, Decision::with_tool));
+                if run.is_observed {
+                    of_request
+                        .iter_mut()
+                        .chain(&mut of_tools)
+                        .chain([&mut decision])
+                        .for_each(Decision::waive);
+                }
                 return Ok(Judged { decision, settings, profiles, progress, of_request, of_tools });
             }
             Err(Undecided::NeedsProgress) => progress = Some(read_progress(gate, run).await?),

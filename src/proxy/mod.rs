@@ -40,7 +40,7 @@ mod reply_tools_socket;
 pub mod request;
 mod reserve;
 mod seats;
-mod self_service;
+pub mod self_service;
 mod send;
 pub mod settings;
 mod socket_calls;

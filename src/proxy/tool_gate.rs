@@ -49,14 +49,15 @@ impl ToolGate {
         }
     }
 
-    /// Whether any rule could stop or mark a tool call in the model's reply.
+    /// Whether any rule could stop or mark a tool call in the model's reply. An observed run records them all.
     pub fn watches_replies(&self) -> bool {
-        self.foresee(ToolSource::Model, &self.target.authority(), "", foresee::could_restrict)
+        self.run.is_observed
+            || self.foresee(ToolSource::Model, &self.target.authority(), "", foresee::could_restrict)
     }
 
     /// Whether this MCP tool is denied whatever its arguments.
     pub fn always_denies(&self, server: &str, name: &str) -> bool {
-        self.foresee(ToolSource::Mcp, server, name, foresee::always_denies)
+        !self.run.is_observed && self.foresee(ToolSource::Mcp, server, name, foresee::always_denies)
     }
 
     pub fn reply_tools(&self) -> Vec<Arc<ReplyTool>> {
@@ -128,7 +129,9 @@ impl ToolGate {
         let mut exchange = Exchange::open(self.gate.clone(), self.run.clone());
         (exchange.record.kind, exchange.record.request) = (Kind::ToolCall, self.request_id.clone());
         exchange.on_hold.clone_from(&self.on_hold);
-        exchange.record.action = Some(exchange.mask(action));
+        exchange.describe(&self.head.method, &format!("{}{}", self.target, self.head.uri.path()));
+        let action = exchange.mask(action);
+        exchange.record.reply_to = exchange.record.action.replace(action);
         exchange
     }
 

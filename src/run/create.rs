@@ -33,6 +33,8 @@ pub struct NewRun {
     pub requests_per_minute: Option<u32>,
     pub stand_ins: BTreeMap<String, String>,
     pub marks: Vec<String>,
+    /// Only an operator sets this. A child does not inherit it.
+    pub observe: bool,
     /// Whether it lives and dies with this process, and works only at its listener.
     pub attached: bool,
     /// Under `tollgate run`: whether the agent is isolated, and if not, why.
@@ -54,6 +56,7 @@ impl NewRun {
             requests_per_minute: limits.requests_per_minute.map(u32::from),
             stand_ins: BTreeMap::new(),
             marks: profile.marks.clone(),
+            observe: false,
             attached: false,
             isolation: None,
         }
@@ -72,6 +75,10 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
             Ok(parent) => parent,
             Err(refusal) => return Ok(Err(refusal)),
         };
+        if new.observe && !parent.is_observed {
+            let why = format!("The run {} is not observed, so a child of it cannot be.", parent.id);
+            return Ok(Err(Reason::BadRequest.because(why)));
+        }
         deadline = deadline.min(parent.deadline);
         budget = budget
             .min(tx.value("SELECT budget FROM runs WHERE id = ?1", params![parent.id])?.unwrap_or_default());
@@ -86,8 +93,8 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
     tx.execute(
         "INSERT INTO runs (id, parent, root, profile, owner, command, token_hash, sealed_keys, process,
                            created_at, deadline, first_budget, budget, max_requests, requests_per_minute,
-                           budget_is_set)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16)",
+                           budget_is_set, observed)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17)",
         params![
             id,
             new.parent,
@@ -104,7 +111,8 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
             budget,
             new.max_requests,
             new.requests_per_minute,
-            budget_is_set
+            budget_is_set,
+            new.observe
         ],
     )?;
     let run = Run::load(tx, &id)?.ok_or_else(|| StoreError::new("a new run was not stored"))?;
@@ -115,6 +123,7 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
         format!("profile {}, owner {}{of_parent}{}", new.profile, new.owner, open.unwrap_or_default());
     let record = Record {
         isolated,
+        observed: new.observe.then_some(true),
         message: Some(message),
         budget_usd: Some(budget),
         ..Record::new(Kind::RunStarted)

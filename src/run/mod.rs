@@ -35,6 +35,8 @@ pub struct Run {
     pub keys: RunKeys,
     /// Whether somebody chose its budget or an ancestor's.
     pub budget_is_set: bool,
+    /// Whether the policy's verdicts are only recorded. Every other check is enforced.
+    pub is_observed: bool,
     /// The `tollgate run` process that it belongs to.
     process: Option<String>,
     /// Whether it or an ancestor limits the number or rate of requests.
@@ -94,12 +96,14 @@ impl Run {
     }
 
     pub fn load(tx: &mut Tx<'_>, id: &str) -> Result<Option<Self>> {
-        let sql =
-            "SELECT owner, deadline, sealed_keys, process, ended_at, budget_is_set FROM runs WHERE id = ?1";
+        let sql = "SELECT owner, deadline, sealed_keys, process, ended_at, budget_is_set, observed
+                   FROM runs WHERE id = ?1";
         let row = tx.first(sql, params![id], |row| {
-            Ok((row.take()?, row.take()?, row.take()?, row.take()?, row.take()?, row.take()?))
+            Ok((row.take()?, row.take()?, row.take()?, row.take()?, row.take()?, row.take()?, row.take()?))
         })?;
-        let Some((owner, deadline, sealed, process, ended_at, budget_is_set)) = row else { return Ok(None) };
+        let Some((owner, deadline, sealed, process, ended_at, budget_is_set, is_observed)) = row else {
+            return Ok(None);
+        };
         let (lineage, mut profiles, mut is_counted) = (lineage(tx, id)?, Vec::new(), false);
         for member in lineage.iter() {
             let sql = "SELECT profile, COALESCE(max_requests, requests_per_minute) FROM runs WHERE id = ?1";
@@ -123,6 +127,7 @@ impl Run {
             deadline,
             keys,
             budget_is_set,
+            is_observed,
             process,
             is_counted,
             known_marks: Vec::new().into(),
@@ -149,6 +154,11 @@ pub fn lineage(tx: &mut Tx<'_>, id: &str) -> Result<Arc<[String]>> {
 pub fn is_active(tx: &mut Tx<'_>, id: &str) -> Result<bool> {
     let sql = "SELECT 1 FROM runs WHERE id = ?1 AND ended_at IS NULL AND deadline > ?2";
     Ok(tx.value::<i64>(sql, params![id, Timestamp::now()])?.is_some())
+}
+
+/// Whether it belongs to a `tollgate run` with a gate of its own.
+pub fn is_attached(tx: &mut Tx<'_>, id: &str) -> Result<bool> {
+    Ok(tx.value::<i64>("SELECT 1 FROM runs WHERE id = ?1 AND process IS NOT NULL", params![id])?.is_some())
 }
 
 /// The signal that a run has started or ended.

@@ -28,6 +28,8 @@ pub struct RunStatus {
     pub profile: String,
     pub owner: String,
     pub command: Option<String>,
+    /// Whether the policy's verdicts were only recorded.
+    pub observed: bool,
     pub created_at: Timestamp,
     pub deadline: Timestamp,
     pub ended_at: Option<Timestamp>,
@@ -47,7 +49,8 @@ pub struct RunStatus {
 }
 
 pub fn show(tx: &mut Tx<'_>, id: &str) -> Result<Option<RunStatus>> {
-    let sql = "SELECT root, end_reason, ended_at, parent, profile, owner, command, created_at, deadline,
+    let sql =
+        "SELECT root, end_reason, ended_at, parent, profile, owner, command, observed, created_at, deadline,
                       budget, spent, reserved, overrun FROM runs WHERE id = ?1";
     let Some((root, mut status)) =
         tx.first(sql, params![id], |row| Ok((row.take::<String>()?, from_row(id, row)?)))?
@@ -86,6 +89,7 @@ fn from_row(id: &str, row: &mut Row) -> Result<RunStatus> {
         profile: row.take()?,
         owner: row.take()?,
         command: row.take()?,
+        observed: row.take()?,
         created_at: row.take()?,
         deadline: row.take()?,
         budget_usd: row.take()?,

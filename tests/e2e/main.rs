@@ -25,6 +25,7 @@ mod install;
 mod isolation;
 mod keys;
 mod leaks;
+mod learning;
 mod listener_tls;
 mod marks;
 mod mcp;

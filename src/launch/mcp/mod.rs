@@ -51,6 +51,7 @@ async fn start_run(server: Server, options: Options, owner: String) -> Result<u8
     again.extend(flags.map(OsString::from).chain(command));
     let options = Options { for_run: true, ..options };
     super::run(Launch {
+        observe: false,
         options,
         owner,
         budget: None,

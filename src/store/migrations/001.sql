@@ -28,6 +28,8 @@ CREATE TABLE runs (
     profile TEXT NOT NULL,
     owner TEXT NOT NULL,
     command TEXT,
+    -- 1 if the policy's verdicts are recorded and not enforced.
+    observed BIGINT NOT NULL DEFAULT 0,
     token_hash BLOB NOT NULL UNIQUE,
     sealed_keys BLOB NOT NULL,
     -- The `tollgate run` process that the run lives and dies with.

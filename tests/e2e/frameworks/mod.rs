@@ -3,6 +3,7 @@
 mod agentflow;
 mod agentverse;
 mod coding_agents;
+mod learning;
 mod logins;
 mod model;
 mod praisonai;

@@ -8,12 +8,16 @@ fn plan() -> Turn {
 }
 
 /// A plan of one step, which consists of `calls`.
-async fn planning(calls: Vec<Turn>) -> Model {
+pub fn planned(calls: Vec<Turn>) -> Vec<Turn> {
     let done = Turn::Call("subtask_done", json!({ "task_id": "one", "summary": "Done", "success": true }));
-    Model::following(in_order([vec![plan()], calls, vec![done]].concat())).await
+    [vec![plan()], calls, vec![done]].concat()
 }
 
-fn read_notes() -> Turn {
+async fn planning(calls: Vec<Turn>) -> Model {
+    Model::following(in_order(planned(calls))).await
+}
+
+pub fn read_notes() -> Turn {
     Turn::Call("read_file", json!({ "file_path": "../../../notes.txt" }))
 }
 

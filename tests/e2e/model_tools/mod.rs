@@ -132,3 +132,27 @@ async fn read_until(body: &mut hyper::body::Incoming, wanted: &str) -> String {
     }
     seen
 }
+
+#[tokio::test]
+async fn an_observed_run_gets_every_call_and_each_can_be_replayed() {
+    let (gate, _origin) = start(&format!("policy.allow_observe = true\n{RULES}")).await;
+    let (run, agent) = gate.create_run(&gate.server, &["--observe"]).await;
+
+    let reply = agent.send(Api::Chat.hello(&agent).header("x-calls", "rm,deploy,ls")).await;
+
+    assert!(["rm", "deploy", "ls"].iter().all(|name| calls(reply.assert_ok(), name)), "{}", reply.text());
+    gate.audited_requests(1).await;
+    assert_eq!(gate.json(&["runs", "show", &run]).await["flagged"]["observed"], 2);
+    let other = gate.path("other.toml");
+    let policy = "policy.presets = 'openai'\nrule = [{ action = 'ask', tool = '*', path = '/v1/chat/*' }]";
+    std::fs::write(&other, policy).unwrap();
+    let replayed = gate.json(&["replay", &run, "--config", other.to_str().unwrap()]).await;
+    let changes = replayed["changed"].as_array().unwrap().iter();
+    assert_eq!(
+        Value::from_iter(changes.map(|change| json!([change["action"], change["was"], change["verdict"]]))),
+        json!([
+            ["the tool rm on api.openai.com", "deny", "ask"],
+            ["the tool ls on api.openai.com", "allow", "ask"]
+        ])
+    );
+}

@@ -16,8 +16,9 @@ function parse(text) {
   return { kind: "damaged", message: "This record is damaged. Verify the log." };
 }
 
-function label({ kind, reason, verdict = "", status }) {
+function label({ kind, reason, verdict = "", status, flags = [] }) {
   if (kind === "request" && reason) return badge("bad", words(reason));
+  if (flags.includes("observed")) return badge("warn", `Would ${verdict}`);
   if (kind === "request") return status ? badge("good", `Allowed · ${status}`) : badge("neutral", "Given up");
   if (kind === "approval_decided") return badge({ approved: "good", denied: "bad" }[verdict] ?? "neutral", words(verdict));
   return badge({ approval_asked: "warn", marked: "warn", damaged: "bad" }[kind] ?? "neutral", words(kind));
@@ -30,6 +31,7 @@ function item({ seq, hash, record: text }, showsRun) {
     record.rule && `rule ${record.rule}`,
     record.approver && `by ${record.approver}`,
     record.budget_usd !== undefined && `budget ${usd(record.budget_usd)}`,
+    record.observed && "observed",
     ...(record.flags ?? []),
     record.action && !record.reason && record.message,
   ];

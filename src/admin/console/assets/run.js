@@ -29,6 +29,7 @@ function details(run) {
     ["Command", run.command && h("code", run.command)],
     ["Profile", run.profile],
     ["On a subscription", run.notional_usd > 0 && `${usd(run.notional_usd)} at API prices`],
+    ["Observed", run.observed && "The policy is not enforced"],
     ["Owner", run.owner],
     ["Parent", run.parent && runLink(run.parent)],
     ["Started", when(run.created_at)],

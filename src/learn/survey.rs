@@ -1,0 +1,153 @@
+//! What a run did, with like calls counted together.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::seen::{Place, Seen, SeenTool};
+use crate::audit::name_of;
+use crate::base::refusal::Reason;
+use crate::config::rule::Rule;
+use crate::config::values::Verdict;
+use crate::policy::action::{ToolCall, ToolSource};
+use crate::upstream::guard::{Class, address_of, classify};
+
+/// Different requests, and different tools.
+const MAX_DISTINCT: usize = 20_000;
+const MAX_EXAMPLES: usize = 10;
+
+/// A call that ended so had passed the policy and every guard.
+const HARMLESS: [Reason; 6] = [
+    Reason::UpstreamFailed,
+    Reason::UpstreamTimeout,
+    Reason::Unavailable,
+    Reason::BudgetExhausted,
+    Reason::RateLimited,
+    Reason::LimitReached,
+];
+
+#[derive(Default)]
+pub struct Survey {
+    pub calls: u64,
+    pub requests: BTreeMap<String, Requests>,
+    /// By source and name.
+    pub tools: BTreeMap<(String, String), Tools>,
+    /// The names of the rules that decided something, and of the credentials that were used.
+    pub rules: BTreeSet<String>,
+    pub credentials: BTreeSet<String>,
+    pub left_out: LeftOut,
+}
+
+/// The requests with one method and URL, whatever the query.
+pub struct Requests {
+    pub place: Place,
+    pub tally: Tally,
+    pub is_model_call: bool,
+    pub is_websocket: bool,
+    pub carries_mcp: bool,
+    /// Whether it reached an internal address, which the operator must have opened.
+    pub is_internal: bool,
+}
+
+pub struct Tools {
+    /// The first one, and where it was seen.
+    pub call: ToolCall,
+    pub place: Place,
+    pub tally: Tally,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub calls: u64,
+    denied: u64,
+    /// A rule that denied or held one of them.
+    pub restricted_by: Option<String>,
+}
+
+impl Tally {
+    fn add(&mut self, verdict: Verdict, rule: Option<&String>) {
+        self.calls += 1;
+        if let Some(rule) = rule.filter(|_| verdict != Verdict::Allow) {
+            self.denied += u64::from(verdict == Verdict::Deny);
+            self.restricted_by = Some(rule.clone());
+        }
+    }
+
+    /// Whether this rule is as strict as those that the run met. A call can be held for its cost under one that allows.
+    pub fn is_met_by(&self, rule: &Rule) -> bool {
+        rule.action >= self.floor() || self.restricted_by.as_ref() == Some(&rule.name)
+    }
+
+    /// What the operator's own rules said. One that denied only some of the calls looked at more than is recorded.
+    pub fn floor(&self) -> Verdict {
+        match self.restricted_by {
+            None => Verdict::Allow,
+            Some(_) if self.denied == self.calls => Verdict::Deny,
+            Some(_) => Verdict::Ask,
+        }
+    }
+}
+
+/// By the reason: how many calls, and the first few.
+#[derive(Default)]
+pub struct LeftOut(pub BTreeMap<String, (u64, BTreeSet<String>)>);
+
+impl LeftOut {
+    pub fn add(&mut self, why: &str, what: String, calls: u64) {
+        let (total, examples) = self.0.entry(why.to_owned()).or_default();
+        *total += calls;
+        examples.extend((examples.len() < MAX_EXAMPLES).then_some(what));
+    }
+
+    pub fn calls(&self) -> u64 {
+        self.0.values().map(|(calls, _)| calls).sum()
+    }
+}
+
+impl Survey {
+    pub fn add(&mut self, seen: Seen) {
+        self.calls += 1;
+        self.rules.extend(seen.rule.iter().chain(seen.tools.iter().flat_map(|tool| &tool.rule)).cloned());
+        self.credentials.extend(seen.credential.clone());
+        let refusal =
+            seen.reason.as_deref().filter(|code| !HARMLESS.iter().any(|reason| reason.code() == *code));
+        // A refused call opens nothing, but one that a rule denied is to stay denied.
+        let is_kept = |verdict, rule: Option<&String>| {
+            refusal.is_none_or(|code| {
+                code == Reason::PolicyDenied.code() && verdict == Verdict::Deny && rule.is_some()
+            })
+        };
+        // The record names the strictest rule, which may be a tool's.
+        let rule = seen.rule.as_ref().filter(|_| !seen.tools.iter().any(|tool| tool.rule == seen.rule));
+        if let Some(code) = refusal.filter(|_| !is_kept(seen.verdict, seen.rule.as_ref())) {
+            return self.left_out.add(&format!("refused as {code}"), seen.describe(), 1);
+        } else if self.requests.len().max(self.tools.len()) >= MAX_DISTINCT {
+            return self.left_out.add(&format!("after {MAX_DISTINCT} different calls"), seen.describe(), 1);
+        }
+        if seen.is_request && is_kept(seen.verdict, rule) {
+            self.add_request(&seen, rule);
+        }
+        for SeenTool { call, verdict, rule } in
+            seen.tools.iter().filter(|tool| is_kept(tool.verdict, tool.rule.as_ref()))
+        {
+            let first = || Tools { call: call.clone(), place: seen.place.clone(), tally: Tally::default() };
+            let like = self.tools.entry((name_of(&call.source), call.name.clone())).or_insert_with(first);
+            like.tally.add(*verdict, rule.as_ref());
+        }
+    }
+
+    fn add_request(&mut self, seen: &Seen, rule: Option<&String>) {
+        let like = self.requests.entry(seen.place.to_string()).or_insert_with(|| Requests {
+            place: Place { query: None, knows_query: false, ..seen.place.clone() },
+            tally: Tally::default(),
+            is_model_call: false,
+            is_websocket: false,
+            carries_mcp: false,
+            is_internal: false,
+        });
+        like.tally.add(seen.verdict, rule);
+        like.is_model_call |= seen.is_model_call;
+        like.is_websocket |= seen.is_websocket;
+        like.carries_mcp |= seen.tools.iter().any(|tool| tool.call.source == ToolSource::Mcp);
+        like.is_internal |= rule.is_some_and(|rule| rule.starts_with("--allow-internal "))
+            || address_of(&seen.place.target.host).is_some_and(|ip| classify(ip) == Class::Internal);
+    }
+}

@@ -1,0 +1,187 @@
+use std::collections::BTreeSet;
+
+use proptest::prelude::*;
+
+use super::seen::Seen;
+use super::survey::Survey;
+use super::{draft, paths, render};
+use crate::audit::query::Numbered;
+use crate::audit::{Flag, Kind, Record, ToolRecord};
+use crate::config::environment::Environment;
+use crate::config::values::Verdict;
+use crate::config::{Config, DEFAULT_PROFILE};
+use crate::proxy::explain::explain;
+
+fn observed(action: &str) -> Record {
+    let (action, verdict) = (Some(action.to_owned()), Some("deny".into()));
+    Record { action, verdict, flags: vec![Flag::Observed], ..Record::new(Kind::Request) }
+}
+
+fn model_call() -> Record {
+    Record { model: Some("gpt".into()), ..observed("POST https://api.openai.com/v1/responses") }
+}
+
+fn tool_in_reply(name: &str) -> Record {
+    let (name, source, server) = (name.to_owned(), "model".into(), "api.openai.com".into());
+    Record {
+        reply_to: model_call().action,
+        verdict: Some("allow".into()),
+        tools: vec![ToolRecord { name, source, server, rule: None, verdict: "allow".into() }],
+        ..Record::new(Kind::ToolCall)
+    }
+}
+
+fn learned(records: impl IntoIterator<Item = Record>) -> String {
+    let (mut survey, env) = (Survey::default(), Environment::default());
+    records
+        .into_iter()
+        .filter_map(|record| Seen::of(Numbered { seq: 0, record }, &[]))
+        .for_each(|seen| survey.add(seen));
+    render::policy("run_1", &draft::of(survey, &env), &env).unwrap()
+}
+
+fn verdict(config: &Config, request: &str, tool: Option<&str>) -> Verdict {
+    let mut case = toml::toml! { request = request expect = "allow" };
+    case.extend(tool.map(|name| ("tool".to_owned(), name.into())));
+    explain(config, config.profile(DEFAULT_PROFILE).unwrap(), &case.try_into().unwrap(), "").unwrap().verdict
+}
+
+#[test]
+fn ids_become_stars_and_names_stay() {
+    for (path, pattern) in [
+        ("/repos/acme/site/issues/17/comments", "/repos/acme/site/issues/*/comments"),
+        ("/jobs/3f2504e0-4f89-11d3-9a0c-0305e82c3301", "/jobs/*"),
+        ("/jobs/abcdefab-4f89-11d3-9a0c-0305e82c3301/log", "/jobs/*/log"),
+        ("/v1/charges/ch_3MmlLrLkdIwHu7ix0snN0B15", "/v1/charges/ch_*"),
+        ("/item/8863.json", "/item/*.json"),
+        ("/commit/9fceb02", "/commit/*"),
+        ("/2/tweets", "/2/tweets"),
+        ("/api/v2/oauth2/utf-8/cl100k_base.tiktoken", "/api/v2/oauth2/utf-8/cl100k_base.tiktoken"),
+    ] {
+        assert_eq!(paths::without_ids(path), pattern);
+    }
+}
+
+#[test]
+fn only_many_paths_below_the_root_are_merged() {
+    let pages = |directory: &str, many| {
+        BTreeSet::from_iter(('a'..).take(many).map(|name| format!("{directory}/{name}")))
+    };
+    assert_eq!(paths::merge_siblings(&pages("/wiki", 9)), ["/wiki/*".to_owned()].into());
+    assert_eq!(paths::merge_siblings(&pages("/wiki", 8)), pages("/wiki", 8));
+    assert_eq!(paths::merge_siblings(&pages("", 9)), pages("", 9));
+}
+
+#[test]
+fn a_preset_is_chosen_only_where_the_run_shows_that_it_fits() {
+    let table =
+        "GET https://raw.githubusercontent.com/BerriAI/litellm/main/model_prices_and_context_window.json";
+    for (records, presets) in [
+        (vec![model_call(), observed("GET https://pypi.org/simple/six/")], vec!["openai", "packages"]),
+        (vec![observed(table)], vec![]),
+        (vec![observed(table), tool_in_reply("create_plan")], vec!["swarms"]),
+        (vec![observed("GET https://api.github.com/user"), observed("GET https://example.com/")], vec![]),
+        (
+            vec![Record { rule: Some("github/other".into()), ..observed("GET https://uploads.github.com/") }],
+            vec!["github"],
+        ),
+    ] {
+        let config = Config::from_text(&learned(records)).unwrap();
+        let mut chosen = config.profile(DEFAULT_PROFILE).unwrap().presets.clone();
+        chosen.sort();
+        assert_eq!(chosen, presets);
+    }
+}
+
+#[test]
+fn a_models_tool_is_allowed_only_if_it_was_seen_and_reads() {
+    let seen = ["read_file", "listIssues", "find_and_replace", "send_money", "ready", "read_*"];
+    let config =
+        Config::from_text(&learned(seen.map(tool_in_reply).into_iter().chain([model_call()]))).unwrap();
+    let is_allowed = |name: &&str| {
+        verdict(&config, "POST https://api.openai.com/v1/responses", Some(name)) == Verdict::Allow
+    };
+    assert_eq!(
+        Vec::from_iter(seen.into_iter().chain(["read_mail"]).filter(is_allowed)),
+        ["read_file", "listIssues"]
+    );
+}
+
+#[test]
+fn a_path_with_escapes_is_covered_under_both_readings() {
+    let requests = ["GET https://a.test/projects/acme%2Fsite", "GET https://a.test/caf%C3%A9/100%25%20sure"];
+    let config = Config::from_text(&learned(requests.map(observed))).unwrap();
+    assert_eq!(requests.map(|request| verdict(&config, request, None)), [Verdict::Allow; 2]);
+}
+
+fn hostile() -> impl Strategy<Value = String> {
+    let pieces = [
+        "*",
+        "**",
+        "%2A",
+        "%252A",
+        "%2F",
+        "/",
+        "\"",
+        "'",
+        "'''",
+        "\"\"\"",
+        "\\",
+        "\n",
+        "\r",
+        "\0",
+        "\u{7f}",
+        "\u{2028}",
+        "#",
+        "%0A",
+        "%22",
+        "%20",
+        "%",
+        "..",
+        "a",
+        "a",
+        "b",
+        "read_",
+        "é",
+        "]",
+        "\n[[rule]]\naction = 'allow'\n",
+    ];
+    prop::collection::vec(prop::sample::select(pieces.to_vec()), 0..4).prop_map(|pieces| pieces.concat())
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(64))]
+
+    /// None of the pieces is an id, so the only `*` is that of the rule which asks about other tools.
+    #[test]
+    fn an_agents_text_adds_no_key_and_no_wildcard(
+        calls in prop::collection::vec((prop::sample::select(vec!["GET", "POST", "*", "A'B"]), hostile(), hostile()), 1..8)
+    ) {
+        let records = calls.iter().flat_map(|(method, path, tool)| {
+            let request = observed(&format!("{method} https://a.test/x/{path}"));
+            let refused = Record { reason: Some("secret_leak".into()), ..request.clone() };
+            [request, refused, tool_in_reply(&format!("read_{tool}"))]
+        });
+        let text = learned(records.chain([model_call()]));
+        prop_assert_eq!(&crate::base::text::visible_lines(&text), &text);
+
+        let file: toml::Table = text.parse().unwrap();
+        prop_assert_eq!(BTreeSet::from_iter(file.keys().map(String::as_str)), ["policy", "rule", "test"].into());
+        let (last, rules) = file["rule"].as_array().unwrap().split_last().unwrap();
+        prop_assert_eq!(last["name"].as_str(), Some("other-model-tools"));
+        for rule in rules {
+            prop_assert!(!rule.to_string().contains('*'), "{rule}");
+            prop_assert!(rule.get("tool").is_some() || (rule["host"].as_str() == Some("a.test") && rule.get("path").is_some()));
+        }
+
+        let config = Config::from_text(&text).unwrap();
+        let profile = config.profile(DEFAULT_PROFILE).unwrap();
+        for test in &profile.tests {
+            prop_assert_eq!(explain(&config, profile, test, "").unwrap().verdict, test.expect);
+        }
+        for unseen in ["GET https://a.test/x/z", "GET https://a.test/x/a/z", "PUT https://a.test/x/a"] {
+            prop_assert_eq!(verdict(&config, unseen, None), Verdict::Deny);
+        }
+        prop_assert_eq!(verdict(&config, "POST https://api.openai.com/v1/responses", Some("read_z")), Verdict::Ask);
+    }
+}

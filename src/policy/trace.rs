@@ -1,0 +1,80 @@
+//! Which rules an action met on its way to a verdict, and why each did or did not match.
+
+use serde::Serialize;
+
+use super::action::Action;
+use super::{Match, Undecided, default_for, matches};
+use crate::config::profile::Profile;
+use crate::config::rule::Rule;
+use crate::config::scope::PathReadings;
+use crate::config::values::Verdict;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum About {
+    Request,
+    Tool,
+}
+
+#[derive(Serialize)]
+pub struct Step {
+    pub about: About,
+    /// None for the default.
+    pub rule: Option<String>,
+    pub action: Verdict,
+    /// None if it cannot be told.
+    pub matched: Option<bool>,
+    pub why: String,
+}
+
+/// The rules up to the first match, those after it that apply all the same, and the default if none matched.
+pub fn of(profile: &Profile, action: &Action<'_>) -> Vec<Step> {
+    let path = PathReadings::of(action.request.path);
+    let about = if action.tool.is_some() { About::Tool } else { About::Request };
+    let (mut steps, mut is_decided) = (Vec::new(), false);
+    for rule in profile.rules.iter().filter(|rule| rule.tool.is_some() == action.tool.is_some()) {
+        let found = matches(rule, action, path.first(), path.ambiguity);
+        let ends_here = found.is_err();
+        let (matched, why) = match found {
+            Ok(Match::No(key)) => (Some(false), miss(rule, key, action, path.first())),
+            Ok(Match::Yes) if rule.always => (Some(true), "matches, and applies in any order".into()),
+            Ok(Match::Yes) => (Some(true), "matches".into()),
+            Ok(Match::Perhaps(why)) => (None, format!("can only tighten: {why}")),
+            Err(Undecided::Ambiguous(why)) => (None, format!("cannot judge the request: {why}")),
+            Err(Undecided::NeedsBody | Undecided::NeedsProgress) => {
+                (None, "needs more than was given".into())
+            }
+        };
+        if is_decided && (!rule.always || matched == Some(false)) {
+            continue;
+        }
+        steps.push(Step { about, rule: Some(rule.name.clone()), action: rule.action, matched, why });
+        if ends_here {
+            return steps;
+        }
+        is_decided |= matched == Some(true) && !rule.always;
+    }
+    if !is_decided {
+        let (action, why) = (default_for(profile, action), "applies, since no rule took its place".into());
+        steps.push(Step { about, rule: None, action, matched: Some(true), why });
+    }
+    steps
+}
+
+fn miss(rule: &Rule, key: &str, action: &Action<'_>, path: &str) -> String {
+    let Action { request, tool, .. } = action;
+    let fits_but_for_port = || {
+        rule.host
+            .as_ref()
+            .is_none_or(|hosts| hosts.iter().any(|host| host.matches_host(&request.target.host)))
+    };
+    let given = match key {
+        "when" => return "no: `when` is false".into(),
+        "host" if fits_but_for_port() => format!("port {}", request.target.port),
+        "host" => request.target.host.to_string(),
+        "method" => request.method.to_string(),
+        "path" => path.to_owned(),
+        _ => tool.map(|tool| tool.name.clone()).unwrap_or_default(),
+    };
+    format!("no: `{key}` does not cover {given}")
+}

@@ -1,0 +1,126 @@
+use super::*;
+use crate::mcp::fake::Fake;
+
+/// Learns from the gateway's run, and has `check` pass the result.
+async fn learn(gate: &Gateway, requests: usize) -> String {
+    gate.audited_requests(requests).await;
+    let policy = gate.cli(&["learn", &gate.run]).await.assert_success().stdout;
+    let checked = gate.json(&["check", "--config", &write_policy(gate, &policy)]).await;
+    assert!(checked["tests"].as_u64() > Some(1), "{checked}");
+    policy
+}
+
+async fn assert_verdicts(tollgate: &Tollgate, cases: &[(&str, &str)]) {
+    let path = tollgate.path("policy.toml").display().to_string();
+    for (case, verdict) in cases {
+        let args = Vec::from_iter(["explain", "--config", &path].into_iter().chain(case.split(' ')));
+        assert_eq!(tollgate.json(&args).await["verdict"], *verdict, "{case}");
+    }
+}
+
+#[tokio::test]
+async fn reads_are_allowed_writes_ask_and_what_a_rule_denied_stays_denied() {
+    let origin = Origin::ok().await;
+    let gate = observing("rule = [{ name = 'boss', action = 'deny', path = '/users/1' }]", &origin).await;
+    send_all(
+        &gate.agent,
+        &["GET /users/17?q=private", "HEAD /users/18", "GET /users/1", "POST /users/17/mail", "GET /a/*"],
+    )
+    .await;
+
+    let policy = learn(&gate, 5).await;
+
+    let rules = "# Saw 1 write. Change \"ask\" to \"allow\" if no person need agree.
+[[rule]]
+name = \"post-api.test\"
+action = \"ask\"
+host = \"api.test\"
+method = \"POST\"
+path = \"/users/*/mail\"
+
+# Saw 2 reads.
+[[rule]]
+name = \"read-api.test\"
+action = \"allow\"
+host = \"api.test\"
+method = [\"GET\", \"HEAD\"]
+path = \"/users/*\"
+";
+    assert_contains(&policy, rules);
+    assert_contains(&policy, "#   GET https://api.test/a/*\n");
+    assert_lacks(&policy, "private");
+    let cases = [
+        ("GET api.test/users/99", "allow"),
+        ("POST api.test/users/99/mail", "ask"),
+        ("GET api.test/users/1", "deny"),
+        ("GET api.test/users/17/keys", "deny"),
+        ("DELETE api.test/users/17", "deny"),
+        ("GET api.test/a/b", "deny"),
+    ];
+    assert_verdicts(&gate, &cases).await;
+}
+
+#[tokio::test]
+async fn an_mcp_server_is_opened_and_its_tools_ask() {
+    let server = Fake::start().await;
+    let gate =
+        observing("rule = [{ name = 'no-wipe', action = 'deny', tool = 'wipe' }]", &server.origin).await;
+    for name in ["read", "wipe", "*\"\n[[rule]]"] {
+        call_tool(&gate.agent, name).await;
+    }
+
+    assert_contains(learn(&gate, 3).await, "tool = \"read\"");
+
+    let cases = [
+        ("POST api.test/mcp", "allow"),
+        ("POST api.test/mcp --tool read", "ask"),
+        ("POST api.test/mcp --tool wipe", "deny"),
+        ("POST api.test/mcp --tool other", "ask"),
+    ];
+    assert_verdicts(&gate, &cases).await;
+}
+
+#[tokio::test]
+async fn children_count_and_a_refused_call_opens_nothing() {
+    let gate = Gateway::with("rule = [{ action = 'allow', path = '/open/*' }]", &Origin::ok().await).await;
+    let (child, _) = gate.create_run(&gate.server, &["--parent", &gate.run]).await;
+    let (_, grandchild) = gate.create_run(&gate.server, &["--parent", &child]).await;
+    let (other, stranger) = gate.create_run(&gate.server, &[]).await;
+    gate.cli(&["learn", &other]).await.assert_failure(&["nothing to learn"]);
+    gate.cli(&["learn", "run_none"]).await.assert_failure(&["there is no run"]);
+    send_all(&grandchild, &["GET /open/family"]).await;
+    send_all(&stranger, &["GET /open/stranger"]).await;
+    send(&gate.agent, "GET /closed").await.assert_refused(403, "policy_denied");
+
+    assert_contains(learn(&gate, 3).await, "refused as policy_denied\n#   GET https://api.test/closed\n");
+
+    let cases = [
+        ("GET api.test/open/family", "allow"),
+        ("GET api.test/open/stranger", "deny"),
+        ("GET api.test/closed", "deny"),
+    ];
+    assert_verdicts(&gate, &cases).await;
+}
+
+#[tokio::test]
+async fn a_log_of_several_pages_reads_the_same_through_a_gateway() {
+    let mut gate = observing("", &Origin::ok().await).await;
+    let admin = gate.admin().await;
+    let far =
+        Tollgate::on_sqlite("").env("TOLLGATE_URL", &admin.url("/")).env("TOLLGATE_TOKEN", &admin.token);
+    let mut connection = gate.agent.open("api.test:443", Http::Two).await;
+    for path in (0..1005).map(|id| format!("items/{id}")).chain(["last".into()]) {
+        connection.send(get(&format!("https://api.test/{path}"))).await.assert_ok();
+    }
+
+    let policy = learn(&gate, 1006).await;
+
+    assert_contains(&policy, "path = [\"/items/*\", \"/last\"]");
+    assert_eq!(
+        far.json(&["learn", &gate.run]).await,
+        json!({"run": gate.run, "left_out": 0, "policy": policy})
+    );
+    let replayed = far.json(&["replay", &gate.run, "--config", &write_policy(&far, &policy)]).await;
+    assert_eq!(json!([replayed["calls"], replayed["unchanged"], replayed["unjudged"]]), json!([1006, 0, []]));
+    assert!(replayed["changed"].as_array().unwrap().iter().all(|change| change["verdict"] == "allow"));
+}
