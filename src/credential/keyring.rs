@@ -9,9 +9,11 @@ use anyhow::{Context, Result, bail};
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
+use tokio::runtime::{Handle, RuntimeFlavor};
 
 use super::leak::KeyId;
 use super::scrub::Scrubber;
+use crate::base::clock::Timestamp;
 use crate::config::credential::SecretSource;
 use crate::config::environment::Environment;
 use crate::config::source::read_text;
@@ -19,15 +21,32 @@ use crate::config::source::read_text;
 /// How soon a rotated file is noticed.
 const REREAD_AFTER: Duration = Duration::from_secs(1);
 const MAX_SECRET: usize = 16 << 10;
-/// Replaced keys are still scrubbed, since they may still work. Past this many the oldest is forgotten.
+/// Replaced keys are still scrubbed, since they may still work. Past this many one is forgotten.
 const MAX_REMEMBERED: usize = 1024;
+/// How long an expired token is still scrubbed, since a server's clock may be behind.
+const KEPT_AFTER_EXPIRY: Duration = Duration::from_secs(300);
 
 pub type Secret = Arc<SecretString>;
+
+struct Known {
+    secret: Secret,
+    /// Only a minted token has one.
+    expiry: Option<Timestamp>,
+}
+
+impl Known {
+    /// Whether no cache or call holds it.
+    fn is_idle(&self) -> bool {
+        Arc::strong_count(&self.secret) == 1
+    }
+}
 
 pub struct Keyring {
     env: Environment,
     files: Mutex<HashMap<PathBuf, (Instant, Secret)>>,
-    known: Mutex<Vec<Secret>>,
+    known: Mutex<Vec<Known>>,
+    /// Held while a scrubber is built. That is slow, and calls with known keys must not wait for it.
+    building: Mutex<()>,
     /// Keys, each with the name of a credential that it belongs to.
     owners: Mutex<VecDeque<(KeyId, String)>>,
     scrubber: ArcSwap<Scrubber>,
@@ -39,6 +58,7 @@ impl Keyring {
             env,
             files: Mutex::default(),
             known: Mutex::default(),
+            building: Mutex::default(),
             owners: Mutex::default(),
             scrubber: ArcSwap::default(),
         }
@@ -81,7 +101,19 @@ impl Keyring {
     }
 
     pub fn knows(&self, value: &str) -> bool {
-        self.known.lock().iter().any(|secret| secret.expose_secret() == value)
+        self.find(value).is_some()
+    }
+
+    fn find(&self, value: &str) -> Option<Secret> {
+        let known = self.known.lock();
+        known.iter().map(|known| &known.secret).rfind(|secret| secret.expose_secret() == value).cloned()
+    }
+
+    /// Lets a minted token be forgotten once it is of no use. Each one that is kept makes the scrubber larger.
+    pub fn expires(&self, token: &Secret, at: Timestamp) {
+        if let Some(known) = self.known.lock().iter_mut().rfind(|known| Arc::ptr_eq(&known.secret, token)) {
+            known.expiry = Some(at);
+        }
     }
 
     /// Notes whose key this is, so that a leak of it can be named and replaced by the right stand-in.
@@ -98,18 +130,80 @@ impl Keyring {
 
     /// Has a secret scrubbed from now on.
     pub fn remember(&self, value: &str) -> Result<Secret> {
-        if value.is_empty() || value.len() > MAX_SECRET || value.contains(char::is_control) {
+        self.find(value).map_or_else(|| Ok(self.remember_all(&[value])?.remove(0)), Ok)
+    }
+
+    /// As [`Self::remember`] for each, at the cost of one.
+    pub fn remember_all(&self, values: &[&str]) -> Result<Vec<Secret>> {
+        if values
+            .iter()
+            .any(|value| value.is_empty() || value.len() > MAX_SECRET || value.contains(char::is_control))
+        {
             bail!("a key must be one line of at most {} KiB, and not empty", MAX_SECRET >> 10);
         }
-        let mut known = self.known.lock();
-        if let Some(secret) = known.iter().rev().find(|secret| secret.expose_secret() == value) {
-            return Ok(secret.clone());
+        let found = || values.iter().map(|value| self.find(value)).collect::<Option<Vec<_>>>();
+        let build = || {
+            let _building = self.building.lock();
+            found().map_or_else(|| self.add(values), Ok)
+        };
+        found().map_or_else(|| without_stalling_others(build), Ok)
+    }
+
+    fn add(&self, values: &[&str]) -> Result<Vec<Secret>> {
+        let kept = prune(&mut self.known.lock());
+        let all = kept.iter().map(|secret| secret.expose_secret()).chain(values.iter().copied());
+        self.scrubber.store(Arc::new(Scrubber::new(all)?));
+        let insert = |value: &str| {
+            let secret = Arc::new(SecretString::from(value));
+            self.known.lock().push(Known { secret: secret.clone(), expiry: None });
+            secret
+        };
+        Ok(values.iter().map(|value| self.find(value).unwrap_or_else(|| insert(value))).collect())
+    }
+}
+
+/// Hands this thread's other tasks to another for the time of slow work.
+fn without_stalling_others<T>(work: impl FnOnce() -> T) -> T {
+    match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
+        Ok(RuntimeFlavor::MultiThread) => tokio::task::block_in_place(work),
+        _ => work(),
+    }
+}
+
+/// Makes room for one more, and returns the rest. A key in use stays, and minted ones go before configured ones.
+fn prune(known: &mut Vec<Known>) -> Vec<Secret> {
+    known.retain(|known| known.expiry.is_none_or(|expiry| !expiry.after(KEPT_AFTER_EXPIRY).has_passed()));
+    for _ in MAX_REMEMBERED..=known.iter().filter(|known| known.is_idle()).count() {
+        let minted = known.iter().position(|known| known.is_idle() && known.expiry.is_some());
+        if let Some(oldest) = minted.or_else(|| known.iter().position(Known::is_idle)) {
+            known.remove(oldest);
         }
-        let secret = Arc::new(SecretString::from(value));
-        let mut all = known[known.len().saturating_sub(MAX_REMEMBERED - 1)..].to_vec();
-        all.push(secret.clone());
-        self.scrubber.store(Arc::new(Scrubber::new(all.iter().map(|secret| secret.expose_secret()))?));
-        *known = all;
-        Ok(secret)
+    }
+    known.iter().map(|known| known.secret.clone()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_is_scrubbed_until_well_after_its_expiry() {
+        let keyring = Keyring::new(Environment::default());
+        keyring.expires(&keyring.remember("long-expired").unwrap(), Timestamp::default());
+        keyring.expires(&keyring.remember("just-expired").unwrap(), Timestamp::now());
+        keyring.remember("next-token").unwrap();
+        assert_eq!(keyring.scrubber().scrub_text("long-expired just-expired"), "long-expired xxxxxxxxxxxx");
+    }
+
+    #[test]
+    fn many_tokens_push_out_neither_a_configured_key_nor_one_in_use() {
+        let key = |name: usize| Known {
+            secret: Arc::new(name.to_string().into()),
+            expiry: (name > 0).then(|| Timestamp::now().after(Duration::from_secs(3600))),
+        };
+        let mut known: Vec<_> = (0..=MAX_REMEMBERED).map(key).collect();
+        let _in_use = known[1].secret.clone();
+        let kept = prune(&mut known);
+        assert_eq!(Vec::from_iter(kept[..3].iter().map(|secret| secret.expose_secret())), ["0", "1", "3"]);
     }
 }

@@ -135,6 +135,11 @@ impl StreamScrubber {
         &self.scrubber
     }
 
+    /// A stream can outlast the keys that were known when it began.
+    pub fn update(&mut self, scrubber: Arc<Scrubber>) {
+        self.scrubber = scrubber;
+    }
+
     /// Returns what can be passed on now; with `is_last`, which says that no key can go on past the chunk, everything.
     pub fn push(&mut self, chunk: Bytes, is_last: bool) -> Bytes {
         let Some(finder) = &self.scrubber.finder else { return chunk };

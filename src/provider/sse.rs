@@ -63,6 +63,10 @@ impl Splitter {
         self.buffer.extend_from_slice(chunk);
     }
 
+    pub fn buffered(&self) -> usize {
+        self.buffer.len()
+    }
+
     /// The next whole event, if it has arrived. One that ends in a bare CR waits for the next byte,
     /// which may be its LF.
     pub fn next_event(&mut self) -> Result<Option<Event>, TooLarge> {

@@ -5,9 +5,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE};
 use http::response::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Response, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, Version};
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
 
@@ -34,7 +34,8 @@ pub async fn pass_on(
     let (mut head, body) = response.into_parts();
     let scrubbing = prepare(&mut exchange, &mut head, cleared);
     // A range of compressed bytes cannot be decompressed by itself, and is searched as it is.
-    let is_whole = !is_head && head.status != http::StatusCode::PARTIAL_CONTENT && !body.is_end_stream();
+    let is_part = head.status == StatusCode::PARTIAL_CONTENT && !is_small_and_entire(&head, &body);
+    let is_whole = !is_head && !is_part && !body.is_end_stream();
     let checked = match scrubbing.as_ref().filter(|_| is_whole && head.headers.contains_key(CONTENT_ENCODING))
     {
         Some(scrubbing) => {
@@ -46,6 +47,13 @@ pub async fn pass_on(
         Ok(body) => Response::from_parts(head, Outgoing::new(body, scrubbing, exchange).boxed_unsync()),
         Err(refusal) => exchange.refuse(refusal),
     }
+}
+
+/// Whether a range is all that there is, and can be checked without changing it.
+fn is_small_and_entire(head: &Parts, body: &Body) -> bool {
+    let size = body.size_hint().exact().filter(|size| (1..=CHECK_WHOLE_UP_TO).contains(size));
+    size.zip(head.headers.get(CONTENT_RANGE))
+        .is_some_and(|(size, range)| *range == format!("bytes 0-{}/{size}", size - 1))
 }
 
 pub struct Scrubbing {
@@ -89,6 +97,11 @@ pub fn decompressed(head: &mut Parts, body: Body) -> Result<Body, Refusal> {
     if !encodings.is_empty() {
         head.headers.remove(CONTENT_ENCODING);
         head.headers.remove(CONTENT_LENGTH);
+        // The range counted compressed bytes.
+        if head.status == StatusCode::PARTIAL_CONTENT && is_small_and_entire(head, &body) {
+            head.headers.remove(CONTENT_RANGE);
+            head.status = StatusCode::OK;
+        }
     }
     Ok(codec::decoded(body, encodings))
 }
@@ -161,6 +174,7 @@ impl http_body::Body for Outgoing {
                 return Poll::Ready(frame);
             }
             let Some(Scrubbing { stream: scrubbing, framing }) = scrubbing else { return Poll::Ready(frame) };
+            scrubbing.update(exchange.gate.keyring.scrubber());
             let content = frame.as_mut().and_then(|frame| frame.as_mut().ok());
             let clean = match content {
                 Some(frame) if frame.is_data() => {

@@ -170,3 +170,21 @@ async fn a_decompression_bomb_or_an_unknown_encoding_is_refused() {
         assert_contains(reply.assert_refused(502, "upstream_failed").message(), cause);
     }
 }
+
+#[tokio::test]
+async fn a_compressed_range_that_is_the_whole_is_read_and_stays_a_range_if_clean() {
+    let (gate, replies) = puppet().await;
+    let fetch = async |text: &str| {
+        let content = gzip(text.as_bytes());
+        let range = format!("bytes 0-{}/{}", content.len() - 1, content.len());
+        let headers = [("content-encoding", "gzip"), ("content-range", &range)];
+        replies.send(respond(206, &headers, full(content))).unwrap();
+        gate.agent.send(get("https://api.test/").header("range", "bytes=0-")).await
+    };
+
+    let reply = fetch(&KEY.repeat(4)).await;
+    reply.assert_ok();
+    assert_eq!((reply.text(), reply.header("content-range")), ("x".repeat(4 * KEY.len()), None));
+    let reply = fetch("no key").await;
+    assert!(reply.status == 206 && reply.header("content-encoding") == Some("gzip"));
+}

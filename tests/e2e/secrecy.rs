@@ -84,3 +84,12 @@ async fn the_harness_notices_a_key_in_the_state_directory() {
     std::fs::create_dir_all(tollgate.path("state/deep")).unwrap();
     std::fs::write(tollgate.path("state/deep/file"), KEY).unwrap();
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+#[should_panic(expected = "is in PostgreSQL")]
+async fn the_harness_notices_a_key_in_postgres() {
+    let postgres = Postgres::new().await;
+    let tollgate = Tollgate::on_sqlite("").on_postgres(&postgres.url()).env("SOME_TOKEN", KEY);
+    tollgate.tamper(&format!("CREATE TABLE kept AS SELECT '{KEY}'::bytea AS value"));
+}

@@ -35,6 +35,8 @@ pub async fn configured(fetcher: &Fetcher, config: &AwsKeys) -> Result<Keys> {
 
 /// STS and a `credential_process` name the fields alike.
 fn remembered<'a>(fetcher: &Fetcher, field: impl Fn(&str) -> Option<&'a str>) -> Result<Keys> {
+    let given = ["AccessKeyId", "SecretAccessKey", "SessionToken"].into_iter().filter_map(&field);
+    fetcher.broker.keyring.remember_all(&Vec::from_iter(given.filter(|value| !value.is_empty())))?;
     let remember = |value| fetcher.remember(value);
     let needed = |name| remember(field(name).with_context(|| format!("it has no {name}"))?);
     Ok(Keys {
@@ -79,5 +81,9 @@ pub async fn assume(fetcher: &Fetcher, keys: &Keys, role: &AwsRole, run: &str) -
     let keys = remembered(fetcher, field).context("cannot use the reply of STS")?;
     let expiry = field("Expiration").and_then(|text| humantime::parse_rfc3339_weak(text).ok());
     let life = expiry.and_then(|expiry| expiry.duration_since(SystemTime::now()).ok());
-    Ok(Lease::until(keys, Timestamp::now().after(life.context("STS gave no Expiration in the future")?)))
+    let expiry = Timestamp::now().after(life.context("STS gave no Expiration in the future")?);
+    for part in [&keys.id, &keys.secret].into_iter().chain(&keys.token) {
+        fetcher.broker.keyring.expires(part, expiry);
+    }
+    Ok(Lease::until(keys, expiry))
 }

@@ -46,6 +46,7 @@ pub async fn mint(fetcher: Fetcher, config: GithubApp, run: Arc<Run>) -> Result<
     let expiry: Timestamp =
         serde_json::from_value(minted["expires_at"].clone()).ok().context("GitHub gave no expiry")?;
 
+    api.fetcher.broker.keyring.expires(&token, expiry);
     let lease = Lease::until(token.clone(), expiry);
     tokio::spawn(async move {
         let _duty = duty;

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::jwt::SigningKey;
 use super::rotation;
+use crate::base::clock::Timestamp;
 use crate::config::secret::{Client, ClientAuth, Endpoint, Grant, Oauth, SecretSource};
 use crate::credential::broker::Fetcher;
 use crate::credential::cache::Lease;
@@ -53,7 +54,7 @@ pub async fn mint(fetcher: &Fetcher, config: &Oauth) -> Result<Lease<Secret>> {
         }
     };
     let tokens = request.send(fetcher).await?;
-    Ok(Lease::lasting(fetcher.broker.keyring.remember(tokens.access()?)?, tokens.life(fetcher)))
+    Ok(Lease::lasting(tokens.remember_access(fetcher)?, tokens.life(fetcher)))
 }
 
 #[derive(Deserialize)]
@@ -171,7 +172,20 @@ impl Tokens {
         self.text("access_token").context("the reply holds no `access_token`")
     }
 
+    /// Has the access token scrubbed for as long as it may work.
+    pub fn remember_access(&self, fetcher: &Fetcher) -> Result<Secret> {
+        let token = fetcher.broker.keyring.remember(self.access()?)?;
+        if let Some(life) = self.stated_life() {
+            fetcher.broker.keyring.expires(&token, Timestamp::now().after(life));
+        }
+        Ok(token)
+    }
+
     pub fn life(&self, fetcher: &Fetcher) -> Duration {
-        self.seconds("expires_in").filter(|life| !life.is_zero()).unwrap_or(fetcher.refresh)
+        self.stated_life().unwrap_or(fetcher.refresh)
+    }
+
+    fn stated_life(&self) -> Option<Duration> {
+        self.seconds("expires_in").filter(|life| !life.is_zero())
     }
 }

@@ -58,7 +58,8 @@ pub async fn access_token(
             rotated.clone_into(&mut chain.refresh_token);
             broker.keyring.remember(rotated)?;
         }
-        let access = (tokens.access()?.to_owned(), Timestamp::now().after(tokens.life(fetcher)));
+        let token = tokens.remember_access(fetcher)?;
+        let access = (token.expose_secret().to_owned(), Timestamp::now().after(tokens.life(fetcher)));
         chain.access_tokens.insert(purpose, access.clone());
         anyhow::Ok(access)
     }

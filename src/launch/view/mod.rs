@@ -16,7 +16,7 @@ use super::env_files::CONFIRMED;
 use super::environment::OsVariables;
 use super::isolation::{Isolation, OWN_DIRECTORY, Plan, Step};
 use crate::base::files::make_private_directory;
-use crate::config::secret::SecretSource;
+use crate::config::secret::{Cli, Login, SecretSource};
 use crate::config::{Config, Options};
 use crate::proxy::ca;
 use crate::run::variables::TrustFiles;
@@ -179,7 +179,11 @@ fn user(layout: &mut Layout, scene: &Scene<'_>) {
     };
     let credentials =
         places::CREDENTIALS.iter().flat_map(|name| moved(name).into_iter().chain([home.join(name)]));
-    credentials.filter(|path| !is_overlaid(path)).for_each(|path| layout.hide(&path));
+    // A variable may have moved them.
+    let logins = [Cli::ClaudeCode, Cli::Codex].map(|cli| Login::from(cli).file);
+    let logins =
+        logins.into_iter().filter(|file| !places::CREDENTIALS.iter().any(|name| home.join(name) == *file));
+    credentials.chain(logins).filter(|path| !is_overlaid(path)).for_each(|path| layout.hide(&path));
     places::START_UP.iter().for_each(|name| layout.make_read_only(&home.join(name)));
     // It also says which registry to use, so only its logins go.
     let npmrc = home.join(".npmrc");

@@ -18,6 +18,8 @@ use crate::proxy::reply;
 
 /// A legacy stream begins with its `endpoint` event. One that has not done so by here is something else.
 const ENDPOINT_WITHIN: usize = 16 << 10;
+/// A stream may hold this much without being charged, so that small events pass when the run's memory is used up.
+const UNCHARGED: usize = 64 << 10;
 
 pub async fn screened(screen: Screen, response: Response<Body>) -> Result<Response<Body>, Refusal> {
     let (mut head, body) = response.into_parts();
@@ -45,6 +47,8 @@ pub async fn screened(screen: Screen, response: Response<Body>) -> Result<Respon
             splitter: Splitter::new(MAX_BODY),
             mode,
             injected: None,
+            allowance: None,
+            room: UNCHARGED,
         };
         let next = |mut events: Events| async move {
             Ok(events.next().await?.map(|data| (Frame::data(data), events)))
@@ -83,6 +87,9 @@ struct Events {
     mode: Mode,
     /// Tollgate's own answers, on a legacy stream.
     injected: Option<mpsc::Receiver<Bytes>>,
+    allowance: Option<Allowance>,
+    /// What the splitter may hold. Its buffer does not shrink, so this stays charged until the stream ends.
+    room: usize,
 }
 
 impl Events {
@@ -103,7 +110,7 @@ impl Events {
                 frame = self.body.frame() => frame.transpose()?,
             };
             match (frame.map(|frame| frame.into_data().unwrap_or_default()), &self.mode) {
-                (Some(chunk), Mode::Screening) => self.splitter.push(&chunk),
+                (Some(chunk), Mode::Screening) => self.keep(&chunk).map_err(BodyError::other)?,
                 (Some(chunk), Mode::Watching { .. }) => return self.watch(chunk).await.map(Some),
                 (Some(chunk), _) => return Ok(Some(chunk)),
                 (None, Mode::Screening) => {
@@ -115,6 +122,21 @@ impl Events {
                 (None, _) => return Ok(None),
             }
         }
+    }
+
+    fn keep(&mut self, chunk: &[u8]) -> Result<(), Refusal> {
+        let needed = self.splitter.buffered() + chunk.len();
+        if needed > self.room {
+            let tools = &self.screen.tools;
+            let allowance = match &mut self.allowance {
+                Some(allowance) => allowance,
+                none => none.insert(Allowance::new(&tools.gate.memory, tools.run.root())?),
+            };
+            allowance.grow(needed - self.room)?;
+            self.room = needed;
+        }
+        self.splitter.push(chunk);
+        Ok(())
     }
 
     /// Returns the part of the chunk to pass on. What follows an `endpoint` event is kept to be screened.

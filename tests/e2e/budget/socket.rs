@@ -188,8 +188,10 @@ async fn a_response_that_fails_on_a_rate_limit_is_free_unless_it_had_begun() {
     }
 }
 
-/// Leaves the run about 4 MiB of its 512, with held calls whose JSON counts for far more than its size.
-async fn fill_memory(gate: &Gateway) -> Vec<tokio::task::JoinHandle<Reply>> {
+pub const HOLD: &str = "rule = [{ action = 'ask', host = 'api.test', when = 'size(request.json) > 0' }]";
+
+/// Under [`HOLD`], leaves the run about 4 MiB of its 512, with held calls whose JSON counts for far more than its size.
+pub async fn fill_memory(gate: &Gateway) -> Vec<tokio::task::JoinHandle<Reply>> {
     let body = format!("[{}0]", "0,".repeat(206_000));
     let held =
         [(); 5].map(|()| gate.agent.spawn(post_json("https://api.test/", body.parse::<Value>().unwrap())));
@@ -200,7 +202,6 @@ async fn fill_memory(gate: &Gateway) -> Vec<tokio::task::JoinHandle<Reply>> {
 
 #[tokio::test]
 async fn messages_count_against_the_runs_memory_from_their_first_byte() {
-    const HOLD: &str = "rule = [{ action = 'ask', host = 'api.test', when = 'size(request.json) > 0' }]";
     for from_agent in [true, false] {
         let (gate, mut agent, mut server) = connect(HOLD).await;
         let _held = fill_memory(&gate).await;

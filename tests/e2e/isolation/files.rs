@@ -209,3 +209,19 @@ async fn a_reload_cannot_add_a_secret_file_that_is_not_covered() {
 
     assert_contains(run.stderr.wait_for("is not kept from the agent").await, "keeping the old policy");
 }
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_login_that_a_variable_has_moved_is_hidden_from_a_run_that_does_not_use_it() {
+    for (variable, name) in [("CLAUDE_CONFIG_DIR", ".credentials.json"), ("CODEX_HOME", "auth.json")] {
+        let tollgate = Tollgate::new("");
+        let moved = tollgate.path("home/moved");
+        fs::create_dir(&moved).unwrap();
+        fs::write(moved.join(name), KEY).unwrap();
+        fs::write(moved.join("other"), "in view").unwrap();
+        let tollgate = tollgate.env(variable, moved.to_str().unwrap());
+
+        let script = format!("cat ~/moved/{name} ~/moved/other");
+        assert_eq!(tollgate.run(&["--isolation", "required"], &script).finish().await.stdout, "in view");
+    }
+}

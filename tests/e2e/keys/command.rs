@@ -93,3 +93,23 @@ async fn a_shell_line_is_a_config_error() {
     let tollgate = Tollgate::new(&config_with("secret.command = 'gh auth token'"));
     tollgate.cli(&["check"]).await.assert_failure(&["no shell reads `command`"]);
 }
+
+#[tokio::test]
+async fn a_key_that_is_newer_than_a_stream_is_overwritten_in_it() {
+    const NEW: &str = "the-rotated-key-0123456789";
+    let (feed, body) = fed();
+    let stream = std::sync::Arc::new(parking_lot::Mutex::new(Some(body)));
+    let origin = Origin::new(Transport::Tls, move |_| {
+        std::future::ready(respond(200, &[], stream.lock().take().unwrap_or_else(|| full(""))))
+    });
+    let origin = origin.await;
+    let script = format!("test -e ~/rotated && echo {NEW} || echo {KEY}");
+    let gate = with_script(&script, "refresh = '200ms'", &origin).start().await;
+    let mut events = gate.agent.stream(Http::One, keyed_call(&gate.agent)).await.into_body();
+
+    fs::write(gate.path("home/rotated"), "").unwrap();
+    wait_for_key(&gate.agent, &origin, NEW).await;
+    feed.send(format!("{NEW}\n")).await;
+
+    expect_data(&mut events, &format!("{}\n", "x".repeat(NEW.len()))).await;
+}

@@ -177,3 +177,11 @@ async fn with_no_login_another_account_cannot_be_used() {
     let call = get("https://chatgpt.com/backend-api/codex/models").bearer(&Login::Codex.access_token(1));
     gate.agent.send(call).await.assert_refused(403, "policy_denied");
 }
+
+#[tokio::test]
+async fn a_broad_rule_does_not_let_a_login_make_an_api_key() {
+    let rule = "rule = [{ name = 'all', action = 'allow', host = 'api.anthropic.com' }]";
+    let tollgate = Tollgate::new(&format!("policy.presets = 'claude-code'\n{rule}"));
+    let url = "https://api.anthropic.com/api/oauth/claude_cli/create_api_key";
+    assert_eq!(tollgate.explain("POST", url).await["rule"], "claude-code/new-keys");
+}

@@ -4,6 +4,7 @@ mod calls;
 pub mod fake;
 mod holding;
 mod legacy;
+mod memory;
 mod official;
 mod pins;
 mod stdio;

@@ -1,5 +1,5 @@
-//! What every test checks as it ends: no real key is in its Tollgate's state directory, or in what that printed
-//! to standard error or a terminal.
+//! What every test checks as it ends: no real key is in its Tollgate's state directory or database, or in what
+//! that printed to standard error or a terminal.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -33,6 +33,10 @@ impl RealKeys {
         if key.len() >= SHORTEST && !looks_like_one(key) {
             self.known.insert(key.to_owned());
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.known.is_empty()
     }
 
     pub fn add_variable(&mut self, name: &str, value: &str) {
@@ -84,7 +88,7 @@ impl RealKeys {
         }
     }
 
-    fn assert_not_in(&self, content: &[u8], place: impl std::fmt::Display) {
+    pub fn assert_not_in(&self, content: &[u8], place: impl std::fmt::Display) {
         for key in &self.known {
             assert!(
                 memchr::memmem::find(content, key.as_bytes()).is_none(),

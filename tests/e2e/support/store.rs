@@ -43,10 +43,15 @@ impl Tollgate {
     pub fn stored_text(&self) -> String {
         let files = fs::read_dir(self.path("state")).into_iter().flatten();
         let bytes: Vec<u8> = files.filter_map(|file| fs::read(file.unwrap().path()).ok()).flatten().collect();
-        let dump = "SET xmlbinary = hex; SELECT schema_to_xml(current_schema(), false, true, '')";
-        let tables = self.postgres.as_ref().map(|url| psql(url, dump)).unwrap_or_default();
-        let blobs = tables.split(['<', '>']).filter_map(|value| hex::decode(value).ok()).flatten();
-        String::from_utf8_lossy(&bytes.into_iter().chain(blobs).collect::<Vec<_>>()).into_owned() + &tables
+        let tables = self.postgres.as_ref().map(|url| dump(url).unwrap()).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned() + &tables
+    }
+
+    /// What is in PostgreSQL as a test ends. A server of the test's own may have been stopped by then.
+    pub(super) fn last_tables(&self) -> String {
+        let Some(url) = &self.postgres else { return String::new() };
+        let is_shared = std::env::var("TOLLGATE_TEST_POSTGRES").is_ok_and(|server| url.starts_with(&server));
+        if is_shared { dump(url).unwrap() } else { dump(url).unwrap_or_default() }
     }
 
     fn sqlite(&self) -> rusqlite::Connection {
@@ -54,8 +59,22 @@ impl Tollgate {
     }
 }
 
+/// Every row, and then each binary value decoded.
+fn dump(url: &str) -> Result<String, String> {
+    let sql = "SET xmlbinary = hex; SELECT schema_to_xml(current_schema(), false, true, '')";
+    let tables = try_psql(url, sql)?;
+    let blobs: Vec<u8> =
+        tables.split(['<', '>']).filter_map(|value| hex::decode(value).ok()).flatten().collect();
+    Ok(tables + &String::from_utf8_lossy(&blobs))
+}
+
 pub fn psql(url: &str, sql: &str) -> String {
-    let output = Command::new(tool("postgres", "psql")).args(["-XAt", "-c", sql, url]).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
+    try_psql(url, sql).unwrap()
+}
+
+fn try_psql(url: &str, sql: &str) -> Result<String, String> {
+    let mut command = Command::new(tool("postgres", "psql"));
+    let output = command.args(["-XAt", "-c", sql, url]).env("PGCONNECT_TIMEOUT", "20").output().unwrap();
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
 }

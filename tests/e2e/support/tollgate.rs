@@ -207,6 +207,9 @@ impl Drop for Tollgate {
         let config = fs::read_to_string(self.path("tollgate.toml")).unwrap_or_default();
         self.real_keys.add_files(&config.parse::<Table>().unwrap_or_default().into(), self.root.path());
         self.real_keys.assert_absent(&self.root.path().join("state"));
+        if !self.real_keys.is_empty() {
+            self.real_keys.assert_not_in(self.last_tables().as_bytes(), "PostgreSQL");
+        }
     }
 }
 
