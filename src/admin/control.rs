@@ -89,6 +89,15 @@ impl Control {
         }
     }
 
+    /// The held calls of a run, or of a root's whole family, whose outcome has not reached the agent.
+    pub async fn held(&self, run: &str) -> Result<Vec<Approval>> {
+        let wanted = run.to_owned();
+        match self {
+            Self::Local(store) => Ok(store.read(move |tx| desk::abandoned(tx, &wanted)).await?),
+            Self::Remote(api) => api.get(&format!("/runs/{}/held", segment(run))).await,
+        }
+    }
+
     /// Waits until the pending approvals are other than `seen`, and returns them. It is safe to cancel.
     pub async fn queue_changed(&self, seen: &[Approval]) -> Result<Vec<Approval>> {
         let mut changes = match self {

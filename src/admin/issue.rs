@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
+use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 use super::control::Control;
@@ -10,12 +10,13 @@ use crate::base::money::Money;
 use crate::base::refusal::Reason;
 use crate::base::target::Target;
 use crate::base::text::shorten;
+use crate::config::file::Url;
 use crate::config::values::Span;
 use crate::config::{Config, DEFAULT_PROFILE};
 use crate::credential::keyring::Keyring;
 use crate::credential::stand_in;
 use crate::run::create::{MAX_COMMAND, NewRun, create};
-use crate::run::variables::{self, Variables};
+use crate::run::variables::{self, PROXY, Variables};
 use crate::store::Store;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -41,6 +42,18 @@ pub struct Issued {
     pub env: Variables,
     /// Those in the profile's rules, so that a launcher knows which ports to capture.
     pub hosts: Vec<String>,
+}
+
+impl Issued {
+    pub fn proxy_has_tls(&self) -> bool {
+        self.env.get(PROXY[0]).is_some_and(|url| url.starts_with("https://"))
+    }
+
+    /// Where the run's variables lead, with its login.
+    pub fn proxy(&self) -> Result<Url> {
+        let given = self.env.get(PROXY[0]).context("the gateway named no proxy")?;
+        given.parse().map_err(|why| anyhow!("cannot use the gateway's proxy: {why}"))
+    }
 }
 
 /// What a run is issued for: a store, a policy, and the proxy that will serve it.

@@ -16,6 +16,7 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
+use super::api::problem::Code;
 use super::control::Control;
 use super::failures::Failures;
 use super::links::Links;
@@ -87,9 +88,10 @@ impl Admin {
         let probes = Router::new()
             .route("/healthz", get("ok\n"))
             .route("/readyz", get(readiness))
-            .fallback((StatusCode::BAD_REQUEST, "This listener speaks TLS; use https://.\n"))
+            .fallback(async || Code::BadRequest.because("the admin listener speaks TLS; use https://"))
             .with_state(self.clone());
-        let places = Arc::new(Semaphore::new(Descriptors::of_process().admin_connections));
+        let most = Descriptors::of_process().admin_connections;
+        let places = Arc::new(Semaphore::new(most));
         let (gate, tls) = (self.gate.clone(), self.tls.clone());
         self.gate.spawn_background(async move {
             while let Ok(place) = places.clone().acquire_owned().await {
@@ -98,12 +100,17 @@ impl Admin {
                     continue;
                 };
                 let (routes, probes, tls) = (routes.clone(), probes.clone(), tls.clone());
+                // Each `tollgate run` polls for as long as it lasts. Enough of them must not shut out the probes.
+                let may_stay = places.available_permits() >= most / 2;
+                let caller = Peer { address: peer, may_stay };
                 gate.spawn_background(async move {
                     match tls {
-                        None => converse(IdleLimited::for_writes(socket, STALLED_READER), peer, routes).await,
+                        None => {
+                            converse(IdleLimited::for_writes(socket, STALLED_READER), caller, routes).await
+                        }
                         Some(tls) => match tls.greet(socket, STALLED_READER).await {
-                            Some(Greeting::Tls(stream)) => converse(stream, peer, routes).await,
-                            Some(Greeting::Plain(stream)) => converse(stream, peer, probes).await,
+                            Some(Greeting::Tls(stream)) => converse(stream, caller, routes).await,
+                            Some(Greeting::Plain(stream)) => converse(stream, caller, probes).await,
                             None => {}
                         },
                     }
@@ -114,14 +121,22 @@ impl Admin {
     }
 }
 
-async fn converse(stream: impl Duplex + 'static, peer: SocketAddr, routes: Router) {
+#[derive(Clone, Copy)]
+struct Peer {
+    address: SocketAddr,
+    /// Whether its connection may carry more than one request.
+    may_stay: bool,
+}
+
+async fn converse(stream: impl Duplex + 'static, peer: Peer, routes: Router) {
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(move |mut request: Request<hyper::body::Incoming>| {
-        request.extensions_mut().insert(ConnectInfo(peer));
+        request.extensions_mut().insert(ConnectInfo(peer.address));
         routes.call(request)
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_WITHIN).max_buf_size(MAX_HEAD);
+    builder.keep_alive(peer.may_stay);
     // A client that hangs up or sends nonsense is nothing that the operator can act on.
     builder.serve_connection(TokioIo::new(stream), service).await.ok();
 }

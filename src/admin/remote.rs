@@ -24,6 +24,11 @@ const PATIENCE: Duration = Duration::from_secs(300);
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_');
 
+/// Unlike other failures, it does not pass.
+#[derive(Debug, thiserror::Error)]
+#[error("{0} does not accept {TOKEN_VARIABLE}: {1}")]
+pub struct Unaccepted(String, String);
+
 pub struct Remote {
     client: Client,
     url: Url,
@@ -42,6 +47,11 @@ impl Remote {
         })?;
         let client = Client::new(&config.upstream, PATIENCE)?;
         Ok(Some(Self { client, url, authorization: format!("Bearer {token}").into() }))
+    }
+
+    /// For a caller that asks again and again, and must not hang on a replica that has gone silent.
+    pub fn with_patience(self, config: &Config, patience: Duration) -> Result<Self> {
+        Ok(Self { client: Client::new(&config.upstream, patience)?, ..self })
     }
 
     pub fn token(&self) -> &str {
@@ -83,7 +93,7 @@ impl Remote {
         }
         let problem: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
         match (problem["code"].as_str(), problem["message"].as_str()) {
-            (Some("unauthorized"), Some(why)) => bail!("{target} does not accept {TOKEN_VARIABLE}: {why}"),
+            (Some("unauthorized"), Some(why)) => bail!(Unaccepted(target.to_string(), why.into())),
             (Some(_), Some(message)) => bail!("{message}"),
             _ => bail!(stranger()),
         }

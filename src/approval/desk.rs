@@ -55,17 +55,17 @@ pub fn pending_in_family(tx: &mut Tx<'_>, root: &str) -> Result<Vec<String>> {
     tx.all(sql, params![root, Timestamp::now()], Row::take)
 }
 
-/// The approvals of a family whose outcome never reached the agent, leaving out those that it asked for again.
+/// The approvals of a run, or of a root's family, whose outcome has not reached the agent and was not asked for again.
 /// A call under a grant needs no approval of its own, so whether that came again is not known.
-pub fn abandoned(tx: &mut Tx<'_>, root: &str) -> Result<Vec<Approval>> {
+pub fn abandoned(tx: &mut Tx<'_>, run: &str) -> Result<Vec<Approval>> {
     let sql = format!(
         "SELECT {COLUMNS} FROM approvals AS one
-         WHERE run IN (SELECT id FROM runs WHERE root = ?1) AND delivered = 0 AND NOT EXISTS (
+         WHERE run IN (SELECT id FROM runs WHERE root = ?1 OR id = ?1) AND delivered = 0 AND NOT EXISTS (
              SELECT 1 FROM approvals WHERE run = one.run AND fingerprint = one.fingerprint AND created_at > one.created_at)
          ORDER BY created_at, id"
     );
     let is_grant = |decision: &Decision| matches!(decision.answer, Answer::Approve { scope: Scope::Run });
-    let mut all = tx.all(&sql, params![root], from_row)?;
+    let mut all = tx.all(&sql, params![run], from_row)?;
     all.retain(|approval| !approval.decision.as_ref().is_some_and(is_grant));
     Ok(all)
 }

@@ -1,6 +1,6 @@
 //! `tollgate runs`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::output::{Output, table};
@@ -8,6 +8,7 @@ use crate::admin::control::{Control, proxy_address};
 use crate::admin::issue::{Issued, Issuer, Order};
 use crate::admin::remote;
 use crate::audit::name_of;
+use crate::base::files::make_private_directory;
 use crate::base::money::Money;
 use crate::config::values::Span;
 use crate::config::{Config, Options};
@@ -89,12 +90,9 @@ async fn create_run(args: Create, control: &Control, config: &Config, options: O
         ..Order::default()
     };
     let certificate = control.ca().await?.certificate;
-    let directory = match control {
-        Control::Remote(_) => remote::trust_directory(&certificate)?,
-        Control::Local(_) => Options::state_directory()?,
-    };
-
-    let trust = ca::publish(&certificate, &directory)?;
+    // Before there is a run, which a failure would leave behind.
+    let state = Options::state_directory()?;
+    make_private_directory(&state).with_context(|| format!("cannot make {}", state.display()))?;
     let mut issued: Issued = match control {
         Control::Remote(api) => api.post("/runs", &order).await?,
         Control::Local(store) => {
@@ -108,7 +106,13 @@ async fn create_run(args: Create, control: &Control, config: &Config, options: O
         issued.env.keys().chain([&issued.id]).all(is_name),
         "the run has a variable whose name is not plain"
     );
-    issued.env.extend(trust.variables());
+    let issuers = ca::proxy_issuers(issued.proxy_has_tls(), &config.upstream)?;
+    let certificates = certificate + &issuers;
+    let directory = match control {
+        Control::Local(_) if issuers.is_empty() => state,
+        _ => remote::trust_directory(&certificates)?,
+    };
+    issued.env.extend(ca::publish(&certificates, &directory)?.variables());
     Ok(issued)
 }
 

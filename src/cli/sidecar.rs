@@ -118,7 +118,8 @@ impl Sidecar {
     }
 
     fn publish_ca(&self) -> Result<TrustFiles> {
-        self.gate.authority.publish(&self.directory)
+        let issuers = ca::proxy_issuers(self.gate.address.tls, &self.gate.settings().config.upstream)?;
+        ca::publish(&(self.gate.authority.certificate() + &issuers), &self.directory)
     }
 }
 

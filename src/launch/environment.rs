@@ -85,7 +85,8 @@ pub fn prepare(outer: &Environment, own: Variables, secrets: Secrets) -> Result<
             );
         }
         if secrets.must_withhold(&name, &value) {
-            withheld.extend((!own.contains_key(&name) && !value.is_empty()).then_some(name));
+            let is_news = !own.contains_key(&name) && !value.is_empty() && !OPERATOR.contains(&&*name);
+            withheld.extend(is_news.then_some(name));
         } else {
             variables.insert(os_name.clone(), os_value.clone());
         }

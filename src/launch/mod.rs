@@ -95,7 +95,7 @@ pub async fn run(mut launch: Launch) -> Result<u8> {
 
     let stage = Stage::set(&launch, env_files)?;
     let Ended { control, status, code } = match gateway {
-        Some(api) => remote::run(&launch, &config, stage, api.into()).await?,
+        Some(api) => remote::run(&launch, &config, stage, api).await?,
         None => local::run(&launch, source, config, stage).await?,
     };
     if let Some(mut report) = report {

@@ -13,15 +13,19 @@ use super::stage::{Outfit, Stage};
 use super::{Ended, Launch};
 use crate::admin::control::Control;
 use crate::admin::issue::{Issued, Order};
-use crate::admin::remote::{self, Remote, URL_VARIABLE};
+use crate::admin::remote::{self, Remote, URL_VARIABLE, Unaccepted};
+use crate::approval;
 use crate::base::clock::Timestamp;
 use crate::base::money::Money;
 use crate::config::values::Span;
 use crate::config::{Config, Options};
 use crate::credential::keyring::Keyring;
+use crate::proxy::ca;
 use crate::run::status::State;
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// Longer than a replica takes to give up on its database.
+const ANSWER_WITHIN: Duration = Duration::from_secs(35);
 /// Each replica commits its records within 50 ms, and the summary counts them.
 const LAST_RECORDS: Duration = Duration::from_millis(100);
 
@@ -34,7 +38,8 @@ pub fn check_flags(options: &Options) -> Result<()> {
     Ok(())
 }
 
-pub async fn run(launch: &Launch, config: &Config, stage: Stage, api: Arc<Remote>) -> Result<Ended> {
+pub async fn run(launch: &Launch, config: &Config, stage: Stage, api: Remote) -> Result<Ended> {
+    let api = Arc::new(api.with_patience(config, ANSWER_WITHIN)?);
     let control = Control::Remote(api.clone());
     let certificate = control.ca().await?.certificate;
     let order = Order {
@@ -49,7 +54,7 @@ pub async fn run(launch: &Launch, config: &Config, stage: Stage, api: Arc<Remote
     };
     let issued: Issued = api.post("/runs", &order).await?;
     let id = issued.id.clone();
-    let code = supervise(launch, config, stage, &api, (issued, &certificate)).await;
+    let code = supervise(launch, config, stage, &api, (issued, certificate)).await;
 
     let finished = api.finish(&id).await;
     finished.with_context(|| format!("{id} is still active; end it with `tollgate runs stop {id}`"))?;
@@ -62,13 +67,16 @@ async fn supervise(
     config: &Config,
     stage: Stage,
     api: &Arc<Remote>,
-    (Issued { id, mut env, hosts }, certificate): (Issued, &str),
+    (issued, certificate): (Issued, String),
 ) -> Result<u8> {
+    let (proxy, Issued { id, mut env, hosts }) = (issued.proxy()?, issued);
+    // The variables of a child run name the gateway itself.
+    let certificates = certificate + &ca::proxy_issuers(proxy.target.tls, &config.upstream)?;
     let control = Control::Remote(api.clone());
     let deadline = control.run(&id).await?.deadline;
     let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback")?;
-    let gateway = Gateway::behind(socket.local_addr()?, &mut env, config)?;
-    let trust = (certificate, remote::trust_directory(certificate)?);
+    let gateway = Gateway::behind(socket.local_addr()?, proxy, &mut env, config)?;
+    let trust = (&*certificates, remote::trust_directory(&certificates)?);
     let outfit =
         Outfit { run: &id, variables: env, trust, overlays: Vec::new(), settings: Default::default() };
     // So that the token is found in any variable or file, under whatever name.
@@ -81,31 +89,49 @@ async fn supervise(
 
     let ended = async {
         tokio::select! {
-            () = until(&control, &id, |state, _| state == State::Ended) => {}
-            () = announce_held(api, &id) => {}
+            () = until_ended(&control, &id) => {}
+            () = async { announce_held(api, &id).await; std::future::pending().await } => {}
             // For when the gateway cannot be asked. Its own clock decides, and this one may be ahead.
             () = Timestamp::after(deadline, Duration::from_secs(60)).reached() => {}
         }
     };
-    running
-        .wait((&control, &id), None, ended, until(&control, &id, |_, reserved| reserved == Money::ZERO))
-        .await
+    let settled =
+        async { until(&control, &id, |_, reserved| reserved == Money::ZERO).await.unwrap_or_default() };
+    running.wait((&control, &id), None, ended, settled).await
 }
 
-/// A gateway that does not answer refuses the agent's calls too, and may come back.
-async fn until(control: &Control, id: &str, holds: impl Fn(State, Money) -> bool) {
-    while !control.run(id).await.is_ok_and(|run| holds(run.state, run.reserved_usd)) {
-        tokio::time::sleep(LOOK_EVERY).await;
+/// A gateway that does not answer refuses the agent's calls too, and may come back. A token that has expired or
+/// was revoked will not, and is the only error.
+async fn until(control: &Control, id: &str, holds: impl Fn(State, Money) -> bool) -> Result<()> {
+    loop {
+        match control.run(id).await {
+            Ok(run) if holds(run.state, run.reserved_usd) => return Ok(()),
+            Err(error) if error.is::<Unaccepted>() => return Err(error),
+            _ => tokio::time::sleep(LOOK_EVERY).await,
+        }
     }
 }
 
-/// Never returns. Who may decide is up to the gateway, so nobody is asked here.
+async fn until_ended(control: &Control, id: &str) {
+    if let Err(error) = until(control, id, |state, _| state == State::Ended).await {
+        tracing::warn!(
+            "{error}. The run goes on, but a stop will only cut its calls, and there will be no summary"
+        );
+        std::future::pending().await
+    }
+}
+
+/// Returns only when the token is no longer accepted. Who may decide is up to the gateway, so nobody is asked here.
 async fn announce_held(api: &Arc<Remote>, id: &str) {
     let (control, mut announced) = (Control::Remote(api.clone()), HashSet::new());
     loop {
         tokio::time::sleep(2 * LOOK_EVERY).await;
-        let Ok(mut pending) = control.pending().await else { continue };
-        pending.retain(|approval| approval.run == id);
+        let mut pending = match control.held(id).await {
+            Ok(held) => held,
+            Err(error) if error.is::<Unaccepted>() => return,
+            Err(_) => continue,
+        };
+        pending.retain(|approval| approval.state == approval::State::Pending);
         for approval in pending.iter().filter(|approval| !announced.contains(&approval.id)) {
             let (link, summary) = (api.approval_link(&approval.id), &approval.question.summary);
             tracing::info!("a call waits for approval at {link}: {summary}");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use http::header::{HOST, PROXY_AUTHORIZATION};
 use hyper_util::rt::TokioIo;
@@ -35,12 +35,15 @@ pub struct Gateway {
 
 impl Gateway {
     /// Takes the gateway's proxy out of the run's variables, and puts `relay` in its place.
-    pub fn behind(relay: SocketAddr, variables: &mut Variables, config: &Config) -> Result<Arc<Self>> {
-        let given = variables.get(PROXY[0]).context("the gateway named no proxy")?.clone();
-        let url: Url = given.parse().map_err(|why| anyhow!("cannot use the gateway's proxy: {why}"))?;
+    pub fn behind(
+        relay: SocketAddr,
+        url: Url,
+        variables: &mut Variables,
+        config: &Config,
+    ) -> Result<Arc<Self>> {
         let login = url.login.context("the gateway gave no token")?;
         for (name, value) in variables {
-            if *value == given {
+            if PROXY.iter().any(|proxy| proxy.eq_ignore_ascii_case(name)) {
                 *value = format!("http://{login}@{relay}");
             } else if name.eq_ignore_ascii_case("no_proxy") {
                 // To the gateway, these would mean its own machine.
@@ -135,7 +138,9 @@ impl Exit for Arc<Gateway> {
         let gateway = self.clone();
         tokio::spawn(async move {
             let mut early = Vec::new();
-            let is_for_proxy = target.port == gateway.proxy.port && ![80, 443].contains(&target.port);
+            // A client of a plain proxy names the server beyond it. Over TLS it names the proxy, like any other host.
+            let is_for_proxy =
+                !gateway.proxy.tls && target.port == gateway.proxy.port && ![80, 443].contains(&target.port);
             target.host = match is_for_proxy {
                 true => gateway.proxy.host.clone(),
                 false => opening::named_host(&mut socket, &mut early).await.unwrap_or(target.host),

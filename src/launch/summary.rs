@@ -78,10 +78,7 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
     if refused > 0 {
         print_refusals(control, id, refused).await?;
     }
-    if let Control::Local(store) = control {
-        let root = id.clone();
-        print_abandoned(&store.read(move |tx| desk::abandoned(tx, &root)).await?);
-    }
+    print_abandoned(&control.held(id).await?);
     if status.observed {
         tracing::info!(
             "  the run was observed; for a policy that covers it: tollgate learn {id} > policy.toml"
@@ -132,6 +129,13 @@ async fn print_refusals(control: &Control, run: &str, total: u64) -> Result<()> 
         for line in record.message.iter().chain(&record.remedy).flat_map(|text| text.lines()) {
             tracing::info!("      {line}");
         }
+    }
+    let names_a_flag =
+        |(record, _): &(Record, u64)| record.remedy.iter().any(|text| text.contains("--allow"));
+    if matches!(control, Control::Remote(_)) && groups.iter().any(names_a_flag) {
+        tracing::info!(
+            "  no flag adds to a gateway's policy: ask its admin for a rule, or use another --profile"
+        );
     }
     if groups.iter().map(|(_, times)| times).sum::<u64>() < total {
         tracing::info!("  for the rest, see `tollgate audit list`");

@@ -14,7 +14,7 @@ use rcgen::{
     KeyPair, KeyUsagePurpose, SerialNumber,
 };
 use rustls::ServerConfig;
-use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use rustls::server::{ServerSessionMemoryCache, StoresServerSessions};
 use time::{Duration, OffsetDateTime};
 
@@ -23,9 +23,10 @@ use crate::base::clock::Timestamp;
 use crate::base::crypto::{self, random_bytes, random_text};
 use crate::base::files::make_private_directory;
 use crate::base::target::Host;
+use crate::config::file::Upstream;
 use crate::run::variables::TrustFiles;
 use crate::store::Store;
-use crate::upstream::dial::SYSTEM_ROOTS;
+use crate::upstream::dial::{SYSTEM_ROOTS, read_roots};
 
 const CA_LIFE: Duration = Duration::days(3650);
 const LEAF_LIFE: Duration = Duration::days(30);
@@ -141,14 +142,24 @@ pub fn publish(certificate: &str, directory: &Path) -> anyhow::Result<TrustFiles
 }
 
 pub fn contents<'a>(certificate: &str, files: &'a TrustFiles) -> [(&'a Path, String); 3] {
-    let mut bundle = certificate.to_owned();
-    for root in SYSTEM_ROOTS.iter() {
-        let text = base64::engine::general_purpose::STANDARD.encode(root);
-        let lines: Vec<_> = text.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
-        bundle += &format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"));
-    }
+    let bundle = certificate.to_owned() + &as_pem(&SYSTEM_ROOTS);
     let wgetrc = format!("ca_certificate = {}\n", files.bundle.display());
     [(&files.ca, certificate.to_owned()), (&files.bundle, bundle), (&files.wgetrc, wgetrc)]
+}
+
+/// What an agent must trust beside the CA to reach its proxy. Its variables replace its own roots, so it would
+/// have no other way to know a private issuer of `proxy.tls`.
+pub fn proxy_issuers(proxy_has_tls: bool, upstream: &Upstream) -> anyhow::Result<String> {
+    Ok(if proxy_has_tls { as_pem(&read_roots(&upstream.ca_files)?) } else { String::new() })
+}
+
+fn as_pem(certificates: &[CertificateDer<'_>]) -> String {
+    let one = |certificate| {
+        let text = base64::engine::general_purpose::STANDARD.encode(certificate);
+        let lines: Vec<_> = text.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
+        format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
+    };
+    certificates.iter().map(one).collect()
 }
 
 /// Swaps the file in whole, since other runs may be reading it.

@@ -16,10 +16,10 @@ pub const PROXY: [&str; 6] =
 const NO_PROXY: [&str; 3] = ["NO_PROXY", "NO_GRPC_PROXY", "NPM_CONFIG_NOPROXY"];
 /// These replace a client's roots, so they get the system's as well.
 #[rustfmt::skip]
-const BUNDLE: [&str; 13] = [
+const BUNDLE: [&str; 14] = [
     "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "DENO_CERT",
     "CARGO_HTTP_CAINFO", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "AWS_CA_BUNDLE", "CODEX_CA_CERTIFICATE",
-    "HTTPLIB2_CA_CERTS", "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE", "NIX_SSL_CERT_FILE",
+    "HTTPLIB2_CA_CERTS", "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE", "NIX_SSL_CERT_FILE", "GIT_PROXY_SSL_CAINFO",
 ];
 
 /// The run's own part: its way in, and its stand-ins.

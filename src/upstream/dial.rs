@@ -40,6 +40,19 @@ pub struct Link {
 pub static SYSTEM_ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
     LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
 
+/// The certificates in `upstream.ca_files`, and nothing else that those files hold.
+pub fn read_roots(ca_files: &[PathBuf]) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let mut roots = Vec::new();
+    for path in ca_files {
+        let found = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        let found = found.with_context(|| format!("cannot read {} (`upstream.ca_files`)", path.display()))?;
+        let usable = RootCertStore::empty().add_parsable_certificates(found.iter().cloned()).0;
+        anyhow::ensure!(usable > 0, "{} (`upstream.ca_files`) holds no PEM certificate", path.display());
+        roots.extend(found);
+    }
+    Ok(roots)
+}
+
 pub struct Dialler {
     base: ConfigBuilder<ClientConfig, WantsVerifier>,
     extra_roots: Vec<CertificateDer<'static>>,
@@ -49,15 +62,7 @@ pub struct Dialler {
 
 impl Dialler {
     pub fn new(ca_files: &[PathBuf]) -> anyhow::Result<Self> {
-        let mut extra_roots = Vec::new();
-        for path in ca_files {
-            let found = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-            let found =
-                found.with_context(|| format!("cannot read {} (`upstream.ca_files`)", path.display()))?;
-            let usable = RootCertStore::empty().add_parsable_certificates(found.iter().cloned()).0;
-            anyhow::ensure!(usable > 0, "{} (`upstream.ca_files`) holds no PEM certificate", path.display());
-            extra_roots.extend(found);
-        }
+        let extra_roots = read_roots(ca_files)?;
         let base =
             ClientConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions()?;
         Ok(Self { base, extra_roots, tls: OnceLock::new() })

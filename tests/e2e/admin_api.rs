@@ -81,6 +81,7 @@ async fn every_operation_works_as_the_document_says() {
     let id = gate.pending_approval().await;
 
     assert_eq!(api.call("/v1/approvals", "", None).await[0]["id"], id);
+    assert_eq!(api.call("/v1/runs/{id}/held", &gate.run, None).await[0]["id"], id);
     assert_eq!(api.call("/v1/approvals/{id}", &id, None).await["request"]["body"], "gone");
     let decided = api.call("/v1/approvals/{id}/decision", &id, Some(json!({"answer": "approve"}))).await;
     assert_eq!((&decided["decision"]["via"], &decided["decision"]["scope"]), (&json!("api"), &json!("once")));
@@ -247,4 +248,22 @@ async fn a_gateway_that_cannot_be_used_is_explained() {
     gate.server.process.finish().await;
     remote(&other).cli(&["ca"]).await.assert_failure(&["cannot reach", &other.address]);
     gate.cli(&["console"]).await.assert_failure(&["no console is running"]);
+}
+
+#[tokio::test]
+async fn callers_that_keep_polling_leave_room_for_the_probes() {
+    let mut gate = Tollgate::new("").start().await;
+    let admin = gate.admin().await;
+
+    // More than the listener holds. Those that are told to close do so, as a client's pool would.
+    let (mut kept, mut turned_away) = (Vec::new(), 0);
+    for _ in 0..600 {
+        let mut wire = admin.dial().await;
+        let reply = wire.exchange("GET /readyz HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n").await;
+        match reply.assert_ok().header("connection") {
+            Some("close") => turned_away += 1,
+            _ => kept.push(wire),
+        }
+    }
+    assert!(!kept.is_empty() && turned_away > 0, "{} were kept", kept.len());
 }

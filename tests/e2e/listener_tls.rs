@@ -7,12 +7,12 @@ use tokio::net::TcpStream;
 
 use crate::support::*;
 
-const TLS: &str = "
+pub const TLS: &str = "
     proxy.tls = { cert_file = 'tls.crt', key_file = 'tls.key' }
     admin.tls = { cert_file = 'tls.crt', key_file = 'tls.key' }
 ";
 
-fn certify(tollgate: &Tollgate, name: &str) {
+pub fn certify(tollgate: &Tollgate, name: &str) {
     let (certificate, key) = certificate_for(name);
     fs::write(tollgate.path("tls.crt"), certificate).unwrap();
     fs::write(tollgate.path("tls.key"), key).unwrap();
@@ -59,6 +59,26 @@ async fn a_tunnel_inside_tls_carries_large_bodies_both_ways() {
 }
 
 #[tokio::test]
+async fn the_files_that_an_agent_is_given_vouch_for_the_proxy_too() {
+    let tollgate = Tollgate::new(TLS);
+    certify(&tollgate, "127.0.0.1");
+    // Only certificates are passed on.
+    let key = fs::read_to_string(tollgate.path("tls.key")).unwrap();
+    fs::write(tollgate.path("origin-ca.pem"), origin_ca() + &key).unwrap();
+    let mut sidecar = tollgate.spawn(&["serve", "--sidecar", "shared"]);
+    let proxy = sidecar.stderr.wait_for("proxy listening on https://").await;
+    let env = tollgate.json(&["runs", "create"]).await["env"].take();
+
+    let created = ["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"].map(|name| env[name].as_str().unwrap().into());
+    let shared = ["work/shared/ca-bundle.pem", "work/shared/ca.pem"].map(|name| tollgate.path(name));
+    for file in [created, shared].concat() {
+        let (roots, wire) = (fs::read_to_string(file).unwrap(), TcpStream::connect(&proxy).await.unwrap());
+        Trust::pem(&roots).handshake(Wire::new(wire), "127.0.0.1", &["http/1.1"]).await.unwrap();
+        assert_lacks(roots, "PRIVATE KEY");
+    }
+}
+
+#[tokio::test]
 async fn in_the_clear_only_probes_are_served() {
     let origin = Origin::ok_over(Transport::Plain).await;
     let (gate, admin) = start(&origin).await;
@@ -82,6 +102,10 @@ async fn the_console_and_the_commands_work_over_tls() {
     let mut command = gate.command(&["runs", "list"]);
     command.env("TOLLGATE_URL", &site).env("TOLLGATE_TOKEN", &admin.token);
     assert_contains(Process::spawn(command).finish().await.assert_success().stdout, &gate.run);
+
+    let mut command = gate.command(&["runs", "list"]);
+    command.env("TOLLGATE_URL", admin.url("")).env("TOLLGATE_TOKEN", &admin.token);
+    Process::spawn(command).finish().await.assert_failure(&["use https://"]);
 
     let mut browser = Connection::over(secured(&admin.address, "127.0.0.1").await.unwrap(), Http::One).await;
     let stop = || post_json(&format!("{site}/v1/runs/{}/stop", gate.run), json!({})).bearer(&admin.token);
@@ -134,13 +158,22 @@ async fn listening_beyond_loopback_takes_tls_or_leave() {
 }
 
 #[tokio::test]
-#[ignore = "needs curl, and a network namespace to listen in"]
-async fn curl_uses_the_tls_proxy_and_serve_will_not_listen_in_the_clear() {
-    let (gate, _) = start(&Origin::ok().await).await;
+#[ignore = "needs curl, git, and a network namespace to listen in"]
+async fn curl_and_git_use_the_tls_proxy_and_serve_will_not_listen_in_the_clear() {
+    let origin = Origin::ok().await;
+    let (gate, _) = start(&origin).await;
     let proxy = format!("https://{}@{}", gate.agent.login, gate.server.address);
     let mut curl = gate.other_command("curl", &["-sS", "--proxy", &proxy, "https://api.test/"]);
-    curl.arg("--proxy-cacert").arg(gate.path("origin-ca.pem")).arg("--cacert").arg(gate.path("state/ca.pem"));
+    curl.arg("--proxy-cacert")
+        .arg(gate.path("origin-ca.pem"))
+        .arg("--cacert")
+        .arg(&gate.agent.env["SSL_CERT_FILE"]);
     assert_eq!(Process::spawn(curl).finish().await.assert_success().stdout, "ok");
+
+    let mut git = gate.other_command("git", &["ls-remote", "https://api.test/repo"]);
+    git.envs(&gate.agent.env).env("https_proxy", &proxy);
+    Process::spawn(git).finish().await;
+    assert!(origin.targets().iter().any(|target| target.starts_with("/repo/info/refs")));
 
     let open = Tollgate::new("proxy.listen = '0.0.0.0:0'");
     open.cli(&["serve"]).await.assert_failure(&["beyond loopback"]);

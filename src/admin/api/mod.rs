@@ -49,6 +49,7 @@ fn operations() -> Vec<Operation> {
         post("/v1/runs", LAUNCHERS, runs::create),
         get("/v1/runs/{id}", ALL, runs::show),
         get("/v1/runs/{id}/spend", ALL, runs::spend),
+        get("/v1/runs/{id}/held", ALL, runs::held),
         post("/v1/runs/{id}/stop", LAUNCHERS, runs::stop),
         post("/v1/runs/{id}/top-up", ADMINS, runs::top_up),
         get("/v1/approvals", ALL, approvals::list),

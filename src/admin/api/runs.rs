@@ -12,7 +12,7 @@ use crate::admin::control::NotFound;
 use crate::admin::history::{self, Point};
 use crate::admin::issue::{Issued, Issuer, Order};
 use crate::admin::listener::Admin;
-use crate::approval::{Decider, desk};
+use crate::approval::{Approval, Decider, desk};
 use crate::base::money::Money;
 use crate::config::access::Role;
 use crate::config::values::Span;
@@ -63,6 +63,15 @@ pub async fn spend(
 ) -> Reply<Vec<Point>> {
     let run = visible(&admin, &caller, &id).await?;
     Ok(Json(history::of_run(&admin.gate.store, &run).await?))
+}
+
+pub async fn held(
+    State(admin): Shared,
+    Extension(caller): Extension<Caller>,
+    Id(id): Id,
+) -> Reply<Vec<Approval>> {
+    let run = visible(&admin, &caller, &id).await?;
+    Ok(Json(admin.control.held(&run.id).await?))
 }
 
 pub async fn create(

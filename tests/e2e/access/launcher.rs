@@ -66,9 +66,12 @@ async fn a_launcher_sees_and_stops_only_its_own_runs() {
     assert_eq!(column(&far.json(&["runs", "list", "--limit", "5"]).await, "id"), [&run]);
     assert_eq!(column(&far.json(&["audit", "list"]).await, "run"), [&run, &run]);
     assert_eq!(ci.get(&format!("/v1/audit?run={other}")).await.json(), json!([]));
-    for path in
-        [format!("/v1/runs/{other}"), format!("/v1/runs/{other}/spend"), format!("/v1/approvals/{foreign}")]
-    {
+    for path in [
+        format!("/v1/runs/{other}"),
+        format!("/v1/runs/{other}/spend"),
+        format!("/v1/runs/{other}/held"),
+        format!("/v1/approvals/{foreign}"),
+    ] {
         assert_problem(ci.get(&path).await, 404, "there is no");
     }
     far.cli(&["runs", "stop", other]).await.assert_failure(&["there is no run"]);

@@ -8,8 +8,8 @@ const ROLES: [&str; 4] = ["admin", "approver", "launcher", "viewer"];
 fn allowed(operation: &str) -> &'static [&'static str] {
     match operation {
         "showSignIn" | "signIn" | "beginOidc" => &[],
-        "listRuns" | "showRun" | "showSpend" | "listApprovals" | "showApproval" | "listRecords"
-        | "showCa" | "showDocument" | "createSignInLink" | "signOut" => &ROLES,
+        "listRuns" | "showRun" | "showSpend" | "listHeld" | "listApprovals" | "showApproval"
+        | "listRecords" | "showCa" | "showDocument" | "createSignInLink" | "signOut" => &ROLES,
         "listTools" | "verifyAudit" => &["admin", "approver", "viewer"],
         "decideApproval" => &["admin", "approver"],
         "createRun" | "stopRun" => &["admin", "launcher"],
