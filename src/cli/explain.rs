@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 
 use super::output::{Output, table};
 use super::run::PolicyFlags;
-use crate::config::Options;
 use crate::config::file::Test;
 use crate::config::values::{List, Verdict};
+use crate::config::{Config, Options};
 use crate::policy::trace::{About, Step};
 use crate::proxy::explain::explain;
 use crate::tool::call::ToolSource;
@@ -41,11 +41,23 @@ pub struct Args {
 pub fn execute(args: Args, options: Options, output: Output) -> Result<u8> {
     let Args { method, url, body, tool, args, source, server, marks, policy } = args;
     let options = policy.onto(options);
-    let config = options.load()?;
+    let text = options.read()?;
+    let config = Config::parse(&text, &options)?;
     let args = args.as_deref().map(serde_json::from_str).transpose().context("--args is not JSON")?;
     let (request, marks) = (format!("{method} {url}"), List(marks));
     let case = Test { request, body, tool, args, source, server, marks, expect: Verdict::Allow };
     let explanation = explain(&config, config.profile(options.profile())?, &case, &super::user())?;
+    let of_run =
+        Config::parse(&text, &Options { for_run: true, ..options.clone() }).ok().and_then(|config| {
+            explain(&config, config.profile(options.profile()).ok()?, &case, &super::user()).ok()
+        });
+    if let Some(other) = of_run.filter(|other| other.verdict != explanation.verdict) {
+        tracing::info!(
+            "this is the verdict under `serve`. `run` has other defaults for `policy.default` and `policy.presets`, \
+             and gives: {}",
+            other.verdict.as_str()
+        );
+    }
     output.show(&explanation, |explanation| {
         let row = |step: &Step| {
             let rule = format!("  {}", step.rule.as_deref().unwrap_or("(default)"));

@@ -77,6 +77,8 @@ pub struct Covered {
     pub methods: BTreeSet<String>,
     /// Paths, or the names of tools.
     pub patterns: BTreeSet<String>,
+    /// Paths that got only errors. An agent can make those up, so they lead to no `*`.
+    unserved: BTreeSet<String>,
     pub is_internal: bool,
     pub restricted_by: BTreeSet<String>,
     /// One of the calls: a method and URL, and a tool's name.
@@ -108,6 +110,7 @@ pub fn of(mut survey: Survey, env: &Environment) -> Draft {
     for (_, reads) in draft.rules.iter_mut().filter(|(group, _)| group.purpose == Purpose::Read) {
         reads.patterns = paths::merge_siblings(&reads.patterns);
     }
+    draft.rules.values_mut().for_each(Covered::add_unserved);
     draft
 }
 
@@ -124,7 +127,8 @@ impl Draft {
             "CONNECT" => Purpose::Unread,
             "GET" | "HEAD" | "OPTIONS" if !like.is_websocket => Purpose::Read,
             "POST" if like.is_model_call => Purpose::Model,
-            "POST" | "DELETE" if is_mcp => Purpose::Mcp,
+            // An agent can send what looks like a tool call to any URL, so the body alone opens no write.
+            "POST" | "DELETE" if is_mcp && (place.is_named_mcp() || like.was_allowed) => Purpose::Mcp,
             _ => Purpose::Write,
         });
         let exact = if purpose == Purpose::Unread { Some(Vec::new()) } else { paths::exactly(&place.path) };
@@ -145,7 +149,10 @@ impl Draft {
         let example = exact.first().map(|path| (format!("{method} {}{path}", place.target), None));
         covered.example = covered.example.take().or(example);
         // What a rule singled out stays singled out, and does not stop its neighbours.
-        let is_general = tally.restricted_by.is_none();
+        let is_general = tally.restricted_by.is_none() && purpose != Purpose::Mcp;
+        if is_general && !like.was_served {
+            return covered.unserved.extend(exact);
+        }
         covered
             .patterns
             .extend(exact.into_iter().map(|path| if is_general { paths::without_ids(&path) } else { path }));
@@ -185,6 +192,14 @@ impl Draft {
 }
 
 impl Covered {
+    fn add_unserved(&mut self) {
+        for path in std::mem::take(&mut self.unserved) {
+            if !self.patterns.contains(&paths::without_ids(&path)) {
+                self.patterns.insert(path);
+            }
+        }
+    }
+
     fn count(&mut self, tally: &Tally) {
         self.calls += tally.calls;
         self.restricted_by.extend(tally.restricted_by.clone());

@@ -29,6 +29,8 @@ pub struct Seen {
     pub reason: Option<String>,
     pub is_model_call: bool,
     pub is_websocket: bool,
+    /// Whether it got an error, from the server or from Tollgate.
+    pub has_failed: bool,
     pub credential: Option<String>,
 }
 
@@ -84,6 +86,7 @@ impl Seen {
             reason: record.reason,
             is_model_call: record.model.is_some(),
             is_websocket: record.status == Some(101),
+            has_failed: record.status.is_some_and(|status| status >= 400),
             credential: record.credential,
         })
     }
@@ -132,6 +135,12 @@ impl Place {
     /// A connection that `intercept = false` passed through.
     pub fn is_unread(&self) -> bool {
         self.method == Method::CONNECT
+    }
+
+    /// Whether the URL says that it is an MCP server's.
+    pub fn is_named_mcp(&self) -> bool {
+        let path = self.path.trim_end_matches('/');
+        path.ends_with("/mcp") || self.target.host.as_str().starts_with("mcp.")
     }
 
     pub fn as_request<'a>(&'a self, headers: &'a HeaderMap, is_metered: bool) -> Request<'a> {

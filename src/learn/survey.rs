@@ -43,6 +43,10 @@ pub struct Requests {
     pub is_model_call: bool,
     pub is_websocket: bool,
     pub carries_mcp: bool,
+    /// Whether the operator's own policy allowed one of them.
+    pub was_allowed: bool,
+    /// Whether one of them got a reply that was no error.
+    pub was_served: bool,
     /// Whether it reached an internal address, which the operator must have opened.
     pub is_internal: bool,
 }
@@ -141,10 +145,14 @@ impl Survey {
             is_model_call: false,
             is_websocket: false,
             carries_mcp: false,
+            was_allowed: false,
+            was_served: false,
             is_internal: false,
         });
         like.tally.add(seen.verdict, rule);
         like.is_model_call |= seen.is_model_call;
+        like.was_allowed |= seen.verdict == Verdict::Allow;
+        like.was_served |= !seen.has_failed;
         like.is_websocket |= seen.is_websocket;
         like.carries_mcp |= seen.tools.iter().any(|tool| tool.call.source == ToolSource::Mcp);
         like.is_internal |= rule.is_some_and(|rule| rule.starts_with("--allow-internal "))

@@ -114,6 +114,55 @@ fn a_path_with_escapes_is_covered_under_both_readings() {
     assert_eq!(requests.map(|request| verdict(&config, request, None)), [Verdict::Allow; 2]);
 }
 
+#[test]
+fn a_body_that_looks_like_a_tool_call_opens_no_write() {
+    let with_tool = |request: &str| {
+        let (name, source, server) = ("x".into(), "mcp".into(), "a.test".into());
+        let tool = ToolRecord { name, source, server, rule: None, verdict: "ask".into() };
+        Record { tools: vec![tool], ..observed(request) }
+    };
+    let sent = [
+        "POST https://a.test/users/1/transfers",
+        "POST https://a.test/teams/1/mcp",
+        "POST https://mcp.a.test/",
+        "POST https://a.test/rpc",
+    ];
+    let opened = Record {
+        verdict: Some("allow".into()),
+        rule: Some("mine".into()),
+        ..observed("POST https://a.test/rpc")
+    };
+    let config = Config::from_text(&learned(sent.map(with_tool).into_iter().chain([opened]))).unwrap();
+    assert_eq!(
+        sent.map(|request| verdict(&config, request, None)),
+        [Verdict::Ask, Verdict::Allow, Verdict::Allow, Verdict::Allow]
+    );
+    assert_eq!(verdict(&config, "POST https://a.test/teams/2/mcp", None), Verdict::Deny);
+}
+
+#[test]
+fn paths_that_got_only_errors_lead_to_no_wildcard() {
+    let get = |path: &str, status| Record {
+        status: Some(status),
+        ..observed(&format!("GET https://a.test{path}"))
+    };
+    let made_up = ('a'..='k').map(|name| get(&format!("/files/{name}"), 404));
+    let others = [get("/repos/1/2/3", 404), get("/jobs/1", 502), get("/items/1", 200), get("/items/2", 404)];
+    let text = learned(made_up.chain(others));
+    assert!(!text.contains("/items/2"), "{text}");
+    let config = Config::from_text(&text).unwrap();
+    for (path, expected) in [
+        ("/repos/1/2/3", Verdict::Allow),
+        ("/files/a", Verdict::Allow),
+        ("/items/3", Verdict::Allow),
+        ("/repos/acme/site/keys", Verdict::Deny),
+        ("/files/secret", Verdict::Deny),
+        ("/jobs/2", Verdict::Deny),
+    ] {
+        assert_eq!(verdict(&config, &format!("GET https://a.test{path}"), None), expected, "{path}");
+    }
+}
+
 fn hostile() -> impl Strategy<Value = String> {
     let pieces = [
         "*",

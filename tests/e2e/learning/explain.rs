@@ -53,3 +53,15 @@ async fn each_rule_before_the_match_says_why_it_did_not_fit() {
         "Rules on the tool call:\n  shell      deny  no: `tool`",
     );
 }
+
+#[tokio::test]
+async fn explain_says_where_run_would_differ() {
+    let gate = Gateway::with("", &Origin::ok().await).await;
+    for (policy, differs) in [("", true), ("policy.default = 'deny'", false)] {
+        let path = write_policy(&gate, policy);
+        let said =
+            gate.cli(&["explain", "GET", "https://new.test/", "--config", &path]).await.assert_success();
+        assert!(said.stdout.starts_with("deny"), "{}", said.stdout);
+        assert_eq!(said.stderr.contains("and gives: ask"), differs, "{}", said.stderr);
+    }
+}
