@@ -9,7 +9,7 @@ use super::run::PolicyFlags;
 use crate::admin::control::Control;
 use crate::base::refusal::Reason;
 use crate::base::text::{count, shorten};
-use crate::config::Options;
+use crate::config::{DEFAULT_PROFILE, Options};
 use crate::learn::history::History;
 use crate::learn::replay::{Finding, Outcome, Report, replay};
 use crate::policy::Decision;
@@ -33,6 +33,12 @@ pub async fn execute(args: Args, options: Options, output: Output) -> Result<u8>
         Control::Remote(_) => false,
     };
     let mut options = Options { for_run, ..args.policy.onto(options) };
+    // A learned policy has no named profile, and at a gateway an observed run usually has one.
+    let is_named = history.run().profile != DEFAULT_PROFILE;
+    if options.profile.is_none() && is_named && options.load()?.profiles.len() == 1 {
+        tracing::info!("the config has no named profile, so the run is judged under its top level");
+        options.profile = Some(DEFAULT_PROFILE.into());
+    }
     let chosen = options.profile.clone();
     options.profile.get_or_insert_with(|| history.run().profile.clone());
     output.show(&replay(history, &options.load()?, chosen.as_deref()).await?, describe)

@@ -82,6 +82,7 @@ pub async fn run(mut launch: Launch) -> Result<u8> {
     let env_files = EnvFiles::load(&mut launch.options, &source, &launch.env_files)?;
     if launch.options.env.get(URL_VARIABLE).is_some() {
         remote::check_flags(&launch.options)?;
+        remote::warn_of_local_rules(&source)?;
     } else {
         env_files.offer_keys(&mut launch.options, &source, launch.may_use_terminal)?;
     }

@@ -17,6 +17,8 @@ use crate::admin::remote::{self, Remote, URL_VARIABLE, Unaccepted};
 use crate::approval;
 use crate::base::clock::Timestamp;
 use crate::base::money::Money;
+use crate::config::file::File;
+use crate::config::source::Source;
 use crate::config::values::Span;
 use crate::config::{Config, Options};
 use crate::credential::keyring::Keyring;
@@ -35,6 +37,17 @@ pub fn check_flags(options: &Options) -> Result<()> {
         "{URL_VARIABLE} is set, so the policy is the gateway's, and --preset, --allow and --allow-internal cannot \
          add to it. Choose one of its profiles with --profile"
     );
+    Ok(())
+}
+
+pub fn warn_of_local_rules(source: &Source) -> Result<()> {
+    let file: File = source.parse()?;
+    if !file.rule.is_empty() {
+        tracing::warn!(
+            "{URL_VARIABLE} is set, so the policy is the gateway's, and the rules in {} do not apply",
+            source.name
+        );
+    }
     Ok(())
 }
 

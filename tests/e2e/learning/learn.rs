@@ -124,3 +124,16 @@ async fn a_log_of_several_pages_reads_the_same_through_a_gateway() {
     assert_eq!(json!([replayed["calls"], replayed["unchanged"], replayed["unjudged"]]), json!([1006, 0, []]));
     assert!(replayed["changed"].as_array().unwrap().iter().all(|change| change["verdict"] == "allow"));
 }
+
+#[tokio::test]
+async fn a_run_at_a_gateway_warns_that_local_rules_do_not_apply() {
+    let mut gate = Gateway::with("", &Origin::ok().await).await;
+    let admin = gate.admin().await;
+    for (config, warns) in [("", false), (ALLOW_API, true)] {
+        let laptop = Tollgate::on_sqlite(config)
+            .env("TOLLGATE_URL", &admin.url("/"))
+            .env("TOLLGATE_TOKEN", &admin.token);
+        let ran = laptop.cli(&["run", "--isolation", "off", "--", "true"]).await.assert_success();
+        assert_eq!(ran.stderr.contains("do not apply"), warns, "{}", ran.stderr);
+    }
+}

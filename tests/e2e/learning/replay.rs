@@ -110,7 +110,9 @@ async fn a_profile_that_the_new_config_lacks_can_be_replaced() {
     send_all(&agent, &["GET /"]).await;
     gate.audited_requests(1).await;
     let args = ["replay", &run, "--config", &write_policy(&gate, ALLOW_API)];
+    assert_eq!(gate.json(&args).await["unchanged"], 1);
 
+    write_policy(&gate, &format!("profile.other.policy.default = 'deny'\n{ALLOW_API}"));
     gate.cli(&args).await.assert_failure(&["no profile \"ci\"", "--profile"]);
     assert_eq!(gate.json(&[&args[..], &["--profile", "default"]].concat()).await["unchanged"], 1);
 }
