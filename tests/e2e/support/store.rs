@@ -49,7 +49,9 @@ impl Tollgate {
 
     /// What is in PostgreSQL as a test ends. A server of the test's own may have been stopped by then.
     pub(super) fn last_tables(&self) -> String {
-        let Some(url) = &self.postgres else { return String::new() };
+        // Without the tools, no server can have been started.
+        let has_tools = std::env::var_os("TOLLGATE_TEST_TOOLS").is_some();
+        let Some(url) = self.postgres.as_ref().filter(|_| has_tools) else { return String::new() };
         let is_shared = std::env::var("TOLLGATE_TEST_POSTGRES").is_ok_and(|server| url.starts_with(&server));
         if is_shared { dump(url).unwrap() } else { dump(url).unwrap_or_default() }
     }
