@@ -172,6 +172,6 @@ async fn odd_directories_work_or_are_refused() {
     sidecar.agent.send(get("https://api.test/")).await.assert_ok();
 
     tollgate.cli(&["serve", "--sidecar", "it's"]).await.assert_failure(&["has a quote"]);
-    tollgate.cli(&["serve", "--sidecar", ".."]).await.assert_failure(&["the agent gets this", "state"]);
+    tollgate.cli(&["serve", "--sidecar", ".."]).await.assert_failure(&["the agent gets this", "is in it"]);
     tollgate.cli(&["serve", "--sidecar", "../tollgate.toml"]).await.assert_failure(&["cannot use --sidecar"]);
 }
