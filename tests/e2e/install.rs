@@ -16,9 +16,10 @@ async fn cargo_install(tollgate: &Tollgate, args: &[&str]) -> Finished {
     Process::spawn(cargo).finish_within(60 * PATIENCE).await
 }
 
-async fn assert_installs_and_works(source: &[&str]) {
+/// Returns what Cargo printed.
+async fn assert_installs_and_works(source: &[&str]) -> String {
     let mut tollgate = Tollgate::with_providers("", &Origin::new(Transport::Tls, bill_the_limit).await);
-    cargo_install(&tollgate, &[source, &["--offline"]].concat()).await.assert_success();
+    let installed = cargo_install(&tollgate, &[source, &["--offline"]].concat()).await.assert_success();
     tollgate.binary = tollgate.path("prefix/bin/tollgate");
 
     // This call needs a bundled preset and a bundled price.
@@ -26,6 +27,7 @@ async fn assert_installs_and_works(source: &[&str]) {
     let mut request = Api::Chat.request(false);
     request["model"] = "gpt-4o".into();
     gate.agent.send(Api::Chat.call(&gate.agent, &request)).await.assert_ok();
+    installed.stderr
 }
 
 #[tokio::test]
@@ -43,5 +45,8 @@ async fn cargo_install_from_a_git_url() {
     let cloned = cargo_install(&Tollgate::new(""), &["--git", &url, "only-clone"]).await;
     assert_contains(cloned.stderr, "could not find `only-clone`");
 
-    assert_installs_and_works(&["--git", &url, "tollgate"]).await;
+    // Cargo takes any earlier build for that of a git checkout. A setting that differs makes it compile the commit.
+    let afresh = format!("profile.dev.package.tollgate.codegen-units={}", 257 + std::process::id());
+    let printed = assert_installs_and_works(&["--git", &url, "tollgate", "--config", &afresh]).await;
+    assert_contains(printed, "Compiling tollgate");
 }
