@@ -1,0 +1,168 @@
+//! The real binary with everything on, and the proof that it was.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::Request;
+use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
+use http_body_util::BodyExt;
+use rustls::ClientConfig;
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::net::TcpStream;
+
+use super::peers::configure;
+use super::{Kind, Proxy, rules};
+use crate::call::{Call, get};
+use crate::client::{Entry, Route, Service, speak_http, successful};
+use crate::payload::{API_HOST, API_KEY, INPUT_TOKENS, MODEL_HOST, MODEL_KEY, OUTPUT_TOKENS, whole};
+use crate::process::{Process, free_address, output_of};
+use crate::stage::Stage;
+use crate::{load, tls};
+
+pub const RULES: usize = 100;
+
+const ADMIN_TOKEN: &str = "admin-3c9e71d04b8f4a62";
+/// At the prices in `config/tollgate.toml`.
+const MICRODOLLARS_PER_CALL: u64 = INPUT_TOKENS + 4 * OUTPUT_TOKENS;
+
+/// The binary, with a config and a state directory of its own.
+pub struct Install {
+    binary: PathBuf,
+    directory: PathBuf,
+    proxy: SocketAddr,
+    admin: SocketAddr,
+}
+
+pub struct Tollgate {
+    install: Install,
+    /// The run that is measured.
+    run: String,
+    /// Each has made one request.
+    other_runs: u64,
+}
+
+pub async fn start(stage: &Stage, rules: usize) -> Result<Proxy> {
+    let install = Install::new(stage, rules)?;
+    let serve = install.command(&["serve"]);
+    let process = Process::serving("Tollgate", serve, &install.directory, install.admin).await?;
+    let ca = String::from_utf8(output_of(&mut install.command(&["ca"]))?.stdout)?;
+    let (run, route) = install.create_run(tls::client(&ca)?).await?;
+    let tollgate = Some(Tollgate { install, run, other_runs: 0 });
+    Ok(Proxy { kind: Kind::Tollgate, process, route, tollgate })
+}
+
+impl Install {
+    pub fn new(stage: &Stage, rules: usize) -> Result<Self> {
+        let admin = free_address()?;
+        let template = include_str!("../config/tollgate.toml").replace("@ADMIN@", &admin.to_string());
+        let (directory, proxy) = configure(stage, "config.toml", &(template + &rules::rules(rules)))?;
+        Ok(Self { binary: stage.tollgate.clone(), directory, proxy, admin })
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(&self.binary);
+        command.args(arguments).stdin(Stdio::null()).env_clear().env("PATH", "/usr/bin:/bin");
+        command.env("HOME", &self.directory).env("TOLLGATE_STATE_DIR", self.directory.join("state"));
+        command.env("TOLLGATE_CONFIG", self.directory.join("config.toml"));
+        command.envs([("API_KEY", API_KEY), ("OPENAI_API_KEY", MODEL_KEY), ("ADMIN_TOKEN", ADMIN_TOKEN)]);
+        command
+    }
+
+    async fn create_run(&self, tls: Arc<ClientConfig>) -> Result<(String, Route)> {
+        let request = Request::post("/v1/runs")
+            .header(HOST, self.admin.to_string())
+            .header(AUTHORIZATION, format!("Bearer {ADMIN_TOKEN}"))
+            .header(CONTENT_TYPE, "application/json")
+            .body(whole("{}"))?;
+        let reply = speak_http(TcpStream::connect(self.admin).await?).await?.send_request(request).await?;
+        let Issued { id, env } =
+            serde_json::from_slice(&successful(reply).await?.collect().await?.to_bytes())?;
+
+        let variable = |name| env.get(name).with_context(|| format!("the run has no {name}"));
+        let login =
+            variable("HTTPS_PROXY")?.trim_start_matches("http://").split('@').next().unwrap_or_default();
+        let entry = Entry::Tunnel(Some(format!("Basic {}", BASE64_STANDARD.encode(login))));
+        let (api_key, model_key) = (variable("API_KEY")?, variable("OPENAI_API_KEY")?);
+        ensure!(api_key != API_KEY && model_key != MODEL_KEY, "the run was given a real key");
+        let (api, model) = (Service::new(API_HOST, 443, api_key)?, Service::new(MODEL_HOST, 443, model_key)?);
+        Ok((id, Route { address: self.proxy, entry, tls, api, model }))
+    }
+}
+
+impl Tollgate {
+    /// Each makes a request, so that the proxy knows it and not only the store.
+    pub async fn add_runs(&mut self, tls: &Arc<ClientConfig>, count: usize) -> Result<()> {
+        let add = async |_| {
+            let (_, route) = self.install.create_run(tls.clone()).await?;
+            Call::Ping.first(&route).await.map(drop)
+        };
+        load::several(0..count, &add).await?;
+        self.other_runs += count as u64;
+        Ok(())
+    }
+
+    /// Key swap needs no check here: the origin answers only to the real key.
+    pub(super) async fn check(&self, route: &Route) -> Result<()> {
+        let echo = get(&mut route.connect(&route.api).await?, "/v1/echo").await?;
+        ensure!(echo == "x".repeat(API_KEY.len()), "an echoed key came back as {echo:?}");
+        // Well past the 50 ms within which records are committed, in case the disk is slow.
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        self.check_spend(route.model.answered())?;
+        self.check_audit(route.api.answered() + self.other_runs, route.model.answered())
+    }
+
+    fn check_spend(&self, calls: u64) -> Result<()> {
+        let shown = output_of(&mut self.install.command(&["runs", "show", &self.run, "--json"]))?;
+        let run: Value = serde_json::from_slice(&shown.stdout)?;
+        let microdollars = |field: &str| run[field].as_f64().map(|usd| (usd * 1e6).round() as u64);
+        let found = (microdollars("spent_usd"), microdollars("reserved_usd"));
+        ensure!(
+            found == (Some(calls * MICRODOLLARS_PER_CALL), Some(0)),
+            "wrong spend for {calls} calls: {run}"
+        );
+        Ok(())
+    }
+
+    fn check_audit(&self, allowed: u64, metered: u64) -> Result<()> {
+        let mut export = self.install.command(&["audit", "export"]).stdout(Stdio::piped()).spawn()?;
+        let mut found = (0, 0);
+        for line in BufReader::new(export.stdout.take().context("no output")?).lines() {
+            let Exported { record } = serde_json::from_str(&line?)?;
+            let Record { kind, rule, cost_usd } = serde_json::from_str(&record)?;
+            if kind == "request" {
+                found.0 += u64::from(rule.as_deref() == Some(rules::LAST));
+                found.1 += u64::from(cost_usd.is_some());
+            }
+        }
+        ensure!(export.wait()?.success(), "`audit export` failed");
+        let made = (allowed, metered);
+        ensure!(found == made, "the audit log has {found:?} allowed and metered requests, of {made:?}");
+        Ok(())
+    }
+}
+
+#[derive(Deserialize)]
+struct Issued {
+    id: String,
+    env: HashMap<String, String>,
+}
+
+#[derive(Deserialize)]
+struct Exported {
+    record: String,
+}
+
+#[derive(Deserialize)]
+struct Record {
+    kind: String,
+    rule: Option<String>,
+    cost_usd: Option<f64>,
+}

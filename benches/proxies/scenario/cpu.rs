@@ -1,0 +1,71 @@
+//! CPU time under load, beside the peers.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::interleaved;
+use crate::call::Call;
+use crate::load::{CONNECTIONS, cpu_per_call};
+use crate::proxy::{Kind, Proxy};
+use crate::report::{Figure, Report};
+use crate::stage::Stage;
+
+pub const WARM_UP: Duration = Duration::from_millis(300);
+const FILE_MIB: usize = 64;
+
+pub async fn allowed(stage: &Stage, report: &mut Report) -> Result<()> {
+    let mut figure = Figure::new("CPU per allowed request", "µs");
+    compare(stage, Kind::GENERAL, &Call::Item, CONNECTIONS, |kind, cpu| figure.add(kind, cpu * 1e6)).await?;
+    report.show(&figure);
+    report.against_peer(&figure, 1.5, Kind::Nginx);
+    report.against_peer(&figure, 0.5, Kind::Squid);
+    Ok(())
+}
+
+pub async fn metered(stage: &Stage, report: &mut Report) -> Result<()> {
+    let mut figure = Figure::new("CPU per metered call", "µs");
+    let kinds = [Kind::Tollgate, Kind::Nginx, Kind::Litellm];
+    compare(stage, &kinds, &Call::small_chat(), CONNECTIONS, |kind, cpu| figure.add(kind, cpu * 1e6)).await?;
+    report.show(&figure);
+    report.against_peer(&figure, 4.0, Kind::Nginx);
+    report.against_peer(&figure, 0.05, Kind::Litellm);
+    Ok(())
+}
+
+pub async fn download(stage: &Stage, report: &mut Report) -> Result<()> {
+    let mut binary = Figure::new("CPU per GiB downloaded", "ms");
+    let mut text = Figure::new("CPU per GiB of text downloaded", "ms");
+    let ms_per_gib = |cpu: f64| cpu * 1e3 * 1024.0 / FILE_MIB as f64;
+
+    let call = Call::Download { mib: FILE_MIB, text: false };
+    compare(stage, Kind::GENERAL, &call, 1, |kind, cpu| binary.add(kind, ms_per_gib(cpu))).await?;
+    // Only a proxy that searches for keys can tell the difference.
+    let call = Call::Download { mib: FILE_MIB, text: true };
+    compare(stage, &[Kind::Tollgate, Kind::Nginx], &call, 1, |kind, cpu| text.add(kind, ms_per_gib(cpu)))
+        .await?;
+
+    for figure in [binary, text] {
+        report.show(&figure);
+        report.against_peer(&figure, 1.0, Kind::Nginx);
+    }
+    Ok(())
+}
+
+/// Hands each round's CPU seconds per call to `record`.
+async fn compare(
+    stage: &Stage,
+    kinds: &[Kind],
+    call: &Call,
+    connections: usize,
+    mut record: impl FnMut(Kind, f64),
+) -> Result<()> {
+    let proxies = Proxy::start_chosen(stage, kinds).await?;
+    for proxy in &proxies {
+        proxy.blame(cpu_per_call(proxy, call, connections, WARM_UP).await)?;
+    }
+    for proxy in interleaved(&proxies, stage.options.rounds.get()) {
+        record(proxy.kind, proxy.blame(cpu_per_call(proxy, call, connections, stage.options.seconds).await)?);
+    }
+    Proxy::finish_all(proxies).await
+}
