@@ -8,7 +8,7 @@ use super::output::Output;
 use crate::admin::control::Control;
 use crate::base::text::{count, shorten};
 use crate::config::values::Span;
-use crate::proxy::ca_keys::{self, Rotation};
+use crate::proxy::ca::keys::{self, Rotation};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -35,7 +35,7 @@ async fn rotate(control: &Control, overlap: Duration) -> Result<Rotation> {
             "the CA is rotated in the store itself; run this with the gateway's config, and without TOLLGATE_URL"
         );
     };
-    Ok(store.write(move |tx| ca_keys::rotate(tx, overlap, &super::user())).await?)
+    Ok(store.write(move |tx| keys::rotate(tx, overlap, &super::user())).await?)
 }
 
 fn describe(Rotation { signs_from, runs_affected }: &Rotation) -> String {

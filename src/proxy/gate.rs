@@ -40,7 +40,7 @@ pub struct Gate {
     pub(super) seats: Arc<Seats>,
     /// Of the proxy's listener. `tollgate run` has none.
     pub(super) tls: Option<Arc<ListenerTls>>,
-    pub(super) held_replies: super::reply_tools_held::HeldReplies,
+    pub(super) held_replies: super::reply_tools::held::HeldReplies,
     pub(super) strangers: super::listener::Strangers,
     /// False under `run` with no terminal: nobody is looking at this process.
     pub(super) is_watched: bool,

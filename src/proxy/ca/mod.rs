@@ -1,5 +1,7 @@
 //! The certificate authority whose leaves let Tollgate read an agent's TLS. It is never installed system-wide.
 
+pub mod keys;
+
 use std::collections::HashMap;
 use std::io::Write;
 use std::path::Path;
@@ -18,7 +20,7 @@ use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use rustls::server::{ServerSessionMemoryCache, StoresServerSessions};
 use time::{Duration, OffsetDateTime};
 
-use super::ca_keys::{self, CA_CHANGED, Stored};
+use self::keys::{CA_CHANGED, Stored};
 use crate::base::clock::Timestamp;
 use crate::base::crypto::{self, random_bytes, random_text};
 use crate::base::files::make_private_directory;
@@ -52,7 +54,7 @@ struct Key {
 
 impl Key {
     async fn load_all(store: &Store) -> anyhow::Result<Vec<Self>> {
-        let all = store.write(ca_keys::load).await?.into_iter().map(|stored| {
+        let all = store.write(keys::load).await?.into_iter().map(|stored| {
             let Stored { name, certificate, key, signs_from } = stored;
             let issuer = Issuer::new(ca_params(&name), KeyPair::from_pem(&key)?);
             Ok(Self { certificate, signs_from, issuer, leaves: Mutex::default() })
@@ -62,7 +64,7 @@ impl Key {
 
     /// The one that signs, and then any that is about to.
     fn in_force(all: &[Self]) -> &[Self] {
-        &all[ca_keys::signing(all.iter().map(|key| key.signs_from))..]
+        &all[keys::signing(all.iter().map(|key| key.signs_from))..]
     }
 }
 
@@ -172,7 +174,7 @@ pub fn replace(path: &Path, text: &str) -> std::io::Result<()> {
     std::fs::rename(draft, path)
 }
 
-pub(super) fn generate(signs_from: Timestamp) -> Result<Stored, rcgen::Error> {
+fn generate(signs_from: Timestamp) -> Result<Stored, rcgen::Error> {
     let (name, key) = (format!("Tollgate CA {}", random_text(8)), KeyPair::generate()?);
     Ok(Stored {
         certificate: ca_params(&name).self_signed(&key)?.pem(),

@@ -3,6 +3,9 @@
 //! This stands between the meter and the client, so a reply is read and billed at the provider's pace however
 //! long a person takes.
 
+pub mod held;
+pub mod socket;
+
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,12 +17,12 @@ use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use tokio::sync::mpsc;
 
+use self::held::{Piece, Reader, Recording};
 use super::call::Call;
 use super::exchange::Exchange;
+use super::judge;
 use super::refusal::{self, Shape};
-use super::reply_tools_held::{Piece, Reader, Recording};
 use super::tool_gate::ToolGate;
-use super::{judge, reply_tools_held};
 use crate::approval::fingerprint;
 use crate::base::body::{self, Body, BodyError};
 use crate::base::crypto::{Hash, hash};
@@ -158,7 +161,7 @@ impl Delivery {
         let verdict = match self.recording.answer(key).filter(|_| needs_person) {
             Some(answer) => answer,
             None if needs_person => {
-                reply_tools_held::keep(tools, self.request.identity(), &self.recording);
+                held::keep(tools, self.request.identity(), &self.recording);
                 let answer = verdict(tools, call, || self.recording.was_answered(key)).await?;
                 self.recording.remember(key, answer.clone());
                 answer

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::ca::generate;
+use super::generate;
 use crate::audit::{Kind, Record};
 use crate::base::clock::Timestamp;
 use crate::store::sql::{Row, params};

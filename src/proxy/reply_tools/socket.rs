@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use tokio_tungstenite::tungstenite::Message;
 
-use super::refusal;
-use super::reply_tools::{as_tool_call, unreadable, verdict};
-use super::tool_gate::ToolGate;
+use super::{as_tool_call, unreadable, verdict};
 use crate::base::refusal::Refusal;
 use crate::provider::{self, Format, ServerFrame};
+use crate::proxy::refusal;
+use crate::proxy::tool_gate::ToolGate;
 use crate::tool::reply::{Screen, Step};
 
 /// What the meter found out about a server's event.

@@ -1,6 +1,10 @@
 //! WebSockets. The handshake is judged like any request. After it, bytes are passed on as they are, unless the
 //! host gets real keys or is metered: then whole messages are.
 
+mod calls;
+mod history;
+mod intake;
+
 use std::borrow::Cow;
 use std::sync::Arc;
 
@@ -16,15 +20,15 @@ use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
 
+use self::calls::SocketCalls;
+use self::intake::{Counted, Intake};
 use super::billing::Billing;
 use super::buffer::{Allowance, MAX_BODY};
 use super::call::Call;
 use super::exchange::Exchange;
-use super::intake::{Counted, Intake};
 use super::judge::{self, Changes};
-use super::reply_tools_socket::SocketReplies;
+use super::reply_tools::socket::SocketReplies;
 use super::request::Cleared;
-use super::socket_calls::SocketCalls;
 use super::{connection, headers, leak, meter, reply, send};
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};

@@ -12,13 +12,13 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::buffer::Allowance;
-use super::reply_tools::unreadable;
-use super::tool_gate::ToolGate;
+use super::unreadable;
 use crate::base::body::Body;
 use crate::base::crypto::Hash;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::with_causes;
+use crate::proxy::buffer::Allowance;
+use crate::proxy::tool_gate::ToolGate;
 use crate::tool::reply::{CallKey, Verdict, check_size};
 
 /// By run and request, each with the time until which it is kept.

@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_tungstenite::tungstenite::{Error, Message};
 
-use super::buffer::{Allowance, MAX_BODY};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::byte_size;
+use crate::proxy::buffer::{Allowance, MAX_BODY};
 
 /// The longest header of a control frame.
 const CONTROL_HEADER: usize = 6;
