@@ -20,11 +20,11 @@ pub fn describe(stage: &Stage) -> Result<String> {
     Ok(format!(
         "- Hardware: {cores} cores of {processor}, {memory:.0} GiB; Linux {}; state on {disk}.\n\
          - Versions: {}.\n\
-         - Medians (min–max) of up to {} rounds; a round of load lasts {:?}.",
+         - Medians (min–max) with `--rounds {} --seconds {}`.",
         kernel.trim(),
         versions.collect::<Result<Vec<_>>>()?.join(", "),
         stage.options.rounds,
-        stage.options.seconds,
+        stage.options.seconds.as_secs_f64(),
     ))
 }
 

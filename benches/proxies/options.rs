@@ -20,7 +20,7 @@ pub struct Options {
     /// How often each figure is taken; at most 3 times where that needs a fresh process
     #[arg(long, default_value = "5")]
     pub rounds: NonZeroUsize,
-    /// How long a round of load lasts
+    /// How long a round of load lasts; half as long in `latency`, `events` and `scale`
     #[arg(long, default_value = "1.5", value_parser = seconds)]
     pub seconds: Duration,
     /// Divide the counts and sizes of `idle`, `streams`, `transfer` and `scale` by this, for a quick try

@@ -12,7 +12,7 @@ use crate::report::{Figure, Report};
 use crate::stage::Stage;
 
 pub const WARM_UP: Duration = Duration::from_millis(300);
-const FILE_MIB: usize = 64;
+const FILE_MIB: usize = 32;
 
 pub async fn allowed(stage: &Stage, report: &mut Report) -> Result<()> {
     let mut figure = Figure::new("CPU per allowed request", "µs");

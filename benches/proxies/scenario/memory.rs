@@ -19,8 +19,12 @@ const IDLE: Duration = Duration::from_secs(1);
 pub async fn idle(stage: &Stage, report: &mut Report) -> Result<()> {
     let mut figure = Figure::new("Memory per idle connection", "KiB");
     for &kind in interleaved(&stage.options.chosen(Kind::GENERAL), stage.options.fresh_rounds()) {
-        // mitmproxy is slow to open them.
-        let count = stage.options.shrunk(if kind == Kind::Mitmproxy { 300 } else { 2000 });
+        // Fewer where a connection is large and slow to open.
+        let count = stage.options.shrunk(match kind {
+            Kind::Mitmproxy => 300,
+            Kind::Squid => 1000,
+            _ => 2000,
+        });
         let proxy = Proxy::start(stage, kind).await?;
         figure.add(kind, proxy.blame(bytes_per_idle_connection(&proxy, count).await)? / 1024.0);
         proxy.finish().await?;
@@ -76,10 +80,8 @@ async fn hold_streams(stage: &Stage, proxy: &Proxy, count: usize) -> Result<()> 
 /// Flat memory: a transfer twenty times as long may raise the peak by a fifth.
 pub async fn transfer(stage: &Stage, report: &mut Report) -> Result<()> {
     let (short, long) = (stage.options.shrunk(256), stage.options.shrunk(5 * 1024));
-    let download = |mib| Call::Download { mib, text: false };
-    let directions: [(_, fn(usize) -> Call); 2] =
-        [("download", download), ("upload", |mib| Call::Upload { mib })];
-    for (direction, call) in directions {
+    let download: fn(usize) -> Call = |mib| Call::Download { mib, text: false };
+    for (direction, call) in [("download", download), ("upload", |mib| Call::Upload { mib })] {
         let proxy = Proxy::start(stage, Kind::Tollgate).await?;
         let peak_after = async |mib| {
             proxy.blame(call(mib).first(&proxy.route).await)?;
