@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Extension;
 use axum::Json;
 use axum::extract::{ConnectInfo, Request, State};
 use axum::middleware::Next;
@@ -18,6 +19,7 @@ use super::api::problem::{Body, Code, Problem};
 use super::caller::{Caller, Holder};
 use super::listener::Admin;
 use super::pass::{Pass, SESSION_LIFE};
+use super::places::Place;
 use super::{oidc, tokens};
 use crate::audit::{Kind, Record, name_of};
 use crate::base::crypto::{random_text, same_secret};
@@ -30,6 +32,7 @@ const SESSION_KEY: HeaderName = HeaderName::from_static("tollgate-session");
 pub async fn authenticate(
     State(admin): State<Arc<Admin>>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    Extension(place): Extension<Arc<Place>>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
@@ -49,6 +52,7 @@ pub async fn authenticate(
         }
         Caller::in_browser(&admin, holder).await?
     };
+    place.keep();
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
 }

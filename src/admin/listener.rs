@@ -13,14 +13,14 @@ use http::{Request, StatusCode};
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::net::{TcpListener, TcpStream};
 
 use super::api::problem::Code;
 use super::control::Control;
 use super::failures::Failures;
 use super::links::Links;
 use super::oidc::Provider;
+use super::places::{Place, Places};
 use super::token::Token;
 use super::{api, console, guard, metrics};
 use crate::base::files::Descriptors;
@@ -90,53 +90,51 @@ impl Admin {
             .route("/readyz", get(readiness))
             .fallback(async || Code::BadRequest.because("the admin listener speaks TLS; use https://"))
             .with_state(self.clone());
-        let most = Descriptors::of_process().admin_connections;
-        let places = Arc::new(Semaphore::new(most));
+        let places = Places::new(Descriptors::of_process().admin_connections);
         let (gate, tls) = (self.gate.clone(), self.tls.clone());
         self.gate.spawn_background(async move {
-            while let Ok(place) = places.clone().acquire_owned().await {
-                let Ok((socket, peer)) = listener.accept().await else {
+            loop {
+                let Ok((socket, address)) = listener.accept().await else {
                     tokio::time::sleep(AFTER_ACCEPT_ERROR).await;
                     continue;
                 };
+                let peer = Peer { address, place: places.take(address.ip()).await };
+                let evicted = peer.place.evicted.clone();
                 let (routes, probes, tls) = (routes.clone(), probes.clone(), tls.clone());
-                // Each `tollgate run` polls for as long as it lasts. Enough of them must not shut out the probes.
-                let may_stay = places.available_permits() >= most / 2;
-                let caller = Peer { address: peer, may_stay };
                 gate.spawn_background(async move {
-                    match tls {
-                        None => {
-                            converse(IdleLimited::for_writes(socket, STALLED_READER), caller, routes).await
-                        }
-                        Some(tls) => match tls.greet(socket, STALLED_READER).await {
-                            Some(Greeting::Tls(stream)) => converse(stream, caller, routes).await,
-                            Some(Greeting::Plain(stream)) => converse(stream, caller, probes).await,
-                            None => {}
-                        },
-                    }
-                    drop(place);
+                    evicted.run_until_cancelled(greet(socket, tls, peer, routes, probes)).await;
                 });
             }
         });
     }
 }
 
-#[derive(Clone, Copy)]
 struct Peer {
     address: SocketAddr,
-    /// Whether its connection may carry more than one request.
-    may_stay: bool,
+    place: Arc<Place>,
+}
+
+async fn greet(socket: TcpStream, tls: Option<Arc<ListenerTls>>, peer: Peer, routes: Router, probes: Router) {
+    let Some(tls) = tls else {
+        return converse(IdleLimited::for_writes(socket, STALLED_READER), peer, routes).await;
+    };
+    match tls.greet(socket, STALLED_READER).await {
+        Some(Greeting::Tls(stream)) => converse(stream, peer, routes).await,
+        Some(Greeting::Plain(stream)) => converse(stream, peer, probes).await,
+        None => {}
+    }
 }
 
 async fn converse(stream: impl Duplex + 'static, peer: Peer, routes: Router) {
-    let routes = TowerToHyperService::new(routes);
+    let (routes, may_stay) = (TowerToHyperService::new(routes), peer.place.may_stay);
     let service = service_fn(move |mut request: Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(ConnectInfo(peer.address));
+        request.extensions_mut().insert(peer.place.clone());
         routes.call(request)
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_WITHIN).max_buf_size(MAX_HEAD);
-    builder.keep_alive(peer.may_stay);
+    builder.keep_alive(may_stay);
     // A client that hangs up or sends nonsense is nothing that the operator can act on.
     builder.serve_connection(TokioIo::new(stream), service).await.ok();
 }

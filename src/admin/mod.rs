@@ -16,6 +16,7 @@ mod metrics;
 pub mod notify;
 mod oidc;
 mod pass;
+mod places;
 pub mod remote;
 pub mod token;
 pub mod tokens;

@@ -102,6 +102,29 @@ async fn callers_with_no_token_give_way() {
 }
 
 #[tokio::test]
+async fn callers_with_no_credential_give_way_at_the_admin_listener() {
+    const PLACES: usize = FEW / 16;
+    let mut gate = start(FEW).await;
+    let admin = gate.admin().await;
+    let listing = |token: &str| {
+        format!("GET /v1/runs HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {token}\r\n\r\n")
+    };
+    let (mut operator, mut guesser) = (admin.dial().await, admin.dial().await);
+    operator.exchange(listing(&admin.token)).await.assert_ok();
+    assert_eq!(guesser.exchange(listing("wrong")).await.status, 401);
+    let mut idle = Vec::new();
+    for _ in 0..2 * PLACES {
+        idle.push(admin.dial().await);
+    }
+
+    admin.send(get(&admin.url("/readyz"))).await.assert_ok();
+    // By the time-out that would free places too, this connection would have been closed as well.
+    operator.exchange(listing(&admin.token)).await.assert_ok();
+    assert!(guesser.rest().await.is_empty() && idle[0].rest().await.is_empty());
+    idle.last_mut().unwrap().exchange(listing(&admin.token)).await.assert_ok();
+}
+
+#[tokio::test]
 async fn idle_connections_to_many_hosts_leave_room() {
     let origin = streaming_origin(Transport::Plain).await;
     let tollgate = Tollgate::new("rule = [{ action = 'allow', host = '*.test:*', internal = true }]");
