@@ -1,16 +1,18 @@
 //! `tollgate check`.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::colour::Label;
 use super::output::Output;
 use crate::base::text::count;
+use crate::config::secret::SecretSource;
 use crate::config::{Config, Options};
 use crate::proxy::explain::explain;
 use crate::proxy::lint;
 use crate::proxy::listener_tls::ListenerTls;
 use crate::proxy::settings::Settings;
+use crate::store::key::StoreKey;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tollgate check --config tollgate.toml --strict")]
@@ -26,6 +28,10 @@ pub fn execute(args: Args, options: &Options, output: Output) -> Result<u8> {
     let config = Settings::new(Config::parse(&source, options)?, &[])?.config;
     config.check_listeners()?;
     config.listener_tls().try_for_each(|(key, files)| ListenerTls::open(key, files).map(drop))?;
+    // A variable is left to `doctor`: a config is often checked where the deployment's are not set.
+    if let Some(key) = config.store.key.as_ref().filter(|key| !matches!(key, SecretSource::Env(_))) {
+        StoreKey::from_source(key, &options.env).context("cannot use `store.key`")?;
+    }
     let (mut tests, mut failures) = (0, Vec::new());
     for profile in config.profiles.values() {
         for test in &profile.tests {

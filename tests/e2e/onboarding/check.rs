@@ -108,3 +108,19 @@ async fn no_preset_or_example_gets_a_warning() {
         assert_eq!(found, [""; 0], "{}", path.display());
     }
 }
+
+#[tokio::test]
+async fn the_store_key_must_be_usable_unless_it_is_in_a_variable() {
+    let tollgate = Tollgate::on_sqlite("store.key.file = 'my.key'");
+    tollgate.cli(&["check"]).await.assert_failure(&["`store.key`", "cannot read", "my.key"]);
+    std::fs::write(tollgate.path("my.key"), "short").unwrap();
+    tollgate.cli(&["check"]).await.assert_failure(&["needs at least 32"]);
+    std::fs::write(tollgate.path("my.key"), "0123456789abcdef".repeat(2)).unwrap();
+    tollgate.cli(&["check"]).await.assert_success();
+
+    Tollgate::on_sqlite("store.key.command = 'true'")
+        .cli(&["check"])
+        .await
+        .assert_failure(&["`env` or `file`"]);
+    Tollgate::on_sqlite("store.key.env = 'NOT_SET_HERE'").cli(&["check"]).await.assert_success();
+}
