@@ -1,11 +1,17 @@
-//! Files that only their owner may see.
+//! This process's files and descriptors.
 
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-/// With its parents. One that exists is left as it is.
+use anyhow::Context;
+
+/// Only its owner may see it, or the parents that are made with it. One that exists is left as it is.
 pub fn make_private_directory(path: &Path) -> std::io::Result<()> {
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+pub fn own_binary() -> anyhow::Result<PathBuf> {
+    std::env::current_exe().context("cannot find Tollgate's own binary")
 }
 
 /// Each stream takes two descriptors, and the usual soft limit is 1,024.

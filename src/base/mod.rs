@@ -1,5 +1,6 @@
 //! Small value types and helpers that every other module may use. They import nothing from above.
 
+pub mod basic;
 pub mod body;
 pub mod children;
 pub mod clock;

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use serde_json::Value;
 
 use super::{Check, Status, bare_command, finish};
+use crate::base::files::own_binary;
 
 const NAME: &str = "isolation";
 
@@ -25,7 +26,7 @@ pub async fn check(scratch: &Path) -> Check {
 }
 
 async fn start(scratch: &Path) -> Result<()> {
-    let binary = std::env::current_exe().context("cannot find Tollgate's own binary")?;
+    let binary = own_binary()?;
     // The user's own config could have the run call Slack or a collector.
     let config = scratch.join("empty.toml");
     std::fs::write(&config, "")?;

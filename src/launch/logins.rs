@@ -1,12 +1,13 @@
 //! Showing a coding agent its subscription login, with a stand-in in it.
 
 use std::fs;
-use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use super::environment::OsVariables;
+use crate::base::files::make_private_directory;
 use crate::config::Options;
 use crate::config::profile::Profile;
 use crate::config::secret::{Cli, Login, SecretSource};
@@ -51,7 +52,7 @@ fn home_of(run: &Run) -> Result<PathBuf> {
 }
 
 fn mirror(login: &Path, home: &Path, text: &str) -> std::io::Result<()> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(home)?;
+    make_private_directory(home)?;
     // What Codex makes in the mirror itself is lost with it, and its sessions should not be.
     fs::create_dir_all(login.with_file_name("sessions"))?;
     for entry in fs::read_dir(login.with_file_name(""))? {

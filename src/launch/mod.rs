@@ -14,6 +14,7 @@ mod process;
 mod remote;
 mod remote_exit;
 mod resolver;
+mod run_proxy;
 mod runaway;
 pub mod session;
 mod stage;

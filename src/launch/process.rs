@@ -16,6 +16,7 @@ use tokio::sync::Notify;
 use super::environment::OsVariables;
 use super::isolation::{Plan, Sandbox};
 use super::terminal::relay::Relay;
+use crate::base::files::own_binary;
 
 const FORWARDED: [Signal; 6] =
     [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
@@ -64,7 +65,7 @@ impl Agent {
         super::tree::adopt_orphans();
         let mut command = command_of(words)?;
         let seat = if let Some(relay) = relay {
-            command = Command::new(std::env::current_exe().context("cannot find Tollgate's own binary")?);
+            command = Command::new(own_binary()?);
             relay.connect(command.args([super::session::SUBCOMMAND, "--"]).args(words))?;
             Seat::Session
         } else if std::fs::File::open("/dev/tty").is_ok_and(|terminal| terminal.is_terminal()) {

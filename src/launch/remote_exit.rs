@@ -5,16 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use base64::Engine;
-use http::header::{HOST, PROXY_AUTHORIZATION};
-use hyper_util::rt::TokioIo;
+use anyhow::{Context, Result};
 use tokio::io::{AsyncWriteExt, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::capture::{Capture, Exit};
 use super::isolation::Network;
-use crate::base::body;
+use super::run_proxy::RunProxy;
 use crate::base::target::Target;
 use crate::config::Config;
 use crate::config::file::Url;
@@ -22,14 +19,12 @@ use crate::config::pattern::HostPattern;
 use crate::proxy::listener::accept_each;
 use crate::proxy::opening;
 use crate::run::variables::{PROXY, Variables};
-use crate::upstream::dial::{Dialler, Duplex};
+use crate::upstream::dial::Duplex;
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(15);
 
 pub struct Gateway {
-    proxy: Target,
-    authorization: String,
-    dialler: Dialler,
+    proxy: RunProxy,
     is_failing: AtomicBool,
 }
 
@@ -50,9 +45,8 @@ impl Gateway {
                 *value = "localhost,127.0.0.1,::1".into();
             }
         }
-        let authorization = format!("Basic {}", base64::prelude::BASE64_STANDARD.encode(login));
-        let dialler = Dialler::new(&config.upstream.ca_files)?;
-        Ok(Arc::new(Self { proxy: url.target, authorization, dialler, is_failing: false.into() }))
+        let proxy = RunProxy::new(url.target, login, &config.upstream.ca_files)?;
+        Ok(Arc::new(Self { proxy, is_failing: false.into() }))
     }
 
     /// Listens on `relay`, or at the same address in an isolated agent's network. `hosts` are those of the rules.
@@ -63,7 +57,7 @@ impl Gateway {
         hosts: &[String],
     ) -> Result<()> {
         // The variables of a child run name the gateway itself.
-        let own = format!("{}:{}", self.proxy.host, self.proxy.port);
+        let own = format!("{}:{}", self.proxy.target.host, self.proxy.target.port);
         let exit: Arc<dyn Exit> = Arc::new(self);
         if let Some(network) = network {
             let capture = Capture::new(network);
@@ -75,32 +69,6 @@ impl Gateway {
             tokio::spawn(accept_each(relay, move |socket| exit.proxy(socket)));
         }
         Ok(())
-    }
-
-    async fn dial(&self, with_tls: bool) -> Result<Box<dyn Duplex>> {
-        let tcp = TcpStream::connect(format!("{}:{}", self.proxy.host, self.proxy.port)).await?;
-        tcp.set_nodelay(true)?;
-        if with_tls {
-            Ok(self.dialler.secure(Box::new(tcp), &self.proxy.host, false).await?.0)
-        } else {
-            Ok(Box::new(tcp))
-        }
-    }
-
-    async fn tunnel(&self, target: &Target) -> Result<Box<dyn Duplex>> {
-        if (&target.host, target.port) == (&self.proxy.host, self.proxy.port) {
-            return self.dial(false).await;
-        }
-        let stream = TokioIo::new(self.dial(self.proxy.tls).await?);
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-        tokio::spawn(connection.with_upgrades());
-        let authority = format!("{}:{}", target.host, target.port);
-        let request = http::Request::connect(&authority).header(HOST, &authority);
-        let response = sender
-            .send_request(request.header(PROXY_AUTHORIZATION, &self.authorization).body(body::whole(""))?)
-            .await?;
-        ensure!(response.status().is_success(), "it answered {}", response.status());
-        Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
     }
 
     /// `early` is what the client has sent so far.
@@ -121,7 +89,7 @@ impl Gateway {
                 }
             }
             Err(error) if !was_failing => {
-                tracing::error!("cannot use the gateway's proxy at {}: {error:#}", self.proxy)
+                tracing::error!("cannot use the gateway's proxy at {}: {error:#}", self.proxy.target)
             }
             Err(_) => {}
         }
@@ -131,21 +99,20 @@ impl Gateway {
 impl Exit for Arc<Gateway> {
     fn proxy(&self, socket: TcpStream) {
         let gateway = self.clone();
-        tokio::spawn(async move { gateway.relay(socket, &[], gateway.dial(gateway.proxy.tls)).await });
+        tokio::spawn(async move { gateway.relay(socket, &[], gateway.proxy.dial()).await });
     }
 
     fn captured(&self, mut target: Target, mut socket: TcpStream) {
         let gateway = self.clone();
         tokio::spawn(async move {
-            let mut early = Vec::new();
+            let (proxy, mut early) = (&gateway.proxy.target, Vec::new());
             // A client of a plain proxy names the server beyond it. Over TLS it names the proxy, like any other host.
-            let is_for_proxy =
-                !gateway.proxy.tls && target.port == gateway.proxy.port && ![80, 443].contains(&target.port);
+            let is_for_proxy = !proxy.tls && target.port == proxy.port && ![80, 443].contains(&target.port);
             target.host = match is_for_proxy {
-                true => gateway.proxy.host.clone(),
+                true => proxy.host.clone(),
                 false => opening::named_host(&mut socket, &mut early).await.unwrap_or(target.host),
             };
-            gateway.relay(socket, &early, gateway.tunnel(&target)).await;
+            gateway.relay(socket, &early, gateway.proxy.tunnel(&target)).await;
         });
     }
 }

@@ -18,8 +18,10 @@ use crate::run::{status, variables};
 use crate::spend::{ledger, period};
 use crate::store::StoreError;
 
+pub const HOST: &str = "tollgate.internal";
+
 pub fn is_for_us(target: &Target) -> bool {
-    target.host.as_str() == "tollgate.internal"
+    target.host.as_str() == HOST
 }
 
 pub async fn answer(mut exchange: Exchange, mut call: Call) -> Response<Body> {

@@ -13,7 +13,7 @@ mod sqlite;
 mod tx;
 mod writer;
 
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -33,6 +33,7 @@ use self::sqlite::Sqlite;
 pub use self::tx::Tx;
 use self::writer::{Awaited, Job, Persistent, Writer};
 use crate::base::crypto::random_bytes;
+use crate::base::files::make_private_directory;
 use crate::base::refusal::{Reason, Refusal};
 
 /// With this many records waiting, new requests wait too.
@@ -110,7 +111,7 @@ impl Store {
     pub fn open(directory: &Path, key: Option<StoreKey>) -> anyhow::Result<Self> {
         let path = directory.join("tollgate.db");
         let prepare = || {
-            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+            make_private_directory(directory)?;
             // SQLite gives its other files the mode of this one. An existing file is not opened here,
             // because closing it would drop the locks that this process holds on it.
             std::fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path).ok();

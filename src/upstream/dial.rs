@@ -6,7 +6,6 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
-use base64::Engine;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::pem::PemObject;
@@ -18,11 +17,11 @@ use tokio_rustls::TlsConnector;
 
 use super::idle::IdleLimited;
 use super::route::{Router, Vetted};
+use crate::base::basic;
 use crate::base::crypto::tls_provider;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Host;
 use crate::base::text::with_causes;
-use crate::config::file::Url;
 
 /// How long one address has before the next is tried beside it (RFC 8305).
 const STAGGER: Duration = Duration::from_millis(250);
@@ -111,8 +110,9 @@ impl Dialler {
         if proxy.target.tls {
             stream = self.secure(stream, &proxy.target.host, false).await?.0;
         }
-        let stream =
-            tunnel(stream, proxy, &destination).await.map_err(|error| failed(format!("{error:#}")))?;
+        let stream = tunnel(stream, proxy.login.as_deref(), &destination)
+            .await
+            .map_err(|error| failed(format!("{error:#}")))?;
         Ok(Link { stream, address, is_h2: false })
     }
 
@@ -183,13 +183,17 @@ async fn first_to_answer(
     }
 }
 
-async fn tunnel(stream: Box<dyn Duplex>, proxy: &Url, destination: &str) -> anyhow::Result<Box<dyn Duplex>> {
+/// Asks the proxy at the other end of `stream` for a tunnel.
+pub async fn tunnel(
+    stream: Box<dyn Duplex>,
+    login: Option<&str>,
+    destination: &str,
+) -> anyhow::Result<Box<dyn Duplex>> {
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection.with_upgrades());
     let mut request = http::Request::connect(destination).header(http::header::HOST, destination);
-    if let Some(login) = &proxy.login {
-        let login = base64::engine::general_purpose::STANDARD.encode(login);
-        request = request.header(http::header::PROXY_AUTHORIZATION, format!("Basic {login}"));
+    if let Some(login) = login {
+        request = request.header(http::header::PROXY_AUTHORIZATION, basic::header(login));
     }
     let response = sender.send_request(request.body(http_body_util::Empty::<bytes::Bytes>::new())?).await?;
     anyhow::ensure!(response.status().is_success(), "it answered {}", response.status());

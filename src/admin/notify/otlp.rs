@@ -4,14 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
 use super::{LEASE, LONGEST_WAIT, LOOK_EVERY, Notifier, Rejected};
 use crate::audit::query::{self, Filter, Stored};
 use crate::audit::{export, name_of};
+use crate::base::basic;
 use crate::base::clock::{Timestamp, roughly};
 use crate::config::audit::Otlp;
 use crate::credential::keyring::Secret;
@@ -82,7 +81,7 @@ pub fn headers<'a>(notifier: &Notifier, config: &'a Otlp) -> Result<Vec<(&'a str
 
 async fn send(notifier: &Notifier, config: &Otlp, batch: &[Stored]) -> Result<()> {
     let secrets = headers(notifier, config)?;
-    let login = config.url.login.as_ref().map(|login| format!("Basic {}", BASE64_STANDARD.encode(login)));
+    let login = config.url.login.as_deref().map(basic::header);
     let mut headers: Vec<_> = secrets.iter().map(|(name, value)| (*name, value.expose_secret())).collect();
     headers.extend(login.as_deref().map(|login| ("authorization", login)));
     let logs = json!({"resourceLogs": [{

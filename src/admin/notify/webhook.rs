@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::{Notifier, hmac_sha256};
 use crate::approval::{Approval, State};
+use crate::base::basic;
 use crate::base::clock::Timestamp;
 use crate::config::approvals::Webhook;
 
@@ -39,7 +40,7 @@ pub async fn send(
     data["url"] = notifier.links.approval(&approval.id).into();
     let body = json!({"type": format!("approval.{event}"), "timestamp": at, "data": data}).to_string();
     let signature = sign(&key(notifier, config)?, &id, &now, &body);
-    let login = config.url.login.as_ref().map(|login| format!("Basic {}", BASE64_STANDARD.encode(login)));
+    let login = config.url.login.as_deref().map(basic::header);
     let mut headers =
         vec![("webhook-id", &*id), ("webhook-timestamp", &now), ("webhook-signature", &signature)];
     headers.extend(login.as_deref().map(|login| ("authorization", login)));

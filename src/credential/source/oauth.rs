@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use http::Request;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE};
 use secrecy::ExposeSecret;
@@ -12,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::jwt::SigningKey;
 use super::rotation;
+use crate::base::basic;
 use crate::base::clock::Timestamp;
 use crate::config::secret::{Client, ClientAuth, Endpoint, Grant, Oauth, SecretSource};
 use crate::credential::broker::Fetcher;
@@ -105,7 +105,7 @@ impl TokenRequest {
                 let escaped =
                     |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
                 let login = format!("{}:{}", escaped(&client.id), escaped(secret.expose_secret()));
-                Self { basic: Some(BASE64_STANDARD.encode(login)), ..request }
+                Self { basic: Some(basic::header(&login)), ..request }
             }
         })
     }
@@ -126,8 +126,8 @@ impl TokenRequest {
     pub async fn send(self, fetcher: &Fetcher) -> Result<Tokens> {
         let mut request =
             Request::post(&self.url.path).header(CONTENT_TYPE, "application/x-www-form-urlencoded");
-        if let Some(login) = self.basic {
-            request = request.header(AUTHORIZATION, format!("Basic {login}"));
+        if let Some(header) = self.basic {
+            request = request.header(AUTHORIZATION, header);
         }
         let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(self.fields).finish();
         Tokens::get(fetcher, &self.url, request, form).await

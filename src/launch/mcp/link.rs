@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use base64::Engine;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::header::{HOST, PROXY_AUTHORIZATION};
@@ -14,20 +13,19 @@ use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
-use tokio::net::TcpStream;
 
 use super::enclosing::Enclosing;
 use crate::admin::remote::segment;
+use crate::base::basic;
 use crate::base::crypto::new_id;
-use crate::base::target::Target;
+use crate::launch::run_proxy::RunProxy;
 use crate::proxy::buffer::MAX_BODY;
 use crate::proxy::mcp::stdio::{PASS, PATH, ServerEnvironment};
-use crate::upstream::dial::{Dialler, Duplex};
+use crate::proxy::self_service;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
 /// A line is never sent twice, so a connection is given up long before the other end might close it.
 const REUSE_WITHIN: Duration = Duration::from_secs(2);
-const GATE: &str = "tollgate.internal";
 
 pub enum Verdict {
     Pass,
@@ -44,11 +42,9 @@ pub enum Submitted {
 }
 
 struct Route {
-    proxy: Target,
-    authorization: String,
+    proxy: RunProxy,
     /// All but the last segment.
     url: String,
-    dialler: Dialler,
 }
 
 pub struct Link {
@@ -59,10 +55,8 @@ pub struct Link {
 impl Link {
     pub fn new(run: &Enclosing, server: &str) -> Result<Self> {
         let route = Route {
-            proxy: run.proxy.clone(),
-            authorization: format!("Basic {}", base64::prelude::BASE64_STANDARD.encode(&run.login)),
-            url: format!("http://{GATE}{PATH}{}/{}", segment(server), new_id("mcp")),
-            dialler: Dialler::new(&[])?,
+            proxy: RunProxy::new(run.proxy.clone(), run.login.clone(), &[])?,
+            url: format!("http://{}{PATH}{}/{}", self_service::HOST, segment(server), new_id("mcp")),
         };
         Ok(Self { route: route.into(), idle: None })
     }
@@ -99,8 +93,8 @@ impl Link {
     async fn send(&mut self, step: &str, line: Bytes) -> Result<Response<Incoming>> {
         let route = self.route.clone();
         let request = Request::post(format!("{}/{step}", route.url))
-            .header(HOST, GATE)
-            .header(PROXY_AUTHORIZATION, &route.authorization)
+            .header(HOST, self_service::HOST)
+            .header(PROXY_AUTHORIZATION, basic::header(&route.proxy.login))
             .body(Full::new(line))?;
         let exchange = async {
             let mut sender = self.connection().await?;
@@ -111,7 +105,7 @@ impl Link {
         let answered = tokio::time::timeout(ANSWER_WITHIN, exchange).await;
         answered
             .unwrap_or_else(|late| Err(late.into()))
-            .with_context(|| format!("the gate at {} did not answer", route.proxy))
+            .with_context(|| format!("the gate at {} did not answer", route.proxy.target))
     }
 
     async fn connection(&mut self) -> Result<SendRequest<Full<Bytes>>> {
@@ -120,14 +114,7 @@ impl Link {
         {
             return Ok(sender);
         }
-        let Route { proxy, dialler, .. } = &*self.route;
-        let tcp = TcpStream::connect(format!("{}:{}", proxy.host, proxy.port)).await?;
-        tcp.set_nodelay(true)?;
-        let mut stream: Box<dyn Duplex> = Box::new(tcp);
-        if proxy.tls {
-            stream = dialler.secure(stream, &proxy.host, false).await?.0;
-        }
-        let (sender, driver) = http1::handshake(TokioIo::new(stream)).await?;
+        let (sender, driver) = http1::handshake(TokioIo::new(self.route.proxy.dial().await?)).await?;
         tokio::spawn(driver);
         Ok(sender)
     }

@@ -19,6 +19,7 @@ use super::environment::{OPERATOR, looks_secret};
 use super::isolation::Isolation;
 use super::process::Agent;
 use super::{Launch, summary};
+use crate::base::files::own_binary;
 use crate::config::Options;
 use crate::config::environment::Environment;
 use crate::proxy::mcp::stdio::ServerEnvironment;
@@ -45,7 +46,7 @@ pub async fn run(server: Server, options: Options, owner: String) -> Result<u8> 
 async fn start_run(server: Server, options: Options, owner: String) -> Result<u8> {
     let Server { name, pass_env, isolation, command } = server;
     tracing::info!("{name} was not started inside a run, so it gets a run of its own");
-    let mut again = vec![std::env::current_exe().context("cannot find Tollgate's own binary")?.into()];
+    let mut again = vec![own_binary()?.into()];
     let passed = pass_env.iter().map(|variable| format!("--pass-env={variable}"));
     let flags = ["mcp".into(), format!("--name={name}")].into_iter().chain(passed).chain(["--".into()]);
     again.extend(flags.map(OsString::from).chain(command));

@@ -15,7 +15,7 @@ use self::layout::{Layout, Reason};
 use super::env_files::CONFIRMED;
 use super::environment::OsVariables;
 use super::isolation::{Isolation, OWN_DIRECTORY, Plan, Step};
-use crate::base::files::make_private_directory;
+use crate::base::files::{make_private_directory, own_binary};
 use crate::config::secret::{Cli, Login, SecretSource};
 use crate::config::{Config, Options};
 use crate::proxy::ca;
@@ -144,7 +144,7 @@ fn tollgate(layout: &mut Layout, scene: &Scene<'_>, directory: &Path) -> Result<
         layout.make_read_only(&tls.cert_file);
     }
 
-    let binary = std::env::current_exe().context("cannot find Tollgate's own binary")?;
+    let binary = own_binary()?;
     layout.show(&binary, Reason::Needed);
     scene.fixed.iter().filter(|path| path.is_file()).for_each(|path| layout.make_read_only(path));
     for directory in config.secrets().flat_map(SecretSource::searched) {

@@ -24,6 +24,7 @@ use tokio::sync::Notify;
 pub use self::namespaces::enter;
 pub use self::network::Network;
 use super::{Plan, SUBCOMMAND, Unavailable};
+use crate::base::files::own_binary;
 
 /// Mounting takes milliseconds, unless a network file system hangs.
 const ANSWER_WITHIN: Duration = Duration::from_secs(60);
@@ -41,7 +42,7 @@ impl Sandbox {
         let ((mut control, its_control), (sockets, its_sockets)) = (UnixStream::pair()?, UnixStream::pair()?);
         let inherited = [its_control.as_raw_fd(), its_sockets.as_raw_fd()];
         // The agent's variables come later: LD_PRELOAD among them would run before the isolation does.
-        let mut command = Command::new(std::env::current_exe().context("cannot find Tollgate's own binary")?);
+        let mut command = Command::new(own_binary()?);
         command.arg(SUBCOMMAND).args(inherited.map(|fd| fd.to_string())).env_clear();
         connect(&mut command)?;
         sys::inherit(&mut command, inherited);

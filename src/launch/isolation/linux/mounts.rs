@@ -2,10 +2,10 @@
 //! itself the kernel locks them.
 
 use std::ffi::{CString, OsStr};
-use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -15,6 +15,7 @@ use rustix::mount::{
     move_mount, open_tree,
 };
 
+use crate::base::files::make_private_directory;
 use crate::launch::isolation::{OWN_DIRECTORY, Plan, Step};
 
 const EMPTY: &str = "empty";
@@ -69,21 +70,20 @@ pub fn arrange(plan: &Plan, pty: Option<BorrowedFd<'_>>) -> Result<Covers> {
 
 /// For a file that must be covered, returns the name of its cover.
 fn take<'a>(step: &'a Step, path: &Path, shown: Option<OwnedFd>) -> io::Result<Option<&'a str>> {
-    let make_directory = |path: &Path| DirBuilder::new().recursive(true).mode(0o700).create(path);
-    let make_parent = || path.parent().map_or(Ok(()), make_directory);
+    let make_parent = || path.parent().map_or(Ok(()), make_private_directory);
     match (step, shown) {
         (_, Some(shown)) => {
             if FileType::from_raw_mode(fstat(&shown)?.st_mode).is_dir() {
-                make_directory(path)?;
+                make_private_directory(path)?;
             } else {
                 make_parent().and_then(|()| File::create_new(path))?;
             }
             attach(&shown, path)?;
         }
         (Step::Link(target), _) => make_parent().and_then(|()| symlink(target, path))?,
-        (Step::Directory | Step::Show(_), _) => make_directory(path)?,
+        (Step::Directory | Step::Show(_), _) => make_private_directory(path)?,
         (Step::Terminals, _) => {
-            make_directory(path)?;
+            make_private_directory(path)?;
             mount("devpts", path, "devpts", MountFlags::NOSUID, c"newinstance,ptmxmode=0666,mode=620")?;
         }
         // The kernel does not rename or remove what has something mounted on it.
