@@ -31,6 +31,7 @@ use super::failures::Failures;
 use super::listener::Admin;
 use crate::base::clock::Timestamp;
 use crate::base::crypto::same_secret;
+use crate::base::json::one_or_many;
 use crate::config::access::{Name, Oidc, Person};
 use crate::config::secret::Endpoint;
 use crate::upstream::Upstream;
@@ -177,8 +178,7 @@ fn verified(email: Option<&EndUserEmail>, is_verified: Option<bool>) -> Option<N
 
 impl OtherClaims {
     fn groups(&self, claim: &str) -> Option<Vec<String>> {
-        let claim = self.all.get(claim)?;
-        let groups = claim.as_array().map_or(std::slice::from_ref(claim), Vec::as_slice);
+        let groups = one_or_many(self.all.get(claim)?);
         Some(groups.iter().filter_map(|group| group.as_str().map(str::to_owned)).collect())
     }
 }

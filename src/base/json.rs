@@ -52,6 +52,29 @@ pub fn field<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
         .or_else(|| fields.iter().find(|(key, _)| folded(key) == folded(name)).map(|(_, value)| value))
 }
 
+/// One step of a JSON pointer, as a lenient parser would take it.
+pub fn member<'a>(value: &'a Value, key: &str) -> Option<&'a Value> {
+    match value {
+        Value::Array(items) => items.get(key.parse::<usize>().ok()?),
+        _ => field(value, key),
+    }
+}
+
+/// The keys of a JSON pointer.
+pub fn steps(pointer: &str) -> impl Iterator<Item = String> {
+    pointer.split('/').skip(1).map(|step| step.replace("~1", "/").replace("~0", "~"))
+}
+
+/// The items of a list. Anything else has none.
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// The items of a list, or else the value itself.
+pub fn one_or_many(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
 /// The same value with the keys of every object in order.
 pub fn sorted(value: &Value) -> Value {
     let mut value = value.clone();

@@ -1,6 +1,6 @@
 //! `tollgate console` and `tollgate token`.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
@@ -13,7 +13,7 @@ use crate::config::Options;
 use crate::credential::keyring::Keyring;
 
 pub async fn link(control: &Control, output: Output) -> Result<u8> {
-    refuse_inside_a_run()?;
+    super::outside_run("get an admin credential")?;
     let link: Value = match control {
         Control::Local(store) => {
             json!({"url": Links::find(store).await?.sign_in(&super::user(), None).await?})
@@ -24,7 +24,7 @@ pub async fn link(control: &Control, output: Output) -> Result<u8> {
 }
 
 pub async fn token(options: Options, output: Output) -> Result<u8> {
-    refuse_inside_a_run()?;
+    super::outside_run("get an admin credential")?;
     let config = options.load()?;
     if options.env.get(URL_VARIABLE).is_some() {
         bail!("a gateway does not give out its token; unset TOLLGATE_URL and run this on the gateway");
@@ -33,13 +33,4 @@ pub async fn token(options: Options, output: Output) -> Result<u8> {
     let keyring = Keyring::new(options.env);
     let token = Token::open(&config.admin, &store, &keyring).await?.current(&keyring)?;
     output.show(&json!({"token": token.expose_secret()}), |_| token.expose_secret().to_owned())
-}
-
-/// Only isolation stops a hostile agent. This stops one that follows a hint meant for a person.
-fn refuse_inside_a_run() -> Result<()> {
-    ensure!(
-        std::env::var_os("TOLLGATE_RUN").is_none(),
-        "an agent is given no admin credential: TOLLGATE_RUN is set, so this is inside a run. Use another terminal"
-    );
-    Ok(())
 }

@@ -15,8 +15,7 @@ use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
 use crate::base::body;
-
-const TLS_HANDSHAKE: u8 = 22;
+use crate::proxy::opening::TLS_HANDSHAKE;
 
 /// How a request arrived.
 #[derive(Clone, Copy, PartialEq)]

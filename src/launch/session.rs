@@ -4,21 +4,20 @@
 //! ignores Ctrl-Z for such a group.
 
 use std::ffi::OsString;
-use std::io::IsTerminal;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result};
 use rustix::process::{self, Signal, WaitOptions};
-use rustix::stdio::{stderr, stdin, stdout};
 
 use super::process::{Signals, command_of, shell_code, spawn};
+use super::terminal::device::standard_terminal;
 
 pub const SUBCOMMAND: &str = "internal-session";
 
 /// Stops when the command stops, and exits with its status.
 pub async fn lead(words: &[OsString]) -> Result<u8> {
-    let pty = [stdin(), stderr(), stdout()].into_iter().find(IsTerminal::is_terminal);
+    let pty = standard_terminal();
     let pty = pty.context("only `tollgate run` uses this command")?;
     process::setsid()
         .and_then(|_| process::ioctl_tiocsctty(pty))

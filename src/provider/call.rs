@@ -78,10 +78,6 @@ impl ModelCall {
         self.demand.supplied_tokens = self.demand.supplied_tokens.saturating_add(tokens);
     }
 
-    pub fn is_background(&self) -> bool {
-        self.demand.background
-    }
-
     pub fn is_countable(&self) -> bool {
         self.route.count_path.is_some() && !self.demand.uncountable
     }

@@ -14,7 +14,7 @@ use crate::base::target::{Host, split_port};
 pub const EVERY_NAME: Ipv4Addr = Ipv4Addr::new(192, 88, 99, 1);
 pub const HANDSHAKE_WITHIN: Duration = Duration::from_secs(30);
 const MAX_HELLO: usize = 64 << 10;
-pub(super) const TLS_HANDSHAKE: u8 = 0x16;
+pub const TLS_HANDSHAKE: u8 = 0x16;
 const HTTP2_PREFACE: &[u8] = b"PRI ";
 
 pub enum Opening {

@@ -14,7 +14,7 @@ use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::visible;
 use crate::credential::sigv4;
-use crate::provider::Api;
+use crate::provider::{Api, error_frame};
 use crate::tool::git::Push;
 use crate::tool::mcp::Messages;
 
@@ -53,6 +53,11 @@ pub fn message(refusal: &Refusal) -> String {
 
 pub fn as_json(refusal: &Refusal) -> String {
     json!({"error": {"code": refusal.reason.code(), "message": message(refusal)}}).to_string()
+}
+
+/// As an error event on a model's WebSocket.
+pub fn as_frame(refusal: &Refusal, lane: Option<&str>) -> String {
+    error_frame(refusal.reason.status().as_u16(), refusal.reason.code(), &message(refusal), lane)
 }
 
 /// git and MCP clients show a refusal only if it comes as a successful reply.

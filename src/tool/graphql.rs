@@ -6,7 +6,7 @@ use graphql_parser::query::{Definition, OperationDefinition, Selection, parse_qu
 use serde_json::{Value, json};
 
 use super::call::{ToolCall, ToolSource};
-use crate::base::json::{field, parse_unambiguous};
+use crate::base::json::{field, one_or_many, parse_unambiguous};
 
 const MAX_DOCUMENT: usize = 1 << 20;
 /// A request has at least one of these, even if its document is persisted.
@@ -38,7 +38,7 @@ pub fn request_in(body: &[u8], kind: &str, place: Place) -> Option<Value> {
     let has_key = |one: &Value| KEYS.iter().any(|key| field(one, key).is_some());
     let (request, could_be_one) = match parse_unambiguous(body) {
         Ok(json) => {
-            let could_be_one = json.as_array().map_or(has_key(&json), |batch| batch.iter().any(has_key));
+            let could_be_one = one_or_many(&json).iter().any(has_key);
             (json, could_be_one)
         }
         Err(_) if kind.starts_with("application/graphql") => {
@@ -69,7 +69,7 @@ pub fn mutations(server: &str, request: &Value) -> Vec<ToolCall> {
             args,
         })
     };
-    request.as_array().map_or(std::slice::from_ref(request), Vec::as_slice).iter().filter_map(one).collect()
+    one_or_many(request).iter().filter_map(one).collect()
 }
 
 /// The top-level fields of every mutation in the document, whichever operation is chosen, by their real names.

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::call::{ToolCall, ToolSource};
+use crate::base::json::{member, steps};
 use crate::config::tool_server::{ArgsAt, NameAt, ToolServer};
 
 pub fn needs_body(server: &ToolServer) -> bool {
@@ -39,10 +40,7 @@ pub fn call(server: &ToolServer, path: &str, query: Option<&str>, body: &Value) 
 
 /// Follows a JSON pointer as a server would that reads keys in any letter case.
 fn at<'a>(body: &'a Value, pointer: &str) -> Option<&'a Value> {
-    pointer.split('/').skip(1).try_fold(body, |value, step| match value {
-        Value::Array(items) => items.get(step.parse::<usize>().ok()?),
-        _ => crate::base::json::field(value, &step.replace("~1", "/").replace("~0", "~")),
-    })
+    steps(pointer).try_fold(body, |value, key| member(value, &key))
 }
 
 pub fn query_fields(query: Option<&str>) -> Result<Map<String, Value>, String> {

@@ -179,9 +179,8 @@ impl Notifier {
         self.gate.keyring.read(source).context("cannot read a secret of `[approvals]`")
     }
 
-    /// An error may quote a server, and a server may quote its token.
     fn describe(&self, error: &anyhow::Error) -> String {
-        self.gate.keyring.scrubber().scrub_text(&format!("{error:#}")).trim_end_matches('.').to_owned()
+        self.gate.broker.describe(error)
     }
 }
 

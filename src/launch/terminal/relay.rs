@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::device::{CTRL_C, CTRL_D, CTRL_Z, Pty, Terminal};
+use super::device::{CTRL_C, CTRL_D, CTRL_Z, Pty, Terminal, standard_terminal};
 use super::pipe::Pipes;
 use super::question::{self, Outcome};
 use super::screen::Screen;
@@ -56,7 +56,7 @@ impl Relay {
     /// None where no person is at a terminal: in the background, or with input from /dev/null.
     pub fn open() -> io::Result<Option<Self>> {
         let is_device = FileType::from_raw_mode(fstat(stdin())?.st_mode) == FileType::CharacterDevice;
-        let stream = [stdin(), stderr(), stdout()].into_iter().find(IsTerminal::is_terminal);
+        let stream = standard_terminal();
         let terminal = stream.filter(|_| stdin().is_terminal() || !is_device).map(Terminal::open);
         let Some(terminal) = terminal.and_then(Result::ok).filter(|it| !it.is_in_background()) else {
             return Ok(None);

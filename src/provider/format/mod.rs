@@ -15,6 +15,7 @@ use super::endpoint::Route;
 use super::json::{Object, Parsed};
 use super::opening::Opening;
 use super::usage::{Outcome, Pass, Tokens, Usage};
+use crate::base::json::items;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
@@ -185,10 +186,6 @@ impl Progress {
 /// A count in a reply, or zero. (Indexing a `Value` to read it never panics: what is absent is null.)
 fn number(value: &Value) -> u64 {
     value.as_u64().or_else(|| value.as_f64().map(|number| number.ceil() as u64)).unwrap_or(0)
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 /// The total of `count` over the items of a list whose `key` is one of `wanted`, in either case.

@@ -68,11 +68,6 @@ impl Prices {
         Ok(Self(Arc::new(Catalog { overrides, newer, cards: RwLock::default() })))
     }
 
-    /// Decodes the bundled data, which otherwise delays the first quote.
-    pub fn warm(&self) {
-        self.0.calculator();
-    }
-
     pub fn quote(&self, call: &ModelCall) -> Result<Quote, Unpriced> {
         self.quote_at(call, SystemTime::now())
     }

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Message;
 use crate::base::crypto::hash;
+use crate::base::json::one_or_many;
 use crate::base::target::Target;
 use crate::config::scope::PathReadings;
 use crate::proxy::call::Call;
@@ -52,7 +53,7 @@ pub struct Session(mpsc::Sender<Bytes>);
 impl Session {
     /// The legacy transport has no batches, so each answer is an event.
     pub fn inject(&self, answers: &serde_json::Value) {
-        for answer in answers.as_array().map_or(std::slice::from_ref(answers), Vec::as_slice) {
+        for answer in one_or_many(answers) {
             self.0.try_send(format!("event: message\ndata: {answer}\n\n").into()).ok();
         }
     }

@@ -6,7 +6,7 @@ use tokio_tungstenite::tungstenite::Message;
 
 use super::{as_tool_call, unreadable, verdict};
 use crate::base::refusal::Refusal;
-use crate::provider::{self, Format, ServerFrame};
+use crate::provider::{Format, ServerFrame};
 use crate::proxy::refusal;
 use crate::proxy::tool_gate::ToolGate;
 use crate::tool::reply::{Screen, Step};
@@ -42,10 +42,7 @@ impl SocketReplies {
             Some(screen) => screened(screen, &tools, message).await,
             None => Ok(vec![message]),
         };
-        let passed = passed.map_err(|refused| {
-            let (status, code) = (refused.reason.status().as_u16(), refused.reason.code());
-            provider::error_frame(status, code, &refusal::message(&refused), lane.as_deref())
-        })?;
+        let passed = passed.map_err(|refused| refusal::as_frame(&refused, lane.as_deref()))?;
         if !matches!(event, ServerFrame::Finished { .. }) && (is_under_way || screen.is_some()) {
             self.0.insert(lane, (tools, screen));
         }

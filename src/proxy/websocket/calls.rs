@@ -125,11 +125,7 @@ impl<'a> SocketCalls<'a> {
                 self.open.send_modify(|open| open.calls.push_back(call));
                 Ok(Message::text(String::from_utf8_lossy(&content).into_owned()))
             }
-            Err(refused) => {
-                let refused = exchange.note(refused);
-                let (status, code) = (refused.reason.status().as_u16(), refused.reason.code());
-                Err(provider::error_frame(status, code, &refusal::message(&refused), lane.as_deref()))
-            }
+            Err(refused) => Err(refusal::as_frame(&exchange.note(refused), lane.as_deref())),
         }
     }
 

@@ -28,6 +28,7 @@ use self::framing::{Event, Framing};
 use self::open::Open;
 pub use self::review::{CallKey, Found, Verdict};
 use self::review::{Review, Tallies, Verdicts};
+use crate::base::json::items;
 use crate::base::text::byte_size;
 use crate::config::tool_server::ReplyTool;
 use crate::provider::Format;
@@ -176,11 +177,6 @@ pub fn check_size(bytes: usize) -> Result<(), Unreadable> {
         return Err(Unreadable(format!("it is over {}", byte_size(MAX_REPLY_BYTES))));
     }
     Ok(())
-}
-
-/// The items of a list. Anything else has none.
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn items_mut(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {

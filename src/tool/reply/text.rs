@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::review::{Call, MAX_CALLS, json_text};
-use crate::base::json::{folded, parse_unambiguous};
+use crate::base::json::{member, parse_unambiguous, steps};
 use crate::config::tool_server::ReplyTool;
 
 const FENCE_MARKS: [char; 2] = ['`', '~'];
@@ -146,10 +146,7 @@ fn closing_line(text: &str, opener: &Opener<'_>) -> Range<usize> {
 }
 
 fn fields(name: &str, field: &str, text: &str) -> Vec<Block> {
-    let path: Vec<String> = match field.strip_prefix('/') {
-        Some(pointer) => pointer.split('/').map(|key| key.replace("~1", "/").replace("~0", "~")).collect(),
-        None => vec![field.to_owned()],
-    };
+    let path = if field.starts_with('/') { steps(field).collect() } else { vec![field.to_owned()] };
     let as_text =
         |range: Range<usize>| (range.clone(), Call { name: name.to_owned(), args: text[range].into() });
     let (mut blocks, mut from, mut looked_for_key) = (Vec::new(), 0, false);
@@ -175,13 +172,6 @@ fn fields(name: &str, field: &str, text: &str) -> Vec<Block> {
         }
     }
     blocks
-}
-
-fn member<'a>(value: &'a Value, key: &str) -> Option<&'a Value> {
-    match value {
-        Value::Array(items) => items.get(key.parse::<usize>().ok()?),
-        _ => value.as_object()?.iter().find(|(name, _)| folded(name) == folded(key)).map(|(_, value)| value),
-    }
 }
 
 /// A brace that a key or a comment follows, unlike the one in `{name}`.

@@ -1,6 +1,6 @@
 //! The first process in the namespaces. It leads the agent's session, and collects its orphans.
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::process::{self, Pid, Signal, WaitOptions};
-use rustix::stdio::{stderr, stdin, stdout};
 
 use super::mounts::{self, Covers};
 use super::{channel, network, sys};
 use crate::launch::isolation::Plan;
 use crate::launch::process::{GRACE, Signals, command_of, shell_code, spawn};
+use crate::launch::terminal::device::standard_terminal;
 
 /// How soon a covered file that was replaced from outside is covered again.
 const RECOVER_EVERY: Duration = Duration::from_millis(100);
@@ -41,7 +41,7 @@ pub fn serve(control: UnixStream, sockets: UnixStream) -> Result<u8> {
 }
 
 fn start(plan: Plan) -> Result<(Pid, Covers)> {
-    let pty = [stdin(), stderr(), stdout()].into_iter().find(IsTerminal::is_terminal);
+    let pty = standard_terminal();
     let covers = mounts::arrange(&plan, pty).context("cannot isolate the agent")?;
     std::env::set_current_dir(&plan.directory)
         .with_context(|| format!("the isolated agent cannot enter {}", plan.directory.display()))?;
