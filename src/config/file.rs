@@ -15,15 +15,15 @@ use super::approvals::Approvals;
 use super::audit::Audit;
 use super::credential::{Credential, SecretSource};
 use super::listener::Tls;
+use super::meter::Meter;
 use super::pattern::HostPattern;
+use super::price::PriceOverride;
 use super::rule::Rule;
 use super::store::Store;
-use super::tool_server::{ReplyTool, ToolServer};
+use super::tool_server::{ReplyTool, ToolServer, ToolSource};
 use super::values::{List, Listen, Span, Verdict, from_text};
 use crate::base::money::Money;
 use crate::base::target::{Target, split_port};
-use crate::provider::{Api, PriceOverride};
-use crate::tool::call::ToolSource;
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -199,17 +199,6 @@ pub struct Policy {
 pub struct Spend {
     /// A newer copy of the genai-prices data.
     pub price_file: Option<PathBuf>,
-}
-
-/// Says that a host speaks a model API, so that its calls are metered.
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Meter {
-    pub host: List<HostPattern>,
-    pub api: Api,
-    pub provider: Option<String>,
-    #[serde(default)]
-    pub models: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

@@ -11,8 +11,10 @@ pub mod environment;
 pub mod file;
 pub mod launch;
 pub mod listener;
+pub mod meter;
 pub mod pattern;
 pub mod preset;
+pub mod price;
 pub mod profile;
 pub mod rule;
 pub mod schema;
@@ -37,7 +39,6 @@ use self::pattern::HostPattern;
 use self::profile::Profile;
 use self::source::Source;
 use crate::base::text::did_you_mean;
-use crate::provider::PriceOverride;
 
 pub const DEFAULT_PROFILE: &str = "default";
 
@@ -115,8 +116,8 @@ pub struct Config {
     pub spend: file::Spend,
     pub isolation: launch::Isolation,
     pub sidecar: sidecar::Sidecar,
-    pub prices: Vec<PriceOverride>,
-    pub meters: Vec<file::Meter>,
+    pub prices: Vec<price::PriceOverride>,
+    pub meters: Vec<meter::Meter>,
     pub budgets: Vec<budget::Budget>,
     pub profiles: BTreeMap<String, Arc<Profile>>,
 }

@@ -4,10 +4,10 @@ use anyhow::{Context, Result, anyhow};
 
 use super::environment::Environment;
 use super::file::ProfileFile;
+use super::meter::known_host;
 use super::source::Source;
 use crate::base::target::Target;
 use crate::base::text::did_you_mean;
-use crate::provider::known_service;
 
 /// Each preset's name and text.
 pub const PRESETS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/presets.rs"));
@@ -32,8 +32,7 @@ pub fn for_keys_in(env: &Environment) -> Vec<String> {
         // One that builds on another is for an agent, though it may hold a provider's key too.
         preset.policy.presets.is_none()
             && preset.credential.iter().map(toml::Spanned::get_ref).any(|credential| {
-                let is_provider =
-                    credential.host.iter().any(|host| known_service(&host.to_string()).is_some());
+                let is_provider = credential.host.iter().any(|host| known_host(&host.to_string()).is_some());
                 is_provider && credential.secret.variables().iter().any(|name| env.get(name).is_some())
             })
     };

@@ -1,7 +1,7 @@
 //! `[[tool_server]]` and `[[reply_tool]]`: where tool calls are to be found.
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::pattern::{HostPattern, PathPattern};
 use super::values::{List, MethodName};
@@ -50,6 +50,15 @@ pub enum ArgsAt {
     Json(String),
     /// All the fields of the query.
     Query,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ToolSource {
+    Mcp,
+    Http,
+    Model,
+    Provider,
 }
 
 impl ToolServer {

@@ -7,7 +7,8 @@ use percent_encoding::percent_decode_str;
 
 use super::format::Format;
 use super::reader::ReplyReader;
-use super::service::{Api, Dialect, Service, known_host};
+use super::service::{Dialect, Service};
+use crate::config::meter::{Api, known_host};
 
 /// Longer than any real path, Bedrock's ARNs included.
 const MAX_PATH_BYTES: usize = 4096;

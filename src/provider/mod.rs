@@ -20,12 +20,14 @@ pub mod sse;
 mod tests;
 mod usage;
 
+pub use crate::config::meter::Api;
+pub use crate::config::price::PriceOverride;
 pub use call::{CountRequest, ModelCall};
 pub use endpoint::{Endpoint, Route};
 pub use format::Format;
 pub use opening::Opening;
-pub use price::{PriceOverride, Prices, Quote, Unpriced, bundled};
+pub use price::{Prices, Quote, Unpriced, bundled};
 pub use reader::ReplyReader;
-pub use service::{Api, Service, known_service};
+pub use service::{Service, known_service};
 pub use socket::{ClientFrame, ServerFrame, client_frame, error_frame, server_frame};
 pub use usage::{Outcome, Pass, Tokens, Usage};

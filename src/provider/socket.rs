@@ -9,8 +9,8 @@ use super::demand::shown;
 use super::endpoint::Route;
 use super::format::{Format, Progress};
 use super::json::Object;
-use super::service::Api;
 use super::usage::Outcome;
+use crate::config::meter::Api;
 
 /// A lane is a `stream_id`: calls in different lanes run at the same time.
 #[derive(Debug)]

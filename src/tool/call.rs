@@ -1,11 +1,11 @@
 //! A tool call: a name and arguments, whatever its source.
 
-use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::base::crypto::{Hash, hash};
 use crate::base::json::canonical;
+pub use crate::config::tool_server::ToolSource;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct ToolCall {
@@ -13,15 +13,6 @@ pub struct ToolCall {
     pub source: ToolSource,
     pub server: String,
     pub args: Value,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, serde::Deserialize, clap::ValueEnum, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum ToolSource {
-    Mcp,
-    Http,
-    Model,
-    Provider,
 }
 
 impl ToolCall {

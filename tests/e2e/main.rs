@@ -24,6 +24,7 @@ mod guard;
 mod install;
 mod isolation;
 mod keys;
+mod layout;
 mod leaks;
 mod learning;
 mod listener_tls;

@@ -17,8 +17,8 @@ use parking_lot::RwLock;
 
 use super::call::ModelCall;
 use super::service::Dialect;
+use crate::config::price::PriceOverride;
 use card::Card;
-pub use overrides::PriceOverride;
 use probe::Probe;
 pub use quote::Quote;
 

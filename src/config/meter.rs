@@ -1,0 +1,93 @@
+//! `[[meter]]`, and the hosts that are metered without one.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::pattern::HostPattern;
+use super::values::List;
+
+/// Says that a host speaks a model API, so that its calls are metered.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Meter {
+    pub host: List<HostPattern>,
+    pub api: Api,
+    pub provider: Option<String>,
+    #[serde(default)]
+    pub models: BTreeMap<String, String>,
+}
+
+/// A family of paths and error shapes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Api {
+    OpenAi,
+    Azure,
+    Anthropic,
+    /// Also Vertex AI.
+    Gemini,
+    Bedrock,
+}
+
+pub struct KnownHost {
+    /// A `*` stands for one label or part of one.
+    names: &'static [&'static str],
+    pub api: Api,
+    pub provider: &'static str,
+    /// The paths under which it serves the OpenAI and Anthropic formats.
+    pub bases: &'static [&'static str],
+    /// Keeps data in one region, for a surcharge.
+    pub regional: bool,
+    /// Takes no output limit, and counts no input.
+    pub is_bare: bool,
+}
+
+const fn host(
+    names: &'static [&'static str],
+    api: Api,
+    provider: &'static str,
+    bases: &'static [&'static str],
+) -> KnownHost {
+    KnownHost { names, api, provider, bases, regional: false, is_bare: false }
+}
+
+const fn regional(host: KnownHost) -> KnownHost {
+    KnownHost { regional: true, ..host }
+}
+
+const AZURE: &[&str] = &["*.openai.azure.com", "*.cognitiveservices.azure.com", "*.services.ai.azure.com"];
+const VERTEX_REGIONS: &[&str] = &["*-aiplatform.googleapis.com", "aiplatform.*.rep.googleapis.com"];
+const BEDROCK: &[&str] =
+    &["bedrock-runtime.*.amazonaws.com", "bedrock-runtime-fips.*.amazonaws.com", "bedrock-mantle.*.api.aws"];
+const DASHSCOPE: &[&str] =
+    &["dashscope.aliyuncs.com", "dashscope-intl.aliyuncs.com", "dashscope-us.aliyuncs.com"];
+
+const KNOWN_HOSTS: &[KnownHost] = &[
+    host(&["api.openai.com"], Api::OpenAi, "openai", &["/v1"]),
+    regional(host(&["*.api.openai.com"], Api::OpenAi, "openai", &["/v1"])),
+    KnownHost { is_bare: true, ..host(&["chatgpt.com"], Api::OpenAi, "openai", &["/backend-api/codex"]) },
+    host(AZURE, Api::Azure, "azure", &["/openai/v1", "/openai", "/anthropic/v1", "/models"]),
+    host(&["api.anthropic.com", "aws-external-anthropic.*.api.aws"], Api::Anthropic, "anthropic", &["/v1"]),
+    host(&["generativelanguage.googleapis.com"], Api::Gemini, "google", &["/v1beta/openai"]),
+    host(&["aiplatform.googleapis.com"], Api::Gemini, "google-vertex", &[]),
+    regional(host(VERTEX_REGIONS, Api::Gemini, "google-vertex", &[])),
+    host(BEDROCK, Api::Bedrock, "aws", &["/v1", "/openai/v1", "/anthropic/v1"]),
+    host(&["openrouter.ai", "*.openrouter.ai"], Api::OpenAi, "openrouter", &["/api/v1"]),
+    host(&["api.groq.com"], Api::OpenAi, "groq", &["/openai/v1"]),
+    host(&["api.mistral.ai"], Api::OpenAi, "mistral", &["/v1"]),
+    host(&["api.deepseek.com"], Api::OpenAi, "deepseek", &["", "/v1", "/beta", "/anthropic/v1"]),
+    host(&["api.x.ai", "*.api.x.ai"], Api::OpenAi, "x-ai", &["/v1"]),
+    host(&["api.together.xyz", "api.together.ai"], Api::OpenAi, "together", &["/v1"]),
+    host(DASHSCOPE, Api::OpenAi, "dashscope", &["/compatible-mode/v1"]),
+];
+
+pub fn known_host(host: &str) -> Option<&'static KnownHost> {
+    let matches = |name: &&str| match name.split_once('*') {
+        None => *name == host,
+        Some((start, end)) => (host.strip_prefix(start).and_then(|rest| rest.strip_suffix(end)))
+            .is_some_and(|label| !label.is_empty() && !label.contains('.')),
+    };
+    KNOWN_HOSTS.iter().find(|known| known.names.iter().any(matches))
+}
