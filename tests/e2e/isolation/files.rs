@@ -114,6 +114,21 @@ async fn a_file_named_on_the_command_line_stays_hidden() {
 
 #[tokio::test]
 #[ignore = "needs user namespaces"]
+async fn a_mount_in_a_read_only_directory_is_read_only_whatever_its_name() {
+    let tollgate = Tollgate::new("isolation.read_only = 'work/data'");
+    let outside = r#"for name in plain 'a b' 'a\011b' 'a\\b' 'a\377b'; do
+            point=data/$(printf "$name"); mkdir -p "$point" && mount -t tmpfs none "$point" || exit
+        done
+        exec "$0" run --isolation required -- sh -c "$1""#;
+    let inside = r#"for point in data/*; do touch "$point/new" && echo wrote || echo refused; done"#;
+    let binary = tollgate.binary.to_str().unwrap();
+    let command = tollgate.other_command("unshare", &["-Urm", "sh", "-c", outside, binary, inside]);
+
+    assert_eq!(Process::spawn(command).finish().await.assert_success().stdout, "refused\n".repeat(5));
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
 async fn credentials_are_hidden_and_start_up_files_are_read_only() {
     let tollgate = Tollgate::new(
         "isolation = { hide = '~/notes', read_only = 'work/.git', expose = '~/.ssh/known_hosts' }",

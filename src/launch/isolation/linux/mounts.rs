@@ -1,10 +1,11 @@
 //! Carrying out a [`Plan`] with mounts. The agent has no capability to undo them, and in namespaces that it makes
 //! itself the kernel locks them.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::{CString, OsString};
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -173,13 +174,24 @@ fn if_unreachable(error: io::Error) -> io::Result<()> {
 }
 
 fn mounts_below(directory: &Path) -> io::Result<Vec<PathBuf>> {
-    let table = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
-    let points = table.lines().filter_map(|line| line.split(' ').nth(4));
-    let mut below: Vec<_> = points
-        .map(|point| PathBuf::from(OsStr::new(&point.replace("\\040", " "))))
-        .filter(|point| point.starts_with(directory) && point != directory)
-        .collect();
+    let table = fs::read("/proc/self/mountinfo")?;
+    let points = table.split(|byte| *byte == b'\n').filter_map(mount_point);
+    let mut below: Vec<_> =
+        points.filter(|point| point.starts_with(directory) && point != directory).collect();
     below.sort();
     below.dedup();
     Ok(below)
+}
+
+/// From a line of `mountinfo`, where white space and backslashes are in octal. One that is misread would be
+/// taken for unreachable, and stay writable.
+fn mount_point(line: &[u8]) -> Option<PathBuf> {
+    let mut parts = line.split(|byte| *byte == b' ').nth(4)?.split(|byte| *byte == b'\\');
+    let mut path = parts.next()?.to_vec();
+    for part in parts {
+        let (digits, rest) = part.split_at_checked(3)?;
+        path.push(u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok()?);
+        path.extend(rest);
+    }
+    Some(OsString::from_vec(path).into())
 }
