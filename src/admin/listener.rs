@@ -118,7 +118,7 @@ async fn greet(socket: TcpStream, tls: Option<Arc<ListenerTls>>, peer: Peer, rou
     let Some(tls) = tls else {
         return converse(IdleLimited::for_writes(socket, STALLED_READER), peer, routes).await;
     };
-    match tls.greet(socket, STALLED_READER).await {
+    match tls.greet(socket, |socket| IdleLimited::for_writes(socket, STALLED_READER)).await {
         Some(Greeting::Tls(stream)) => converse(stream, peer, routes).await,
         Some(Greeting::Plain(stream)) => converse(stream, peer, probes).await,
         None => {}

@@ -1,20 +1,28 @@
 //! The one body type that requests and replies travel in.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http_body::{Frame, SizeHint};
+use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
+
+use super::memory::{Allowance, Pool};
+use super::refusal::Refusal;
 
 /// A concrete type: with a boxed error, the compiler cannot prove hyper's futures `Send`.
 pub type BodyError = std::io::Error;
 pub type Body = UnsyncBoxBody<Bytes, BodyError>;
 
-pub fn incoming(
-    body: hyper::body::Incoming,
-) -> impl http_body::Body<Data = Bytes, Error = BodyError> + Unpin {
+/// A frame keeps the whole buffer alive that it was read into, and those are at least this large.
+const SMALLEST_BUFFER: usize = 8 << 10;
+
+pub trait AnyBody: http_body::Body<Data = Bytes, Error = BodyError> + Send + Unpin + 'static {}
+impl<B: http_body::Body<Data = Bytes, Error = BodyError> + Send + Unpin + 'static> AnyBody for B {}
+
+pub fn incoming(body: hyper::body::Incoming) -> impl AnyBody {
     body.map_err(BodyError::other)
 }
 
@@ -23,21 +31,48 @@ pub fn whole(bytes: impl Into<Bytes>) -> Body {
 }
 
 /// A body that keeps `guard` alive for as long as it is.
-pub fn holding<B, G>(body: B, guard: G) -> Body
-where
-    B: http_body::Body<Data = Bytes, Error = BodyError> + Send + Unpin + 'static,
-    G: Send + Unpin + 'static,
-{
-    Holding { body, _guard: guard }.boxed_unsync()
+pub fn holding(body: impl AnyBody, guard: impl Send + Unpin + 'static) -> Body {
+    watched(body, move |_| {
+        let _kept = &guard;
+        Ok(())
+    })
 }
 
-struct Holding<B, G> {
+/// Charges each frame to the pool until it has been written. The request's own seat pays for a small body.
+pub fn charged(body: Body, pool: &Arc<Pool>) -> Body {
+    struct Charged(Bytes, #[expect(dead_code, reason = "it is kept for its drop")] Allowance);
+    impl AsRef<[u8]> for Charged {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    if body.size_hint().upper().is_some_and(|size| size <= SMALLEST_BUFFER as u64) {
+        return body;
+    }
+    let pool = pool.clone();
+    watched(body, move |data| {
+        let Some(data) = data else { return Ok(()) };
+        let allowance = pool.take(data.len().max(SMALLEST_BUFFER))?;
+        *data = Bytes::from_owner(Charged(std::mem::take(data), allowance));
+        Ok(())
+    })
+}
+
+/// `watch` sees each piece of data, or None when the body was asked and had none. Its error breaks the body off.
+pub fn watched(
+    body: impl AnyBody,
+    watch: impl FnMut(Option<&mut Bytes>) -> Result<(), Refusal> + Send + Unpin + 'static,
+) -> Body {
+    Watched { body, watch }.boxed_unsync()
+}
+
+struct Watched<B, F> {
     body: B,
-    _guard: G,
+    watch: F,
 }
 
-impl<B: http_body::Body<Data = Bytes, Error = BodyError> + Unpin, G: Unpin> http_body::Body
-    for Holding<B, G>
+impl<B: AnyBody, F: FnMut(Option<&mut Bytes>) -> Result<(), Refusal> + Unpin> http_body::Body
+    for Watched<B, F>
 {
     type Data = Bytes;
     type Error = BodyError;
@@ -46,7 +81,10 @@ impl<B: http_body::Body<Data = Bytes, Error = BodyError> + Unpin, G: Unpin> http
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
-        Pin::new(&mut self.body).poll_frame(cx)
+        let mut next = Pin::new(&mut self.body).poll_frame(cx);
+        let data = if let Poll::Ready(Some(Ok(frame))) = &mut next { frame.data_mut() } else { None };
+        (self.watch)(data).map_err(BodyError::other)?;
+        next
     }
 
     fn is_end_stream(&self) -> bool {

@@ -7,6 +7,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// The last millisecond of the year 9999, past which RFC 3339 has no spelling.
 const LATEST: i64 = 253_402_300_799_999;
+/// How often a wait looks at the clock again: timers stand still while a laptop sleeps, and clocks get set.
+pub const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 /// Milliseconds since 1970, written as RFC 3339 in UTC.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,10 +44,9 @@ impl Timestamp {
         self <= Self::now()
     }
 
-    /// Looks at the clock again twice a second: timers stand still while a laptop sleeps, and clocks get set.
     pub async fn reached(self) {
         while !self.has_passed() {
-            tokio::time::sleep(self.remaining().min(Duration::from_millis(500))).await;
+            tokio::time::sleep(self.remaining().min(LOOK_EVERY)).await;
         }
     }
 }

@@ -83,6 +83,13 @@ pub struct Refusal {
 }
 
 impl Refusal {
+    /// The refusal that broke off a connection or a body, if that is what caused this error.
+    pub fn behind(error: &(dyn std::error::Error + 'static)) -> Option<Self> {
+        // The `source` of an I/O error skips the error that it wraps.
+        let wrapped = error.downcast_ref::<std::io::Error>().and_then(|error| Some(error.get_ref()? as _));
+        error.downcast_ref().cloned().or_else(|| Self::behind(wrapped.or(error.source())?))
+    }
+
     pub fn remedy(mut self, remedy: impl Into<String>) -> Self {
         self.remedy = Some(remedy.into());
         self

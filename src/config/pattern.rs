@@ -19,6 +19,8 @@ struct Glob {
     text: String,
     /// None for a pattern with no `*`. Compiled on first use, since most rules are never reached.
     regex: Option<(String, OnceLock<Option<Regex>>)>,
+    /// How many bytes stand before the first star, and after the last.
+    fixed: (usize, usize),
 }
 
 /// A rule's digest is made from this, so it must not change when the regex is compiled.
@@ -45,16 +47,24 @@ impl Glob {
             }
             (format!("{source}{}$", regex::escape(rest)), OnceLock::new())
         });
-        Ok(Self { text, regex })
+        let fixed = (text.split('*').next().map_or(0, str::len), text.rsplit('*').next().map_or(0, str::len));
+        Ok(Self { text, regex, fixed })
+    }
+
+    fn start(&self) -> &str {
+        &self.text[..self.fixed.0]
+    }
+
+    fn end(&self) -> &str {
+        &self.text[self.text.len() - self.fixed.1..]
     }
 
     fn matches(&self, text: &str) -> bool {
         let Some((source, compiled)) = &self.regex else { return self.text == text };
-        let (start, end) = (self.text.split('*').next(), self.text.rsplit('*').next());
         // Escaped text of a bounded length always compiles.
         let compile = || RegexBuilder::new(source).dot_matches_new_line(true).build().ok();
-        text.starts_with(start.unwrap_or_default())
-            && text.ends_with(end.unwrap_or_default())
+        text.starts_with(self.start())
+            && text.ends_with(self.end())
             && compiled.get_or_init(compile).as_ref().is_some_and(|regex| regex.is_match(text))
     }
 
@@ -96,6 +106,12 @@ impl HostPattern {
 
     pub fn ports(&self) -> Ports {
         self.ports
+    }
+
+    /// What every matching host ends in: the whole of it, or from a dot on. None if there is no such thing.
+    pub fn fixed_ending(&self) -> Option<&str> {
+        let end = self.glob.end();
+        if self.glob.regex.is_none() { Some(end) } else { end.find('.').map(|dot| &end[dot..]) }
     }
 
     /// None if it has a wildcard.
@@ -226,6 +242,12 @@ impl PathPattern {
 
     /// Many servers ignore letter case and a closing slash, so such a path may reach the same handler.
     pub fn nearly_matches(&self, path: &str) -> bool {
+        // Most paths differ from the start, which shows without a copy.
+        let mut pairs = path.bytes().take_while(u8::is_ascii).zip(self.lower_case.start().bytes());
+        let differs = pairs.position(|(own, wanted)| own.to_ascii_lowercase() != wanted);
+        if differs.is_some() {
+            return false;
+        }
         let path = path.to_lowercase();
         let other = path.strip_suffix('/').map_or_else(|| format!("{path}/"), str::to_owned);
         self.lower_case.matches(&path) || self.lower_case.matches(&other)

@@ -10,10 +10,12 @@ use super::credential::{Credential, SecretSource};
 use super::file::{Limits, ProfileFile, Test};
 use super::pattern::HostPattern;
 use super::rule::{Opened, Rule};
+use super::rule_index::RuleIndex;
 use super::source::Source;
 use super::tool_server::{ReplyTool, ToolServer};
 use super::values::{List, Verdict};
 use super::{Options, preset};
+use crate::base::target::Host;
 use crate::base::text::did_you_mean;
 
 #[derive(Debug)]
@@ -30,9 +32,17 @@ pub struct Profile {
     /// Those that a run starts with.
     pub marks: Vec<String>,
     pub tests: Vec<Test>,
+    /// Of the rules for HTTP actions, and of those for tool actions.
+    indexes: [RuleIndex; 2],
 }
 
 impl Profile {
+    /// In order, the rules for tool actions or for HTTP actions, less most of those that name other hosts.
+    pub fn rules_near(&self, host: &Host, for_tools: bool) -> impl Iterator<Item = &Arc<Rule>> + Clone {
+        let places = self.indexes[usize::from(for_tools)].candidates(host);
+        places.into_iter().filter_map(|place| self.rules.get(place))
+    }
+
     /// The hosts named by rules that can let a request through.
     pub fn reachable_hosts(&self) -> impl Iterator<Item = &HostPattern> {
         let rules = self.rules.iter().filter(|rule| rule.action != Verdict::Deny && !rule.always);
@@ -71,6 +81,7 @@ impl Profile {
             reply_tools: top.map(|top| top.reply_tools.clone()).unwrap_or_default(),
             credentials: Vec::new(),
             tests: file.test,
+            indexes: Default::default(),
         };
         let uninspected = file.rule.iter().filter(|rule| !rule.get_ref().intercept);
         let uninspected: Vec<_> =
@@ -121,6 +132,7 @@ impl Profile {
                 .refuse_credential_on(&hosts.unwrap_or_default())
                 .map_err(|message| source.error(span, &message))?;
         }
+        profile.indexes = [false, true].map(|for_tools| RuleIndex::new(&profile.rules, for_tools));
         Ok(profile)
     }
 

@@ -29,17 +29,16 @@ fn matches_all(rule: &Rule, action: &Action<'_>) -> Option<bool> {
 
 pub fn could_restrict(profile: &Profile, action: &Action<'_>) -> bool {
     let restricts = |rule: &Rule| rule.action != Verdict::Allow || !rule.marks.is_empty();
-    profile.rules.iter().any(|rule| restricts(rule) && matches_all(rule, action) != Some(false))
+    let mut rules = profile.rules_near(&action.request.target.host, true);
+    rules.any(|rule| restricts(rule) && matches_all(rule, action) != Some(false))
 }
 
 pub fn always_denies(profile: &Profile, action: &Action<'_>) -> bool {
     let surely_denies = |rule: &Rule| rule.action == Verdict::Deny && matches_all(rule, action) == Some(true);
     let could_let_through =
         |rule: &Rule| rule.action != Verdict::Deny && matches_all(rule, action) != Some(false);
-    let first = profile
-        .rules
-        .iter()
-        .filter(|rule| !rule.always)
-        .find(|rule| surely_denies(rule) || could_let_through(rule));
-    first.into_iter().chain(profile.rules.iter().filter(|rule| rule.always)).any(|rule| surely_denies(rule))
+    let rules = profile.rules_near(&action.request.target.host, true);
+    let first =
+        rules.clone().filter(|rule| !rule.always).find(|rule| surely_denies(rule) || could_let_through(rule));
+    first.into_iter().chain(rules.filter(|rule| rule.always)).any(|rule| surely_denies(rule))
 }

@@ -179,7 +179,7 @@ fn judge_under(
     let mut first: Option<&Arc<Rule>> = None;
     let mut strictest_other: Option<(&Arc<Rule>, Option<String>)> = None;
     let (mut marks, mut asking, mut pins, mut price) = (Vec::new(), Vec::new(), false, None);
-    for rule in profile.rules.iter().filter(|rule| rule.tool.is_some() == action.tool.is_some()) {
+    for rule in profile.rules_near(&action.request.target.host, action.tool.is_some()) {
         let can_decide = rule.always || first.is_none();
         if !can_decide && rule.marks.is_empty() && !rule.pin {
             continue;
@@ -305,7 +305,7 @@ fn matches(
 pub fn judge_unread(profiles: &[Arc<Profile>], action: &Action<'_>) -> Result<Option<Decision>, Undecided> {
     let target = action.request.target;
     let offers = |profile: &Arc<Profile>| {
-        profile.rules.iter().any(|rule| !rule.intercept && matches_host(rule, target))
+        profile.rules_near(&target.host, false).any(|rule| !rule.intercept && matches_host(rule, target))
     };
     if !profiles.iter().all(offers) {
         return Ok(None);

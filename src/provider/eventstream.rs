@@ -33,6 +33,10 @@ impl Splitter {
         self.buffer.extend_from_slice(chunk);
     }
 
+    pub fn buffered(&self) -> usize {
+        self.buffer.len()
+    }
+
     /// The next whole frame, if it has arrived. Nothing after an error can be trusted.
     pub fn next_frame(&mut self) -> Result<Option<Frame>, BadFrame> {
         let Some(length) = self.buffer.first_chunk() else { return Ok(None) };

@@ -68,6 +68,16 @@ impl ReplyReader {
         self.events.hide_usage
     }
 
+    /// How much of the reply it has in memory.
+    pub fn held(&self) -> usize {
+        match &self.framing {
+            Framing::Whole(body) => body.len(),
+            Framing::Sse(splitter) => splitter.buffered(),
+            Framing::Aws(splitter) => splitter.buffered(),
+            Framing::Unreadable => 0,
+        }
+    }
+
     /// Returns what to forward now: the same bytes, less a usage chunk that the client did not ask for.
     pub fn feed(&mut self, chunk: Bytes) -> Bytes {
         match &mut self.framing {

@@ -1,8 +1,6 @@
 //! Reading a request's body into memory, within limits. Only rules, approvals and metering need that.
 
-use std::collections::HashMap;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -10,63 +8,15 @@ use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
-use parking_lot::Mutex;
 
 use crate::base::body::{Body, BodyError};
+use crate::base::memory::Allowance;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::{byte_size, with_causes};
 
 /// Above the largest request that a model API takes (Anthropic 32 MB, OpenAI 50 MB).
 pub const MAX_BODY: usize = 64 << 20;
-const MAX_PER_RUN: usize = 512 << 20;
-const MAX_IN_ALL: usize = 2 << 30;
-/// What a buffered call costs besides its body, so that empty ones are bounded too.
-const OVERHEAD: usize = 64 << 10;
 const MAX_PAUSE: Duration = Duration::from_secs(60);
-
-/// The bytes held for each family of runs, and in all.
-#[derive(Default)]
-pub struct Memory(Mutex<(HashMap<String, usize>, usize)>);
-
-pub struct Allowance {
-    memory: Arc<Memory>,
-    root: String,
-    bytes: usize,
-}
-
-impl Allowance {
-    pub fn new(memory: &Arc<Memory>, root: &str) -> Result<Self, Refusal> {
-        let mut allowance = Self { memory: memory.clone(), root: root.to_owned(), bytes: 0 };
-        allowance.grow(OVERHEAD).map(|()| allowance)
-    }
-
-    pub fn grow(&mut self, bytes: usize) -> Result<(), Refusal> {
-        let (by_run, total) = &mut *self.memory.0.lock();
-        let own = by_run.entry(self.root.clone()).or_default();
-        if *own + bytes > MAX_PER_RUN {
-            let limit = byte_size(MAX_PER_RUN);
-            return Err(Reason::LimitReached.because(format!(
-                "This run's open requests already hold {limit}. Wait for some to finish."
-            )));
-        }
-        if *total + bytes > MAX_IN_ALL {
-            return Err(Reason::Unavailable
-                .because("Tollgate holds as many request bodies as it may. Try again shortly."));
-        }
-        (*own, *total, self.bytes) = (*own + bytes, *total + bytes, self.bytes + bytes);
-        Ok(())
-    }
-}
-
-impl Drop for Allowance {
-    fn drop(&mut self) {
-        let (by_run, total) = &mut *self.memory.0.lock();
-        *total -= self.bytes;
-        if let Some(left) = by_run.remove(&self.root).map(|own| own - self.bytes).filter(|&left| left > 0) {
-            by_run.insert(std::mem::take(&mut self.root), left);
-        }
-    }
-}
 
 /// Reads to the end. `why` completes "Tollgate must read this body…".
 pub async fn read(
@@ -87,14 +37,17 @@ pub async fn read(
         Reason::BadRequest.because(format!("Tollgate must read this body {why}, but {cause}."))
     };
     let (mut bytes, mut trailers) = (BytesMut::new(), None);
-    loop {
+    while !body.is_end_stream() {
         let frame = tokio::time::timeout(MAX_PAUSE, body.frame()).await;
         let Some(frame) =
             frame.map_err(|_| unreadable(format!("none of it came for {} s", MAX_PAUSE.as_secs())))?
         else {
-            return Ok((bytes.freeze(), trailers));
+            break;
         };
-        match frame.map_err(|error| unreadable(with_causes(&error)))?.into_data() {
+        match frame
+            .map_err(|error| Refusal::behind(&error).unwrap_or_else(|| unreadable(with_causes(&error))))?
+            .into_data()
+        {
             Ok(data) if bytes.len() + data.len() > MAX_BODY => return Err(too_large()),
             Ok(data) => {
                 allowance.grow(data.len())?;
@@ -103,6 +56,7 @@ pub async fn read(
             Err(frame) => trailers = frame.into_trailers().ok(),
         }
     }
+    Ok((bytes.freeze(), trailers))
 }
 
 /// Reads the start of a body and puts it back. Returns that start, and whether it is the whole.

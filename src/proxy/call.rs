@@ -1,20 +1,22 @@
 //! A request in its one normal form. From here on, what is judged is what is sent.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, EXPECT, HOST, HeaderValue, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
-use http::{HeaderMap, Method, Request};
+use http::{HeaderMap, Method, Request, Response};
 use http_body::Body as _;
 use http_body_util::BodyExt;
 
-use super::buffer::{self, Allowance, Memory};
+use super::buffer;
 use super::carried::Carried;
+use super::exchange::Exchange;
+use super::refusal::Shape;
 use super::websocket::Handshake;
 use super::{codec, headers};
 use crate::base::body::{self, Body};
+use crate::base::memory::{Allowance, Memory};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::{Target, split_port};
 use crate::provider::{Endpoint, Service};
@@ -134,12 +136,12 @@ impl Call {
     /// The start of the body, and whether that is all of it. The body is still sent whole.
     pub async fn peek(
         &mut self,
-        memory: &Arc<Memory>,
+        memory: &Memory,
         run: &Run,
         longest_pause: impl Fn(&[u8]) -> Duration,
         is_enough: impl FnMut(&[u8]) -> bool,
     ) -> Result<(Bytes, bool), Refusal> {
-        buffer::peek(&mut self.stream, Allowance::new(memory, run.root())?, longest_pause, is_enough).await
+        buffer::peek(&mut self.stream, memory.for_body(run.root())?, longest_pause, is_enough).await
     }
 
     pub fn path_and_query(&self) -> &str {
@@ -151,20 +153,19 @@ impl Call {
     }
 
     /// The whole body, decompressed. `why` completes "Tollgate must read this body…".
-    pub async fn content(&mut self, memory: &Arc<Memory>, run: &Run, why: &str) -> Result<Bytes, Refusal> {
+    pub async fn content(&mut self, memory: &Memory, run: &Run, why: &str) -> Result<Bytes, Refusal> {
         if let Some(buffered) = &self.buffered {
             return Ok(buffered.content.clone());
         }
         let encodings = codec::encodings(&self.head.headers).map_err(|cause| {
             Reason::BadRequest.because(format!("Tollgate must read this body {why}, but {cause}."))
         })?;
-        let mut allowance = Allowance::new(memory, run.root())?;
+        let mut allowance = memory.for_body(run.root())?;
         let (raw, trailers) = buffer::read(&mut self.stream, &mut allowance, why).await?;
         let mut content = raw.clone();
         if !encodings.is_empty() {
-            content = buffer::read(&mut codec::decoded(body::whole(content), encodings), &mut allowance, why)
-                .await?
-                .0;
+            let mut plain = codec::decoded(body::whole(content), encodings, &memory.buffers_of(run.root()));
+            content = Box::pin(buffer::read(&mut plain, &mut allowance, why)).await?.0;
         }
         self.buffered = Some(Buffered { raw, content: content.clone(), trailers, allowance });
         Ok(content)
@@ -173,7 +174,7 @@ impl Call {
     /// As [`Self::content`], and charges the run for the parsed form, which is many times larger.
     pub async fn content_to_parse(
         &mut self,
-        memory: &Arc<Memory>,
+        memory: &Memory,
         run: &Run,
         why: &str,
     ) -> Result<Bytes, Refusal> {
@@ -207,12 +208,6 @@ impl Call {
         }
     }
 
-    /// git hangs if the report on a push comes before it has sent the whole pack.
-    pub async fn discard_pack(mut self) {
-        let draining = async { while let Some(Ok(_)) = self.stream.frame().await {} };
-        tokio::time::timeout(DRAIN_PACK_FOR, draining).await.ok();
-    }
-
     pub fn into_request(self) -> Request<Body> {
         let body = match self.buffered {
             None => self.stream,
@@ -228,20 +223,29 @@ impl Call {
         Request::from_parts(self.head, body)
     }
 
-    pub fn discard(self) {
-        if !self.head.headers.contains_key(EXPECT) {
-            drain(self.stream);
+    /// Answers with a refusal, and takes in what the client is still sending.
+    pub async fn refuse(self, exchange: Exchange, refusal: Refusal) -> Response<Body> {
+        let is_push = matches!(exchange.shape, Shape::Push(_));
+        let (response, Self { head, stream, .. }) = (exchange.refuse(refusal), self);
+        if is_push {
+            // git hangs if the report on a push comes before it has sent the whole pack.
+            take_in(stream, DRAIN_PACK_FOR).await;
+        } else if !head.headers.contains_key(EXPECT) {
+            drain(stream);
         }
+        response
     }
 }
 
 /// Closing on unread bytes resets the connection, and the client would see that instead of the refusal.
-pub fn drain(mut body: Body) {
+pub fn drain(body: Body) {
     if !body.is_end_stream() {
-        tokio::spawn(tokio::time::timeout(DRAIN_FOR, async move {
-            while let Some(Ok(_)) = body.frame().await {}
-        }));
+        tokio::spawn(take_in(body, DRAIN_FOR));
     }
+}
+
+async fn take_in(mut body: Body, patience: Duration) {
+    tokio::time::timeout(patience, async { while let Some(Ok(_)) = body.frame().await {} }).await.ok();
 }
 
 /// The tunnel, the URL and the Host header must all name the same place.

@@ -6,13 +6,24 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
 
+use super::gate::Gate;
 use super::listener_tls::Greeting;
 use super::seats::Seat;
+use crate::upstream::idle::IdleLimited;
+use crate::upstream::reading::{ONE_RECORD, ReadAhead};
+
+pub type Socket = ReadAhead<IdleLimited>;
 
 pub struct Client {
-    pub stream: Greeting,
+    pub stream: Greeting<Socket>,
     pub seat: Arc<Seat>,
+}
+
+pub fn socket(gate: &Gate, socket: TcpStream, seat: &Seat) -> Socket {
+    let socket = IdleLimited::for_writes(socket, gate.settings().config.upstream.idle_timeout.0);
+    ReadAhead::new(socket, ONE_RECORD, seat.gauge.clone())
 }
 
 macro_rules! either {

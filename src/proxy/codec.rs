@@ -8,15 +8,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use async_compression::tokio::bufread::{
     BrotliDecoder, DeflateDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder,
 };
-use futures_util::{TryStreamExt, stream};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http::HeaderMap;
 use http::header::CONTENT_ENCODING;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, BufReader};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use crate::base::body::{Body, BodyError};
+use crate::base::memory::{Allowance, Pool};
 use crate::base::text::shorten;
 
 /// Output past the allowance and this many times the input is a decompression bomb.
@@ -24,8 +26,10 @@ const MAX_RATIO: u64 = 200;
 const ALLOWANCE: u64 = 64 << 20;
 const MAX_LAYERS: usize = 2;
 const CHUNK: usize = 16 << 10;
+/// What a decoder takes besides its window.
+const DECODER_BYTES: usize = 64 << 10;
 
-type Reader = Pin<Box<dyn AsyncBufRead + Send>>;
+type Reader = Pin<Box<dyn AsyncRead + Send>>;
 
 #[derive(Clone, Copy)]
 pub enum Encoding {
@@ -63,51 +67,74 @@ pub fn encodings(headers: &HeaderMap) -> Result<Vec<Encoding>, String> {
     }
 }
 
-pub fn decoded(body: Body, encodings: Vec<Encoding>) -> Body {
+impl Encoding {
+    /// The most that its decoder keeps of what has passed through it.
+    fn window(self) -> u64 {
+        match self {
+            Self::Gzip | Self::Deflate => 32 << 10,
+            Self::Brotli => 16 << 20,
+            Self::Zstd => 8 << 20,
+        }
+    }
+}
+
+/// `buffers` pays for the decoders, whose windows fill as bytes pass.
+pub fn decoded(body: Body, encodings: Vec<Encoding>, buffers: &Arc<Pool>) -> Body {
     if encodings.is_empty() {
         return body;
     }
-    let taken = Arc::new(AtomicU64::new(0));
+    let (taken, buffers) = (Arc::new(AtomicU64::new(0)), buffers.clone());
     let counter = taken.clone();
     let input = body.into_data_stream().inspect_ok(move |chunk| {
         counter.fetch_add(chunk.len() as u64, Ordering::Relaxed);
     });
     let unwrap_all = async move {
-        let mut reader: Reader = Box::pin(StreamReader::new(input));
+        let mut output = input.boxed();
         for encoding in encodings.into_iter().rev() {
-            reader = unwrap(reader, encoding).await?;
+            let allowance = buffers.take(DECODER_BYTES).map_err(BodyError::other)?;
+            let reader = unwrap(Box::pin(StreamReader::new(output)), encoding).await?;
+            output = bounded(reader, encoding, taken.clone(), allowance).boxed();
         }
-        io::Result::Ok(ReaderStream::with_capacity(reader, CHUNK))
+        io::Result::Ok(output.map_ok(Frame::data))
     };
-    let mut given = 0;
-    let frames = stream::once(unwrap_all).try_flatten().and_then(move |chunk| {
-        given += chunk.len() as u64;
-        let is_bomb = given > ALLOWANCE + MAX_RATIO * taken.load(Ordering::Relaxed);
-        std::future::ready(if is_bomb {
-            Err(BodyError::other("it expands like a decompression bomb"))
-        } else {
-            Ok(Frame::data(chunk))
-        })
-    });
-    StreamBody::new(frames).boxed_unsync()
+    StreamBody::new(stream::once(unwrap_all).try_flatten()).boxed_unsync()
 }
 
-async fn unwrap(mut reader: Reader, encoding: Encoding) -> io::Result<Reader> {
+/// One layer's output. `taken` counts the bytes that went into the outermost.
+fn bounded(
+    reader: Reader,
+    encoding: Encoding,
+    taken: Arc<AtomicU64>,
+    mut allowance: Allowance,
+) -> impl Stream<Item = io::Result<Bytes>> {
+    let mut given = 0;
+    ReaderStream::with_capacity(reader, CHUNK).map(move |chunk| {
+        let chunk = chunk?;
+        given += chunk.len() as u64;
+        if given > ALLOWANCE + MAX_RATIO * taken.load(Ordering::Relaxed) {
+            return Err(BodyError::other("it expands like a decompression bomb"));
+        }
+        allowance.reach(DECODER_BYTES + given.min(encoding.window()) as usize).map_err(BodyError::other)?;
+        Ok(chunk)
+    })
+}
+
+async fn unwrap(mut reader: Pin<Box<dyn AsyncBufRead + Send>>, encoding: Encoding) -> io::Result<Reader> {
     let Some(&first) = reader.fill_buf().await?.first() else { return Ok(reader) };
     Ok(match encoding {
         Encoding::Gzip => {
             let mut decoder = GzipDecoder::new(reader);
             decoder.multiple_members(true);
-            Box::pin(BufReader::new(decoder))
+            Box::pin(decoder)
         }
         Encoding::Zstd => {
-            let mut decoder = ZstdDecoder::new(reader);
+            let mut decoder = ZstdDecoder::new_for_http(reader);
             decoder.multiple_members(true);
-            Box::pin(BufReader::new(decoder))
+            Box::pin(decoder)
         }
         // "deflate" means zlib, but some servers send the bare stream.
-        Encoding::Deflate if first & 0x8f == 0x08 => Box::pin(BufReader::new(ZlibDecoder::new(reader))),
-        Encoding::Deflate => Box::pin(BufReader::new(DeflateDecoder::new(reader))),
-        Encoding::Brotli => Box::pin(BufReader::new(BrotliDecoder::new(reader))),
+        Encoding::Deflate if first & 0x8f == 0x08 => Box::pin(ZlibDecoder::new(reader)),
+        Encoding::Deflate => Box::pin(DeflateDecoder::new(reader)),
+        Encoding::Brotli => Box::pin(BrotliDecoder::new(reader)),
     })
 }

@@ -1,14 +1,14 @@
 //! Serving HTTP on a client's connection, and ending it when its run ends.
 
 use std::convert::Infallible;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http::header::{CONNECTION, HeaderValue, TRANSFER_ENCODING};
-use http::{Request, Response};
-use http_body_util::BodyExt;
+use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
@@ -16,17 +16,23 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::AsyncWriteExt;
 
 use super::gate::Gate;
-use super::refusal;
+use super::seats::Seat;
+use super::unread::Unread;
 use super::wire::Wire;
+use super::{headers, refusal};
 use crate::base::body::{self, Body};
+use crate::base::memory::Pool;
 use crate::base::refusal::{Reason, Refusal};
 use crate::run::Run;
 use crate::upstream::dial::Duplex;
 use crate::upstream::{CONNECTION_WINDOW, STREAM_WINDOW};
 
-const MAX_HEAD: usize = 64 << 10;
+pub const MAX_HEAD: usize = 64 << 10;
 pub const MAX_HEADERS: usize = 200;
 const MAX_STREAMS: u32 = 128;
+/// What HTTP/2 takes beyond a seat: for a connection, and for the task of each stream.
+const HTTP2_BYTES: usize = 48 << 10;
+const STREAM_BYTES: usize = 8 << 10;
 /// For the head of a request, and so also how long an unused connection stays. Longer than clients keep theirs.
 const HEAD_WITHIN: Duration = Duration::from_secs(120);
 /// Between a run's end and the cut, so that its held calls can be told.
@@ -41,32 +47,32 @@ pub async fn cut_off(run: &Run) {
     tokio::time::sleep(grace).await;
 }
 
-fn boxed(request: Request<Incoming>) -> Request<Body> {
-    request.map(|incoming| body::incoming(incoming).boxed_unsync())
-}
-
 /// `answer` gets each request, and a refusal with it if its framing is not to be trusted. A request that
-/// cannot be parsed at all is answered here, and its refusal returned for the record.
+/// cannot be parsed at all is answered here, and its refusal returned for the record. So is that of a connection
+/// which was cut for its memory.
 pub async fn serve_http1<F>(
     gate: &Gate,
     stream: impl Duplex + 'static,
+    seat: &Seat,
     answer: impl Fn(Request<Body>, Option<Refusal>) -> F + Send,
 ) -> Option<Refusal>
 where
     F: Future<Output = Response<Body>> + Send + 'static,
 {
     let wire = Wire::new(stream);
-    let seen = wire.seen.clone();
+    let (seen, gauge) = (wire.seen.clone(), seat.gauge.clone());
     let service = service_fn(move |request: Request<Incoming>| {
         let conflicts = request.headers().contains_key(TRANSFER_ENCODING) && seen.length_header.load(Relaxed);
         let fault = conflicts.then(|| {
             Reason::BadRequest.because("The request has both Content-Length and Transfer-Encoding. Send one.")
         });
-        let (answering, seen) = (answer(boxed(request), fault), seen.clone());
-        Box::pin(async move {
-            let mut response = answering.await;
+        let (request, seen) =
+            (request.map(|incoming| gauge.body(body::incoming(incoming), ())), seen.clone());
+        Box::pin(answer(request, fault)).map(move |mut response| {
             seen.answering.store(true, Relaxed);
-            if conflicts {
+            // The buffer of a huge head is freed only with its connection.
+            let is_huge = headers::excess_bytes(response.headers()) > MAX_HEAD;
+            if conflicts || (is_huge && response.status() != StatusCode::SWITCHING_PROTOCOLS) {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response)
@@ -78,7 +84,7 @@ where
         .header_read_timeout(HEAD_WITHIN)
         .auto_date_header(false)
         .preserve_header_case(true);
-    builder.max_header_size(MAX_HEAD).max_buf_size(4 * MAX_HEAD).max_headers(MAX_HEADERS);
+    builder.max_header_size(MAX_HEAD).max_buf_size(2 * MAX_HEAD).max_headers(MAX_HEADERS);
     let mut connection = builder.serve_connection(TokioIo::new(wire), service).with_upgrades();
     let error = match gate.draining.child_token().run_until_cancelled(&mut connection).await {
         Some(ended) => ended.err()?,
@@ -87,6 +93,9 @@ where
             (&mut connection).await.err()?
         }
     };
+    if let Some(refusal) = Refusal::behind(&error).filter(|_| !error.is_user()) {
+        return Some(refusal);
+    }
     let mut wire = Some(connection.into_parts()?.io.into_inner()).filter(|wire| wire.owes_error)?;
     let refusal = if error.is_parse_too_large() {
         Reason::HeadTooLarge.because(format!(
@@ -117,34 +126,50 @@ async fn write_last(stream: &mut impl Duplex, refusal: &Refusal) -> std::io::Res
     tokio::io::copy(stream, &mut tokio::io::sink()).await
 }
 
+/// Returns the refusal for the record, if the connection was cut for its memory.
 pub async fn serve_http2<F>(
     gate: &Arc<Gate>,
     stream: impl Duplex + 'static,
+    seat: &Seat,
+    buffers: Arc<Pool>,
     answer: impl Fn(Request<Body>) -> F + Send,
-) where
+) -> Option<Refusal>
+where
     F: Future<Output = Response<Body>> + Send + 'static,
 {
-    let service = service_fn(move |request| {
-        let answering = answer(boxed(request));
-        async move { Ok::<_, Infallible>(answering.await) }
+    let _allowance = match buffers.take(HTTP2_BYTES) {
+        Ok(allowance) => allowance,
+        Err(refusal) => return Some(refusal),
+    };
+    let (unread, stream) = Unread::of(stream, buffers.empty());
+    let (gauge, frames) = (seat.gauge.clone(), unread.clone());
+    let service = service_fn(move |request: Request<Incoming>| {
+        let request = request.map(|incoming| gauge.body(frames.body(incoming), ()));
+        Box::pin(answer(request)).map(Ok::<_, Infallible>)
     });
-    let mut builder = http2::Builder::new(Spawner(gate.clone()));
+    let mut builder = http2::Builder::new(Spawner { gate: gate.clone(), buffers });
     builder.timer(TokioTimer::new()).keep_alive_interval(HEAD_WITHIN).auto_date_header(false);
     builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD as u32);
     builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
-    let mut connection = Box::pin(builder.serve_connection(TokioIo::new(stream), service));
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     if gate.draining.child_token().run_until_cancelled(&mut connection).await.is_none() {
         connection.as_mut().graceful_shutdown();
         connection.await.ok();
     }
+    unread.refusal()
 }
 
-/// Makes each HTTP/2 stream a task that the gate waits for and can cut.
+/// Makes each HTTP/2 stream a task that the gate waits for and can cut. One that its run cannot pay for is reset.
 #[derive(Clone)]
-struct Spawner(Arc<Gate>);
+struct Spawner {
+    gate: Arc<Gate>,
+    buffers: Arc<Pool>,
+}
 
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Spawner {
     fn execute(&self, stream: F) {
-        self.0.spawn(stream);
+        if let Ok(allowance) = self.buffers.take(STREAM_BYTES) {
+            self.gate.spawn(stream.map(|()| drop(allowance)));
+        }
     }
 }

@@ -15,6 +15,7 @@ use crate::audit::{Flag, Kind, Record};
 use crate::base::body::Body;
 use crate::base::clock::Timestamp;
 use crate::base::crypto::new_id;
+use crate::base::memory::Pool;
 use crate::base::metrics::METRICS;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
@@ -98,6 +99,17 @@ impl Exchange {
             }
         }
         text
+    }
+
+    /// Where its run pays for what it holds in passing.
+    pub fn buffers(&self) -> Arc<Pool> {
+        let of_seat = self.seat.as_ref().map(|seat| seat.allowance.pool().clone());
+        of_seat.unwrap_or_else(|| self.gate.memory.buffers_of(self.run.root()))
+    }
+
+    /// Charges its run for this much more memory, until it closes.
+    pub fn hold(&mut self, bytes: usize) -> Result<(), Refusal> {
+        self.seat.as_mut().filter(|_| bytes > 0).map_or(Ok(()), |seat| seat.allowance.grow(bytes))
     }
 
     /// The usual budget guards money, so it leaves a subscription alone.

@@ -10,12 +10,12 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::buffer::Memory;
 use super::ca::Authority;
 use super::listener_tls::ListenerTls;
 use super::seats::Seats;
 use super::settings::Settings;
 use crate::base::files::Descriptors;
+use crate::base::memory::{self, Memory};
 use crate::base::target::Target;
 use crate::config::Config;
 use crate::config::credential::Credential;
@@ -72,6 +72,7 @@ impl Gate {
         let tls = config.proxy.tls.as_ref().filter(|_| !attached);
         let tls = tls.map(|files| ListenerTls::open("proxy.tls", files)).transpose()?;
         let (settings, keyring) = (Settings::new(config, &listeners)?, Arc::new(keyring));
+        let memory = Arc::new(Memory::within(memory::available()));
         let gate = Arc::new(Self {
             broker: Broker::new(keyring.clone(), store.clone(), settings.upstream.clone()),
             settings: ArcSwap::from_pointee(settings),
@@ -82,8 +83,8 @@ impl Gate {
             address,
             has_no_run: AtomicBool::new(false),
             mcp: Default::default(),
-            memory: Arc::default(),
-            seats: Seats::new(Descriptors::of_process().traffic, !attached),
+            seats: Seats::new(Descriptors::of_process().traffic, !attached, memory.clone()),
+            memory,
             tls,
             held_replies: Default::default(),
             strangers: Default::default(),

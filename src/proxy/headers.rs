@@ -24,7 +24,19 @@ pub fn words(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str
     lines.flat_map(|line| line.split(',')).map(str::trim).filter(|word| !word.is_empty())
 }
 
+/// The memory that a head takes beyond a usual one, with the copies that are made of it.
+pub fn excess_bytes(headers: &HeaderMap) -> usize {
+    const USUAL: usize = 4 << 10;
+    const PER_FIELD: usize = 128;
+    let bytes: usize =
+        headers.iter().map(|(name, value)| name.as_str().len() + value.len() + PER_FIELD).sum();
+    3 * bytes.saturating_sub(USUAL)
+}
+
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    if !headers.keys().any(|name| HOP_BY_HOP.contains(name)) {
+        return;
+    }
     // gRPC servers insist on this one value.
     let wants_trailers = words(headers, TE).any(|word| word.eq_ignore_ascii_case("trailers"));
     let named: Vec<HeaderName> = words(headers, CONNECTION).filter_map(|name| name.parse().ok()).collect();

@@ -14,12 +14,13 @@ use tokio::net::TcpStream;
 use super::client::Client;
 use super::gate::Gate;
 use super::refusal::{self, Shape};
-use super::seats::{Held, Seat};
+use super::seats::{Held, RELAY_BYTES, Seat};
 use super::{connection, listener, opening, tunnel};
 use crate::base::body::{self, Body};
 use crate::base::refusal::Reason;
 use crate::base::target::Target;
 use crate::run::Run;
+use crate::upstream::guard::address_of;
 
 pub struct Inside {
     pub gate: Arc<Gate>,
@@ -65,20 +66,17 @@ impl Inside {
     pub(super) async fn turn_back(
         &self,
         seat: &Seat,
+        target: Target,
         mut request: Request<Body>,
     ) -> Result<Response<Body>, Request<Body>> {
-        let (uri, is_tunnel) = (request.uri(), request.method() == Method::CONNECT);
-        let target = match uri.authority() {
-            Some(authority) if is_tunnel => Target::parse(authority.as_str(), true).ok(),
-            _ => Target::from_url(uri).ok().filter(|target| !target.tls),
-        };
-        let Some(target) = target else { return Err(request) };
         let (seats, root) = (&self.gate.seats, self.run.root());
-        let Ok(held) = seat.claim(root).and_then(|()| seats.take(root)) else { return Err(request) };
+        let Ok(held) = seat.claim(root).and_then(|()| seats.take(root, RELAY_BYTES)) else {
+            return Err(request);
+        };
         let Some(mut server) = (self.own_server)(target).await else { return Err(request) };
         server.set_nodelay(true).ok();
         let client = hyper::upgrade::on(&mut request);
-        if is_tunnel {
+        if request.method() == Method::CONNECT {
             self.gate.spawn_background(async move {
                 if let Ok(client) = client.await {
                     copy_bidirectional(&mut TokioIo::new(client), &mut server).await.ok();
@@ -102,8 +100,10 @@ impl Inside {
     ) -> hyper::Result<Response<Body>> {
         *request.uri_mut() = request.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
         request.headers_mut().remove(http::header::PROXY_AUTHORIZATION);
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(server)).await?;
-        let until_upgraded = held.clone();
+        let mut builder = hyper::client::conn::http1::Builder::new();
+        let handshake = builder.max_buf_size(connection::MAX_HEAD).handshake(TokioIo::new(server));
+        let (mut sender, connection) = handshake.await?;
+        let (until_upgraded, buffers) = (held.clone(), held.allowance.pool().clone());
         self.gate.spawn_background(async move { drop((connection.with_upgrades().await, until_upgraded)) });
         let mut response = sender.send_request(request).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
@@ -115,6 +115,17 @@ impl Inside {
                 drop(held);
             });
         }
-        Ok(response.map(|incoming| body::incoming(incoming).boxed_unsync()))
+        Ok(response.map(|incoming| body::charged(body::incoming(incoming).boxed_unsync(), &buffers)))
     }
+}
+
+/// The request's target, if the agent could have a server of its own there.
+pub(super) fn on_loopback(request: &Request<Body>) -> Option<Target> {
+    let target = match request.uri().authority() {
+        Some(authority) if request.method() == Method::CONNECT => {
+            Target::parse(authority.as_str(), true).ok()
+        }
+        _ => Target::from_url(request.uri()).ok().filter(|target| !target.tls),
+    };
+    target.filter(|target| address_of(&target.host).is_some_and(|ip| ip.is_loopback() || ip.is_unspecified()))
 }

@@ -10,10 +10,10 @@ use http::{HeaderMap, Method, Request, Response};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
-use super::client::Client;
+use super::client::{self, Client};
 use super::exchange::Exchange;
 use super::gate::Gate;
-use super::inside::Inside;
+use super::inside::{self, Inside};
 use super::listener_tls::{Greeting, ListenerTls};
 use super::refusal::{self, Shape};
 use super::seats::Seat;
@@ -23,7 +23,6 @@ use crate::base::body::Body;
 use crate::base::metrics::METRICS;
 use crate::base::refusal::{Reason, Refusal};
 use crate::run::Run;
-use crate::upstream::idle::IdleLimited;
 
 /// Running out of descriptors fails at once and again, so the loop must not spin.
 const AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
@@ -68,13 +67,12 @@ async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 }
 
 pub(super) fn plain(gate: &Gate, socket: TcpStream, seat: Arc<Seat>) -> Client {
-    let socket = IdleLimited::for_writes(socket, gate.settings().config.upstream.idle_timeout.0);
-    Client { stream: Greeting::Plain(socket), seat }
+    Client { stream: Greeting::Plain(client::socket(gate, socket, &seat)), seat }
 }
 
 async fn serve_secured(gate: Arc<Gate>, tls: Arc<ListenerTls>, socket: TcpStream, seat: Arc<Seat>) {
     let securing = Box::pin(async {
-        let mut socket = match tls.greet(socket, gate.settings().config.upstream.idle_timeout.0).await? {
+        let mut socket = match tls.greet(socket, |socket| client::socket(&gate, socket, &seat)).await? {
             Greeting::Plain(socket) => socket,
             secured => return Some(secured),
         };
@@ -95,7 +93,7 @@ pub(super) async fn serve(gate: Arc<Gate>, client: Client, inside: Option<Arc<In
     // Each plain request names its run. The connection belongs to the run of its latest.
     let (owner, mut owners) = watch::channel(None::<Arc<Run>>);
     let (answering, seat, shared_seat) = (gate.clone(), client.seat.clone(), client.seat.clone());
-    let serving = connection::serve_http1(&gate, client, move |request, fault| {
+    let serving = connection::serve_http1(&gate, client, &seat, move |request, fault| {
         answer(answering.clone(), shared_seat.clone(), owner.clone(), inside.clone(), request, fault)
     });
     let owner_cut_off = async {
@@ -123,8 +121,10 @@ async fn answer(
     mut request: Request<Body>,
     fault: Option<Refusal>,
 ) -> Response<Body> {
-    if let Some(inside) = inside.as_ref().filter(|_| fault.is_none()) {
-        request = match Box::pin(inside.turn_back(&seat, request)).await {
+    if let Some(inside) = inside.as_ref().filter(|_| fault.is_none())
+        && let Some(target) = inside::on_loopback(&request)
+    {
+        request = match Box::pin(inside.turn_back(&seat, target, request)).await {
             Ok(response) => return response,
             Err(request) => request,
         };
@@ -149,7 +149,7 @@ async fn answer(
     if request.method() == Method::CONNECT && fault.is_none() {
         return tunnel::accept(gate, run, request);
     }
-    request::handle(gate, run, None, request, fault).await
+    Box::pin(request::handle(gate, run, None, request, fault)).await
 }
 
 async fn identify(gate: &Gate, token: Option<String>) -> Result<Arc<Run>, Refusal> {

@@ -17,7 +17,7 @@ use super::opening::TLS_HANDSHAKE;
 use crate::base::crypto;
 use crate::config::listener::Tls;
 use crate::config::source::read_text;
-use crate::upstream::idle::IdleLimited;
+use crate::upstream::dial::Duplex;
 
 /// Reading the files, unlike watching them, also works where certbot or Kubernetes swaps a link.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -25,10 +25,10 @@ const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
 
 pub struct ListenerTls(ArcSwap<ServerConfig>);
 
-pub enum Greeting {
-    Tls(Box<TlsStream<IdleLimited>>),
+pub enum Greeting<S> {
+    Tls(Box<TlsStream<S>>),
     /// The client did not begin with TLS. Nothing of it has been read.
-    Plain(IdleLimited),
+    Plain(S),
 }
 
 impl ListenerTls {
@@ -41,12 +41,16 @@ impl ListenerTls {
         Ok(tls)
     }
 
-    /// None if the handshake fails or is slow. `stalled_reader` is how long a write may wait.
-    pub async fn greet(&self, socket: TcpStream, stalled_reader: Duration) -> Option<Greeting> {
+    /// None if the handshake fails or is slow.
+    pub async fn greet<S: Duplex>(
+        &self,
+        socket: TcpStream,
+        wrap: impl FnOnce(TcpStream) -> S,
+    ) -> Option<Greeting<S>> {
         let greeting = async {
             let mut first = [0];
             socket.peek(&mut first).await.ok()?;
-            let socket = IdleLimited::for_writes(socket, stalled_reader);
+            let socket = wrap(socket);
             if first != [TLS_HANDSHAKE] {
                 return Some(Greeting::Plain(socket));
             }

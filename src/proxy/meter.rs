@@ -74,7 +74,7 @@ async fn relay(
     let store = exchange.gate.store.clone();
     let answered = send::send(&mut exchange, call, &cleared).await.and_then(|response| {
         let (mut head, body) = response.into_parts();
-        reply::decompressed(&mut head, body).map(|body| (head, body))
+        reply::decompressed(&mut head, body, &exchange.buffers()).map(|body| (head, body))
     });
     let (mut head, body) = match answered {
         Ok(answer) => answer,
@@ -128,6 +128,7 @@ struct Ending {
 }
 
 async fn pump(body: &mut Outgoing, reader: &mut Option<ReplyReader>, frames: &Frames) -> Ending {
+    let mut allowance = body.exchange.buffers().empty();
     loop {
         let mut data = match body.frame().await.map(|frame| frame.map(Frame::into_data)) {
             Some(Ok(Ok(data))) => data,
@@ -137,6 +138,12 @@ async fn pump(body: &mut Outgoing, reader: &mut Option<ReplyReader>, frames: &Fr
         };
         if let Some(reader) = reader {
             data = reader.feed(data);
+            if let Err(refusal) = allowance.reach(reader.held()) {
+                return Ending {
+                    last: Vec::new(),
+                    after: Some(Err(BodyError::other(body.exchange.note(refusal)))),
+                };
+            }
         }
         if body.is_end_stream() {
             return Ending { last: vec![data], after: None };

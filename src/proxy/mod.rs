@@ -1,7 +1,6 @@
 //! The proxy. Start reading at [`request`], the path that every request takes.
 
 mod approve;
-mod backlog;
 mod billing;
 pub mod buffer;
 pub mod ca;
@@ -41,6 +40,7 @@ mod send;
 pub mod settings;
 pub mod tool_gate;
 mod tunnel;
+mod unread;
 mod upload;
 mod websocket;
 mod wire;

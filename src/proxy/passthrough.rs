@@ -6,6 +6,7 @@ use http::{HeaderMap, Method};
 
 use super::exchange::Exchange;
 use super::gate::Gate;
+use super::seats::RELAY_BYTES;
 use super::settings::Settings;
 use super::{judge, self_service};
 use crate::base::refusal::Refusal;
@@ -26,7 +27,7 @@ pub struct Passage {
 pub async fn connect(gate: &Arc<Gate>, run: &Arc<Run>, target: &Target) -> Result<Option<Passage>, Refusal> {
     let (changes, settings) = (judge::Changes::watch(gate, run), gate.settings());
     let Some(decision) = decide(gate, run, &settings, target).await? else { return Ok(None) };
-    let seat = gate.seats.take(run.root())?;
+    let seat = gate.seats.take(run.root(), RELAY_BYTES)?;
     gate.store.ready().await?;
     limits::count_request(&gate.store, run).await?;
     let vetted = settings.upstream.router.vet(target, |ip| decision.opens(ip)).await?;

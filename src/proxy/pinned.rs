@@ -3,7 +3,7 @@
 use http::header::{IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, RANGE};
 use http::{Method, Response};
 
-use super::buffer::{self, Allowance};
+use super::buffer;
 use super::call::Call;
 use super::exchange::Exchange;
 use super::{mcp, reply};
@@ -41,7 +41,7 @@ impl Document {
         }
         let (mut head, body) = response.into_parts();
         let (mut body, mut allowance) =
-            (reply::decompressed(&mut head, body)?, Allowance::new(&gate.memory, run.root())?);
+            (reply::decompressed(&mut head, body, &exchange.buffers())?, gate.memory.for_body(run.root())?);
         let read = buffer::read(&mut body, &mut allowance, "to compare it with its pin").await;
         let (content, _) = read.map_err(|refusal| Reason::UpstreamFailed.because(refusal.message))?;
         // A redirect is pinned too, or it would be a way to serve the change from somewhere else.

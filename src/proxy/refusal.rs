@@ -45,6 +45,13 @@ impl Shape {
             None => Self::Json,
         }
     }
+
+    /// A failure from here on may come in the middle of a push's pack, where git heeds only an error status.
+    pub fn note_cleared(&mut self) {
+        if let Self::Push(_) = self {
+            *self = Self::Git;
+        }
+    }
 }
 
 pub fn message(refusal: &Refusal) -> String {

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -11,13 +12,13 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, Version};
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
 
-use super::buffer::Allowance;
 use super::exchange::Exchange;
 use super::framing::Framing;
 use super::request::Cleared;
 use super::{codec, headers};
 use crate::audit::Flag;
 use crate::base::body::{self, Body, BodyError};
+use crate::base::memory::Pool;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::with_causes;
 use crate::credential::scrub::{Scrubber, StreamScrubber};
@@ -92,7 +93,7 @@ fn scrub_headers(scrubber: &Scrubber, headers: &mut HeaderMap) -> bool {
 }
 
 /// Takes the compression off a reply, for good.
-pub fn decompressed(head: &mut Parts, body: Body) -> Result<Body, Refusal> {
+pub fn decompressed(head: &mut Parts, body: Body, buffers: &Arc<Pool>) -> Result<Body, Refusal> {
     let encodings = codec::encodings(&head.headers).map_err(unreadable)?;
     if !encodings.is_empty() {
         head.headers.remove(CONTENT_ENCODING);
@@ -103,35 +104,42 @@ pub fn decompressed(head: &mut Parts, body: Body) -> Result<Body, Refusal> {
             head.status = StatusCode::OK;
         }
     }
-    Ok(codec::decoded(body, encodings))
+    Ok(codec::decoded(body, encodings, buffers))
 }
 
 async fn readable_unless_clean(
     exchange: &Exchange,
     head: &mut Parts,
     body: Body,
-    scrubber: &std::sync::Arc<Scrubber>,
+    scrubber: &Arc<Scrubber>,
 ) -> Result<Body, Refusal> {
+    let buffers = exchange.buffers();
     let room = |size| {
-        Allowance::new(&exchange.gate.memory, exchange.run.root())
+        exchange
+            .gate
+            .memory
+            .for_body(exchange.run.root())
             .and_then(|mut room| room.grow(size as usize).map(|()| room))
     };
     let Some(Ok(allowance)) = body.size_hint().exact().filter(|&size| size <= CHECK_WHOLE_UP_TO).map(room)
     else {
-        return decompressed(head, body);
+        return decompressed(head, body, &buffers);
     };
     let failed = |error: BodyError| unreadable(with_causes(&error));
     let raw = body.collect().await.map_err(failed)?.to_bytes();
     let mut trial = StreamScrubber::new(scrubber.clone());
-    let mut plain =
-        codec::decoded(body::whole(raw.clone()), codec::encodings(&head.headers).map_err(unreadable)?);
+    let mut plain = codec::decoded(
+        body::whole(raw.clone()),
+        codec::encodings(&head.headers).map_err(unreadable)?,
+        &buffers,
+    );
     while let Some(frame) = plain.frame().await {
         trial.push(frame.map_err(failed)?.into_data().unwrap_or_default(), false);
         tokio::task::consume_budget().await;
     }
     trial.push(Bytes::new(), true);
     let body = body::holding(body::whole(raw), allowance);
-    if trial.found { decompressed(head, body) } else { Ok(body) }
+    if trial.found { decompressed(head, body, &buffers) } else { Ok(body) }
 }
 
 fn unreadable(why: String) -> Refusal {

@@ -1,5 +1,6 @@
 //! The request path. Each step hands the next a value that only it can make.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use http::{Request, Response};
@@ -12,8 +13,8 @@ use super::gate::Gate;
 use super::mcp::{self, Screen};
 use super::refusal::Shape;
 use super::reply_tools::ModelRequest;
-use super::{carried, judge, leak, pinned, reserve, self_service, send, upload};
-use crate::base::body::Body;
+use super::{carried, headers, judge, leak, pinned, reserve, self_service, send, upload};
+use crate::base::body::{self, Body};
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
 use crate::credential::swap;
@@ -38,41 +39,46 @@ pub async fn handle(
     request: Request<Body>,
     fault: Option<Refusal>,
 ) -> Response<Body> {
-    let seat = fault.map_or_else(|| gate.seats.take(run.root()), Err);
-    let mut exchange = Exchange::open(gate, run);
-    let (method, uri) = (request.method().clone(), request.uri().clone());
-    let seated = seat.and_then(|seat| {
-        let backlog = exchange.seat.insert(seat).backlog.clone();
-        Ok((Call::normalise(request.map(|body| backlog.watch(body)), tunnel.as_ref())?, backlog))
-    });
-    let (mut call, backlog) = match seated {
-        Ok(seated) => seated,
-        Err(refusal) => {
-            let place =
-                tunnel.map_or_else(|| uri.host().unwrap_or_default().to_owned(), |tunnel| tunnel.to_string());
-            exchange.describe(&method, &format!("{}{}", place, uri.path()));
-            return exchange.refuse(refusal);
-        }
+    let mut exchange = Exchange::open(gate.clone(), run);
+    let mut call = match admit(&mut exchange, tunnel.as_ref(), request, fault) {
+        Ok(call) => call,
+        Err(refusal) => return exchange.refuse(refusal),
     };
-    exchange.describe(&method, &call.url());
     if self_service::is_for_us(&call.target) {
         return Box::pin(self_service::answer(exchange, call)).await;
     }
-    let gate = exchange.gate.clone();
-    let service = gate.settings().service(&call.target);
+    let (service, buffers) = (gate.settings().service(&call.target), exchange.buffers());
     exchange.shape = Shape::for_caller(service.as_ref().map(|service| service.api), &call.head.headers);
     call.is_metered = service.is_some();
     if let Err(refusal) = read(&mut exchange, &mut call, service.as_ref()).await {
-        call.discard();
-        return exchange.refuse(refusal);
+        return Box::pin(call.refuse(exchange, refusal)).await;
     }
     let response = match exchange.shape.clone() {
         Shape::Mcp(messages, Some(session)) => {
-            mcp::accept_early(&gate, session, pass(exchange, call, service), messages).await
+            mcp::accept_early(&gate, session, Box::pin(pass(exchange, call, service)), messages).await
         }
         _ => pass(exchange, call, service).await,
     };
-    response.map(|body| backlog.watch(body))
+    response.map(|content| body::charged(content, &buffers))
+}
+
+/// Seats the request and puts it in its normal form. Either way, the record says what was asked for.
+fn admit(
+    exchange: &mut Exchange,
+    tunnel: Option<&Target>,
+    request: Request<Body>,
+    fault: Option<Refusal>,
+) -> Result<Call, Refusal> {
+    let (method, uri) = (request.method().clone(), request.uri().clone());
+    let size = headers::excess_bytes(request.headers())
+        + 3 * uri.path_and_query().map_or(0, |path| path.as_str().len());
+    let seated = fault.map_or_else(|| exchange.gate.seats.take(exchange.run.root(), size), Err);
+    let call = seated.map(|seat| exchange.seat = Some(seat)).and_then(|()| Call::normalise(request, tunnel));
+    let url = call.as_ref().map(Call::url).unwrap_or_else(|_| {
+        tunnel.map_or_else(|| uri.host().unwrap_or_default().to_owned(), Target::to_string) + uri.path()
+    });
+    exchange.describe(&method, &url);
+    call
 }
 
 /// What follows sees no real key that the agent has sent, so none is shown to an approver or kept with a held call.
@@ -90,27 +96,14 @@ async fn pass(mut exchange: Exchange, mut call: Call, service: Option<Service>) 
         other => other,
     };
     let cancellation = exchange.gate.mcp.watch(&exchange.run, &call);
-    match mcp::unless_cancelled(cancellation, clear(&mut exchange, &mut call, service)).await {
-        Ok(cleared) => {
-            if matches!(exchange.shape, Shape::Push(_)) {
-                // A failure from here on may come in the middle of the pack, where git heeds only an error status.
-                exchange.shape = Shape::Git;
-            }
-            let response = send::deliver(exchange, call, cleared).await;
-            match model_request {
-                Some(request) => request.screen(response).await,
-                None => response,
-            }
-        }
-        Err(refusal) if matches!(exchange.shape, Shape::Push(_)) => {
-            let rejection = exchange.refuse(refusal);
-            call.discard_pack().await;
-            rejection
-        }
-        Err(refusal) => {
-            call.discard();
-            exchange.refuse(refusal)
-        }
+    let cleared = mcp::unless_cancelled(cancellation, pin!(clear(&mut exchange, &mut call, service))).await;
+    let response = match cleared {
+        Ok(cleared) => send::deliver(exchange, call, cleared).await,
+        Err(refusal) => return Box::pin(call.refuse(exchange, refusal)).await,
+    };
+    match model_request {
+        Some(request) => request.screen(response).await,
+        None => response,
     }
 }
 

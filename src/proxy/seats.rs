@@ -1,6 +1,6 @@
 //! Sharing out descriptors. Each client connection takes a seat, and so does each open request, for its
 //! connection upstream. A run always leaves seats for others. A caller with no run has its seat only until it
-//! is needed.
+//! is needed. A seat is also where a run starts to pay for the memory of a connection or a request.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
@@ -10,16 +10,23 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::backlog::Backlog;
+use super::connection::MAX_HEAD;
+use crate::base::memory::{Allowance, Memory, Pool};
 use crate::base::refusal::{Reason, Refusal};
+use crate::upstream::gauge::Gauge;
 
-/// Where descriptors are plenty, these two bound memory.
+/// Where descriptors and memory are plenty.
 const MAX_PER_RUN: usize = 20_000;
 const MAX_STRANGERS: usize = 8192;
 /// A run may hold this many times what is still free: seven eighths of all, if it is alone.
 const GREED: usize = 7;
 /// Evicted connections that have yet to close.
 const MAX_LEAVING: usize = 8;
+/// What a quiet connection takes, and an open request with its connection upstream.
+const CONNECTION_BYTES: usize = 32 << 10;
+const REQUEST_BYTES: usize = 48 << 10;
+/// What copying both ways takes on top, once both sides have stalled.
+pub const RELAY_BYTES: usize = 128 << 10;
 
 pub struct Seats {
     all: usize,
@@ -27,6 +34,7 @@ pub struct Seats {
     for_runs: usize,
     /// False under `tollgate run`, where there is no other run to leave room for.
     is_shared: bool,
+    memory: Arc<Memory>,
     taken: Mutex<Taken>,
 }
 
@@ -42,17 +50,17 @@ struct Taken {
     leaving: usize,
 }
 
-#[derive(Default)]
 struct Family {
+    root: Arc<str>,
     seats: usize,
-    backlog: Backlog,
+    buffers: Arc<Pool>,
 }
 
 /// One seat of a run.
 pub struct Held {
     seats: Arc<Seats>,
     root: Arc<str>,
-    pub backlog: Backlog,
+    pub allowance: Allowance,
 }
 
 /// The seat of a connection, which is a stranger's until a run claims it.
@@ -62,11 +70,12 @@ pub struct Seat {
     arrival: u64,
     evicted: CancellationToken,
     held: Mutex<Option<Held>>,
+    pub gauge: Arc<Gauge>,
 }
 
 impl Seats {
-    pub fn new(all: usize, is_shared: bool) -> Arc<Self> {
-        Arc::new(Self { all, for_runs: all - all.div_ceil(32), is_shared, taken: Mutex::default() })
+    pub fn new(all: usize, is_shared: bool, memory: Arc<Memory>) -> Arc<Self> {
+        Arc::new(Self { all, for_runs: all - all.div_ceil(32), is_shared, memory, taken: Mutex::default() })
     }
 
     pub fn arrive(self: &Arc<Self>, peer: IpAddr) -> Arc<Seat> {
@@ -74,7 +83,8 @@ impl Seats {
         (taken.arrivals, taken.by_strangers) = (taken.arrivals + 1, taken.by_strangers + 1);
         taken.strangers.entry(peer).or_default().insert(taken.arrivals, evicted.clone());
         self.make_room(taken);
-        Arc::new(Seat { seats: self.clone(), peer, arrival: taken.arrivals, evicted, held: Mutex::default() })
+        let (arrival, gauge) = (taken.arrivals, Gauge::new(MAX_HEAD, self.memory.strangers.empty()));
+        Arc::new(Seat { seats: self.clone(), peer, arrival, evicted, held: Mutex::default(), gauge })
     }
 
     /// Accepting is faster than closing, so a listener waits for this in between.
@@ -84,16 +94,17 @@ impl Seats {
         }
     }
 
-    pub fn take(self: &Arc<Self>, root: &str) -> Result<Held, Refusal> {
+    /// For a request, which holds `bytes` more than a small one does.
+    pub fn take(self: &Arc<Self>, root: &str, bytes: usize) -> Result<Held, Refusal> {
         let taken = &mut *self.taken.lock();
-        let held = self.admit(taken, root)?;
+        let held = self.admit(taken, root, REQUEST_BYTES + bytes)?;
         self.make_room(taken);
         Ok(held)
     }
 
-    fn admit(self: &Arc<Self>, taken: &mut Taken, root: &str) -> Result<Held, Refusal> {
-        let known = taken.families.get_key_value(root);
-        let (own, free) = (known.map_or(0, |(_, family)| family.seats), self.for_runs - taken.by_runs);
+    fn admit(self: &Arc<Self>, taken: &mut Taken, root: &str, bytes: usize) -> Result<Held, Refusal> {
+        let known = taken.families.get_mut(root);
+        let (own, free) = (known.as_ref().map_or(0, |family| family.seats), self.for_runs - taken.by_runs);
         if free == 0 && own == 0 {
             return Err(
                 Reason::Unavailable.because("Tollgate has as many connections as it may. Try again shortly.")
@@ -107,10 +118,18 @@ impl Seats {
                 ))
                 .remedy(format!("Close some{remedy}.")));
         }
-        let root = known.map_or_else(|| root.into(), |(root, _)| root.clone());
-        let family = taken.families.entry(root.clone()).or_default();
-        (family.seats, taken.by_runs) = (own + 1, taken.by_runs + 1);
-        Ok(Held { seats: self.clone(), root, backlog: family.backlog.clone() })
+        let (root, allowance) = if let Some(family) = known {
+            let allowance = family.buffers.admit(bytes)?;
+            family.seats += 1;
+            (family.root.clone(), allowance)
+        } else {
+            let (root, buffers) = (Arc::<str>::from(root), self.memory.buffers_of(root));
+            let allowance = buffers.admit(bytes)?;
+            taken.families.insert(root.clone(), Family { root: root.clone(), seats: 1, buffers });
+            (root, allowance)
+        };
+        taken.by_runs += 1;
+        Ok(Held { seats: self.clone(), root, allowance })
     }
 
     /// Evicts the oldest stranger of the address that has the most.
@@ -149,12 +168,11 @@ impl Seat {
             return Ok(());
         }
         let mut taken = self.seats.taken.lock();
-        let new = self.seats.admit(&mut taken, root)?;
+        let new = self.seats.admit(&mut taken, root, CONNECTION_BYTES)?;
         taken.remove_stranger(self.peer, self.arrival);
         // Giving up another run's seat takes the lock again.
         drop(taken);
-        *held = Some(new);
-        Ok(())
+        self.gauge.charge_to(Some(held.insert(new).allowance.pool().empty()))
     }
 
     /// Returns when the connection must close.
@@ -188,25 +206,29 @@ impl Drop for Held {
 mod tests {
     use super::*;
 
+    fn seats(all: usize, is_shared: bool) -> Arc<Seats> {
+        Seats::new(all, is_shared, Memory::within(usize::MAX).into())
+    }
+
     fn fill(seats: &Arc<Seats>, root: &str) -> Vec<Held> {
-        std::iter::from_fn(|| seats.take(root).ok()).collect()
+        std::iter::from_fn(|| seats.take(root, 0).ok()).collect()
     }
 
     #[test]
     fn each_greedy_run_leaves_room_and_all_is_given_back() {
-        let seats = Seats::new(3200, true);
-        let held = ["a", "b", "c"].map(|root| fill(&seats, root));
+        let shared = seats(3200, true);
+        let held = ["a", "b", "c"].map(|root| fill(&shared, root));
         assert_eq!(held.each_ref().map(Vec::len), [2713, 339, 42]);
         drop(held);
-        assert!(seats.taken.lock().families.is_empty());
-        assert_eq!(fill(&seats, "d").len(), 2713);
-        assert_eq!(fill(&Seats::new(3200, false), "alone").len(), 3100);
-        assert_eq!(fill(&Seats::new(1 << 20, true), "plenty").len(), MAX_PER_RUN);
+        assert!(shared.taken.lock().families.is_empty());
+        assert_eq!(fill(&shared, "d").len(), 2713);
+        assert_eq!(fill(&seats(3200, false), "alone").len(), 3100);
+        assert_eq!(fill(&seats(1 << 20, true), "plenty").len(), (896 << 20) / REQUEST_BYTES);
     }
 
     #[test]
     fn a_flood_evicts_its_own_oldest_and_no_run() {
-        let (seats, flooder) = (Seats::new(10, true), IpAddr::from([127, 0, 0, 2]));
+        let (seats, flooder) = (seats(10, true), IpAddr::from([127, 0, 0, 2]));
         let (quiet, of_run) = (seats.arrive([127, 0, 0, 1].into()), seats.arrive(flooder));
         assert!(of_run.claim("a").is_ok());
         let flood: Vec<_> = (0..20).map(|_| seats.arrive(flooder)).collect();

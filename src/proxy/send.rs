@@ -6,13 +6,14 @@ use super::billing::Billing;
 use super::call::Call;
 use super::exchange::Exchange;
 use super::request::Cleared;
-use super::{mcp, meter, reply, websocket};
+use super::{headers, mcp, meter, reply, websocket};
 use crate::base::body::Body;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
 use crate::spend::reservation::Charge;
 
 pub async fn deliver(mut exchange: Exchange, mut call: Call, mut cleared: Cleared) -> Response<Body> {
+    exchange.shape.note_cleared();
     if let Some(handshake) = call.websocket.take() {
         return Box::pin(websocket::open(exchange, call, *handshake, cleared)).await;
     }
@@ -44,7 +45,7 @@ pub async fn send(exchange: &mut Exchange, call: Call, cleared: &Cleared) -> Res
     let sending = async {
         let line = upstream.line(&cleared.vetted, call.head.version).await?;
         exchange.sending();
-        line.send(call.into_request(), may_repeat).await.map_err(|failure| {
+        line.send(call.into_request(), may_repeat, &exchange.buffers()).await.map_err(|failure| {
             if !failure.maybe_sent {
                 exchange.charge = Charge::Exactly(Money::ZERO);
             }
@@ -59,6 +60,7 @@ pub async fn send(exchange: &mut Exchange, call: Call, cleared: &Cleared) -> Res
     if response.status() == StatusCode::SWITCHING_PROTOCOLS && !may_switch {
         return Err(Reason::UpstreamFailed.because("The server switched protocols without being asked to."));
     }
+    exchange.hold(headers::excess_bytes(response.headers()))?;
     exchange.record.status = Some(response.status().as_u16());
     if response.status() == StatusCode::UNAUTHORIZED {
         let mut credentials =

@@ -12,6 +12,7 @@ use super::exchange::Exchange;
 use super::gate::Gate;
 use super::opening::{self, EVERY_NAME, HANDSHAKE_WITHIN, Opening};
 use super::replay::Replay;
+use super::seats::Seat;
 use super::wire::Wire;
 use super::{connection, passthrough, request};
 use crate::base::body::{self, Body};
@@ -60,14 +61,15 @@ pub async fn serve(
     mut socket: Client,
     mut early: Vec<u8>,
 ) {
-    let opening = tokio::time::timeout(HANDSHAKE_WITHIN, opening::read(&mut socket, &mut early));
+    let opening = tokio::time::timeout(HANDSHAKE_WITHIN, Box::pin(opening::read(&mut socket, &mut early)));
     let Some(Ok(Some(opening))) = gate.draining.child_token().run_until_cancelled(opening).await else {
         return;
     };
-    let stream = Replay::new(early, socket);
+    let (seat, stream) = (socket.seat.clone(), Replay::new(early, socket));
     let Opening::Tls { server_name: named } = opening else {
         target.tls = false;
-        return serve_requests(gate, run, target, None, stream, matches!(opening, Opening::Http2)).await;
+        let is_h2 = matches!(opening, Opening::Http2);
+        return serve_requests(gate, run, target, None, stream, &seat, is_h2).await;
     };
     // An isolated client that looks a name up itself, to check the address, and then asks the proxy for that.
     if let Some(named) = named.as_ref().filter(|_| target.host.ip() == Some(EVERY_NAME.into())) {
@@ -88,12 +90,12 @@ pub async fn serve(
     }
     let handshake = async {
         let acceptor = TlsAcceptor::from(gate.authority.server_for(named.as_ref().unwrap_or(&target.host))?);
-        anyhow::Ok(tokio::time::timeout(HANDSHAKE_WITHIN, acceptor.accept(stream)).await??)
+        anyhow::Ok(Box::new(tokio::time::timeout(HANDSHAKE_WITHIN, acceptor.accept(stream)).await??))
     };
-    match Box::pin(handshake).await.map(Box::new) {
+    match Box::pin(handshake).await {
         Ok(stream) => {
             let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            serve_requests(gate, run, target, fault, stream, is_h2).await;
+            serve_requests(gate, run, target, fault, stream, &seat, is_h2).await;
         }
         Err(error) => {
             let refusal = Reason::BadRequest
@@ -111,6 +113,7 @@ async fn serve_requests(
     target: Target,
     fault: Option<Refusal>,
     stream: impl Duplex + 'static,
+    seat: &Seat,
     is_h2: bool,
 ) {
     let shared = (gate.clone(), run.clone(), target.clone());
@@ -118,11 +121,14 @@ async fn serve_requests(
         let (gate, run, target) = shared.clone();
         request::handle(gate, run, Some(target), request, framing.or_else(|| fault.clone()))
     };
-    if is_h2 {
-        connection::serve_http2(gate, stream, move |request| answer(request, None)).await;
-    } else if let Some(refusal) = Box::pin(connection::serve_http1(gate, stream, answer)).await {
-        record_failure(gate, run, &target, refusal);
-    }
+    let failure = if is_h2 {
+        let buffers = gate.memory.buffers_of(run.root());
+        Box::pin(connection::serve_http2(gate, stream, seat, buffers, move |request| answer(request, None)))
+            .await
+    } else {
+        Box::pin(connection::serve_http1(gate, stream, seat, answer)).await
+    };
+    failure.into_iter().for_each(|refusal| record_failure(gate, run, &target, refusal));
 }
 
 fn record_failure(gate: &Arc<Gate>, run: &Arc<Run>, target: &Target, refusal: Refusal) {

@@ -1,28 +1,33 @@
 //! The active runs that this process serves, by token.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::{EndReason, Run, end, is_active, token_hash};
+use crate::base::clock::{LOOK_EVERY, Timestamp};
 use crate::base::crypto::Hash;
 use crate::store::sql::params;
 use crate::store::{Result, Store};
+
+type Live = Mutex<HashMap<Hash, Arc<Run>>>;
 
 pub struct Registry {
     store: Store,
     /// Under `tollgate run`: serve this process's own run and its children, and no other.
     attached: bool,
-    live: Arc<Mutex<HashMap<Hash, Arc<Run>>>>,
+    live: Arc<Live>,
     /// One at a time, so that a flood of wrong tokens does not queue before everyone's reads of the store.
     looking_up: tokio::sync::Mutex<()>,
 }
 
 impl Registry {
     pub fn new(store: Store, attached: bool) -> Self {
-        Self { store, attached, live: Arc::default(), looking_up: tokio::sync::Mutex::default() }
+        let live = Arc::default();
+        tokio::spawn(end_overdue(Arc::downgrade(&live)));
+        Self { store, attached, live, looking_up: tokio::sync::Mutex::default() }
     }
 
     /// Finds ended runs too, so that they can be told so.
@@ -61,6 +66,15 @@ impl Registry {
     }
 }
 
+/// Catches a deadline that comes sooner than its timer, with one look at the clock for all runs.
+async fn end_overdue(live: Weak<Live>) {
+    loop {
+        tokio::time::sleep(LOOK_EVERY).await;
+        let (Some(live), now) = (live.upgrade(), Timestamp::now()) else { return };
+        live.lock().values().filter(|run| run.deadline <= now).for_each(|run| run.ended.cancel());
+    }
+}
+
 /// Returns when the run ends, whichever process ends it.
 async fn watch(store: &Store, run: &Run) {
     let stopped = async {
@@ -76,7 +90,8 @@ async fn watch(store: &Store, run: &Run) {
     };
     tokio::select! {
         () = stopped => {}
-        () = run.deadline.reached() => {}
+        () = async { tokio::time::sleep(run.deadline.remaining()).await; run.deadline.reached().await } => {}
+        () = run.ended() => {}
     }
     if run.deadline.has_passed() {
         let id = run.id.clone();

@@ -15,7 +15,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
+use super::gauge::Gauge;
 use super::idle::IdleLimited;
+use super::reading::{BULK, Gathering, ReadAhead};
 use super::route::{Router, Vetted};
 use crate::base::basic;
 use crate::base::crypto::tls_provider;
@@ -34,6 +36,7 @@ pub struct Link {
     /// None where a corporate proxy chose it.
     pub address: Option<SocketAddr>,
     pub is_h2: bool,
+    pub gauge: Arc<Gauge>,
 }
 
 pub static SYSTEM_ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
@@ -90,11 +93,10 @@ impl Dialler {
     async fn reach(&self, router: &Router, vetted: &Vetted) -> Result<Link, Refusal> {
         let Some(proxy) = router.config.proxy.as_ref().filter(|_| router.goes_through_proxy(&vetted.target))
         else {
-            let (stream, address) = first_to_answer(router, &vetted.addresses).await.map_err(|why| {
+            return first_to_answer(router, &vetted.addresses).await.map_err(|why| {
                 Reason::UpstreamFailed
                     .because(format!("Cannot connect to {}: {why}.", vetted.target.authority()))
-            })?;
-            return Ok(Link { stream, address: Some(address), is_h2: false });
+            });
         };
         // IPv4 first, since there is no telling whether the proxy has IPv6.
         let address = vetted.addresses.iter().copied().min_by_key(SocketAddr::is_ipv6);
@@ -106,14 +108,14 @@ impl Dialler {
         };
         let ips = router.resolve(&proxy.target.host).await?;
         let addresses: Vec<_> = ips.into_iter().map(|ip| SocketAddr::new(ip, proxy.target.port)).collect();
-        let (mut stream, _) = first_to_answer(router, &addresses).await.map_err(failed)?;
+        let Link { mut stream, gauge, .. } = first_to_answer(router, &addresses).await.map_err(failed)?;
         if proxy.target.tls {
             stream = self.secure(stream, &proxy.target.host, false).await?.0;
         }
         let stream = tunnel(stream, proxy.login.as_deref(), &destination)
             .await
             .map_err(|error| failed(format!("{error:#}")))?;
-        Ok(Link { stream, address, is_h2: false })
+        Ok(Link { stream, address, is_h2: false, gauge })
     }
 
     pub async fn secure(
@@ -135,7 +137,7 @@ impl Dialler {
             }
         })?;
         let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-        Ok((Box::new(stream), is_h2))
+        Ok((Box::new(Gathering::new(stream)), is_h2))
     }
 
     fn connectors(&self) -> [TlsConnector; 2] {
@@ -162,10 +164,7 @@ async fn in_time(
     })
 }
 
-async fn first_to_answer(
-    router: &Router,
-    addresses: &[SocketAddr],
-) -> Result<(Box<dyn Duplex>, SocketAddr), String> {
+async fn first_to_answer(router: &Router, addresses: &[SocketAddr]) -> Result<Link, String> {
     let (mut waiting, mut attempts) = (addresses.iter().copied(), FuturesUnordered::new());
     let mut failure = None;
     loop {
@@ -174,7 +173,10 @@ async fn first_to_answer(
         );
         match tokio::time::timeout(STAGGER, attempts.next()).await {
             Ok(Some((Ok(socket), address))) => {
-                return Ok((Box::new(IdleLimited::both_ways(socket, router.config.idle_timeout.0)), address));
+                let socket = IdleLimited::both_ways(socket, router.config.idle_timeout.0);
+                let gauge = Gauge::new(super::MAX_REPLY_HEAD, None);
+                let stream = Box::new(ReadAhead::new(socket, BULK, gauge.clone()));
+                return Ok(Link { stream, address: Some(address), is_h2: false, gauge });
             }
             Ok(Some((Err(error), _))) => failure = failure.or(Some(error.to_string())),
             Ok(None) => return Err(failure.unwrap_or_else(|| "it has no address".into())),

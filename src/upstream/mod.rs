@@ -1,10 +1,12 @@
 //! The way out: the address guard, DNS, and pooled connections with verified certificates.
 
 pub mod dial;
+pub mod gauge;
 pub mod guard;
 pub mod idle;
 mod own;
 mod pool;
+pub mod reading;
 pub mod route;
 
 use std::net::SocketAddr;
@@ -13,6 +15,7 @@ use std::sync::Arc;
 use http::header::{COOKIE, HOST, HeaderValue, TRANSFER_ENCODING};
 use http::{Request, Response, Uri, Version};
 use http_body::Body as _;
+use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
@@ -20,6 +23,7 @@ use self::dial::{Dialler, Duplex};
 use self::pool::{Connection, Lease, Pool, Sender};
 use self::route::{Router, Vetted};
 use crate::base::body::{self, Body};
+use crate::base::memory;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::base::text::with_causes;
@@ -96,7 +100,7 @@ impl Upstream {
             builder.preserve_header_case(true).max_buf_size(MAX_REPLY_HEAD).max_headers(MAX_REPLY_HEADERS);
             let (sender, connection) = builder.handshake(stream).await.map_err(failed)?;
             tokio::spawn(connection.with_upgrades());
-            Sender::H1(sender)
+            Sender::H1(sender, link.gauge)
         };
         let connection = Connection { sender, address: link.address, offered_h2: offer_h2 };
         if let Some(shared) = connection.share() {
@@ -108,34 +112,60 @@ impl Upstream {
 
 impl Line<'_> {
     /// A pooled connection may turn out to be dead. The request then goes out on a new one if none of it was
-    /// written, or if `may_repeat` and it is a plain read.
-    pub async fn send(mut self, request: Request<Body>, may_repeat: bool) -> Result<Response<Body>, Failure> {
+    /// written, or if `may_repeat` and it is a plain read. `buffers` pays for what the connection holds meanwhile.
+    pub async fn send(
+        mut self,
+        request: Request<Body>,
+        may_repeat: bool,
+        buffers: &Arc<memory::Pool>,
+    ) -> Result<Response<Body>, Failure> {
         let target = &self.vetted.target;
         let is_plain_read = request.method().is_safe() && request.body().is_end_stream();
         let (head, content) = request.into_parts();
         let spare = (self.is_reused && may_repeat && is_plain_read)
             .then(|| Request::from_parts(head.clone(), body::whole("")));
-        let mut outcome = attempt(&mut self.connection, target, Request::from_parts(head, content)).await;
-        if let Err((error, unsent)) = &mut outcome
+        let unsent = |refusal| Failure { refusal, maybe_sent: false };
+        self.connection.charge_to(Some(buffers)).map_err(unsent)?;
+        let request = Request::from_parts(head, body::charged(content, buffers));
+        let mut outcome = attempt(&mut self.connection, target, request).await;
+        if let Err((error, returned)) = &mut outcome
             && self.is_reused
             && let Some(request) =
-                unsent.take().map(|request| *request).or(spare.filter(|_| !timed_out(error)))
+                returned.take().map(|request| *request).or(spare.filter(|_| !timed_out(error)))
         {
             let dialled = Box::pin(self.upstream.dial(self.vetted, self.connection.offered_h2)).await;
-            self.connection = dialled.map_err(|refusal| Failure { refusal, maybe_sent: false })?;
-            outcome = attempt(&mut self.connection, target, request).await;
+            self.connection = dialled.map_err(unsent)?;
+            self.connection.charge_to(Some(buffers)).map_err(unsent)?;
+            outcome = Box::pin(attempt(&mut self.connection, target, request)).await;
         }
-        let response = outcome.map_err(|(error, unsent)| Failure {
+        let response = outcome.map_err(|(error, returned)| Failure {
             refusal: describe(target, &error),
-            maybe_sent: unsent.is_none(),
+            maybe_sent: returned.is_none(),
         })?;
+        let gauge = self.connection.gauge().cloned();
         let lease = Lease {
             pool: self.upstream.pool.clone(),
             target: target.clone(),
             connection: Some(self.connection),
         };
-        Ok(response.map(|incoming| body::holding(body::incoming(incoming), lease)))
+        let (head, incoming) = response.into_parts();
+        let content = match gauge {
+            Some(gauge) => gauge.body(body::incoming(incoming), lease),
+            None => behind_window(incoming, lease, buffers)
+                .map_err(|refusal| Failure { refusal, maybe_sent: true })?,
+        };
+        Ok(Response::from_parts(head, content))
     }
+}
+
+/// An HTTP/2 server fills a stream's window unseen, so that is charged whenever nobody waits for its bytes.
+fn behind_window(incoming: Incoming, lease: Lease, buffers: &Arc<memory::Pool>) -> Result<Body, Refusal> {
+    let window = incoming.size_hint().upper().unwrap_or(u64::MAX).min(STREAM_WINDOW.into()) as usize;
+    let mut allowance = buffers.take(window)?;
+    Ok(body::watched(body::incoming(incoming), move |data| {
+        let _kept = &lease;
+        allowance.resize(data.map_or(0, |_| window))
+    }))
 }
 
 /// On failure, gives the request back if none of it was written.
@@ -143,9 +173,9 @@ async fn attempt(
     connection: &mut Connection,
     target: &Target,
     mut request: Request<Body>,
-) -> Result<Response<hyper::body::Incoming>, (hyper::Error, Option<Box<Request<Body>>>)> {
+) -> Result<Response<Incoming>, (hyper::Error, Option<Box<Request<Body>>>)> {
     let sent = match &mut connection.sender {
-        Sender::H1(sender) => {
+        Sender::H1(sender, _) => {
             for_http1(&mut request, target);
             sender.try_send_request(request).await
         }
@@ -193,6 +223,9 @@ fn timed_out(error: &hyper::Error) -> bool {
 }
 
 fn describe(target: &Target, error: &hyper::Error) -> Refusal {
+    if let Some(refusal) = Refusal::behind(error) {
+        return refusal;
+    }
     let message = format!("The request to {} failed: {}.", target.authority(), with_causes(error));
     if timed_out(error) {
         Reason::UpstreamTimeout.because(message).remedy("To wait longer, raise `upstream.idle_timeout`.")

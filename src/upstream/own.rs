@@ -10,6 +10,7 @@ use http_body_util::{BodyExt, Limited};
 
 use super::Upstream;
 use crate::base::body;
+use crate::base::memory::Pool;
 use crate::base::target::Target;
 
 impl Upstream {
@@ -27,7 +28,7 @@ impl Upstream {
         let call = async {
             let vetted = self.router.vet(target, |_| true).await?;
             let line = self.line(&vetted, Version::HTTP_11).await?;
-            let reply = line.send(request.map(body::whole), true).await;
+            let reply = line.send(request.map(body::whole), true, &Pool::unlimited()).await;
             let (head, content) = reply.map_err(|failure| failure.refusal)?.into_parts();
             let content = Limited::new(content, max_reply).collect().await;
             let content = content.map_err(|error| anyhow!("cannot read the reply of {target}: {error}"))?;

@@ -8,14 +8,7 @@ use crate::support::*;
 const FEW: usize = 256;
 
 async fn with_descriptors(tollgate: Tollgate, limit: usize) -> Gateway {
-    let mut command =
-        tollgate.other_command("sh", &["-c", &format!("ulimit -n {limit} && exec \"$0\" serve")]);
-    command.arg(&tollgate.binary);
-    let mut process = Process::spawn(command);
-    let address = process.stderr.wait_for("proxy listening on http://").await.parse().unwrap();
-    let server = Server { process, address };
-    let (run, agent) = tollgate.create_run(&server, &[]).await;
-    Gateway { server, run, agent, tollgate }
+    tollgate.start_under(&format!("ulimit -n {limit}")).await
 }
 
 /// Its reply to `/stream` begins and never ends.

@@ -10,6 +10,7 @@ use http_body_util::{BodyExt, StreamBody};
 use parking_lot::Mutex;
 
 use crate::base::body::Body;
+use crate::base::memory::Pool;
 use crate::credential::leak::{Leak, Search};
 use crate::credential::scrub::Scrubber;
 use crate::proxy::codec::{self, Encoding};
@@ -30,8 +31,8 @@ struct Decoder {
 }
 
 impl Lookout {
-    pub fn new(scrubber: Arc<Scrubber>, encodings: Vec<Encoding>) -> Self {
-        let decoder = (!encodings.is_empty()).then(|| Decoder::new(encodings));
+    pub fn new(scrubber: Arc<Scrubber>, encodings: Vec<Encoding>, buffers: &Arc<Pool>) -> Self {
+        let decoder = (!encodings.is_empty()).then(|| Decoder::new(encodings, buffers));
         Self { search: Search::new(scrubber.clone()), scrubber, decoder }
     }
 
@@ -67,13 +68,13 @@ impl Lookout {
 }
 
 impl Decoder {
-    fn new(encodings: Vec<Encoding>) -> Self {
+    fn new(encodings: Vec<Encoding>, buffers: &Arc<Pool>) -> Self {
         let input = Arc::new(Mutex::new(None));
         let slot = input.clone();
         let frames = futures_util::stream::poll_fn(move |_| {
             slot.lock().take().map_or(Poll::Pending, |chunk| Poll::Ready(Some(Ok(Frame::data(chunk)))))
         });
-        Self { input, output: codec::decoded(StreamBody::new(frames).boxed_unsync(), encodings) }
+        Self { input, output: codec::decoded(StreamBody::new(frames).boxed_unsync(), encodings, buffers) }
     }
 
     /// Pending means that it needs more input, so there is nothing to wake.

@@ -19,6 +19,7 @@ use super::buffer::MAX_BODY;
 use super::call::Call;
 use super::codec;
 use super::exchange::Exchange;
+use super::framing::Framing;
 use super::gate::Gate;
 use crate::audit::Flag;
 use crate::base::refusal::{Reason, Refusal};
@@ -114,12 +115,12 @@ pub async fn stop(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusa
         return scrubber.leaks(&content).next().map_or(Ok(()), |leak| Err(refusal(&gate, &leak, "its body")));
     }
     let is_small = (1..=READ_FIRST_UP_TO).contains(&call.least_size());
-    let head = call.head.headers.clone();
+    let (encodings, framing) = (codec::encodings(&call.head.headers), Framing::of(&call.head.headers));
     call.map_stream(|body| {
-        let lookout = lookout::Lookout::new(scrubber, codec::encodings(&head).unwrap_or_default());
-        stream::Guarded::new(body, lookout, &head, Alarm::of(exchange)).boxed_unsync()
+        let lookout = lookout::Lookout::new(scrubber, encodings.unwrap_or_default(), &exchange.buffers());
+        stream::Guarded::new(body, lookout, framing, Alarm::of(exchange)).boxed_unsync()
     });
-    if is_small && !head.contains_key(EXPECT) {
+    if is_small && !call.head.headers.contains_key(EXPECT) {
         call.peek(&gate.memory, &run, |_| PAUSE, |start| start.len() as u64 > READ_FIRST_UP_TO).await?;
     }
     exchange.leak.get().cloned().map_or(Ok(()), Err)

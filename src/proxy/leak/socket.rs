@@ -51,7 +51,8 @@ struct Outward<R, W> {
 impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Outward<R, W> {
     async fn run(mut self) -> io::Result<()> {
         let gate = self.alarm.gate.clone();
-        let lookout = |encodings| Lookout::new(gate.keyring.scrubber(), encodings);
+        let buffers = gate.memory.buffers_of(self.alarm.run.root());
+        let lookout = |encodings| Lookout::new(gate.keyring.scrubber(), encodings, &buffers);
         // One decoder serves the whole socket, since a message may refer back to earlier ones.
         let (mut plain, mut deflated, mut is_deflated) = (lookout(vec![]), None, false);
         let mut is_open = false;

@@ -4,7 +4,6 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::HeaderMap;
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::{BodyExt, StreamBody};
 
@@ -32,10 +31,9 @@ struct Guard {
 }
 
 impl Guarded {
-    pub fn new(body: Body, lookout: Lookout, headers: &HeaderMap, alarm: Alarm) -> Self {
+    pub fn new(body: Body, lookout: Lookout, framing: Option<Framing>, alarm: Alarm) -> Self {
         let left = body.size_hint().exact();
-        let guard =
-            Guard { body, lookout, framing: Framing::of(headers), alarm, held: Bytes::new(), last: None };
+        let guard = Guard { body, lookout, framing, alarm, held: Bytes::new(), last: None };
         let frames = futures_util::stream::try_unfold(Box::new(guard), |mut guard| async move {
             Ok(guard.next().await?.map(|frame| (frame, guard)))
         });

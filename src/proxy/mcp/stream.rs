@@ -11,9 +11,10 @@ use tokio::sync::mpsc;
 
 use super::Screen;
 use crate::base::body::{self, Body, BodyError};
+use crate::base::memory::Allowance;
 use crate::base::refusal::{Reason, Refusal};
 use crate::provider::sse::{Event, Splitter};
-use crate::proxy::buffer::{self, Allowance, MAX_BODY};
+use crate::proxy::buffer::{self, MAX_BODY};
 use crate::proxy::reply;
 
 /// A legacy stream begins with its `endpoint` event. One that has not done so by here is something else.
@@ -37,7 +38,8 @@ pub async fn screened(screen: Screen, response: Response<Body>) -> Result<Respon
     {
         return Ok(Response::from_parts(head, body));
     }
-    let mut body = reply::decompressed(&mut head, body)?;
+    let buffers = screen.tools.gate.memory.buffers_of(screen.tools.run.root());
+    let mut body = reply::decompressed(&mut head, body, &buffers)?;
     if is_stream {
         head.headers.remove(CONTENT_LENGTH);
         let mode = if screen.is_mcp { Mode::Screening } else { Mode::Watching { passed: 0, parsed: 0 } };
@@ -58,7 +60,7 @@ pub async fn screened(screen: Screen, response: Response<Body>) -> Result<Respon
             StreamBody::new(futures_util::stream::try_unfold(events, next)).boxed_unsync(),
         ));
     }
-    let mut allowance = Allowance::new(&screen.tools.gate.memory, screen.tools.run.root())?;
+    let mut allowance = screen.tools.gate.memory.for_body(screen.tools.run.root())?;
     let as_reply = |refusal: Refusal| Reason::UpstreamFailed.because(refusal.message);
     let (mut content, _) =
         buffer::read(&mut body, &mut allowance, "because an MCP server sent it").await.map_err(as_reply)?;
@@ -130,7 +132,7 @@ impl Events {
             let tools = &self.screen.tools;
             let allowance = match &mut self.allowance {
                 Some(allowance) => allowance,
-                none => none.insert(Allowance::new(&tools.gate.memory, tools.run.root())?),
+                none => none.insert(tools.gate.memory.for_body(tools.run.root())?),
             };
             allowance.grow(needed - self.room)?;
             self.room = needed;

@@ -15,9 +15,9 @@ use tokio::time::Instant;
 use super::unreadable;
 use crate::base::body::Body;
 use crate::base::crypto::Hash;
+use crate::base::memory::Allowance;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::with_causes;
-use crate::proxy::buffer::Allowance;
 use crate::proxy::tool_gate::ToolGate;
 use crate::tool::reply::{CallKey, Verdict, check_size};
 
@@ -76,7 +76,7 @@ impl Recording {
     pub fn start(tools: &ToolGate, response: Response<Body>) -> Arc<Self> {
         let (head, body) = response.into_parts();
         let (writer, tape) = watch::channel(Tape::default());
-        let allowance = Allowance::new(&tools.gate.memory, tools.run.root());
+        let allowance = tools.gate.memory.for_body(tools.run.root());
         tools.gate.spawn(async move {
             tokio::select! {
                 ending = record(body, allowance, &writer) => writer.send_modify(|tape| tape.ending = Some(ending)),

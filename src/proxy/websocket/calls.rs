@@ -11,12 +11,12 @@ use tokio_tungstenite::tungstenite::Message;
 use super::history::History;
 use crate::audit::Flag;
 use crate::base::body;
+use crate::base::memory::Allowance;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
 use crate::credential::swap;
 use crate::provider::{self, ClientFrame, ModelCall, Opening, Outcome, Quote, Route, ServerFrame};
 use crate::proxy::billing::{self, Billing};
-use crate::proxy::buffer::Allowance;
 use crate::proxy::call::Call;
 use crate::proxy::exchange::Exchange;
 use crate::proxy::reply_tools::socket::Observed;
@@ -105,7 +105,7 @@ impl<'a> SocketCalls<'a> {
         );
         exchange.record.flags.extend(replaced.map(|_| Flag::SecretLeak));
         let clearing = async {
-            let mut allowance = Allowance::new(&self.socket.gate.memory, self.socket.run.root())?;
+            let mut allowance = self.socket.gate.memory.for_body(self.socket.run.root())?;
             allowance.grow(content.len())?;
             Ok::<_, Refusal>((self.clear(&mut exchange, model_call?, content).await?, allowance))
         };

@@ -7,12 +7,14 @@ use std::task::{Context, Poll, ready};
 
 use futures_util::{Stream, StreamExt};
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, ReadBuf};
 use tokio_tungstenite::tungstenite::{Error, Message};
 
+use crate::base::memory::Allowance;
 use crate::base::refusal::{Reason, Refusal};
+use crate::base::stream::write_through;
 use crate::base::text::byte_size;
-use crate::proxy::buffer::{Allowance, MAX_BODY};
+use crate::proxy::buffer::MAX_BODY;
 
 /// The longest header of a control frame.
 const CONTROL_HEADER: usize = 6;
@@ -109,16 +111,4 @@ impl<T: AsyncRead + Unpin> AsyncRead for Counted<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Counted<T> {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, buf)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
-    }
-}
+write_through!(Counted.stream);

@@ -23,12 +23,13 @@ use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig
 use self::calls::SocketCalls;
 use self::intake::{Counted, Intake};
 use super::billing::Billing;
-use super::buffer::{Allowance, MAX_BODY};
+use super::buffer::MAX_BODY;
 use super::call::Call;
 use super::exchange::Exchange;
 use super::judge::{self, Changes};
 use super::reply_tools::socket::SocketReplies;
 use super::request::Cleared;
+use super::seats::RELAY_BYTES;
 use super::{connection, headers, leak, meter, reply, send};
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
@@ -57,11 +58,14 @@ pub async fn open(
     let changes = Changes::watch(&gate, &run);
     let is_read =
         matches!(cleared.billing, Billing::Socket(_)) || cleared.permit.judged().settings.gets_keys(&target);
+    if let Err(refusal) = exchange.hold(RELAY_BYTES) {
+        return exchange.refuse(refusal);
+    }
     let mut intakes = None;
     if is_read {
         // Compressed messages could not be read.
         call.head.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
-        let intake = || Allowance::new(&gate.memory, run.root()).map(Intake::new);
+        let intake = || gate.memory.for_body(run.root()).map(Intake::new);
         match intake().and_then(|of_client| Ok((of_client, intake()?))) {
             Ok(both) => intakes = Some(both),
             Err(refusal) => return exchange.refuse(refusal),

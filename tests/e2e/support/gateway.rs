@@ -37,6 +37,15 @@ impl Tollgate {
         Gateway { server, run, agent, tollgate: self }
     }
 
+    /// As [`Self::start`], after a shell command such as `ulimit`.
+    pub async fn start_under(self, limits: &str) -> Gateway {
+        let mut command = self.other_command("sh", &["-c", &format!("{limits} && exec \"$0\" serve")]);
+        command.arg(&self.binary);
+        let server = Server::start(command).await;
+        let (run, agent) = self.create_run(&server, &[]).await;
+        Gateway { server, run, agent, tollgate: self }
+    }
+
     pub async fn serve(&self) -> Server {
         Server::start(self.command(&["serve"])).await
     }

@@ -1,0 +1,156 @@
+//! A run that fills every buffer it can reach stays within its share of a small machine, and others are served.
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use tokio::io::AsyncWriteExt;
+
+use crate::support::*;
+
+const CAP_MIB: usize = 256;
+const CONFIG: &str = r#"
+    credential = [{ name = "any", env = "ANY_KEY", secret = { env = "ANY_KEY" }, host = "api.test" }]
+    rule = [
+        { action = "allow", host = "*.test", path = "/parsed", when = "has(request.json.text)" },
+        { action = "allow", host = "*.test" },
+    ]"#;
+
+async fn capped(target: &Origin) -> Gateway {
+    tollgate::base::files::raise_open_file_limit();
+    let healthy = Origin::ok_over(Transport::Plain).await;
+    let tollgate = Tollgate::new(CONFIG).route("api.test:80", target);
+    let tollgate = tollgate.route("other.test:80", &healthy).env("ANY_KEY", "sk-any-9fK2mQ7xW4zR8tB1nV6cY3");
+    // The cap counts each thread's whole stack.
+    let tollgate = tollgate.env("TOKIO_WORKER_THREADS", "2");
+    tollgate.start_under(&format!("ulimit -d {}", CAP_MIB << 10)).await
+}
+
+/// Sends the bytes down `count` tunnels, as far as Tollgate takes them, and reads nothing.
+async fn flood(gate: &Gateway, count: usize, bytes: &[u8]) -> Vec<Wire> {
+    let one = async |_| {
+        let mut wire = gate.agent.dial().await;
+        wire.send(gate.agent.head("CONNECT", "api.test:80", "api.test:80")).await;
+        let is_open = wire.reply_head().await.status == 200;
+        if is_open {
+            tokio::time::timeout(Duration::from_secs(20), wire.0.write_all(bytes)).await.ok();
+        }
+        is_open.then_some(wire)
+    };
+    futures_util::stream::iter(0..count).then(one).filter_map(std::future::ready).collect().await
+}
+
+async fn assert_contained(gate: &Gateway, flood: Vec<Wire>) {
+    let was_refused = async || {
+        let records = gate.cli(&["audit", "list", "--run", &gate.run, "--json"]).await.stdout;
+        records.contains("This run's connections already hold 64 MiB").then_some(())
+    };
+    eventually("the run to reach its share", was_refused).await;
+    let (_, other) = gate.create_run(&gate.server, &[]).await;
+    other.send(post("http://other.test/", vec![b'x'; 1 << 20])).await.assert_ok();
+
+    drop(flood);
+    let is_served = async || gate.agent.send(get("http://other.test/")).await.status == 200;
+    eventually("the memory to be given back", async || is_served().await.then_some(())).await;
+}
+
+async fn silent() -> Origin {
+    Origin::raw(Transport::Plain, async |_wire| std::future::pending().await).await
+}
+
+fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
+    [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
+}
+
+/// The start of an HTTP/2 connection that takes no bytes of any reply.
+fn http2_preface() -> Vec<u8> {
+    [&b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..], &frame(4, 0, 0, &[0, 4, 0, 0, 0, 0]), &frame(4, 1, 0, &[])]
+        .concat()
+}
+
+/// GET or POST of `http://api.test/`, in HPACK.
+fn http2_request(stream: u32, is_post: bool) -> Vec<u8> {
+    let fields = [&[0x82 + u8::from(is_post), 0x86, 0x84, 1, 8][..], b"api.test"].concat();
+    frame(1, if is_post { 4 } else { 5 }, stream, &fields)
+}
+
+#[tokio::test]
+async fn heads_that_never_end() {
+    let gate = capped(&silent().await).await;
+    let head = format!("GET / HTTP/1.1\r\nHost: api.test\r\nX-Long: {}", "x".repeat(63 << 10));
+    let wires = flood(&gate, 600, head.as_bytes()).await;
+    assert!((350..450).contains(&wires.len()), "{}", wires.len());
+    assert_contained(&gate, wires).await;
+}
+
+#[tokio::test]
+async fn heads_without_a_token_are_cut_off_and_take_nothing_from_a_run() {
+    let gate = capped(&silent().await).await;
+    let (head, mut wires) = (format!("GET http://api.test/{}", "x".repeat(63 << 10)), Vec::new());
+    for _ in 0..100 {
+        let mut wire = gate.agent.dial().await;
+        wire.0.write_all(head.as_bytes()).await.ok();
+        wires.push(wire);
+    }
+    futures_util::future::select_all(wires.iter_mut().map(|wire| Box::pin(wire.rest()))).await;
+    gate.agent.send(post("http://other.test/", vec![b'x'; 1 << 20])).await.assert_ok();
+}
+
+#[tokio::test]
+async fn replies_behind_a_closed_window() {
+    let origin = Origin::new(Transport::Plain, async |_| {
+        let endless = async |feed: Feed| while feed.send(&[b'x'; 16 << 10][..]).await {};
+        respond(200, &[], scripted(endless))
+    });
+    let gate = capped(&origin.await).await;
+    let requests = (0..100).flat_map(|stream| http2_request(2 * stream + 1, false));
+    let wires = flood(&gate, 8, &[http2_preface(), requests.collect()].concat()).await;
+    assert_contained(&gate, wires).await;
+}
+
+#[tokio::test]
+async fn frames_of_one_byte_that_each_keep_a_buffer() {
+    let gate = capped(&silent().await).await;
+    // More than the server's window, so that the rest waits; then a byte beside each frame of an unknown kind.
+    let filler = frame(0, 0, 1, &[b'x'; 15 << 10]).repeat(8);
+    let splinters = [frame(0, 0, 1, b"x"), frame(0x20, 0, 0, &[0; 16_000])].concat().repeat(2000);
+    let wires =
+        flood(&gate, 10, &[http2_preface(), http2_request(1, true), filler, splinters].concat()).await;
+    assert_contained(&gate, wires).await;
+}
+
+#[tokio::test]
+async fn bodies_that_were_read_whole_and_that_the_server_does_not_take() {
+    let gate = capped(&silent().await).await;
+    let json = format!(r#"{{"text": "{}"}}"#, "x".repeat(12 << 20));
+    let request =
+        format!("POST /parsed HTTP/1.1\r\nHost: api.test\r\nContent-Length: {}\r\n\r\n{json}", json.len());
+    let mut wires = Vec::new();
+    for sent in 1..=24 {
+        wires.extend(flood(&gate, 1, request.as_bytes()).await);
+        // One at a time, or the limit on bodies that are being read would answer first.
+        eventually("the call to be sent or refused", async || {
+            let records = gate.cli(&["audit", "list", "--run", &gate.run, "--json"]).await.stdout;
+            (records.matches("/parsed").count() >= sent).then_some(())
+        })
+        .await;
+    }
+    assert_contained(&gate, wires).await;
+}
+
+#[tokio::test]
+async fn compressed_replies_that_fill_their_decoders() {
+    let zeros = vec![0; 8 << 20];
+    let start = compressed_in_pieces("zstd", [&zeros[..], b"end"]).await.remove(0);
+    let origin = Origin::new(Transport::Plain, move |_| {
+        let start = start.clone();
+        let begun = async move |feed: Feed| {
+            feed.send(start).await;
+            feed.stall().await;
+        };
+        async { respond(200, &[("content-encoding", "zstd")], scripted(begun)) }
+    });
+    let gate = capped(&origin.await).await;
+    let request = "GET / HTTP/1.1\r\nHost: api.test\r\n\r\n";
+    let wires = flood(&gate, 60, request.as_bytes()).await;
+    assert_contained(&gate, wires).await;
+}
