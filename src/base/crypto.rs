@@ -1,5 +1,7 @@
 //! Random names, hashes, and the one cryptography library behind them and TLS.
 
+use std::cell::RefCell;
+
 use aws_lc_rs::digest::{Context, SHA256};
 
 pub type Hash = [u8; 32];
@@ -19,17 +21,29 @@ pub fn random_bytes<const N: usize>() -> [u8; N] {
 
 /// Lower-case letters and digits without look-alikes: five bits a character, safe in a URL, shell or header.
 pub fn random_text(length: usize) -> String {
-    const ALPHABET: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
-    std::iter::repeat_with(random_bytes::<32>)
-        .flatten()
-        .take(length)
-        .map(|byte| char::from(ALPHABET[usize::from(byte % 32)]))
-        .collect()
+    std::iter::repeat_with(random_bytes::<32>).flatten().take(length).map(letter).collect()
+}
+
+fn letter(random: u8) -> char {
+    char::from(b"0123456789abcdefghjkmnpqrstvwxyz"[usize::from(random % 32)])
 }
 
 /// A public name such as `run_7m2k9x4q1b8c`. It is no secret.
 pub fn new_id(kind: &str) -> String {
-    format!("{kind}_{}", random_text(12))
+    const LENGTH: usize = 12;
+    thread_local! {
+        /// Each request takes a name, and the generator is slow to start.
+        static SPARE: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+    }
+    SPARE.with_borrow_mut(|spare| {
+        if spare.len() < LENGTH {
+            spare.extend(random_bytes::<{ 64 * LENGTH }>());
+        }
+        let mut id = String::with_capacity(kind.len() + 1 + LENGTH);
+        id.extend([kind, "_"]);
+        id.extend(spare.drain(spare.len() - LENGTH..).map(letter));
+        id
+    })
 }
 
 /// SHA-256 over the parts, each preceded by its length so that no two lists give the same input.

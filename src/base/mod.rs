@@ -13,4 +13,5 @@ pub mod money;
 pub mod refusal;
 pub mod stream;
 pub mod target;
+pub mod tasks;
 pub mod text;

@@ -107,10 +107,10 @@ impl Target {
 
     /// As in a Host header: the default port is left out, or signed URLs would break.
     pub fn authority(&self) -> String {
-        if self.port == default_port(self.tls) {
-            self.host.to_string()
-        } else {
-            format!("{}:{}", self.host, self.port)
+        match self.host.ip {
+            _ if self.port != default_port(self.tls) => format!("{}:{}", self.host, self.port),
+            Some(_) => self.host.to_string(),
+            None => self.host.as_str().to_owned(),
         }
     }
 }

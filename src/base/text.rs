@@ -37,6 +37,9 @@ pub fn is_unseen(c: char) -> bool {
 
 /// At most `limit` characters, with a mark where it was cut.
 pub fn shorten(text: &str, limit: usize) -> Cow<'_, str> {
+    if text.len() <= limit {
+        return text.into();
+    }
     match text.char_indices().nth(limit) {
         Some((end, _)) => format!("{}…", &text[..end]).into(),
         None => text.into(),

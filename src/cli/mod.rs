@@ -139,7 +139,7 @@ pub fn main() -> ExitCode {
     let outcome = match cli.command {
         // A process with a runtime's threads could not make a user namespace.
         Command::Isolate { control, sockets } => crate::launch::isolation::enter(control, sockets),
-        _ => tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        _ => crate::base::tasks::runtime().map_err(anyhow::Error::from).and_then(|runtime| {
             let outcome = runtime.block_on(dispatch(cli));
             // Nothing that is left has work to lose, and a read of the terminal would never return.
             runtime.shutdown_background();

@@ -21,6 +21,8 @@ struct Glob {
     regex: Option<(String, OnceLock<Option<Regex>>)>,
     /// How many bytes stand before the first star, and after the last.
     fixed: (usize, usize),
+    /// As `/repos/**` does, so that it needs no regex.
+    takes_any_middle: bool,
 }
 
 /// A rule's digest is made from this, so it must not change when the regex is compiled.
@@ -48,7 +50,9 @@ impl Glob {
             (format!("{source}{}$", regex::escape(rest)), OnceLock::new())
         });
         let fixed = (text.split('*').next().map_or(0, str::len), text.rsplit('*').next().map_or(0, str::len));
-        Ok(Self { text, regex, fixed })
+        let middle = text.get(fixed.0..text.len() - fixed.1).unwrap_or_default();
+        let takes_any_middle = middle.bytes().all(|byte| byte == b'*') && star(middle.len()) == ".*";
+        Ok(Self { text, regex, fixed, takes_any_middle })
     }
 
     fn start(&self) -> &str {
@@ -63,9 +67,10 @@ impl Glob {
         let Some((source, compiled)) = &self.regex else { return self.text == text };
         // Escaped text of a bounded length always compiles.
         let compile = || RegexBuilder::new(source).dot_matches_new_line(true).build().ok();
-        text.starts_with(self.start())
-            && text.ends_with(self.end())
-            && compiled.get_or_init(compile).as_ref().is_some_and(|regex| regex.is_match(text))
+        let between = text.strip_prefix(self.start()).and_then(|rest| rest.strip_suffix(self.end()));
+        between.is_some()
+            && (self.takes_any_middle
+                || compiled.get_or_init(compile).as_ref().is_some_and(|regex| regex.is_match(text)))
     }
 
     /// Only a star matches a star. A double one of `other` must be matched both with a separator in it and without.
@@ -242,10 +247,11 @@ impl PathPattern {
 
     /// Many servers ignore letter case and a closing slash, so such a path may reach the same handler.
     pub fn nearly_matches(&self, path: &str) -> bool {
-        // Most paths differ from the start, which shows without a copy.
-        let mut pairs = path.bytes().take_while(u8::is_ascii).zip(self.lower_case.start().bytes());
-        let differs = pairs.position(|(own, wanted)| own.to_ascii_lowercase() != wanted);
-        if differs.is_some() {
+        // Most paths differ at the start or the end, which shows without a copy.
+        let differ = |(own, wanted): (u8, u8)| own.to_ascii_lowercase() != wanted;
+        let (start, end) = (self.lower_case.start(), self.lower_case.end().trim_end_matches('/'));
+        let from_end = path.trim_end_matches('/').bytes().rev().zip(end.bytes().rev());
+        if path.is_ascii() && path.bytes().zip(start.bytes()).chain(from_end).any(differ) {
             return false;
         }
         let path = path.to_lowercase();
@@ -339,6 +345,22 @@ mod tests {
                 expected,
                 "{pattern} {authority}"
             );
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded(1000))]
+        #[test]
+        fn the_short_cuts_agree_with_the_regex(pattern in "/[aB/*]{0,5}", path in "/[aAb/]{0,5}") {
+            let pattern: PathPattern = pattern.parse().unwrap();
+            let by_regex = |glob: &Glob, text: &str| match &glob.regex {
+                Some((source, _)) => Regex::new(source).unwrap().is_match(text),
+                None => glob.text == text,
+            };
+            assert_eq!(pattern.matches(&path), by_regex(&pattern.exact, &path));
+            let lower = path.to_lowercase();
+            let other = lower.strip_suffix('/').map_or(format!("{lower}/"), str::to_owned);
+            assert_eq!(pattern.nearly_matches(&path), [lower, other].iter().any(|path| by_regex(&pattern.lower_case, path)));
         }
     }
 

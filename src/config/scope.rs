@@ -71,8 +71,8 @@ fn ambiguity(path: &str) -> Option<&'static str> {
 /// Every method that a server might act on: the request's own, and those that many web frameworks take in its place.
 pub fn methods_of(head: &http::request::Parts) -> Result<Vec<Method>, String> {
     const OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
-    let in_headers =
-        OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name)).map(|value| value.as_bytes().to_vec());
+    let in_headers = head.headers.iter().filter(|(name, _)| OVERRIDES.contains(&name.as_str()));
+    let in_headers = in_headers.map(|(_, value)| value.as_bytes().to_vec());
     let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
     let in_query = query.filter(|(name, _)| name == "_method").map(|(_, value)| value.as_bytes().to_vec());
     let parse = |name: Vec<u8>| {

@@ -9,11 +9,11 @@ use anyhow::{Context, Result, bail};
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
-use tokio::runtime::{Handle, RuntimeFlavor};
 
 use super::leak::KeyId;
 use super::scrub::Scrubber;
 use crate::base::clock::Timestamp;
+use crate::base::tasks;
 use crate::config::credential::SecretSource;
 use crate::config::environment::Environment;
 use crate::config::source::read_text;
@@ -119,8 +119,9 @@ impl Keyring {
     /// Notes whose key this is, so that a leak of it can be named and replaced by the right stand-in.
     pub fn attribute(&self, key: &Secret, credential: &str) {
         let (id, mut owners) = (KeyId::of(key.expose_secret()), self.owners.lock());
-        owners.retain(|(other, name)| *other != id || name != credential);
-        owners.push_front((id, credential.to_owned()));
+        let known = owners.iter().position(|(other, name)| *other == id && name == credential);
+        let owner = known.and_then(|at| owners.remove(at)).unwrap_or_else(|| (id, credential.to_owned()));
+        owners.push_front(owner);
         owners.truncate(MAX_REMEMBERED);
     }
 
@@ -146,7 +147,7 @@ impl Keyring {
             let _building = self.building.lock();
             found().map_or_else(|| self.add(values), Ok)
         };
-        found().map_or_else(|| without_stalling_others(build), Ok)
+        found().map_or_else(|| tasks::aside(build), Ok)
     }
 
     fn add(&self, values: &[&str]) -> Result<Vec<Secret>> {
@@ -159,14 +160,6 @@ impl Keyring {
             secret
         };
         Ok(values.iter().map(|value| self.find(value).unwrap_or_else(|| insert(value))).collect())
-    }
-}
-
-/// Hands this thread's other tasks to another for the time of slow work.
-fn without_stalling_others<T>(work: impl FnOnce() -> T) -> T {
-    match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
-        Ok(RuntimeFlavor::MultiThread) => tokio::task::block_in_place(work),
-        _ => work(),
     }
 }
 

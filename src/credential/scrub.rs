@@ -5,7 +5,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use aho_corasick::{AhoCorasick, MatchKind};
+use aho_corasick::{AhoCorasick, Input, Match, MatchKind};
 use bytes::Bytes;
 
 use super::forms::{self, Form};
@@ -24,6 +24,7 @@ pub struct Scrubber {
     pub(super) leak_openings: leak::Openings,
     /// Whether some key holds a byte at which others end.
     has_odd_key: bool,
+    shortest: usize,
     longest: usize,
     /// One bit for each pair of bytes that some form begins with.
     openings: Vec<u64>,
@@ -38,7 +39,7 @@ impl Scrubber {
         }
         all.sort_unstable();
         all.dedup_by(|later, first| later.0 == first.0);
-        let mut scrubber = Self { openings: vec![0; 1024], ..Self::default() };
+        let mut scrubber = Self { openings: vec![0; 1024], shortest: usize::MAX, ..Self::default() };
         for (text, form, id) in &all {
             if let Some((word, bit)) = text.first_chunk().copied().map(opening_bit) {
                 scrubber.openings[word] |= bit;
@@ -49,6 +50,7 @@ impl Scrubber {
             }
             scrubber.leaks.push(leak);
             scrubber.has_odd_key |= text.iter().any(|byte| ends_word(*byte, false));
+            scrubber.shortest = scrubber.shortest.min(text.len());
             scrubber.longest = scrubber.longest.max(text.len());
         }
         let texts = all.iter().map(|(text, ..)| text);
@@ -56,9 +58,18 @@ impl Scrubber {
         Ok(Self { finder: (!all.is_empty()).then_some(finder), ..scrubber })
     }
 
+    /// Most headers are too short to be worth a search.
+    fn matches<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Match> + 'a {
+        let (finder, mut from) = (self.finder.as_ref(), 0);
+        std::iter::from_fn(move || {
+            let finder = finder.filter(|_| text.len() - from >= self.shortest)?;
+            finder.find(Input::new(text).range(from..)).inspect(|found| from = found.end())
+        })
+    }
+
     /// The whole keys in `text`.
     pub fn leaks<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Leak> + 'a {
-        self.finder.iter().flat_map(move |finder| finder.find_iter(text)).filter_map(|found| {
+        self.matches(text).filter_map(|found| {
             let (key, form) = self.leaks[found.pattern().as_usize()]?;
             Some(Leak { key, form, place: found.range() })
         })
@@ -71,7 +82,7 @@ impl Scrubber {
     /// Borrowed if there was nothing to overwrite.
     pub fn scrub<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
         let mut clean = Cow::Borrowed(text);
-        for found in self.finder.iter().flat_map(|finder| finder.find_iter(text)) {
+        for found in self.matches(text) {
             clean.to_mut()[found.range()].fill(FILLER);
         }
         clean
@@ -142,11 +153,13 @@ impl StreamScrubber {
 
     /// Returns what can be passed on now; with `is_last`, which says that no key can go on past the chunk, everything.
     pub fn push(&mut self, chunk: Bytes, is_last: bool) -> Bytes {
-        let Some(finder) = &self.scrubber.finder else { return chunk };
+        if self.scrubber.is_empty() {
+            return chunk;
+        }
         let text = if self.held.is_empty() { chunk } else { [&self.held, &chunk[..]].concat().into() };
         let mut end = if is_last { text.len() } else { self.scrubber.open_ending(&text) };
         let mut clean = Cow::Borrowed(&text[..]);
-        for found in finder.find_iter(&text) {
+        for found in self.scrubber.matches(&text) {
             if found.end() > end {
                 end = end.min(found.start());
                 break;

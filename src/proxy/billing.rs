@@ -7,6 +7,7 @@ use super::judge::Judged;
 use crate::audit::Flag;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
+use crate::base::tasks;
 use crate::base::text::shorten;
 use crate::provider::{Endpoint, ModelCall, Quote, Route, Service};
 
@@ -75,11 +76,10 @@ impl Billing {
             }
             Endpoint::Model(route) => {
                 let content = call.content(&exchange.gate.memory, &exchange.run, "to bound its cost").await?;
-                Self::model(
-                    exchange,
-                    judged,
-                    ModelCall::parse(&route, &call.head.headers, content).map_err(unreadable)?,
-                )
+                let parsed = tasks::reading(&content, || {
+                    ModelCall::parse(&route, &call.head.headers, content.clone())
+                });
+                Self::model(exchange, judged, parsed.map_err(unreadable)?)
             }
         }
     }

@@ -59,13 +59,19 @@ pub async fn read(
     Ok((bytes.freeze(), trailers))
 }
 
-/// Reads the start of a body and puts it back. Returns that start, and whether it is the whole.
+pub struct Peek {
+    pub start: Bytes,
+    pub is_whole: bool,
+    pub has_trailers: bool,
+}
+
+/// Reads the start of a body and puts it back.
 pub async fn peek(
     body: &mut Body,
     mut allowance: Allowance,
     longest_pause: impl Fn(&[u8]) -> Duration,
     mut is_enough: impl FnMut(&[u8]) -> bool,
-) -> Result<(Bytes, bool), Refusal> {
+) -> Result<Peek, Refusal> {
     let (mut start, mut after) = (BytesMut::new(), None);
     while after.is_none() && !body.is_end_stream() && !is_enough(&start) {
         match tokio::time::timeout(longest_pause(&start), body.frame()).await {
@@ -82,9 +88,9 @@ pub async fn peek(
         start.freeze(),
         body.is_end_stream() || after.as_ref().is_some_and(|after| !matches!(after, Some(Err(_)))),
     );
-    let rest = std::mem::take(body);
+    let (rest, has_trailers) = (std::mem::take(body), matches!(after, Some(Some(Ok(_)))));
     *body = Resumed { start: start.clone(), after, rest, allowance: Some(allowance) }.boxed_unsync();
-    Ok((start, is_whole))
+    Ok(Peek { start, is_whole, has_trailers })
 }
 
 struct Resumed {

@@ -37,6 +37,8 @@ pub struct Call {
     /// Whether its host is a model API.
     pub is_metered: bool,
     stream: Body,
+    /// All that `stream` holds, once a peek has seen it end with no trailers.
+    peeked: Option<Bytes>,
     buffered: Option<Buffered>,
 }
 
@@ -100,7 +102,18 @@ impl Call {
             head.headers.remove(CONTENT_ENCODING);
         }
         let (stream, carried) = (body::whole(content), Carried::default());
-        Self { head, target, websocket: None, json: None, carried, is_metered: false, stream, buffered: None }
+        let (peeked, buffered) = (None, None);
+        Self {
+            head,
+            target,
+            websocket: None,
+            json: None,
+            carried,
+            is_metered: false,
+            stream,
+            peeked,
+            buffered,
+        }
     }
 
     /// What this call is to the model API at its host.
@@ -116,7 +129,7 @@ impl Call {
     /// Wraps the body, if some of it is still to come from the client.
     pub fn map_stream(&mut self, wrap: impl FnOnce(Body) -> Body) {
         if self.buffered.is_none() && !self.stream.is_end_stream() {
-            self.stream = wrap(std::mem::take(&mut self.stream));
+            (self.stream, self.peeked) = (wrap(std::mem::take(&mut self.stream)), None);
         }
     }
 
@@ -141,7 +154,18 @@ impl Call {
         longest_pause: impl Fn(&[u8]) -> Duration,
         is_enough: impl FnMut(&[u8]) -> bool,
     ) -> Result<(Bytes, bool), Refusal> {
-        buffer::peek(&mut self.stream, memory.for_body(run.root())?, longest_pause, is_enough).await
+        if let Some(all) = &self.peeked {
+            return Ok((all.clone(), true));
+        }
+        let peek =
+            buffer::peek(&mut self.stream, memory.for_body(run.root())?, longest_pause, is_enough).await?;
+        self.peeked = (peek.is_whole && !peek.has_trailers).then(|| peek.start.clone());
+        Ok((peek.start, peek.is_whole))
+    }
+
+    /// Whether a peek has seen all that the client sent.
+    pub fn is_all_seen(&self) -> bool {
+        self.peeked.is_some()
     }
 
     pub fn path_and_query(&self) -> &str {
@@ -149,7 +173,7 @@ impl Call {
     }
 
     pub fn url(&self) -> String {
-        format!("{}{}", self.target, self.path_and_query())
+        [self.target.scheme(), "://", &self.target.authority(), self.path_and_query()].concat()
     }
 
     /// The whole body, decompressed. `why` completes "Tollgate must read this body…".
@@ -163,6 +187,7 @@ impl Call {
         let mut allowance = memory.for_body(run.root())?;
         let (raw, trailers) = buffer::read(&mut self.stream, &mut allowance, why).await?;
         let mut content = raw.clone();
+        self.peeked = None;
         if !encodings.is_empty() {
             let mut plain = codec::decoded(body::whole(content), encodings, &memory.buffers_of(run.root()));
             content = Box::pin(buffer::read(&mut plain, &mut allowance, why)).await?.0;
@@ -268,12 +293,13 @@ fn destination(head: &Parts, tunnel: Option<&Target>) -> Result<Target, String> 
         return Err("its path does not start with `/`".into());
     }
     let mut hosts = head.headers.get_all(HOST).iter();
-    if let Some(given) = hosts.next() {
+    let (given, second) = (hosts.next(), hosts.next());
+    if second.is_some() {
+        return Err("it has more than one Host header".into());
+    }
+    if let Some(given) = given.filter(|given| **given != target.authority()) {
         let given = String::from_utf8_lossy(given.as_bytes());
         let named = Target::parse(&given, target.tls)?;
-        if hosts.next().is_some() {
-            return Err("it has more than one Host header".into());
-        }
         if named.host != target.host || (named.port != target.port && split_port(&given).1.is_some()) {
             return Err(format!(
                 "its Host header says {} while it is addressed to {}",

@@ -13,6 +13,7 @@ use super::refusal::Shape;
 use super::{judge, mcp};
 use crate::base::json::parse_unambiguous;
 use crate::base::refusal::{Reason, Refusal};
+use crate::base::tasks;
 use crate::config::scope::{PathReadings, host_matches, method_matches};
 use crate::config::tool_server::{Protocol, ToolServer};
 use crate::provider::{Endpoint, Route, Service};
@@ -67,10 +68,10 @@ pub async fn find(
     let path = percent_decode_str(call.head.uri.path()).decode_utf8_lossy().into_owned();
     let (name, endpoint) = (declared.map(|server| server.name.clone()), service.map(|at| call.endpoint(at)));
     call.carried = match declared.map(|server| (server, server.protocol)) {
-        Some((server, Protocol::Http)) => of_tool_server(exchange, call, server, &path).await?,
+        Some((server, Protocol::Http)) => Box::pin(of_tool_server(exchange, call, server, &path)).await?,
         Some((_, Protocol::Mcp)) => mcp::recognise(exchange, call, name).await?,
         Some((server, Protocol::Graphql)) => {
-            let tools = mutations(exchange, call, &server.name, Place::Endpoint).await?;
+            let tools = Box::pin(mutations(exchange, call, &server.name, Place::Endpoint)).await?;
             Carried { tools, carrier: Carrier::Request }
         }
         // A gateway may serve MCP beside its models.
@@ -111,7 +112,9 @@ async fn undeclared(exchange: &mut Exchange, call: &mut Call, path: &str) -> Res
 /// Adds the tools that a model call asks its provider to run.
 pub async fn add_provider_tools(exchange: &Exchange, call: &mut Call, route: &Route) -> Result<(), Refusal> {
     let content = call.content(&exchange.gate.memory, &exchange.run, "to bound its cost").await?;
-    let tools = provider::find(route.format(), &call.target.authority(), route.model_in_path(), &content);
+    let host = call.target.authority();
+    let tools =
+        tasks::reading(&content, || provider::find(route.format(), &host, route.model_in_path(), &content));
     call.carried.tools.extend(tools.map_err(|why| unreadable("model call", why))?);
     Ok(())
 }

@@ -23,6 +23,7 @@ use super::{headers, refusal};
 use crate::base::body::{self, Body};
 use crate::base::memory::Pool;
 use crate::base::refusal::{Reason, Refusal};
+use crate::base::tasks::until;
 use crate::run::Run;
 use crate::upstream::dial::Duplex;
 use crate::upstream::{CONNECTION_WINDOW, STREAM_WINDOW};
@@ -39,6 +40,17 @@ const HEAD_WITHIN: Duration = Duration::from_secs(120);
 const LAST_WORDS: Duration = Duration::from_millis(250);
 /// For a connection that was made after its run ended, and only has to be told so.
 const LATECOMER: Duration = Duration::from_secs(10);
+
+/// Serves a connection until its run ends or its seat is needed.
+pub async fn while_seated(run: &Run, seat: &Seat, serving: Pin<&mut impl Future<Output = ()>>) {
+    let must_close = async {
+        tokio::select! {
+            () = cut_off(run) => {}
+            () = seat.evicted() => {}
+        }
+    };
+    until(must_close, serving).await;
+}
 
 /// Returns when a connection of this run must be cut.
 pub async fn cut_off(run: &Run) {
@@ -86,7 +98,7 @@ where
         .preserve_header_case(true);
     builder.max_header_size(MAX_HEAD).max_buf_size(2 * MAX_HEAD).max_headers(MAX_HEADERS);
     let mut connection = builder.serve_connection(TokioIo::new(wire), service).with_upgrades();
-    let error = match gate.draining.child_token().run_until_cancelled(&mut connection).await {
+    let error = match until(gate.draining.child_token().cancelled_owned(), &mut connection).await {
         Some(ended) => ended.err()?,
         None => {
             Pin::new(&mut connection).graceful_shutdown();
@@ -152,7 +164,7 @@ where
     builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD as u32);
     builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
-    if gate.draining.child_token().run_until_cancelled(&mut connection).await.is_none() {
+    if until(gate.draining.child_token().cancelled_owned(), &mut connection).await.is_none() {
         connection.as_mut().graceful_shutdown();
         connection.await.ok();
     }

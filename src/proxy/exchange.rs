@@ -74,9 +74,8 @@ impl Exchange {
 
     /// Records the method and URL, without the values of query fields that are named like secrets.
     pub fn describe(&mut self, method: &Method, url: &str) {
-        let mut action = format!("{method} ");
         let (base, query) = url.split_once('?').map_or((url, None), |(base, query)| (base, Some(query)));
-        action += base;
+        let mut action = [method.as_str(), " ", base].concat();
         for (index, field) in query.into_iter().flat_map(|query| query.split('&')).enumerate() {
             action.push(if index == 0 { '?' } else { '&' });
             match field.split_once('=') {
@@ -94,7 +93,7 @@ impl Exchange {
         for (name, key) in
             keys.stand_ins.iter().map(|(name, key)| (name.as_str(), key)).chain([("the proxy", &keys.token)])
         {
-            if text.contains(key) {
+            if text.len() >= key.len() && text.contains(key) {
                 text = text.replace(key, &format!("[stand-in for {name}]"));
             }
         }
@@ -128,13 +127,13 @@ impl Exchange {
         self.record.approver = Some(release.approver().to_owned());
     }
 
-    /// Marks the point after which the server may have the request. A request that is still open at the next
-    /// group commit gets a record then, so that a long stream is not lost to a crash.
+    /// Marks the point after which the server may have the request. A request that is still open a few
+    /// milliseconds later gets a record then, so that a long stream is not lost to a crash.
     pub fn sending(&mut self) {
         self.charge = Charge::Estimated;
         let closed = self.closed.insert(Arc::default()).clone();
         let (record, runs) = (Record { kind: Kind::Sent, ..self.record.clone() }, self.run.lineage.clone());
-        self.gate.store.log(move || (!closed.load(Ordering::Relaxed)).then(|| record.entry(runs)));
+        self.gate.store.log_later(move || (!closed.load(Ordering::Relaxed)).then(|| record.entry(runs)));
     }
 
     /// Records a refusal, and returns it as the agent may see it.

@@ -17,6 +17,7 @@ use super::settings::Settings;
 use crate::base::files::Descriptors;
 use crate::base::memory::{self, Memory};
 use crate::base::target::Target;
+use crate::base::tasks;
 use crate::config::Config;
 use crate::config::credential::Credential;
 use crate::credential::broker::Broker;
@@ -161,7 +162,7 @@ impl Gate {
 
     /// Runs work that [`Self::close`] waits for.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.spawn(self.cut.child_token().run_until_cancelled_owned(task));
+        self.tasks.spawn(tasks::until(self.cut.child_token().cancelled_owned(), Box::pin(task)));
     }
 
     /// Runs work that has no end of its own, until the gate closes.

@@ -1,6 +1,7 @@
 //! Connections from an isolated agent's own network. They need no token, since nobody else can make one.
 
 use std::net::Ipv4Addr;
+use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
@@ -52,12 +53,7 @@ impl Inside {
                 target.host = named.await.flatten().unwrap_or(target.host);
                 tunnel::serve(&gate, &run, target, socket, early).await;
             };
-            tokio::select! {
-                biased;
-                () = serving => {}
-                () = connection::cut_off(&run) => {}
-                () = seat.evicted() => {}
-            }
+            connection::while_seated(&run, &seat, pin!(serving)).await;
         });
     }
 

@@ -13,6 +13,7 @@ use crate::audit::{Flag, ToolRecord, name_of};
 use crate::base::json::{JsonError, parse_unambiguous};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
+use crate::base::tasks;
 use crate::base::text::shorten;
 use crate::config::profile::Profile;
 use crate::config::rule::Rule;
@@ -151,7 +152,7 @@ pub fn facts<'a>(run: &'a Run, progress: Option<&'a Progress>) -> RunFacts<'a> {
 }
 
 pub fn as_json(content: &[u8]) -> Result<Result<serde_json::Value, String>, Refusal> {
-    match parse_unambiguous(content) {
+    match tasks::reading(content, || parse_unambiguous(content)) {
         _ if content.is_empty() => Ok(Ok(serde_json::Value::Null)),
         Ok(json) => Ok(Ok(json)),
         Err(error @ JsonError::NotJson(_)) => Ok(Err(error.to_string())),

@@ -1,87 +1,114 @@
 //! Reading a model's reply for its usage while it streams to the agent.
 //!
-//! This runs in a task of its own, because the provider goes on billing when the client has hung up.
+//! The provider goes on billing when the client has hung up, so the reading then goes on in a task of its own.
 
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, Stream, StreamExt};
 use http::Response;
 use http::header::CONTENT_LENGTH;
+use http::response::Parts;
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
-use tokio::sync::{mpsc, oneshot};
 
 use super::billing::Billing;
 use super::call::Call;
 use super::exchange::Exchange;
+use super::gate::Gate;
 use super::reply::{self, Outgoing};
 use super::request::Cleared;
-use super::{job, refusal, send};
+use super::{job, send};
 use crate::audit::Flag;
 use crate::base::body::{Body, BodyError};
+use crate::base::memory::Allowance;
 use crate::base::money::Money;
-use crate::base::refusal::Reason;
 use crate::provider::{Outcome, Quote, ReplyReader};
+use crate::run::Run;
 use crate::spend::reservation::Charge;
 
 /// How long a reply is still read after its client has gone.
 pub const LINGER: Duration = Duration::from_secs(30);
+/// The head of a reply up to this size waits for its body, so that both go out in one write.
+const SMALL: u64 = 16 << 10;
 
-type Frames = mpsc::Sender<Result<Frame<Bytes>, BodyError>>;
+type Piece = Result<Frame<Bytes>, BodyError>;
+type Pieces = BoxStream<'static, Piece>;
+/// The error is the refusal, as the client gets it.
+type Answer = Result<(Parts, Pieces), Box<Response<Body>>>;
 
 pub async fn deliver(exchange: Exchange, call: Call, cleared: Cleared) -> Response<Body> {
-    let (gate, run, shape) = (exchange.gate.clone(), exchange.run.clone(), exchange.shape.clone());
-    let (head_to_client, head) = oneshot::channel();
-    let (frames, mut received): (Frames, _) = mpsc::channel(1);
-    let ended = run.clone();
-    gate.spawn(async move {
-        let client_gone = async {
-            frames.closed().await;
-            tokio::time::sleep(LINGER).await;
-        };
-        tokio::select! {
-            biased;
-            () = relay(exchange, call, cleared, head_to_client, &frames) => {}
-            () = client_gone => {}
-            () = ended.ended() => {}
-        }
-    });
-    // A reply that is dropped halfway must not look whole, so only an explicit empty frame ends it.
-    let stream = futures_util::stream::poll_fn(move |cx| {
-        received.poll_recv(cx).map(|frame| match frame {
-            Some(Ok(frame)) if frame.data_ref().is_some_and(Bytes::is_empty) => None,
-            Some(frame) => Some(frame),
-            None => Some(Err(BodyError::other("the reply was cut"))),
-        })
-    });
-    match head.await {
-        Ok(Ok(head)) => Response::from_parts(head, StreamBody::new(stream).boxed_unsync()),
-        Ok(Err(refused)) => refused,
-        Err(_) => {
-            let closing = || Reason::Unavailable.because("Tollgate is shutting down.");
-            refusal::reply(&run.check_active().err().unwrap_or_else(closing), shape)
-        }
+    let (gate, run) = (exchange.gate.clone(), exchange.run.clone());
+    let mut rest = Lingering { gate, run, head: None, pieces: None };
+    let answered = rest.head.insert(begin(exchange, call, cleared).boxed()).await;
+    rest.head = None;
+    let (head, pieces) = match answered {
+        Ok(answer) => answer,
+        Err(refused) => return *refused,
+    };
+    rest.pieces = Some(pieces);
+    Response::from_parts(head, StreamBody::new(rest).boxed_unsync())
+}
+
+/// What is still to come of a reply. Dropped, it reads that without the client.
+struct Lingering {
+    gate: Arc<Gate>,
+    run: Arc<Run>,
+    head: Option<BoxFuture<'static, Answer>>,
+    pieces: Option<Pieces>,
+}
+
+impl Stream for Lingering {
+    type Item = Piece;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Piece>> {
+        let Some(pieces) = &mut self.pieces else { return Poll::Ready(None) };
+        let next = ready!(pieces.poll_next_unpin(cx));
+        self.pieces.take_if(|pieces| next.is_none() || pieces.size_hint().1 == Some(0));
+        Poll::Ready(next)
     }
 }
 
-async fn relay(
-    mut exchange: Exchange,
-    call: Call,
-    cleared: Cleared,
-    head_to_client: oneshot::Sender<Result<http::response::Parts, Response<Body>>>,
-    frames: &Frames,
-) {
-    let store = exchange.gate.store.clone();
+impl Drop for Lingering {
+    fn drop(&mut self) {
+        let (head, mut pieces, run) = (self.head.take(), self.pieces.take(), self.run.clone());
+        if head.is_none() && pieces.is_none() {
+            return;
+        }
+        let reading = async move {
+            if let Some(head) = head {
+                pieces = head.await.ok().map(|(_, pieces)| pieces);
+            }
+            stream::iter(pieces).flatten().for_each(|_| tokio::task::consume_budget()).await;
+        };
+        self.gate.spawn(async move {
+            tokio::select! {
+                biased;
+                () = run.ended() => {}
+                _ = tokio::time::timeout(LINGER, reading) => {}
+            }
+        });
+    }
+}
+
+async fn begin(mut exchange: Exchange, call: Call, cleared: Cleared) -> Answer {
+    let buffers = exchange.buffers();
     let answered = send::send(&mut exchange, call, &cleared).await.and_then(|response| {
         let (mut head, body) = response.into_parts();
-        reply::decompressed(&mut head, body, &exchange.buffers()).map(|body| (head, body))
+        reply::decompressed(&mut head, body, &buffers).map(|body| (head, body))
     });
     let (mut head, body) = match answered {
         Ok(answer) => answer,
         Err(refusal) => {
-            let refused = exchange.refuse(refusal);
+            let store = exchange.gate.store.clone();
+            let refused = exchange.refuse(refusal).into();
             store.flush().await.ok();
-            return drop(head_to_client.send(Err(refused)));
+            return Err(refused);
         }
     };
     let scrubbing = reply::prepare(&mut exchange, &mut head, &cleared);
@@ -94,65 +121,68 @@ async fn relay(
     if reader.as_ref().is_some_and(ReplyReader::edits) {
         head.headers.remove(CONTENT_LENGTH);
     }
-    head_to_client.send(Ok(head)).ok();
+    let is_small = body.size_hint().exact().is_some_and(|size| size <= SMALL);
+    let (body, allowance) = (Outgoing::new(body, scrubbing, exchange), buffers.empty());
+    let reading = Box::new(Reading { body, reader, cleared, allowance });
+    let batches = stream::unfold(Some(reading), |reading| async { Some(reading?.next().await) });
+    let pieces = batches.flat_map(stream::iter);
+    Ok((head, if is_small { stream::iter(pieces.collect::<Vec<_>>().await).boxed() } else { pieces.boxed() }))
+}
 
-    let mut body = Outgoing::new(body, scrubbing, exchange);
-    let mut ending = pump(&mut body, &mut reader, frames).await;
-    if let Some((tail, outcome)) = reader.map(ReplyReader::finish) {
-        ending.last.push(tail);
-        match &cleared.billing {
-            Billing::Model(metered) => {
+struct Reading {
+    body: Outgoing,
+    reader: Option<ReplyReader>,
+    cleared: Cleared,
+    /// For what the reader holds.
+    allowance: Allowance,
+}
+
+impl Reading {
+    /// What can go to the client now, and itself unless that is the end.
+    async fn next(mut self: Box<Self>) -> (Vec<Piece>, Option<Box<Self>>) {
+        let (mut data, mut after) = match self.body.frame().await {
+            Some(Ok(frame)) if frame.is_data() => (frame.into_data().unwrap_or_default(), None),
+            end => return (self.settle(Bytes::new(), end).await, None),
+        };
+        if let Some(reader) = &mut self.reader {
+            data = reader.feed(data);
+            let refusal = self.allowance.reach(reader.held()).err();
+            after = refusal.map(|refusal| Err(BodyError::other(self.body.exchange.note(refusal))));
+        }
+        if after.is_some() || self.body.is_end_stream() {
+            return (self.settle(data, after).await, None);
+        }
+        (frames([data]).collect(), Some(self))
+    }
+
+    /// The end of the reply waits for the commit, so that a client that has it all sees the cost entered.
+    /// `after` is the trailers, or the error that broke the reply off.
+    fn settle(self: Box<Self>, last: Bytes, after: Option<Piece>) -> impl Future<Output = Vec<Piece>> {
+        let Self { mut body, reader, cleared, .. } = *self;
+        let (store, (tail, outcome)) =
+            (body.exchange.gate.store.clone(), reader.map(ReplyReader::finish).unzip());
+        match (&cleared.billing, outcome) {
+            (Billing::Model(metered), Some(outcome)) => {
                 if let Some(id) = outcome.id.as_ref().filter(|_| outcome.unfinished) {
                     body.exchange.charge = Charge::Later(job::name(&cleared, id));
                 }
                 account(&mut body.exchange, &metered.quote, &outcome);
             }
-            Billing::Job { id, route } => job::settle(&body.exchange, &cleared, id, route, outcome),
+            (Billing::Job { id, route }, Some(outcome)) => {
+                job::settle(&body.exchange, &cleared, id, route, outcome)
+            }
             _ => {}
         }
-    }
-    // The end of the reply waits for the commit, so that a client that has it all sees the cost entered.
-    drop(body);
-    store.flush().await.ok();
-    let last = ending.last.into_iter().filter(|data| !data.is_empty()).map(|data| Ok(Frame::data(data)));
-    for frame in last.chain(ending.after).chain([Ok(Frame::data(Bytes::new()))]) {
-        frames.send(frame).await.ok();
+        let ending = frames([last, tail.unwrap_or_default()]).chain(after).collect();
+        async move {
+            store.flush().await.ok();
+            ending
+        }
     }
 }
 
-/// What is kept back until the call is settled.
-struct Ending {
-    last: Vec<Bytes>,
-    /// Trailers, or the error that broke the reply off.
-    after: Option<Result<Frame<Bytes>, BodyError>>,
-}
-
-async fn pump(body: &mut Outgoing, reader: &mut Option<ReplyReader>, frames: &Frames) -> Ending {
-    let mut allowance = body.exchange.buffers().empty();
-    loop {
-        let mut data = match body.frame().await.map(|frame| frame.map(Frame::into_data)) {
-            Some(Ok(Ok(data))) => data,
-            Some(Ok(Err(trailers))) => return Ending { last: Vec::new(), after: Some(Ok(trailers)) },
-            Some(Err(error)) => return Ending { last: Vec::new(), after: Some(Err(error)) },
-            None => return Ending { last: Vec::new(), after: None },
-        };
-        if let Some(reader) = reader {
-            data = reader.feed(data);
-            if let Err(refusal) = allowance.reach(reader.held()) {
-                return Ending {
-                    last: Vec::new(),
-                    after: Some(Err(BodyError::other(body.exchange.note(refusal)))),
-                };
-            }
-        }
-        if body.is_end_stream() {
-            return Ending { last: vec![data], after: None };
-        }
-        if !data.is_empty() {
-            // With the client gone this fails, and reading goes on.
-            frames.send(Ok(Frame::data(data))).await.ok();
-        }
-    }
+fn frames(data: impl IntoIterator<Item = Bytes>) -> impl Iterator<Item = Piece> {
+    data.into_iter().filter(|data| !data.is_empty()).map(|data| Ok(Frame::data(data)))
 }
 
 /// Sets what the exchange is closed with. Without usage it stays an estimate.

@@ -1,6 +1,7 @@
 //! A CONNECT tunnel. It is accepted unjudged and TLS is ended here, so that each request in it is judged
 //! and a refusal is a reply that the client can read.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use http::{Method, Request, Response};
@@ -43,12 +44,7 @@ pub fn accept(gate: Arc<Gate>, run: Arc<Run>, mut request: Request<Body>) -> Res
         let (socket, early) = (parts.io.into_inner().stream, parts.read_buf.to_vec());
         drop(parts.read_buf);
         let seat = socket.seat.clone();
-        tokio::select! {
-            biased;
-            () = serve(&gate, &run, target, socket, early) => {}
-            () = connection::cut_off(&run) => {}
-            () = seat.evicted() => {}
-        }
+        connection::while_seated(&run, &seat, pin!(serve(&gate, &run, target, socket, early))).await;
     });
     Response::new(body::whole(""))
 }

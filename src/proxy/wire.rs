@@ -34,11 +34,12 @@ impl<S> Wire<S> {
         Self { stream, seen: Arc::default(), owes_error: false, line: Some(Vec::new()) }
     }
 
-    fn scan(&mut self, bytes: &[u8]) {
+    fn scan(&mut self, mut bytes: &[u8]) {
         const NAME: &[u8] = b"content-length:";
-        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
-            let Some(line) = &mut self.line else { return };
-            line.extend(piece.iter().take(NAME.len() - line.len()));
+        while let Some(line) = self.line.as_mut().filter(|_| !bytes.is_empty()) {
+            let (piece, rest) =
+                bytes.split_at(memchr::memchr(b'\n', bytes).map_or(bytes.len(), |end| end + 1));
+            line.extend_from_slice(&piece[..piece.len().min(NAME.len() - line.len())]);
             if line.eq_ignore_ascii_case(NAME) {
                 self.seen.length_header.store(true, Relaxed);
             }
@@ -47,6 +48,7 @@ impl<S> Wire<S> {
                 _ if piece.ends_with(b"\n") => line.clear(),
                 _ => {}
             }
+            bytes = rest;
         }
     }
 }

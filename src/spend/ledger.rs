@@ -104,12 +104,13 @@ pub fn claim(tx: &mut Tx<'_>, claim: &Claim<'_>) -> Result<(Share, Tightest)> {
 /// Closes a reservation and enters the cost in `record`. With no cost, the whole reservation is charged as an
 /// estimate. Returns false, and does nothing, if it was closed before.
 pub fn settle(tx: &mut Tx<'_>, id: &str, cost: Option<Money>, record: &mut Record) -> Result<bool> {
-    let sql = "DELETE FROM reservations WHERE id = ?1 RETURNING run, amount";
+    let sql = "SELECT run, amount FROM reservations WHERE id = ?1";
     let Some((run, reserved)) =
         tx.first(sql, params![id], |row| Ok((row.take::<String>()?, row.take::<Money>()?)))?
     else {
         return Ok(false);
     };
+    tx.database.defer("DELETE FROM reservations WHERE id = ?1", params![id])?;
     record.flags.extend(cost.is_none().then_some(Flag::Estimated));
     let cost = cost.unwrap_or(reserved);
     let overrun = cost - reserved;

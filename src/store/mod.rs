@@ -79,6 +79,7 @@ struct Shared {
     presence: Presence,
     signals: Arc<Signals>,
     queue: Mutex<Vec<QueuedEntry>>,
+    later: Mutex<Vec<QueuedEntry>>,
     progress: Notify,
     /// When the database was last heard from, or why the last commit failed.
     health: Mutex<Result<Instant>>,
@@ -149,6 +150,7 @@ impl Store {
             presence,
             signals: Arc::default(),
             queue: Mutex::default(),
+            later: Mutex::default(),
             progress: Notify::new(),
             health: Mutex::new(Ok(Instant::now())),
         });
@@ -195,6 +197,11 @@ impl Store {
     ) -> Result<T> {
         let shared = self.0.shared.clone();
         self.0.readers.run(move |database| queries(&mut shared.tx(database))).await
+    }
+
+    /// As [`Self::log`], for a record that will most likely withdraw itself. Early commits leave it the time.
+    pub fn log_later(&self, entry: impl FnOnce() -> Option<Entry> + Send + 'static) {
+        self.0.shared.later.lock().push(Box::new(entry));
     }
 
     /// Queues a record for the next group commit. It is built then, off the request path, and may withdraw itself.

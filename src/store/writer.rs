@@ -92,17 +92,25 @@ impl Writer {
     }
 
     pub fn serve(mut self, jobs: &Receiver<Box<dyn Job>>) {
-        let mut was_cut_off = false;
+        let (mut was_cut_off, mut last_tick) = (false, Instant::now());
         loop {
             let failing = self.shared.health.lock().is_err();
-            match jobs.recv_timeout(if failing { RETRY_AFTER } else { TICK }) {
+            match jobs.recv_timeout(if failing {
+                RETRY_AFTER
+            } else {
+                TICK.saturating_sub(last_tick.elapsed())
+            }) {
                 Ok(job) => self.waiting.push(job),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
             // An attempt may take seconds to fail, so all who wait hear of it together.
             self.waiting.extend(jobs.try_iter().take(if failing { usize::MAX } else { MAX_BATCH }));
-            let queued = std::mem::take(&mut *self.shared.queue.lock());
+            let mut queued = Vec::new();
+            if last_tick.elapsed() >= TICK {
+                (queued, last_tick) = (std::mem::take(&mut *self.shared.later.lock()), Instant::now());
+            }
+            queued.append(&mut self.shared.queue.lock());
             self.backlog.extend(queued.into_iter().filter_map(|entry| entry()));
             // After a failure, even an empty commit is tried: it is how service resumes.
             let has_work = !self.waiting.is_empty() || !self.backlog.is_empty();

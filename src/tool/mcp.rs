@@ -2,6 +2,9 @@
 
 use base64::Engine;
 use http::HeaderMap;
+use std::sync::LazyLock;
+
+use aho_corasick::{AhoCorasick, MatchKind};
 use serde_json::{Value, json};
 
 use super::call::{ToolCall, ToolSource};
@@ -35,8 +38,13 @@ pub struct Messages {
 /// Whether some parser could find an MCP method in this body. It is lenient, so that a body which is
 /// ambiguous on purpose is recognised and then refused.
 pub fn is_recognised_in(body: &[u8]) -> bool {
-    let has = |text: &str| memchr::memmem::find(body, text.as_bytes()).is_some();
-    if !METHODS.iter().any(|method| has(method)) && !has("\\u00") && !has("\\/") {
+    static SIGNS: LazyLock<Option<AhoCorasick>> = LazyLock::new(|| {
+        AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostFirst)
+            .build(METHODS.iter().chain(&["\\u00", "\\/"]))
+            .ok()
+    });
+    if SIGNS.as_ref().is_some_and(|signs| !signs.is_match(body)) {
         return false;
     }
     let body = body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body);

@@ -20,8 +20,6 @@ async fn capped(target: &Origin) -> Gateway {
     let healthy = Origin::ok_over(Transport::Plain).await;
     let tollgate = Tollgate::new(CONFIG).route("api.test:80", target);
     let tollgate = tollgate.route("other.test:80", &healthy).env("ANY_KEY", "sk-any-9fK2mQ7xW4zR8tB1nV6cY3");
-    // The cap counts each thread's whole stack.
-    let tollgate = tollgate.env("TOKIO_WORKER_THREADS", "2");
     tollgate.start_under(&format!("ulimit -d {}", CAP_MIB << 10)).await
 }
 

@@ -23,6 +23,7 @@ use super::framing::Framing;
 use super::gate::Gate;
 use crate::audit::Flag;
 use crate::base::refusal::{Reason, Refusal};
+use crate::base::tasks;
 use crate::base::text::byte_size;
 use crate::credential::leak::{self, Leak};
 use crate::credential::scrub::Scrubber;
@@ -85,7 +86,7 @@ pub fn replaced(Exchange { gate, run, .. }: &Exchange, text: &[u8]) -> Option<By
         let owners = gate.keyring.owners_of(key);
         owners.iter().find_map(|name| run.keys.stand_ins.get(name)).map(String::as_str)
     };
-    leak::replace(&gate.keyring.scrubber(), text, stand_in).map(Bytes::from)
+    tasks::reading(text, || leak::replace(&gate.keyring.scrubber(), text, stand_in)).map(Bytes::from)
 }
 
 /// Refuses a call that carries a real key. A body that is still to come is searched as it passes.
@@ -111,17 +112,33 @@ pub async fn stop(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusa
     if let Some(leak) = in_headers(&scrubber, &call.head.headers).or_else(in_trailers) {
         return Err(refusal(&gate, &leak, "a header"));
     }
+    let in_body = |body: &[u8]| {
+        let leak = tasks::reading(body, || scrubber.leaks(body).next());
+        leak.map_or(Ok(()), |leak| Err(refusal(&gate, &leak, "its body")))
+    };
     if let Some(content) = call.content_if_read() {
-        return scrubber.leaks(&content).next().map_or(Ok(()), |leak| Err(refusal(&gate, &leak, "its body")));
+        return in_body(&content);
     }
-    let is_small = (1..=READ_FIRST_UP_TO).contains(&call.least_size());
-    let (encodings, framing) = (codec::encodings(&call.head.headers), Framing::of(&call.head.headers));
+    let encodings = codec::encodings(&call.head.headers).unwrap_or_default();
+    let is_small =
+        (1..=READ_FIRST_UP_TO).contains(&call.least_size()) && !call.head.headers.contains_key(EXPECT);
+    let is_enough = |start: &[u8]| start.len() as u64 > READ_FIRST_UP_TO;
+    let mut pause = PAUSE;
+    // Nearly always it is plain and all there, and then it needs no guard.
+    if is_small && encodings.is_empty() {
+        let (start, _) = call.peek(&gate.memory, &run, |_| PAUSE, is_enough).await?;
+        if call.is_all_seen() {
+            return in_body(&start);
+        }
+        pause = Duration::ZERO;
+    }
+    let framing = Framing::of(&call.head.headers);
     call.map_stream(|body| {
-        let lookout = lookout::Lookout::new(scrubber, encodings.unwrap_or_default(), &exchange.buffers());
+        let lookout = lookout::Lookout::new(scrubber.clone(), encodings, &exchange.buffers());
         stream::Guarded::new(body, lookout, framing, Alarm::of(exchange)).boxed_unsync()
     });
-    if is_small && !call.head.headers.contains_key(EXPECT) {
-        call.peek(&gate.memory, &run, |_| PAUSE, |start| start.len() as u64 > READ_FIRST_UP_TO).await?;
+    if is_small {
+        Box::pin(call.peek(&gate.memory, &run, |_| pause, is_enough)).await?;
     }
     exchange.leak.get().cloned().map_or(Ok(()), Err)
 }

@@ -21,6 +21,7 @@ use super::refusal::Shape;
 use crate::base::body::{self, Body};
 use crate::base::json::parse_unambiguous;
 use crate::base::refusal::{Reason, Refusal};
+use crate::base::tasks;
 use crate::pin;
 use crate::tool::mcp::{self, Messages};
 
@@ -49,7 +50,7 @@ pub async fn recognise(
 ) -> Result<Carried, Refusal> {
     let gate = exchange.gate.clone();
     let (legacy_server, legacy) = gate.mcp.session_for(&exchange.run, call).unzip();
-    let has_headers = || mcp::HEADERS.iter().any(|name| call.head.headers.contains_key(*name));
+    let has_headers = || call.head.headers.keys().any(|name| mcp::HEADERS.contains(&name.as_str()));
     let is_known =
         declared.is_some() || legacy_server.is_some() || has_headers() || gate.mcp.has_spoken(call);
     if !is_known && !looks_like_mcp(exchange, call).await? {
@@ -99,7 +100,7 @@ async fn read(exchange: &mut Exchange, call: &mut Call, mut message: Message) ->
     let (gate, run, mut tools) = (exchange.gate.clone(), exchange.run.clone(), Vec::new());
     let content = call.content_to_parse(&gate.memory, &run, "because it goes to an MCP server").await?;
     if !content.is_empty() {
-        let json = parse_unambiguous(&content).map_err(|why| why.to_string());
+        let json = tasks::reading(&content, || parse_unambiguous(&content)).map_err(|why| why.to_string());
         let messages = Arc::new(json.and_then(Messages::new).map_err(|why| unreadable("MCP message", why))?);
         exchange.shape = Shape::Mcp(messages.clone(), message.legacy.clone());
         messages.check_headers(&call.head.headers).map_err(|why| unreadable("MCP message", why))?;

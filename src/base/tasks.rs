@@ -1,0 +1,42 @@
+//! Keeping the threads that carry traffic free for it.
+
+use std::io;
+use std::pin::pin;
+
+use futures_util::StreamExt;
+use futures_util::future::{Either, select};
+use futures_util::stream::FuturesUnordered;
+use tokio::runtime::{Builder, Handle, Runtime, RuntimeFlavor};
+
+/// Reading this much takes about a millisecond.
+const LARGE: usize = 512 << 10;
+
+/// One thread for every two cores. The rest are for the store, large bodies and the agent itself, and a
+/// request that stays on one thread costs a fifth less.
+pub fn runtime() -> io::Result<Runtime> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    Builder::new_multi_thread().worker_threads((cores / 2).clamp(1, 16)).enable_all().build()
+}
+
+/// Hands this thread's other tasks to another for the time of slow work.
+pub fn aside<T>(work: impl FnOnce() -> T) -> T {
+    match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
+        Ok(RuntimeFlavor::MultiThread) => tokio::task::block_in_place(work),
+        _ => work(),
+    }
+}
+
+/// As [`aside`], if there is much to read.
+pub fn reading<T>(bytes: &[u8], work: impl FnOnce() -> T) -> T {
+    if bytes.len() < LARGE { work() } else { aside(work) }
+}
+
+/// None if `stop` comes first. Unlike `select!`, it looks at `stop` only when that has woken, which spares a busy
+/// connection a few locks on every turn.
+pub async fn until<F: Future + Unpin>(stop: impl Future<Output = ()>, work: F) -> Option<F::Output> {
+    let mut stop = FuturesUnordered::from_iter([stop]);
+    match select(work, pin!(stop.next())).await {
+        Either::Left((output, _)) => Some(output),
+        Either::Right(_) => None,
+    }
+}
