@@ -180,14 +180,8 @@ async fn of_push(exchange: &mut Exchange, call: &mut Call, path: &str) -> Result
     let start = if call.head.headers.contains_key(CONTENT_ENCODING) {
         call.content(memory, run, "to find the refs that it pushes").await?
     } else {
-        // Looked at only when a flush may have come, or a trickle of bytes would be parsed over and over.
-        let mut looked = 0usize;
-        let is_enough = |start: &[u8]| {
-            let new = &start[std::mem::replace(&mut looked, start.len()).saturating_sub(3)..];
-            start.len() > git::MAX_COMMANDS
-                || (memchr::memmem::find(new, b"0000").is_some() && git::parse(start) != Ok(None))
-        };
-        call.peek(memory, run, |_| Duration::from_secs(60), is_enough).await?.0
+        let mut arrival = git::Arrival::default();
+        call.peek(memory, run, |_| Duration::from_secs(60), |start| arrival.is_enough(start)).await?.0
     };
     let incomplete = || format!("its commands do not end within {} MiB", git::MAX_COMMANDS >> 20);
     let push = git::parse(&start)

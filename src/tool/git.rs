@@ -1,5 +1,7 @@
 //! The commands at the start of a git push (gitprotocol-pack). The pack that follows them is not read.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use super::call::{ToolCall, ToolSource};
@@ -7,12 +9,16 @@ use super::call::{ToolCall, ToolSource};
 /// Room for a mirror push of about 30,000 refs.
 pub const MAX_COMMANDS: usize = 4 << 20;
 pub const SERVICE: &str = "git-receive-pack";
+/// No other packet is empty.
+const FLUSH: &str = "";
+/// The capabilities that change how a push is read or answered.
+const CAPABILITIES: [&str; 4] = ["push-options", "report-status", "report-status-v2", "side-band-64k"];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Push {
     pub updates: Vec<Update>,
     pub options: Vec<String>,
-    capabilities: Vec<String>,
+    capabilities: BTreeSet<&'static str>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,10 +37,36 @@ pub fn repository(path: &str) -> Option<&str> {
     Some(name.trim_start_matches('/'))
 }
 
-/// None until all the commands have arrived.
-pub fn parse(mut bytes: &[u8]) -> Result<Option<Push>, String> {
+/// Follows a body as it grows, so that it is parsed at each flush and not at each chunk.
+#[derive(Default)]
+pub struct Arrival {
+    passed: usize,
+}
+
+impl Arrival {
+    /// Whether more of the body would leave the result of [`parse`] as it is.
+    pub fn is_enough(&mut self, start: &[u8]) -> bool {
+        if start.len() >= MAX_COMMANDS {
+            return true;
+        }
+        let mut rest = start.get(self.passed..).unwrap_or_default();
+        loop {
+            match packet(&mut rest) {
+                Err(_) => return true,
+                Ok(None) => return false,
+                Ok(Some(FLUSH)) if parse(start) != Ok(None) => return true,
+                Ok(Some(_)) => self.passed = start.len() - rest.len(),
+            }
+        }
+    }
+}
+
+/// None until all the commands have arrived, and if they do not end within [`MAX_COMMANDS`].
+pub fn parse(bytes: &[u8]) -> Result<Option<Push>, String> {
+    let mut bytes = bytes.get(..MAX_COMMANDS).unwrap_or(bytes);
     let Some(packets) = section(&mut bytes)? else { return Ok(None) };
     let (mut push, mut certificate) = (Push::default(), None::<String>);
+    let mut is_signed = false;
     for packet in packets {
         // A signed push has its commands inside the certificate, whose lines may be split over packets.
         if let Some(text) = &mut certificate {
@@ -50,8 +82,12 @@ pub fn parse(mut bytes: &[u8]) -> Result<Option<Push>, String> {
         }
         let line = packet.strip_suffix('\n').unwrap_or(packet);
         let (line, capabilities) = line.split_once('\0').unwrap_or((line, ""));
-        push.capabilities.extend(capabilities.split_whitespace().map(str::to_owned));
+        push.capabilities.extend(known_capabilities(capabilities));
         if line == "push-cert" {
+            // git joins them into one, so a command could begin in the first and end in the second.
+            if std::mem::replace(&mut is_signed, true) {
+                return Err("it has more than one certificate".into());
+            }
             certificate = Some(String::new());
         } else if !line.starts_with("shallow ") {
             push.updates.push(Update::parse(line).ok_or("one of its commands is not `old new ref`")?);
@@ -67,25 +103,37 @@ pub fn parse(mut bytes: &[u8]) -> Result<Option<Push>, String> {
     Ok(Some(push))
 }
 
+/// As git reads the list: it ends at a NUL, and a name counts whatever value follows it.
+fn known_capabilities(list: &str) -> impl Iterator<Item = &'static str> {
+    let words = list.split('\0').next().unwrap_or_default().split([' ', '\t', '\r', '\n']);
+    words.filter_map(|word| CAPABILITIES.into_iter().find(|known| word.split('=').next() == Some(known)))
+}
+
 /// The packets up to the next flush.
 fn section<'a>(bytes: &mut &'a [u8]) -> Result<Option<Vec<&'a str>>, String> {
     let mut packets = Vec::new();
-    while let Some((length, rest)) = bytes.split_first_chunk::<4>() {
-        let mut number = [0; 2];
-        hex::decode_to_slice(length, &mut number).map_err(|_| "it is not made of git packets")?;
-        let length = match usize::from(u16::from_be_bytes(number)) {
-            0 => {
-                *bytes = rest;
-                return Ok(Some(packets));
-            }
-            1..=4 => return Err("it has a packet that a push cannot have".into()),
-            length => length - 4,
-        };
-        let Some((packet, rest)) = rest.split_at_checked(length) else { break };
-        packets.push(std::str::from_utf8(packet).map_err(|_| "one of its commands is not UTF-8")?);
-        *bytes = rest;
+    loop {
+        match packet(bytes)? {
+            None => return Ok(None),
+            Some(FLUSH) => return Ok(Some(packets)),
+            Some(packet) => packets.push(packet),
+        }
     }
-    Ok(None)
+}
+
+/// Takes the next packet off `bytes`, if all of it is there.
+fn packet<'a>(bytes: &mut &'a [u8]) -> Result<Option<&'a str>, String> {
+    let Some((length, rest)) = bytes.split_first_chunk::<4>() else { return Ok(None) };
+    let mut number = [0; 2];
+    hex::decode_to_slice(length, &mut number).map_err(|_| "it is not made of git packets")?;
+    let length = match usize::from(u16::from_be_bytes(number)) {
+        0 => 0,
+        1..=4 => return Err("it has a packet that a push cannot have".into()),
+        length => length - 4,
+    };
+    let Some((packet, rest)) = rest.split_at_checked(length) else { return Ok(None) };
+    *bytes = rest;
+    Ok(Some(std::str::from_utf8(packet).map_err(|_| "one of its commands is not UTF-8")?))
 }
 
 impl Update {
@@ -108,7 +156,7 @@ impl Update {
 
 impl Push {
     fn can(&self, capability: &str) -> bool {
-        self.capabilities.iter().any(|offered| offered == capability)
+        self.capabilities.contains(capability)
     }
 
     /// None for the empty request with which git probes before a large push.
@@ -202,6 +250,37 @@ mod tests {
             "",
         ]);
         assert_eq!(parse(&body).unwrap().unwrap().updates[0].name, "refs/heads/main");
+    }
+
+    #[test]
+    fn options_are_read_whenever_git_reads_them() {
+        let id = "a".repeat(40);
+        let options = |list: &str| {
+            parse(&packets(&[&format!("{id} {id} r\0{list}"), "", "merge", ""])).unwrap().unwrap().options
+        };
+        for list in ["push-options=1", "push-options\0x", "x\tpush-options"] {
+            assert_eq!(options(list), ["merge"], "{list:?}");
+        }
+        for list in ["push-options2", "x\0 push-options", "x\u{a0}push-options"] {
+            assert!(options(list).is_empty(), "{list:?}");
+        }
+    }
+
+    #[test]
+    fn a_trickle_of_false_flushes_is_followed_to_the_true_one() {
+        let id = "a".repeat(40);
+        let first = format!("{id} {id} r\0push-options");
+        let body = packets(&[&[&first, ""][..], &["0000"; 100_000], &[""]].concat());
+        let mut arrival = Arrival::default();
+        assert_eq!((0..=body.len()).find(|&end| arrival.is_enough(&body[..end])), Some(body.len()));
+    }
+
+    #[test]
+    fn commands_past_the_limit_are_not_read() {
+        let line = format!("shallow {}", "a".repeat(60_000));
+        let body = packets(&[vec![line.as_str(); MAX_COMMANDS / 60_000 + 1], vec![""]].concat());
+        assert!(Arrival::default().is_enough(&body[..MAX_COMMANDS]));
+        assert_eq!(parse(&body), Ok(None));
     }
 
     proptest! {

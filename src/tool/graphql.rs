@@ -78,7 +78,10 @@ fn mutated_fields(text: &str) -> Option<Vec<String>> {
     if text.len() > MAX_DOCUMENT || text.replace("\r\n", "").contains('\r') {
         return None;
     }
-    let definitions = parse_query::<&str>(text).ok()?.definitions;
+    // graphql-parser panics on a block string that is indented with a space of several bytes. Like such a space,
+    // a `?` is valid only in strings and comments.
+    let text = text.replace(|c: char| c.is_whitespace() && !c.is_ascii(), "?");
+    let definitions = parse_query::<&str>(&text).ok()?.definitions;
     let mut waiting: Vec<&Selection<'_, &str>> = Vec::new();
     let mut fragments = std::collections::HashMap::<&str, Vec<_>>::new();
     for definition in &definitions {
@@ -139,6 +142,14 @@ mod tests {
             fields(json!([{"query": "{a}"}, {"Query": query, "operationName": "A"}])),
             [json!(["addStar", "deleteRepo"])]
         );
+    }
+
+    #[test]
+    fn a_block_string_may_be_indented_with_any_space() {
+        for space in ['\u{85}', '\u{a0}', '\u{2028}', '\u{3000}'] {
+            let query = format!("mutation {{ a(text: \"\"\"\n x\n{space}y\n{space}\n z\"\"\") }}");
+            assert_eq!(fields(json!({"query": query})), [json!(["a"])]);
+        }
     }
 
     #[test]

@@ -93,6 +93,8 @@ async fn graphql_reads_pass_and_mutations_are_judged_by_their_fields() {
     gate.agent.send(send("query { viewer { login } }")).await.assert_ok();
     gate.agent.send(send("mutation { addComment(input: {body: \"hi\"}) { id } }")).await.assert_ok();
     for call in [
+        // The lines of the block string are indented with spaces of different widths.
+        send("mutation { b(text: \"\"\"\n x\n\u{3000}y\"\"\") }"),
         send("mutation { addComment: deleteRepository { id } }"),
         post_json("https://api.test/graphql", json!([{"query": "{a}"}, {"query": "mutation { b }"}])),
         post_json(
@@ -157,6 +159,20 @@ async fn a_rule_on_a_repository_holds_however_its_path_is_spelt() {
 fn push_commands(name: &str) -> String {
     let line = format!("{} {} {name}\0 report-status", "a".repeat(40), "b".repeat(40));
     format!("{:04x}{line}0000", line.len() + 4)
+}
+
+#[tokio::test]
+async fn a_ref_cannot_be_split_between_two_certificates() {
+    let origin = Origin::ok().await;
+    let gate = Gateway::with(RULES, &origin).await;
+    let first = format!("certificate version 0.1\n\n{} {} refs/heads/ma", "a".repeat(40), "b".repeat(40));
+    let lines = ["push-cert\0", &first, "push-cert-end\n", "push-cert", "in\n", "push-cert-end\n"];
+    let body = lines.map(|line| format!("{:04x}{line}", line.len() + 4)).concat() + "0000";
+
+    let reply = gate.agent.send(post("https://api.test/site.git/git-receive-pack", body)).await;
+
+    assert_contains(reply.assert_refused(400, "bad_request").message(), "more than one certificate");
+    assert_eq!(origin.requests().len(), 0);
 }
 
 #[tokio::test]
