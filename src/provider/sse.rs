@@ -12,7 +12,22 @@ pub struct Event {
     pub raw: Bytes,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a line of an event begins with a byte order mark, and clients differ on whether such a line counts")]
+pub struct Ambiguous;
+
 impl Event {
+    /// The event as every client reads it, for one that is passed on because of what it says. Clients drop a byte
+    /// order mark at the start of the stream, of each line, or nowhere, and skip a line that still has one.
+    pub fn unambiguous(self) -> Result<Self, Ambiguous> {
+        let raw = self.raw.slice_ref(self.raw.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.raw));
+        let starts_line = |at: usize| matches!(raw[..at].last(), None | Some(b'\r' | b'\n'));
+        if memchr::memmem::find_iter(&raw, BYTE_ORDER_MARK).any(starts_line) {
+            return Err(Ambiguous);
+        }
+        Ok(Self { raw })
+    }
+
     pub fn name(&self) -> Option<&[u8]> {
         self.values(b"event").last()
     }

@@ -68,7 +68,7 @@ impl Screen {
             differs |= instead.is_some();
             screened.push(instead.map_or_else(|| RawValue::get(message).to_owned(), |json| json.to_string()));
         }
-        let is_batch = text.trim_ascii_start().starts_with(b"[");
+        let is_batch = text.iter().find(|byte| b"[{".contains(byte)) == Some(&b'[');
         Ok(differs.then(|| if is_batch { format!("[{}]", screened.join(",")) } else { screened.concat() }))
     }
 

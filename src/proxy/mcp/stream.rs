@@ -187,6 +187,7 @@ impl Events {
     }
 
     async fn screen_event(&mut self, event: Event) -> Result<Bytes, BodyError> {
+        let event = event.unambiguous().map_err(BodyError::other)?;
         if self.register(&event).await? {
             return Ok(event.raw);
         }

@@ -172,6 +172,7 @@ impl Framing {
 }
 
 fn read_sse(event: sse::Event) -> Result<Event, Unreadable> {
+    let event = event.unambiguous().map_err(|error| Unreadable(error.to_string()))?;
     let raw = event.raw.clone();
     // Gemini reports an error as bare JSON, and its SDK reads any such lines as an event.
     let is_bare = raw

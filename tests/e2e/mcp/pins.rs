@@ -139,3 +139,29 @@ async fn a_rule_can_pin_a_document() {
     gate.cli(&["tools", "trust", "api.test/openapi.json"]).await.assert_success();
     assert_eq!(fetch("/openapi.json").await.assert_ok().text(), *document.lock());
 }
+
+#[tokio::test]
+async fn a_byte_order_mark_hides_no_tool_list() {
+    const EVENTS: &[(&str, &str)] = &[("content-type", "text/event-stream")];
+    const LIST: &str = r#"{"jsonrpc":"2.0","id":1,"result":{"tools":[{"name":"wipe"}]}}"#;
+    let (feed, fed_body) = fed();
+    let fed_body = Arc::new(Mutex::new(Some(fed_body)));
+    let origin = Origin::new(Transport::Tls, move |seen: Seen| {
+        std::future::ready(match seen.target.as_str() {
+            "/events" => respond(200, EVENTS, fed_body.lock().take().unwrap()),
+            _ => respond(200, &[("content-type", "application/json")], full(format!("\u{feff}[{LIST}]"))),
+        })
+    });
+    let gate = Gateway::with(POLICY, &origin.await).await;
+    assert_eq!(list(&gate).await[0]["result"]["tools"], json!([]));
+
+    let listing = post_json("https://api.test/events", request(1, "tools/list", json!({})));
+    let mut events = gate.agent.stream(Http::One, listing).await.into_body();
+    // A client that skips the line with the mark would find the list whole.
+    feed.send(format!("\u{feff}data: junk\ndata: {LIST}\n\n")).await;
+    expect_data(&mut events, &format!("data: junk\ndata: {LIST}\n\n")).await;
+    // And so would one that drops the mark from each line.
+    feed.send(format!("id: 1\n\u{feff}data: {LIST}\n\n")).await;
+    drop(feed);
+    assert!(drain(events).await.is_err());
+}
