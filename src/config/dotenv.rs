@@ -4,12 +4,18 @@
 //! Two things differ on purpose. A blank variable counts as unset, as everywhere in Tollgate. And the line after a bad
 //! one is read even if a quote joins the two, so that a key there is still hidden from the agent.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
 use super::environment::Environment;
+
+/// What references may add to one variable, and to a whole file: about the kernel's limits. Without them, each line
+/// could double the last, or repeat the longest.
+const MAX_EXPANDED_VALUE: usize = 128 << 10;
+const MAX_EXPANDED_FILE: usize = 2 << 20;
 
 pub struct Entry {
     pub name: String,
@@ -46,6 +52,7 @@ pub fn parse(text: &str, outer: &Environment) -> Dotenv {
     static SINGLE_ESCAPE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\\([\\'])"));
 
     let (mut file, mut rest) = (Dotenv::default(), text);
+    let mut variables = Variables { outer, earlier: HashMap::new(), room: MAX_EXPANDED_FILE };
     while !rest.is_empty() {
         let Some(line) = LINE.captures(rest) else {
             file.bad_line.get_or_insert_with(|| text[..text.len() - rest.len()].matches('\n').count() + 1);
@@ -64,9 +71,10 @@ pub fn parse(text: &str, outer: &Environment) -> Dotenv {
             }
             _ => continue,
         };
-        let (value, span) =
-            (expand(&value, outer, &file.entries), start..start + line["entry"].len() - comment);
-        file.entries.push(Entry { name: line["name"].trim_matches('\'').to_owned(), value, span });
+        let name = line["name"].trim_matches('\'').to_owned();
+        let (value, span) = (variables.expand(&value), start..start + line["entry"].len() - comment);
+        variables.earlier.insert(name.clone(), value.clone());
+        file.entries.push(Entry { name, value, span });
     }
     file
 }
@@ -86,18 +94,26 @@ fn unescape(text: &str) -> String {
     ESCAPE.replace_all(text, meaning).into_owned()
 }
 
-fn expand(value: &str, outer: &Environment, earlier: &[Entry]) -> String {
-    static VARIABLE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{([^}:]*)(?::-([^}]*))?\}"));
-    // The kernel's limit for one variable. Without one, each line could double the last.
-    let mut room: usize = 128 << 10;
-    let value_of = |variable: &Captures<'_>| {
-        let in_file = || earlier.iter().rfind(|entry| entry.name == variable[1]).map(|entry| &*entry.value);
-        let known = outer.get(&variable[1]).or_else(in_file);
-        let value = known.or(variable.get(2).map(|default| default.as_str())).unwrap_or_default();
-        room = room.saturating_sub(value.len());
-        if room > 0 { value } else { &variable[0] }.to_owned()
-    };
-    VARIABLE.replace_all(value, value_of).into_owned()
+struct Variables<'a> {
+    outer: &'a Environment,
+    earlier: HashMap<String, String>,
+    room: usize,
+}
+
+impl Variables<'_> {
+    /// A reference for which there is no room stays as it is written.
+    fn expand(&mut self, value: &str) -> String {
+        static VARIABLE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{([^}:]*)(?::-([^}]*))?\}"));
+        let floor = self.room.saturating_sub(MAX_EXPANDED_VALUE);
+        let value_of = |variable: &Captures<'_>| {
+            let in_file = || self.earlier.get(&variable[1]).map(String::as_str);
+            let known = self.outer.get(&variable[1]).or_else(in_file);
+            let value = known.or(variable.get(2).map(|default| default.as_str())).unwrap_or_default();
+            self.room = self.room.saturating_sub(value.len()).max(floor);
+            if self.room > floor { value } else { &variable[0] }.to_owned()
+        };
+        VARIABLE.replace_all(value, value_of).into_owned()
+    }
 }
 
 #[cfg(test)]
@@ -119,6 +135,16 @@ mod tests {
         let found: Vec<_> =
             file.entries.iter().map(|it| (&*it.name, &*it.value, &text[it.span.clone()])).collect();
         assert_eq!((found, file.bad_line), (expected.to_vec(), None));
+    }
+
+    #[test]
+    fn references_cannot_make_a_small_file_huge() {
+        let text = format!("A={}\n{}", "a".repeat(100_000), "B=${A}\n".repeat(1000));
+        let entries = parse(&text, &Environment::default()).entries;
+        assert_eq!((entries[1].value.len(), &*entries[1000].value), (100_000, "${A}"));
+        assert!(
+            entries.iter().map(|entry| entry.value.len()).sum::<usize>() < text.len() + MAX_EXPANDED_FILE
+        );
     }
 
     #[test]

@@ -3,17 +3,22 @@
 //!
 //! The tools that the client runs are listed, and any other is the provider's. So a new one asks.
 
+use std::collections::HashSet;
+
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::call::{ToolCall, ToolSource};
-use crate::base::json::parse_unambiguous;
+use crate::base::crypto::{Hash, hash};
+use crate::base::json::{canonical, parse_unambiguous, parsed_size};
 use crate::provider::Format;
 use crate::provider::json::{Object, Parsed, each_item, looks_like};
 
 /// Above the 600 images that Anthropic takes in one request.
 const MAX_FOUND: usize = 1024;
 const MAX_DEPTH: u8 = 12;
+/// For all the declarations of one request once they are parsed, which makes them many times larger.
+const MAX_PARSED_BYTES: usize = 64 << 20;
 
 /// Run by the client, or confined to the request's own definitions. `mcp_toolset` only configures a server
 /// in `mcp_servers`.
@@ -72,7 +77,7 @@ const SECRET_KEYS: &[&str] =
 
 /// An error says what could be read in two ways.
 pub fn find(format: Format, host: &str, model_in_path: Option<&str>, body: &[u8]) -> Parsed<Vec<ToolCall>> {
-    let mut search = Search { format, host, found: Vec::new() };
+    let mut search = Search::new(format, host);
     let body = Object::parse(body)?.in_either_case(true);
     if !format.is_embedding() {
         search.model(model_in_path.unwrap_or(&body.name("model")?.unwrap_or_default()))?;
@@ -84,7 +89,7 @@ pub fn find(format: Format, host: &str, model_in_path: Option<&str>, body: &[u8]
 /// For a free call, such as a count of tokens. It runs no tool, but the provider fetches its media and may list the
 /// tools of its MCP servers.
 pub fn find_in_free_call(host: &str, body: &[u8]) -> Parsed<Vec<ToolCall>> {
-    let mut search = Search { format: Format::Messages, host, found: Vec::new() };
+    let mut search = Search::new(Format::Messages, host);
     let body = Object::parse(body)?.in_either_case(true);
     search.request(&body)?;
     // Gemini and Bedrock wrap the call that is to be counted.
@@ -98,9 +103,15 @@ struct Search<'a> {
     format: Format,
     host: &'a str,
     found: Vec<ToolCall>,
+    seen: HashSet<Hash>,
+    parsed_bytes: usize,
 }
 
-impl Search<'_> {
+impl<'a> Search<'a> {
+    fn new(format: Format, host: &'a str) -> Self {
+        Self { format, host, found: Vec::new(), seen: HashSet::new(), parsed_bytes: 0 }
+    }
+
     fn request(&mut self, body: &Object<'_>) -> Parsed<()> {
         let own_fields: &[&str] = match self.format {
             // A stored prompt or agent can bring tools of its own.
@@ -169,6 +180,10 @@ impl Search<'_> {
         let family = family.strip_prefix("openrouter:").unwrap_or(family);
         let known = NAMES.iter().find(|(_, kinds)| kinds.iter().any(|known| looks_like(family, known)));
         let name = known.map_or(family, |(name, _)| name);
+        self.parsed_bytes += parsed_size(declaration.get().as_bytes());
+        if self.parsed_bytes > MAX_PARSED_BYTES {
+            return Err("its tools for the provider are declared with too many JSON values".into());
+        }
         let mut args = match parse_unambiguous(declaration.get().as_bytes()).map_err(|why| why.to_string())? {
             Value::Object(members) => Value::Object(members),
             other => Value::Object(Map::from_iter([(kind.to_owned(), other)])),
@@ -225,7 +240,7 @@ impl Search<'_> {
     }
 
     fn add(&mut self, name: &str, server: Option<String>, args: Value) -> Parsed<()> {
-        if self.found.iter().any(|call| call.name == name && call.args == args) {
+        if !self.seen.insert(hash([name.as_bytes(), canonical(&args).as_bytes()])) {
             return Ok(());
         }
         if self.found.len() == MAX_FOUND {

@@ -149,3 +149,22 @@ fn a_count_of_tokens_fetches_its_media_and_runs_no_tool() {
         assert_eq!(Vec::from_iter(calls.iter().map(|call| &call.args)), [&json!({"url": url})], "{body}");
     }
 }
+
+#[test]
+fn the_declarations_of_one_request_share_a_limit() {
+    let found = |count: usize| {
+        let tool = |id| json!({"type": "web_search", "id": id, "list": vec![0; 10_000]});
+        let body = json!({"tools": (0..count).map(tool).collect::<Vec<_>>()});
+        find(Format::Responses, "api.test", None, body.to_string().as_bytes()).map(|calls| calls.len())
+    };
+    assert_eq!(found(10), Ok(10));
+    assert!(found(20).unwrap_err().contains("too many JSON values"));
+}
+
+#[test]
+fn a_url_that_is_repeated_after_many_others_is_found_once() {
+    let blocks: Vec<_> =
+        (0..20_000).map(|at| json!({"uri": format!("a.{}", at.min(MAX_FOUND - 1))})).collect();
+    let found = find(Format::Responses, "api.test", None, json!({"input": blocks}).to_string().as_bytes());
+    assert_eq!(found.unwrap().len(), MAX_FOUND);
+}

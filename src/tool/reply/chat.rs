@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::framing::{DONE, Event};
 use super::open::Open;
-use super::review::{Call, Review, json_text};
+use super::review::{Call, Review, check_count, json_text};
 use super::{Unreadable, Wire, items, items_mut, remove, set, string_mut, word};
 
 pub struct Chat;
@@ -126,6 +126,8 @@ fn assemble(messages: &[&mut Value], are_pieces: bool) -> Result<(Vec<Draft>, Ve
                 drafts.push(Draft { index, id, first, ..Draft::default() });
                 drafts.len() - 1
             });
+            // Here already, since each piece is compared with every call.
+            check_count(drafts.len())?;
             drafts[owner].add(&piece["function"]);
             drafts[owner].add(&piece["custom"]);
             owners.push(owner);

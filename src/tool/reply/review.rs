@@ -13,6 +13,13 @@ use crate::config::tool_server::ReplyTool;
 /// In one reply.
 pub const MAX_CALLS: usize = 1024;
 
+pub fn check_count(calls: usize) -> Result<(), Unreadable> {
+    if calls > MAX_CALLS {
+        return Err(Unreadable(format!("it has more than {MAX_CALLS} tool calls")));
+    }
+    Ok(())
+}
+
 /// A call at its place in the reply. A copy of it in a later event has the same key, and a second call
 /// with the same name and arguments has another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -73,9 +80,7 @@ impl<'a> Review<'a> {
     }
 
     pub fn finish(self) -> Result<(Vec<Found>, Tallies), Unreadable> {
-        if self.verdicts.len() + self.undecided.len() > MAX_CALLS {
-            return Err(Unreadable(format!("it has more than {MAX_CALLS} tool calls")));
-        }
+        check_count(self.verdicts.len() + self.undecided.len())?;
         Ok((self.undecided, self.tallies))
     }
 

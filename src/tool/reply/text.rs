@@ -2,6 +2,7 @@
 //!
 //! Frameworks find these with loose patterns, so a block counts wherever it stands, even inside another.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -15,6 +16,8 @@ const FENCE_MARKS: [char; 2] = ['`', '~'];
 const MIN_FENCE: usize = 3;
 /// Past this, an opening fence whose language has not ended is taken for a match.
 const MAX_OPENER_BYTES: usize = 256;
+/// Blocks that overlap each get a copy of the text that they share. This is the room for those copies.
+const MAX_REPEATED_BYTES: usize = 1 << 20;
 
 type Block = (Range<usize>, Call);
 
@@ -111,20 +114,26 @@ fn code_start(tool: &ReplyTool, Opener { language, end, .. }: &Opener<'_>) -> Op
 }
 
 fn fenced(tool: &ReplyTool, text: &str) -> Vec<Block> {
-    let (mut blocks, mut closers) = (Vec::new(), Vec::new());
+    let (mut blocks, mut closers) = (Vec::new(), BTreeMap::new());
+    let mut room = text.len() + MAX_REPEATED_BYTES;
     for opener in openers(text) {
         let Some(start) = code_start(tool, &opener) else { continue };
-        if closers.iter().any(|closer: &Range<usize>| closer.contains(&opener.start)) {
+        if closers.range(..=opener.start).next_back().is_some_and(|(_, end)| opener.start < *end) {
             continue;
         }
         let closer = closing_line(text, &opener);
+        let Some(left) = room.checked_sub(closer.start - start) else {
+            blocks.push(as_text(&tool.name, text, opener.start..text.len()));
+            break;
+        };
+        room = left;
         let code = text[start..closer.start].trim_start_matches([' ', '\t', '\r']);
         let code = code.strip_prefix('\n').unwrap_or(code).trim_end_matches(['\r', '\n']);
         if !code.trim().is_empty() {
             let args = json!({ "text": code, "language": opener.language.to_ascii_lowercase() });
             blocks.push((opener.start..closer.end, Call { name: tool.name.clone(), args }));
         }
-        closers.push(closer);
+        closers.insert(closer.start, closer.end);
         if blocks.len() > MAX_CALLS {
             break;
         }
@@ -145,10 +154,13 @@ fn closing_line(text: &str, opener: &Opener<'_>) -> Range<usize> {
     text.len()..text.len()
 }
 
+/// A call whose arguments are one string, on which a rule's `args.text` cannot be evaluated.
+fn as_text(name: &str, text: &str, range: Range<usize>) -> Block {
+    (range.clone(), Call { name: name.to_owned(), args: text[range].into() })
+}
+
 fn fields(name: &str, field: &str, text: &str) -> Vec<Block> {
     let path = if field.starts_with('/') { steps(field).collect() } else { vec![field.to_owned()] };
-    let as_text =
-        |range: Range<usize>| (range.clone(), Call { name: name.to_owned(), args: text[range].into() });
     let (mut blocks, mut from, mut looked_for_key) = (Vec::new(), 0, false);
     while let Some(start) = text[from..].find('{').map(|at| from + at).filter(|_| blocks.len() <= MAX_CALLS) {
         let mut values = serde_json::Deserializer::from_str(&text[start..]).into_iter::<Value>();
@@ -156,7 +168,8 @@ fn fields(name: &str, field: &str, text: &str) -> Vec<Block> {
             // A framework may repair what is not quite JSON. Then there is no telling what it would run.
             if !looked_for_key && looks_like_object(&text[start..]) {
                 looked_for_key = true;
-                blocks.extend(names_key(&text[start..], &path).then(|| as_text(start..text.len())));
+                blocks
+                    .extend(names_key(&text[start..], &path).then(|| as_text(name, text, start..text.len())));
             }
             from = start + 1;
             continue;
@@ -168,7 +181,7 @@ fn fields(name: &str, field: &str, text: &str) -> Vec<Block> {
                 let call = code.filter(|code| !code.is_empty()).map(|code| Call::with_text(name, &code));
                 blocks.extend(call.map(|call| (start..from, call)));
             }
-            Err(_) => blocks.push(as_text(start..from)),
+            Err(_) => blocks.push(as_text(name, text, start..from)),
         }
     }
     blocks

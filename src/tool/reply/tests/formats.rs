@@ -80,6 +80,23 @@ fn text_streams_and_a_broken_reply_releases_no_call() {
     }
 }
 
+#[test]
+fn a_line_that_only_some_clients_read_is_not_passed_on() {
+    let (chat, event) = (case(Format::Chat), chunk(0, piece(0, Some("rm"), "{}"), Some("tool_calls")));
+    let seen = chat.feed(format!("\u{feff}data: {event}\n\n").as_bytes(), 3, true, |_| false);
+    assert_eq!((seen.calls.len(), seen.sent), (1, format!("data: {event}\n\n").into_bytes()));
+    let seen = chat.feed(format!("id: 1\n\u{feff}data: {event}\n\n").as_bytes(), 3, true, |_| false);
+    assert!(seen.error.is_some() && seen.sent.is_empty());
+}
+
+#[test]
+fn chat_stops_joining_pieces_once_there_are_too_many_calls() {
+    let pieces: Vec<_> = (0..100_000).map(|index| json!({"index": index})).collect();
+    let reply = sse(&[chunk(0, json!({"tool_calls": pieces}), Some("tool_calls"))]);
+    let seen = case(Format::Chat).feed(&reply, usize::MAX, true, |_| false);
+    assert_eq!(seen.error, Some("it has more than 1024 tool calls".into()));
+}
+
 fn tool_use(index: u64, kind: &str, name: &str) -> [Value; 3] {
     let block = json!({"type": kind, "name": name, "input": {}});
     [

@@ -47,6 +47,18 @@ fn a_denied_fence_is_replaced_and_its_neighbours_stay() {
 }
 
 #[test]
+fn many_fences_cost_little_more_than_their_text() {
+    let calls = |text: &str| shell().feed(&sse(&says(&[text])), usize::MAX, true, |_| false).calls;
+    assert_eq!(calls(&"```sh\n```\n".repeat(100_000)), []);
+
+    // None is closed, so each holds all that follow it.
+    let nested = format!("```sh\n{}\n", "a".repeat(500)).repeat(1000);
+    let calls = calls(&nested);
+    assert!(calls.iter().map(|(_, args)| args.to_string().len()).sum::<usize>() < 5 * nested.len());
+    assert!(calls.last().unwrap().1.as_str().is_some_and(|rest| nested.ends_with(rest)));
+}
+
+#[test]
 fn a_json_field_is_found_in_prose_and_in_broken_json() {
     let (calls, left) = screened(&code(), r#"Use {x}: {"why": "}", "code": "rm a"} or {"code": null}"#);
     assert_eq!((calls, &*left), (vec![json!({"text": "rm a"})], r#"Use {x}: Not run. or {"code": null}"#));
