@@ -21,6 +21,7 @@ mod containers;
 mod credentials;
 mod evasion;
 mod frameworks;
+mod fuzz_seeds;
 mod guard;
 mod install;
 mod isolation;

@@ -1,0 +1,40 @@
+//! Each target gives one input to a parser, and panics if a property of the result does not hold.
+
+mod cuts;
+mod dotenv;
+mod eventstream;
+mod git;
+mod glob;
+mod graphql;
+mod host;
+mod json;
+mod mcp;
+mod models;
+mod path;
+mod reply_tools;
+mod request;
+mod scrub;
+mod sse;
+mod text;
+mod usage;
+
+pub type Check = fn(&[u8]);
+
+/// Each has a directory of its name in `seeds/`.
+pub const ALL: &[(&str, Check)] = &[
+    ("dotenv", dotenv::check),
+    ("eventstream", eventstream::check),
+    ("git", git::check),
+    ("glob", glob::check),
+    ("graphql", graphql::check),
+    ("host", host::check),
+    ("json", json::check),
+    ("mcp", mcp::check),
+    ("path", path::check),
+    ("reply_tools", reply_tools::check),
+    ("request", request::check),
+    ("scrub", scrub::check),
+    ("sse", sse::check),
+    ("text", text::check),
+    ("usage", usage::check),
+];
