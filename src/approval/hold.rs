@@ -226,7 +226,8 @@ fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<
 impl Ticket {
     /// After `patience` the caller is told to call again, and the approval stays pending.
     pub async fn wait(self, store: &Store, patience: Option<Duration>) -> Outcome {
-        let give_up_at = Timestamp::now().after(patience.unwrap_or(Duration::MAX));
+        // The client's own timeout does not follow the wall clock either.
+        let mut giving_up = std::pin::pin!(tokio::time::sleep(patience.unwrap_or(Duration::MAX)));
         let mut decided = store.subscribe(&self.id);
         loop {
             let (id, run) = (self.id.clone(), self.run.clone());
@@ -252,7 +253,7 @@ impl Ticket {
             tokio::select! {
                 () = decided.changed() => {}
                 () = approval.expires_at.reached() => {}
-                () = give_up_at.reached() => {
+                () = &mut giving_up => {
                     return Err(Reason::ApprovalPending.because(format!(
                         "This call has not been sent: it is waiting for a person's approval ({}). Call again with exactly the same arguments to go on waiting.",
                         self.id

@@ -1,7 +1,7 @@
 //! Wall-clock time as the store keeps it.
 
 use std::fmt;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -74,6 +74,24 @@ impl<'de> Deserialize<'de> for Timestamp {
         humantime::parse_rfc3339(&String::deserialize(deserializer)?)
             .map(Self::from)
             .map_err(de::Error::custom)
+    }
+}
+
+/// A wait within one process, which is over when either clock says so: the wall clock may be set back, and the
+/// steady one stands still while a laptop sleeps. The default is over.
+#[derive(Clone, Copy, Default)]
+pub struct Countdown {
+    wall: Timestamp,
+    steady: Option<Instant>,
+}
+
+impl Countdown {
+    pub fn of(span: Duration) -> Self {
+        Self { wall: Timestamp::now().after(span), steady: Instant::now().checked_add(span) }
+    }
+
+    pub fn has_passed(self) -> bool {
+        self.wall.has_passed() || self.steady.is_some_and(|end| end <= Instant::now())
     }
 }
 

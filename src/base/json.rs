@@ -13,6 +13,8 @@ use serde_json::{Map, Value};
 
 /// Each value costs far more memory than its text, so their number is limited apart from the size.
 const MAX_VALUES: usize = 250_000;
+/// For what a server sends, which may be a reply with the probabilities of every token.
+const MAX_LENIENT_VALUES: usize = 1_000_000;
 /// About what one value takes once it is parsed, and copied for a condition.
 const BYTES_PER_VALUE: usize = 512;
 
@@ -26,10 +28,18 @@ pub enum JsonError {
 }
 
 pub fn parse_unambiguous(text: &[u8]) -> Result<Value, JsonError> {
+    parse(text, Bounded { count: &Cell::new(0), most: MAX_VALUES, is_strict: true })
+}
+
+/// Of two equal keys the last wins, so whoever acts on the result must be sent that, and not `text`.
+pub fn parse_lenient(text: &[u8]) -> Result<Value, JsonError> {
+    parse(text, Bounded { count: &Cell::new(0), most: MAX_LENIENT_VALUES, is_strict: false })
+}
+
+fn parse(text: &[u8], reader: Bounded<'_>) -> Result<Value, JsonError> {
     let text = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text);
     let mut parser = serde_json::Deserializer::from_slice(text);
-    let parsed =
-        Strict(&Cell::new(0)).deserialize(&mut parser).and_then(|value| parser.end().map(|()| value));
+    let parsed = reader.deserialize(&mut parser).and_then(|value| parser.end().map(|()| value));
     parsed
         .map_err(|error| if error.is_data() { JsonError::Refused(error) } else { JsonError::NotJson(error) })
 }
@@ -122,19 +132,24 @@ impl<'de> Visitor<'de> for Entries<'de> {
 }
 
 #[derive(Clone, Copy)]
-struct Strict<'a>(&'a Cell<usize>);
+struct Bounded<'a> {
+    count: &'a Cell<usize>,
+    most: usize,
+    /// Whether keys that some parser would merge are refused.
+    is_strict: bool,
+}
 
-impl<'de> DeserializeSeed<'de> for Strict<'_> {
+impl<'de> DeserializeSeed<'de> for Bounded<'_> {
     type Value = Value;
     fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
-        if self.0.replace(self.0.get() + 1) >= MAX_VALUES {
-            return Err(de::Error::custom(format!("it holds more than {MAX_VALUES} JSON values")));
+        if self.count.replace(self.count.get() + 1) >= self.most {
+            return Err(de::Error::custom(format!("it holds more than {} JSON values", self.most)));
         }
         deserializer.deserialize_any(self)
     }
 }
 
-impl<'de> Visitor<'de> for Strict<'_> {
+impl<'de> Visitor<'de> for Bounded<'_> {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -171,10 +186,10 @@ impl<'de> Visitor<'de> for Strict<'_> {
         let (mut map, mut seen) = (Map::new(), HashSet::new());
         while let Some(key) = entries.next_key::<String>()? {
             let key_text = || super::text::shorten(&key, 60).into_owned();
-            if key.contains('\0') {
+            if self.is_strict && key.contains('\0') {
                 return Err(de::Error::custom(format!("the JSON key {:?} holds a NUL", key_text())));
             }
-            if !seen.insert(folded(&key)) {
+            if self.is_strict && !seen.insert(folded(&key)) {
                 return Err(de::Error::custom(format!(
                     "the JSON key {:?} collides with another",
                     key_text()

@@ -23,6 +23,8 @@ pub async fn execute(options: Options, sidecar: Option<PathBuf>) -> Result<u8> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut told_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     crate::base::files::raise_open_file_limit();
+    // They are read only once, so not later, when no descriptor may be free.
+    std::sync::LazyLock::force(&crate::upstream::dial::SYSTEM_ROOTS);
     let source = options.read()?;
     let config = Config::parse(&source, &options)?;
     config.check_listeners()?;

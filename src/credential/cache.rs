@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::base::clock::Timestamp;
+use crate::base::clock::{Countdown, Timestamp};
 
 /// A source that failed is left alone for this long, so that an agent's retries do not hammer it.
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(2);
@@ -17,12 +17,12 @@ const REST_AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// An agent can provoke a rejection at will, so only one in this time has a value fetched again.
 const DOUBT_EVERY: Duration = Duration::from_secs(30);
 
-/// A value and its life. Times are the wall clock's, which goes on while a laptop sleeps.
+/// A value and its life.
 #[derive(Clone)]
 pub struct Lease<V> {
     pub value: V,
-    renew_at: Timestamp,
-    usable_until: Timestamp,
+    renew_at: Countdown,
+    usable_until: Countdown,
 }
 
 impl<V> Lease<V> {
@@ -32,9 +32,9 @@ impl<V> Lease<V> {
 
     /// It is renewed in the last quarter of its life, and not sent at the very end, when it could expire on the way.
     pub fn until(value: V, expiry: Timestamp) -> Self {
-        let (now, life) = (Timestamp::now(), expiry.remaining());
+        let life = expiry.remaining();
         let before_expiry =
-            |part: u32, most: u64| now.after(life - (life / part).min(Duration::from_secs(most)));
+            |part: u32, most: u64| Countdown::of(life - (life / part).min(Duration::from_secs(most)));
         Self { value, renew_at: before_expiry(4, 300), usable_until: before_expiry(10, 30) }
     }
 }
@@ -46,8 +46,8 @@ struct Slot<V> {
     held: Option<Lease<V>>,
     /// The last fetch, which has no outcome while it is under way.
     fetch: watch::Receiver<Option<Outcome<V>>>,
-    rest_until: Timestamp,
-    trusted_until: Timestamp,
+    rest_until: Countdown,
+    trusted_until: Countdown,
 }
 
 impl<V> Slot<V> {
@@ -88,7 +88,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Ca
                     slots.retain(|_, slot| {
                         slot.usable().is_some() || slot.is_busy() || !slot.trusted_until.has_passed()
                     });
-                    let (fetch, rest_until) = (self.start(key.clone(), fetch()), Timestamp::default());
+                    let (fetch, rest_until) = (self.start(key.clone(), fetch()), Countdown::default());
                     slots.insert(
                         key.clone(),
                         Slot { held: held.clone(), fetch: fetch.clone(), rest_until, trusted_until },
@@ -108,7 +108,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Ca
     /// Drops a value that a server has turned down.
     pub fn doubt(&self, key: &K) {
         if let Some(slot) = self.0.lock().get_mut(key).filter(|slot| slot.trusted_until.has_passed()) {
-            (slot.held, slot.trusted_until) = (None, Timestamp::now().after(DOUBT_EVERY));
+            (slot.held, slot.trusted_until) = (None, Countdown::of(DOUBT_EVERY));
         }
     }
 
@@ -124,7 +124,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Ca
             if let Some(slot) = slots.get_mut(&key) {
                 match &fetched {
                     Ok(lease) => slot.held = Some(lease.clone()),
-                    Err(_) => slot.rest_until = Timestamp::now().after(REST_AFTER_FAILURE),
+                    Err(_) => slot.rest_until = Countdown::of(REST_AFTER_FAILURE),
                 }
             }
             sender.send_replace(Some(fetched.map(|lease| lease.value).map_err(|error| format!("{error:#}"))));
@@ -144,7 +144,7 @@ mod tests {
     }
 
     fn due(value: u32) -> Result<Lease<u32>> {
-        Ok(Lease { renew_at: Timestamp::now(), ..Lease::lasting(value, HOUR) })
+        Ok(Lease { renew_at: Countdown::default(), ..Lease::lasting(value, HOUR) })
     }
 
     #[tokio::test]

@@ -8,6 +8,8 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use crate::base::json::parse_lenient;
+
 /// For the objects that make up an API's own structure. Schemas and arguments are never opened.
 const MAX_MEMBERS: usize = 256;
 /// For model names, ids, types and tiers, which end up in messages, records and cache keys.
@@ -124,7 +126,11 @@ impl<'a> Object<'a> {
 
     /// For the small parts of replies. Null if absent.
     pub fn tree(&self, name: &str) -> Value {
-        self.get(name).ok().flatten().and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default()
+        self.get(name)
+            .ok()
+            .flatten()
+            .and_then(|raw| parse_lenient(raw.get().as_bytes()).ok())
+            .unwrap_or_default()
     }
 
     /// This object with `value`, which is JSON, at `path`. Other values keep their bytes.

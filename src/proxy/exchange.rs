@@ -193,6 +193,9 @@ impl Drop for Exchange {
         match self.reservation.take() {
             Some(reservation) => reservation.close(self.charge.clone(), record),
             None if !self.is_recorded => {}
+            None if self.closed.is_none()
+                && record.reason.is_some()
+                && !self.gate.store.has_room_for_refusal() => {}
             None => {
                 let runs = self.run.lineage.clone();
                 self.gate.store.log(move || Some(record.entry(runs)));

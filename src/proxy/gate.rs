@@ -104,8 +104,9 @@ impl Gate {
         gate.spawn_background(async move { follower.authority.follow(&follower.store).await });
         let (keeper, mut reloads) = (gate.clone(), gate.reloads());
         gate.spawn_background(async move {
+            let mut clock = retention::CheckedClock::default();
             loop {
-                let wait = retention::apply(&keeper.store, &keeper.settings().config.audit).await;
+                let wait = retention::apply(&keeper.store, &keeper.settings().config.audit, &mut clock).await;
                 tokio::time::timeout(wait, reloads.changed()).await.ok();
             }
         });

@@ -36,6 +36,10 @@ fn count(tx: &mut Tx<'_>, lineage: &[String], now: Timestamp) -> store::Result<R
         }
         // A token bucket kept as one number: the time at which it will be full again.
         let step = rate.map_or(0, |rate| MINUTE_MICROS / rate.max(1));
+        if clock > now + MINUTE_MICROS {
+            // The wall clock was set back. The bucket fills from now, not from when that has caught up.
+            tx.execute("UPDATE runs SET rate_clock = ?2 WHERE id = ?1", params![id, (now + MINUTE_MICROS)])?;
+        }
         let full_at = clock.clamp(now, now + MINUTE_MICROS) + step;
         let wait = u64::try_from(full_at - now - MINUTE_MICROS).unwrap_or(0);
         if let Some(rate) = rate.filter(|_| wait > 0) {

@@ -1,15 +1,18 @@
 //! `audit.retention`: forgetting old records, and the runs that ended as long ago.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::audit;
-use crate::base::clock::Timestamp;
+use crate::base::clock::{Timestamp, roughly};
 use crate::config::audit::Audit;
 use crate::store::sql::{Row, params};
 use crate::store::{Result, Store, Tx};
 
 const LOOK_EVERY: Duration = Duration::from_secs(60);
 const FAMILIES_AT_A_TIME: u32 = 20;
+/// Nothing that is removed comes back, so a clock that gains this much at once gets a day to be put right.
+const JUMP: Duration = Duration::from_secs(3600);
+const PAUSE_AFTER_JUMP: Duration = Duration::from_secs(24 * 3600);
 
 /// What goes with the family of runs whose root is `?1`.
 const REMOVALS: [&str; 8] = [
@@ -23,10 +26,36 @@ const REMOVALS: [&str; 8] = [
     "DELETE FROM runs WHERE root = ?1",
 ];
 
+/// The wall clock, checked against the steady one.
+#[derive(Default)]
+pub struct CheckedClock {
+    last_look: Option<(Timestamp, Instant)>,
+    last_jump: Option<Instant>,
+}
+
+impl CheckedClock {
+    /// None while it is in doubt.
+    fn now(&mut self) -> Option<Timestamp> {
+        let now = Timestamp::now();
+        if let Some((wall, steady)) = self.last_look.replace((now, Instant::now()))
+            && let gained = now.since(wall.after(steady.elapsed()))
+            && gained > JUMP
+        {
+            tracing::warn!(
+                "the clock has jumped {} ahead, so no record is removed for a day",
+                roughly(gained)
+            );
+            self.last_jump = Some(Instant::now());
+        }
+        self.last_jump.is_none_or(|jump| jump.elapsed() > PAUSE_AFTER_JUMP).then_some(now)
+    }
+}
+
 /// Returns how long to wait before the next time.
-pub async fn apply(store: &Store, config: &Audit) -> Duration {
+pub async fn apply(store: &Store, config: &Audit, clock: &mut CheckedClock) -> Duration {
     let Some(period) = config.retention.map(|span| span.0) else { return LOOK_EVERY };
-    let before = Timestamp::from_millis(Timestamp::now().millis() - period.as_millis() as i64);
+    let Some(now) = clock.now() else { return LOOK_EVERY };
+    let before = Timestamp::from_millis(now.millis() - period.as_millis() as i64);
     let removing = async {
         while audit::retention::remove_some(store, before, config.destination()).await? {}
         while store.write(move |tx| remove_some_runs(tx, before)).await? {}

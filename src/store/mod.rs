@@ -15,6 +15,8 @@ mod writer;
 
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -83,6 +85,8 @@ struct Shared {
     progress: Notify,
     /// When the database was last heard from, or why the last commit failed.
     health: Mutex<Result<Instant>>,
+    /// How many refusals there have been since the store began to fail.
+    refused_meanwhile: AtomicUsize,
 }
 
 impl Shared {
@@ -153,6 +157,7 @@ impl Store {
             later: Mutex::default(),
             progress: Notify::new(),
             health: Mutex::new(Ok(Instant::now())),
+            refused_meanwhile: AtomicUsize::new(0),
         });
         let mut database = connect()?;
         database.begin_write()?;
@@ -207,6 +212,12 @@ impl Store {
     /// Queues a record for the next group commit. It is built then, off the request path, and may withdraw itself.
     pub fn log(&self, entry: impl FnOnce() -> Option<Entry> + Send + 'static) {
         self.0.shared.queue.lock().push(Box::new(entry));
+    }
+
+    /// Whether one more refusal can be recorded. While the store fails, nothing else bounds what waits in memory.
+    pub fn has_room_for_refusal(&self) -> bool {
+        let shared = &self.0.shared;
+        shared.health.lock().is_ok() || shared.refused_meanwhile.fetch_add(1, Relaxed) < MAX_QUEUED
     }
 
     /// Waits while the log is behind, and fails while it cannot be written: nothing goes out unrecorded.

@@ -180,6 +180,10 @@ impl Writer {
             Ok(()) => {
                 *self.shared.health.lock() = Ok(Instant::now());
                 tracing::info!("the store works again");
+                let refused = self.shared.refused_meanwhile.swap(0, std::sync::atomic::Ordering::Relaxed);
+                if let lost @ 1.. = refused.saturating_sub(super::MAX_QUEUED) {
+                    tracing::warn!("{lost} refusals were not recorded while it failed");
+                }
             }
             Err(error) => {
                 *self.shared.health.lock() = Err(error.clone());

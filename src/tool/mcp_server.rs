@@ -4,8 +4,11 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::call::{ToolCall, ToolSource};
-use crate::base::json::{Entries, field, parse_unambiguous};
+use crate::base::json::{Entries, field, parse_lenient};
+use crate::provider::json::each_item;
 
+/// A batch answers at most a hundred requests, and may bring notifications with them.
+pub const MAX_BATCH: usize = 10_000;
 const SAMPLING: &str = "sampling/createMessage";
 
 #[derive(Debug, PartialEq)]
@@ -20,10 +23,15 @@ pub enum FromServer {
     Other,
 }
 
-/// The messages of a batch, or the one message. None if it cannot be read.
+/// The messages of a batch, or the one message. None if it cannot be read, or has too many.
 pub fn split(text: &[u8]) -> Option<Vec<&RawValue>> {
     let whole: &RawValue = serde_json::from_slice(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text)).ok()?;
-    if whole.get().starts_with('[') { serde_json::from_str(whole.get()).ok() } else { Some(vec![whole]) }
+    let mut messages = Vec::new();
+    let gathered = each_item(whole, |message| {
+        messages.push(message);
+        if messages.len() > MAX_BATCH { Err(String::new()) } else { Ok(()) }
+    });
+    gathered.ok().map(|()| messages)
 }
 
 /// The ids of the client's requests that this message or batch answers.
@@ -31,7 +39,7 @@ pub fn answered_ids(text: &[u8]) -> Vec<Value> {
     let id = |message: &RawValue| {
         let entries: Entries<'_> = serde_json::from_str(message.get()).ok()?;
         let id = entries.all("id").next().filter(|_| entries.all("method").next().is_none())?;
-        serde_json::from_str(id).ok()
+        parse_lenient(id.as_bytes()).ok()
     };
     split(text).unwrap_or_default().into_iter().filter_map(id).collect()
 }
@@ -39,16 +47,14 @@ pub fn answered_ids(text: &[u8]) -> Vec<Value> {
 pub fn classify(message: &RawValue) -> Result<FromServer, String> {
     let Ok(entries) = serde_json::from_str::<Entries<'_>>(message.get()) else {
         return if message.get().starts_with('{') {
-            Err("one of its keys is not valid text".into())
+            Err("it has too many keys, or one that is not valid text".into())
         } else {
             Ok(FromServer::Other)
         };
     };
-    let in_full = || {
-        parse_unambiguous(message.get().as_bytes())
-            .or_else(|_| lenient(message))
-            .map_err(|error| error.to_string())
-    };
+    // A tool's schema may well have properties that differ only in letter case. What is parsed here is
+    // written out again, so the client sees exactly what was pinned.
+    let in_full = || parse_lenient(message.get().as_bytes()).map_err(|error| error.to_string());
     let says = |entries: &Entries<'_>, key, word: &str| {
         entries.all(key).any(|text| serde_json::from_str::<String>(text).is_ok_and(|text| text == word))
     };
@@ -69,12 +75,6 @@ pub fn classify(message: &RawValue) -> Result<FromServer, String> {
     }
     let has = |key| entries.all(key).next().is_some();
     Ok(if has("jsonrpc") && (has("result") || has("error")) { FromServer::Answer } else { FromServer::Other })
-}
-
-/// A tool's schema may well have properties that differ only in letter case. What is parsed here is
-/// written out again, so the client sees exactly what was pinned.
-fn lenient(message: &RawValue) -> serde_json::Result<Value> {
-    serde_json::from_str(message.get())
 }
 
 /// The list inside a [`FromServer::ToolList`].

@@ -153,7 +153,11 @@ impl Router {
     }
 }
 
-/// Only an address of one of this machine's interfaces can be bound. No packet is sent.
+/// Only an address of one of this machine's interfaces can be bound. No packet is sent. Any other failure, such as
+/// having no descriptor left, leaves it in doubt, and so closed.
 fn is_on_this_machine(ip: IpAddr) -> bool {
-    UdpSocket::bind((ip, 0)).is_ok()
+    let is_foreign = |error: std::io::Error| {
+        matches!(error.raw_os_error(), Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT))
+    };
+    !UdpSocket::bind((ip, 0)).is_err_and(is_foreign)
 }

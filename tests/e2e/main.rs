@@ -20,6 +20,7 @@ mod console;
 mod containers;
 mod credentials;
 mod evasion;
+mod faults;
 mod frameworks;
 mod fuzz_seeds;
 mod guard;
@@ -29,6 +30,8 @@ mod keys;
 mod layout;
 mod leaks;
 mod learning;
+#[cfg(target_os = "linux")]
+mod limits;
 mod listener_tls;
 mod marks;
 mod mcp;

@@ -60,7 +60,8 @@ impl Screen {
             // A client's parser may take what this one does not, such as NaN.
             let could_be_json =
                 matches!(text.trim_ascii_start().first(), Some(b'{' | b'[' | 0 | 0xef | 0xfe | 0xff));
-            return if could_be_json { Err(unreadable("it is not valid JSON".into())) } else { Ok(None) };
+            let why = format!("it is not valid JSON, or a batch of more than {}", mcp_server::MAX_BATCH);
+            return if could_be_json { Err(unreadable(why)) } else { Ok(None) };
         };
         let (mut screened, mut differs) = (Vec::new(), false);
         for message in messages {

@@ -10,7 +10,7 @@ use bytes::{Bytes, BytesMut};
 use serde_json::{Value, json};
 
 use super::{MAX_REPLY_BYTES, Unreadable};
-use crate::base::json::{JsonError, parse_unambiguous};
+use crate::base::json::{JsonError, parse_lenient, parse_unambiguous};
 use crate::provider::{Format, eventstream, sse};
 
 /// Ends a Chat stream. As an event, it is this string.
@@ -35,11 +35,11 @@ impl Event {
 
     /// JSON with a repeated key is written anew, so that the client reads the value that was judged.
     fn parse(raw: Bytes, json: &[u8]) -> Result<Self, Unreadable> {
-        let not_json = |error| Unreadable(format!("it is not JSON ({error})"));
+        let unreadable = |error: JsonError| Unreadable(error.to_string());
         let event = match parse_unambiguous(json) {
             Ok(json) => Self::kept(raw, json),
-            Err(JsonError::Refused(_)) => Self::new(serde_json::from_slice(json).map_err(not_json)?),
-            Err(JsonError::NotJson(error)) => return Err(not_json(error)),
+            Err(JsonError::Refused(_)) => Self::new(parse_lenient(json).map_err(unreadable)?),
+            Err(error) => return Err(unreadable(error)),
         };
         if event.json.is_object() { Ok(event) } else { Err("it is not a JSON object".into()) }
     }

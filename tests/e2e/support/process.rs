@@ -29,9 +29,20 @@ impl Process {
         Self { child, stdout, stderr }
     }
 
+    pub fn id(&self) -> Pid {
+        Pid::from_raw(self.child.id().expect("the process has ended").try_into().unwrap()).unwrap()
+    }
+
     pub fn signal(&self, signal: Signal) {
-        let id = self.child.id().expect("the process has ended");
-        kill_process(Pid::from_raw(id.try_into().unwrap()).unwrap(), signal).unwrap();
+        kill_process(self.id(), signal).unwrap();
+    }
+
+    /// In KiB, by its name in `/proc/PID/status`: `VmRSS` is what it has resident now, and `VmHWM` the most so far.
+    #[cfg(target_os = "linux")]
+    pub fn memory(&self, name: &str) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(name)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse().unwrap()
     }
 
     pub async fn type_in(&mut self, text: &str) {

@@ -1,0 +1,136 @@
+//! What a run, or all runs together, can pile up.
+
+use serde_json::json;
+
+use super::*;
+use crate::budget::socket::{HOLD, fill_memory};
+
+#[tokio::test]
+async fn children_nest_eight_deep_and_number_a_thousand() {
+    let gate = Tollgate::new("").start().await;
+    let mut parent = gate.run.clone();
+    for _ in 0..8 {
+        parent = gate.create_run(&gate.server, &["--parent", &parent]).await.0;
+    }
+    gate.cli(&["runs", "create", "--parent", &parent]).await.assert_failure(&["8 deep"]);
+
+    let mut connection = gate.agent.open("tollgate.internal:443", Http::One).await;
+    let mut start_child = async || connection.send(post("https://tollgate.internal/runs", "")).await;
+    for _ in 8..1000 {
+        assert_eq!(start_child().await.status, 201);
+    }
+    assert_contains(start_child().await.assert_refused(403, "limit_reached").message(), "1000 descendants");
+    assert_peak_under(&gate, 100, "a thousand children");
+}
+
+#[tokio::test]
+async fn tools_past_five_thousand_are_withheld() {
+    let tools = Vec::from_iter((0..5010).map(|number| json!({"name": format!("tool{number}")})));
+    let list = json!({"jsonrpc": "2.0", "id": 1, "result": {"tools": tools}}).to_string();
+    let reply = move |_| {
+        std::future::ready(respond(200, &[("content-type", "application/json")], full(list.clone())))
+    };
+    let gate = Gateway::to(&Origin::new(Transport::Tls, reply).await).await;
+
+    let request = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/list"});
+    let listed = gate.agent.send(post_json("https://api.test/mcp", request)).await.assert_ok().json();
+
+    assert_eq!(listed["result"]["tools"].as_array().unwrap().len(), 5000);
+    assert_eq!(gate.rows_in("pins"), 5000);
+}
+
+#[tokio::test]
+async fn the_window_of_a_compressed_upload_counts_toward_its_runs_memory() {
+    let origin =
+        Origin::streaming(Transport::Tls, async |request| respond(200, &[], relayed(request.into_body())))
+            .await;
+    let gate = Tollgate::with_providers(ALLOW_API, &origin).route("api.test:443", &origin).start().await;
+    let (_, other) = gate.create_run(&gate.server, &[]).await;
+    let upload = async |agent: &Agent| {
+        let (feed, body) = fed();
+        feed.send(zstd_with_window(23)).await;
+        let call = call("PUT", "https://api.test/").header("content-encoding", "zstd").body(body);
+        (agent.stream(Http::Two, call).await, feed)
+    };
+
+    // Each counts 8 MiB and 64 KiB of the 512 MiB.
+    let mut open = Vec::new();
+    for _ in 0..63 {
+        open.push(upload(&gate.agent).await);
+    }
+
+    assert!(open.iter().all(|(reply, _)| reply.status() == 200));
+    Reply::collect(upload(&gate.agent).await.0).await.assert_refused(403, "limit_reached");
+    assert_eq!(upload(&other).await.0.status(), 200);
+    drop(open.pop());
+    eventually("room again", async || (upload(&gate.agent).await.0.status() == 200).then_some(())).await;
+}
+
+#[tokio::test]
+#[ignore = "parses twenty large bodies"]
+async fn all_runs_together_hold_two_gib_of_bodies() {
+    let mut gate =
+        Gateway::with(&format!("approvals.unattended = 'wait'\n{HOLD}"), &Origin::ok().await).await;
+    let body = || post_json("https://api.test/", list("0", 206_001));
+    let mut held = fill_memory(&gate).await;
+    for runs in 2..=4 {
+        gate.agent = gate.create_run(&gate.server, &[]).await.1;
+        held.extend([(); 5].map(|()| gate.agent.spawn(body())));
+        let copies = async || gate.approvals().await.iter().filter(|held| held["copies"] == 5).count();
+        eventually("the held calls", async || (copies().await == runs).then_some(())).await;
+    }
+
+    let refused = gate.create_run(&gate.server, &[]).await.1.send(body()).await;
+
+    assert_contains(refused.assert_refused(503, "unavailable").message(), "as many request bodies as it may");
+    assert_peak_under(&gate, 2048, "2 GiB of bodies");
+}
+
+async fn assert_queue_is_full(gate: &Gateway, delete: Call) {
+    let (_, other) = gate.create_run(&gate.server, &[]).await;
+    assert_contains(other.send(delete).await.assert_refused(403, "limit_reached").message(), "queue");
+    other.send(get("https://api.test/")).await.assert_ok();
+}
+
+#[tokio::test]
+#[ignore = "holds 5,000 calls"]
+async fn five_thousand_approvals_may_be_pending_in_all() {
+    let gate =
+        Gateway::with(&format!("approvals.max_pending = 9999\n{ASK_TO_DELETE}"), &Origin::ok().await).await;
+    let mut held = tokio::task::JoinSet::new();
+    for connection in 1..=50 {
+        let Connection::Two(sender) = gate.agent.open("api.test:443", Http::Two).await else {
+            unreachable!()
+        };
+        for stream in 0..100 {
+            held.spawn(
+                sender
+                    .clone()
+                    .send_request(call("DELETE", &format!("https://api.test/{connection}/{stream}")).0),
+            );
+        }
+        until("the approvals", || gate.rows_in("approvals") == 100 * connection).await;
+    }
+
+    assert_queue_is_full(&gate, call("DELETE", "https://api.test/")).await;
+
+    assert_peak_under(&gate, 400, "5,000 held calls");
+}
+
+#[tokio::test]
+#[ignore = "writes 2 GiB"]
+async fn pending_approvals_may_hold_two_gib_in_all() {
+    let gate = Gateway::with(ASK_TO_DELETE, &Origin::ok().await).await;
+    // Each of these bytes takes six where it is kept.
+    let delete = |mib| call("DELETE", "https://api.test/").body(full(vec![1; mib * MIB]));
+    for runs in 1..=17 {
+        let held = gate.create_run(&gate.server, &[]).await.1.spawn(delete(20));
+        until("the approval", || gate.rows_in("approvals") == runs).await;
+        held.abort();
+    }
+
+    // 17 times 120 MiB leave 8.
+    assert_queue_is_full(&gate, delete(2)).await;
+
+    assert_peak_under(&gate, 1024, "2 GiB of held calls");
+}
