@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use bytes::{Bytes, BytesMut};
+use futures_util::{FutureExt, StreamExt, stream};
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{Request, Response, request};
 use http_body_util::BodyExt;
@@ -73,6 +74,19 @@ impl Call {
             }
         }
     }
+}
+
+/// A chat completion whose last byte is sent only after `pause`.
+pub async fn paused_chat(
+    connection: &mut Connection,
+    mut body: Bytes,
+    pause: impl Future<Output = ()> + Send + 'static,
+) -> Result<()> {
+    let length = body.len();
+    let last = body.split_off(length - 1);
+    let body = payload::streamed(stream::iter([body]).chain(stream::once(pause.map(|()| last))));
+    let head = post("/v1/chat/completions").header(CONTENT_LENGTH, length);
+    expect_completion(connection.send(head, body).await?, length).await
 }
 
 pub async fn get(connection: &mut Connection, path: &str) -> Result<Bytes> {
