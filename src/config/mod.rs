@@ -17,7 +17,7 @@ pub mod preset;
 pub mod price;
 pub mod profile;
 pub mod rule;
-mod rule_index;
+pub mod rule_index;
 pub mod schema;
 pub mod scope;
 pub mod secret;

@@ -40,28 +40,3 @@ impl RuleIndex {
         places
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::base::target::Target;
-    use crate::config::rule::Opened;
-    use crate::policy::matches_host;
-
-    proptest! {
-        #![proptest_config(crate::seeded(300))]
-        #[test]
-        fn no_matching_rule_is_left_out(
-            patterns in prop::collection::vec(r"([ab1*]{1,2}\.){0,3}[ab*]{1,2}", 1..30),
-            host in r"([ab1]{1,2}\.){0,3}[ab]{1,2}",
-        ) {
-            let allowing = |host: &String| Arc::new(Rule::allowing(host.parse().unwrap(), Opened::Nothing));
-            let (rules, target) = (Vec::from_iter(patterns.iter().map(allowing)), Target::parse(&host, true).unwrap());
-            let matches = |place: &usize| matches_host(&rules[*place], &target);
-            let found = RuleIndex::new(&rules, false).candidates(&target.host).into_iter().filter(matches);
-            prop_assert!(found.eq((0..rules.len()).filter(matches)));
-        }
-    }
-}

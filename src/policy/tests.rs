@@ -5,6 +5,8 @@ use serde_json::{Value, json};
 use super::action::{Progress, Request, RunFacts, ToolCall};
 use super::*;
 use crate::config::environment::Environment;
+use crate::config::rule::Opened;
+use crate::config::rule_index::RuleIndex;
 use crate::config::{Config, Options, preset};
 
 fn decide(
@@ -162,5 +164,20 @@ proptest! {
         });
         let expected = rules.iter().filter(|rule| rule.2 && rule.1 > 0).fold(in_order, |so_far, rule| so_far.max(rule.0));
         prop_assert_eq!(verdict(&text, "GET https://a.test/"), Ok(expected));
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(300))]
+    #[test]
+    fn the_index_leaves_out_no_matching_rule(
+        patterns in prop::collection::vec(r"([ab1*]{1,2}\.){0,3}[ab*]{1,2}", 1..30),
+        host in r"([ab1]{1,2}\.){0,3}[ab]{1,2}",
+    ) {
+        let allowing = |host: &String| Arc::new(Rule::allowing(host.parse().unwrap(), Opened::Nothing));
+        let (rules, target) = (Vec::from_iter(patterns.iter().map(allowing)), Target::parse(&host, true).unwrap());
+        let matches = |place: &usize| matches_host(&rules[*place], &target);
+        let found = RuleIndex::new(&rules, false).candidates(&target.host).into_iter().filter(matches);
+        prop_assert!(found.eq((0..rules.len()).filter(matches)));
     }
 }

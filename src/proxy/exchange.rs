@@ -41,7 +41,7 @@ pub struct Exchange {
     pub is_recorded: bool,
     /// Told when the call begins to wait for a person.
     pub on_hold: Option<Arc<Notify>>,
-    /// Set when a real key turns up in the streaming request. It is the cause of whatever fails next.
+    /// Set when the search for real keys stops the streaming request. It is the cause of whatever fails next.
     pub leak: Arc<OnceLock<Refusal>>,
     /// For its connection upstream.
     pub(super) seat: Option<Held>,

@@ -18,7 +18,7 @@ const CONFIG: &str = r#"
 async fn capped(target: &Origin) -> Gateway {
     tollgate::base::files::raise_open_file_limit();
     let healthy = Origin::ok_over(Transport::Plain).await;
-    let tollgate = Tollgate::new(CONFIG).route("api.test:80", target);
+    let tollgate = Tollgate::new(CONFIG).route("api.test:80", target).route("api.test:443", target);
     let tollgate = tollgate.route("other.test:80", &healthy).env("ANY_KEY", "sk-any-9fK2mQ7xW4zR8tB1nV6cY3");
     tollgate.start_under(&format!("ulimit -d {}", CAP_MIB << 10)).await
 }
@@ -65,10 +65,9 @@ fn http2_preface() -> Vec<u8> {
         .concat()
 }
 
-/// GET or POST of `http://api.test/`, in HPACK.
-fn http2_request(stream: u32, is_post: bool) -> Vec<u8> {
-    let fields = [&[0x82 + u8::from(is_post), 0x86, 0x84, 1, 8][..], b"api.test"].concat();
-    frame(1, if is_post { 4 } else { 5 }, stream, &fields)
+/// `GET http://api.test/`, in HPACK.
+fn http2_get(stream: u32) -> Vec<u8> {
+    frame(1, 5, stream, &[&[0x82, 0x86, 0x84, 1, 8][..], b"api.test"].concat())
 }
 
 #[tokio::test]
@@ -100,7 +99,7 @@ async fn replies_behind_a_closed_window() {
         respond(200, &[], scripted(endless))
     });
     let gate = capped(&origin.await).await;
-    let requests = (0..100).flat_map(|stream| http2_request(2 * stream + 1, false));
+    let requests = (0..100).flat_map(|stream| http2_get(2 * stream + 1));
     let wires = flood(&gate, 8, &[http2_preface(), requests.collect()].concat()).await;
     assert_contained(&gate, wires).await;
 }
@@ -108,11 +107,15 @@ async fn replies_behind_a_closed_window() {
 #[tokio::test]
 async fn frames_of_one_byte_that_each_keep_a_buffer() {
     let gate = capped(&silent().await).await;
-    // More than the server's window, so that the rest waits; then a byte beside each frame of an unknown kind.
-    let filler = frame(0, 0, 1, &[b'x'; 15 << 10]).repeat(8);
+    // The server never finishes its handshake, so the body waits: a byte beside each frame of an unknown kind.
+    let post = frame(1, 4, 1, &[&[0x83, 0x87, 0x84, 1, 8][..], b"api.test"].concat());
     let splinters = [frame(0, 0, 1, b"x"), frame(0x20, 0, 0, &[0; 16_000])].concat().repeat(2000);
-    let wires =
-        flood(&gate, 10, &[http2_preface(), http2_request(1, true), filler, splinters].concat()).await;
+    let (bytes, mut wires) = ([http2_preface(), post, splinters].concat(), Vec::new());
+    for _ in 0..2 {
+        let mut wire = gate.agent.secure_tunnel("api.test:443", &["h2"]).await;
+        wire.0.write_all(&bytes).await.ok();
+        wires.push(wire);
+    }
     assert_contained(&gate, wires).await;
 }
 
@@ -128,7 +131,7 @@ async fn bodies_that_were_read_whole_and_that_the_server_does_not_take() {
         // One at a time, or the limit on bodies that are being read would answer first.
         eventually("the call to be sent or refused", async || {
             let records = gate.cli(&["audit", "list", "--run", &gate.run, "--json"]).await.stdout;
-            (records.matches("/parsed").count() >= sent).then_some(())
+            (records.matches("req_").count() >= sent).then_some(())
         })
         .await;
     }
@@ -150,5 +153,19 @@ async fn compressed_replies_that_fill_their_decoders() {
     let gate = capped(&origin.await).await;
     let request = "GET / HTTP/1.1\r\nHost: api.test\r\n\r\n";
     let wires = flood(&gate, 60, request.as_bytes()).await;
+    assert_contained(&gate, wires).await;
+}
+
+#[tokio::test]
+async fn an_upload_whose_decoder_finds_no_room_is_refused_and_not_passed_unsearched() {
+    let start = compressed_in_pieces("zstd", [&vec![0; 8 << 20][..], b"end"]).await.remove(0);
+    let gate = capped(&silent().await).await;
+    let head = "PUT / HTTP/1.1\r\nHost: api.test\r\nContent-Encoding: zstd\r\nTransfer-Encoding: chunked";
+    let request = [format!("{head}\r\n\r\n{:x}\r\n", start.len()).as_bytes(), &start, b"\r\n"].concat();
+
+    let mut wires = flood(&gate, 9, &request).await;
+
+    let first = futures_util::future::select_all(wires.iter_mut().map(|wire| Box::pin(wire.reply()))).await.0;
+    first.assert_refused(403, "limit_reached");
     assert_contained(&gate, wires).await;
 }

@@ -9,8 +9,9 @@ use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use parking_lot::Mutex;
 
-use crate::base::body::Body;
+use crate::base::body::{Body, BodyError};
 use crate::base::memory::Pool;
+use crate::base::refusal::Refusal;
 use crate::credential::leak::{Leak, Search};
 use crate::credential::scrub::Scrubber;
 use crate::proxy::codec::{self, Encoding};
@@ -25,6 +26,13 @@ pub struct Lookout {
     decoder: Option<Decoder>,
 }
 
+/// Why the bytes must go no further.
+pub enum Stop {
+    Key(Leak),
+    /// The run has no memory left for the decoder.
+    NoRoom(Refusal),
+}
+
 struct Decoder {
     input: Arc<Mutex<Option<Bytes>>>,
     output: Body,
@@ -36,20 +44,23 @@ impl Lookout {
         Self { search: Search::new(scrubber.clone()), scrubber, decoder }
     }
 
-    pub async fn push(&mut self, chunk: &Bytes) -> Result<(), Leak> {
+    pub async fn push(&mut self, chunk: &Bytes) -> Result<(), Stop> {
         if let Some(decoder) = self.decoder.as_mut().filter(|_| !chunk.is_empty()) {
             *decoder.input.lock() = Some(chunk.clone());
             loop {
                 match decoder.next() {
-                    Poll::Ready(Some(plain)) => self.search.push(&plain)?,
-                    Poll::Ready(None) => break,
+                    Poll::Ready(Some(Ok(plain))) => self.search.push(&plain).map_err(Stop::Key)?,
+                    Poll::Ready(Some(Err(error))) if let Some(refusal) = Refusal::behind(&error) => {
+                        return Err(Stop::NoRoom(refusal));
+                    }
+                    Poll::Ready(_) => break,
                     Poll::Pending => return Ok(()),
                 }
                 tokio::task::consume_budget().await;
             }
             self.decoder = None;
         }
-        self.search.push(chunk)
+        self.search.push(chunk).map_err(Stop::Key)
     }
 
     /// How many of the `unsent` latest bytes must wait for what follows them.
@@ -78,8 +89,8 @@ impl Decoder {
     }
 
     /// Pending means that it needs more input, so there is nothing to wake.
-    fn next(&mut self) -> Poll<Option<Bytes>> {
+    fn next(&mut self) -> Poll<Option<Result<Bytes, BodyError>>> {
         let frame = Pin::new(&mut self.output).poll_frame(&mut Context::from_waker(Waker::noop()));
-        frame.map(|frame| frame?.ok()?.into_data().ok())
+        frame.map_ok(|frame| frame.into_data().unwrap_or_default())
     }
 }

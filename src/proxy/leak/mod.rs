@@ -15,6 +15,7 @@ use http::{HeaderMap, HeaderValue};
 use http_body_util::BodyExt;
 use percent_encoding::percent_decode_str;
 
+pub use self::lookout::Stop;
 use super::buffer::MAX_BODY;
 use super::call::Call;
 use super::codec;
@@ -159,7 +160,7 @@ fn refusal(gate: &Gate, leak: &Leak, place: &str) -> Refusal {
     )
 }
 
-/// Tells an exchange of a key that turns up after its request has been let through.
+/// Tells an exchange that the search has stopped its request, after that was let through.
 pub struct Alarm {
     gate: Arc<Gate>,
     run: Arc<Run>,
@@ -177,8 +178,11 @@ impl Alarm {
         }
     }
 
-    pub fn raise(&self, leak: &Leak, place: &str) {
-        let refusal = refusal(&self.gate, leak, place);
+    pub fn raise(&self, stop: Stop, place: &str) {
+        let refusal = match stop {
+            Stop::Key(leak) => refusal(&self.gate, &leak, place),
+            Stop::NoRoom(refusal) => refusal,
+        };
         match self.exchange.upgrade() {
             Some(slot) => drop(slot.set(refusal)),
             // An upload can outlast its reply.

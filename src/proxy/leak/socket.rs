@@ -8,8 +8,7 @@ use tokio_tungstenite::tungstenite::protocol::frame::FrameHeader;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
 
 use super::Alarm;
-use super::lookout::{Lookout, MAX_HELD};
-use crate::credential::leak::Leak;
+use super::lookout::{Lookout, MAX_HELD, Stop};
 use crate::proxy::codec::Encoding;
 use crate::proxy::exchange::Exchange;
 
@@ -69,7 +68,7 @@ impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Outward<R, W> {
                 };
                 self.payload(lookout, mask, size, false).await?;
                 if header.is_final && is_deflated {
-                    lookout.push(&END_OF_BLOCK).await.map_err(|leak| self.stop(&leak))?;
+                    lookout.push(&END_OF_BLOCK).await.map_err(|stop| self.stop(stop))?;
                 }
                 is_open = !header.is_final && lookout.to_hold(self.unsent.len()) > 0;
             }
@@ -121,7 +120,7 @@ impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Outward<R, W> {
             let piece = self.unread.split_to((size - done).min(self.unread.len() as u64) as usize);
             let masks = mask.iter().cycle().skip((done % 4) as usize);
             let unmasked: Bytes = piece.iter().zip(masks).map(|(byte, mask)| byte ^ mask).collect();
-            lookout.push(&unmasked).await.map_err(|leak| self.stop(&leak))?;
+            lookout.push(&unmasked).await.map_err(|stop| self.stop(stop))?;
             self.unsent.extend_from_slice(&piece);
             done += piece.len() as u64;
         }
@@ -141,8 +140,8 @@ impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Outward<R, W> {
         self.to.flush().await
     }
 
-    fn stop(&self, leak: &Leak) -> io::Error {
-        self.alarm.raise(leak, PLACE);
+    fn stop(&self, stop: Stop) -> io::Error {
+        self.alarm.raise(stop, PLACE);
         io::ErrorKind::PermissionDenied.into()
     }
 }

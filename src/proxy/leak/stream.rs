@@ -7,10 +7,9 @@ use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::{BodyExt, StreamBody};
 
-use super::lookout::Lookout;
+use super::lookout::{Lookout, Stop};
 use super::{Alarm, PAUSE, in_headers};
 use crate::base::body::{Body, BodyError};
-use crate::credential::leak::Leak;
 use crate::proxy::call::drain;
 use crate::proxy::framing::Framing;
 
@@ -71,14 +70,14 @@ impl Guard {
                 let trailers = last.as_ref().and_then(Frame::trailers_ref);
                 if let Some(leak) = trailers.and_then(|trailers| in_headers(&self.lookout.scrubber, trailers))
                 {
-                    return Err(self.break_off(&leak, "a trailer"));
+                    return Err(self.break_off(Stop::Key(leak), "a trailer"));
                 }
                 self.last = Some(last);
                 return Ok(std::mem::take(&mut self.held));
             }
         };
-        if let Err(leak) = self.lookout.push(&data).await {
-            return Err(self.break_off(&leak, "its body"));
+        if let Err(stop) = self.lookout.push(&data).await {
+            return Err(self.break_off(stop, "its body"));
         }
         let ends_message = self.framing.as_mut().is_some_and(|framing| framing.ends_a_message(&data));
         let mut unsent = if self.held.is_empty() { data } else { [&self.held[..], &data].concat().into() };
@@ -88,10 +87,10 @@ impl Guard {
         Ok(unsent)
     }
 
-    fn break_off(&mut self, leak: &Leak, place: &str) -> BodyError {
-        self.alarm.raise(leak, place);
+    fn break_off(&mut self, stop: Stop, place: &str) -> BodyError {
+        self.alarm.raise(stop, place);
         drain(std::mem::take(&mut self.body));
-        BodyError::other("it holds a real key")
+        BodyError::other("the search for real keys stopped it")
     }
 }
 

@@ -170,7 +170,7 @@ async fn relay(
                 (message, _) => message,
             };
             if let Some(found) = exchange.gate.keyring.scrubber().leaks(&message.clone().into_data()).next() {
-                leak::Alarm::of(exchange).raise(&found, leak::socket::PLACE);
+                leak::Alarm::of(exchange).raise(leak::Stop::Key(found), leak::socket::PLACE);
                 let close = CloseFrame { code: CloseCode::Policy, reason: Reason::SecretLeak.code().into() };
                 to_client.lock().await.send(Message::Close(Some(close))).await.ok();
                 break;

@@ -45,8 +45,4 @@ impl Books {
         assert!(spent.is_empty(), "charged to no run: {spent:?}");
         Self { exact: charged.len() - estimated, estimated, records }
     }
-
-    pub fn of_kind(&self, kind: &str) -> impl Iterator<Item = &Value> {
-        self.records.iter().filter(move |record| record["kind"] == kind)
-    }
 }

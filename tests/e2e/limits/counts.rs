@@ -40,33 +40,6 @@ async fn tools_past_five_thousand_are_withheld() {
 }
 
 #[tokio::test]
-async fn the_window_of_a_compressed_upload_counts_toward_its_runs_memory() {
-    let origin =
-        Origin::streaming(Transport::Tls, async |request| respond(200, &[], relayed(request.into_body())))
-            .await;
-    let gate = Tollgate::with_providers(ALLOW_API, &origin).route("api.test:443", &origin).start().await;
-    let (_, other) = gate.create_run(&gate.server, &[]).await;
-    let upload = async |agent: &Agent| {
-        let (feed, body) = fed();
-        feed.send(zstd_with_window(23)).await;
-        let call = call("PUT", "https://api.test/").header("content-encoding", "zstd").body(body);
-        (agent.stream(Http::Two, call).await, feed)
-    };
-
-    // Each counts 8 MiB and 64 KiB of the 512 MiB.
-    let mut open = Vec::new();
-    for _ in 0..63 {
-        open.push(upload(&gate.agent).await);
-    }
-
-    assert!(open.iter().all(|(reply, _)| reply.status() == 200));
-    Reply::collect(upload(&gate.agent).await.0).await.assert_refused(403, "limit_reached");
-    assert_eq!(upload(&other).await.0.status(), 200);
-    drop(open.pop());
-    eventually("room again", async || (upload(&gate.agent).await.0.status() == 200).then_some(())).await;
-}
-
-#[tokio::test]
 #[ignore = "parses twenty large bodies"]
 async fn all_runs_together_hold_two_gib_of_bodies() {
     let mut gate =
@@ -82,7 +55,7 @@ async fn all_runs_together_hold_two_gib_of_bodies() {
 
     let refused = gate.create_run(&gate.server, &[]).await.1.send(body()).await;
 
-    assert_contains(refused.assert_refused(503, "unavailable").message(), "as many request bodies as it may");
+    assert_contains(refused.assert_refused(503, "unavailable").message(), "all the memory that they may");
     assert_peak_under(&gate, 2048, "2 GiB of bodies");
 }
 

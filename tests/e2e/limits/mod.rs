@@ -14,6 +14,7 @@ use crate::support::*;
 
 const POLICY: &str = "
     limits.budget_usd = 100000
+    approvals.expire = '1s'
     rule = [
         { action = 'allow', tool = 'graphql.mutation', when = 'has(args.fields)' },
         { action = 'allow', tool = ['git.push', 'fetch_url'] },
