@@ -18,6 +18,7 @@ use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::task::AbortHandle;
 
 use self::dial::{Dialler, Duplex};
 use self::pool::{Connection, Lease, Pool, Sender};
@@ -99,8 +100,7 @@ impl Upstream {
             let mut builder = http1::Builder::new();
             builder.preserve_header_case(true).max_buf_size(MAX_REPLY_HEAD).max_headers(MAX_REPLY_HEADERS);
             let (sender, connection) = builder.handshake(stream).await.map_err(failed)?;
-            tokio::spawn(connection.with_upgrades());
-            Sender::H1(sender, link.gauge)
+            Sender::H1(sender, link.gauge, tokio::spawn(connection.with_upgrades()).abort_handle())
         };
         let connection = Connection { sender, address: link.address, offered_h2: offer_h2 };
         if let Some(shared) = connection.share() {
@@ -175,9 +175,12 @@ async fn attempt(
     mut request: Request<Body>,
 ) -> Result<Response<Incoming>, (hyper::Error, Option<Box<Request<Body>>>)> {
     let sent = match &mut connection.sender {
-        Sender::H1(sender, _) => {
+        Sender::H1(sender, _, task) => {
             for_http1(&mut request, target);
-            sender.try_send_request(request).await
+            let mut abandoned = Abandoned(Some(task));
+            let sent = sender.try_send_request(request).await;
+            abandoned.0 = None;
+            sent
         }
         Sender::H2(sender, _) => {
             for_http2(&mut request, target);
@@ -188,6 +191,16 @@ async fn attempt(
         let unsent = error.take_message().map(Box::new);
         (error.into_error(), unsent)
     })
+}
+
+/// Cuts the connection of a request that nobody waits for. hyper would first write what it holds of the body, and
+/// keep that memory and the socket for as long as the server does not read.
+struct Abandoned<'a>(Option<&'a AbortHandle>);
+
+impl Drop for Abandoned<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|task| task.abort());
+    }
 }
 
 fn for_http1(request: &mut Request<Body>, target: &Target) {

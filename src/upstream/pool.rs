@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use hyper::client::conn::{http1, http2};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::AbortHandle;
 
 use super::gauge::Gauge;
 use super::route::Vetted;
@@ -24,7 +25,8 @@ const MAX_IDLE_PER_TARGET: usize = 256;
 const MAX_STREAMS: usize = 64;
 
 pub enum Sender {
-    H1(http1::SendRequest<Body>, Arc<Gauge>),
+    /// With the task that drives the connection.
+    H1(http1::SendRequest<Body>, Arc<Gauge>, AbortHandle),
     /// The count of the `Arc` is the number of streams in use, plus one for the pool.
     H2(http2::SendRequest<Body>, Arc<()>),
 }
@@ -72,7 +74,7 @@ impl Pool {
                 connection.address.map_or(vetted.addresses.is_empty(), |at| vetted.addresses.contains(&at));
             is_vetted
                 && match &connection.sender {
-                    Sender::H1(sender, _) => sender.is_ready() && connection.offered_h2 == wants_h2,
+                    Sender::H1(sender, ..) => sender.is_ready() && connection.offered_h2 == wants_h2,
                     Sender::H2(sender, streams) => {
                         wants_h2 && !sender.is_closed() && Arc::strong_count(streams) <= MAX_STREAMS
                     }
@@ -96,7 +98,7 @@ impl Pool {
 impl Connection {
     /// None for HTTP/2, whose buffers serve many runs at once.
     pub fn gauge(&self) -> Option<&Arc<Gauge>> {
-        if let Sender::H1(_, gauge) = &self.sender { Some(gauge) } else { None }
+        if let Sender::H1(_, gauge, _) = &self.sender { Some(gauge) } else { None }
     }
 
     pub fn charge_to(&self, buffers: Option<&Arc<memory::Pool>>) -> Result<(), Refusal> {
@@ -119,7 +121,7 @@ pub struct Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let is_reusable = |connection: &Connection| matches!(&connection.sender, Sender::H1(sender, _) if !sender.is_closed());
+        let is_reusable = |connection: &Connection| matches!(&connection.sender, Sender::H1(sender, ..) if !sender.is_closed());
         let connection = self.connection.take().inspect(|connection| drop(connection.charge_to(None)));
         if let Some(connection) = connection.filter(is_reusable) {
             self.pool.put(&self.target, connection);

@@ -83,7 +83,7 @@ const QUICK: &[Limit<Input>] = &[
         what: "a name in a model call",
         sizes: [2048, 2049, MIB],
         input: |agent, size| {
-            chat(agent, &json!([{"role": "user", "type": "t".repeat(size)}]).to_string(), "")
+            chat(agent, "[]", &format!(r#","cache_control":{{"ttl":"{}"}}"#, "t".repeat(size)))
         },
         refusal: ["400 bad_request", "at most 2048 bytes"],
     },
