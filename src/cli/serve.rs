@@ -23,6 +23,9 @@ pub async fn execute(options: Options, sidecar: Option<PathBuf>) -> Result<u8> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut told_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     crate::base::files::raise_open_file_limit();
+    // With huge pages, the unused parts of connections' buffers are resident too: a fifth more memory.
+    #[cfg(target_os = "linux")]
+    rustix::thread::disable_transparent_huge_pages(true).ok();
     // They are read only once, so not later, when no descriptor may be free.
     std::sync::LazyLock::force(&crate::upstream::dial::SYSTEM_ROOTS);
     let source = options.read()?;

@@ -130,14 +130,14 @@ impl HostPattern {
     }
 
     pub fn matches_host(&self, host: &Host) -> bool {
-        self.glob.matches(host.as_str()) && (host.ip().is_some() || !self.is_for_addresses())
+        self.glob.matches(host.as_str()) && (!self.is_for_addresses() || host.ip().is_some())
     }
 
     /// `10.0.*` means addresses, and must not match a name such as 10.0.evil.example.
     pub fn is_for_addresses(&self) -> bool {
         let text = &self.glob.text;
-        text.bytes().any(|byte| byte.is_ascii_digit())
-            && text.bytes().all(|byte| b"0123456789.*".contains(&byte))
+        text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.' | b'*'))
+            && text.bytes().any(|byte| byte.is_ascii_digit())
     }
 
     /// Whether every destination of `other` plainly matches this one.

@@ -3,7 +3,8 @@
 //! A key is overwritten by filler of the same length, so that every length field around it stays right.
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
 
 use aho_corasick::{AhoCorasick, Input, Match, MatchKind};
 use bytes::Bytes;
@@ -13,6 +14,8 @@ use super::leak::{self, KeyId, Leak};
 
 /// Anything shorter, such as the "ollama" that a local server takes, would be found in ordinary text.
 const SHORTEST_KEY: usize = 8;
+/// Past this many forms, aho-corasick does without SIMD and is twenty times slower.
+const MOST_FOR_FAST_FINDER: usize = 64;
 /// Valid in base64, JSON, a URL and a header.
 pub(super) const FILLER: u8 = b'x';
 
@@ -60,11 +63,40 @@ impl Scrubber {
 
     /// Most headers are too short to be worth a search.
     fn matches<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Match> + 'a {
-        let (finder, mut from) = (self.finder.as_ref(), 0);
+        let (finder, mut left) = (self.finder.as_ref(), 0..0);
         std::iter::from_fn(move || {
-            let finder = finder.filter(|_| text.len() - from >= self.shortest)?;
-            finder.find(Input::new(text).range(from..)).inspect(|found| from = found.end())
+            let finder = finder?;
+            loop {
+                if left.len() < self.shortest {
+                    left = self.next_to_search(text, left.end)?;
+                }
+                let found = finder.find(Input::new(text).range(left.clone()));
+                left.start = found.map_or(left.end, |found| found.end());
+                if found.is_some() {
+                    return found;
+                }
+            }
         })
+    }
+
+    /// The next stretch that could hold a key: all the rest, or for a slow finder the next long word.
+    fn next_to_search(&self, text: &[u8], mut start: usize) -> Option<Range<usize>> {
+        let ends = &ENDS_WORD[usize::from(self.has_odd_key)];
+        let is_end = |byte: &u8| ends[usize::from(*byte)];
+        loop {
+            let (first, rest) = text[start..].split_at_checked(self.shortest)?;
+            if self.leaks.len() <= MOST_FOR_FAST_FINDER {
+                return Some(start..text.len());
+            }
+            match first.iter().rposition(is_end) {
+                Some(end) => start += end + 1,
+                None => {
+                    return Some(
+                        start..start + first.len() + rest.iter().position(is_end).unwrap_or(rest.len()),
+                    );
+                }
+            }
+        }
     }
 
     /// The whole keys in `text`.
@@ -123,6 +155,11 @@ impl Scrubber {
 fn ends_word(byte: u8, has_odd_key: bool) -> bool {
     byte.is_ascii_control() || (!has_odd_key && (!byte.is_ascii() || b" \"'<>[]{},".contains(&byte)))
 }
+
+/// [`ends_word`] as a table.
+static ENDS_WORD: LazyLock<[[bool; 256]; 2]> = LazyLock::new(|| {
+    [false, true].map(|has_odd_key| std::array::from_fn(|byte| ends_word(byte as u8, has_odd_key)))
+});
 
 fn opening_bit(pair: [u8; 2]) -> (usize, u64) {
     let index = usize::from(u16::from_be_bytes(pair));
@@ -251,6 +288,19 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded(200))]
+        #[test]
+        fn many_other_keys_change_nothing(
+            parts in prop::collection::vec(("[a ,é\n]{0,40}", 0..3usize, any::<bool>()), 0..6),
+            other in prop::sample::select(&["another-key-", "an odd key, "][..]),
+        ) {
+            let spelt = |is_packed, key| if is_packed { hex::encode(key) } else { String::from(key) };
+            let text: String = parts.into_iter().map(|(gap, cut, is_packed)| gap + &spelt(is_packed, &KEY[cut..])).collect();
+            let others: Vec<_> = (0..8).map(|number| format!("{other}{number}")).collect();
+            let many = Scrubber::new(others.iter().map(String::as_str).chain([KEY])).unwrap();
+            prop_assert!(many.leaks.len() > MOST_FOR_FAST_FINDER);
+            prop_assert_eq!(many.scrub_text(&text), scrubber().scrub_text(&text));
+        }
+
         #[test]
         fn splitting_changes_nothing(parts in prop::collection::vec((0..KEY.len(), 0..40usize), 0..6), seeds: [u16; 4]) {
             let text: String = parts.iter().map(|&(from, to)| &KEY[from % 3 * 8..to.clamp(16, KEY.len())]).collect();

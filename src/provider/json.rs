@@ -173,7 +173,15 @@ pub fn looks_like(key: &str, name: &str) -> bool {
             other => other.to_ascii_lowercase(),
         })
     }
-    fold(key).eq(fold(name))
+    // Nearly all differ in their first letter.
+    if let (Some(own), Some(wanted)) = (key.bytes().next(), name.bytes().next())
+        && own.is_ascii_alphabetic()
+        && wanted.is_ascii_alphabetic()
+        && !own.eq_ignore_ascii_case(&wanted)
+    {
+        return false;
+    }
+    key == name || fold(key).eq(fold(name))
 }
 
 fn snake_case(name: &str) -> String {

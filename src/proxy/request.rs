@@ -17,6 +17,7 @@ use super::{carried, headers, judge, leak, pinned, reserve, self_service, send, 
 use crate::base::body::{self, Body};
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
+use crate::base::tasks::give_way;
 use crate::credential::swap;
 use crate::provider::Service;
 use crate::run::{Run, limits};
@@ -59,6 +60,7 @@ pub async fn handle(
         }
         _ => pass(exchange, call, service).await,
     };
+    give_way().await;
     response.map(|content| body::charged(content, &buffers))
 }
 

@@ -10,6 +10,7 @@ use super::{headers, mcp, meter, reply, websocket};
 use crate::base::body::Body;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
+use crate::base::tasks::give_way;
 use crate::spend::reservation::Charge;
 
 pub async fn deliver(mut exchange: Exchange, mut call: Call, mut cleared: Cleared) -> Response<Body> {
@@ -43,6 +44,7 @@ pub async fn send(exchange: &mut Exchange, call: Call, cleared: &Cleared) -> Res
     let may_repeat = !cleared.permit.is_approved() && exchange.reservation.is_none();
     let may_switch = call.head.headers.contains_key(http::header::UPGRADE);
     let sending = async {
+        give_way().await;
         let line = upstream.line(&cleared.vetted, call.head.version).await?;
         exchange.sending();
         line.send(call.into_request(), may_repeat, &exchange.buffers()).await.map_err(|failure| {

@@ -39,9 +39,10 @@ pub struct Messages {
 /// ambiguous on purpose is recognised and then refused.
 pub fn is_recognised_in(body: &[u8]) -> bool {
     static SIGNS: LazyLock<Option<AhoCorasick>> = LazyLock::new(|| {
+        let spellings = METHODS.iter().flat_map(|&method| [method.to_owned(), method.replace('/', "\\/")]);
         AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostFirst)
-            .build(METHODS.iter().chain(&["\\u00", "\\/"]))
+            .build(spellings.chain(["\\u00".into()]))
             .ok()
     });
     if SIGNS.as_ref().is_some_and(|signs| !signs.is_match(body)) {

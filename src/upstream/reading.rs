@@ -1,6 +1,7 @@
 //! Reading a connection in few system calls, with no buffer kept while it is quiet.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -48,6 +49,15 @@ impl<S: AsyncRead + Unpin> AsyncRead for ReadAhead<S> {
                 let before = buf.filled().len();
                 ready!(Pin::new(&mut stream.take(MAX_GATHERED.min(*size) as u64)).poll_read(cx, buf))?;
                 buf.filled().len() - before
+            } else if *size == ONE_RECORD {
+                // Most reads find nothing, and allocate nothing.
+                let mut room = [MaybeUninit::uninit(); ONE_RECORD];
+                let mut room = ReadBuf::uninit(&mut room);
+                ready!(Pin::new(stream).poll_read(cx, &mut room))?;
+                let (now, later) = room.filled().split_at(room.filled().len().min(buf.remaining()));
+                buf.put_slice(now);
+                *ahead = Bytes::copy_from_slice(later);
+                room.filled().len()
             } else {
                 let mut room = Vec::with_capacity(*size);
                 let read = ready!(tokio_util::io::poll_read_buf(Pin::new(stream), cx, &mut room))?;

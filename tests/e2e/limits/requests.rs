@@ -83,7 +83,11 @@ const QUICK: &[Limit<Input>] = &[
         what: "a name in a model call",
         sizes: [2048, 2049, MIB],
         input: |agent, size| {
-            chat(agent, "[]", &format!(r#","cache_control":{{"ttl":"{}"}}"#, "t".repeat(size)))
+            chat(
+                agent,
+                &json!([{"role": "user", "cache_control": {"ttl": "t".repeat(size)}}]).to_string(),
+                "",
+            )
         },
         refusal: ["400 bad_request", "at most 2048 bytes"],
     },
