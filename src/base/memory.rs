@@ -90,7 +90,6 @@ impl Pool {
         Arc::new(Self { holders, limit, used: AtomicUsize::new(0), parent })
     }
 
-    /// For Tollgate's own calls, which have limits of their own.
     pub fn unlimited() -> Arc<Self> {
         Self::new("calls", usize::MAX, None)
     }

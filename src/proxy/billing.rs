@@ -76,7 +76,7 @@ impl Billing {
             }
             Endpoint::Model(route) => {
                 let content = call.content(&exchange.gate.memory, &exchange.run, "to bound its cost").await?;
-                let parsed = tasks::reading(&content, || {
+                let parsed = tasks::reading(content.len(), || {
                     ModelCall::parse(&route, &call.head.headers, content.clone())
                 });
                 Self::model(exchange, judged, parsed.map_err(unreadable)?)

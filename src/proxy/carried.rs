@@ -88,7 +88,8 @@ pub async fn find(
         Some(Endpoint::Free) if call.has_body() => {
             let content =
                 call.content(&exchange.gate.memory, &exchange.run, "to find the URLs in it").await?;
-            let tools = provider::find_in_free_call(&call.target.authority(), &content);
+            let host = call.target.authority();
+            let tools = tasks::reading(content.len(), || provider::find_in_free_call(&host, &content));
             call.carried.tools.extend(tools.map_err(|why| unreadable("call to a model API", why))?);
         }
         _ => {}
@@ -113,8 +114,9 @@ async fn undeclared(exchange: &mut Exchange, call: &mut Call, path: &str) -> Res
 pub async fn add_provider_tools(exchange: &Exchange, call: &mut Call, route: &Route) -> Result<(), Refusal> {
     let content = call.content(&exchange.gate.memory, &exchange.run, "to bound its cost").await?;
     let host = call.target.authority();
-    let tools =
-        tasks::reading(&content, || provider::find(route.format(), &host, route.model_in_path(), &content));
+    let tools = tasks::reading(content.len(), || {
+        provider::find(route.format(), &host, route.model_in_path(), &content)
+    });
     call.carried.tools.extend(tools.map_err(|why| unreadable("model call", why))?);
     Ok(())
 }
@@ -163,7 +165,8 @@ async fn of_tool_server(
         if call.may_be_form(&content) {
             return Err(unreadable(&what, "it is sent as a form"));
         }
-        body = parse_unambiguous(&content).map_err(|why| unreadable(&what, why))?;
+        let parsed = tasks::reading(content.len(), || parse_unambiguous(&content));
+        body = parsed.map_err(|why| unreadable(&what, why))?;
     }
     let tool = http_server::call(server, path, call.head.uri.query(), &body)
         .map_err(|why| unreadable(&what, why))?;
@@ -184,7 +187,7 @@ async fn of_push(exchange: &mut Exchange, call: &mut Call, path: &str) -> Result
         call.peek(memory, run, |_| Duration::from_secs(60), |start| arrival.is_enough(start)).await?.0
     };
     let incomplete = || format!("its commands do not end within {} MiB", git::MAX_COMMANDS >> 20);
-    let push = git::parse(&start)
+    let push = tasks::reading(start.len(), || git::parse(&start))
         .and_then(|push| push.ok_or_else(incomplete))
         .map_err(|why| unreadable("git push", why))?;
     let tools: Vec<_> = push.tool_call(call.target.authority(), repository).into_iter().collect();
@@ -214,7 +217,7 @@ async fn mutations(
             kinds.map(|kind| String::from_utf8_lossy(kind.as_bytes()).to_lowercase()).collect();
         requests.extend(match call.may_be_form(&content) {
             true => Some(Value::Null),
-            false => graphql::request_in(&content, &kind, place),
+            false => tasks::reading(content.len(), || graphql::request_in(&content, &kind, place)),
         });
     }
     // What is sent on a socket is not read, and a POST with no document may name a persisted one in its URL.
@@ -222,5 +225,10 @@ async fn mutations(
     if call.websocket.is_some() || is_bare_post {
         requests.push(Value::Null);
     }
-    Ok(requests.iter().flat_map(|request| graphql::mutations(server, request)).collect())
+    let size = requests.iter().map(graphql::parsed_size).sum();
+    let mut allowance = exchange.gate.memory.for_body(exchange.run.root())?;
+    allowance.grow(size)?;
+    Ok(tasks::reading(size, || {
+        requests.iter().flat_map(|request| graphql::mutations(server, request)).collect()
+    }))
 }

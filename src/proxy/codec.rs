@@ -26,8 +26,6 @@ const MAX_RATIO: u64 = 200;
 const ALLOWANCE: u64 = 64 << 20;
 const MAX_LAYERS: usize = 2;
 const CHUNK: usize = 16 << 10;
-/// What a decoder takes besides its window.
-const DECODER_BYTES: usize = 64 << 10;
 
 type Reader = Pin<Box<dyn AsyncRead + Send>>;
 
@@ -68,17 +66,20 @@ pub fn encodings(headers: &HeaderMap) -> Result<Vec<Encoding>, String> {
 }
 
 impl Encoding {
-    /// The most that its decoder keeps of what has passed through it.
-    fn window(self) -> u64 {
+    /// The most that the decoder of a stream with this first byte takes. A few bytes more can make it take all.
+    fn decoder_size(self, first: u8) -> usize {
         match self {
-            Self::Gzip | Self::Deflate => 32 << 10,
-            Self::Brotli => 16 << 20,
-            Self::Zstd => 8 << 20,
+            Self::Gzip | Self::Deflate => 96 << 10,
+            // RFC 7932, section 9.1, has the window. The rest is for 768 Huffman tables.
+            Self::Brotli if first & 1 == 0 => (3 << 20) + (1 << 16),
+            Self::Brotli => (3 << 20) + (1 << (17 + (first >> 1 & 7))),
+            // Any of its frames may ask for the largest window.
+            Self::Zstd => (8 << 20) + (512 << 10),
         }
     }
 }
 
-/// `buffers` pays for the decoders, whose windows fill as bytes pass.
+/// `buffers` pays for the decoders.
 pub fn decoded(body: Body, encodings: Vec<Encoding>, buffers: &Arc<Pool>) -> Body {
     if encodings.is_empty() {
         return body;
@@ -91,9 +92,13 @@ pub fn decoded(body: Body, encodings: Vec<Encoding>, buffers: &Arc<Pool>) -> Bod
     let unwrap_all = async move {
         let mut output = input.boxed();
         for encoding in encodings.into_iter().rev() {
-            let allowance = buffers.take(DECODER_BYTES).map_err(BodyError::other)?;
-            let reader = unwrap(Box::pin(StreamReader::new(output)), encoding).await?;
-            output = bounded(reader, encoding, taken.clone(), allowance).boxed();
+            let mut packed = Box::pin(StreamReader::new(output));
+            let Some(&first) = packed.fill_buf().await?.first() else {
+                output = stream::empty().boxed();
+                break;
+            };
+            let allowance = buffers.take(encoding.decoder_size(first)).map_err(BodyError::other)?;
+            output = bounded(unwrap(packed, encoding, first), taken.clone(), allowance).boxed();
         }
         io::Result::Ok(output.map_ok(Frame::data))
     };
@@ -103,25 +108,22 @@ pub fn decoded(body: Body, encodings: Vec<Encoding>, buffers: &Arc<Pool>) -> Bod
 /// One layer's output. `taken` counts the bytes that went into the outermost.
 fn bounded(
     reader: Reader,
-    encoding: Encoding,
     taken: Arc<AtomicU64>,
-    mut allowance: Allowance,
+    allowance: Allowance,
 ) -> impl Stream<Item = io::Result<Bytes>> {
     let mut given = 0;
     ReaderStream::with_capacity(reader, CHUNK).map(move |chunk| {
-        let chunk = chunk?;
+        let (chunk, _kept) = (chunk?, &allowance);
         given += chunk.len() as u64;
         if given > ALLOWANCE + MAX_RATIO * taken.load(Ordering::Relaxed) {
             return Err(BodyError::other("it expands like a decompression bomb"));
         }
-        allowance.reach(DECODER_BYTES + given.min(encoding.window()) as usize).map_err(BodyError::other)?;
         Ok(chunk)
     })
 }
 
-async fn unwrap(mut reader: Pin<Box<dyn AsyncBufRead + Send>>, encoding: Encoding) -> io::Result<Reader> {
-    let Some(&first) = reader.fill_buf().await?.first() else { return Ok(reader) };
-    Ok(match encoding {
+fn unwrap(reader: Pin<Box<dyn AsyncBufRead + Send>>, encoding: Encoding, first: u8) -> Reader {
+    match encoding {
         Encoding::Gzip => {
             let mut decoder = GzipDecoder::new(reader);
             decoder.multiple_members(true);
@@ -136,5 +138,5 @@ async fn unwrap(mut reader: Pin<Box<dyn AsyncBufRead + Send>>, encoding: Encodin
         Encoding::Deflate if first & 0x8f == 0x08 => Box::pin(ZlibDecoder::new(reader)),
         Encoding::Deflate => Box::pin(DeflateDecoder::new(reader)),
         Encoding::Brotli => Box::pin(BrotliDecoder::new(reader)),
-    })
+    }
 }

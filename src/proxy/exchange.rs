@@ -15,7 +15,7 @@ use crate::audit::{Flag, Kind, Record};
 use crate::base::body::Body;
 use crate::base::clock::Timestamp;
 use crate::base::crypto::new_id;
-use crate::base::memory::Pool;
+use crate::base::memory::{Allowance, Pool};
 use crate::base::metrics::METRICS;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
@@ -23,6 +23,7 @@ use crate::base::text::shorten;
 use crate::credential::stand_in::is_secret_name;
 use crate::run::Run;
 use crate::spend::reservation::{Charge, Reservation};
+use crate::upstream::Sponsor;
 
 const MAX_RECORDED_URL: usize = 2048;
 const MAX_RECORDED_MESSAGE: usize = 4096;
@@ -44,7 +45,8 @@ pub struct Exchange {
     /// Set when the search for real keys stops the streaming request. It is the cause of whatever fails next.
     pub leak: Arc<OnceLock<Refusal>>,
     /// For its connection upstream.
-    pub(super) seat: Option<Held>,
+    pub(super) seat: Option<Arc<Held>>,
+    beyond_seat: Option<Allowance>,
     started: Instant,
     closed: Option<Arc<AtomicBool>>,
 }
@@ -67,6 +69,7 @@ impl Exchange {
             on_hold: None,
             leak: Arc::default(),
             seat: None,
+            beyond_seat: None,
             started: Instant::now(),
             closed: None,
         }
@@ -108,7 +111,13 @@ impl Exchange {
 
     /// Charges its run for this much more memory, until it closes.
     pub fn hold(&mut self, bytes: usize) -> Result<(), Refusal> {
-        self.seat.as_mut().filter(|_| bytes > 0).map_or(Ok(()), |seat| seat.allowance.grow(bytes))
+        let Some(seat) = self.seat.as_ref().filter(|_| bytes > 0) else { return Ok(()) };
+        self.beyond_seat.get_or_insert_with(|| seat.allowance.pool().empty()).grow(bytes)
+    }
+
+    pub fn sponsor(&self) -> Sponsor {
+        let seat = self.seat.clone().map(|seat| seat as _);
+        Sponsor { buffers: self.buffers(), seat, ended: self.run.ending() }
     }
 
     /// The usual budget guards money, so it leaves a subscription alone.

@@ -81,7 +81,8 @@ pub async fn decide(gate: &Gate, run: &Arc<Run>, call: &mut Call) -> Result<Judg
     let (settings, mut progress) = (gate.settings(), None);
     let profiles = settings.profiles_of(run)?;
     loop {
-        match each_action(run, &profiles, call, progress.as_ref()) {
+        let size = call.content_if_read().map_or(0, |content| content.len());
+        match tasks::reading(size, || each_action(run, &profiles, call, progress.as_ref())) {
             Ok((mut of_request, mut of_tools)) => {
                 let mut all = of_request.iter().chain(&of_tools).cloned();
                 let mut decision = all
@@ -152,7 +153,7 @@ pub fn facts<'a>(run: &'a Run, progress: Option<&'a Progress>) -> RunFacts<'a> {
 }
 
 pub fn as_json(content: &[u8]) -> Result<Result<serde_json::Value, String>, Refusal> {
-    match tasks::reading(content, || parse_unambiguous(content)) {
+    match tasks::reading(content.len(), || parse_unambiguous(content)) {
         _ if content.is_empty() => Ok(Ok(serde_json::Value::Null)),
         Ok(json) => Ok(Ok(json)),
         Err(error @ JsonError::NotJson(_)) => Ok(Err(error.to_string())),

@@ -12,7 +12,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, Stream, StreamExt};
 use http::Response;
-use http::header::CONTENT_LENGTH;
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use http::response::Parts;
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
@@ -28,9 +28,13 @@ use crate::audit::Flag;
 use crate::base::body::{Body, BodyError};
 use crate::base::memory::Allowance;
 use crate::base::money::Money;
+use crate::base::refusal::Refusal;
+use crate::base::target::Target;
+use crate::base::tasks;
 use crate::provider::{Outcome, Quote, ReplyReader};
 use crate::run::Run;
 use crate::spend::reservation::Charge;
+use crate::upstream;
 
 /// How long a reply is still read after its client has gone.
 pub const LINGER: Duration = Duration::from_secs(30);
@@ -98,11 +102,15 @@ impl Drop for Lingering {
 
 async fn begin(mut exchange: Exchange, call: Call, cleared: Cleared) -> Answer {
     let buffers = exchange.buffers();
-    let answered = send::send(&mut exchange, call, &cleared).await.and_then(|response| {
-        let (mut head, body) = response.into_parts();
-        reply::decompressed(&mut head, body, &buffers).map(|body| (head, body))
-    });
-    let (mut head, body) = match answered {
+    let answered = async {
+        let (mut head, body) = send::send(&mut exchange, call, &cleared).await?.into_parts();
+        let is_small = body.size_hint().exact().is_some_and(|size| size <= SMALL);
+        let body =
+            if is_small { received(body, &exchange.run, cleared.vetted.target()).await? } else { body };
+        let is_whole = is_small && !head.headers.contains_key(CONTENT_ENCODING);
+        reply::decompressed(&mut head, body, &buffers).map(|body| (head, body, is_whole))
+    };
+    let (mut head, body, is_whole) = match answered.await {
         Ok(answer) => answer,
         Err(refusal) => {
             let store = exchange.gate.store.clone();
@@ -121,12 +129,23 @@ async fn begin(mut exchange: Exchange, call: Call, cleared: Cleared) -> Answer {
     if reader.as_ref().is_some_and(ReplyReader::edits) {
         head.headers.remove(CONTENT_LENGTH);
     }
-    let is_small = body.size_hint().exact().is_some_and(|size| size <= SMALL);
     let (body, allowance) = (Outgoing::new(body, scrubbing, exchange), buffers.empty());
     let reading = Box::new(Reading { body, reader, cleared, allowance });
     let batches = stream::unfold(Some(reading), |reading| async { Some(reading?.next().await) });
     let pieces = batches.flat_map(stream::iter);
-    Ok((head, if is_small { stream::iter(pieces.collect::<Vec<_>>().await).boxed() } else { pieces.boxed() }))
+    Ok((head, if is_whole { stream::iter(pieces.collect::<Vec<_>>().await).boxed() } else { pieces.boxed() }))
+}
+
+/// While the client has no head yet, a reply that breaks off can still become a refusal.
+async fn received(body: Body, run: &Run, target: &Target) -> Result<Body, Refusal> {
+    tokio::select! {
+        biased;
+        all = body.collect() => match all {
+            Ok(all) => Ok(all.map_err(BodyError::other).boxed_unsync()),
+            Err(error) => Err(upstream::describe(target, &error)),
+        },
+        () = run.ended() => Err(run.ended_refusal()),
+    }
 }
 
 struct Reading {
@@ -145,7 +164,7 @@ impl Reading {
             end => return (self.settle(Bytes::new(), end).await, None),
         };
         if let Some(reader) = &mut self.reader {
-            data = reader.feed(data);
+            data = tasks::reading(reader.held(), || reader.feed(data));
             let refusal = self.allowance.reach(reader.held()).err();
             after = refusal.map(|refusal| Err(BodyError::other(self.body.exchange.note(refusal))));
         }
@@ -159,8 +178,8 @@ impl Reading {
     /// `after` is the trailers, or the error that broke the reply off.
     fn settle(self: Box<Self>, last: Bytes, after: Option<Piece>) -> impl Future<Output = Vec<Piece>> {
         let Self { mut body, reader, cleared, .. } = *self;
-        let (store, (tail, outcome)) =
-            (body.exchange.gate.store.clone(), reader.map(ReplyReader::finish).unzip());
+        let store = body.exchange.gate.store.clone();
+        let (tail, outcome) = reader.map(|reader| tasks::reading(reader.held(), || reader.finish())).unzip();
         match (&cleared.billing, outcome) {
             (Billing::Model(metered), Some(outcome)) => {
                 if let Some(id) = outcome.id.as_ref().filter(|_| outcome.unfinished) {

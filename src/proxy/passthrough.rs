@@ -33,7 +33,7 @@ pub async fn connect(gate: &Arc<Gate>, run: &Arc<Run>, target: &Target) -> Resul
     let vetted = settings.upstream.router.vet(target, |ip| decision.opens(ip)).await?;
     let server = settings.upstream.connect_raw(&vetted).await?;
     let mut exchange = Exchange::open(gate.clone(), run.clone());
-    exchange.seat = Some(seat);
+    exchange.seat = Some(seat.into());
     exchange.describe(&Method::CONNECT, &target.to_string());
     exchange.record.rule = decision.rule_name().map(str::to_owned);
     exchange.record.verdict = Some(decision.verdict.as_str().to_owned());

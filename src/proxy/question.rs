@@ -12,6 +12,7 @@ use crate::audit::name_of;
 use crate::base::crypto::{Hash, hash};
 use crate::base::json::canonical;
 use crate::base::refusal::Refusal;
+use crate::base::tasks;
 use crate::base::text::{byte_size, count, shorten};
 use crate::credential::stand_in::is_secret_name;
 use crate::tool::call::{ToolCall, ToolSource};
@@ -31,7 +32,8 @@ pub async fn present(
         (Carrier::Push | Carrier::Reply, Some(tool)) => Bytes::from(canonical(&tool.args)),
         _ => call.content(&exchange.gate.memory, &exchange.run, "to show it to an approver").await?,
     };
-    let mut request = shown(exchange, call, &content);
+    let (mut request, fingerprint) =
+        tasks::reading(content.len(), || (shown(exchange, call, &content), identity(call, &content)));
     if let Some(tool) = call.carried.tools.first().filter(|_| !call.carried.is_sent_over_http()) {
         (request.method, request.url) = ("TOOL".into(), exchange.mask(&tool.name));
         request.headers =
@@ -39,7 +41,7 @@ pub async fn present(
     }
     let using = credential.map(|name| format!(", using the credential \"{name}\"")).unwrap_or_default();
     let summary = format!("{}{using}", what_happens(exchange, call, content.len()));
-    Ok(Presented { summary, request, fingerprint: identity(call, &content) })
+    Ok(Presented { summary, request, fingerprint })
 }
 
 fn identity(call: &Call, content: &[u8]) -> Hash {

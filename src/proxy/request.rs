@@ -75,7 +75,8 @@ fn admit(
     let size = headers::excess_bytes(request.headers())
         + 3 * uri.path_and_query().map_or(0, |path| path.as_str().len());
     let seated = fault.map_or_else(|| exchange.gate.seats.take(exchange.run.root(), size), Err);
-    let call = seated.map(|seat| exchange.seat = Some(seat)).and_then(|()| Call::normalise(request, tunnel));
+    let call =
+        seated.map(|seat| exchange.seat = Some(seat.into())).and_then(|()| Call::normalise(request, tunnel));
     let url = call.as_ref().map(Call::url).unwrap_or_else(|_| {
         tunnel.map_or_else(|| uri.host().unwrap_or_default().to_owned(), Target::to_string) + uri.path()
     });

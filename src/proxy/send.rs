@@ -47,7 +47,7 @@ pub async fn send(exchange: &mut Exchange, call: Call, cleared: &Cleared) -> Res
         give_way().await;
         let line = upstream.line(&cleared.vetted, call.head.version).await?;
         exchange.sending();
-        line.send(call.into_request(), may_repeat, &exchange.buffers()).await.map_err(|failure| {
+        line.send(call.into_request(), may_repeat, exchange.sponsor()).await.map_err(|failure| {
             if !failure.maybe_sent {
                 exchange.charge = Charge::Exactly(Money::ZERO);
             }

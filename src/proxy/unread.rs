@@ -1,20 +1,24 @@
 //! Charging a run for what an HTTP/2 client has sent and no request has read yet.
 //!
 //! Flow control bounds those bytes but not their memory: a frame of one byte keeps a whole read buffer alive.
-//! So the frames are counted, as they arrive and as they are read.
+//! So the frames are counted, as they arrive and as they are read, and so are the buffers that each stream's lie in.
 
+use std::collections::HashSet;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use http_body::Body as _;
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http_body::{Body as _, Frame, SizeHint};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, ReadBuf};
 
-use crate::base::body::{self, Body};
+use crate::base::body::{self, Body, BodyError};
 use crate::base::memory::Allowance;
 use crate::base::refusal::Refusal;
 use crate::base::stream::write_through;
@@ -23,7 +27,9 @@ use crate::base::stream::write_through;
 const PREFACE: usize = 24;
 const FRAME_HEAD: usize = 9;
 const DATA: u8 = 0;
-const PER_FRAME: usize = 20 << 10;
+/// The largest frame. Each stretch of the connection that is this long is taken to lie in a buffer of its own.
+const STRETCH: usize = FRAME_HEAD + (16 << 10);
+const PER_BUFFER: usize = 20 << 10;
 /// A frame's place in a table that never shrinks.
 const PER_PLACE: usize = 256;
 /// A frame this old has reached its request, if it ever will.
@@ -34,8 +40,14 @@ const OWN_HANDLES: usize = 3;
 #[derive(Clone)]
 pub struct Unread(Arc<Mutex<Frames>>);
 
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Count {
+    frames: usize,
+    buffers: usize,
+}
+
 struct Frames {
-    unread: usize,
+    unread: Count,
     most: usize,
     /// Those that have arrived since `since`.
     recent: usize,
@@ -45,9 +57,9 @@ struct Frames {
 }
 
 impl Frames {
-    fn set(&mut self, unread: usize) -> Result<(), Refusal> {
-        (self.unread, self.most) = (unread, self.most.max(unread));
-        let resized = self.allowance.resize(self.unread * PER_FRAME + self.most * PER_PLACE);
+    fn set(&mut self, frames: usize, buffers: usize) -> Result<(), Refusal> {
+        (self.unread, self.most) = (Count { frames, buffers: buffers.min(frames) }, self.most.max(frames));
+        let resized = self.allowance.resize(self.unread.buffers * PER_BUFFER + self.most * PER_PLACE);
         resized.inspect_err(|refusal| self.refusal = Some(refusal.clone()))
     }
 }
@@ -55,21 +67,24 @@ impl Frames {
 impl Unread {
     /// Returns the connection, wrapped so that its frames are counted.
     pub fn of<S>(stream: S, allowance: Allowance) -> (Self, Counting<S>) {
-        let frames =
-            Frames { unread: 0, most: 0, recent: 0, since: Instant::now(), allowance, refusal: None };
-        let unread = Self(Arc::new(Mutex::new(frames)));
-        (unread.clone(), Counting { stream, unread, head: Vec::new(), to_skip: PREFACE })
+        let (unread, since) = (Count::default(), Instant::now());
+        let unread = Self(Arc::new(Mutex::new(Frames {
+            unread,
+            most: 0,
+            recent: 0,
+            since,
+            allowance,
+            refusal: None,
+        })));
+        let (head, streams) = (Vec::new(), HashSet::new());
+        (unread.clone(), Counting { stream, unread, head, to_skip: PREFACE, offset: 0, streams })
     }
 
     pub fn body(&self, incoming: Incoming) -> Body {
         if incoming.is_end_stream() {
             return body::whole("");
         }
-        let shared = self.clone();
-        body::watched(body::incoming(incoming), move |data| {
-            let frames = &mut *shared.0.lock();
-            frames.set(frames.unread.saturating_sub(usize::from(data.is_some_and(|data| !data.is_empty()))))
-        })
+        Counted { incoming, unread: self.clone(), offset: 0 }.boxed_unsync()
     }
 
     /// Why the connection was cut, if that was for its memory.
@@ -77,16 +92,61 @@ impl Unread {
         self.0.lock().refusal.take()
     }
 
-    fn arrived(&self, count: usize) -> Result<(), Refusal> {
+    fn arrived(&self, new: Count) -> Result<(), Refusal> {
         let frames = &mut *self.0.lock();
-        // The frames of a cancelled request are dropped unseen. With no body left open, all old ones are such.
+        // Frames that come for a request that is gone are dropped unseen. With no body open, all old ones are such.
         let has_bodies = Arc::strong_count(&self.0) > OWN_HANDLES;
         if !has_bodies && frames.since.elapsed() > SETTLED {
-            (frames.unread, frames.recent) = (frames.unread.min(frames.recent), 0);
+            (frames.unread.frames, frames.recent) = (frames.unread.frames.min(frames.recent), 0);
             frames.since = Instant::now();
         }
-        frames.recent += count;
-        frames.set(frames.unread + count)
+        frames.recent += new.frames;
+        frames.set(frames.unread.frames + new.frames, frames.unread.buffers + new.buffers)
+    }
+}
+
+/// A request's body, which gives back the charge for each frame that leaves it.
+struct Counted {
+    incoming: Incoming,
+    unread: Unread,
+    /// How much has been read past the last whole stretch.
+    offset: usize,
+}
+
+impl http_body::Body for Counted {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let next = ready!(Pin::new(&mut self.incoming).poll_frame(cx));
+        if let Some(Ok(frame)) = &next
+            && let Some(data) = frame.data_ref().filter(|data| !data.is_empty())
+        {
+            let read = self.offset + FRAME_HEAD + data.len();
+            self.offset = read % STRETCH;
+            let shared = &mut *self.unread.0.lock();
+            let Count { frames, buffers } = shared.unread;
+            shared.set(frames.saturating_sub(1), buffers.saturating_sub(read / STRETCH)).ok();
+        }
+        Poll::Ready(next.map(|frame| frame.map_err(BodyError::other)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.incoming.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.incoming.size_hint()
+    }
+}
+
+impl Drop for Counted {
+    /// The frames of a cancelled request are still there.
+    fn drop(&mut self) {
+        while let Some(Some(Ok(_))) = self.frame().now_or_never() {}
     }
 }
 
@@ -95,22 +155,33 @@ pub struct Counting<S> {
     unread: Unread,
     head: Vec<u8>,
     to_skip: usize,
+    /// Where in the present stretch the next frame starts.
+    offset: usize,
+    /// Those that have had data in it.
+    streams: HashSet<[u8; 4]>,
 }
 
 impl<S> Counting<S> {
     /// Follows the connection through more of its bytes.
-    fn data_frames(&mut self, mut bytes: &[u8]) -> usize {
-        let mut count = 0;
+    fn data_frames(&mut self, mut bytes: &[u8]) -> Count {
+        let mut count = Count::default();
         loop {
             let skipped = self.to_skip.min(bytes.len());
             let (head, rest) =
                 bytes[skipped..].split_at((bytes.len() - skipped).min(FRAME_HEAD - self.head.len()));
             (self.to_skip, bytes) = (self.to_skip - skipped, rest);
             self.head.extend_from_slice(head);
-            let [high, middle, low, kind, _, _, _, _, _] = self.head[..] else { return count };
-            self.to_skip = u32::from_be_bytes([0, high, middle, low]) as usize;
-            count += usize::from(kind == DATA && self.to_skip > 0);
+            let [high, middle, low, kind, _, a, b, c, d] = self.head[..] else { return count };
             self.head.clear();
+            self.to_skip = u32::from_be_bytes([0, high, middle, low]) as usize;
+            if kind == DATA && self.to_skip > 0 {
+                count.frames += 1;
+                count.buffers += usize::from(self.streams.insert([a, b, c, d]));
+            }
+            self.offset += FRAME_HEAD + self.to_skip;
+            if self.offset >= STRETCH {
+                (self.offset, self.streams) = (self.offset % STRETCH, HashSet::new());
+            }
         }
     }
 }
@@ -150,7 +221,7 @@ mod tests {
                 wire.resize(wire.len() + 5 + usize::from(size), 0);
             }
             let (_, mut counting) = Unread::of((), Pool::unlimited().empty());
-            let counted: usize = wire.chunks(cut).map(|bytes| counting.data_frames(bytes)).sum();
+            let counted: usize = wire.chunks(cut).map(|bytes| counting.data_frames(bytes).frames).sum();
             prop_assert_eq!(counted, frames.iter().filter(|&&(kind, size)| kind == DATA && size > 0).count());
         }
     }

@@ -79,6 +79,11 @@ impl Run {
         self.ended.cancelled().await;
     }
 
+    /// As [`Self::ended`], for code that knows nothing of runs.
+    pub fn ending(&self) -> CancellationToken {
+        self.ended.clone()
+    }
+
     pub fn check_active(&self) -> std::result::Result<(), Refusal> {
         if self.has_ended() { Err(self.ended_refusal()) } else { Ok(()) }
     }

@@ -8,7 +8,10 @@ use serde_json::{Value, json};
 use super::call::{ToolCall, ToolSource};
 use crate::base::json::{field, one_or_many, parse_unambiguous};
 
-const MAX_DOCUMENT: usize = 1 << 20;
+/// For the documents of a batch together.
+const MAX_DOCUMENTS: usize = 1 << 20;
+/// What the parser's tree takes for a name or a mark.
+const TOKEN_BYTES: usize = 256;
 /// A request has at least one of these, even if its document is persisted.
 const KEYS: [&str; 7] =
     ["query", "variables", "operationName", "extensions", "documentId", "doc_id", "queryId"];
@@ -54,10 +57,9 @@ pub fn request_in(body: &[u8], kind: &str, place: Place) -> Option<Value> {
 /// `request` is an object with `query` and `variables`, or a batch of them. One that cannot be read, such as a
 /// persisted query, counts as a mutation with no `fields`, so that no condition on them can allow it.
 pub fn mutations(server: &str, request: &Value) -> Vec<ToolCall> {
-    let one = |request: &Value| {
-        let document = field(request, "query").and_then(Value::as_str);
-        let mut args = json!({"query": document, "variables": field(request, "variables")});
-        match document.and_then(mutated_fields) {
+    let one = |(request, readable): (&Value, Option<&str>)| {
+        let mut args = json!({"query": document(request), "variables": field(request, "variables")});
+        match readable.and_then(mutated_fields) {
             Some(fields) if fields.is_empty() => return None,
             Some(fields) => args["fields"] = fields.into(),
             None => {}
@@ -69,13 +71,35 @@ pub fn mutations(server: &str, request: &Value) -> Vec<ToolCall> {
             args,
         })
     };
-    one_or_many(request).iter().filter_map(one).collect()
+    with_readable_documents(request).filter_map(one).collect()
+}
+
+/// About the memory that [`mutations`] takes, and a measure of its time.
+pub fn parsed_size(request: &Value) -> usize {
+    let in_name = |byte: u8| byte.is_ascii_alphanumeric() || !byte.is_ascii();
+    let starts_token =
+        |pair: &&[u8]| !(pair[1].is_ascii_whitespace() || in_name(pair[0]) && in_name(pair[1]));
+    let size =
+        |text: &str| text.len() + TOKEN_BYTES * text.as_bytes().windows(2).filter(starts_token).count();
+    with_readable_documents(request).filter_map(|(_, text)| text).map(size).sum()
+}
+
+fn document(request: &Value) -> Option<&str> {
+    field(request, "query").and_then(Value::as_str)
+}
+
+fn with_readable_documents(batch: &Value) -> impl Iterator<Item = (&Value, Option<&str>)> {
+    one_or_many(batch).iter().scan(0, |total, request| {
+        let text = document(request);
+        *total += text.map_or(0, str::len);
+        Some((request, text.filter(|_| *total <= MAX_DOCUMENTS)))
+    })
 }
 
 /// The top-level fields of every mutation in the document, whichever operation is chosen, by their real names.
 fn mutated_fields(text: &str) -> Option<Vec<String>> {
     // Parsers differ on whether a bare carriage return ends a comment.
-    if text.len() > MAX_DOCUMENT || text.replace("\r\n", "").contains('\r') {
+    if text.replace("\r\n", "").contains('\r') {
         return None;
     }
     // graphql-parser panics on a block string that is indented with a space of several bytes. Like such a space,
@@ -150,6 +174,14 @@ mod tests {
             let query = format!("mutation {{ a(text: \"\"\"\n x\n{space}y\n{space}\n z\"\"\") }}");
             assert_eq!(fields(json!({"query": query})), [json!(["a"])]);
         }
+    }
+
+    #[test]
+    fn a_batch_is_read_only_as_far_as_one_document_would_be() {
+        let read = json!({"query": format!("{{a b}}{}", " ".repeat(400 << 10))});
+        let batch = json!([read, read, read]);
+        assert_eq!(parsed_size(&batch), 2 * ((400 << 10) + 5 + 3 * TOKEN_BYTES));
+        assert_eq!(fields(batch), [Value::Null]);
     }
 
     #[test]

@@ -16,8 +16,7 @@ pub struct IdleLimited {
     socket: TcpStream,
     limit: Duration,
     limits_reads: bool,
-    /// When the present wait began; None while bytes are moving.
-    stalled_since: Option<Instant>,
+    last_moved: Instant,
     /// Moved only when it fires, which keeps the timer wheel off the hot path.
     timer: Pin<Box<Sleep>>,
 }
@@ -30,7 +29,7 @@ impl IdleLimited {
             socket,
             limit,
             limits_reads: true,
-            stalled_since: None,
+            last_moved: Instant::now(),
             timer: Box::pin(tokio::time::sleep(limit)),
         }
     }
@@ -42,10 +41,10 @@ impl IdleLimited {
 
     fn watch<T>(&mut self, cx: &mut Context<'_>, progress: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
         if progress.is_ready() {
-            self.stalled_since = None;
+            self.last_moved = Instant::now();
             return progress;
         }
-        let deadline = *self.stalled_since.get_or_insert_with(Instant::now) + self.limit;
+        let deadline = self.last_moved + self.limit;
         loop {
             ready!(self.timer.as_mut().poll(cx));
             if self.timer.deadline() >= deadline {
@@ -92,5 +91,28 @@ impl AsyncWrite for IdleLimited {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_limit_counts_from_the_last_write_and_not_from_the_next_read() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let socket = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let limit = Duration::from_millis(50);
+        let mut socket = IdleLimited::both_ways(socket, limit);
+
+        socket.write_all(b"request").await.unwrap();
+        tokio::time::sleep(2 * limit).await;
+
+        let read = socket.read_u8().now_or_never().map(|read| read.map_err(|error| error.kind()));
+        assert_eq!(read, Some(Err(io::ErrorKind::TimedOut)));
     }
 }

@@ -4,11 +4,13 @@ pub mod dial;
 pub mod gauge;
 pub mod guard;
 pub mod idle;
+mod lease;
 mod own;
 mod pool;
 pub mod reading;
 pub mod route;
 
+use std::error::Error;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -18,10 +20,12 @@ use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::task::AbortHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use self::dial::{Dialler, Duplex};
-use self::pool::{Connection, Lease, Pool, Sender};
+use self::lease::Lease;
+pub use self::lease::Sponsor;
+use self::pool::{Connection, Pool, Sender};
 use self::route::{Router, Vetted};
 use crate::base::body::{self, Body};
 use crate::base::memory;
@@ -100,7 +104,7 @@ impl Upstream {
             let mut builder = http1::Builder::new();
             builder.preserve_header_case(true).max_buf_size(MAX_REPLY_HEAD).max_headers(MAX_REPLY_HEADERS);
             let (sender, connection) = builder.handshake(stream).await.map_err(failed)?;
-            Sender::H1(sender, link.gauge, tokio::spawn(connection.with_upgrades()).abort_handle())
+            Sender::H1(sender, link.gauge, AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades())))
         };
         let connection = Connection { sender, address: link.address, offered_h2: offer_h2 };
         if let Some(shared) = connection.share() {
@@ -112,16 +116,20 @@ impl Upstream {
 
 impl Line<'_> {
     /// A pooled connection may turn out to be dead. The request then goes out on a new one if none of it was
-    /// written, or if `may_repeat` and it is a plain read. `buffers` pays for what the connection holds meanwhile.
+    /// written, or if `may_repeat` and it is a plain read.
     pub async fn send(
         mut self,
         request: Request<Body>,
         may_repeat: bool,
-        buffers: &Arc<memory::Pool>,
+        sponsor: Sponsor,
     ) -> Result<Response<Body>, Failure> {
-        let target = &self.vetted.target;
+        let (target, buffers) = (&self.vetted.target, &sponsor.buffers.clone());
         let is_plain_read = request.method().is_safe() && request.body().is_end_stream();
-        let (head, content) = request.into_parts();
+        let (head, mut content) = request.into_parts();
+        if matches!(self.connection.sender, Sender::H2(..)) && !content.is_end_stream() {
+            // A task of hyper's sends it, and may outlast the reply.
+            content = body::holding(content, sponsor.seat.clone());
+        }
         let spare = (self.is_reused && may_repeat && is_plain_read)
             .then(|| Request::from_parts(head.clone(), body::whole("")));
         let unsent = |refusal| Failure { refusal, maybe_sent: false };
@@ -143,11 +151,7 @@ impl Line<'_> {
             maybe_sent: returned.is_none(),
         })?;
         let gauge = self.connection.gauge().cloned();
-        let lease = Lease {
-            pool: self.upstream.pool.clone(),
-            target: target.clone(),
-            connection: Some(self.connection),
-        };
+        let lease = Lease::new(self.upstream.pool.clone(), target.clone(), self.connection, sponsor);
         let (head, incoming) = response.into_parts();
         let content = match gauge {
             Some(gauge) => gauge.body(body::incoming(incoming), lease),
@@ -175,12 +179,9 @@ async fn attempt(
     mut request: Request<Body>,
 ) -> Result<Response<Incoming>, (hyper::Error, Option<Box<Request<Body>>>)> {
     let sent = match &mut connection.sender {
-        Sender::H1(sender, _, task) => {
+        Sender::H1(sender, ..) => {
             for_http1(&mut request, target);
-            let mut abandoned = Abandoned(Some(task));
-            let sent = sender.try_send_request(request).await;
-            abandoned.0 = None;
-            sent
+            sender.try_send_request(request).await
         }
         Sender::H2(sender, _) => {
             for_http2(&mut request, target);
@@ -191,16 +192,6 @@ async fn attempt(
         let unsent = error.take_message().map(Box::new);
         (error.into_error(), unsent)
     })
-}
-
-/// Cuts the connection of a request that nobody waits for. hyper would first write what it holds of the body, and
-/// keep that memory and the socket for as long as the server does not read.
-struct Abandoned<'a>(Option<&'a AbortHandle>);
-
-impl Drop for Abandoned<'_> {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|task| task.abort());
-    }
 }
 
 fn for_http1(request: &mut Request<Body>, target: &Target) {
@@ -231,11 +222,11 @@ fn for_http2(request: &mut Request<Body>, target: &Target) {
     request.headers_mut().remove(HOST);
 }
 
-fn timed_out(error: &hyper::Error) -> bool {
+fn timed_out(error: &(dyn Error + 'static)) -> bool {
     with_causes(error).contains(idle::STALLED)
 }
 
-fn describe(target: &Target, error: &hyper::Error) -> Refusal {
+pub fn describe(target: &Target, error: &(dyn Error + 'static)) -> Refusal {
     if let Some(refusal) = Refusal::behind(error) {
         return refusal;
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use hyper::client::conn::{http1, http2};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::task::AbortHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::gauge::Gauge;
 use super::route::Vetted;
@@ -25,8 +25,9 @@ const MAX_IDLE_PER_TARGET: usize = 256;
 const MAX_STREAMS: usize = 64;
 
 pub enum Sender {
-    /// With the task that drives the connection.
-    H1(http1::SendRequest<Body>, Arc<Gauge>, AbortHandle),
+    /// Dropping it cuts the connection. Left to itself, hyper would keep the socket until the server had taken all
+    /// that it holds of a request.
+    H1(http1::SendRequest<Body>, Arc<Gauge>, AbortOnDropHandle<hyper::Result<()>>),
     /// The count of the `Arc` is the number of streams in use, plus one for the pool.
     H2(http2::SendRequest<Body>, Arc<()>),
 }
@@ -109,22 +110,5 @@ impl Connection {
     pub fn share(&self) -> Option<Self> {
         let Sender::H2(sender, streams) = &self.sender else { return None };
         Some(Self { sender: Sender::H2(sender.clone(), streams.clone()), ..*self })
-    }
-}
-
-/// Keeps a connection out of other hands until the reply on it has been read or dropped.
-pub struct Lease {
-    pub pool: Arc<Pool>,
-    pub target: Target,
-    pub connection: Option<Connection>,
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let is_reusable = |connection: &Connection| matches!(&connection.sender, Sender::H1(sender, ..) if !sender.is_closed());
-        let connection = self.connection.take().inspect(|connection| drop(connection.charge_to(None)));
-        if let Some(connection) = connection.filter(is_reusable) {
-            self.pool.put(&self.target, connection);
-        }
     }
 }

@@ -70,6 +70,24 @@ fn http2_get(stream: u32) -> Vec<u8> {
     frame(1, 5, stream, &[&[0x82, 0x86, 0x84, 1, 8][..], b"api.test"].concat())
 }
 
+/// The head of `POST https://api.test/`. A silent server never finishes its handshake, so the body waits.
+fn http2_post(stream: u32) -> Vec<u8> {
+    frame(1, 4, stream, &[&[0x83, 0x87, 0x84, 1, 8][..], b"api.test"].concat())
+}
+
+/// Sends a ping and waits for its answer, which comes once all before it has been taken in.
+async fn assert_alive(wire: &mut Wire) {
+    wire.send(frame(6, 0, 0, &[0; 8])).await;
+    loop {
+        let head = wire.exactly(9).await;
+        wire.exactly(u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize).await;
+        assert_ne!(head[3], 7, "the connection is being closed");
+        if head[3] == 6 {
+            return;
+        }
+    }
+}
+
 #[tokio::test]
 async fn heads_that_never_end() {
     let gate = capped(&silent().await).await;
@@ -107,10 +125,9 @@ async fn replies_behind_a_closed_window() {
 #[tokio::test]
 async fn frames_of_one_byte_that_each_keep_a_buffer() {
     let gate = capped(&silent().await).await;
-    // The server never finishes its handshake, so the body waits: a byte beside each frame of an unknown kind.
-    let post = frame(1, 4, 1, &[&[0x83, 0x87, 0x84, 1, 8][..], b"api.test"].concat());
+    // A byte beside each frame of an unknown kind.
     let splinters = [frame(0, 0, 1, b"x"), frame(0x20, 0, 0, &[0; 16_000])].concat().repeat(2000);
-    let (bytes, mut wires) = ([http2_preface(), post, splinters].concat(), Vec::new());
+    let (bytes, mut wires) = ([http2_preface(), http2_post(1), splinters].concat(), Vec::new());
     for _ in 0..2 {
         let mut wire = gate.agent.secure_tunnel("api.test:443", &["h2"]).await;
         wire.0.write_all(&bytes).await.ok();
@@ -168,4 +185,63 @@ async fn an_upload_whose_decoder_finds_no_room_is_refused_and_not_passed_unsearc
     let first = futures_util::future::select_all(wires.iter_mut().map(|wire| Box::pin(wire.reply()))).await.0;
     first.assert_refused(403, "limit_reached");
     assert_contained(&gate, wires).await;
+}
+
+#[tokio::test]
+async fn brotli_that_asks_for_its_largest_window_at_once() {
+    let gate = capped(&silent().await).await;
+    let head = "PUT / HTTP/1.1\r\nHost: api.test\r\nContent-Encoding: br\r\nContent-Length: 9000000\r\n\r\n";
+    // A window of 16 MiB, and the start of an uncompressed block that fills it (RFC 7932, section 9).
+    let request = [head.as_bytes(), &[0xcf, 0xff, 0xff, 0xff, b'x']].concat();
+    let wires = flood(&gate, 40, &request).await;
+    assert_contained(&gate, wires).await;
+}
+
+#[tokio::test]
+async fn an_upload_in_small_frames_may_wait_for_its_server() {
+    let gate = capped(&silent().await).await;
+    let lines = frame(0, 0, 1, &[b'x'; 49]).repeat(10_000);
+    let mut wire = gate.agent.secure_tunnel("api.test:443", &["h2"]).await;
+
+    wire.send([http2_preface(), http2_post(1), lines].concat()).await;
+
+    assert_alive(&mut wire).await;
+}
+
+#[tokio::test]
+async fn cancelled_uploads_give_their_memory_back_beside_one_that_stays_open() {
+    let gate = capped(&silent().await).await;
+    let mut wire = gate.agent.secure_tunnel("api.test:443", &["h2"]).await;
+    wire.send([http2_preface(), http2_post(1)].concat()).await;
+
+    // Together they are twice the run's share.
+    for stream in (3..).step_by(2).take(210) {
+        wire.send([http2_post(stream), frame(0, 0, stream, &[b'x'; 16 << 10]).repeat(31)].concat()).await;
+        assert_alive(&mut wire).await;
+        wire.send(frame(3, 0, stream, &8u32.to_be_bytes())).await;
+    }
+
+    assert_alive(&mut wire).await;
+}
+
+#[tokio::test]
+async fn an_upload_that_outlasts_its_reply_keeps_its_seat_and_ends_with_its_run() {
+    let origin = Origin::raw(Transport::Plain, async |mut wire| {
+        wire.head().await;
+        wire.send("HTTP/1.1 413 Content Too Large\r\nContent-Length: 0\r\n\r\n").await;
+        std::future::pending().await
+    });
+    let gate = capped(&origin.await).await;
+    let json = format!(r#"{{"text": "{}"}}"#, "x".repeat(12 << 20));
+    gate.agent.send(get("http://other.test/")).await.assert_ok();
+    let sockets = || gate.server.process.descriptors();
+    let before = sockets();
+
+    for _ in 0..4 {
+        assert_eq!(gate.agent.send(post_json("http://api.test/parsed", &json)).await.status, 413);
+    }
+    assert!(sockets() >= before + 3);
+    gate.cli(&["runs", "stop", &gate.run]).await.assert_success();
+
+    until("the sockets to be closed", || sockets() <= before).await;
 }

@@ -13,6 +13,7 @@ mod audit;
 mod aws;
 mod bad_input;
 mod budget;
+#[cfg(target_os = "linux")]
 mod buffers;
 mod ca;
 mod clients;

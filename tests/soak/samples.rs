@@ -24,9 +24,7 @@ impl Samples {
             for _ in 0..60 {
                 seconds.tick().await;
                 samples.kib.push(process.memory("VmRSS"));
-                samples
-                    .descriptors
-                    .push(std::fs::read_dir(format!("/proc/{}/fd", process.id())).unwrap().count());
+                samples.descriptors.push(process.descriptors());
             }
             let [kib, descriptors] = [&samples.kib, &samples.descriptors].map(|all| {
                 let latest = &all[all.len() - 60..];

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, Engine};
 use http::Request;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
 use http_body_util::BodyExt;
@@ -22,7 +22,7 @@ use super::peers::configure;
 use super::{Kind, Proxy, rules};
 use crate::call::{Call, get};
 use crate::client::{Entry, Route, Service, speak_http, successful};
-use crate::payload::{API_HOST, API_KEY, INPUT_TOKENS, MODEL_HOST, MODEL_KEY, OUTPUT_TOKENS, whole};
+use crate::payload::{API_HOST, API_KEY, BINARY, INPUT_TOKENS, MODEL_HOST, MODEL_KEY, OUTPUT_TOKENS, whole};
 use crate::process::{Process, free_address, output_of};
 use crate::stage::Stage;
 use crate::{load, tls};
@@ -39,6 +39,7 @@ pub struct Install {
     directory: PathBuf,
     proxy: SocketAddr,
     admin: SocketAddr,
+    other_keys: usize,
 }
 
 pub struct Tollgate {
@@ -50,7 +51,15 @@ pub struct Tollgate {
 }
 
 pub async fn start(stage: &Stage, rules: usize) -> Result<Proxy> {
-    let install = Install::new(stage, rules)?;
+    serve(Install::new(stage, rules, 0)?).await
+}
+
+/// With this many keys to search for, the two that are used among them.
+pub async fn start_with_keys(stage: &Stage, keys: usize) -> Result<Proxy> {
+    serve(Install::new(stage, RULES, keys - 2)?).await
+}
+
+async fn serve(install: Install) -> Result<Proxy> {
     let serve = install.command(&["serve"]);
     let process = Process::serving("Tollgate", serve, &install.directory, install.admin).await?;
     let ca = String::from_utf8(output_of(&mut install.command(&["ca"]))?.stdout)?;
@@ -60,11 +69,17 @@ pub async fn start(stage: &Stage, rules: usize) -> Result<Proxy> {
 }
 
 impl Install {
-    pub fn new(stage: &Stage, rules: usize) -> Result<Self> {
+    pub fn new(stage: &Stage, rules: usize, other_keys: usize) -> Result<Self> {
         let admin = free_address()?;
         let template = include_str!("../config/tollgate.toml").replace("@ADMIN@", &admin.to_string());
-        let (directory, proxy) = configure(stage, "config.toml", &(template + &rules::rules(rules)))?;
-        Ok(Self { binary: stage.tollgate.clone(), directory, proxy, admin })
+        let credential = |n| {
+            format!(
+                "[[credential]]\nname = 'other{n}'\nenv = 'KEY_{n}'\nsecret.env = 'KEY_{n}'\nhost = 'other{n}.test'\n"
+            )
+        };
+        let config = template + &rules::rules(rules) + &String::from_iter((0..other_keys).map(credential));
+        let (directory, proxy) = configure(stage, "config.toml", &config)?;
+        Ok(Self { binary: stage.tollgate.clone(), directory, proxy, admin, other_keys })
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
@@ -73,6 +88,8 @@ impl Install {
         command.env("HOME", &self.directory).env("TOLLGATE_STATE_DIR", self.directory.join("state"));
         command.env("TOLLGATE_CONFIG", self.directory.join("config.toml"));
         command.envs([("API_KEY", API_KEY), ("OPENAI_API_KEY", MODEL_KEY), ("ADMIN_TOKEN", ADMIN_TOKEN)]);
+        let keys = BINARY.chunks(30).map(|noise| format!("sk-{}", BASE64_URL_SAFE.encode(noise)));
+        command.envs((0..self.other_keys).map(|n| format!("KEY_{n}")).zip(keys));
         command
     }
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::interleaved;
 use crate::call::Call;
 use crate::load::{CONNECTIONS, cpu_per_call};
-use crate::proxy::{Kind, Proxy};
+use crate::proxy::{Kind, Proxy, tollgate};
 use crate::report::{Figure, Report};
 use crate::stage::Stage;
 
@@ -36,7 +36,6 @@ pub async fn metered(stage: &Stage, report: &mut Report) -> Result<()> {
 pub async fn download(stage: &Stage, report: &mut Report) -> Result<()> {
     let mut binary = Figure::new("CPU per GiB downloaded", "ms");
     let mut text = Figure::new("CPU per GiB of text downloaded", "ms");
-    let ms_per_gib = |cpu: f64| cpu * 1e3 * 1024.0 / FILE_MIB as f64;
 
     let call = Call::Download { mib: FILE_MIB, text: false };
     compare(stage, Kind::GENERAL, &call, 1, |kind, cpu| binary.add(kind, ms_per_gib(cpu))).await?;
@@ -50,6 +49,33 @@ pub async fn download(stage: &Stage, report: &mut Report) -> Result<()> {
         report.against_peer(&figure, 1.0, Kind::Nginx);
     }
     Ok(())
+}
+
+/// With more than a few keys, the search for them takes a slower way.
+pub async fn keys(stage: &Stage, report: &mut Report) -> Result<()> {
+    let cases =
+        [(2, tollgate::start_with_keys(stage, 2).await?), (20, tollgate::start_with_keys(stage, 20).await?)];
+    let file = |text| Call::Download { mib: FILE_MIB, text };
+    for (name, unit, call, connections, scale) in [
+        ("allowed request", "µs", Call::Item, CONNECTIONS, 1e6),
+        ("GiB downloaded", "ms", file(false), 1, ms_per_gib(1.0)),
+        ("GiB of text downloaded", "ms", file(true), 1, ms_per_gib(1.0)),
+    ] {
+        let mut figures =
+            cases.each_ref().map(|(keys, _)| Figure::new(format!("CPU per {name} with {keys} keys"), unit));
+        for &case in interleaved(&[0, 1], stage.options.rounds.get()) {
+            let (_, proxy) = &cases[case];
+            let cpu =
+                proxy.blame(cpu_per_call(proxy, &call, connections, stage.options.seconds / 2).await)?;
+            figures[case].add(Kind::Tollgate, cpu * scale);
+        }
+        figures.iter().for_each(|figure| report.show(figure));
+    }
+    Proxy::finish_all(cases.map(|(_, proxy)| proxy).into()).await
+}
+
+fn ms_per_gib(seconds_per_file: f64) -> f64 {
+    seconds_per_file * 1e3 * 1024.0 / FILE_MIB as f64
 }
 
 /// Hands each round's CPU seconds per call to `record`.

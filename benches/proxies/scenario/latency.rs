@@ -17,11 +17,19 @@ use crate::stage::Stage;
 const EVENTS_PER_SECOND: f64 = 300.0;
 
 pub async fn requests(stage: &Stage, report: &mut Report) -> Result<()> {
-    compare(stage, report, "Latency added to a request", time_requests).await
+    let (item, chat) = (Call::Item, Call::small_chat());
+    let time = async |route: &Route, duration| time_calls(&item, route, duration).await;
+    let allowed = compare(stage, report, "Latency added to a request", Kind::GENERAL, time).await?;
+    report.against_peer(&allowed, 1.5, Kind::Nginx);
+    let time = async |route: &Route, duration| time_calls(&chat, route, duration).await;
+    let metering = &[Kind::Tollgate, Kind::Nginx, Kind::Litellm];
+    compare(stage, report, "Latency added to a metered call", metering, time).await.map(drop)
 }
 
 pub async fn events(stage: &Stage, report: &mut Report) -> Result<()> {
-    compare(stage, report, "Latency added to an SSE event", time_events).await
+    let figure = compare(stage, report, "Latency added to an SSE event", Kind::GENERAL, time_events).await?;
+    report.against_peer(&figure, 1.5, Kind::Nginx);
+    Ok(())
 }
 
 /// A sample is the median through the proxy, less the median with no proxy just before.
@@ -29,10 +37,11 @@ async fn compare(
     stage: &Stage,
     report: &mut Report,
     name: &str,
+    kinds: &[Kind],
     time: impl AsyncFn(&Route, Duration) -> Result<Vec<f64>>,
-) -> Result<()> {
+) -> Result<Figure> {
     let typical = async |route, duration| median(time(route, duration).await?).context("nothing was timed");
-    let (direct, proxies) = (stage.direct()?, Proxy::start_chosen(stage, Kind::GENERAL).await?);
+    let (direct, proxies) = (stage.direct()?, Proxy::start_chosen(stage, kinds).await?);
     for proxy in &proxies {
         proxy.blame(time(&proxy.route, WARM_UP).await)?;
     }
@@ -44,16 +53,15 @@ async fn compare(
     }
     Proxy::finish_all(proxies).await?;
     report.show(&figure);
-    report.against_peer(&figure, 1.5, Kind::Nginx);
-    Ok(())
+    Ok(figure)
 }
 
-async fn time_requests(route: &Route, duration: Duration) -> Result<Vec<f64>> {
-    let mut connection = Call::Item.first(route).await?;
+async fn time_calls(call: &Call, route: &Route, duration: Duration) -> Result<Vec<f64>> {
+    let mut connection = call.first(route).await?;
     let (end, mut times) = (Instant::now() + duration, Vec::new());
     while Instant::now() < end {
         let started = Instant::now();
-        Call::Item.make(&mut connection).await?;
+        call.make(&mut connection).await?;
         times.push(started.elapsed().as_secs_f64() * 1e6);
     }
     Ok(times)

@@ -14,7 +14,8 @@ use crate::stage::Stage;
 const STARTS_PER_ROUND: usize = 9;
 
 pub fn run(stage: &Stage, report: &mut Report) -> Result<()> {
-    let mut isolated = Install::new(stage, RULES)?.command(&["run", "--isolation", "required", "--", "true"]);
+    let mut isolated =
+        Install::new(stage, RULES, 0)?.command(&["run", "--isolation", "required", "--", "true"]);
     isolated.current_dir(stage.subdirectory()?);
     let mut bare = Command::new("unshare");
     bare.args(["-Urnmpf", "true"]);

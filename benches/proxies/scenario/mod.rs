@@ -25,7 +25,7 @@ pub enum Scenario {
     Allowed,
     /// CPU per metered call
     Metered,
-    /// Latency added to a request, at one connection
+    /// Latency added to a request and to a metered call, at one connection
     Latency,
     /// Latency added to an event of a model's stream
     Events,
@@ -39,6 +39,8 @@ pub enum Scenario {
     Transfer,
     /// CPU with 1,000 rules, 10,000 live runs or a million audit records
     Scale,
+    /// CPU with 20 keys to search for
+    Keys,
     /// A model request of 10 MB against one of 1 MB
     Large,
     /// The time of `tollgate run -- true`
@@ -81,6 +83,7 @@ impl Scenario {
             _ if stage.options.chosen(&[Kind::Tollgate]).is_empty() => Ok(()),
             Self::Transfer => memory::transfer(stage, report).await,
             Self::Scale => scale::run(stage, report).await,
+            Self::Keys => cpu::keys(stage, report).await,
             Self::Large => large::run(stage, report).await,
             Self::Launch => launch::run(stage, report),
         }

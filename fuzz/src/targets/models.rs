@@ -30,7 +30,7 @@ pub fn pick<T>(choices: &[T], digit: u8) -> &T {
 }
 
 pub fn route(digit: u8) -> Route {
-    let url = Uri::from_static(*pick(&URLS, digit));
+    let url = Uri::from_static(pick::<&str>(&URLS, digit));
     let host = url.host().unwrap();
     match known_service(host).unwrap().endpoint(host, &Method::POST, url.path(), false) {
         Endpoint::Model(route) => route,

@@ -87,7 +87,7 @@ pub fn replaced(Exchange { gate, run, .. }: &Exchange, text: &[u8]) -> Option<By
         let owners = gate.keyring.owners_of(key);
         owners.iter().find_map(|name| run.keys.stand_ins.get(name)).map(String::as_str)
     };
-    tasks::reading(text, || leak::replace(&gate.keyring.scrubber(), text, stand_in)).map(Bytes::from)
+    tasks::reading(text.len(), || leak::replace(&gate.keyring.scrubber(), text, stand_in)).map(Bytes::from)
 }
 
 /// Refuses a call that carries a real key. A body that is still to come is searched as it passes.
@@ -114,7 +114,7 @@ pub async fn stop(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusa
         return Err(refusal(&gate, &leak, "a header"));
     }
     let in_body = |body: &[u8]| {
-        let leak = tasks::reading(body, || scrubber.leaks(body).next());
+        let leak = tasks::reading(body.len(), || scrubber.leaks(body).next());
         leak.map_or(Ok(()), |leak| Err(refusal(&gate, &leak, "its body")))
     };
     if let Some(content) = call.content_if_read() {

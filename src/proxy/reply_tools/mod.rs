@@ -27,6 +27,7 @@ use crate::approval::fingerprint;
 use crate::base::body::{self, Body, BodyError};
 use crate::base::crypto::{Hash, hash};
 use crate::base::refusal::{Reason, Refusal};
+use crate::base::tasks;
 use crate::base::text::shorten;
 use crate::provider::{Endpoint, Route, Service};
 use crate::tool::call::{ToolCall, ToolSource};
@@ -131,7 +132,8 @@ impl Delivery {
     /// The next bytes for the client.
     async fn next(&mut self) -> Result<Option<Bytes>, Refusal> {
         loop {
-            match self.screen.step().map_err(|why| self.fail(unreadable(&why)))? {
+            let step = tasks::reading(self.screen.backlog(), || self.screen.step());
+            match step.map_err(|why| self.fail(unreadable(&why)))? {
                 Step::Read => match self.reader.next().await {
                     Piece::Data(data) => self.screen.push(&data),
                     Piece::End => self.screen.end(),

@@ -6,6 +6,7 @@ use tokio_tungstenite::tungstenite::Message;
 
 use super::{as_tool_call, unreadable, verdict};
 use crate::base::refusal::Refusal;
+use crate::base::tasks;
 use crate::provider::{Format, ServerFrame};
 use crate::proxy::refusal;
 use crate::proxy::tool_gate::ToolGate;
@@ -54,7 +55,9 @@ async fn screened(screen: &mut Screen, tools: &ToolGate, message: Message) -> Re
     screen.push(&message.into_data());
     let mut passed = Vec::new();
     loop {
-        match screen.step().map_err(|why| tools.note(unreadable(&why)))? {
+        match tasks::reading(screen.backlog(), || screen.step())
+            .map_err(|why| tools.note(unreadable(&why)))?
+        {
             Step::Read | Step::Done => return Ok(passed),
             Step::Judge(calls) => {
                 for call in calls {

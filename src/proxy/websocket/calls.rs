@@ -14,6 +14,7 @@ use crate::base::body;
 use crate::base::memory::Allowance;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
+use crate::base::tasks;
 use crate::credential::swap;
 use crate::provider::{self, ClientFrame, ModelCall, Opening, Outcome, Quote, Route, ServerFrame};
 use crate::proxy::billing::{self, Billing};
@@ -81,7 +82,8 @@ impl<'a> SocketCalls<'a> {
         let message =
             replaced.as_ref().map_or(message, |clean| Message::text(String::from_utf8_lossy(clean).as_ref()));
         let content = message.clone().into_data();
-        let (model_call, lane) = match provider::client_frame(self.route, content.clone()) {
+        let frame = tasks::reading(content.len(), || provider::client_frame(self.route, content.clone()));
+        let (model_call, lane) = match frame {
             Ok(ClientFrame::Free) => {
                 self.open.send_modify(|open| open.free_events += 1);
                 return Ok(message);
@@ -163,7 +165,7 @@ impl<'a> SocketCalls<'a> {
 
     /// Settles the call that a server's event ends, before the client sees that event.
     pub async fn observe(&self, frame: &[u8]) -> Observed {
-        let event = provider::server_frame(frame);
+        let event = tasks::reading(frame.len(), || provider::server_frame(frame));
         let tools = self.tools_of(event.lane());
         let has_closed = self.open.send_if_modified(|open| {
             let may_be_its = |call: &&mut OpenCall| {

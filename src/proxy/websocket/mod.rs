@@ -34,6 +34,7 @@ use super::{connection, headers, leak, meter, reply, send};
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
+use crate::base::tasks;
 use crate::credential::scrub::Scrubber;
 
 const READ_AHEAD_BYTES: usize = 16 << 20;
@@ -169,7 +170,8 @@ async fn relay(
                 }
                 (message, _) => message,
             };
-            if let Some(found) = exchange.gate.keyring.scrubber().leaks(&message.clone().into_data()).next() {
+            let (scrubber, data) = (exchange.gate.keyring.scrubber(), message.clone().into_data());
+            if let Some(found) = tasks::reading(data.len(), || scrubber.leaks(&data).next()) {
                 leak::Alarm::of(exchange).raise(leak::Stop::Key(found), leak::socket::PLACE);
                 let close = CloseFrame { code: CloseCode::Policy, reason: Reason::SecretLeak.code().into() };
                 to_client.lock().await.send(Message::Close(Some(close))).await.ok();
@@ -198,8 +200,9 @@ async fn relay(
                 _ => None,
             };
             let space = room.acquire_many((message.len() + QUEUED_MESSAGE_BYTES).min(most) as u32).await;
-            read.send((scrubbed(&exchange.gate.keyring.scrubber(), message), observed, (space, waiting)))
-                .ok();
+            let clean =
+                tasks::reading(message.len(), || scrubbed(&exchange.gate.keyring.scrubber(), message));
+            read.send((clean, observed, (space, waiting))).ok();
         }
         drop(read);
         std::future::pending().await

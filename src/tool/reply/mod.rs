@@ -79,6 +79,8 @@ pub struct Screen {
     span: Vec<Event>,
     span_is_whole: bool,
     size: usize,
+    /// What `size` was when something was last passed on.
+    passed: usize,
     has_ended: bool,
     verdicts: Verdicts,
     tallies: Tallies,
@@ -113,6 +115,7 @@ impl Screen {
             span: Vec::new(),
             span_is_whole: false,
             size: 0,
+            passed: 0,
             has_ended: false,
             verdicts: Verdicts::new(),
             tallies: Tallies::default(),
@@ -122,6 +125,11 @@ impl Screen {
     pub fn push(&mut self, bytes: &[u8]) {
         self.size = self.size.saturating_add(bytes.len());
         self.framing.push(bytes);
+    }
+
+    /// About how many bytes the next step may read.
+    pub fn backlog(&self) -> usize {
+        self.size - self.passed
     }
 
     pub fn end(&mut self) {
@@ -156,7 +164,7 @@ impl Screen {
         if !undecided.is_empty() {
             return Ok(Step::Judge(undecided));
         }
-        (self.tallies, self.span_is_whole) = (tallies, false);
+        (self.tallies, self.span_is_whole, self.passed) = (tallies, false, self.size);
         self.span.clear();
         span.iter().map(|event| self.framing.write(event)).collect::<Result<_, _>>().map(Step::Send)
     }

@@ -83,12 +83,13 @@ async fn a_server_that_stalls_at_any_point_is_given_up() {
         let (feed, body) = fed();
         feed.send("the start of a file").await;
         let upload = call("PUT", "https://api.test/").header("x-script", "read nothing").body(body);
-        let (unread, unanswered, unfinished) = tokio::join!(
+        let (unread, unanswered, cut_short, unfinished) = tokio::join!(
             agent.send_over(http, upload),
             agent.send_over(http, scripted_call(agent, "say nothing")),
+            agent.send_over(http, scripted_call(agent, "begin a short reply")),
             async { drain(scene.stream(agent, http, "stall").await).await },
         );
-        for reply in [unread, unanswered] {
+        for reply in [unread, unanswered, cut_short] {
             assert_contains(reply.assert_refused(504, "upstream_timeout").message(), "nothing moved for 2s");
         }
         assert!(unfinished.is_err(), "{http:?} saw a clean end");
@@ -96,7 +97,7 @@ async fn a_server_that_stalls_at_any_point_is_given_up() {
 
     tokio::join!(join_all(stalls), scene.assert_the_other_run_works());
 
-    scene.assert_charged(1, 4).await;
+    scene.assert_charged(1, 6).await;
 }
 
 #[tokio::test]

@@ -80,6 +80,13 @@ async fn answer(state: Arc<State>, request: Request<Incoming>) -> Response<Body>
         "" if is_billed => bill_the_limit(seen).await,
         "" => ok(seen.body.clone()),
         "say nothing" => pending().await,
+        "begin a short reply" => {
+            let start = scripted(async |feed| {
+                feed.send("{").await;
+                feed.stall().await;
+            });
+            respond(200, &[("content-type", "application/json"), ("content-length", "500")], start)
+        }
         _ => {
             let events = scripted(async move |feed| stream(&state, &script, feed).await);
             respond(200, &[("content-type", "text/event-stream")], events)
