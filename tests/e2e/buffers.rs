@@ -78,11 +78,23 @@ fn http2_post(stream: u32) -> Vec<u8> {
 /// Sends a ping and waits for its answer, which comes once all before it has been taken in.
 async fn assert_alive(wire: &mut Wire) {
     wire.send(frame(6, 0, 0, &[0; 8])).await;
+    wait_for_frame(wire, 6).await;
+}
+
+/// An HTTP/2 connection whose window has been opened.
+async fn http2_connection(gate: &Gateway) -> Wire {
+    let mut wire = gate.agent.secure_tunnel("api.test:443", &["h2"]).await;
+    wire.send(http2_preface()).await;
+    wait_for_frame(&mut wire, 8).await;
+    wire
+}
+
+async fn wait_for_frame(wire: &mut Wire, kind: u8) {
     loop {
         let head = wire.exactly(9).await;
         wire.exactly(u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize).await;
         assert_ne!(head[3], 7, "the connection is being closed");
-        if head[3] == 6 {
+        if head[3] == kind {
             return;
         }
     }
@@ -201,9 +213,9 @@ async fn brotli_that_asks_for_its_largest_window_at_once() {
 async fn an_upload_in_small_frames_may_wait_for_its_server() {
     let gate = capped(&silent().await).await;
     let lines = frame(0, 0, 1, &[b'x'; 49]).repeat(10_000);
-    let mut wire = gate.agent.secure_tunnel("api.test:443", &["h2"]).await;
+    let mut wire = http2_connection(&gate).await;
 
-    wire.send([http2_preface(), http2_post(1), lines].concat()).await;
+    wire.send([http2_post(1), lines].concat()).await;
 
     assert_alive(&mut wire).await;
 }
@@ -211,8 +223,8 @@ async fn an_upload_in_small_frames_may_wait_for_its_server() {
 #[tokio::test]
 async fn cancelled_uploads_give_their_memory_back_beside_one_that_stays_open() {
     let gate = capped(&silent().await).await;
-    let mut wire = gate.agent.secure_tunnel("api.test:443", &["h2"]).await;
-    wire.send([http2_preface(), http2_post(1)].concat()).await;
+    let mut wire = http2_connection(&gate).await;
+    wire.send(http2_post(1)).await;
 
     // Together they are twice the run's share.
     for stream in (3..).step_by(2).take(210) {
