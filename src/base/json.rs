@@ -49,6 +49,19 @@ pub fn parsed_size(text: &[u8]) -> usize {
     text.len() + memchr::memchr3_iter(b',', b'{', b'[', text).take(MAX_VALUES).count() * BYTES_PER_VALUE
 }
 
+/// As [`parsed_size`], after the fact.
+pub fn size_in_memory(value: &Value) -> usize {
+    BYTES_PER_VALUE
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(size_in_memory).sum(),
+            Value::Object(members) => {
+                members.iter().map(|(key, value)| key.len() + size_in_memory(value)).sum()
+            }
+            _ => 0,
+        }
+}
+
 /// The spelling under which a lenient parser would file this key. Upper case first maps `ſ` to `s`.
 pub fn folded(key: &str) -> String {
     key.split('\0').next().unwrap_or_default().to_uppercase().to_lowercase()

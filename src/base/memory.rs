@@ -9,10 +9,13 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::refusal::{Reason, Refusal};
+use super::tasks::{Turn, Turns};
 use super::text::byte_size;
 
 /// What a buffered call costs besides its body, so that empty ones are bounded too.
 const BODY_OVERHEAD: usize = 64 << 10;
+/// Reading this much takes about a millisecond.
+const SLOW_TO_READ: usize = 512 << 10;
 
 /// The pools of a process.
 pub struct Memory {
@@ -40,8 +43,21 @@ impl Memory {
         self.bodies.of(root).take(BODY_OVERHEAD)
     }
 
+    pub fn bodies_of(&self, root: &str) -> Arc<Pool> {
+        self.bodies.of(root)
+    }
+
     pub fn buffers_of(&self, root: &str) -> Arc<Pool> {
         self.buffers.of(root)
+    }
+
+    /// For parsing or searching this many bytes.
+    pub async fn turn(&self, root: &str, bytes: usize) -> Turn {
+        if bytes < SLOW_TO_READ {
+            Turn::default()
+        } else {
+            Box::pin(self.buffers.of(root).turns.wait()).await
+        }
     }
 }
 
@@ -83,11 +99,12 @@ pub struct Pool {
     used: AtomicUsize,
     /// The process's, if this is a run's.
     parent: Option<Arc<Pool>>,
+    turns: Turns,
 }
 
 impl Pool {
     fn new(holders: &'static str, limit: usize, parent: Option<Arc<Self>>) -> Arc<Self> {
-        Arc::new(Self { holders, limit, used: AtomicUsize::new(0), parent })
+        Arc::new(Self { holders, limit, used: AtomicUsize::new(0), parent, turns: Turns::default() })
     }
 
     pub fn unlimited() -> Arc<Self> {
@@ -147,6 +164,10 @@ pub struct Allowance {
 impl Allowance {
     pub fn pool(&self) -> &Arc<Pool> {
         &self.pool
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes
     }
 
     pub fn grow(&mut self, bytes: usize) -> Result<(), Refusal> {

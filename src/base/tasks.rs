@@ -2,22 +2,24 @@
 
 use std::io;
 use std::pin::pin;
-use std::sync::LazyLock;
+use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
 use futures_util::StreamExt;
 use futures_util::future::{Either, select};
 use futures_util::stream::FuturesUnordered;
-use parking_lot::{Condvar, Mutex};
 use tokio::runtime::{Builder, Handle, Runtime, RuntimeFlavor};
-
-/// Reading this much takes about a millisecond.
-const LARGE: usize = 512 << 10;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// One thread for every two cores. The rest are for the store, large bodies and the agent itself, and a
 /// request that stays on one thread costs a fifth less.
 pub fn runtime() -> io::Result<Runtime> {
-    Builder::new_multi_thread().worker_threads((*CORES / 2).clamp(1, 16)).enable_all().build()
+    Builder::new_multi_thread().worker_threads(workers()).enable_all().build()
+}
+
+fn workers() -> usize {
+    static WORKERS: OnceLock<usize> = OnceLock::new();
+    *WORKERS.get_or_init(|| (std::thread::available_parallelism().map_or(1, usize::from) / 2).clamp(1, 16))
 }
 
 /// Hands this thread's other tasks to another for the time of slow work.
@@ -28,36 +30,24 @@ pub fn aside<T>(work: impl FnOnce() -> T) -> T {
     }
 }
 
-/// As [`aside`], if there are many bytes to read. `work` must not call this again.
-pub fn reading<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
-    if bytes < LARGE {
-        return work();
+/// The turns that one run has for slow work. Each takes a thread, and several times the memory that it reads.
+#[derive(Default)]
+pub struct Turns(OnceLock<Arc<Semaphore>>);
+
+/// The default is for quick work, which stays on its thread.
+#[derive(Default)]
+pub struct Turn(Option<OwnedSemaphorePermit>);
+
+impl Turns {
+    pub async fn wait(&self) -> Turn {
+        let turns = self.0.get_or_init(|| Semaphore::new(workers().max(2)).into()).clone();
+        Turn(turns.acquire_owned().await.ok())
     }
-    aside(|| {
-        let _turn = Turn::wait();
-        work()
-    })
 }
-
-/// One for each core. More would finish no sooner, and each holds several times what it reads.
-struct Turn;
-
-static TURNS_TAKEN: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
-static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 
 impl Turn {
-    fn wait() -> Self {
-        let mut taken = TURNS_TAKEN.0.lock();
-        TURNS_TAKEN.1.wait_while(&mut taken, |taken| *taken >= CORES.max(2));
-        *taken += 1;
-        Self
-    }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        *TURNS_TAKEN.0.lock() -= 1;
-        TURNS_TAKEN.1.notify_one();
+    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        if self.0.is_some() { aside(work) } else { work() }
     }
 }
 

@@ -78,6 +78,11 @@ impl ReplyReader {
         }
     }
 
+    /// How much of that the next chunk may have it parse.
+    pub fn unfinished_event(&self) -> usize {
+        if matches!(self.framing, Framing::Whole(_)) { 0 } else { self.held() }
+    }
+
     /// Returns what to forward now: the same bytes, less a usage chunk that the client did not ask for.
     pub fn feed(&mut self, chunk: Bytes) -> Bytes {
         match &mut self.framing {

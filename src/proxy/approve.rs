@@ -3,7 +3,7 @@
 use super::call::Call;
 use super::exchange::Exchange;
 use super::judge::{self, Judged};
-use super::question::{self, Presented};
+use super::question::{self, Presented, Shown};
 use crate::approval::hold::{self, Ask, Held, Release};
 use crate::approval::quorum::Quorum;
 use crate::approval::{Concern, Question, WAITING_HINT};
@@ -216,7 +216,7 @@ fn follow_up_keys(call: &Call) -> Vec<Hash> {
 pub struct Asking {
     pub fingerprint: Hash,
     pub question: Question,
-    pub request: crate::approval::HeldRequest,
+    pub request: Shown,
     /// What would make asking unnecessary.
     pub remedy: String,
     /// How long the caller can wait, if that is less than until the approval expires.
@@ -225,12 +225,13 @@ pub struct Asking {
 
 /// Files the question, or joins it, and waits for the answer.
 pub async fn ask(exchange: &mut Exchange, judged: &Judged, asking: Asking) -> Result<Release, Refusal> {
-    let Asking { fingerprint, question, request, remedy, patience } = asking;
+    let Asking { fingerprint, question, request: Shown { request, allowance }, remedy, patience } = asking;
     let (store, config) = (exchange.gate.store.clone(), &judged.settings.config.approvals);
     let attended = is_attended(exchange, judged);
-    let written = tokio::task::spawn_blocking(move || serde_json::to_vec(&request).ok()).await.ok().flatten();
-    let request =
-        written.ok_or_else(|| Reason::Unavailable.because("The call cannot be held for approval."))?;
+    let written = exchange.turn(request.body.len()).await.run(move || serde_json::to_vec(&request));
+    let mut request =
+        written.map_err(|_| Reason::Unavailable.because("The call cannot be held for approval."))?;
+    request.shrink_to_fit();
     let ask = Ask {
         run: exchange.run.clone(),
         fingerprint,
@@ -241,7 +242,11 @@ pub async fn ask(exchange: &mut Exchange, judged: &Judged, asking: Asking) -> Re
         attended,
         notify: config.destinations(),
     };
-    match store.write(move |tx| hold::enter(tx, &ask)).await? {
+    let entered = store.write(move |tx| {
+        let _kept = allowance;
+        hold::enter(tx, &ask)
+    });
+    match entered.await? {
         Held::Decided(Err(refusal)) if !attended && refusal.reason == Reason::ApprovalDenied => Err(refusal
             .remedy(format!(
                 "{remedy} To decide from another terminal, set `approvals.unattended = \"wait\"`."

@@ -7,7 +7,6 @@ use super::judge::Judged;
 use crate::audit::Flag;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::tasks;
 use crate::base::text::shorten;
 use crate::provider::{Endpoint, ModelCall, Quote, Route, Service};
 
@@ -76,9 +75,10 @@ impl Billing {
             }
             Endpoint::Model(route) => {
                 let content = call.content(&exchange.gate.memory, &exchange.run, "to bound its cost").await?;
-                let parsed = tasks::reading(content.len(), || {
-                    ModelCall::parse(&route, &call.head.headers, content.clone())
-                });
+                let parsed = exchange
+                    .turn(content.len())
+                    .await
+                    .run(|| ModelCall::parse(&route, &call.head.headers, content.clone()));
                 Self::model(exchange, judged, parsed.map_err(unreadable)?)
             }
         }

@@ -16,6 +16,7 @@ use super::refusal::Shape;
 use super::websocket::Handshake;
 use super::{codec, headers};
 use crate::base::body::{self, Body};
+use crate::base::json;
 use crate::base::memory::{Allowance, Memory};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::{Target, split_port};
@@ -40,6 +41,7 @@ pub struct Call {
     /// All that `stream` holds, once a peek has seen it end with no trailers.
     peeked: Option<Bytes>,
     buffered: Option<Buffered>,
+    parsed: Option<Allowance>,
 }
 
 struct Buffered {
@@ -113,6 +115,7 @@ impl Call {
             stream,
             peeked,
             buffered,
+            parsed: None,
         }
     }
 
@@ -204,10 +207,18 @@ impl Call {
         why: &str,
     ) -> Result<Bytes, Refusal> {
         let content = self.content(memory, run, why).await?;
-        if let Some(buffered) = &mut self.buffered {
-            buffered.allowance.grow(crate::base::json::parsed_size(&content))?;
-        }
+        self.charge_parsed(memory, run, json::parsed_size(&content))?;
         Ok(content)
+    }
+
+    /// Charges the run, until the call is sent, for something that is built from its body.
+    pub fn charge_parsed(&mut self, memory: &Memory, run: &Run, bytes: usize) -> Result<(), Refusal> {
+        self.parsed.get_or_insert_with(|| memory.bodies_of(run.root()).empty()).grow(bytes)
+    }
+
+    /// What has been charged so, which is also a measure of the time that rules may take.
+    pub fn parsed_size(&self) -> usize {
+        self.parsed.as_ref().map_or(0, Allowance::size)
     }
 
     /// One run of bytes can be both JSON and a form that says something else. JSON with no `=` has no

@@ -11,9 +11,8 @@ use super::call::Call;
 use super::exchange::Exchange;
 use super::refusal::Shape;
 use super::{judge, mcp};
-use crate::base::json::parse_unambiguous;
+use crate::base::json::{parse_unambiguous, size_in_memory};
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::tasks;
 use crate::config::scope::{PathReadings, host_matches, method_matches};
 use crate::config::tool_server::{Protocol, ToolServer};
 use crate::provider::{Endpoint, Route, Service};
@@ -89,8 +88,9 @@ pub async fn find(
             let content =
                 call.content(&exchange.gate.memory, &exchange.run, "to find the URLs in it").await?;
             let host = call.target.authority();
-            let tools = tasks::reading(content.len(), || provider::find_in_free_call(&host, &content));
-            call.carried.tools.extend(tools.map_err(|why| unreadable("call to a model API", why))?);
+            let tools =
+                exchange.turn(content.len()).await.run(|| provider::find_in_free_call(&host, &content));
+            add_found(exchange, call, tools.map_err(|why| unreadable("call to a model API", why))?)?;
         }
         _ => {}
     }
@@ -114,10 +114,20 @@ async fn undeclared(exchange: &mut Exchange, call: &mut Call, path: &str) -> Res
 pub async fn add_provider_tools(exchange: &Exchange, call: &mut Call, route: &Route) -> Result<(), Refusal> {
     let content = call.content(&exchange.gate.memory, &exchange.run, "to bound its cost").await?;
     let host = call.target.authority();
-    let tools = tasks::reading(content.len(), || {
-        provider::find(route.format(), &host, route.model_in_path(), &content)
-    });
-    call.carried.tools.extend(tools.map_err(|why| unreadable("model call", why))?);
+    let tools = exchange
+        .turn(content.len())
+        .await
+        .run(|| provider::find(route.format(), &host, route.model_in_path(), &content));
+    add_found(exchange, call, tools.map_err(|why| unreadable("model call", why))?)
+}
+
+/// For tool calls from a body that was not charged for its parsed form.
+fn add_found(exchange: &Exchange, call: &mut Call, tools: Vec<ToolCall>) -> Result<(), Refusal> {
+    if !tools.is_empty() {
+        let size = tools.iter().map(|tool| size_in_memory(&tool.args)).sum();
+        call.charge_parsed(&exchange.gate.memory, &exchange.run, size)?;
+        call.carried.tools.extend(tools);
+    }
     Ok(())
 }
 
@@ -165,7 +175,7 @@ async fn of_tool_server(
         if call.may_be_form(&content) {
             return Err(unreadable(&what, "it is sent as a form"));
         }
-        let parsed = tasks::reading(content.len(), || parse_unambiguous(&content));
+        let parsed = exchange.turn(call.parsed_size()).await.run(|| parse_unambiguous(&content));
         body = parsed.map_err(|why| unreadable(&what, why))?;
     }
     let tool = http_server::call(server, path, call.head.uri.query(), &body)
@@ -187,10 +197,16 @@ async fn of_push(exchange: &mut Exchange, call: &mut Call, path: &str) -> Result
         call.peek(memory, run, |_| Duration::from_secs(60), |start| arrival.is_enough(start)).await?.0
     };
     let incomplete = || format!("its commands do not end within {} MiB", git::MAX_COMMANDS >> 20);
-    let push = tasks::reading(start.len(), || git::parse(&start))
+    let push = exchange
+        .turn(start.len())
+        .await
+        .run(|| git::parse(&start))
         .and_then(|push| push.ok_or_else(incomplete))
         .map_err(|why| unreadable("git push", why))?;
-    let tools: Vec<_> = push.tool_call(call.target.authority(), repository).into_iter().collect();
+    call.charge_parsed(memory, run, push.parsed_size())?;
+    let tool =
+        exchange.turn(call.parsed_size()).await.run(|| push.tool_call(call.target.authority(), repository));
+    let tools = Vec::from_iter(tool);
     if call.head.headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"git/")) {
         exchange.shape = Shape::Push(push.into());
     }
@@ -217,7 +233,9 @@ async fn mutations(
             kinds.map(|kind| String::from_utf8_lossy(kind.as_bytes()).to_lowercase()).collect();
         requests.extend(match call.may_be_form(&content) {
             true => Some(Value::Null),
-            false => tasks::reading(content.len(), || graphql::request_in(&content, &kind, place)),
+            false => {
+                exchange.turn(call.parsed_size()).await.run(|| graphql::request_in(&content, &kind, place))
+            }
         });
     }
     // What is sent on a socket is not read, and a POST with no document may name a persisted one in its URL.
@@ -228,7 +246,8 @@ async fn mutations(
     let size = requests.iter().map(graphql::parsed_size).sum();
     let mut allowance = exchange.gate.memory.for_body(exchange.run.root())?;
     allowance.grow(size)?;
-    Ok(tasks::reading(size, || {
-        requests.iter().flat_map(|request| graphql::mutations(server, request)).collect()
-    }))
+    Ok(exchange
+        .turn(size)
+        .await
+        .run(|| requests.iter().flat_map(|request| graphql::mutations(server, request)).collect()))
 }

@@ -19,6 +19,7 @@ use crate::base::memory::{Allowance, Pool};
 use crate::base::metrics::METRICS;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
+use crate::base::tasks::Turn;
 use crate::base::text::shorten;
 use crate::credential::stand_in::is_secret_name;
 use crate::run::Run;
@@ -107,6 +108,11 @@ impl Exchange {
     pub fn buffers(&self) -> Arc<Pool> {
         let of_seat = self.seat.as_ref().map(|seat| seat.allowance.pool().clone());
         of_seat.unwrap_or_else(|| self.gate.memory.buffers_of(self.run.root()))
+    }
+
+    /// For parsing or searching this many bytes.
+    pub async fn turn(&self, bytes: usize) -> Turn {
+        self.gate.memory.turn(self.run.root(), bytes).await
     }
 
     /// Charges its run for this much more memory, until it closes.

@@ -13,7 +13,6 @@ use crate::audit::{Flag, ToolRecord, name_of};
 use crate::base::json::{JsonError, parse_unambiguous};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
-use crate::base::tasks;
 use crate::base::text::shorten;
 use crate::config::profile::Profile;
 use crate::config::rule::Rule;
@@ -81,8 +80,13 @@ pub async fn decide(gate: &Gate, run: &Arc<Run>, call: &mut Call) -> Result<Judg
     let (settings, mut progress) = (gate.settings(), None);
     let profiles = settings.profiles_of(run)?;
     loop {
-        let size = call.content_if_read().map_or(0, |content| content.len());
-        match tasks::reading(size, || each_action(run, &profiles, call, progress.as_ref())) {
+        let size = call.parsed_size();
+        match gate
+            .memory
+            .turn(run.root(), size)
+            .await
+            .run(|| each_action(run, &profiles, call, progress.as_ref()))
+        {
             Ok((mut of_request, mut of_tools)) => {
                 let mut all = of_request.iter().chain(&of_tools).cloned();
                 let mut decision = all
@@ -103,7 +107,7 @@ pub async fn decide(gate: &Gate, run: &Arc<Run>, call: &mut Call) -> Result<Judg
                 call.json = Some(if call.may_be_form(&content) {
                     Err("it is sent as a form".into())
                 } else {
-                    as_json(&content)?
+                    gate.memory.turn(run.root(), call.parsed_size()).await.run(|| as_json(&content))?
                 });
             }
             Err(Undecided::Ambiguous(why)) => return Err(ambiguous(&why)),
@@ -153,7 +157,7 @@ pub fn facts<'a>(run: &'a Run, progress: Option<&'a Progress>) -> RunFacts<'a> {
 }
 
 pub fn as_json(content: &[u8]) -> Result<Result<serde_json::Value, String>, Refusal> {
-    match tasks::reading(content.len(), || parse_unambiguous(content)) {
+    match parse_unambiguous(content) {
         _ if content.is_empty() => Ok(Ok(serde_json::Value::Null)),
         Ok(json) => Ok(Ok(json)),
         Err(error @ JsonError::NotJson(_)) => Ok(Err(error.to_string())),

@@ -30,7 +30,6 @@ use crate::base::memory::Allowance;
 use crate::base::money::Money;
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
-use crate::base::tasks;
 use crate::provider::{Outcome, Quote, ReplyReader};
 use crate::run::Run;
 use crate::spend::reservation::Charge;
@@ -104,7 +103,7 @@ async fn begin(mut exchange: Exchange, call: Call, cleared: Cleared) -> Answer {
     let buffers = exchange.buffers();
     let answered = async {
         let (mut head, body) = send::send(&mut exchange, call, &cleared).await?.into_parts();
-        let is_small = body.size_hint().exact().is_some_and(|size| size <= SMALL);
+        let is_small = head.status.is_success() && body.size_hint().exact().is_some_and(|size| size <= SMALL);
         let body =
             if is_small { received(body, &exchange.run, cleared.vetted.target()).await? } else { body };
         let is_whole = is_small && !head.headers.contains_key(CONTENT_ENCODING);
@@ -164,7 +163,7 @@ impl Reading {
             end => return (self.settle(Bytes::new(), end).await, None),
         };
         if let Some(reader) = &mut self.reader {
-            data = tasks::reading(reader.held(), || reader.feed(data));
+            data = self.body.exchange.turn(reader.unfinished_event()).await.run(|| reader.feed(data));
             let refusal = self.allowance.reach(reader.held()).err();
             after = refusal.map(|refusal| Err(BodyError::other(self.body.exchange.note(refusal))));
         }
@@ -176,10 +175,18 @@ impl Reading {
 
     /// The end of the reply waits for the commit, so that a client that has it all sees the cost entered.
     /// `after` is the trailers, or the error that broke the reply off.
-    fn settle(self: Box<Self>, last: Bytes, after: Option<Piece>) -> impl Future<Output = Vec<Piece>> {
+    async fn settle(self: Box<Self>, last: Bytes, after: Option<Piece>) -> Vec<Piece> {
+        let store = self.body.exchange.gate.store.clone();
+        let turn = self.body.exchange.turn(self.reader.as_ref().map_or(0, ReplyReader::held)).await;
+        let tail = turn.run(|| self.close());
+        store.flush().await.ok();
+        frames([last, tail]).chain(after).collect()
+    }
+
+    /// Returns what the reader has held back.
+    fn close(self: Box<Self>) -> Bytes {
         let Self { mut body, reader, cleared, .. } = *self;
-        let store = body.exchange.gate.store.clone();
-        let (tail, outcome) = reader.map(|reader| tasks::reading(reader.held(), || reader.finish())).unzip();
+        let (tail, outcome) = reader.map(ReplyReader::finish).unzip();
         match (&cleared.billing, outcome) {
             (Billing::Model(metered), Some(outcome)) => {
                 if let Some(id) = outcome.id.as_ref().filter(|_| outcome.unfinished) {
@@ -192,11 +199,7 @@ impl Reading {
             }
             _ => {}
         }
-        let ending = frames([last, tail.unwrap_or_default()]).chain(after).collect();
-        async move {
-            store.flush().await.ok();
-            ending
-        }
+        tail.unwrap_or_default()
     }
 }
 

@@ -11,7 +11,6 @@ use crate::approval::card::formatted;
 use crate::base::body::{self, Body};
 use crate::base::crypto::hash;
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::tasks;
 use crate::pin::{self, Sighting};
 
 pub struct Document {
@@ -50,7 +49,7 @@ impl Document {
             (Some(place), _) if head.status.is_redirection() => {
                 format!("redirect to {}", String::from_utf8_lossy(place.as_bytes()))
             }
-            (_, Ok(text)) => tasks::reading(text.len(), || formatted(text)),
+            (_, Ok(text)) => exchange.turn(text.len()).await.run(|| formatted(text)),
             (_, Err(_)) => format!("binary content with the hash {}", hex::encode(hash([&content[..]]))),
         };
         let tools = vec![(pin::DOCUMENT.to_owned(), exchange.mask(&text) + "\n")];

@@ -11,16 +11,26 @@ use crate::approval::{HeldRequest, fingerprint};
 use crate::audit::name_of;
 use crate::base::crypto::{Hash, hash};
 use crate::base::json::canonical;
+use crate::base::memory::Allowance;
 use crate::base::refusal::Refusal;
-use crate::base::tasks;
 use crate::base::text::{byte_size, count, shorten};
 use crate::credential::stand_in::is_secret_name;
 use crate::tool::call::{ToolCall, ToolSource};
 
+/// As JSON, sealed, and twice in the database's driver.
+const STORED_COPIES: usize = 4;
+
 pub struct Presented {
     pub summary: String,
-    pub request: HeldRequest,
+    pub request: Shown,
     pub fingerprint: Hash,
+}
+
+/// A request as the approver gets it.
+pub struct Shown {
+    pub request: HeldRequest,
+    /// For the copies that storing it takes.
+    pub allowance: Allowance,
 }
 
 pub async fn present(
@@ -32,8 +42,12 @@ pub async fn present(
         (Carrier::Push | Carrier::Reply, Some(tool)) => Bytes::from(canonical(&tool.args)),
         _ => call.content(&exchange.gate.memory, &exchange.run, "to show it to an approver").await?,
     };
-    let (mut request, fingerprint) =
-        tasks::reading(content.len(), || (shown(exchange, call, &content), identity(call, &content)));
+    let (shown, fingerprint) = exchange
+        .turn(content.len())
+        .await
+        .run(|| (shown(exchange, call, &content), identity(call, &content)));
+    let mut shown = shown?;
+    let request = &mut shown.request;
     if let Some(tool) = call.carried.tools.first().filter(|_| !call.carried.is_sent_over_http()) {
         (request.method, request.url) = ("TOOL".into(), exchange.mask(&tool.name));
         request.headers =
@@ -41,7 +55,7 @@ pub async fn present(
     }
     let using = credential.map(|name| format!(", using the credential \"{name}\"")).unwrap_or_default();
     let summary = format!("{}{using}", what_happens(exchange, call, content.len()));
-    Ok(Presented { summary, request, fingerprint })
+    Ok(Presented { summary, request: shown, fingerprint })
 }
 
 fn identity(call: &Call, content: &[u8]) -> Hash {
@@ -132,7 +146,16 @@ fn all_headers(call: &Call) -> HeaderMap {
 
 /// In the URL and body only known keys are hidden: masking by a field's name would let an agent hide data from
 /// the approver. A header that is named like a secret is hidden too, and says how much it hides.
-pub fn shown(exchange: &Exchange, call: &Call, content: &[u8]) -> HeldRequest {
+pub fn shown(exchange: &Exchange, call: &Call, content: &[u8]) -> Result<Shown, Refusal> {
+    let text = std::str::from_utf8(content);
+    let in_json = |byte: &u8| match byte {
+        b'"' | b'\\' | b'\n' | b'\r' | b'\t' => 2,
+        0..0x20 => 6,
+        _ => 1,
+    };
+    let written = if text.is_ok() { content.iter().map(in_json).sum() } else { content.len() / 3 * 4 };
+    let bodies = exchange.gate.memory.bodies_of(exchange.run.root());
+    let allowance = bodies.take(content.len() + STORED_COPIES * written)?;
     let header = |(name, value): (&http::HeaderName, &http::HeaderValue)| {
         let given = String::from_utf8_lossy(value.as_bytes());
         let masked = exchange.mask(&given);
@@ -147,7 +170,7 @@ pub fn shown(exchange: &Exchange, call: &Call, content: &[u8]) -> HeldRequest {
             },
         )
     };
-    let (body, body_is_base64) = match std::str::from_utf8(content) {
+    let (body, body_is_base64) = match text {
         Ok(text) => (exchange.mask(text), false),
         Err(_) => (
             base64::engine::general_purpose::STANDARD.encode(exchange.gate.keyring.scrubber().scrub(content)),
@@ -155,11 +178,6 @@ pub fn shown(exchange: &Exchange, call: &Call, content: &[u8]) -> HeldRequest {
         ),
     };
     let headers = all_headers(call).iter().map(header).collect();
-    HeldRequest {
-        method: call.head.method.to_string(),
-        url: exchange.mask(&call.url()),
-        headers,
-        body,
-        body_is_base64,
-    }
+    let (method, url) = (call.head.method.to_string(), exchange.mask(&call.url()));
+    Ok(Shown { request: HeldRequest { method, url, headers, body, body_is_base64 }, allowance })
 }

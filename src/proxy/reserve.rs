@@ -213,7 +213,8 @@ async fn top_up(
         Some(_) => call.content(&exchange.gate.memory, &exchange.run, "to show it to an approver").await?,
         None => Bytes::new(),
     };
-    let request = super::question::shown(exchange, call, &content);
+    let request =
+        exchange.turn(content.len()).await.run(|| super::question::shown(exchange, call, &content))?;
     let asking = approve::Asking { fingerprint, question, request, remedy: RAISE.into(), patience: None };
     match approve::ask(exchange, judged, asking).await {
         Ok(release) => {

@@ -14,6 +14,7 @@ use crate::approval::hold;
 use crate::audit::Kind;
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
+use crate::base::tasks::Turn;
 use crate::base::text::shorten;
 use crate::config::tool_server::ReplyTool;
 use crate::config::values::Verdict;
@@ -47,6 +48,11 @@ impl ToolGate {
             request_id: exchange.record.request.clone(),
             on_hold: exchange.on_hold.clone(),
         }
+    }
+
+    /// For parsing or searching this many bytes.
+    pub async fn turn(&self, bytes: usize) -> Turn {
+        self.gate.memory.turn(self.run.root(), bytes).await
     }
 
     /// Whether any rule could stop or mark a tool call in the model's reply. An observed run records them all.

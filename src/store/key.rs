@@ -71,7 +71,9 @@ impl StoreKey {
 
     /// `name` is bound in, so that one sealed value cannot be put in the place of another.
     pub fn seal(&self, name: &str, plain: &[u8]) -> Result<Vec<u8>> {
-        let (nonce, mut sealed) = (random_bytes::<NONCE_LEN>(), plain.to_vec());
+        let (nonce, mut sealed) = (random_bytes::<NONCE_LEN>(), Vec::new());
+        sealed.reserve_exact(plain.len() + self.key.algorithm().tag_len() + NONCE_LEN);
+        sealed.extend_from_slice(plain);
         let done = self.key.seal_in_place_append_tag(
             Nonce::assume_unique_for_key(nonce),
             Aad::from(name),

@@ -159,6 +159,12 @@ impl Push {
         self.capabilities.contains(capability)
     }
 
+    /// About the memory that it and its tool call take.
+    pub fn parsed_size(&self) -> usize {
+        let names = self.updates.iter().map(|update| &update.name);
+        names.chain(&self.options).map(|text| (2 << 10) + 4 * text.len()).sum()
+    }
+
     /// None for the empty request with which git probes before a large push.
     pub fn tool_call(&self, server: String, repository: &str) -> Option<ToolCall> {
         self.updates.first()?;

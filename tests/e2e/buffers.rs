@@ -257,3 +257,26 @@ async fn an_upload_that_outlasts_its_reply_keeps_its_seat_and_ends_with_its_run(
 
     until("the sockets to be closed", || sockets() <= before).await;
 }
+
+#[tokio::test]
+async fn what_is_built_from_a_body_counts_toward_the_runs_bodies() {
+    let origin = Origin::ok().await;
+    let tollgate = Tollgate::with_providers(ASK_TO_DELETE, &origin).route("api.test:443", &origin);
+    let gate = tollgate.start_under(&format!("ulimit -d {}", CAP_MIB << 10)).await;
+    let command = format!("0080{} {} refs/heads/{}", "a".repeat(40), "b".repeat(40), "c".repeat(31));
+    let mut with_tool = Api::Chat.request(false);
+    with_tool["web_search_options"] = serde_json::json!({ "list": vec![0; 100_000] });
+    let query = serde_json::json!({ "query": format!("{{{}}}", "a ".repeat(200_000)) });
+
+    for small_but_costly in [
+        post("https://api.test/site.git/git-receive-pack", command.repeat(20_000) + "0000"),
+        Api::Chat.call(&gate.agent, &with_tool),
+        post_json("https://api.test/graphql", query),
+        call("DELETE", "https://api.test/").body(full(vec![1; 2 << 20])),
+    ] {
+        let refused = gate.agent.send(small_but_costly).await;
+        assert_contains(refused.assert_refused(403, "limit_reached").message(), "open requests");
+    }
+
+    gate.agent.send(post("https://api.test/", vec![1; 2 << 20])).await.assert_ok();
+}

@@ -181,12 +181,17 @@ async fn a_run_that_has_too_many_calls_waiting_can_only_resend_them() {
 async fn the_bytes_that_a_run_has_waiting_are_bounded() {
     let (gate, origin) = setup("").await;
     // Each of these bytes takes six where it is kept, so that the 256 MiB are reached with less to send.
-    let body = vec![1; 43 << 20];
+    let delete = |number| call("DELETE", &format!("http://api.test/{number}")).body(full(vec![1; 15 << 20]));
+    for number in 1..=2 {
+        let held = gate.agent.spawn(delete(number));
+        until("the approval", || gate.rows_in("approvals") == number).await;
+        held.abort();
+    }
 
-    let refused = gate.agent.send(call("DELETE", "http://api.test/").body(full(body))).await;
+    let refused = gate.agent.send(delete(3)).await;
 
     assert_contains(refused.assert_refused(403, "limit_reached").message(), "256 MiB");
-    assert_eq!((gate.approvals().await.len(), origin.connections()), (0, 0));
+    assert_eq!((gate.approvals().await.len(), origin.connections()), (2, 0));
 }
 
 #[tokio::test]

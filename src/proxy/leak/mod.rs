@@ -24,7 +24,6 @@ use super::framing::Framing;
 use super::gate::Gate;
 use crate::audit::Flag;
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::tasks;
 use crate::base::text::byte_size;
 use crate::credential::leak::{self, Leak};
 use crate::credential::scrub::Scrubber;
@@ -66,7 +65,7 @@ pub async fn replace_for_model(
     }
     if call.has_body() {
         let content = call.content(&exchange.gate.memory, &exchange.run, "to bound its cost").await?;
-        if let Some(clean) = replaced(exchange, &content) {
+        if let Some(clean) = exchange.turn(content.len()).await.run(|| replaced(exchange, &content)) {
             if clean.len() > MAX_BODY {
                 let message = format!("With its keys replaced, this body is over {}.", byte_size(MAX_BODY));
                 return Err(Reason::TooLarge.because(message));
@@ -87,7 +86,7 @@ pub fn replaced(Exchange { gate, run, .. }: &Exchange, text: &[u8]) -> Option<By
         let owners = gate.keyring.owners_of(key);
         owners.iter().find_map(|name| run.keys.stand_ins.get(name)).map(String::as_str)
     };
-    tasks::reading(text.len(), || leak::replace(&gate.keyring.scrubber(), text, stand_in)).map(Bytes::from)
+    leak::replace(&gate.keyring.scrubber(), text, stand_in).map(Bytes::from)
 }
 
 /// Refuses a call that carries a real key. A body that is still to come is searched as it passes.
@@ -113,12 +112,12 @@ pub async fn stop(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusa
     if let Some(leak) = in_headers(&scrubber, &call.head.headers).or_else(in_trailers) {
         return Err(refusal(&gate, &leak, "a header"));
     }
-    let in_body = |body: &[u8]| {
-        let leak = tasks::reading(body.len(), || scrubber.leaks(body).next());
+    let in_body = async |body: Bytes| {
+        let leak = gate.memory.turn(run.root(), body.len()).await.run(|| scrubber.leaks(&body).next());
         leak.map_or(Ok(()), |leak| Err(refusal(&gate, &leak, "its body")))
     };
     if let Some(content) = call.content_if_read() {
-        return in_body(&content);
+        return in_body(content).await;
     }
     let encodings = codec::encodings(&call.head.headers).unwrap_or_default();
     let is_small =
@@ -129,7 +128,7 @@ pub async fn stop(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusa
     if is_small && encodings.is_empty() {
         let (start, _) = call.peek(&gate.memory, &run, |_| PAUSE, is_enough).await?;
         if call.is_all_seen() {
-            return in_body(&start);
+            return in_body(start).await;
         }
         pause = Duration::ZERO;
     }

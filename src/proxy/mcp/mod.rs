@@ -21,7 +21,6 @@ use super::refusal::Shape;
 use crate::base::body::{self, Body};
 use crate::base::json::parse_unambiguous;
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::tasks;
 use crate::pin;
 use crate::tool::mcp::{self, Messages};
 
@@ -100,8 +99,11 @@ async fn read(exchange: &mut Exchange, call: &mut Call, mut message: Message) ->
     let (gate, run, mut tools) = (exchange.gate.clone(), exchange.run.clone(), Vec::new());
     let content = call.content_to_parse(&gate.memory, &run, "because it goes to an MCP server").await?;
     if !content.is_empty() {
-        let json =
-            tasks::reading(content.len(), || parse_unambiguous(&content)).map_err(|why| why.to_string());
+        let json = exchange
+            .turn(call.parsed_size())
+            .await
+            .run(|| parse_unambiguous(&content))
+            .map_err(|why| why.to_string());
         let messages = Arc::new(json.and_then(Messages::new).map_err(|why| unreadable("MCP message", why))?);
         exchange.shape = Shape::Mcp(messages.clone(), message.legacy.clone());
         messages.check_headers(&call.head.headers).map_err(|why| unreadable("MCP message", why))?;

@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 use crate::approval::hold;
 use crate::base::json::sorted;
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::tasks;
 use crate::pin::{self, Sighting};
 use crate::proxy::call::Call;
 use crate::proxy::exchange::Exchange;
@@ -57,7 +56,7 @@ impl Screen {
         let unreadable = |why: String| {
             Reason::UpstreamFailed.because(format!("A message from {} cannot be read: {why}.", self.server))
         };
-        let Some(messages) = tasks::reading(text.len(), || mcp_server::split(text)) else {
+        let Some(messages) = self.tools.turn(text.len()).await.run(|| mcp_server::split(text)) else {
             // A client's parser may take what this one does not, such as NaN.
             let could_be_json =
                 matches!(text.trim_ascii_start().first(), Some(b'{' | b'[' | 0 | 0xef | 0xfe | 0xff));
@@ -66,7 +65,7 @@ impl Screen {
         };
         let (mut screened, mut differs) = (Vec::new(), false);
         for message in messages {
-            let kind = tasks::reading(message.get().len(), || mcp_server::classify(message));
+            let kind = self.tools.turn(message.get().len()).await.run(|| mcp_server::classify(message));
             let instead = self.screen_one(kind.map_err(unreadable)?).await?;
             differs |= instead.is_some();
             screened.push(instead.map_or_else(|| RawValue::get(message).to_owned(), |json| json.to_string()));

@@ -27,7 +27,6 @@ use crate::approval::fingerprint;
 use crate::base::body::{self, Body, BodyError};
 use crate::base::crypto::{Hash, hash};
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::tasks;
 use crate::base::text::shorten;
 use crate::provider::{Endpoint, Route, Service};
 use crate::tool::call::{ToolCall, ToolSource};
@@ -132,7 +131,7 @@ impl Delivery {
     /// The next bytes for the client.
     async fn next(&mut self) -> Result<Option<Bytes>, Refusal> {
         loop {
-            let step = tasks::reading(self.screen.backlog(), || self.screen.step());
+            let step = self.request.tools.turn(self.screen.backlog()).await.run(|| self.screen.step());
             match step.map_err(|why| self.fail(unreadable(&why)))? {
                 Step::Read => match self.reader.next().await {
                     Piece::Data(data) => self.screen.push(&data),

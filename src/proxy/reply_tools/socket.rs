@@ -6,7 +6,6 @@ use tokio_tungstenite::tungstenite::Message;
 
 use super::{as_tool_call, unreadable, verdict};
 use crate::base::refusal::Refusal;
-use crate::base::tasks;
 use crate::provider::{Format, ServerFrame};
 use crate::proxy::refusal;
 use crate::proxy::tool_gate::ToolGate;
@@ -55,7 +54,10 @@ async fn screened(screen: &mut Screen, tools: &ToolGate, message: Message) -> Re
     screen.push(&message.into_data());
     let mut passed = Vec::new();
     loop {
-        match tasks::reading(screen.backlog(), || screen.step())
+        match tools
+            .turn(screen.backlog())
+            .await
+            .run(|| screen.step())
             .map_err(|why| tools.note(unreadable(&why)))?
         {
             Step::Read | Step::Done => return Ok(passed),

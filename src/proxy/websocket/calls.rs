@@ -14,7 +14,6 @@ use crate::base::body;
 use crate::base::memory::Allowance;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::tasks;
 use crate::credential::swap;
 use crate::provider::{self, ClientFrame, ModelCall, Opening, Outcome, Quote, Route, ServerFrame};
 use crate::proxy::billing::{self, Billing};
@@ -78,11 +77,13 @@ impl<'a> SocketCalls<'a> {
 
     /// The message to send on, or the error event that the client gets instead.
     pub async fn admit(&self, message: Message) -> Result<Message, String> {
-        let replaced = leak::replaced(self.socket, &message.clone().into_data());
+        let data = message.clone().into_data();
+        let replaced = self.socket.turn(data.len()).await.run(|| leak::replaced(self.socket, &data));
         let message =
             replaced.as_ref().map_or(message, |clean| Message::text(String::from_utf8_lossy(clean).as_ref()));
         let content = message.clone().into_data();
-        let frame = tasks::reading(content.len(), || provider::client_frame(self.route, content.clone()));
+        let frame =
+            self.socket.turn(content.len()).await.run(|| provider::client_frame(self.route, content.clone()));
         let (model_call, lane) = match frame {
             Ok(ClientFrame::Free) => {
                 self.open.send_modify(|open| open.free_events += 1);
@@ -165,7 +166,7 @@ impl<'a> SocketCalls<'a> {
 
     /// Settles the call that a server's event ends, before the client sees that event.
     pub async fn observe(&self, frame: &[u8]) -> Observed {
-        let event = tasks::reading(frame.len(), || provider::server_frame(frame));
+        let event = self.socket.turn(frame.len()).await.run(|| provider::server_frame(frame));
         let tools = self.tools_of(event.lane());
         let has_closed = self.open.send_if_modified(|open| {
             let may_be_its = |call: &&mut OpenCall| {

@@ -34,7 +34,6 @@ use super::{connection, headers, leak, meter, reply, send};
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
-use crate::base::tasks;
 use crate::credential::scrub::Scrubber;
 
 const READ_AHEAD_BYTES: usize = 16 << 20;
@@ -171,7 +170,7 @@ async fn relay(
                 (message, _) => message,
             };
             let (scrubber, data) = (exchange.gate.keyring.scrubber(), message.clone().into_data());
-            if let Some(found) = tasks::reading(data.len(), || scrubber.leaks(&data).next()) {
+            if let Some(found) = exchange.turn(data.len()).await.run(|| scrubber.leaks(&data).next()) {
                 leak::Alarm::of(exchange).raise(leak::Stop::Key(found), leak::socket::PLACE);
                 let close = CloseFrame { code: CloseCode::Policy, reason: Reason::SecretLeak.code().into() };
                 to_client.lock().await.send(Message::Close(Some(close))).await.ok();
@@ -200,8 +199,10 @@ async fn relay(
                 _ => None,
             };
             let space = room.acquire_many((message.len() + QUEUED_MESSAGE_BYTES).min(most) as u32).await;
-            let clean =
-                tasks::reading(message.len(), || scrubbed(&exchange.gate.keyring.scrubber(), message));
+            let clean = exchange
+                .turn(message.len())
+                .await
+                .run(|| scrubbed(&exchange.gate.keyring.scrubber(), message));
             read.send((clean, observed, (space, waiting))).ok();
         }
         drop(read);

@@ -97,13 +97,13 @@ async fn pending_approvals_may_hold_two_gib_in_all() {
     // Each of these bytes takes six where it is kept.
     let delete = |mib| call("DELETE", "https://api.test/").body(full(vec![1; mib * MIB]));
     for runs in 1..=17 {
-        let held = gate.create_run(&gate.server, &[]).await.1.spawn(delete(20));
+        let held = gate.create_run(&gate.server, &[]).await.1.spawn(delete(19));
         until("the approval", || gate.rows_in("approvals") == runs).await;
         held.abort();
     }
 
-    // 17 times 120 MiB leave 8.
-    assert_queue_is_full(&gate, delete(2)).await;
+    // 17 times 114 MiB leave 110.
+    assert_queue_is_full(&gate, delete(19)).await;
 
     assert_peak_under(&gate, 1024, "2 GiB of held calls");
 }
