@@ -13,11 +13,12 @@ use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::gate::Gate;
+use super::replay::Replay;
 use super::seats::Seat;
-use super::unread::Unread;
+use super::unread::{PREFACE, Unread};
 use super::wire::Wire;
 use super::{headers, refusal};
 use crate::base::body::{self, Body};
@@ -141,7 +142,7 @@ async fn write_last(stream: &mut impl Duplex, refusal: &Refusal) -> std::io::Res
 /// Returns the refusal for the record, if the connection was cut for its memory.
 pub async fn serve_http2<F>(
     gate: &Arc<Gate>,
-    stream: impl Duplex + 'static,
+    mut stream: impl Duplex + 'static,
     seat: &Seat,
     buffers: Arc<Pool>,
     answer: impl Fn(Request<Body>) -> F + Send,
@@ -153,7 +154,11 @@ where
         Ok(allowance) => allowance,
         Err(refusal) => return Some(refusal),
     };
-    let (unread, stream) = Unread::of(stream, buffers.empty());
+    // hyper would wait for this without end.
+    let mut preface = vec![0; PREFACE];
+    let reading = pin!(tokio::time::timeout(HEAD_WITHIN, stream.read_exact(&mut preface)));
+    until(gate.draining.child_token().cancelled_owned(), reading).await?.ok()?.ok()?;
+    let (unread, stream) = Unread::of(Replay::new(preface, stream), buffers.empty());
     let (gauge, frames) = (seat.gauge.clone(), unread.clone());
     let service = service_fn(move |request: Request<Incoming>| {
         let request = request.map(|incoming| gauge.body(frames.body(incoming), ()));

@@ -24,7 +24,7 @@ use crate::base::refusal::Refusal;
 use crate::base::stream::write_through;
 
 /// RFC 9113, sections 3.4, 4.1 and 6.1.
-const PREFACE: usize = 24;
+pub const PREFACE: usize = 24;
 const FRAME_HEAD: usize = 9;
 const DATA: u8 = 0;
 /// The largest frame. Each stretch of the connection that is this long is taken to lie in a buffer of its own.

@@ -192,12 +192,14 @@ pub const HOLD: &str = "rule = [{ action = 'ask', host = 'api.test', when = 'siz
 
 /// Under [`HOLD`], leaves the run about 4 MiB of its 512, with held calls whose JSON counts for far more than its size.
 pub async fn fill_memory(gate: &Gateway) -> Vec<tokio::task::JoinHandle<Reply>> {
-    let body = format!("[{}0]", "0,".repeat(206_000));
-    let held =
-        [(); 5].map(|()| gate.agent.spawn(post_json("https://api.test/", body.parse::<Value>().unwrap())));
-    let are_held = |pending: Vec<Value>| pending.first().is_some_and(|approval| approval["copies"] == 5);
-    eventually("the held calls", async || are_held(gate.approvals().await).then_some(())).await;
-    held.into()
+    let (body, mut held) = (format!("[{}0]", "0,".repeat(206_000)), Vec::new());
+    // One at a time, since each takes more while it is being stored.
+    for copies in 1..=5 {
+        held.push(gate.agent.spawn(post_json("https://api.test/", &body)));
+        let is_held = |approval: &Value| approval["run"] == gate.run && approval["copies"] == copies;
+        eventually("the held call", async || gate.approvals().await.iter().any(is_held).then_some(())).await;
+    }
+    held
 }
 
 #[tokio::test]

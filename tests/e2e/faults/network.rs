@@ -161,6 +161,7 @@ async fn a_client_that_falls_silent_at_any_point_is_given_up() {
         (agent.tunnel(target).await, "", ""),
         (agent.tunnel(target).await, "\x16\x03\x01", ""),
         (agent.secure_tunnel(target, &["h2"]).await, "PRI * HTTP/2.0", ""),
+        (agent.secure_tunnel(target, &["h2"]).await, "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", ""),
         (agent.secure_tunnel(target, &[]).await, &call[..50], ""),
         (agent.secure_tunnel(target, &[]).await, call.trim_end_matches('}'), "none of it came for 60 s"),
     ];

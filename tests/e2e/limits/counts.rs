@@ -46,11 +46,9 @@ async fn all_runs_together_hold_two_gib_of_bodies() {
         Gateway::with(&format!("approvals.unattended = 'wait'\n{HOLD}"), &Origin::ok().await).await;
     let body = || post_json("https://api.test/", list("0", 206_001));
     let mut held = fill_memory(&gate).await;
-    for runs in 2..=4 {
-        gate.agent = gate.create_run(&gate.server, &[]).await.1;
-        held.extend([(); 5].map(|()| gate.agent.spawn(body())));
-        let copies = async || gate.approvals().await.iter().filter(|held| held["copies"] == 5).count();
-        eventually("the held calls", async || (copies().await == runs).then_some(())).await;
+    for _ in 2..=4 {
+        (gate.run, gate.agent) = gate.create_run(&gate.server, &[]).await;
+        held.extend(fill_memory(&gate).await);
     }
 
     let refused = gate.create_run(&gate.server, &[]).await.1.send(body()).await;
