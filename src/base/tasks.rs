@@ -1,13 +1,12 @@
 //! Keeping the threads that carry traffic free for it.
 
 use std::io;
-use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
-use futures_util::StreamExt;
 use futures_util::future::{Either, select};
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use tokio::runtime::{Builder, Handle, Runtime, RuntimeFlavor};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -53,12 +52,16 @@ impl Turn {
 
 /// None if `stop` comes first. Unlike `select!`, it looks at `stop` only when that has woken, which spares a busy
 /// connection a few locks on every turn.
-pub async fn until<F: Future + Unpin>(stop: impl Future<Output = ()>, work: F) -> Option<F::Output> {
-    let mut stop = FuturesUnordered::from_iter([stop]);
-    match select(work, pin!(stop.next())).await {
+pub fn until<F: Future + Unpin>(
+    stop: impl Future<Output = ()>,
+    work: F,
+) -> impl Future<Output = Option<F::Output>> {
+    // Boxed, since the set makes room for two.
+    let stop = FuturesUnordered::from_iter([Box::pin(stop)]);
+    select(work, stop.into_future()).map(|first| match first {
         Either::Left((output, _)) => Some(output),
         Either::Right(_) => None,
-    }
+    })
 }
 
 /// Lets the tasks that are ready go first, so that under load their writes follow each other and wake a peer on this
