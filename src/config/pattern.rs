@@ -199,10 +199,10 @@ impl FromStr for HostPattern {
             host.parse::<Host>()?.as_str().to_owned()
         };
         // A star that is a whole label stands for one or more labels; inside a label it stays in that label.
-        let marked: Vec<_> = text
-            .split('.')
-            .map(|l| if l.trim_matches('*').is_empty() { "**".into() } else { l.replace("**", "*") })
-            .collect();
+        let mut letters: Vec<_> = text.chars().collect();
+        letters.dedup_by(|later, earlier| [*earlier, *later] == ['*'; 2]);
+        let text = String::from_iter(letters);
+        let marked: Vec<_> = text.split('.').map(|label| if label == "*" { "**" } else { label }).collect();
         let glob = Glob::new(marked.join("."), |stars| if stars > 1 { ".+" } else { "[^.]*" })?;
         Ok(Self { glob, ports })
     }
@@ -377,6 +377,15 @@ mod tests {
             ("/a/%2A", "/a/b", false),
         ] {
             assert_eq!(pattern.parse::<PathPattern>().unwrap().matches(path), expected, "{pattern} {path}");
+        }
+    }
+
+    #[test]
+    fn no_run_of_stars_inside_a_label_crosses_a_dot() {
+        for stars in 1..=5 {
+            let pattern: HostPattern = format!("a{}b.test", "*".repeat(stars)).parse().unwrap();
+            let matches = |host: &str| pattern.matches_host(&host.parse().unwrap());
+            assert_eq!(["ab.test", "axb.test", "a.x.b.test"].map(matches), [true, true, false], "{stars}");
         }
     }
 }

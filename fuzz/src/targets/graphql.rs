@@ -8,7 +8,9 @@ pub fn check(input: &[u8]) {
     let alone = fields(document);
     assert!(alone.iter().flatten().all(|name| document.contains(name) && document.contains("mutation")));
 
-    for joined in [format!("{document}\nmutation{{zz}}"), format!("mutation{{zz}}\n{document}")] {
+    // After an unfinished document, such as `query`, the word `mutation` may be a name.
+    let after = alone.is_some().then(|| format!("{document}\nmutation{{zz}}"));
+    for joined in after.into_iter().chain([format!("mutation{{zz}}\n{document}")]) {
         let Some(found) = fields(&joined) else { continue };
         assert!(found.iter().any(|name| name == "zz"));
         assert!(alone.iter().flatten().all(|name| found.contains(name)));
