@@ -1,4 +1,4 @@
-//! Finding the few rules that could apply to a host, so that a long policy costs no more than a short one.
+//! Finding the few rules that could apply to a host, so that those for other hosts are not tried.
 
 use std::collections::HashMap;
 use std::sync::Arc;
