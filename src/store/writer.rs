@@ -112,7 +112,7 @@ impl Writer {
             }
             queued.append(&mut self.shared.queue.lock());
             self.backlog.extend(queued.into_iter().filter_map(|entry| entry()));
-            // After a failure, even an empty commit is tried: it is how service resumes.
+            // After a failure, a commit is tried even with nothing to do: it is how service resumes.
             let has_work = !self.waiting.is_empty() || !self.backlog.is_empty();
             if has_work || failing || was_cut_off || self.shared.presence.needs_renewal(self.last_commit) {
                 let (began, outcome) = (Instant::now(), self.commit());
@@ -202,6 +202,10 @@ impl Writer {
     fn transaction(&mut self) -> Result<Vec<Result<()>>> {
         self.database.begin_write()?;
         let mut tx = self.shared.tx(&mut *self.database);
+        if self.shared.health.lock().is_err() {
+            // A commit that changes nothing succeeds on a full disk too, and would let requests through.
+            tx.signal("the store was tried")?;
+        }
         let (began, mut outcomes) = (Instant::now(), Vec::with_capacity(self.waiting.len()));
         for job in &mut self.waiting {
             if !outcomes.is_empty() && began.elapsed() > MAX_TURN {

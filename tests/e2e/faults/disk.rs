@@ -63,6 +63,24 @@ async fn a_full_disk_stops_new_calls_and_all_is_entered_once_there_is_room() {
 
 #[tokio::test]
 #[ignore = "needs user namespaces"]
+async fn service_does_not_resume_while_the_disk_is_full_and_no_record_waits() {
+    on_small_disk(async |scene| {
+        let admin = scene.gate.admin().await;
+        fill(scene);
+        assert_eq!(admin.post("/v1/runs", serde_json::json!({})).await.status, 503);
+
+        // The store is tried again four times a second.
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+
+        assert_eq!(admin.get("/readyz").await.status, 503);
+        scene.gate.agent.send(get("https://api.test/")).await.assert_refused(503, "unavailable");
+        make_room(scene).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
 async fn a_crash_on_a_full_disk_loses_no_reservation() {
     on_small_disk(async |scene| {
         let open = scene.stream(&scene.gate.agent, Http::One, "wait").await;
