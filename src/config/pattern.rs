@@ -245,6 +245,11 @@ impl PathPattern {
         &self.exact.text
     }
 
+    /// In lower case, the segments that every path has that matches or nearly does.
+    pub fn fixed_segments(&self) -> impl Iterator<Item = &str> {
+        self.lower_case.text.split('/').filter(|segment| !segment.is_empty() && !segment.contains('*'))
+    }
+
     /// Many servers ignore letter case and a closing slash, so such a path may reach the same handler.
     pub fn nearly_matches(&self, path: &str) -> bool {
         // Most paths differ at the start or the end, which shows without a copy.

@@ -37,9 +37,15 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// In order, the rules for tool actions or for HTTP actions, less most of those that name other hosts.
-    pub fn rules_near(&self, host: &Host, for_tools: bool) -> impl Iterator<Item = &Arc<Rule>> + Clone {
-        let places = self.indexes[usize::from(for_tools)].candidates(host);
+    /// In order, the rules for tool actions or for HTTP actions, less most of those that name other hosts
+    /// or, if one is given, other paths.
+    pub fn rules_near(
+        &self,
+        host: &Host,
+        path: Option<&str>,
+        for_tools: bool,
+    ) -> impl Iterator<Item = &Arc<Rule>> + Clone {
+        let places = self.indexes[usize::from(for_tools)].candidates(host, path);
         places.into_iter().filter_map(|place| self.rules.get(place))
     }
 

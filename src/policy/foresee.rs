@@ -29,7 +29,7 @@ fn matches_all(rule: &Rule, action: &Action<'_>) -> Option<bool> {
 
 pub fn could_restrict(profile: &Profile, action: &Action<'_>) -> bool {
     let restricts = |rule: &Rule| rule.action != Verdict::Allow || !rule.marks.is_empty();
-    let mut rules = profile.rules_near(&action.request.target.host, true);
+    let mut rules = profile.rules_near(&action.request.target.host, None, true);
     rules.any(|rule| restricts(rule) && matches_all(rule, action) != Some(false))
 }
 
@@ -37,7 +37,7 @@ pub fn always_denies(profile: &Profile, action: &Action<'_>) -> bool {
     let surely_denies = |rule: &Rule| rule.action == Verdict::Deny && matches_all(rule, action) == Some(true);
     let could_let_through =
         |rule: &Rule| rule.action != Verdict::Deny && matches_all(rule, action) != Some(false);
-    let rules = profile.rules_near(&action.request.target.host, true);
+    let rules = profile.rules_near(&action.request.target.host, None, true);
     let first =
         rules.clone().filter(|rule| !rule.always).find(|rule| surely_denies(rule) || could_let_through(rule));
     first.into_iter().chain(rules.filter(|rule| rule.always)).any(|rule| surely_denies(rule))

@@ -144,8 +144,11 @@ fn judge_with(
     let path = PathReadings::of(action.request.path);
     let under_all = |reading: &str| -> Result<Decision, Undecided> {
         let mut strictest: Option<Decision> = None;
+        // Any rule with a `path` refuses an ambiguous one, whether it seems to match or not.
+        let plain = path.ambiguity.is_none().then_some(reading);
         for profile in profiles {
-            let decision = judge_under(profile, action, |rule| matches(rule, reading, path.ambiguity))?;
+            let decision =
+                judge_under(profile, action, plain, |rule| matches(rule, reading, path.ambiguity))?;
             strictest = Some(match strictest {
                 Some(earlier) => earlier.and(decision),
                 None => decision,
@@ -171,15 +174,17 @@ enum Match {
     Perhaps(String),
 }
 
+/// With a `path`, rules for other paths may go untried.
 fn judge_under(
     profile: &Profile,
     action: &Action<'_>,
+    path: Option<&str>,
     matches: impl Fn(&Rule) -> Result<Match, Undecided>,
 ) -> Result<Decision, Undecided> {
     let mut first: Option<&Arc<Rule>> = None;
     let mut strictest_other: Option<(&Arc<Rule>, Option<String>)> = None;
     let (mut marks, mut asking, mut pins, mut price) = (Vec::new(), Vec::new(), false, None);
-    for rule in profile.rules_near(&action.request.target.host, action.tool.is_some()) {
+    for rule in profile.rules_near(&action.request.target.host, path, action.tool.is_some()) {
         let can_decide = rule.always || first.is_none();
         if !can_decide && rule.marks.is_empty() && !rule.pin {
             continue;
@@ -305,7 +310,9 @@ fn matches(
 pub fn judge_unread(profiles: &[Arc<Profile>], action: &Action<'_>) -> Result<Option<Decision>, Undecided> {
     let target = action.request.target;
     let offers = |profile: &Arc<Profile>| {
-        profile.rules_near(&target.host, false).any(|rule| !rule.intercept && matches_host(rule, target))
+        profile
+            .rules_near(&target.host, None, false)
+            .any(|rule| !rule.intercept && matches_host(rule, target))
     };
     if !profiles.iter().all(offers) {
         return Ok(None);
@@ -323,7 +330,7 @@ pub fn judge_unread(profiles: &[Arc<Profile>], action: &Action<'_>) -> Result<Op
         matches(rule, action, "", None)
     };
     let decisions: Result<Vec<_>, _> =
-        profiles.iter().map(|profile| judge_under(profile, action, blind)).collect();
+        profiles.iter().map(|profile| judge_under(profile, action, None, blind)).collect();
     Ok(decisions?.into_iter().reduce(Decision::and).filter(|decision| {
         let unread = |rule: &Option<Arc<Rule>>| rule.as_ref().is_some_and(|rule| !rule.intercept);
         decision.verdict == Verdict::Allow && decision.matched.iter().all(unread)

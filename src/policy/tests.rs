@@ -7,6 +7,7 @@ use super::*;
 use crate::config::environment::Environment;
 use crate::config::rule::Opened;
 use crate::config::rule_index::RuleIndex;
+use crate::config::values::List;
 use crate::config::{Config, Options, preset};
 
 fn decide(
@@ -177,7 +178,41 @@ proptest! {
         let allowing = |host: &String| Arc::new(Rule::allowing(host.parse().unwrap(), Opened::Nothing));
         let (rules, target) = (Vec::from_iter(patterns.iter().map(allowing)), Target::parse(&host, true).unwrap());
         let matches = |place: &usize| matches_host(&rules[*place], &target);
-        let found = RuleIndex::new(&rules, false).candidates(&target.host).into_iter().filter(matches);
+        let found = RuleIndex::new(&rules, false).candidates(&target.host, None).into_iter().filter(matches);
         prop_assert!(found.eq((0..rules.len()).filter(matches)));
     }
+
+    #[test]
+    fn the_index_leaves_out_no_rule_that_nearly_matches_the_path(
+        patterns in prop::collection::vec(prop::collection::vec(r"(/|\*\*)[aK\x{212a}Σ//**]{0,5}", 0..3), 1..30),
+        paths in prop::collection::vec(r"/([aAkK///]{0,6}|[ak\x{212a}Σς//]{0,6})", 20),
+    ) {
+        let for_paths = |paths: &Vec<String>| Arc::new(Rule {
+            path: Some(List(paths.iter().map(|path| path.parse().unwrap()).collect())),
+            ..Rule::allowing("a.test".parse().unwrap(), Opened::Nothing)
+        });
+        let rules = Vec::from_iter(patterns.iter().map(for_paths));
+        let index = RuleIndex::new(&rules, false);
+        for path in paths {
+            let matches = |place: &usize| {
+                rules[*place].path.as_ref().unwrap().iter().any(|one| one.matches(&path) || one.nearly_matches(&path))
+            };
+            let found = index.candidates(&"a.test".parse().unwrap(), Some(&path)).into_iter().filter(matches);
+            prop_assert!(found.eq((0..rules.len()).filter(matches)), "{path}");
+        }
+    }
+}
+
+#[test]
+fn the_index_leaves_out_rules_for_other_paths() {
+    let text = r#"rule = [
+        { action = "deny", host = "a.test", path = "/v1/admin/**" },
+        { action = "deny", path = "/**/secrets" },
+        { action = "allow", host = "a.test", path = "/v1/**" },
+    ]"#;
+    let index = RuleIndex::new(&Config::from_text(text).unwrap().profile("default").unwrap().rules, false);
+    let tried = |path| index.candidates(&"a.test".parse().unwrap(), path);
+    assert_eq!(tried(Some("/v1/items")), [2]);
+    assert_eq!(tried(Some("/v1/items/Secrets/")), [1, 2]);
+    assert_eq!(tried(None), [0, 1, 2]);
 }
