@@ -174,13 +174,15 @@ impl<S> Counting<S> {
             let [high, middle, low, kind, _, a, b, c, d] = self.head[..] else { return count };
             self.head.clear();
             self.to_skip = u32::from_be_bytes([0, high, middle, low]) as usize;
-            if kind == DATA && self.to_skip > 0 {
-                count.frames += 1;
-                count.buffers += usize::from(self.streams.insert([a, b, c, d]));
-            }
+            let has_data = kind == DATA && self.to_skip > 0;
+            count.frames += usize::from(has_data);
+            count.buffers += usize::from(has_data && self.streams.insert([a, b, c, d]));
             self.offset += FRAME_HEAD + self.to_skip;
             if self.offset >= STRETCH {
                 (self.offset, self.streams) = (self.offset % STRETCH, HashSet::new());
+                // Reading gives back by the byte, so a stream pays for both stretches or could get back another's.
+                count.buffers +=
+                    usize::from(has_data && self.offset > 0 && self.streams.insert([a, b, c, d]));
             }
         }
     }
@@ -207,6 +209,18 @@ mod tests {
 
     use super::*;
     use crate::base::memory::Pool;
+
+    #[test]
+    fn a_stream_that_is_read_gets_back_none_of_the_charge_for_one_that_is_not() {
+        let data = |stream: u8, size: u16| {
+            [&[0][..], &size.to_be_bytes(), &[DATA, 0, 0, 0, 0, stream], &vec![0; size.into()]].concat()
+        };
+        let (read, unread) = ([data(1, 16_374), data(1, 16_384)].concat(), data(3, 1));
+        let wire = [vec![0; PREFACE], [&read[..], &unread].concat().repeat(100)].concat();
+        let (_, mut counting) = Unread::of((), Pool::unlimited().empty());
+        let given_back = 100 * read.len() / STRETCH;
+        assert_eq!(counting.data_frames(&wire).buffers - given_back, 101);
+    }
 
     proptest! {
         #![proptest_config(crate::seeded(200))]
