@@ -112,9 +112,13 @@ async fn begin(mut exchange: Exchange, call: Call, cleared: Cleared) -> Answer {
     let (mut head, body, is_whole) = match answered.await {
         Ok(answer) => answer,
         Err(refusal) => {
-            let store = exchange.gate.store.clone();
+            let (store, run) = (exchange.gate.store.clone(), exchange.run.clone());
             let refused = exchange.refuse(refusal).into();
-            store.flush().await.ok();
+            // An ended run's connections are about to be cut, and its refusal must not wait for a slow disk.
+            tokio::select! {
+                () = run.ended() => {}
+                _ = store.flush() => {}
+            }
             return Err(refused);
         }
     };

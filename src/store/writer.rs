@@ -169,7 +169,12 @@ impl Writer {
         self.waiting.splice(..0, again);
     }
 
+    /// The store counts as failing before anybody hears of it, so that their next request is refused too.
     fn fail(&mut self, jobs: Vec<Box<dyn Job>>, error: &StoreError) {
+        let health = std::mem::replace(&mut *self.shared.health.lock(), Err(error.clone()));
+        if health.is_ok() {
+            tracing::error!("{error}; requests are refused until it works again");
+        }
         self.waiting.splice(..0, jobs.into_iter().filter_map(|job| job.finish(Err(error.clone()))));
     }
 
@@ -186,11 +191,7 @@ impl Writer {
                 }
             }
             Err(error) => {
-                *self.shared.health.lock() = Err(error.clone());
                 self.shared.presence.note_outage();
-                if was_working {
-                    tracing::error!("{error}; requests are refused until it works again");
-                }
                 let jobs = std::mem::take(&mut self.waiting);
                 self.fail(jobs, &error);
                 self.shared.progress.notify_waiters();

@@ -115,7 +115,6 @@ CREATE TABLE approvals (
     fingerprint BLOB NOT NULL,
     state TEXT NOT NULL,
     question TEXT NOT NULL,
-    sealed_request BLOB,
     size BIGINT NOT NULL,
     copies BIGINT NOT NULL,
     -- Whether the outcome has reached the agent: the call was released, or it was told no.
@@ -124,7 +123,9 @@ CREATE TABLE approvals (
     expires_at BIGINT NOT NULL,
     -- Who has said yes so far, under a rule that restricts who approves.
     votes TEXT NOT NULL DEFAULT '[]',
-    decision TEXT
+    decision TEXT,
+    -- Last, or SQLite would read through it to reach the other columns.
+    sealed_request BLOB
 );
 CREATE INDEX approvals_by_call ON approvals (run, fingerprint);
 CREATE INDEX approvals_by_state ON approvals (state, root);
