@@ -38,14 +38,19 @@ pub fn holding(body: impl AnyBody, guard: impl Send + Unpin + 'static) -> Body {
     })
 }
 
-/// Charges each frame to the pool until it has been written. The request's own seat pays for a small body.
-pub fn charged(body: Body, pool: &Arc<Pool>) -> Body {
+/// Bytes that keep their charge for as long as any clone of them is kept.
+pub fn paid_for(bytes: Bytes, allowance: Allowance) -> Bytes {
     struct Charged(Bytes, #[expect(dead_code, reason = "it is kept for its drop")] Allowance);
     impl AsRef<[u8]> for Charged {
         fn as_ref(&self) -> &[u8] {
             &self.0
         }
     }
+    Bytes::from_owner(Charged(bytes, allowance))
+}
+
+/// Charges each frame to the pool until it has been written. The request's own seat pays for a small body.
+pub fn charged(body: Body, pool: &Arc<Pool>) -> Body {
     if body.size_hint().upper().is_some_and(|size| size <= SMALLEST_BUFFER as u64) {
         return body;
     }
@@ -53,7 +58,7 @@ pub fn charged(body: Body, pool: &Arc<Pool>) -> Body {
     watched(body, move |data| {
         let Some(data) = data else { return Ok(()) };
         let allowance = pool.take(data.len().max(SMALLEST_BUFFER))?;
-        *data = Bytes::from_owner(Charged(std::mem::take(data), allowance));
+        *data = paid_for(std::mem::take(data), allowance);
         Ok(())
     })
 }

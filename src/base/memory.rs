@@ -111,6 +111,10 @@ impl Pool {
         Self::new("calls", usize::MAX, None)
     }
 
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
     pub fn empty(self: &Arc<Self>) -> Allowance {
         Allowance { pool: self.clone(), bytes: 0 }
     }

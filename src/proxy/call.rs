@@ -50,7 +50,8 @@ struct Buffered {
     /// With any compression undone.
     content: Bytes,
     trailers: Option<HeaderMap>,
-    allowance: Allowance,
+    /// For the call until it is sent: a flat amount, and the content as it was read, which carries its own charge.
+    charges: (Allowance, Bytes),
 }
 
 impl Call {
@@ -187,7 +188,8 @@ impl Call {
         let encodings = codec::encodings(&self.head.headers).map_err(|cause| {
             Reason::BadRequest.because(format!("Tollgate must read this body {why}, but {cause}."))
         })?;
-        let mut allowance = memory.for_body(run.root())?;
+        let overhead = memory.for_body(run.root())?;
+        let mut allowance = overhead.pool().empty();
         let (raw, trailers) = buffer::read(&mut self.stream, &mut allowance, why).await?;
         let mut content = raw.clone();
         self.peeked = None;
@@ -195,7 +197,10 @@ impl Call {
             let mut plain = codec::decoded(body::whole(content), encodings, &memory.buffers_of(run.root()));
             content = Box::pin(buffer::read(&mut plain, &mut allowance, why)).await?.0;
         }
-        self.buffered = Some(Buffered { raw, content: content.clone(), trailers, allowance });
+        // The rules on a reply's tool calls keep it long after it has been sent.
+        let content = body::paid_for(content, allowance);
+        self.buffered =
+            Some(Buffered { raw, content: content.clone(), trailers, charges: (overhead, content.clone()) });
         Ok(content)
     }
 
@@ -219,6 +224,11 @@ impl Call {
     /// What has been charged so, which is also a measure of the time that rules may take.
     pub fn parsed_size(&self) -> usize {
         self.parsed.as_ref().map_or(0, Allowance::size)
+    }
+
+    /// For whoever keeps what was built after the call is sent.
+    pub fn take_parsed_charge(&mut self) -> Option<Allowance> {
+        self.parsed.take()
     }
 
     /// One run of bytes can be both JSON and a form that says something else. JSON with no `=` has no
@@ -247,13 +257,11 @@ impl Call {
     pub fn into_request(self) -> Request<Body> {
         let body = match self.buffered {
             None => self.stream,
-            Some(Buffered { raw, trailers: None, allowance, .. }) => {
-                body::holding(body::whole(raw), allowance)
-            }
-            Some(Buffered { raw, trailers: Some(trailers), allowance, .. }) => {
+            Some(Buffered { raw, trailers: None, charges, .. }) => body::holding(body::whole(raw), charges),
+            Some(Buffered { raw, trailers: Some(trailers), charges, .. }) => {
                 let frames = [http_body::Frame::data(raw), http_body::Frame::trailers(trailers)];
                 let frames = futures_util::stream::iter(frames.map(Ok::<_, body::BodyError>));
-                body::holding(http_body_util::StreamBody::new(frames), allowance)
+                body::holding(http_body_util::StreamBody::new(frames), charges)
             }
         };
         Request::from_parts(self.head, body)

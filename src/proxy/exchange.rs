@@ -34,6 +34,8 @@ pub struct Exchange {
     pub run: Arc<Run>,
     pub record: Record,
     pub shape: Shape,
+    /// For the MCP messages that the shape keeps, to answer them should the server fail.
+    pub(super) shape_charge: Option<Allowance>,
     pub reservation: Option<Reservation>,
     /// What the reservation is closed with, should the exchange end now.
     pub charge: Charge,
@@ -63,6 +65,7 @@ impl Exchange {
             run,
             record,
             shape: Shape::Json,
+            shape_charge: None,
             reservation: None,
             charge,
             is_notional: false,

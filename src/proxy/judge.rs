@@ -10,7 +10,7 @@ use super::gate::Gate;
 use super::mcp;
 use super::settings::Settings;
 use crate::audit::{Flag, ToolRecord, name_of};
-use crate::base::json::{JsonError, parse_unambiguous};
+use crate::base::json::{JsonError, parse_unambiguous, size_in_memory};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::base::text::shorten;
@@ -80,7 +80,9 @@ pub async fn decide(gate: &Gate, run: &Arc<Run>, call: &mut Call) -> Result<Judg
     let (settings, mut progress) = (gate.settings(), None);
     let profiles = settings.profiles_of(run)?;
     loop {
-        let size = call.parsed_size();
+        // A tool call in a reply was not built from the request's body.
+        let size =
+            call.parsed_size().max(call.carried.tools.iter().map(|tool| size_in_memory(&tool.args)).sum());
         match gate
             .memory
             .turn(run.root(), size)

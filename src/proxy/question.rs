@@ -12,13 +12,15 @@ use crate::audit::name_of;
 use crate::base::crypto::{Hash, hash};
 use crate::base::json::canonical;
 use crate::base::memory::Allowance;
-use crate::base::refusal::Refusal;
+use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::{byte_size, count, shorten};
 use crate::credential::stand_in::is_secret_name;
 use crate::tool::call::{ToolCall, ToolSource};
 
 /// As JSON, sealed, and twice in the database's driver.
 const STORED_COPIES: usize = 4;
+/// UTF-8 of up to this size is shown as text, whatever characters it has.
+const ALWAYS_TEXT: usize = 64 << 10;
 
 pub struct Presented {
     pub summary: String,
@@ -147,15 +149,27 @@ fn all_headers(call: &Call) -> HeaderMap {
 /// In the URL and body only known keys are hidden: masking by a field's name would let an agent hide data from
 /// the approver. A header that is named like a secret is hidden too, and says how much it hides.
 pub fn shown(exchange: &Exchange, call: &Call, content: &[u8]) -> Result<Shown, Refusal> {
-    let text = std::str::from_utf8(content);
     let in_json = |byte: &u8| match byte {
         b'"' | b'\\' | b'\n' | b'\r' | b'\t' => 2,
         0..0x20 => 6,
         _ => 1,
     };
-    let written = if text.is_ok() { content.iter().map(in_json).sum() } else { content.len() / 3 * 4 };
-    let bodies = exchange.gate.memory.bodies_of(exchange.run.root());
-    let allowance = bodies.take(content.len() + STORED_COPIES * written)?;
+    let as_text: usize = content.iter().map(in_json).sum();
+    // A large body that is full of control characters is no text, and would grow sixfold as such.
+    let text = std::str::from_utf8(content)
+        .ok()
+        .filter(|_| content.len() <= ALWAYS_TEXT || as_text <= 2 * content.len());
+    let written = if text.is_some() { as_text } else { content.len() / 3 * 4 };
+    let (needed, bodies) =
+        (content.len() + STORED_COPIES * written, exchange.gate.memory.bodies_of(exchange.run.root()));
+    if content.len() + needed > bodies.limit() {
+        return Err(Reason::TooLarge.because(format!(
+            "Keeping this body of {} for an approver would take more than the {} of memory that a run's open requests may hold.",
+            byte_size(content.len()),
+            byte_size(bodies.limit())
+        )));
+    }
+    let allowance = bodies.take(needed)?;
     let header = |(name, value): (&http::HeaderName, &http::HeaderValue)| {
         let given = String::from_utf8_lossy(value.as_bytes());
         let masked = exchange.mask(&given);
@@ -171,8 +185,8 @@ pub fn shown(exchange: &Exchange, call: &Call, content: &[u8]) -> Result<Shown, 
         )
     };
     let (body, body_is_base64) = match text {
-        Ok(text) => (exchange.mask(text), false),
-        Err(_) => (
+        Some(text) => (exchange.mask(text), false),
+        None => (
             base64::engine::general_purpose::STANDARD.encode(exchange.gate.keyring.scrubber().scrub(content)),
             true,
         ),

@@ -10,6 +10,7 @@ use super::approve::{self, Permit};
 use super::billing::{Billing, Bound, Metered};
 use super::call::Call;
 use super::exchange::Exchange;
+use super::question::shown;
 use crate::approval::{Question, TopUp};
 use crate::audit::Flag;
 use crate::base::body;
@@ -198,7 +199,7 @@ async fn top_up(
     }
     // As much again as the run began with, or more if this one call needs it.
     let amount_usd = tightest.first_budget.max(need.comfortable - room.free);
-    let question = Question {
+    let mut question = Question {
         summary: format!(
             "Raise the budget of {run} by {amount_usd}, from {budget} to {}",
             *budget + amount_usd
@@ -213,8 +214,12 @@ async fn top_up(
         Some(_) => call.content(&exchange.gate.memory, &exchange.run, "to show it to an approver").await?,
         None => Bytes::new(),
     };
-    let request =
-        exchange.turn(content.len()).await.run(|| super::question::shown(exchange, call, &content))?;
+    let with_body = exchange.turn(content.len()).await.run(|| shown(exchange, call, &content));
+    // The question is about money, and can be answered without the call's body.
+    let request = with_body.or_else(|_| {
+        question.notes.push("The call's body is too large to be shown.".into());
+        shown(exchange, call, &[])
+    })?;
     let asking = approve::Asking { fingerprint, question, request, remedy: RAISE.into(), patience: None };
     match approve::ask(exchange, judged, asking).await {
         Ok(release) => {

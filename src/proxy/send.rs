@@ -5,6 +5,7 @@ use http::{Method, Response, StatusCode};
 use super::billing::Billing;
 use super::call::Call;
 use super::exchange::Exchange;
+use super::refusal::Shape;
 use super::request::Cleared;
 use super::{headers, mcp, meter, reply, websocket};
 use crate::base::body::Body;
@@ -15,6 +16,9 @@ use crate::spend::reservation::Charge;
 
 pub async fn deliver(mut exchange: Exchange, mut call: Call, mut cleared: Cleared) -> Response<Body> {
     exchange.shape.note_cleared();
+    if matches!(exchange.shape, Shape::Mcp(..)) {
+        exchange.shape_charge = call.take_parsed_charge();
+    }
     if let Some(handshake) = call.websocket.take() {
         return Box::pin(websocket::open(exchange, call, *handshake, cleared)).await;
     }

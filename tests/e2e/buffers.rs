@@ -23,6 +23,11 @@ async fn capped(target: &Origin) -> Gateway {
     tollgate.start_under(&format!("ulimit -d {}", CAP_MIB << 10)).await
 }
 
+async fn capped_with_providers(config: &str, origin: &Origin) -> Gateway {
+    let tollgate = Tollgate::with_providers(config, origin).route("api.test:443", origin);
+    tollgate.start_under(&format!("ulimit -d {}", CAP_MIB << 10)).await
+}
+
 /// Sends the bytes down `count` tunnels, as far as Tollgate takes them, and reads nothing.
 async fn flood(gate: &Gateway, count: usize, bytes: &[u8]) -> Vec<Wire> {
     let one = async |_| {
@@ -188,11 +193,17 @@ async fn compressed_replies_that_fill_their_decoders() {
 #[tokio::test]
 async fn an_upload_whose_decoder_finds_no_room_is_refused_and_not_passed_unsearched() {
     let start = compressed_in_pieces("zstd", [&vec![0; 8 << 20][..], b"end"]).await.remove(0);
-    let gate = capped(&silent().await).await;
-    let head = "PUT / HTTP/1.1\r\nHost: api.test\r\nContent-Encoding: zstd\r\nTransfer-Encoding: chunked";
-    let request = [format!("{head}\r\n\r\n{:x}\r\n", start.len()).as_bytes(), &start, b"\r\n"].concat();
+    let origin = silent().await;
+    let gate = capped(&origin).await;
+    let head =
+        "PUT / HTTP/1.1\r\nHost: api.test\r\nContent-Encoding: zstd\r\nTransfer-Encoding: chunked\r\n\r\n";
+    // All are let in before the first needs its decoder.
+    let mut wires = flood(&gate, 9, head.as_bytes()).await;
+    until("the uploads to begin", || origin.connections() == 9).await;
 
-    let mut wires = flood(&gate, 9, &request).await;
+    for wire in &mut wires {
+        wire.send([format!("{:x}\r\n", start.len()).as_bytes(), &start, b"\r\n"].concat()).await;
+    }
 
     let first = futures_util::future::select_all(wires.iter_mut().map(|wire| Box::pin(wire.reply()))).await.0;
     first.assert_refused(403, "limit_reached");
@@ -261,8 +272,7 @@ async fn an_upload_that_outlasts_its_reply_keeps_its_seat_and_ends_with_its_run(
 #[tokio::test]
 async fn what_is_built_from_a_body_counts_toward_the_runs_bodies() {
     let origin = Origin::ok().await;
-    let tollgate = Tollgate::with_providers(ASK_TO_DELETE, &origin).route("api.test:443", &origin);
-    let gate = tollgate.start_under(&format!("ulimit -d {}", CAP_MIB << 10)).await;
+    let gate = capped_with_providers(ASK_TO_DELETE, &origin).await;
     let command = format!("0080{} {} refs/heads/{}", "a".repeat(40), "b".repeat(40), "c".repeat(31));
     let mut with_tool = Api::Chat.request(false);
     with_tool["web_search_options"] = serde_json::json!({ "list": vec![0; 100_000] });
@@ -272,11 +282,65 @@ async fn what_is_built_from_a_body_counts_toward_the_runs_bodies() {
         post("https://api.test/site.git/git-receive-pack", command.repeat(20_000) + "0000"),
         Api::Chat.call(&gate.agent, &with_tool),
         post_json("https://api.test/graphql", query),
-        call("DELETE", "https://api.test/").body(full(vec![1; 2 << 20])),
     ] {
         let refused = gate.agent.send(small_but_costly).await;
         assert_contains(refused.assert_refused(403, "limit_reached").message(), "open requests");
     }
 
     gate.agent.send(post("https://api.test/", vec![1; 2 << 20])).await.assert_ok();
+}
+
+#[tokio::test]
+async fn a_body_that_is_kept_for_its_reply_counts_until_then() {
+    let config = r#"
+        limits.budget_usd = 100
+        tool_server = [{ name = "tools", protocol = "mcp", host = "api.test" }]
+        rule = [{ action = "allow", host = "api.test" }]"#;
+    let mut chat = Api::Chat.request(false);
+    chat["user"] = "x".repeat(12 << 20).into();
+    let ping = serde_json::json!({"jsonrpc": "2.0", "id": 1, "method": "ping", "params": {"x": "x".repeat(6 << 20)}});
+    for is_mcp in [false, true] {
+        let origin = Origin::new(Transport::Tls, async |_| std::future::pending().await).await;
+        let gate = capped_with_providers(config, &origin).await;
+        let request = || match is_mcp {
+            true => post_json("https://api.test/mcp", &ping),
+            false => Api::Chat.call(&gate.agent, &chat),
+        };
+        let mut open = Vec::new();
+        for sent in 1..=2 {
+            open.push(gate.agent.spawn(request()));
+            until("the server to have the call", || origin.requests().len() == sent).await;
+        }
+
+        let refused = gate.agent.send(request()).await;
+
+        assert_contains(&refused.text(), "open requests already hold 32 MiB");
+    }
+}
+
+#[tokio::test]
+async fn a_call_is_held_if_it_can_be_kept_and_is_too_large_otherwise() {
+    let gate = capped_with_providers(ASK_TO_DELETE, &Origin::ok().await).await;
+    let zeros = |size| call("DELETE", "https://api.test/").body(full(vec![0; size]));
+
+    let refused = gate.agent.send(zeros(5 << 20)).await;
+    assert_contains(refused.assert_refused(413, "too_large").message(), "the 32 MiB of memory");
+
+    let held = gate.agent.spawn(zeros(4 << 20));
+    gate.approve(&gate.pending_approval().await).await;
+    held.await.unwrap().assert_ok();
+}
+
+#[tokio::test]
+async fn a_top_up_is_asked_for_without_a_body_that_is_too_large_to_keep() {
+    let gate =
+        capped_with_providers("limits = { budget_usd = 0.0001, at_budget = 'ask' }", &Origin::ok().await)
+            .await;
+    let mut chat = Api::Chat.request(false);
+    chat["user"] = "x".repeat(8 << 20).into();
+
+    let _held = gate.agent.spawn(Api::Chat.call(&gate.agent, &chat));
+
+    let shown = gate.cli(&["approvals", "show", &gate.pending_approval().await]).await.assert_success();
+    assert_contains(&shown.stdout, "too large to be shown");
 }

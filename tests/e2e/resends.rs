@@ -180,8 +180,9 @@ async fn a_run_that_has_too_many_calls_waiting_can_only_resend_them() {
 #[tokio::test]
 async fn the_bytes_that_a_run_has_waiting_are_bounded() {
     let (gate, origin) = setup("").await;
-    // Each of these bytes takes six where it is kept, so that the 256 MiB are reached with less to send.
-    let delete = |number| call("DELETE", &format!("http://api.test/{number}")).body(full(vec![1; 15 << 20]));
+    // Each of these bytes takes two where it is kept, so that the 256 MiB are reached with less to send.
+    let delete =
+        |number| call("DELETE", &format!("http://api.test/{number}")).body(full(vec![b'"'; 43 << 20]));
     for number in 1..=2 {
         let held = gate.agent.spawn(delete(number));
         until("the approval", || gate.rows_in("approvals") == number).await;

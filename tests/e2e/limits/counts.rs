@@ -92,16 +92,16 @@ async fn five_thousand_approvals_may_be_pending_in_all() {
 #[ignore = "writes 2 GiB"]
 async fn pending_approvals_may_hold_two_gib_in_all() {
     let gate = Gateway::with(ASK_TO_DELETE, &Origin::ok().await).await;
-    // Each of these bytes takes six where it is kept.
-    let delete = |mib| call("DELETE", "https://api.test/").body(full(vec![1; mib * MIB]));
-    for runs in 1..=17 {
-        let held = gate.create_run(&gate.server, &[]).await.1.spawn(delete(19));
+    // Each of these bytes takes two where it is kept.
+    let delete = |mib| call("DELETE", "https://api.test/").body(full(vec![b'"'; mib * MIB]));
+    for runs in 1..=26 {
+        let held = gate.create_run(&gate.server, &[]).await.1.spawn(delete(38));
         until("the approval", || gate.rows_in("approvals") == runs).await;
         held.abort();
     }
 
-    // 17 times 114 MiB leave 110.
-    assert_queue_is_full(&gate, delete(19)).await;
+    // 26 times 76 MiB leave 72.
+    assert_queue_is_full(&gate, delete(38)).await;
 
     assert_peak_under(&gate, 1024, "2 GiB of held calls");
 }
