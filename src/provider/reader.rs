@@ -167,6 +167,11 @@ impl Events {
     }
 
     fn read_whole(&mut self, body: &[u8]) {
+        if let Ok(object) = Object::parse(body) {
+            self.format.read_reply(&object, &mut self.progress);
+            self.progress.is_final = true;
+            return;
+        }
         let Ok(json) = serde_json::from_slice::<&RawValue>(body) else {
             // Some servers send events under another content type.
             let mut splitter = sse::Splitter::new(MAX_HELD_BYTES);

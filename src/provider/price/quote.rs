@@ -176,7 +176,9 @@ impl Quote {
     /// The largest limit, from the least to the one asked for, whose worst case fits.
     pub fn affordable_output(&self, money: Money) -> Option<u64> {
         let (mut fits, mut most) = (self.least_output_tokens(), self.output_tokens);
-        if self.worst_case(fits) > money {
+        if self.worst_case(most) <= money {
+            return Some(most);
+        } else if self.worst_case(fits) > money {
             return None;
         }
         while fits < most {
