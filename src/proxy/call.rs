@@ -52,6 +52,8 @@ struct Buffered {
     trailers: Option<HeaderMap>,
     /// For the call until it is sent: a flat amount, and the content as it was read, which carries its own charge.
     charges: (Allowance, Bytes),
+    /// The two together.
+    charged: usize,
 }
 
 impl Call {
@@ -197,10 +199,16 @@ impl Call {
             let mut plain = codec::decoded(body::whole(content), encodings, &memory.buffers_of(run.root()));
             content = Box::pin(buffer::read(&mut plain, &mut allowance, why)).await?.0;
         }
+        let charged = overhead.size() + allowance.size();
         // The rules on a reply's tool calls keep it long after it has been sent.
         let content = body::paid_for(content, allowance);
-        self.buffered =
-            Some(Buffered { raw, content: content.clone(), trailers, charges: (overhead, content.clone()) });
+        self.buffered = Some(Buffered {
+            raw,
+            content: content.clone(),
+            trailers,
+            charges: (overhead, content.clone()),
+            charged,
+        });
         Ok(content)
     }
 
@@ -224,6 +232,11 @@ impl Call {
     /// What has been charged so, which is also a measure of the time that rules may take.
     pub fn parsed_size(&self) -> usize {
         self.parsed.as_ref().map_or(0, Allowance::size)
+    }
+
+    /// All that its run is charged for its body.
+    pub fn charged(&self) -> usize {
+        self.buffered.as_ref().map_or(0, |buffered| buffered.charged) + self.parsed_size()
     }
 
     /// For whoever keeps what was built after the call is sent.

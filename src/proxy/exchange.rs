@@ -96,15 +96,26 @@ impl Exchange {
     /// Hides real keys, and this run's token and stand-ins, in text that is stored or shown.
     pub fn mask(&self, text: &str) -> String {
         let mut text = self.gate.keyring.scrubber().scrub_text(text).into_owned();
-        let keys = &self.run.keys;
-        for (name, key) in
-            keys.stand_ins.iter().map(|(name, key)| (name.as_str(), key)).chain([("the proxy", &keys.token)])
-        {
+        for (name, key) in self.own_keys() {
             if text.len() >= key.len() && text.contains(key) {
                 text = text.replace(key, &format!("[stand-in for {name}]"));
             }
         }
         text
+    }
+
+    /// As [`Self::mask`], for what is not text. Each key is overwritten, so that nothing around it moves.
+    pub fn mask_bytes(&self, bytes: &[u8]) -> Vec<u8> {
+        let mut masked = self.gate.keyring.scrubber().scrub(bytes).into_owned();
+        for (_, key) in self.own_keys() {
+            memchr::memmem::find_iter(bytes, key).for_each(|at| masked[at..at + key.len()].fill(b'x'));
+        }
+        masked
+    }
+
+    fn own_keys(&self) -> impl Iterator<Item = (&str, &String)> {
+        let keys = &self.run.keys;
+        keys.stand_ins.iter().map(|(name, key)| (name.as_str(), key)).chain([("the proxy", &keys.token)])
     }
 
     /// Where its run pays for what it holds in passing.

@@ -162,7 +162,7 @@ pub fn shown(exchange: &Exchange, call: &Call, content: &[u8]) -> Result<Shown, 
     let written = if text.is_some() { as_text } else { content.len() / 3 * 4 };
     let (needed, bodies) =
         (content.len() + STORED_COPIES * written, exchange.gate.memory.bodies_of(exchange.run.root()));
-    if content.len() + needed > bodies.limit() {
+    if call.charged() + needed > bodies.limit() {
         return Err(Reason::TooLarge.because(format!(
             "Keeping this body of {} for an approver would take more than the {} of memory that a run's open requests may hold.",
             byte_size(content.len()),
@@ -186,10 +186,7 @@ pub fn shown(exchange: &Exchange, call: &Call, content: &[u8]) -> Result<Shown, 
     };
     let (body, body_is_base64) = match text {
         Some(text) => (exchange.mask(text), false),
-        None => (
-            base64::engine::general_purpose::STANDARD.encode(exchange.gate.keyring.scrubber().scrub(content)),
-            true,
-        ),
+        None => (base64::engine::general_purpose::STANDARD.encode(exchange.mask_bytes(content)), true),
     };
     let headers = all_headers(call).iter().map(header).collect();
     let (method, url) = (call.head.method.to_string(), exchange.mask(&call.url()));

@@ -1,5 +1,6 @@
 //! No real key is shown to an operator either. The harness checks the store and the logs after every test.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use tollgate::config::environment::Environment;
 use tollgate::config::source::Source;
@@ -51,6 +52,21 @@ async fn nothing_that_the_admin_listener_or_a_command_shows_has_a_real_key() {
         assert_contains(&shown, trace);
     }
     assert_lacks(shown, "0123456789abcdefghijklmnop");
+}
+
+#[tokio::test]
+async fn a_held_body_that_is_not_text_shows_neither_the_runs_token_nor_a_stand_in() {
+    let gate = start(&Origin::ok().await).await;
+    let proxy: http::Uri = gate.agent.env["HTTPS_PROXY"].parse().unwrap();
+    let token = proxy.authority().unwrap().as_str().split([':', '@']).nth(1).unwrap();
+    let keys = format!("{token} {}", gate.agent.env["API_TOKEN"]);
+    let body = |keys: &str| [b"\xff", keys.as_bytes(), b"."].concat();
+    let _held = gate.agent.spawn(call("DELETE", "https://api.test/").body(full(body(&keys))));
+
+    let shown = gate.json(&["approvals", "show", &gate.pending_approval().await]).await;
+
+    let masked = keys.replace(|letter| letter != ' ', "x");
+    assert_eq!(shown["request"]["body"], BASE64_STANDARD.encode(body(&masked)));
 }
 
 #[test]
