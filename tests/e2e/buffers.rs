@@ -299,12 +299,14 @@ async fn a_body_that_is_kept_for_its_reply_counts_until_then() {
     let mut chat = Api::Chat.request(false);
     chat["user"] = "x".repeat(12 << 20).into();
     let ping = serde_json::json!({"jsonrpc": "2.0", "id": 1, "method": "ping", "params": {"x": "x".repeat(6 << 20)}});
-    for is_mcp in [false, true] {
+    let mut with_key = Api::Chat.request(false);
+    with_key["user"] = format!("{OPENAI_KEY} {}", "x".repeat(9 << 20)).into();
+    for (is_mcp, body) in [(false, &chat), (false, &with_key), (true, &ping)] {
         let origin = Origin::new(Transport::Tls, async |_| std::future::pending().await).await;
         let gate = capped_with_providers(config, &origin).await;
         let request = || match is_mcp {
-            true => post_json("https://api.test/mcp", &ping),
-            false => Api::Chat.call(&gate.agent, &chat),
+            true => post_json("https://api.test/mcp", body),
+            false => Api::Chat.call(&gate.agent, body),
         };
         let mut open = Vec::new();
         for sent in 1..=2 {
@@ -314,7 +316,7 @@ async fn a_body_that_is_kept_for_its_reply_counts_until_then() {
 
         let refused = gate.agent.send(request()).await;
 
-        assert_contains(&refused.text(), "open requests already hold 32 MiB");
+        assert_contains(refused.text(), "open requests already hold 32 MiB");
     }
 }
 
@@ -323,8 +325,17 @@ async fn a_call_is_held_if_it_can_be_kept_and_is_too_large_otherwise() {
     let gate = capped_with_providers(ASK_TO_DELETE, &Origin::ok().await).await;
     let zeros = |size| call("DELETE", "https://api.test/").body(full(vec![0; size]));
 
+    let stored = |size| {
+        let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
+        std::io::Write::write_all(&mut gzip, &vec![0; size]).unwrap();
+        gzip.finish().unwrap()
+    };
+
     let refused = gate.agent.send(zeros(5 << 20)).await;
     assert_contains(refused.assert_refused(413, "too_large").message(), "the 32 MiB of memory");
+
+    let compressed = zeros(0).header("content-encoding", "gzip").body(full(stored(4 << 20)));
+    gate.agent.send(compressed).await.assert_refused(413, "too_large");
 
     let held = gate.agent.spawn(zeros(4 << 20));
     gate.approve(&gate.pending_approval().await).await;

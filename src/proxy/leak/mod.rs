@@ -23,6 +23,7 @@ use super::exchange::Exchange;
 use super::framing::Framing;
 use super::gate::Gate;
 use crate::audit::Flag;
+use crate::base::body;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::byte_size;
 use crate::credential::leak::{self, Leak};
@@ -70,7 +71,8 @@ pub async fn replace_for_model(
                 let message = format!("With its keys replaced, this body is over {}.", byte_size(MAX_BODY));
                 return Err(Reason::TooLarge.because(message));
             }
-            call.rewrite(clean);
+            let allowance = exchange.gate.memory.bodies_of(exchange.run.root()).take(clean.len())?;
+            call.rewrite(body::paid_for(clean, allowance));
             was_found = true;
         }
     }

@@ -108,8 +108,8 @@ impl<'a> SocketCalls<'a> {
         );
         exchange.record.flags.extend(replaced.map(|_| Flag::SecretLeak));
         let clearing = async {
-            let mut allowance = self.socket.gate.memory.for_body(self.socket.run.root())?;
-            allowance.grow(content.len())?;
+            // Its content carries a charge of its own.
+            let allowance = self.socket.gate.memory.for_body(self.socket.run.root())?;
             Ok::<_, Refusal>((self.clear(&mut exchange, model_call?, content).await?, allowance))
         };
         match clearing.await {
