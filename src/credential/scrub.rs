@@ -17,7 +17,7 @@ const SHORTEST_KEY: usize = 8;
 /// Past this many forms, aho-corasick does without SIMD and is twenty times slower.
 const MOST_FOR_FAST_FINDER: usize = 64;
 /// Valid in base64, JSON, a URL and a header.
-pub(super) const FILLER: u8 = b'x';
+pub const FILLER: u8 = b'x';
 
 #[derive(Default)]
 pub struct Scrubber {

@@ -124,11 +124,14 @@ pub async fn add_provider_tools(exchange: &Exchange, call: &mut Call, route: &Ro
 /// For tool calls from a body that was not charged for its parsed form.
 fn add_found(exchange: &Exchange, call: &mut Call, tools: Vec<ToolCall>) -> Result<(), Refusal> {
     if !tools.is_empty() {
-        let size = tools.iter().map(|tool| size_in_memory(&tool.args)).sum();
-        call.charge_parsed(&exchange.gate.memory, &exchange.run, size)?;
+        call.charge_parsed(&exchange.gate.memory, &exchange.run, size_of_arguments(&tools))?;
         call.carried.tools.extend(tools);
     }
     Ok(())
+}
+
+pub fn size_of_arguments(tools: &[ToolCall]) -> usize {
+    tools.iter().map(|tool| size_in_memory(&tool.args)).sum()
 }
 
 fn is_declared_for(server: &ToolServer, call: &Call) -> Result<bool, Refusal> {

@@ -21,6 +21,7 @@ use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::tasks::Turn;
 use crate::base::text::shorten;
+use crate::credential::scrub::FILLER;
 use crate::credential::stand_in::is_secret_name;
 use crate::run::Run;
 use crate::spend::reservation::{Charge, Reservation};
@@ -108,7 +109,7 @@ impl Exchange {
     pub fn mask_bytes(&self, bytes: &[u8]) -> Vec<u8> {
         let mut masked = self.gate.keyring.scrubber().scrub(bytes).into_owned();
         for (_, key) in self.own_keys() {
-            memchr::memmem::find_iter(bytes, key).for_each(|at| masked[at..at + key.len()].fill(b'x'));
+            memchr::memmem::find_iter(bytes, key).for_each(|at| masked[at..at + key.len()].fill(FILLER));
         }
         masked
     }

@@ -7,10 +7,10 @@ use http::Method;
 use super::call::Call;
 use super::exchange::Exchange;
 use super::gate::Gate;
-use super::mcp;
 use super::settings::Settings;
+use super::{carried, mcp};
 use crate::audit::{Flag, ToolRecord, name_of};
-use crate::base::json::{JsonError, parse_unambiguous, size_in_memory};
+use crate::base::json::{JsonError, parse_unambiguous};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::base::text::shorten;
@@ -79,10 +79,10 @@ pub async fn judge(exchange: &mut Exchange, call: &mut Call) -> Result<Judged, R
 pub async fn decide(gate: &Gate, run: &Arc<Run>, call: &mut Call) -> Result<Judged, Refusal> {
     let (settings, mut progress) = (gate.settings(), None);
     let profiles = settings.profiles_of(run)?;
+    // A tool call in a reply was not built from the request's body.
+    let arguments = carried::size_of_arguments(&call.carried.tools);
     loop {
-        // A tool call in a reply was not built from the request's body.
-        let size =
-            call.parsed_size().max(call.carried.tools.iter().map(|tool| size_in_memory(&tool.args)).sum());
+        let size = call.parsed_size().max(arguments);
         match gate
             .memory
             .turn(run.root(), size)
