@@ -343,6 +343,20 @@ async fn a_call_is_held_if_it_can_be_kept_and_is_too_large_otherwise() {
 }
 
 #[tokio::test]
+async fn the_copies_of_a_held_call_count_toward_the_runs_bodies() {
+    let origin = Origin::new(Transport::Tls, async |_| std::future::pending().await).await;
+    let gate = capped_with_providers(&format!("limits.budget_usd = 100\n{ASK_TO_DELETE}"), &origin).await;
+    let mut chat = Api::Chat.request(false);
+    chat["user"] = "x".repeat(12 << 20).into();
+    let _open = gate.agent.spawn(Api::Chat.call(&gate.agent, &chat));
+    until("the server to have the call", || origin.requests().len() == 1).await;
+
+    let refused = gate.agent.send(call("DELETE", "https://api.test/").body(full(vec![0; 4 << 20]))).await;
+
+    assert_contains(refused.assert_refused(403, "limit_reached").message(), "open requests");
+}
+
+#[tokio::test]
 async fn a_top_up_is_asked_for_without_a_body_that_is_too_large_to_keep() {
     let gate =
         capped_with_providers("limits = { budget_usd = 0.0001, at_budget = 'ask' }", &Origin::ok().await)
