@@ -2,6 +2,7 @@
 
 mod launcher;
 mod oidc;
+mod provider;
 mod quorum;
 mod roles;
 mod tokens;

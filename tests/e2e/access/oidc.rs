@@ -1,17 +1,18 @@
-//! Signing in with OIDC: in a browser at a real provider, and at a fake one that gives out whatever ID token it is told to.
+//! Signing in with OIDC: in a browser at a real provider, and at a fake one.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::time::Duration;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use tokio::process::Command;
 
+use super::provider::{CLIENT_SECRET, claims_of, fields, jwt, obliging_provider};
 use super::*;
 
 const ISSUER: &str = "https://login.test";
-const CLIENT_SECRET: &str = "the-client-secret-of-the-tests";
+const GOOGLE: &str = "https://accounts.google.com";
 
 fn config(issuer: &str) -> String {
     format!(
@@ -23,34 +24,20 @@ fn config(issuer: &str) -> String {
     )
 }
 
-fn fields(query: &str) -> HashMap<String, String> {
-    form_urlencoded::parse(query.as_bytes()).into_owned().collect()
-}
-
-/// The code that it is sent is the ID token that it gives back.
-async fn obliging_provider(seen: Seen) -> http::Response<Body> {
-    let answer = match seen.target.rsplit('/').next().unwrap() {
-        "token" => {
-            json!({"access_token": "a", "token_type": "Bearer", "id_token": fields(&seen.content.text())["code"]})
-        }
-        "keys" => json!({"keys": []}),
-        _ => json!({
-            "issuer": ISSUER,
-            "authorization_endpoint": format!("{ISSUER}/authorize"),
-            "token_endpoint": format!("{ISSUER}/token"),
-            "jwks_uri": format!("{ISSUER}/keys"),
-            "response_types_supported": ["code"],
-            "subject_types_supported": ["public"],
-            "id_token_signing_alg_values_supported": ["HS256", "none"],
-        }),
-    };
-    respond(200, &[("content-type", "application/json")], full(answer.to_string()))
-}
-
 async fn with_fake(more: &str) -> (Gateway, Admin, Origin) {
-    let provider = Origin::new(Transport::Tls, obliging_provider).await;
-    let tollgate = Tollgate::new(&format!("{more}\n{}", config(ISSUER))).env("CLIENT", CLIENT_SECRET);
-    let mut gate = tollgate.route("login.test:443", &provider).route("api.test:443", &provider).start().await;
+    with_provider(ISSUER, "client_secret_basic", &format!("{more}\n{}", config(ISSUER))).await
+}
+
+async fn with_provider(
+    issuer: &'static str,
+    auth_method: &'static str,
+    config: &str,
+) -> (Gateway, Admin, Origin) {
+    let answer = move |seen| std::future::ready(obliging_provider(issuer, auth_method, &seen));
+    let provider = Origin::new(Transport::Tls, answer).await;
+    let host = format!("{}:443", issuer.trim_start_matches("https://"));
+    let tollgate = Tollgate::new(config).env("CLIENT", CLIENT_SECRET);
+    let mut gate = tollgate.route(&host, &provider).route("api.test:443", &provider).start().await;
     let admin = gate.admin().await;
     (gate, admin, provider)
 }
@@ -58,16 +45,14 @@ async fn with_fake(more: &str) -> (Gateway, Admin, Origin) {
 /// Begins a sign-in, and makes what the page would hand back. `changes` are laid over the claims of Kim.
 async fn returning(at: &Admin, changes: Value) -> Value {
     let begun = at.send(post(&at.url("/v1/sign-in/oidc"), "")).await.assert_ok().json();
-    let asked = fields(begun["url"].as_str().unwrap().split_once('?').unwrap().1);
+    let (issuer, query) = begun["url"].as_str().unwrap().split_once("/authorize?").unwrap();
+    let asked = fields(query);
     let mut claims = json!({
-        "iss": ISSUER, "aud": "tollgate", "sub": "17", "iat": 1, "exp": 1u64 << 33, "nonce": asked["nonce"],
-        "email": "Kim@example.com", "email_verified": true, "alg": "HS256", "key": CLIENT_SECRET,
+        "iss": issuer, "aud": "tollgate", "sub": "17", "iat": 1, "exp": 1u64 << 33, "nonce": asked["nonce"],
+        "email": "Kim@example.com", "email_verified": true, "alg": "HS256", "asked": asked,
     });
     claims.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    let (head, key) = (json!({"alg": claims["alg"].take()}), claims["key"].take());
-    let signed = [head, claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
-    let signature = URL_SAFE_NO_PAD.encode(hmac_sha256(key.as_str().unwrap().as_bytes(), &signed));
-    json!({"oidc": {"flow": begun["flow"], "state": asked["state"], "code": format!("{signed}.{signature}")}})
+    json!({"oidc": {"flow": begun["flow"], "state": asked["state"], "code": jwt(claims)}})
 }
 
 async fn signed_in(at: &Admin, changes: Value) -> Reply {
@@ -114,7 +99,12 @@ async fn only_a_valid_id_token_for_this_very_sign_in_is_taken() {
         json!({"nonce": "another"}),
         json!({"nonce": null}),
         json!({"aud": "another"}),
+        json!({"aud": ["tollgate", "another"]}),
+        json!({"aud": []}),
+        json!({"azp": "another"}),
         json!({"iss": "https://other.test"}),
+        json!({"iss": null}),
+        json!({"exp": null}),
         json!({"exp": 2}),
         json!({"key": "another"}),
         json!({"alg": "none"}),
@@ -135,6 +125,104 @@ async fn only_a_valid_id_token_for_this_very_sign_in_is_taken() {
         (&by_group.json()["user"], &by_group.json()["roles"]),
         (&json!("oidc:17"), &json!(["approver"]))
     );
+}
+
+#[tokio::test]
+async fn an_id_token_needs_an_announced_algorithm_and_one_key_that_is_meant_for_it() {
+    let (_gate, admin, _provider) = with_fake("").await;
+    for changes in [
+        json!({"alg": "RS256", "kid": "rsa", "typ": "JWT", "aud": ["tollgate"], "azp": "tollgate"}),
+        json!({"alg": "RS256", "kid": "twin"}),
+        json!({"alg": "ES256"}),
+    ] {
+        assert_eq!(signed_in(&admin, changes).await.assert_ok().json()["user"], "kim@example.com");
+    }
+    for (changes, why) in [
+        (json!({"alg": "RS256", "kid": "rsa", "key": "another"}), "InvalidSignature"),
+        (json!({"alg": "HS256", "kid": "published", "key": "published"}), "InvalidSignature"),
+        (json!({"alg": "RS512", "kid": "twin"}), "does not announce"),
+        (json!({"alg": "RS256"}), "several of the provider's keys"),
+        (json!({"alg": "RS256", "kid": "unknown"}), "none of the provider's keys"),
+        (json!({"alg": "RS256", "kid": "ec"}), "none of the provider's keys"),
+        (json!({"alg": "RS256", "kid": "for-encryption"}), "none of the provider's keys"),
+        (json!({"alg": "RS256", "kid": "for-pss"}), "none of the provider's keys"),
+        (json!({"typ": "at+jwt"}), "has the type"),
+        (json!({"cty": "JWT"}), "nested"),
+        (json!({"crit": ["exp"]}), "needs an extension"),
+        (json!({"iat": null}), "when it was issued"),
+    ] {
+        assert_problem(signed_in(&admin, changes).await, 401, why);
+    }
+}
+
+#[tokio::test]
+async fn user_info_counts_only_if_it_is_about_the_same_person() {
+    let (_gate, admin, _provider) = with_fake("").await;
+    let info = |subject: &str, key: &str| {
+        json!({
+            "sub": subject, "email": "root@example.com", "email_verified": true,
+            "iss": ISSUER, "aud": "tollgate", "alg": "RS256", "kid": "rsa", "key": key,
+        })
+    };
+    let with = async |info: Value| signed_in(&admin, json!({"email": null, "info": info})).await;
+    for own in [info("17", ""), jwt(info("17", CLIENT_SECRET)).into()] {
+        assert_eq!(with(own).await.assert_ok().json()["user"], "root@example.com");
+    }
+    for other in [info("18", ""), jwt(info("18", CLIENT_SECRET)).into(), jwt(info("17", "another")).into()] {
+        assert_problem(with(other).await, 401, "did not say who you are");
+    }
+}
+
+#[tokio::test]
+async fn the_code_is_exchanged_with_its_verifier_and_the_login_that_the_provider_takes() {
+    let public = config(ISSUER).replace("client_secret = { env = 'CLIENT' }, ", "");
+    let login = basic(&format!("tollgate:{CLIENT_SECRET}"));
+    for (method, config, expected) in [
+        ("client_secret_basic", config(ISSUER), [Some(login.as_str()), None, None]),
+        ("client_secret_post", config(ISSUER), [None, Some("tollgate"), Some(CLIENT_SECRET)]),
+        ("none", public, [None, Some("tollgate"), None]),
+    ] {
+        let (_gate, admin, provider) = with_provider(ISSUER, method, &config).await;
+        signed_in(&admin, json!({"alg": "ES256"})).await.assert_ok();
+
+        let exchange = provider.requests().into_iter().find(|seen| seen.target.ends_with("/token")).unwrap();
+        let sent = fields(&exchange.content.text());
+        let field = |name: &str| sent.get(name).map(String::as_str);
+        assert_eq!(
+            [exchange.content.header("authorization"), field("client_id"), field("client_secret")],
+            expected
+        );
+        let asked = &claims_of(&sent["code"])["asked"];
+        let challenge = URL_SAFE_NO_PAD.encode(digest(&SHA256, sent["code_verifier"].as_bytes()));
+        assert_eq!([&asked["code_challenge"], &asked["code_challenge_method"]], [challenge.as_str(), "S256"]);
+        assert_eq!([&asked["scope"], &asked["tenant"]], ["openid email groups", "1"]);
+        assert_eq!(asked["redirect_uri"], sent["redirect_uri"]);
+        // A public client has no secret to check an HMAC with.
+        assert_eq!(signed_in(&admin, json!({})).await.status, if method == "none" { 401 } else { 200 });
+    }
+}
+
+#[tokio::test]
+async fn a_private_google_account_does_not_get_the_roles_of_its_work_address() {
+    let config = format!("{}\nviewer = ['lee@gmail.com', 'oidc:18']", config(GOOGLE));
+    let (_gate, admin, _provider) = with_provider(GOOGLE, "client_secret_basic", &config).await;
+    for private in [
+        json!({}),
+        json!({"email": "root@example.com"}),
+        json!({"hd": ""}),
+        json!({"hd": "example.com", "email_verified": false}),
+        json!({"info": {"sub": "17", "email": "root@example.com", "email_verified": true}}),
+    ] {
+        assert_problem(signed_in(&admin, private).await, 401, "no role");
+    }
+    for (claims, user, role) in [
+        (json!({"hd": "example.com"}), "kim@example.com", "launcher"),
+        (json!({"email": "Lee@Gmail.com"}), "lee@gmail.com", "viewer"),
+        (json!({"email": "root@example.com", "sub": "18"}), "oidc:18", "viewer"),
+    ] {
+        let person = signed_in(&admin, claims).await.assert_ok().json();
+        assert_eq!((&person["user"], &person["roles"]), (&json!(user), &json!([role])));
+    }
 }
 
 #[tokio::test]
