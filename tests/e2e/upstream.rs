@@ -212,3 +212,15 @@ async fn proxy_variables_are_not_inherited() {
 
     assert!(corporate.targets().is_empty());
 }
+
+#[tokio::test]
+async fn a_name_in_another_script_is_resolved_in_its_ascii_form() {
+    let origin = Origin::ok_over(Transport::Plain).await;
+    let host = format!("xn--bcher-kva.test:{}", origin.port());
+    let tollgate =
+        Tollgate::new(&format!("rule = [{{ action = 'allow', host = '{host}', internal = true }}]"));
+    tollgate.dns.answer("xn--bcher-kva.test", &["127.0.0.1"]);
+    let gate = tollgate.start().await;
+
+    gate.agent.send(get(&format!("http://{host}/"))).await.assert_ok();
+}
