@@ -77,6 +77,79 @@ async fn neither_the_agent_nor_the_terminals_reports_nor_early_keys_answer() {
 }
 
 #[tokio::test]
+async fn neither_the_end_of_a_line_for_the_agent_nor_pasted_lines_approve() {
+    let (tollgate, origin) = setup().await;
+    let mut terminal = tollgate.on_terminal("agent", &format!("read; {DELETE}"));
+    terminal.shows(" started").await;
+
+    terminal.type_in("\rtry the other serve").await;
+    terminal.shows("You were typing").await;
+    for (done, text) in ["r", "is it ready?\ry", "y\rand z", " ", ""].into_iter().enumerate() {
+        terminal.answer(ASKS, text).await;
+        until("the advice", || terminal.text().matches("Type one of the letters").count() > done).await;
+    }
+
+    assert_eq!((tollgate.approvals().await.len(), origin.connections()), (1, 0));
+    terminal.answer(ASKS, "y").await;
+    terminal.shows("status 200").await;
+}
+
+#[tokio::test]
+async fn a_denial_typed_straight_after_another_goes_to_the_next_question_and_not_to_the_agent() {
+    let (tollgate, origin) = setup().await;
+    let agent = "for i in 1 2; do request DELETE http://api.test/$i & done; wait; echo done; read -r line; echo \"read [$line]\"";
+    let mut terminal = tollgate.on_terminal("agent", agent);
+    eventually("both calls", async || (tollgate.approvals().await.len() == 2).then_some(())).await;
+
+    terminal.answer(ASKS, "n").await;
+    terminal.answer("(optional):", "wrong server").await;
+    terminal.type_in("n\rwrong again\r").await;
+
+    terminal.answer("done", "for the agent").await;
+    terminal.shows("read [for the agent]").await;
+    terminal.shows("Their reason: wrong again").await;
+    assert_eq!(origin.connections(), 0);
+}
+
+#[tokio::test]
+async fn a_reason_loses_no_letters_to_the_next_question_or_to_a_decision_made_elsewhere() {
+    let origin = Origin::ok().await;
+    let gate = Gateway::with(ASK_TO_DELETE, &origin).await;
+    let (mut held, mut ids) = (Vec::new(), Vec::new());
+    for at in 0..4 {
+        held.push(gate.agent.spawn(call("DELETE", &format!("https://api.test/{at}"))));
+        ids.push(
+            eventually("the call", async || gate.approvals().await.get(at).map(|one| one["id"].clone()))
+                .await,
+        );
+    }
+    let mut terminal = gate.on_terminal("tollgate approvals watch", "");
+
+    terminal.answer(ASKS, "n").await;
+    terminal.answer("(optional):", "wrong server").await;
+    terminal.shows("DELETE https://api.test/1").await;
+    terminal.type_in("n\rwrong server\r").await;
+    for call in held.drain(..2) {
+        assert_contains(call.await.unwrap().message(), "Their reason: wrong server");
+    }
+
+    // The rest of the reason comes at once, and then only after the next question has appeared.
+    for (at, waits_for) in [(2, "was not sent: wrong serve"), (3, "You were typing")] {
+        terminal.answer(ASKS, "n").await;
+        terminal.type_in("wrong serve").await;
+        until("the echo", || terminal.text().trim_end().ends_with("(optional): wrong serve")).await;
+        held.push(gate.agent.spawn(call("DELETE", &format!("https://api.test/after-{at}"))));
+        gate.cli(&["approvals", "deny", ids[at].as_str().unwrap()]).await.assert_success();
+        terminal.shows(waits_for).await;
+        terminal.type_in("r\r").await;
+    }
+
+    terminal.shows("Type one of the letters").await;
+    assert_contains(terminal.text(), "Your reason was not sent: wrong server\n");
+    assert_eq!(origin.connections(), 0);
+}
+
+#[tokio::test]
 async fn the_agent_cannot_hide_or_overwrite_the_question_even_through_a_pipeline() {
     for script in ["agent", "agent 2>&1 | cat"] {
         let (tollgate, _origin) = setup().await;

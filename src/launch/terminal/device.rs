@@ -11,6 +11,8 @@ use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::typing::LineTracker;
+
 pub const CTRL_C: u8 = 0x03;
 pub const CTRL_D: u8 = 0x04;
 pub const CTRL_Z: u8 = 0x1a;
@@ -52,6 +54,7 @@ pub struct Terminal {
     found: Option<Termios>,
     /// Whether another program, such as the `tee` of a pipeline, writes to it too.
     pub is_shared: bool,
+    line: parking_lot::Mutex<LineTracker>,
 }
 
 impl Terminal {
@@ -61,7 +64,7 @@ impl Terminal {
         let device = termios::ttyname(stream, Vec::new())
             .and_then(|name| rustix::fs::open(name, flags, Mode::empty()))
             .or_else(|_| rustix::fs::open("/dev/tty", flags, Mode::empty()))?;
-        Ok(Self { device: watched(device)?, found: None, is_shared: false })
+        Ok(Self { device: watched(device)?, found: None, is_shared: false, line: Default::default() })
     }
 
     pub fn is_in_background(&self) -> bool {
@@ -104,7 +107,12 @@ impl Terminal {
     }
 
     pub async fn read(&self) -> io::Result<Vec<u8>> {
-        read(&self.device).await
+        read(&self.device).await.inspect(|keys| self.line.lock().follow(keys))
+    }
+
+    /// Whether what has been read so far ends in an unfinished line.
+    pub fn is_mid_line(&self) -> bool {
+        self.line.lock().is_mid_line()
     }
 
     pub async fn write(&self, mut bytes: &[u8]) -> io::Result<()> {

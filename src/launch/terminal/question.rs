@@ -13,12 +13,16 @@ use crate::base::text::{count, visible};
 
 /// The choices appear once no key has come for this long, so that none typed for something else answers.
 const QUIET: Duration = Duration::from_millis(500);
+/// How long a pause ends a line that was being typed when its call was closed elsewhere.
+const ABANDONED_AFTER: Duration = Duration::from_secs(5);
 /// A longer request is shown on demand, since printing it could take minutes.
 const MAX_ROWS: usize = 2000;
 const BAR: &str = "  | ";
 
 pub enum Outcome {
-    /// Decided here or elsewhere, or expired.
+    /// Decided here.
+    Answered,
+    /// Decided elsewhere, or expired.
     Closed,
     Skipped,
     /// By this control key.
@@ -31,13 +35,19 @@ pub async fn ask(terminal: &Terminal, control: &Control, id: &str, decider: Deci
     if approval.state != State::Pending {
         return Ok(Outcome::Closed);
     }
-    let mut dialogue = Dialogue { terminal, approval: &approval, keys: Keys::default() };
+    let mut dialogue = Dialogue {
+        terminal,
+        approval: &approval,
+        keys: Keys::default(),
+        line: Vec::new(),
+        wants_reason: false,
+    };
     dialogue.show(MAX_ROWS).await?;
-    let ending = tokio::select! {
+    let (outcome, ending) = tokio::select! {
         answer = dialogue.answer() => match answer {
             Ok(answer) => match control.decide(id, answer, decider).await {
-                Ok(decided) => format!("{id}: {}", desk::outcome(&decided)),
-                Err(error) => format!("{error:#}"),
+                Ok(decided) => (Outcome::Answered, format!("{id}: {}", desk::outcome(&decided))),
+                Err(error) => (Outcome::Closed, format!("{error:#}")),
             },
             Err(Unanswered::Skipped) => {
                 let later = format!("{id}: skipped; `tollgate approvals approve {id}` still releases it\n\n");
@@ -50,12 +60,17 @@ pub async fn ask(terminal: &Terminal, control: &Control, id: &str, decider: Deci
         },
         closed = closed_elsewhere(control, id) => {
             terminal.say("\n").await?;
-            format!("{id}: {}", desk::outcome(&closed?))
+            (Outcome::Closed, format!("{id}: {}", desk::outcome(&closed?)))
         }
     };
-    terminal.say(&format!("{}\n\n", visible(&ending))).await?;
+    terminal.say(&format!("{}\n", visible(&ending))).await?;
+    match dialogue.finish_line().await {
+        Err(Unanswered::Interrupted(key)) => return Ok(Outcome::Interrupted(key)),
+        Err(Unanswered::Failed(error)) => return Err(error.into()),
+        Ok(()) | Err(Unanswered::Skipped) => terminal.say("\n").await?,
+    }
     // It may now wait for somebody else, and must not be put to this person again.
-    Ok(if quorum::is_needed(&approval.question.concerns) { Outcome::Skipped } else { Outcome::Closed })
+    Ok(if quorum::is_needed(&approval.question.concerns) { Outcome::Skipped } else { outcome })
 }
 
 async fn closed_elsewhere(control: &Control, id: &str) -> Result<Approval> {
@@ -82,6 +97,9 @@ struct Dialogue<'a> {
     terminal: &'a Terminal,
     approval: &'a Approval,
     keys: Keys,
+    /// What has been typed at the current prompt.
+    line: Vec<char>,
+    wants_reason: bool,
 }
 
 impl Dialogue<'_> {
@@ -100,65 +118,103 @@ impl Dialogue<'_> {
         self.terminal.say(&text).await
     }
 
+    /// Only a line that stands alone approves: begun at the prompt, after a pause, with no text behind it.
     async fn answer(&mut self) -> Result<Answer, Unanswered> {
-        self.wait_for_quiet().await?;
         let covered = card::covered(self.approval);
         let mut choices = "  y  approve once\n".to_owned();
         choices.extend(covered.iter().map(|what| format!("  r  approve for the rest of the run: {what}\n")));
-        self.terminal.say(&format!("{choices}  n  deny, with a reason\n  s  skip for now\n")).await?;
+        choices += "  n  deny, with a reason\n  s  skip for now\n";
         let prompt = if covered.is_none() { "Approve? [y/n/s] " } else { "Approve? [y/r/n/s] " };
-        loop {
-            match self.line(prompt).await?.to_lowercase().as_str() {
-                "y" | "yes" => return Ok(Answer::Approve { scope: Scope::Once }),
-                "r" | "run" if covered.is_some() => return Ok(Answer::Approve { scope: Scope::Run }),
-                "n" | "no" => {
-                    let reason = self.line("Reason, for the agent to read (optional): ").await?;
-                    return Ok(Answer::Deny { reason: Some(reason).filter(|reason| !reason.is_empty()) });
+        while !self.is_denied_early().await? {
+            self.terminal.say(&std::mem::take(&mut choices)).await?;
+            let was_mid_line = self.terminal.is_mid_line();
+            if was_mid_line && self.line.is_empty() {
+                self.terminal.say("You were typing. To approve, first end that line with Enter.\n").await?;
+            }
+            let line = self.read_line(prompt, Duration::MAX).await?.to_lowercase();
+            let is_alone = !was_mid_line && !self.keys.has_text();
+            match line.as_str() {
+                "y" | "yes" if is_alone => return Ok(Answer::Approve { scope: Scope::Once }),
+                "r" | "run" if is_alone && covered.is_some() => {
+                    return Ok(Answer::Approve { scope: Scope::Run });
                 }
+                denial if is_denial(denial) => break,
                 "s" | "skip" => return Err(Unanswered::Skipped),
                 "v" => self.show(usize::MAX).await?,
                 _ => self.terminal.say("Type one of the letters, then Enter.\n").await?,
             }
         }
+        self.wants_reason = true;
+        let reason = self.read_line("Reason, for the agent to read (optional): ", Duration::MAX).await?;
+        self.wants_reason = false;
+        Ok(Answer::Deny { reason: Some(reason).filter(|reason| !reason.is_empty()) })
     }
 
-    async fn wait_for_quiet(&mut self) -> Result<(), Unanswered> {
-        while let Ok(early) = tokio::time::timeout(QUIET, self.terminal.read()).await {
-            self.keys.feed(&early?);
-            while let Some(key) = self.keys.pop() {
-                if let Key::Control(key) = key {
-                    return Err(Unanswered::Interrupted(key));
+    /// Waits for a pause in the typing and drops what was typed, unless it starts with a denial. That is safe to
+    /// take early, and the keys that follow it are its reason.
+    async fn is_denied_early(&mut self) -> Result<bool, Unanswered> {
+        // None once it cannot become a denial.
+        let mut start = (!self.terminal.is_mid_line()).then(String::new);
+        while let Some(key) = self.next_key(QUIET).await? {
+            start = match (key, start) {
+                (Key::Enter, Some(line)) if is_denial(&line) => return Ok(true),
+                (Key::Text(c), Some(line)) => {
+                    Some(format!("{line}{}", c.to_ascii_lowercase())).filter(|line| is_denial(line))
                 }
-            }
+                _ => None,
+            };
+        }
+        self.line = start.unwrap_or_default().chars().collect();
+        Ok(false)
+    }
+
+    /// Takes the rest of a line whose call has closed, which would otherwise reach the agent or the next question.
+    async fn finish_line(&mut self) -> Result<(), Unanswered> {
+        if self.wants_reason || !self.line.is_empty() {
+            let what = if self.wants_reason { "reason" } else { "answer" };
+            self.read_line(&format!("Your {what} was not sent: "), ABANDONED_AFTER).await?;
         }
         Ok(())
     }
 
-    async fn line(&mut self, prompt: &str) -> Result<String, Unanswered> {
-        const RUB_OUT: &str = "\x08 \x08";
-        self.terminal.say(&format!("\x1b[1m{prompt}\x1b[0m")).await?;
-        let mut line = Vec::new();
+    /// None if no key comes within `patience`.
+    async fn next_key(&mut self, patience: Duration) -> Result<Option<Key>, Unanswered> {
         loop {
-            let echo = match self.keys.pop() {
-                None => {
-                    self.keys.feed(&self.terminal.read().await?);
-                    continue;
-                }
+            match self.keys.pop() {
                 Some(Key::Control(key)) => return Err(Unanswered::Interrupted(key)),
-                Some(Key::Enter) => break,
-                Some(Key::Erase) => RUB_OUT.repeat(line.pop().map_or(0, width)),
-                Some(Key::EraseLine) => RUB_OUT.repeat(line.drain(..).map(width).sum()),
-                Some(Key::Text(_)) if line.len() >= desk::MAX_REASON => "\x07".into(),
+                Some(key) => return Ok(Some(key)),
+                None => match tokio::time::timeout(patience, self.terminal.read()).await {
+                    Ok(bytes) => self.keys.feed(&bytes?),
+                    Err(_) => return Ok(None),
+                },
+            }
+        }
+    }
+
+    /// Goes on from what has been typed so far, until Enter or a pause of `patience`.
+    async fn read_line(&mut self, prompt: &str, patience: Duration) -> Result<String, Unanswered> {
+        const RUB_OUT: &str = "\x08 \x08";
+        self.terminal.say(&format!("\x1b[1m{prompt}\x1b[0m{}", String::from_iter(&self.line))).await?;
+        loop {
+            let echo = match self.next_key(patience).await? {
+                None | Some(Key::Enter | Key::Control(_)) => break,
+                Some(Key::Erase) => RUB_OUT.repeat(self.line.pop().map_or(0, width)),
+                Some(Key::EraseLine) => RUB_OUT.repeat(self.line.drain(..).map(width).sum()),
+                Some(Key::Text(_)) if self.line.len() >= desk::MAX_REASON => "\x07".into(),
                 Some(Key::Text(c)) => {
-                    line.push(c);
+                    self.line.push(c);
                     c.into()
                 }
             };
             self.terminal.say(&echo).await?;
         }
         self.terminal.say("\n").await?;
-        Ok(String::from_iter(line).trim().to_owned())
+        Ok(String::from_iter(self.line.drain(..)).trim().to_owned())
     }
+}
+
+fn is_denial(line: &str) -> bool {
+    matches!(line, "n" | "no")
 }
 
 /// At least the columns that it takes, for all but a few rare characters.

@@ -130,7 +130,7 @@ impl Relay {
                 }
                 _ = ticks.tick() => {
                     self.take_keyboard();
-                    if let Some(asking) = &asking && let Err(error) = self.attend(asking, done).await {
+                    if let Some(asking) = &asking && let Err(error) = self.attend_all(asking, done).await {
                         tracing::warn!("cannot ask on this terminal: {error:#}");
                     }
                 }
@@ -180,13 +180,29 @@ impl Relay {
         self.terminal.is_raw() && !self.is_hung_up && !self.screen.is_alternate() && !self.pty.is_raw()
     }
 
-    /// Asks about the oldest held call, or rings for it if the screen is the agent's.
-    async fn attend(&mut self, asking: &Asking<'_>, done: &CancellationToken) -> Result<()> {
+    /// After an answer the next question follows at once, so that keys typed for it do not go to the agent.
+    async fn attend_all(&mut self, asking: &Asking<'_>, done: &CancellationToken) -> Result<()> {
+        let mut was_answered = self.attend(asking, done, false).await;
+        while let Ok(true) = was_answered {
+            was_answered = self.attend(asking, done, true).await;
+        }
+        // Not between questions: a pipeline's output could then land on top of the next one.
+        self.pipes.pause(false);
+        was_answered.map(drop)
+    }
+
+    /// Asks about the oldest held call, or rings for it if the screen is the agent's. True if it was answered.
+    async fn attend(
+        &mut self,
+        asking: &Asking<'_>,
+        done: &CancellationToken,
+        follows_answer: bool,
+    ) -> Result<bool> {
         if Instant::now() < self.ask_from {
-            return Ok(());
+            return Ok(false);
         }
         // A failing store is reported where it fails.
-        let Ok(mut pending) = pending_under(asking).await else { return Ok(()) };
+        let Ok(mut pending) = pending_under(asking).await else { return Ok(false) };
         let announced = self.announced.len();
         self.announced.retain(|id| pending.contains(id));
         if self.announced.len() < announced {
@@ -194,7 +210,7 @@ impl Relay {
         }
         self.skipped.retain(|id| pending.contains(id));
         pending.retain(|id| !self.skipped.contains(id));
-        let Some(id) = pending.first() else { return Ok(()) };
+        let Some(id) = pending.first() else { return Ok(false) };
         if !self.can_ask() {
             let new = pending.iter().find(|id| !self.announced.contains(*id));
             if let Some(id) = new.filter(|_| !self.screen.is_mid_sequence()) {
@@ -202,16 +218,16 @@ impl Relay {
                 self.ring(&link.unwrap_or_else(|_| asking.links.approval(id))).await;
                 self.announced.extend(pending);
             }
-            return Ok(());
+            return Ok(false);
         }
         // What the agent wrote before it made the call belongs above the question.
         self.show(&self.pty.unread()).await;
         self.pipes.pause(true);
-        let outcome = done.run_until_cancelled(self.ask(asking, id)).await;
-        self.pipes.pause(false);
+        let outcome = done.run_until_cancelled(self.ask(asking, id, follows_answer)).await;
+        let is_answered = matches!(outcome, Some(Ok(Some(Outcome::Answered))));
         match outcome {
             None => self.say("\n").await,
-            Some(Ok(None | Some(Outcome::Closed))) => {}
+            Some(Ok(None | Some(Outcome::Answered | Outcome::Closed))) => {}
             Some(Ok(Some(Outcome::Interrupted(CTRL_Z)))) => self.typed.push(CTRL_Z),
             Some(passed_over) => {
                 self.skipped.insert(id.clone());
@@ -225,12 +241,14 @@ impl Relay {
         if self.typed.iter().any(|key| [CTRL_C, CTRL_Z].contains(key)) {
             self.ask_from = Instant::now() + TIME_TO_STOP;
         }
-        Ok(())
+        Ok(is_answered)
     }
 
     /// The pty is not read meanwhile, so the agent's output waits. None if this is not the moment after all.
-    async fn ask(&mut self, asking: &Asking<'_>, id: &str) -> Result<Option<Outcome>> {
-        while let Ok(keys) = tokio::time::timeout(PAUSE_IN_TYPING, self.terminal.read()).await {
+    async fn ask(&mut self, asking: &Asking<'_>, id: &str, follows_answer: bool) -> Result<Option<Outcome>> {
+        while !follows_answer
+            && let Ok(keys) = tokio::time::timeout(PAUSE_IN_TYPING, self.terminal.read()).await
+        {
             self.take(keys);
             let is_urgent = self.typed.iter().any(|key| [CTRL_C, CTRL_Z].contains(key));
             if self.is_hung_up || is_urgent || self.typed.len() >= MAX_TYPED {

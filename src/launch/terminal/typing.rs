@@ -57,6 +57,10 @@ impl Keys {
         self.typed.pop_front()
     }
 
+    pub fn has_text(&self) -> bool {
+        self.typed.iter().any(|key| matches!(key, Key::Text(_)))
+    }
+
     fn push(&mut self, key: Key) -> Within {
         self.typed.push_back(key);
         Within::Nothing
@@ -71,6 +75,30 @@ impl Keys {
         }
         self.partial.clear();
         Within::Nothing
+    }
+}
+
+/// Whether the person has begun a line and not ended it, whoever the line was for.
+#[derive(Default)]
+pub struct LineTracker {
+    keys: Keys,
+    length: usize,
+}
+
+impl LineTracker {
+    pub fn follow(&mut self, bytes: &[u8]) {
+        self.keys.feed(bytes);
+        while let Some(key) = self.keys.pop() {
+            self.length = match key {
+                Key::Text(_) => self.length.saturating_add(1),
+                Key::Erase => self.length.saturating_sub(1),
+                Key::Enter | Key::EraseLine | Key::Control(_) => 0,
+            };
+        }
+    }
+
+    pub fn is_mid_line(&self) -> bool {
+        self.length > 0
     }
 }
 
