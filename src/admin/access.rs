@@ -37,24 +37,28 @@ pub async fn authenticate(
     next: Next,
 ) -> Result<Response, Problem> {
     let headers = request.headers();
-    let bearer =
-        text(headers, AUTHORIZATION).split_once(' ').filter(|(kind, _)| kind.eq_ignore_ascii_case("bearer"));
-    // A login proxy in front of the console may add a bearer token of its own.
-    let caller = if let Some((_, token)) = bearer.filter(|_| !headers.contains_key(SESSION_KEY)) {
-        check_token(&admin, peer.ip(), token).await?
-    } else {
-        let holder = session(&admin, headers).holder(&admin.gate.store).await?.ok_or_else(|| {
-            Code::Unauthorized
-                .because("sign in, or send a bearer token from `tollgate token` or `tollgate tokens create`")
-        })?;
-        if !request.method().is_safe() && !headers.contains_key(ORIGIN) {
-            return Err(Code::Forbidden.because("a browser session must send an Origin header"));
-        }
-        Caller::in_browser(&admin, holder).await?
-    };
+    let caller = identify(&admin, peer.ip(), headers).await?;
+    if caller.is_browser && !request.method().is_safe() && !headers.contains_key(ORIGIN) {
+        return Err(Code::Forbidden.because("a browser session must send an Origin header"));
+    }
     place.keep();
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
+}
+
+/// Whose credential a request carries, and their rights at this moment. A handler that waits must ask again.
+pub async fn identify(admin: &Admin, peer: IpAddr, headers: &HeaderMap) -> Result<Caller, Problem> {
+    let bearer =
+        text(headers, AUTHORIZATION).split_once(' ').filter(|(kind, _)| kind.eq_ignore_ascii_case("bearer"));
+    // A login proxy in front of the console may add a bearer token of its own.
+    if let Some((_, token)) = bearer.filter(|_| !headers.contains_key(SESSION_KEY)) {
+        return check_token(admin, peer, token).await;
+    }
+    let holder = session(admin, headers).holder(&admin.gate.store).await?.ok_or_else(|| {
+        Code::Unauthorized
+            .because("sign in, or send a bearer token from `tollgate token` or `tollgate tokens create`")
+    })?;
+    Caller::in_browser(admin, holder).await
 }
 
 #[derive(Deserialize)]

@@ -88,6 +88,40 @@ async fn a_link_signs_in_once_and_signing_out_ends_the_session() {
 }
 
 #[tokio::test]
+async fn an_open_poll_gets_no_call_that_is_held_after_its_credential_has_ended() {
+    let (gate, admin) = started(ASK_TO_DELETE).await;
+    let kim = admin.with_token("kim", "approver").await;
+    let of_kim = Session::open(&admin, json!({"token": kim.token})).await;
+    let of_operator = Session::open(&admin, link(&gate).await.1).await;
+    let tag = admin.get("/v1/approvals").await.header("etag").unwrap().to_owned();
+    let in_browser = |Session { set_cookie, key }: &Session| {
+        format!("cookie: {}\r\ntollgate-session: {key}", set_cookie.split(';').next().unwrap())
+    };
+    let mut polls = Vec::new();
+    for credential in
+        [format!("authorization: Bearer {}", kim.token), in_browser(&of_kim), in_browser(&of_operator)]
+    {
+        let head =
+            format!("HTTP/1.1\r\nhost: {}\r\nif-none-match: {tag}\r\n{credential}\r\n\r\n", admin.address);
+        // The second request is taken up as soon as the first, which shows that the credential works, is answered.
+        let mut wire = admin.dial().await;
+        wire.send(format!("GET /v1/ca {head}GET /v1/approvals?wait=60 {head}")).await;
+        wire.reply().await.assert_ok();
+        polls.push(wire);
+    }
+
+    let token = gate.json(&["tokens", "list"]).await;
+    gate.cli(&["tokens", "revoke", token[0]["id"].as_str().unwrap()]).await.assert_success();
+    let sign_out = of_operator.signed(post(&admin.url("/v1/sign-out"), "")).header("origin", &admin.url(""));
+    assert_eq!(admin.send(sign_out).await.status, 204);
+    let _held = gate.agent.spawn(call("DELETE", "https://api.test/"));
+
+    for mut poll in polls {
+        assert_eq!(poll.reply().await.status, 401);
+    }
+}
+
+#[tokio::test]
 async fn a_browser_decides_only_with_its_cookie_its_key_and_its_own_origin() {
     let (gate, admin) = started(ASK_TO_DELETE).await;
     let _held = gate.agent.spawn(call("DELETE", "https://api.test/"));

@@ -1,8 +1,9 @@
 //! `/v1/approvals`.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use axum::extract::State;
+use axum::extract::{ConnectInfo, State};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use http::header::{ETAG, IF_NONE_MATCH};
@@ -11,6 +12,7 @@ use serde::Deserialize;
 
 use super::problem::{Body, Code, Id, Problem, Query};
 use super::{Reply, Shared};
+use crate::admin::access;
 use crate::admin::caller::Caller;
 use crate::admin::control::NotFound;
 use crate::admin::listener::Admin;
@@ -32,6 +34,7 @@ pub struct Listing {
 pub async fn list(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
     Query(Listing { wait }): Query<Listing>,
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
@@ -45,6 +48,8 @@ pub async fn list(
             Ok(changed) => all = changed?,
             Err(_) => return Ok((StatusCode::NOT_MODIFIED, [(ETAG, tag(&pending))]).into_response()),
         }
+        // The caller may have signed out, been revoked or lost a role during the wait.
+        let caller = access::identify(&admin, peer.ip(), &headers).await?;
         pending = visible(&admin, &caller, &all).await?;
     }
     Ok(([(ETAG, tag(&pending))], Json(pending)).into_response())
