@@ -21,6 +21,7 @@ use crate::pin;
 use crate::proxy::ca::Authority;
 use crate::run::status::{self, RunStatus};
 use crate::run::{self, EndReason, upkeep};
+use crate::spend::remaining::{self, RunDetails};
 use crate::store::Store;
 use crate::store::key::StoreKey;
 use crate::store::postgres::Address;
@@ -64,6 +65,18 @@ impl Control {
         match self {
             Self::Local(store) => {
                 let found = store.read(move |tx| status::show(tx, &wanted)).await?;
+                Ok(found.ok_or_else(|| NotFound("run", id.to_owned()))?)
+            }
+            Self::Remote(api) => api.get(&format!("/runs/{}", segment(id))).await,
+        }
+    }
+
+    /// With what it can still spend. A gateway goes by the daily and monthly budgets of its own config.
+    pub async fn run_details(&self, id: &str, config: Config) -> Result<RunDetails> {
+        let wanted = id.to_owned();
+        match self {
+            Self::Local(store) => {
+                let found = store.read(move |tx| remaining::details(tx, &wanted, &config.budgets)).await?;
                 Ok(found.ok_or_else(|| NotFound("run", id.to_owned()))?)
             }
             Self::Remote(api) => api.get(&format!("/runs/{}", segment(id))).await,

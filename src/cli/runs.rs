@@ -15,6 +15,7 @@ use crate::config::{Config, Options};
 use crate::credential::keyring::Keyring;
 use crate::proxy::ca;
 use crate::run::status::RunStatus;
+use crate::spend::remaining::RunDetails;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -69,7 +70,7 @@ pub async fn execute(command: Command, options: Options, output: Output) -> Resu
             })
         }
         Command::List { limit } => output.show(&control.runs(limit).await?, |runs| list(runs)),
-        Command::Show { id } => output.show(&control.run(&id).await?, describe),
+        Command::Show { id } => output.show(&control.run_details(&id, config).await?, describe),
         Command::Stop { id } => output
             .show(&control.stop(&id, &super::user()).await?, |run| format!("{}: {}", run.id, state(run))),
     }
@@ -142,7 +143,9 @@ fn list(runs: &[RunStatus]) -> String {
     )
 }
 
-fn describe(run: &RunStatus) -> String {
+fn describe(RunDetails { status: run, remaining }: &RunDetails) -> String {
+    let left =
+        remaining.as_ref().map(|left| format!("{}, limited by {}", left.remaining_usd, left.limited_by));
     let counts = |counts: &std::collections::BTreeMap<String, u64>| {
         counts.iter().map(|(name, count)| format!("{count} {name}")).collect::<Vec<_>>().join(", ")
     };
@@ -159,6 +162,7 @@ fn describe(run: &RunStatus) -> String {
         ("budget", run.budget_usd.to_string()),
         ("spent", run.spent_usd.to_string()),
         ("reserved", run.reserved_usd.to_string()),
+        ("left", left.unwrap_or_default()),
         ("overrun", run.overrun_usd.to_string()),
         (
             "notional",

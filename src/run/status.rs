@@ -1,4 +1,4 @@
-//! A run as `runs show` and `run --report` give it.
+//! A run as `runs list` and `run --report` give it.
 
 use std::collections::BTreeMap;
 

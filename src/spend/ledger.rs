@@ -22,7 +22,7 @@ pub struct Tightest {
 }
 
 /// The runs in a line that have a budget of their own, the innermost first, each with its own room. Then the caps.
-fn budgets(tx: &mut Tx<'_>, lineage: &[String], caps: &[Cap]) -> Result<Vec<Tightest>> {
+pub(super) fn budgets(tx: &mut Tx<'_>, lineage: &[String], caps: &[Cap]) -> Result<Vec<Tightest>> {
     let mut all = Vec::new();
     for id in lineage {
         all.extend(tx.first(

@@ -160,6 +160,59 @@ async fn bad_input_is_named_and_changes_nothing() {
 }
 
 #[tokio::test]
+async fn a_top_up_with_an_idempotency_key_is_made_once() {
+    let mut gate = Tollgate::new("").start().await;
+    let admin = gate.admin().await;
+    let top_up = async |key: &str, amount: u32| {
+        let request =
+            post_json(&admin.url(&format!("/v1/runs/{}/top-up", gate.run)), json!({"amount_usd": amount}));
+        admin.send(request.bearer(&admin.token).header("idempotency-key", key)).await
+    };
+
+    for reply in futures_util::future::join_all((0..8).map(|_| top_up("first", 2))).await {
+        assert_usd(&reply.assert_ok().json()["budget_usd"], 7.0);
+    }
+
+    assert_eq!(top_up("first", 3).await.status, 409);
+    assert_eq!(top_up(&"k".repeat(129), 3).await.status, 400);
+    assert_usd(&top_up("second", 2).await.json()["budget_usd"], 9.0);
+    gate.json(&["runs", "stop", &gate.run]).await;
+    assert_usd(&top_up("second", 2).await.assert_ok().json()["budget_usd"], 9.0);
+    assert_eq!(gate.audit().await.iter().filter(|record| record["kind"] == "topped_up").count(), 2);
+}
+
+#[tokio::test]
+async fn what_is_left_is_the_least_of_all_the_budgets_that_a_run_is_under() {
+    let rule = "rule = [{ action = 'allow', host = 'api.test', price_usd = 1 }]";
+    let origin = Origin::ok().await;
+    let mut gate = Tollgate::new(rule).env("USER", "kim").route("api.test:443", &origin).start().await;
+    let admin = gate.admin().await;
+    let (child, _) = gate.create_run(&gate.server, &["--parent", &gate.run, "--budget", "4.5"]).await;
+    let (far, path) = (remote(&admin), format!("/v1/runs/{child}"));
+    let left = async || {
+        let run = admin.get(&path).await.json();
+        assert_eq!(far.json(&["runs", "show", &child]).await, run);
+        (run["remaining_usd"].as_f64(), run["limited_by"].clone())
+    };
+    let limit = |kind, of: &str, budget: f64| json!({"kind": kind, "of": of, "budget_usd": budget});
+    assert_eq!(left().await, (Some(4.5), limit("own", &child, 4.5)));
+
+    gate.agent.send(get("https://api.test/")).await.assert_ok();
+    assert_eq!(left().await, (Some(4.0), limit("parent", &gate.run, 5.0)));
+
+    gate.reconfigure(&format!("{rule}\nbudget = [{{ profile = 'default', monthly_usd = 3 }}]")).await;
+    assert_eq!(left().await, (Some(2.0), limit("monthly", "profile default", 3.0)));
+
+    gate.reconfigure(&format!("{rule}\nbudget = [{{ owner = '*', daily_usd = 1.0049 }}]")).await;
+    assert_eq!(left().await, (Some(0.0049), limit("daily", "owner kim", 1.0049)));
+    let shown = gate.cli(&["runs", "show", &child]).await.stdout;
+    assert_contains(shown, "$0.0049, limited by the $1.0049 daily budget of owner kim");
+
+    gate.json(&["runs", "stop", &child]).await;
+    assert_eq!(left().await, (None, Value::Null));
+}
+
+#[tokio::test]
 async fn a_listing_waits_for_the_queue_to_change() {
     let mut gate = Gateway::with(ASK_TO_DELETE, &Origin::ok().await).await;
     let admin = gate.admin().await;

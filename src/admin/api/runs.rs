@@ -2,7 +2,7 @@
 
 use axum::extract::State;
 use axum::{Extension, Json};
-use http::StatusCode;
+use http::{HeaderMap, HeaderValue, StatusCode};
 use serde::Deserialize;
 
 use super::problem::{Body, Code, Id, Problem, Query};
@@ -19,6 +19,9 @@ use crate::config::values::Span;
 use crate::config::{Config, DEFAULT_PROFILE};
 use crate::run::EndReason;
 use crate::run::status::{self, RunStatus};
+use crate::spend::remaining::{self, RunDetails};
+use crate::spend::top_up_key::{self, TopUpKey};
+use crate::store::{self, Tx};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -38,7 +41,7 @@ pub async fn list(
 /// To a launcher, somebody else's run does not exist.
 async fn visible(admin: &Admin, caller: &Caller, id: &str) -> Result<RunStatus, Problem> {
     let run = Some(admin.control.run(id).await?).filter(|run| caller.sees(&run.owner));
-    run.ok_or_else(|| Code::NotFound.because(NotFound("run", id.to_owned()).to_string()))
+    run.ok_or_else(|| no_such_run(id))
 }
 
 /// A run that the caller may stop or add a child to.
@@ -52,8 +55,19 @@ pub async fn show(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
     Id(id): Id,
-) -> Reply<RunStatus> {
-    Ok(Json(visible(&admin, &caller, &id).await?))
+) -> Reply<RunDetails> {
+    Ok(Json(details(&admin, &caller, &id).await?))
+}
+
+async fn details(admin: &Admin, caller: &Caller, id: &str) -> Result<RunDetails, Problem> {
+    let (settings, wanted) = (admin.gate.settings(), id.to_owned());
+    let run =
+        admin.gate.store.read(move |tx| remaining::details(tx, &wanted, &settings.config.budgets)).await?;
+    run.filter(|run| caller.sees(&run.status.owner)).ok_or_else(|| no_such_run(id))
+}
+
+fn no_such_run(id: &str) -> Problem {
+    Code::NotFound.because(NotFound("run", id.to_owned()).to_string())
 }
 
 pub async fn spend(
@@ -166,18 +180,46 @@ pub async fn top_up(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
     Id(id): Id,
+    headers: HeaderMap,
     Body(TopUp { amount_usd, by }): Body<TopUp>,
-) -> Reply<RunStatus> {
+) -> Reply<RunDetails> {
     if amount_usd == Money::ZERO {
         return Err(Code::BadRequest.because("`amount_usd` must be more than zero"));
     }
+    let key = headers.get("idempotency-key").map(parse_key).transpose()?;
     let (run, by) = (admin.control.run(&id).await?.id, caller.name(by)?);
     let decider = Decider { by, via: if caller.is_browser { "console" } else { "api" }.into() };
-    let raised = admin.gate.store.write(move |tx| {
-        crate::run::is_active(tx, &run)?.then(|| desk::top_up(tx, &run, amount_usd, &decider)).transpose()
-    });
-    raised
-        .await?
-        .ok_or_else(|| Code::Conflict.because(format!("{id} has ended, so it cannot be topped up")))?;
-    Ok(Json(admin.control.run(&id).await?))
+    admin.gate.store.write(move |tx| top_up_once(tx, &run, amount_usd, key.as_ref(), &decider)).await??;
+    Ok(Json(details(&admin, &caller, &id).await?))
+}
+
+fn parse_key(header: &HeaderValue) -> Result<TopUpKey, Problem> {
+    header.to_str().ok().and_then(TopUpKey::parse).ok_or_else(|| {
+        let most = top_up_key::MAX_LENGTH;
+        Code::BadRequest.because(format!("`Idempotency-Key` must be 1 to {most} visible ASCII characters"))
+    })
+}
+
+fn top_up_once(
+    tx: &mut Tx<'_>,
+    run: &str,
+    amount: Money,
+    key: Option<&TopUpKey>,
+    decider: &Decider,
+) -> store::Result<Result<(), Problem>> {
+    let conflict = |why: String| Ok(Err(Code::Conflict.because(why)));
+    match key.map(|key| key.added(tx, run)).transpose()?.flatten() {
+        Some(added) if added == amount => Ok(Ok(())),
+        Some(added) => {
+            conflict(format!("this top-up was already made, for {added}; start a new one to add more"))
+        }
+        None if !crate::run::is_active(tx, run)? => {
+            conflict(format!("{run} has ended, so it cannot be topped up"))
+        }
+        None => {
+            desk::top_up(tx, run, amount, decider)?;
+            key.map(|key| key.record(tx, run, amount)).transpose()?;
+            Ok(Ok(()))
+        }
+    }
 }

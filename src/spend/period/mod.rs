@@ -30,7 +30,7 @@ pub struct Cap {
     /// The column of `runs` that says whose it is: `owner` or `profile`.
     column: &'static str,
     name: String,
-    period: Period,
+    pub(super) period: Period,
     pub amount: Money,
 }
 
