@@ -5,6 +5,8 @@ import assert from "node:assert/strict";
 import { createRequire } from "node:module";
 import { createInterface } from "node:readline";
 
+import { typingScenarios } from "./browser_typing.mjs";
+
 const [playwright, executablePath, scenario, link] = process.argv.slice(2);
 const { chromium } = createRequire(import.meta.url)(playwright);
 const answers = createInterface({ input: process.stdin })[Symbol.asyncIterator]();
@@ -15,7 +17,7 @@ async function ask(step) {
 }
 
 const browser = await chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
-const page = await browser.newPage();
+const page = await (await browser.newContext()).newPage();
 const faults = [];
 page.on("pageerror", (error) => faults.push(error.message));
 page.on("dialog", (dialog) => faults.push(`a script opened ${dialog.message()}`));
@@ -27,7 +29,63 @@ const sees = (text) => page.getByText(text).first().waitFor();
 const card = (text) => page.locator(".card h2", { hasText: text }).waitFor();
 const armed = () => page.locator(".once:enabled").waitFor();
 
+/** Holds back the requests to `pattern` until the function that it returns is called. */
+async function stall(pattern) {
+  let release;
+  const released = new Promise((resolve) => (release = resolve));
+  await page.route(pattern, (route) => released.then(() => route.continue()));
+  return release;
+}
+
 const scenarios = {
+  ...typingScenarios({ page, ask, button, sees, card, armed, stall }),
+
+  async money() {
+    await page.getByRole("link", { name: "Runs" }).click();
+    await page.locator("td a").click();
+    await page.locator(".tile", { hasText: "$3.00limited by the $4.00 monthly budget of owner operator" }).waitFor();
+    const closed = () => page.locator("dialog").waitFor({ state: "detached" });
+    const topUp = async () => {
+      await button("Top up").click();
+      await button("Add to budget").click();
+    };
+
+    // The money is added and the reply is lost. The page cannot refresh either.
+    await page.route(/v1\/runs\/\w+$/, (route) => route.abort());
+    await page.route(/top-up/, (route) => route.fetch().then(() => route.abort()), { times: 1 });
+    await topUp();
+    await page.locator("dialog").getByText("Tollgate did not answer.").waitFor();
+    await button("Cancel").click();
+    await topUp();
+    await closed();
+    await sees("of $10.00");
+
+    await button("Top up").click();
+    await page.goBack();
+    await button("Add to budget").click();
+    await closed();
+    await sees("of $15.00");
+  },
+
+  async tabs() {
+    await armed();
+    await page.keyboard.type("dwrong ser");
+    const second = await page.context().newPage();
+    await second.goto(await ask("give another link"));
+    await page.locator(".user", { hasText: "kim" }).waitFor();
+    await sees("You are now kim");
+    await page.keyboard.type("ver\n", { delay: 150 });
+    await sees("By kim (console)");
+
+    await page.route(/sign-out/, (route) => route.abort(), { times: 1 });
+    await button("Sign out").click();
+    await sees("You are still signed in.");
+    assert.equal(await page.getByText("You are signed out").count(), 0);
+    await button("Sign out").click();
+    await sees("You are signed out.");
+    await second.getByText("You are signed out.").waitFor();
+  },
+
   async tools() {
     await page.getByRole("link", { name: "Tools" }).click();
     await sees("Nothing is pinned yet");

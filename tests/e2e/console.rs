@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use serde_json::json;
 use tokio::process::Command;
 use tokio::task::JoinHandle;
 
@@ -32,6 +33,18 @@ async fn hold(gate: &Gateway, path: &str) -> (JoinHandle<Reply>, String) {
     let is_it = |approval: &serde_json::Value| approval["summary"].as_str().unwrap().ends_with(path);
     let approval = eventually(path, async || gate.approvals().await.into_iter().find(is_it)).await;
     (held, approval["id"].as_str().unwrap().to_owned())
+}
+
+/// Asks the store, since typing at human speed can outlast the patience of the agent's client.
+async fn assert_denied(gate: &Gateway, held: &[(JoinHandle<Reply>, String)], origin: &Origin) {
+    for (_, id) in held {
+        let approval = gate.json(&["approvals", "show", id]).await;
+        assert!(
+            approval["state"] == "denied" && approval["decision"]["reason"] == "wrong server",
+            "{approval}"
+        );
+    }
+    assert_eq!(origin.connections(), 0);
 }
 
 #[tokio::test]
@@ -65,6 +78,136 @@ async fn a_person_approves_denies_tops_up_and_stops() {
     assert_eq!(origin.targets(), ["/first", "/fourth"]);
     let run = gate.show_run().await;
     assert!(run["end_reason"] == "stopped" && run["budget_usd"] == 7.5, "{run}");
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn denials_typed_as_the_cards_change_stay_denials_and_lose_no_letters() {
+    let origin = Origin::ok().await;
+    let gate = gateway(ASK_TO_DELETE, &origin).await;
+    let mut held = Vec::new();
+    for path in ["/1", "/2", "/3", "/4", "/5"] {
+        held.push(hold(&gate, path).await);
+    }
+
+    finish(browse(&gate, "denials").await).await;
+
+    assert_denied(&gate, &held, &origin).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_reason_outlasts_a_new_call_a_lost_focus_and_a_failed_denial() {
+    let origin = Origin::ok().await;
+    let gate = gateway(ASK_TO_DELETE, &origin).await;
+    let mut held = vec![hold(&gate, "/5").await];
+    let mut browser = browse(&gate, "arrivals").await;
+
+    for paths in [&["/6"][..], &["/7"], &["/8", "/9"]] {
+        browser.stdout.wait_for(&format!("hold {}", paths.join(" and "))).await;
+        for path in paths {
+            held.push(hold(&gate, path).await);
+        }
+        browser.type_in("\n").await;
+    }
+    finish(browser).await;
+
+    assert_denied(&gate, &held, &origin).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_reason_outlasts_votes_a_failed_load_and_expiry() {
+    let config = "rule = [{ action = 'ask', host = 'api.test', min_approvers = 2 }]";
+    let origin = Origin::ok().await;
+    let mut gate = gateway(config, &origin).await;
+    let admin = gate.admin().await;
+    let (kim, lee) = (admin.with_token("kim", "approver").await, admin.with_token("lee", "approver").await);
+    let link = kim.post("/v1/sign-in-links", json!({})).await.json();
+    let held = [hold(&gate, "/1").await, hold(&gate, "/2").await, hold(&gate, "/3").await];
+    let mut browser = browse(&gate, "votes").await;
+
+    browser.stdout.wait_for("give a link for kim").await;
+    browser.type_in(&format!("{}\n", link["url"].as_str().unwrap())).await;
+    browser.stdout.wait_for("say yes to /3").await;
+    lee.post(&format!("/v1/approvals/{}/decision", held[2].1), json!({"answer": "approve"}))
+        .await
+        .assert_ok();
+    browser.type_in("\n").await;
+    browser.stdout.wait_for("hold one that expires").await;
+    gate.reconfigure(&format!("{config}\napprovals.expire = '5s'")).await;
+    let expiring = gate.agent.spawn(call("DELETE", "https://api.test/4"));
+    browser.type_in("\n").await;
+    finish(browser).await;
+
+    expiring.await.unwrap().assert_refused(403, "approval_expired");
+    assert_denied(&gate, &held, &origin).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_reason_outlasts_a_decision_elsewhere_the_end_of_a_run_and_the_back_button() {
+    let origin = Origin::ok().await;
+    let gate = gateway(ASK_TO_DELETE, &origin).await;
+    let (_decided, id) = hold(&gate, "/decided").await;
+    let (run, agent) = gate.create_run(&gate.server, &[]).await;
+    let _ended = agent.spawn(call("DELETE", "https://api.test/ended"));
+    let next = hold(&gate, "/next").await;
+    let mut browser = browse(&gate, "interruptions").await;
+
+    browser.stdout.wait_for("decide it elsewhere").await;
+    gate.cli(&["approvals", "deny", &id]).await.assert_success();
+    browser.type_in("\n").await;
+    browser.stdout.wait_for("end its run").await;
+    gate.cli(&["runs", "stop", &run]).await.assert_success();
+    browser.type_in("\n").await;
+    finish(browser).await;
+
+    assert_denied(&gate, &[next], &origin).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn no_text_space_or_enter_approves() {
+    let origin = Origin::ok().await;
+    let gate = gateway(ASK_TO_DELETE, &origin).await;
+    let (_held, id) = hold(&gate, "/held").await;
+    let mut browser = browse(&gate, "strays").await;
+
+    browser.stdout.wait_for_start("check that it waits").await;
+    assert_eq!((gate.pending_approval().await, origin.connections()), (id, 0));
+    browser.type_in("\n").await;
+    finish(browser).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_run_shows_what_is_left_and_a_top_up_that_is_tried_again_adds_once() {
+    let config = "rule = [{ action = 'allow', host = 'api.test', price_usd = 1 }]
+                  budget = [{ owner = '*', monthly_usd = 4 }]";
+    let origin = Origin::ok().await;
+    let gate = gateway(config, &origin).await;
+    gate.agent.send(get("https://api.test/")).await.assert_ok();
+
+    finish(browse(&gate, "money").await).await;
+
+    assert_usd(&gate.show_run().await["budget_usd"], 15.0);
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_tab_shows_the_name_that_it_decides_under_and_admits_a_failed_sign_out() {
+    let mut gate = gateway(ASK_TO_DELETE, &Origin::ok().await).await;
+    let kim = gate.admin().await.with_token("kim", "approver").await;
+    let link = kim.post("/v1/sign-in-links", json!({})).await.json();
+    let (held, _) = hold(&gate, "/held").await;
+    let mut browser = browse(&gate, "tabs").await;
+
+    browser.stdout.wait_for("give another link").await;
+    browser.type_in(&format!("{}\n", link["url"].as_str().unwrap())).await;
+    finish(browser).await;
+
+    assert_contains(held.await.unwrap().message(), "Their reason: wrong server");
 }
 
 #[tokio::test]

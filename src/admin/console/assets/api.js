@@ -1,10 +1,21 @@
 // Calls to the admin API.
 
-/** Fires `online`, `offline` and `signedout`. */
+/** Fires `online`, `offline`, `signedout`, and `switched` when another tab has signed in. */
 export const connection = new EventTarget();
 
 // The session's key is kept here because, unlike a cookie, this is not shared with the host's other ports.
-export const session = () => JSON.parse(localStorage.getItem("session"));
+const stored = () => JSON.parse(localStorage.getItem("session"));
+// A tab calls only with the session whose name it shows. Once another has signed in, that one is refused.
+let current = stored();
+export const session = () => current;
+
+/** Takes over a sign-in or sign-out from another tab. */
+function adoptStored() {
+  if (stored()?.key === current?.key) return;
+  current = stored();
+  connection.dispatchEvent(new Event(current ? "switched" : "signedout"));
+}
+addEventListener("storage", adoptStored);
 
 /** The server decides. This only hides what it would refuse. */
 export const hasRole = (...roles) => roles.some((role) => session()?.roles.includes(role));
@@ -23,25 +34,29 @@ export async function call(path, { body, headers, signal } = {}) {
   const problem = isAnswer ? null : await reply?.json().catch(() => null);
   connection.dispatchEvent(new Event(isAnswer || problem ? "online" : "offline"));
   if (isAnswer) return reply;
-  if (reply?.status === 401 && path !== "/sign-in" && key === session()?.key) forget();
+  if (reply?.status === 401 && path !== "/sign-in") forget(key);
   const message = problem?.message ?? "Tollgate did not answer";
   throw Object.assign(new Error(`${message[0].toUpperCase()}${message.slice(1)}.`), { code: problem?.code });
 }
 
 export const get = async (path, signal) => (await call(path, { signal })).json();
-export const post = async (path, body = {}) => (await call(path, { body })).json();
+export const post = async (path, body = {}, headers = {}) => (await call(path, { body, headers })).json();
 
 export async function signIn(credential) {
-  localStorage.setItem("session", JSON.stringify(await post("/sign-in", credential)));
+  current = await post("/sign-in", credential);
+  localStorage.setItem("session", JSON.stringify(current));
 }
 
+/** If this fails, the session still works and is kept, so that the person can try again. */
 export async function signOut() {
-  await call("/sign-out", { body: {} }).finally(forget);
+  const { key } = current;
+  await call("/sign-out", { body: {} });
+  forget(key);
 }
 
-function forget() {
-  localStorage.removeItem("session");
-  connection.dispatchEvent(new Event("signedout"));
+function forget(key) {
+  if (stored()?.key === key) localStorage.removeItem("session");
+  adoptStored();
 }
 
 export const sleep = (millis) => new Promise((resolve) => setTimeout(resolve, millis));

@@ -2,8 +2,9 @@
 
 import { connection, get, hasRole, session, signIn, signOut } from "./api.js";
 import { auditPage } from "./audit.js";
-import { dialog, empty, facts, fill, form, h, shortcuts } from "./dom.js";
+import { dialog, empty, facts, fill, form, h, toast } from "./dom.js";
 import { number } from "./format.js";
+import { shortcuts } from "./keyboard.js";
 import { follow, onPending } from "./pending.js";
 import { queuePage } from "./queue.js";
 import { runPage } from "./run.js";
@@ -26,7 +27,7 @@ const KEYS = [
   [["r", "Enter"], "Approve for the rest of the run"],
   [["d", "Enter"], "Deny; type a reason before Enter"],
   [["/"], "Search"],
-  [["Esc"], "Leave a field or a dialog"],
+  [["Esc"], "Leave a field or a dialog, or start afresh after stray keys"],
 ];
 
 const brand = () => h("span.brand", h("img", { src: "/assets/icon.svg", alt: "" }), h("span", "Tollgate"));
@@ -86,6 +87,10 @@ function notifyButton() {
   return window.Notification?.permission === "default" && button;
 }
 
+function reportStillSignedIn(error) {
+  if (error.code !== "unauthorized") toast(h("strong", "You are still signed in. "), error.message, " Try again.");
+}
+
 function showConsole() {
   signedIn.abort();
   signedIn = new AbortController();
@@ -96,7 +101,7 @@ function showConsole() {
     h("button.quiet.wide", { onclick: showKeys }, "Shortcuts"),
     session().oidc && hasRole("launcher") && h("button.quiet.wide", { onclick: showLaunchToken }, "Get a token"),
     h("span.wide.user", { title: session().roles.join(", ") }, session().user),
-    h("button.quiet", { onclick: () => signOut().catch(() => {}) }, "Sign out"),
+    h("button.quiet", { onclick: () => signOut().catch(reportStillSignedIn) }, "Sign out"),
   );
   fill(document.body, h("header.top", brand(), h("nav", tabs), account), h("main"), banner);
   follow(signal, go);
@@ -151,6 +156,10 @@ async function start(address = location.href) {
 }
 
 connection.addEventListener("signedout", () => showSignIn("You are signed out."));
+connection.addEventListener("switched", () => {
+  showConsole();
+  toast("You are now ", h("strong", session().user), ", who signed in from another tab.");
+});
 connection.addEventListener("offline", () => (banner.hidden = false));
 connection.addEventListener("online", () => {
   if (!banner.hidden) retry?.();
@@ -158,8 +167,6 @@ connection.addEventListener("online", () => {
 });
 addEventListener("hashchange", ({ newURL }) => start(newURL));
 addEventListener("popstate", showPage);
-// Another tab has signed in or out.
-addEventListener("storage", ({ oldValue, newValue }) => (oldValue && newValue) || start());
 document.addEventListener("click", (event) => {
   const link = event.target.closest("a[href^='/']");
   if (!link || event.defaultPrevented || event.ctrlKey || event.metaKey || event.shiftKey) return;

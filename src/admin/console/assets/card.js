@@ -1,13 +1,14 @@
 // One held call: what would happen, why it is held, whose it is, the whole request, and the decision.
 
 import { get, hasRole, post } from "./api.js";
-import { badge, empty, facts, fill, form, h, runLink } from "./dom.js";
-import { count, number, span, usd, when } from "./format.js";
+import { badge, empty, facts, fill, h, runLink, toast } from "./dom.js";
+import { span, usd, when } from "./format.js";
+import { choose, withoutKeys } from "./keyboard.js";
+import { Reason } from "./reason.js";
+import { goesOn, requestView } from "./request.js";
 
 /** The second click of a double click must not approve the card that follows. */
 const ARM_AFTER = 600;
-/** How many characters of a body are laid out at a time. */
-const PORTION = 100_000;
 const STATES = {
   pending: ["warn", "Waiting"],
   approved: ["good", "Approved"],
@@ -16,25 +17,80 @@ const STATES = {
   void: ["neutral", "Run ended"],
 };
 
-/** Half-typed reasons by approval, kept while a person looks at something else. */
-const drafts = new Map();
-
 export const standing = ({ state }) => badge(...STATES[state]);
 
 export class Card {
-  element = h("article.panel.card", empty("Loading…"));
-  wasDecidedHere = false;
+  element = h("article.panel.card");
+  /** Whether an answer given here is on its way, or has closed the call. */
+  isAnswered = false;
   #approval = null;
-  #onClosed;
+  #events;
+  #canDecide = hasRole("admin", "approver");
+  #isArmed = false;
+  #isListed = true;
+  #reason;
+  #content = h("div.content", empty("Loading…"));
   #status = h("p.status");
-  #footer = h("footer");
+  #warnings = h("div");
   #votes = h("p.notice", { hidden: true });
+  #outcome = h("p.outcome", { role: "status", hidden: true });
+  #hint = h("small", { hidden: true });
+  #approve = {
+    once: this.#approveButton("button.primary.once", "once", "Approve once", "a"),
+    run: this.#approveButton("button.for-run", "run", "Approve for this run", "r"),
+  };
+  #deny = h("button.danger", { type: "button", onclick: () => this.#sendDenial() }, "Deny");
+  #footer = h("footer");
 
-  /** `onClosed(card, approval)` is called once it is known to be pending no more. */
-  constructor(id, onClosed) {
+  /** `events` has `onAnswered(card)`, `onStillOpen(card)` if that did not close it, and `onClosed(card, approval)`. */
+  constructor(id, events) {
     this.id = id;
-    this.#onClosed = onClosed;
+    this.#events = events;
+    this.#reason = new Reason(id);
+    // The form has no submit button, so Enter in the field denies even while the buttons are asleep.
+    const onsubmit = (event) => {
+      event.preventDefault();
+      this.#sendDenial();
+    };
+    const denial = h("form.deny", { onsubmit }, this.#reason.input, this.#deny);
+    const choices = this.#canDecide && [h("div.choices", Object.values(this.#approve), denial), this.#reason.note];
+    fill(this.#footer, this.#warnings, this.#votes, this.#outcome, choices, this.#hint);
+    fill(this.element, this.#content, this.#footer);
+    this.#draw();
     this.#load();
+  }
+
+  get #isClosed() {
+    return this.#approval !== null && this.#approval.state !== "pending";
+  }
+
+  #approveButton(selector, scope, label, key) {
+    const onclick = () => this.#send({ answer: "approve", scope });
+    return withoutKeys(h(selector, { type: "button", title: `Or press ${key}, then Enter`, onclick }, label));
+  }
+
+  /** Has the next Enter approve. False if that is not on offer now. */
+  chooseApproval(scope) {
+    const button = this.#approve[scope];
+    if (!button.isConnected || button.disabled || button.hidden) return false;
+    choose(button);
+    return true;
+  }
+
+  /** False if this person cannot give a reason. */
+  focusReason() {
+    if (this.#canDecide) this.#reason.focus();
+    return this.#reason.isFocused;
+  }
+
+  /** What is being typed for the call that follows this one, or null. */
+  takeTypedAhead() {
+    return this.isAnswered && this.#reason.isFocused ? this.#reason.take() : null;
+  }
+
+  continueReason(text) {
+    this.#reason.set(this.#reason.input.value + text);
+    this.focusReason();
   }
 
   async #load() {
@@ -43,68 +99,85 @@ export class Card {
       this.#show(approval, await get(`/runs/${approval.run}`));
     } catch (error) {
       const again = !error.code && h("button", { onclick: () => this.#load() }, "Try again");
-      fill(this.element, empty("This call cannot be shown", error.message, " ", again));
+      fill(this.#content, empty("This call cannot be shown", error.message, " ", again));
+      this.#footer.hidden = error.code === "not_found";
     }
   }
 
   #show(approval, run) {
-    const { summary, notes, concerns, request } = approval;
+    const { summary, notes, concerns, request, top_up: topUp } = approval;
     const rules = concerns.map(({ rule, subject }) => h("div", h("code", rule), " on ", h("code", subject)));
-    const origin = [run.command, `profile ${run.profile}`, `owner ${run.owner}`].filter(Boolean).join(" · ");
+    const left = run.limited_by ? `, ${usd(run.remaining_usd)} left` : "";
+    const origin = [run.command, `profile ${run.profile}`, `owner ${run.owner}`, `${usd(run.spent_usd)} spent${left}`];
     const context = facts([
       ["Why", notes.length > 0 && notes.map((note) => h("div", note))],
       ["Rule", rules.length > 0 && rules],
-      ["Run", [runLink(run.id), h("span.muted", ` · ${origin} · ${usd(run.spent_usd)} of ${usd(run.budget_usd)} spent`)]],
+      ["Run", [runLink(run.id), h("span.muted", ` · ${origin.filter(Boolean).join(" · ")}`)]],
       ["Marks", run.marks.length > 0 && run.marks.map((mark) => badge("warn", mark))],
     ]);
     const unread = h("p.notice", { hidden: true });
     const whole = request ? requestView(request, unread) : h("p.muted", "The request is no longer kept.");
     const end = h("div");
-    fill(this.element, h("div.content", this.#status, h("h2", summary), context, whole, end), this.#footer);
-    this.#approval = approval;
-    if (approval.state === "pending") fill(this.#footer, goesOn(end), unread, this.#votes, this.#choices());
+    fill(this.#content, this.#status, h("h2", summary), context, whole, end);
+    fill(this.#warnings, goesOn(end), unread);
+
+    if (topUp) fill(this.#approve.once, `Add ${usd(topUp.amount_usd)}`);
+    const covers = [...new Set(concerns.map(({ subject }) => subject))].join(", ");
+    const hint = `“For this run” also allows all else that this rule holds on ${covers}, until the run ends.`;
+    fill(this.#hint, this.#canDecide ? covers && hint : "Only an approver can decide this.");
     this.#settle(approval);
+    if (!this.#isListed) this.update(null);
+    setTimeout(() => {
+      this.#isArmed = true;
+      this.#draw();
+    }, ARM_AFTER);
   }
 
-  #choices() {
-    if (!hasRole("admin", "approver")) return h("small", "Only an approver can decide this.");
-    const { concerns, top_up: topUp } = this.#approval;
-    const reason = h("input.reason", {
-      placeholder: "Reason, for the agent",
-      "aria-label": "Reason for denying",
-      maxlength: 2000,
-      oninput: () => drafts.set(this.id, reason.value),
-    });
-    reason.value = drafts.get(this.id) ?? "";
-    const approve = (scope) => () => this.#decide({ answer: "approve", scope });
-    const deny = () => this.#decide({ answer: "deny", reason: reason.value.trim() || null });
-    const covers = concerns.map(({ subject }) => subject).filter((one, at, all) => all.indexOf(one) === at);
-    const choices = h(
-      "fieldset.choices",
-      { disabled: true },
-      form("form", approve("once"), h("button.primary.once", topUp ? `Add ${usd(topUp.amount_usd)}` : "Approve once")),
-      concerns.length > 0 && form("form", approve("run"), h("button.for-run", "Approve for this run")),
-      form("form.deny", deny, reason, h("button.danger", "Deny")),
-    );
-    setTimeout(() => (choices.disabled = false), ARM_AFTER);
-    const hint = `“For this run” also allows all else that this rule holds on ${covers.join(", ")}, until the run ends.`;
-    return [choices, concerns.length > 0 && h("small", hint)];
-  }
-
-  async #decide(answer) {
-    try {
-      const decided = await post(`/approvals/${this.id}/decision`, answer);
-      this.wasDecidedHere = decided.state !== "pending";
-      drafts.delete(this.id);
-      this.#settle(decided);
-    } catch (error) {
-      if (error.code !== "conflict") throw error;
-      this.#settle(await get(`/approvals/${this.id}`));
+  /** The footer's parts are only hidden, never replaced, so that a person who is typing keeps the focus. */
+  #draw() {
+    const isClosed = this.#isClosed;
+    for (const button of [...Object.values(this.#approve), this.#deny]) {
+      button.disabled = !this.#isArmed || this.isAnswered;
+      button.hidden = isClosed;
     }
+    this.#approve.run.hidden ||= this.#approval?.concerns.length === 0;
+    this.#warnings.hidden = isClosed;
+    this.#hint.hidden = isClosed || !this.#hint.textContent;
+    this.#votes.hidden = isClosed || !this.#approval?.votes.length;
+    this.#outcome.hidden = !isClosed;
+    this.#reason.setState({ isClosed, isForNext: this.isAnswered });
+  }
+
+  #sendDenial() {
+    if (this.isAnswered || this.#isClosed) return this.#reason.input.blur();
+    const typed = this.#reason.take();
+    this.#send({ answer: "deny", reason: typed.trim() || null }, typed);
+  }
+
+  /** The queue moves on without waiting for the reply, so that the next keys find the next card. */
+  async #send(answer, typed = "") {
+    this.isAnswered = true;
+    this.#draw();
+    this.#events.onAnswered(this);
+    const link = () => !this.element.isConnected && h("a", { href: `/approvals/${this.id}` }, "Show the call");
+    try {
+      this.#settle(await post(`/approvals/${this.id}/decision`, answer));
+      if (this.#isClosed) return;
+      if (link()) toast("Your yes is counted. The call waits for somebody else. ", link());
+    } catch (error) {
+      const what = answer.answer === "deny" ? "denial" : "approval";
+      toast(h("strong", `Your ${what} was not confirmed. `), error.message, " ", link());
+      if (typed && !this.#reason.isFocused) this.#reason.set(typed);
+      if (error.code === "conflict") this.update(null);
+    }
+    this.isAnswered = false;
+    this.#draw();
+    this.#events.onStillOpen(this);
   }
 
   /** `listed` is its entry in the pending list, if it still has one. */
   update(listed) {
+    this.#isListed = Boolean(listed);
     if (this.#approval?.state !== "pending") return;
     if (listed) this.#settle(listed);
     else get(`/approvals/${this.id}`).then((approval) => this.#settle(approval), () => {});
@@ -112,19 +185,14 @@ export class Card {
 
   #settle(approval) {
     // Replies can overtake each other, and nothing that has closed opens again.
-    if (approval.state === "pending" && this.#approval.state !== "pending") return;
+    if (this.#isClosed) return;
     this.#approval = approval;
     this.tick();
-    this.#votes.hidden = approval.votes.length === 0;
-    fill(this.#votes, `${approval.votes.map(({ by }) => by).join(" and ")} said yes. It waits for somebody else.`);
-    if (approval.state === "pending") return;
-    const unsent = drafts.get(this.id);
-    fill(
-      this.#footer,
-      h("p.outcome", { role: "status" }, standing(approval), " ", outcome(approval)),
-      unsent && h("small", "Your reason was not sent: ", unsent),
-    );
-    this.#onClosed(this, approval);
+    const voters = approval.votes.map(({ by }) => by).join(" and ");
+    fill(this.#votes, voters && `${voters} said yes. It waits for somebody else.`);
+    if (this.#isClosed) fill(this.#outcome, standing(approval), " ", outcome(approval));
+    this.#draw();
+    if (this.#isClosed) this.#events.onClosed(this, approval);
   }
 
   tick() {
@@ -138,51 +206,10 @@ export class Card {
   }
 }
 
-/** The buttons stay in view and can cover the end of the request, which must not look as if it had ended. */
-function goesOn(end) {
-  const onclick = () => scrollBy({ top: innerHeight / 2, behavior: "smooth" });
-  const cue = h("button.goes-on", { onclick, hidden: true }, "↓ The request goes on");
-  const watching = new AbortController();
-  const look = () => {
-    if (cue.isConnected) cue.hidden = end.getBoundingClientRect().top <= cue.parentElement.getBoundingClientRect().top + 1;
-    else watching.abort();
-  };
-  for (const event of ["scroll", "resize"]) addEventListener(event, look, { signal: watching.signal });
-  new ResizeObserver(look).observe(end.parentElement);
-  return cue;
-}
-
 function outcome({ state, decision }) {
   if (state === "void") return "Its run ended before anybody decided. Nothing was sent.";
   if (!decision) return "Nobody decided in time. Nothing was sent.";
   const scope = { once: "Once, by", run: "For the rest of the run, by" }[decision.scope] ?? "By";
   const reason = decision.reason ? `: ${decision.reason}` : ".";
   return `${scope} ${decision.by} (${decision.via}) at ${when(decision.at)}${reason}`;
-}
-
-function requestView({ method, url, headers, body, body_is_base64: isBinary }, unread) {
-  const fields = headers.map(([name, value]) => h("div", h("span.muted", `${name}: `), value));
-  const head = h("pre.head", h("div", h("strong", method), " ", url), fields);
-  if (!body) return [h("h3", "Request", h("small", "no body")), head];
-  let lines = 1;
-  for (let at = body.indexOf("\n"); at >= 0; at = body.indexOf("\n", at + 1)) lines += 1;
-  const size = isBinary ? "binary, shown in base64" : count(lines, "line");
-  return [h("h3", "Request"), head, h("h3", "Body", h("small", size)), bodyView(body, unread)];
-}
-
-/** A huge body would freeze the page, so it comes in portions. `unread` says so beside the buttons. */
-function bodyView(body, unread) {
-  const text = h("pre.body");
-  const more = h("button", { onclick: extend }, "Show more");
-  let shown = 0;
-  function extend() {
-    // A portion must not end inside a surrogate pair, which could be an invisible character.
-    const end = shown + PORTION + Number(body.codePointAt(shown + PORTION - 1) > 0xffff);
-    text.append(h("span", body.slice(shown, end)));
-    shown = end;
-    more.hidden = unread.hidden = shown >= body.length;
-    fill(unread, !unread.hidden && `${number(body.length - shown)} more characters of the body are not shown yet.`);
-  }
-  extend();
-  return [text, more];
 }

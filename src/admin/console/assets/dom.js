@@ -79,15 +79,10 @@ export function dialog(title, content, { label, tone, act } = {}) {
   box.showModal();
 }
 
-/** Single keys, which do nothing while a person types or a dialog is open. */
-export function shortcuts(actions, signal) {
-  const onKey = (event) => {
-    const isTyping = event.target.closest("input, textarea");
-    if (isTyping && event.key === "Escape") event.target.blur();
-    if (isTyping || event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog")) return;
-    if (!Object.hasOwn(actions, event.key)) return;
-    event.preventDefault();
-    actions[event.key]();
-  };
-  document.addEventListener("keydown", onKey, { signal });
+/** A message that outlasts the page on which it arose. It replaces the one before, and takes no focus. */
+export function toast(...content) {
+  const close = h("button.quiet", { onclick: () => box.remove() }, "Dismiss");
+  const box = h("div.toast.panel", { role: "alert" }, h("p", content), close);
+  document.querySelector(".toast")?.remove();
+  document.body.append(box);
 }

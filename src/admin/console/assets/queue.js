@@ -1,13 +1,16 @@
 // The queue. Rows are added only at the end and stay when they close, so nothing moves under the pointer.
 
 import { Card, standing } from "./card.js";
-import { badge, empty, fill, h, shortcuts } from "./dom.js";
+import { badge, empty, fill, h } from "./dom.js";
 import { number, when } from "./format.js";
+import { shortcuts } from "./keyboard.js";
 import { onPending } from "./pending.js";
 
 export function queuePage(main, signal, wanted) {
   /** By id, in order of arrival. */
   const rows = new Map();
+  /** The ids of calls whose answer is on its way, or has closed them. */
+  const answered = new Set();
   let card = null;
 
   const list = h("ol.rows");
@@ -66,7 +69,7 @@ export function queuePage(main, signal, wanted) {
   function nextOpen() {
     const all = visible();
     const later = all.slice(all.findIndex(({ id }) => id === card?.id) + 1);
-    return [...later, ...all].find(({ isOpen }) => isOpen);
+    return [...later, ...all].find(({ id, isOpen }) => isOpen && !answered.has(id));
   }
 
   function step(by) {
@@ -77,19 +80,33 @@ export function queuePage(main, signal, wanted) {
     row.item.scrollIntoView({ block: "nearest" });
   }
 
-  function onClosed(closed, approval) {
-    if (rows.has(closed.id)) close(rows.get(closed.id), standing(approval));
-    if (closed === card && card.wasDecidedHere && nextOpen() && !signal.aborted) open(nextOpen().id);
+  /** A card that somebody else has closed stays, since the next keys were meant for it. */
+  function moveOn() {
+    const next = (!card || card.isAnswered) && !signal.aborted && nextOpen();
+    if (next) open(next.id);
   }
+
+  const events = {
+    onAnswered({ id }) {
+      answered.add(id);
+      moveOn();
+    },
+    onStillOpen: ({ id }) => answered.delete(id),
+    onClosed({ id }, approval) {
+      if (rows.has(id)) close(rows.get(id), standing(approval));
+    },
+  };
 
   function open(id) {
     rows.get(card?.id)?.link.removeAttribute("aria-current");
     rows.get(id)?.link.setAttribute("aria-current", "true");
-    card = id ? new Card(id, onClosed) : null;
+    const typedAhead = card?.takeTypedAhead() ?? null;
+    card = id ? new Card(id, events) : null;
     fill(stage, card?.element);
     scrollTo(0, 0);
     history.replaceState(null, "", id ? `/approvals/${id}` : "/");
     arrange();
+    if (typedAhead !== null) card?.continueReason(typedAhead);
   }
 
   function arrange() {
@@ -105,13 +122,13 @@ export function queuePage(main, signal, wanted) {
     fill(heading, pending.length ? `${number(pending.length)} waiting` : "Nothing waiting");
     rows.get(card?.id)?.link.setAttribute("aria-current", "true");
     card?.update(byId.get(card.id));
-    if ((!card || card.wasDecidedHere) && nextOpen()) open(nextOpen().id);
+    moveOn();
     arrange();
   }, signal);
 
   const ticking = setInterval(() => card?.tick(), 1000);
   signal.addEventListener("abort", () => clearInterval(ticking));
-  // A letter only moves the focus. It takes Enter to decide, so a stray key approves nothing.
-  const focus = (selector) => () => stage.querySelector(selector)?.focus();
-  shortcuts({ j: () => step(1), k: () => step(-1), a: focus(".once"), r: focus(".for-run"), d: focus(".reason") }, signal);
+  const approve = (scope) => ({ isAlone }) => Boolean(isAlone && card?.chooseApproval(scope));
+  const deny = () => Boolean(card?.focusReason());
+  shortcuts({ j: () => step(1), k: () => step(-1), a: approve("once"), r: approve("run"), d: deny }, signal);
 }

@@ -10,14 +10,25 @@ import { meter, refused, runState } from "./runs.js";
 
 const tile = (name, value, ...rest) => h("div.panel.tile", h("small", name), h("strong", value), rest);
 
+function limit({ kind, of, budget_usd: budget }) {
+  if (kind === "own") return "its own budget";
+  if (kind === "parent") return [`the ${usd(budget)} budget of parent `, runLink(of)];
+  return `the ${usd(budget)} ${kind} budget of ${of}`;
+}
+
+function leftTile({ remaining_usd: left, reserved_usd: reserved, limited_by: limitedBy }) {
+  if (!limitedBy) return tile("Left to spend", usd(0), h("small", "the run has ended"));
+  const held = reserved > 0 && h("small", `${usd(reserved)} reserved`);
+  return tile("Left to spend", usd(left), h("small", "limited by ", limit(limitedBy)), held);
+}
+
 function tiles(run) {
-  const left = Math.max(0, run.budget_usd - run.spent_usd - run.reserved_usd);
   const time = run.ended_at
     ? tile("Ran for", span(new Date(run.ended_at) - new Date(run.created_at)), h("small", `ended ${when(run.ended_at)}`))
     : tile("Time left", span(new Date(run.deadline) - Date.now()), h("small", `until ${when(run.deadline)}`));
   return [
     tile("Spent", [usd(run.spent_usd), h("span.muted", ` of ${usd(run.budget_usd)}`)], meter(run)),
-    tile("Left to spend", usd(left), h("small", `${usd(run.reserved_usd)} reserved`)),
+    leftTile(run),
     tile("Requests", number(run.requests), h("small", `${count(run.model_calls, "model call")}, ${refused(run)} refused`)),
     time,
   ];
@@ -52,6 +63,10 @@ export async function runPage(main, signal, id) {
     if (last?.spent_usd !== latest.spent_usd || last?.budget_usd !== latest.budget_usd) {
       history = await get(`/runs/${id}/spend`, signal);
     }
+    draw(latest);
+  }
+
+  function draw(latest) {
     if (JSON.stringify(run) !== JSON.stringify(latest)) fill(about, details(latest));
     run = latest;
     fill(state, runState(run));
@@ -63,16 +78,20 @@ export async function runPage(main, signal, id) {
 
   function topUp() {
     const amount = h("input", { type: "number", min: 0.01, step: "any", value: 5, required: true });
-    const act = () => post(`/runs/${id}/top-up`, { amount_usd: amount.valueAsNumber }).then(refresh);
-    const limit = run.parent ? " It can still spend only what its parent has left." : "";
-    const content = [h("p", `The budget is ${usd(run.budget_usd)}.${limit}`), h("label", "US dollars to add", amount)];
+    // The key names the budget that the person saw. So a second try adds nothing, even after a reload or in another
+    // tab, while a top-up of the raised budget is a new one.
+    const headers = { "idempotency-key": `console-from-${run.budget_usd}` };
+    const act = () => post(`/runs/${id}/top-up`, { amount_usd: amount.valueAsNumber }, headers).then(draw);
+    const isLimitedElsewhere = run.limited_by && run.limited_by.kind !== "own";
+    const other = isLimitedElsewhere && [` Only ${usd(run.remaining_usd)} is left of `, limit(run.limited_by), "."];
+    const content = [h("p", `The budget is ${usd(run.budget_usd)}.`, other), h("label", "US dollars to add", amount)];
     dialog("Top up this run", content, { label: "Add to budget", tone: "primary", act });
     amount.select();
   }
 
   function stop() {
     const content = h("p", "Its connections are cut and its keys stop working, and so do its children's. This cannot be undone.");
-    dialog("Stop this run?", content, { label: "Stop it", tone: "danger", act: () => post(`/runs/${id}/stop`).then(refresh) });
+    dialog("Stop this run?", content, { label: "Stop it", tone: "danger", act: () => post(`/runs/${id}/stop`).then(draw) });
   }
 
   await refresh();

@@ -20,7 +20,7 @@ function serverView({ server, tools, change }, refresh) {
   const trusted = tools.filter(({ diff }) => diff === null).map(({ name }) => [h("code", name), " "]);
   const label = `Trust ${count(withheld.length, "change")}`;
   // The digest is of the diff in this view, so a change that came later is refused.
-  const act = () => post("/tools/trust", { server, change }).finally(refresh);
+  const act = () => post("/tools/trust", { server, change }).finally(() => refresh().catch(() => {}));
   const warning = h("p", "Every run will get the new text of ", h("code", server), ", and its model will read it.");
   const onclick = () => dialog(`${label}?`, warning, { label: "Trust", tone: "primary", act });
   const title = h("h2", server, " ", change ? badge("warn", "Changed") : badge("good", "Trusted"));
