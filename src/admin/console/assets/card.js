@@ -163,7 +163,7 @@ export class Card {
     try {
       this.#settle(await post(`/approvals/${this.id}/decision`, answer));
       if (this.#isClosed) return;
-      if (link()) toast("Your yes is counted. The call waits for somebody else. ", link());
+      if (link()) toast("Your yes is counted. That earlier call waits for somebody else. ", link());
     } catch (error) {
       const what = answer.answer === "deny" ? "denial" : "approval";
       toast(h("strong", `Your ${what} was not confirmed. `), error.message, " ", link());
