@@ -5,6 +5,7 @@ use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 
 /// A run of letters and digits this long is looked for by itself, whatever is done to the punctuation around it.
 const SHORTEST_RUN: usize = 16;
+const LONG_TOKEN: usize = 256;
 
 /// Where two forms are the same text, the first of these counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,8 +71,22 @@ fn packed(key: &str) -> Vec<String> {
     forms
 }
 
+/// The runs that belong to this key alone. Overwriting one that other tokens share would damage those.
 fn parts(key: &str) -> impl Iterator<Item = &str> {
-    // Only the signature of a JWT is its own. Other tokens of the same issuer begin as it does.
-    let own = key.rsplit_once('.').filter(|_| key.starts_with("eyJ")).map_or(key, |(_, signature)| signature);
-    own.split(|c: char| !c.is_ascii_alphanumeric()).filter(|run| run.len() >= SHORTEST_RUN)
+    // Only the signature of a JWT is its own. Its header, claims and any prefix, such as GitHub's `ghs_APPID_`,
+    // are in the issuer's other tokens too.
+    let signed = key.rsplit_once('.').filter(|(signed, _)| has_encoded_json(signed));
+    let own = signed.map_or(key, |(_, signature)| signature);
+    // A long token, such as an AWS session's, opens with the name of its format.
+    let is_format =
+        move |run: &str| key.len() > LONG_TOKEN && run.len() < 2 * SHORTEST_RUN && key.starts_with(run);
+    own.split(|c: char| !c.is_ascii_alphanumeric())
+        .filter(move |run| run.len() >= SHORTEST_RUN && !is_format(run))
+}
+
+/// Whether it has `{"` in base64, or a word that starts with a brace and white space.
+fn has_encoded_json(text: &str) -> bool {
+    let mut words = text.split(|c: char| !c.is_ascii_alphanumeric());
+    text.contains("eyJ")
+        || words.any(|word| ["eyA", "ewo", "ew0"].iter().any(|start| word.starts_with(start)))
 }
