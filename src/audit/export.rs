@@ -7,7 +7,7 @@ use crate::base::clock::Timestamp;
 use crate::store::sql::params;
 use crate::store::{Result, Tx};
 
-/// The number of the last record that was delivered.
+/// The number of the last record that was delivered, or that the collector refused for good.
 pub fn delivered(tx: &mut Tx<'_>, destination: &str) -> Result<i64> {
     Ok(tx.value("SELECT seq FROM audit_exports WHERE destination = ?1", params![destination])?.unwrap_or(0))
 }

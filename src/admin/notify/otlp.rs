@@ -37,7 +37,7 @@ pub async fn export_all(notifier: Arc<Notifier>) {
     }
 }
 
-/// Returns whether more is waiting. No record is ever given up: the log itself is the queue.
+/// Returns whether more is waiting. The log itself is the queue.
 async fn export_next(notifier: &Notifier, config: &Otlp, backoff: &mut Duration) -> Result<bool> {
     let store = &notifier.gate.store;
     let [looked_at, claimed, destination] = [(); 3].map(|()| config.destination());
@@ -55,10 +55,19 @@ async fn export_next(notifier: &Notifier, config: &Otlp, backoff: &mut Duration)
         size - stored.record.len() < MAX_BATCH
     };
     let batch = &page[..page.iter().take_while(has_room).count()];
+    let last = batch.last().map_or(after, |last| last.seq);
     let (delivered, due) = match send(notifier, config, batch).await {
         Ok(()) => {
             *backoff = LOOK_EVERY;
-            (batch.last().map_or(after, |last| last.seq), Timestamp::default())
+            (last, Timestamp::default())
+        }
+        Err(error) if error.downcast_ref().is_some_and(is_final) => {
+            let (first, cause) = (batch.first().map_or(after, |first| first.seq), notifier.describe(&error));
+            tracing::error!(
+                "records {first} to {last} were not exported, and are not sent again: {cause}. \
+                 `tollgate audit export --after {after}` prints them until retention removes them"
+            );
+            (last, Timestamp::default())
         }
         Err(error) => {
             let asked_for = error.downcast_ref::<Rejected>().and_then(|rejected| rejected.retry_after);
@@ -71,6 +80,11 @@ async fn export_next(notifier: &Notifier, config: &Otlp, backoff: &mut Duration)
     };
     store.write(move |tx| export::advance(tx, &destination, delivered, due)).await?;
     Ok(delivered > after && (batch.len() < page.len() || page.len() == query::MAX_PAGE as usize))
+}
+
+/// OTLP forbids sending a batch again after any error status but these four.
+fn is_final(rejected: &Rejected) -> bool {
+    rejected.status >= 400 && ![429, 502, 503, 504].contains(&rejected.status)
 }
 
 pub fn headers<'a>(notifier: &Notifier, config: &'a Otlp) -> Result<Vec<(&'a str, Secret)>> {

@@ -145,3 +145,31 @@ async fn retention_waits_for_the_export() {
     until_removed(&gate, 1).await;
     assert_eq!(collector.bodies().len(), 1);
 }
+
+#[tokio::test]
+async fn a_batch_is_sent_again_only_after_the_statuses_that_otlp_allows_and_retention_goes_on() {
+    let statuses =
+        [(400, false), (401, false), (413, false), (500, false), (429, true), (502, true), (504, true)];
+    let check = async |(status, is_sent_again): (u16, bool)| {
+        let is_first = Arc::new(AtomicBool::new(true));
+        let collector = Origin::new(Transport::Tls, move |_| {
+            let status = if is_first.swap(false, Ordering::Relaxed) { status } else { 200 };
+            std::future::ready(respond(status, &[], full("{}")))
+        })
+        .await;
+        let tollgate =
+            Tollgate::new(&format!("{OTLP}\naudit.retention = '1s'")).env("COLLECTOR", COLLECTOR_KEY);
+        let gate = tollgate.route("logs.test:443", &collector).start().await;
+        until("the first batch", || !collector.requests().is_empty()).await;
+        be_refused(&gate.agent, 1).await;
+
+        until_removed(&gate, 2).await;
+
+        let copies = collector.requests().iter().filter(|seen| seen.text().contains("run_started")).count();
+        let is_logged = gate.server.process.stderr.text().contains("records 1 to 1 were not exported");
+        assert_eq!((copies, is_logged), (1 + usize::from(is_sent_again), !is_sent_again), "{status}");
+    };
+    for status in statuses {
+        check(status).await;
+    }
+}
