@@ -12,7 +12,7 @@ use crate::base::crypto::new_id;
 use crate::base::money::Money;
 use crate::base::refusal::Refusal;
 use crate::run::Run;
-use crate::store::Store;
+use crate::store::{Store, Tx};
 
 /// How long a call waits for room for its own output limit before it takes a lower one.
 const WAIT_FOR_ALL: Duration = Duration::from_secs(10);
@@ -109,8 +109,15 @@ impl Reservation {
         self.slot.is_open = false;
         let (id, lineage) = (std::mem::take(&mut self.slot.id), self.slot.run.lineage.clone());
         let amount = self.amount;
-        self.slot.store.persist(move |tx| {
-            let mut record = record.clone();
+        let record = Arc::new(record);
+        let (unsettled, runs) = (record.clone(), lineage.clone());
+        let fallback = move || {
+            let message = Some("Its cost could not be stored, so its reservation stays set aside.".into());
+            // Its flags are counted with the record that settles it once this process has ended.
+            Some(Record { message, flags: Vec::new(), ..Record::clone(&unsettled) }.entry(runs))
+        };
+        let settle = move |tx: &mut Tx<'_>| {
+            let mut record = Record::clone(&record);
             match &charge {
                 Charge::Exactly(cost) => {
                     if !ledger::settle(tx, &id, Some(*cost), &mut record)? {
@@ -126,6 +133,7 @@ impl Reservation {
             }
             tx.log(record.entry(lineage.clone()));
             Ok(())
-        });
+        };
+        self.slot.store.persist_or_log(settle, fallback);
     }
 }

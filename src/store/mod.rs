@@ -2,6 +2,7 @@
 //! atomic across processes, commits them in groups and keeps the database off the async workers.
 
 pub mod chain;
+mod job;
 pub mod key;
 pub mod postgres;
 mod presence;
@@ -25,6 +26,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use self::chain::{Chain, Entry, Signer};
+use self::job::{Awaited, Job, Persistent};
 use self::key::StoreKey;
 use self::postgres::{Address, Postgres};
 use self::presence::Presence;
@@ -33,7 +35,7 @@ use self::signals::{Signals, Subscription};
 use self::sql::Database;
 use self::sqlite::Sqlite;
 pub use self::tx::Tx;
-use self::writer::{Awaited, Job, Persistent, Writer};
+use self::writer::Writer;
 use crate::base::crypto::random_bytes;
 use crate::base::files::make_private_directory;
 use crate::base::refusal::{Reason, Refusal};
@@ -190,9 +192,22 @@ impl Store {
         outcome.unwrap_or_else(|| Err(StoreError::new("a commit was not confirmed in time")))
     }
 
-    /// Queues an operation that must not be lost. It takes effect once. Later writes of this process come after it.
+    /// Queues an operation that outlasts an outage. It runs after earlier writes of this process, and takes effect
+    /// once. One that fails while the store works is logged, tried again a few times, and then given up.
+    #[track_caller]
     pub fn persist(&self, operation: impl Fn(&mut Tx<'_>) -> Result<()> + Send + 'static) {
-        self.0.jobs.send(Box::new(Persistent(operation))).ok();
+        self.persist_or_log(operation, || None);
+    }
+
+    /// As [`Self::persist`], with a record for the audit log in case the operation is given up.
+    #[track_caller]
+    pub fn persist_or_log(
+        &self,
+        operation: impl Fn(&mut Tx<'_>) -> Result<()> + Send + 'static,
+        fallback: impl FnOnce() -> Option<Entry> + Send + 'static,
+    ) {
+        let queued_at = std::panic::Location::caller();
+        self.0.jobs.send(Box::new(Persistent { operation, fallback, queued_at, failures: 0 })).ok();
     }
 
     /// Runs queries against one snapshot.

@@ -10,6 +10,8 @@ pub trait Database: Send {
     /// As [`Self::execute`], but it may wait to share a round trip with the next call, which then reports
     /// its failure. That ends the transaction.
     fn defer(&mut self, sql: &str, params: &[Param<'_>]) -> Result<()>;
+    /// While this is off, [`Self::defer`] waits for nothing, so a failure is its own and the transaction goes on.
+    fn allow_deferring(&mut self, _is_allowed: bool) {}
     fn query(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Vec<Row>>;
     /// Changes the schema. Columns are `TEXT`, `BIGINT` or `BLOB`.
     fn define(&mut self, sql: &str) -> Result<()>;

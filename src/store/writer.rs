@@ -4,11 +4,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use tokio::sync::oneshot;
-
 use super::chain::{Chain, Entry};
+use super::job::{Job, Next};
 use super::sql::Database;
-use super::tx::Tx;
 use super::{Result, Shared, StoreError};
 use crate::base::metrics::METRICS;
 
@@ -18,49 +16,6 @@ const RETRY_AFTER: Duration = Duration::from_millis(250);
 const MAX_BATCH: usize = 256;
 /// After this long a transaction takes on no more operations, so that other processes get their turn.
 const MAX_TURN: Duration = Duration::from_millis(250);
-
-pub trait Job: Send {
-    fn run(&mut self, tx: &mut Tx<'_>) -> Result<()>;
-    /// Gets the fate of the commit. Returns itself if it must be run again.
-    fn finish(self: Box<Self>, outcome: Result<()>) -> Option<Box<dyn Job>>;
-}
-
-/// An operation whose caller waits for it and hears of a failure.
-pub struct Awaited<F, T> {
-    pub operation: Option<F>,
-    pub value: Option<T>,
-    pub reply: oneshot::Sender<Result<T>>,
-}
-
-impl<F: FnOnce(&mut Tx<'_>) -> Result<T> + Send, T: Send> Job for Awaited<F, T> {
-    fn run(&mut self, tx: &mut Tx<'_>) -> Result<()> {
-        // A caller that has gone, such as a client that hung up, must not use up an approval.
-        let operation = self.operation.take().filter(|_| !self.reply.is_closed());
-        self.value = operation.map(|operation| operation(tx)).transpose()?;
-        Ok(())
-    }
-
-    fn finish(self: Box<Self>, outcome: Result<()>) -> Option<Box<dyn Job>> {
-        let Self { value, reply, .. } = *self;
-        if let Some(result) = outcome.map(|()| value).transpose() {
-            reply.send(result).ok();
-        }
-        None
-    }
-}
-
-/// An operation that must not be lost, such as settling a call. It is tried until it is committed.
-pub struct Persistent<F>(pub F);
-
-impl<F: Fn(&mut Tx<'_>) -> Result<()> + Send + 'static> Job for Persistent<F> {
-    fn run(&mut self, tx: &mut Tx<'_>) -> Result<()> {
-        self.0(tx)
-    }
-
-    fn finish(self: Box<Self>, outcome: Result<()>) -> Option<Box<dyn Job>> {
-        outcome.is_err().then_some(self)
-    }
-}
 
 /// A transaction that has run to its end.
 struct Batch {
@@ -77,6 +32,8 @@ pub struct Writer {
     seen_signal: i64,
     /// Operations that have yet to run, in order.
     waiting: Vec<Box<dyn Job>>,
+    /// Operations that failed by themselves, and when each is run again.
+    retries: Vec<(Instant, Box<dyn Job>)>,
     /// Records that are not committed yet.
     backlog: Vec<Entry>,
     /// Its commit failed, perhaps only on the way back. Until the database says which, nothing else is written:
@@ -87,8 +44,8 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(database: Box<dyn Database>, chain: Chain, shared: Arc<Shared>, seen_signal: i64) -> Self {
-        let (waiting, backlog, last_commit) = (Vec::new(), Vec::new(), Instant::now());
-        Self { database, chain, shared, seen_signal, waiting, backlog, in_doubt: None, last_commit }
+        let (waiting, retries, backlog, last_commit) = (Vec::new(), Vec::new(), Vec::new(), Instant::now());
+        Self { database, chain, shared, seen_signal, waiting, retries, backlog, in_doubt: None, last_commit }
     }
 
     pub fn serve(mut self, jobs: &Receiver<Box<dyn Job>>) {
@@ -106,6 +63,8 @@ impl Writer {
             }
             // An attempt may take seconds to fail, so all who wait hear of it together.
             self.waiting.extend(jobs.try_iter().take(if failing { usize::MAX } else { MAX_BATCH }));
+            let due = self.retries.extract_if(.., |(at, _)| *at <= Instant::now());
+            self.waiting.splice(..0, due.map(|(_, job)| job));
             let mut queued = Vec::new();
             if last_tick.elapsed() >= TICK {
                 (queued, last_tick) = (std::mem::take(&mut *self.shared.later.lock()), Instant::now());
@@ -165,8 +124,13 @@ impl Writer {
     fn finish(&mut self, Batch { jobs, outcomes, records }: Batch) {
         self.last_commit = Instant::now();
         self.backlog.drain(..records);
-        let again = jobs.into_iter().zip(outcomes).filter_map(|(job, outcome)| job.finish(outcome));
-        self.waiting.splice(..0, again);
+        for (job, outcome) in jobs.into_iter().zip(outcomes) {
+            match job.finish(outcome) {
+                Next::Nothing => {}
+                Next::Retry(job, wait) => self.retries.push((Instant::now() + wait, job)),
+                Next::Log(entry) => self.backlog.push(entry),
+            }
+        }
     }
 
     /// The store counts as failing before anybody hears of it, so that their next request is refused too.
@@ -175,7 +139,7 @@ impl Writer {
         if health.is_ok() {
             tracing::error!("{error}; requests are refused until it works again");
         }
-        self.waiting.splice(..0, jobs.into_iter().filter_map(|job| job.finish(Err(error.clone()))));
+        self.waiting.splice(..0, jobs.into_iter().filter_map(|job| job.interrupt(error)));
     }
 
     fn report(&mut self, outcome: Result<()>) {
@@ -203,7 +167,8 @@ impl Writer {
     fn transaction(&mut self) -> Result<Vec<Result<()>>> {
         self.database.begin_write()?;
         let mut tx = self.shared.tx(&mut *self.database);
-        if self.shared.health.lock().is_err() {
+        let is_failing = self.shared.health.lock().is_err();
+        if is_failing {
             // A commit that changes nothing succeeds on a full disk too, and would let requests through.
             tx.signal("the store was tried")?;
         }
@@ -214,7 +179,10 @@ impl Writer {
             }
             let logged = tx.entries.len();
             tx.database.defer("SAVEPOINT job", &[])?;
+            // A deferred statement that fails ends the transaction, so one bad job could keep the store down.
+            tx.database.allow_deferring(!is_failing && !job.has_failed());
             let outcome = job.run(&mut tx);
+            tx.database.allow_deferring(true);
             if let Err(error) = &outcome {
                 tx.entries.truncate(logged);
                 // A full disk or a lost connection ends the whole transaction, and is then the cause to report.

@@ -36,11 +36,12 @@ pub struct Postgres {
     process: String,
     /// How many commits this has attempted. Each writes its number into the process's row.
     commits: i64,
+    may_defer: bool,
 }
 
 impl Postgres {
     pub fn new(address: Address, process: String) -> Self {
-        Self { address, session: None, process, commits: 0 }
+        Self { address, session: None, process, commits: 0, may_defer: true }
     }
 
     /// Only here is a connection made: within a transaction, a new one would go on outside it.
@@ -70,7 +71,11 @@ impl Database for Postgres {
     }
 
     fn defer(&mut self, sql: &str, params: &[Param<'_>]) -> Result<()> {
-        self.session()?.defer(sql, params)
+        if self.may_defer { self.session()?.defer(sql, params) } else { self.execute(sql, params).map(drop) }
+    }
+
+    fn allow_deferring(&mut self, is_allowed: bool) {
+        self.may_defer = is_allowed;
     }
 
     fn query(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Vec<Row>> {

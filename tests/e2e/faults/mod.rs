@@ -16,6 +16,7 @@ mod load;
 mod namespace;
 mod network;
 mod provider;
+mod writes;
 
 use hyper::body::Incoming;
 
