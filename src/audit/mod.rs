@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use crate::base::clock::Timestamp;
 use crate::base::money::Money;
+use crate::base::redact::RedactedJson;
 use crate::store::chain::Entry;
 
 /// The version of the record format.
@@ -46,7 +47,7 @@ pub enum Kind {
     SignedIn,
 }
 
-/// Holds no header, no body and no key.
+/// Holds no header and no body. Secrets in its text are masked when it becomes an [`Entry`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Record {
@@ -176,7 +177,7 @@ impl Record {
             self.at = Timestamp::now();
         }
         // Strings and numbers always serialise.
-        Entry { tallies: self.tallies(), record: serde_json::to_string(&self).unwrap_or_default(), runs }
+        Entry { tallies: self.tallies(), record: RedactedJson::new(&self).unwrap_or_default(), runs }
     }
 
     fn tallies(&self) -> Vec<(String, i64)> {

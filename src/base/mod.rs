@@ -10,6 +10,7 @@ pub mod json;
 pub mod memory;
 pub mod metrics;
 pub mod money;
+pub mod redact;
 pub mod refusal;
 pub mod stream;
 pub mod target;

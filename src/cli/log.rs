@@ -12,6 +12,7 @@ use tracing_subscriber::registry::LookupSpan;
 
 use super::colour::{self, Label};
 use crate::base::clock::Timestamp;
+use crate::base::redact;
 use crate::base::text::visible;
 
 /// Only Tollgate's own events are shown: its libraries would log headers, and with them keys.
@@ -46,7 +47,7 @@ struct Line {
 impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N>
     for Line
 {
-    /// An event may quote an agent, so each is made one line of plain text here, once for all.
+    /// An event may quote an agent, so each is masked and made one line of plain text here, once for all.
     fn format_event(
         &self,
         context: &FmtContext<'_, S, N>,
@@ -55,6 +56,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
     ) -> fmt::Result {
         let mut message = String::new();
         context.format_fields(Writer::new(&mut message), event)?;
+        let message = redact::text(&message);
         if self.is_json {
             let level = event.metadata().level().as_str().to_lowercase();
             let line = json!({"at": Timestamp::now(), "level": level, "message": visible(&message)});

@@ -10,9 +10,11 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
 
-use super::leak::KeyId;
+use super::leak::{self, KeyId};
 use super::scrub::Scrubber;
 use crate::base::clock::Timestamp;
+use crate::base::crypto::Hash;
+use crate::base::redact::{self, KnownKeys};
 use crate::base::tasks;
 use crate::config::credential::SecretSource;
 use crate::config::environment::Environment;
@@ -49,18 +51,31 @@ pub struct Keyring {
     building: Mutex<()>,
     /// Keys, each with the name of a credential that it belongs to.
     owners: Mutex<VecDeque<(KeyId, String)>>,
-    scrubber: ArcSwap<Scrubber>,
+    scrubber: Arc<ArcSwap<Scrubber>>,
+    /// Compressed objects in which a key was found, the latest first.
+    objects_with_keys: Mutex<VecDeque<Hash>>,
+}
+
+/// Only whole keys: a part of one, or a short one, may be an ordinary word in a record.
+impl KnownKeys for ArcSwap<Scrubber> {
+    fn overwrite(&self, text: &str) -> Option<String> {
+        let clean = leak::replace(&self.load(), text.as_bytes(), |_| None)?;
+        Some(String::from_utf8_lossy(&clean).into_owned())
+    }
 }
 
 impl Keyring {
     pub fn new(env: Environment) -> Self {
+        let scrubber = Arc::<ArcSwap<Scrubber>>::default();
+        redact::register(&scrubber);
         Self {
             env,
             files: Mutex::default(),
             known: Mutex::default(),
             building: Mutex::default(),
             owners: Mutex::default(),
-            scrubber: ArcSwap::default(),
+            scrubber,
+            objects_with_keys: Mutex::default(),
         }
     }
 
@@ -127,6 +142,17 @@ impl Keyring {
 
     pub fn owners_of(&self, key: KeyId) -> Vec<String> {
         self.owners.lock().iter().filter(|(id, _)| *id == key).map(|(_, name)| name.clone()).collect()
+    }
+
+    pub fn note_key_in(&self, object: Hash) {
+        let mut objects = self.objects_with_keys.lock();
+        objects.retain(|known| *known != object);
+        objects.push_front(object);
+        objects.truncate(MAX_REMEMBERED);
+    }
+
+    pub fn was_key_in(&self, object: &Hash) -> bool {
+        self.objects_with_keys.lock().contains(object)
     }
 
     /// Has a secret scrubbed from now on.

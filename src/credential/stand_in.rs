@@ -7,6 +7,7 @@ use secrecy::ExposeSecret;
 
 use super::keyring::{Keyring, Secret};
 use crate::base::crypto::random_text;
+pub use crate::base::redact::is_secret_name;
 use crate::config::credential::Credential;
 use crate::config::profile::Profile;
 
@@ -47,32 +48,6 @@ pub fn mint(real: Option<&str>, usual_prefix: Option<&str>) -> String {
 
 pub fn looks_like_one(text: &str) -> bool {
     text.contains(MARKER)
-}
-
-/// Whether a variable, header or query field is named like something that holds a secret.
-pub fn is_secret_name(name: &str) -> bool {
-    const ANYWHERE: [&str; 9] = [
-        "secret",
-        "password",
-        "passwd",
-        "passphrase",
-        "credential",
-        "apikey",
-        "authorization",
-        "cookie",
-        "signature",
-    ];
-    const AT_END_OF_WORD: [&str; 2] = ["token", "key"];
-    const WHOLE_WORD: [&str; 9] = ["auth", "pass", "pat", "dsn", "jwt", "sig", "keys", "bearer", "webhook"];
-    let name = name.to_ascii_lowercase();
-    let is_secret =
-        |word: &str| WHOLE_WORD.contains(&word) || AT_END_OF_WORD.iter().any(|end| word.ends_with(end));
-    ANYWHERE.iter().any(|part| name.contains(part))
-        || name.split(['_', '-', '.']).any(is_secret)
-        || name.ends_with("_pwd")
-        // What unlocks 1Password and Bitwarden for a secret command.
-        || name.starts_with("op_session")
-        || name == "bw_session"
 }
 
 /// Whether a value is a key by its own look: a known prefix, a private key, or a URL with a password.

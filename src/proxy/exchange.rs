@@ -18,11 +18,11 @@ use crate::base::crypto::new_id;
 use crate::base::memory::{Allowance, Pool};
 use crate::base::metrics::METRICS;
 use crate::base::money::Money;
+use crate::base::redact::{self, STAND_IN_LABEL};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::tasks::Turn;
 use crate::base::text::shorten;
 use crate::credential::scrub::FILLER;
-use crate::credential::stand_in::is_secret_name;
 use crate::run::Run;
 use crate::spend::reservation::{Charge, Reservation};
 use crate::upstream::Sponsor;
@@ -80,17 +80,9 @@ impl Exchange {
         }
     }
 
-    /// Records the method and URL, without the values of query fields that are named like secrets.
+    /// Records the method and URL. Masking comes first, since the cut could leave half a secret unrecognisable.
     pub fn describe(&mut self, method: &Method, url: &str) {
-        let (base, query) = url.split_once('?').map_or((url, None), |(base, query)| (base, Some(query)));
-        let mut action = [method.as_str(), " ", base].concat();
-        for (index, field) in query.into_iter().flat_map(|query| query.split('&')).enumerate() {
-            action.push(if index == 0 { '?' } else { '&' });
-            match field.split_once('=') {
-                Some((name, _)) if is_secret_name(name) => action.extend([name, "=***"]),
-                _ => action += field,
-            }
-        }
+        let action = [method.as_str(), " ", &redact::text(url)].concat();
         self.record.action = Some(shorten(&self.mask(&action), MAX_RECORDED_URL).into_owned());
     }
 
@@ -99,7 +91,7 @@ impl Exchange {
         let mut text = self.gate.keyring.scrubber().scrub_text(text).into_owned();
         for (name, key) in self.own_keys() {
             if text.len() >= key.len() && text.contains(key) {
-                text = text.replace(key, &format!("[stand-in for {name}]"));
+                text = text.replace(key, &format!("{STAND_IN_LABEL} for {name}]"));
             }
         }
         text

@@ -12,15 +12,17 @@ use crate::audit::name_of;
 use crate::base::crypto::{Hash, hash};
 use crate::base::json::canonical;
 use crate::base::memory::Allowance;
+use crate::base::redact::{self, is_secret_name};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::{byte_size, count, shorten};
-use crate::credential::stand_in::is_secret_name;
 use crate::tool::call::{ToolCall, ToolSource};
 
 /// As JSON, sealed, and twice in the database's driver.
 const STORED_COPIES: usize = 4;
 /// UTF-8 of up to this size is shown as text, whatever characters it has.
 const ALWAYS_TEXT: usize = 64 << 10;
+/// How many characters of a call its summary is drawn from.
+const MAX_SUMMARISED: usize = 16 << 10;
 
 pub struct Presented {
     pub summary: String,
@@ -81,7 +83,10 @@ fn identity(call: &Call, content: &[u8]) -> Hash {
 }
 
 fn what_happens(exchange: &Exchange, call: &Call, size: usize) -> String {
-    let brief = |text: &str, limit| shorten(&exchange.mask(text), limit).into_owned();
+    // The summary is stored unsealed. The approver reads what it masks in the request itself.
+    let brief = |text: &str, limit| {
+        shorten(&redact::text(&shorten(&exchange.mask(text), MAX_SUMMARISED)), limit).into_owned()
+    };
     match call.carried.tools.as_slice() {
         [] if call.websocket.is_some() => format!("Open a WebSocket to {}", brief(&call.url(), 300)),
         [] if size == 0 => format!("Send {} to {}", call.head.method, brief(&call.url(), 300)),

@@ -8,6 +8,7 @@ use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use super::sql::{Database, Param, params};
 use super::{Result, StoreError};
 use crate::base::crypto::{Hash, hash};
+use crate::base::redact::RedactedJson;
 
 pub const CHECKPOINT_EVERY: i64 = 1000;
 
@@ -15,7 +16,7 @@ pub const CHECKPOINT_EVERY: i64 = 1000;
 pub struct Entry {
     /// The run that it belongs to, then that run's ancestors.
     pub runs: Arc<[String]>,
-    pub record: String,
+    pub record: RedactedJson,
     /// Counters of those runs, and by how much it raises each.
     pub tallies: Vec<(String, i64)>,
 }
@@ -136,10 +137,10 @@ impl Chain {
         for entry in entries {
             let run = entry.runs.first().map(String::as_str);
             seq = seq.saturating_add(1);
-            previous = link(&previous, seq, run, &entry.record).to_vec();
+            previous = link(&previous, seq, run, entry.record.as_str()).to_vec();
             database.defer(
                 "INSERT INTO audit_log VALUES (?1, ?2, ?3, ?4)",
-                params![seq, run, entry.record, previous],
+                params![seq, run, entry.record.as_str(), previous],
             )?;
             if seq % CHECKPOINT_EVERY == 0 {
                 let signature = self.signer.sign(Seal::Checkpoint, seq, &previous).signature;

@@ -109,3 +109,71 @@ async fn the_harness_notices_a_key_in_postgres() {
     let tollgate = Tollgate::on_sqlite("").on_postgres(&postgres.url()).env("SOME_TOKEN", KEY);
     tollgate.tamper(&format!("CREATE TABLE kept AS SELECT '{KEY}'::bytea AS value"));
 }
+
+#[tokio::test]
+async fn a_held_calls_secrets_reach_its_approver_and_no_record_notice_or_log_line() {
+    const SECRET: &str = "correct-horse";
+    let (slack, receiver) = (Slack::start().await, Origin::ok().await);
+    let config = "
+        approvals.slack = { token.env = 'BOT', signing_secret.env = 'SIGNING', channel = '#a', approvers = 'U024BE7LH' }
+        approvals.webhook = { url = 'https://api.test/hook', secret.env = 'HOOK' }
+        audit.otlp.url = 'https://api.test'
+        rule = [
+            { name = 'logins', action = 'ask', tool = 'login' },
+            { name = 'reads', action = 'ask', host = 'api.test', method = 'GET' },
+            { name = 'api', action = 'allow', host = 'api.test' },
+        ]";
+    let tollgate = slack.serve(Tollgate::new(config)).route("api.test:443", &receiver);
+    let mut gate = tollgate.env("HOOK", &BASE64_STANDARD.encode([7; 32])).start().await;
+    let arguments =
+        json!({"user": "ann", "password": SECRET, "then": format!("https://b.test/?sig={SECRET}")});
+    let login = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "login", "arguments": arguments}});
+    let calls = [
+        (
+            get(&format!("https://api.test/doc?access_token={SECRET}&page=2")),
+            "Send GET to https://api.test/doc?access_token=***&page=2",
+        ),
+        (
+            post_json("https://api.test/mcp", login),
+            r#"with {"user":"ann","password":"***","then":"https://b.test/?sig=***"}"#,
+        ),
+    ];
+
+    for (index, (call, summary)) in calls.into_iter().enumerate() {
+        let held = gate.agent.spawn(call);
+        let id = gate.pending_approval().await;
+        let message = slack.call("chat.postMessage", index).await;
+        assert_contains(gate.cli(&["approvals", "show", &id]).await.stdout, SECRET);
+        // What Slack does not show cannot be approved there.
+        assert_eq!(Vec::from_iter(buttons(&message).iter().map(|button| &button["text"]["text"])), ["Deny"]);
+        gate.approve(&id).await;
+        held.await.unwrap();
+        slack.call("chat.update", index).await;
+
+        let mut records = gate.audit().await;
+        records.retain(|record| {
+            record["approval"] == id && record["kind"].as_str().unwrap().starts_with("approval_")
+        });
+        assert_eq!(records.len(), 3);
+        records.iter().for_each(|record| assert_contains(record["action"].as_str().unwrap(), summary));
+    }
+    // A person's words are masked too, and so is a real key among them.
+    let _held = gate.agent.spawn(get("https://api.test/third"));
+    let (id, admin) = (gate.pending_approval().await, gate.admin().await);
+    let reason = json!({"reason": format!("use password={SECRET} and {BOT_TOKEN}")});
+    admin.post(&format!("/v1/approvals/{id}/deny"), reason).await.assert_ok();
+    let masked = format!("use password=*** and {}", "x".repeat(BOT_TOKEN.len()));
+    for path in ["/hook", "/v1/logs"] {
+        let has_reason = |seen: &Seen| seen.target == path && seen.text().contains(&masked);
+        until(path, || receiver.requests().iter().any(has_reason)).await;
+    }
+
+    let mut notices = [receiver.requests(), slack.api.requests()].concat();
+    assert_eq!(notices.iter().filter(|seen| seen.target.contains(SECRET)).count(), 1);
+    notices.retain(|seen| seen.target != "/mcp");
+    notices.iter().for_each(|seen| assert_lacks(seen.text(), SECRET));
+    assert_lacks(gate.cli(&["audit", "export"]).await.assert_success().stdout, SECRET);
+    gate.assert_audit_verifies().await;
+    let failed = gate.cli(&["runs", "show", &format!("https://a.test/?token={SECRET}")]).await;
+    assert_lacks(failed.assert_failure(&["token=***"]).stderr, SECRET);
+}

@@ -3,6 +3,7 @@
 
 mod otlp;
 mod slack;
+mod view;
 mod webhook;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use http::{Method, Response};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::view::View;
 use super::client;
 use super::control::Control;
 use super::links::Links;
@@ -147,10 +149,12 @@ impl Notifier {
 
     /// Returns a receipt if the outcome is still to be told.
     async fn send(&self, way: &Way, notice: &Notice) -> Result<Option<String>> {
-        let approval = self.control.approval(&notice.approval).await?;
+        let view = View::of(self.control.approval(&notice.approval).await?)?;
         match way {
-            Way::Slack(config) => slack::send(self, config, &approval, notice.receipt.as_deref()).await,
-            Way::Webhook(config) => webhook::send(self, config, approval, notice.receipt.is_some()).await,
+            Way::Slack(config) => slack::send(self, config, &view, notice.receipt.as_deref()).await,
+            Way::Webhook(config) => {
+                webhook::send(self, config, &view.approval, notice.receipt.is_some()).await
+            }
         }
     }
 

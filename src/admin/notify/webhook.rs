@@ -10,6 +10,7 @@ use super::{Notifier, hmac_sha256};
 use crate::approval::{Approval, State};
 use crate::base::basic;
 use crate::base::clock::Timestamp;
+use crate::base::redact::Redacted;
 use crate::config::approvals::Webhook;
 
 const SHORTEST_KEY: usize = 24;
@@ -17,11 +18,11 @@ const SHORTEST_KEY: usize = 24;
 pub async fn send(
     notifier: &Notifier,
     config: &Webhook,
-    approval: Approval,
+    approval: &Redacted<Approval>,
     is_outcome: bool,
 ) -> Result<Option<String>> {
     // The request may be large and private. A receiver that needs it asks the admin API.
-    let mut approval = Approval { request: None, ..approval };
+    let mut approval = Approval { request: None, ..Approval::clone(approval) };
     let (event, at) = match &approval.decision {
         _ if !is_outcome => ("asked", approval.created_at),
         Some(decision) => ("decided", decision.at),

@@ -2,8 +2,10 @@
 
 use serde_json::{Value, json};
 
+use crate::admin::notify::view::View;
 use crate::approval::{Answer, Approval, Scope, State, card, desk};
 use crate::base::clock::roughly;
+use crate::base::redact;
 use crate::base::text::{shorten, visible};
 
 pub const APPROVE: &str = "approve";
@@ -15,8 +17,10 @@ pub const REASON: &str = "reason";
 const SECTION: usize = 2900;
 const MAX_REQUEST_SECTIONS: usize = 3;
 const TOO_LONG: &str = "The request is too long for Slack. Read and approve it in the console.";
+const MASKED: &str = "What may be a secret is shown as ***. Read and approve the request in the console.";
 
-pub fn about(approval: &Approval, link: &str) -> Value {
+pub fn about(view: &View, link: &str) -> Value {
+    let approval: &Approval = &view.approval;
     let Approval { id, run, question, .. } = approval;
     let title = match approval.state {
         State::Pending => "A call needs approval",
@@ -35,13 +39,15 @@ pub fn about(approval: &Approval, link: &str) -> Value {
     if !is_whole {
         shown[0].truncate(1);
         shown[1] = sections(TOO_LONG);
+    } else if view.hides_content && approval.state == State::Pending {
+        shown[1].extend(sections(MASKED));
     }
     let mut blocks = vec![json!({"type": "header", "text": plain(title)})];
     blocks.extend(shown.join(&json!({"type": "divider"})));
     blocks.push(json!({"type": "divider"}));
     blocks.extend(sections(&standing(approval)).into_iter().take(1));
     if approval.state == State::Pending {
-        blocks.extend(controls(approval, is_whole));
+        blocks.extend(controls(approval, is_whole && !view.hides_content));
     }
     let footer = format!("{id} of {run} · <{link}|Open in the console>");
     blocks
@@ -52,7 +58,7 @@ pub fn about(approval: &Approval, link: &str) -> Value {
 
 /// A message that only `user` sees.
 pub fn note(title: &str, text: &str, channel: &Value, user: &str) -> Value {
-    let blocks = sections(&visible(&shorten(text, 400)));
+    let blocks = sections(&visible(&shorten(&redact::text(text), 400)));
     json!({"channel": channel, "user": user, "text": title, "blocks": blocks})
 }
 

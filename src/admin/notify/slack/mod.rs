@@ -9,6 +9,7 @@ use secrecy::ExposeSecret;
 use serde_json::Value;
 
 use super::Notifier;
+use super::view::View;
 use crate::approval::{Answer, Approval, Decider, Scope, State, desk, outbox};
 use crate::base::target::Target;
 use crate::base::text::shorten;
@@ -20,10 +21,11 @@ use crate::config::credential::SecretSource;
 pub async fn send(
     notifier: &Notifier,
     config: &Slack,
-    approval: &Approval,
+    view: &View,
     receipt: Option<&str>,
 ) -> Result<Option<String>> {
-    let mut message = message::about(approval, &notifier.links.approval(&approval.id));
+    let approval = &view.approval;
+    let mut message = message::about(view, &notifier.links.approval(&approval.id));
     if let Some((channel, ts)) = receipt.and_then(|receipt| receipt.split_once(' ')) {
         (message["channel"], message["ts"]) = (channel.into(), ts.into());
         return call(notifier, &config.token, "chat.update", message).await.map(|_| None);

@@ -1,0 +1,197 @@
+//! Finding the values of secret fields in text that quotes URLs, forms, commands and JSON. The text may have been
+//! cut anywhere, so no parser can be used, and a value with no end is masked to the end of the text.
+
+use std::borrow::Cow;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+use super::STAND_IN_LABEL;
+use super::names::is_secret_field;
+
+const MASK: &str = "***";
+const JSON_MASK: &str = "\"***\"";
+/// Of JSON, URLs and percent-encoding inside each other. What is deeper still is masked whole.
+const MAX_DEPTH: usize = 6;
+/// Of a longer name, only this much of its end counts.
+const MAX_NAME: usize = 128;
+const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'*').remove(b'-').remove(b'.').remove(b'_');
+
+/// After `kept` bytes, the next `length` are replaced by `with`.
+struct Edit<'a> {
+    kept: usize,
+    length: usize,
+    with: Cow<'a, str>,
+}
+
+pub fn mask(text: &str) -> Cow<'_, str> {
+    mask_at_depth(text, 0)
+}
+
+fn mask_at_depth(text: &str, depth: usize) -> Cow<'_, str> {
+    let (mut masked, mut copied, mut at) = (String::new(), 0, 0);
+    while let Some(found) = text.as_bytes()[at..].iter().position(|byte| b"=%:\"".contains(byte)) {
+        if depth > MAX_DEPTH {
+            return MASK.into();
+        }
+        let (before, rest) = text.split_at(at + found);
+        let edit = assignment(before, rest)
+            .or_else(|| percent_encoded(before, rest, depth))
+            .or_else(|| web_url(before, rest, depth))
+            .or_else(|| url_password(rest))
+            .or_else(|| quoted_header(before, rest))
+            .or_else(|| json_string(before, rest, depth));
+        at += found + edit.as_ref().map_or(1, |edit| edit.kept + edit.length);
+        if let Some(Edit { length, with, .. }) = edit.filter(|edit| edit.with != text[at - edit.length..at]) {
+            masked.extend([&text[copied..at - length], &with]);
+            copied = at;
+        }
+    }
+    if copied == 0 { text.into() } else { (masked + &text[copied..]).into() }
+}
+
+/// `name=value` in a query, a form or a command.
+fn assignment<'a>(before: &str, rest: &str) -> Option<Edit<'a>> {
+    let value = rest.strip_prefix('=')?;
+    if value.starts_with('=') || value.starts_with(STAND_IN_LABEL) || !is_secret_field(name_ending(before)) {
+        return None;
+    }
+    let length = if value.starts_with(['"', '\'']) {
+        quoted_length(value)
+    } else {
+        word(value, "&").trim_end_matches(['"', '\'', '`']).len()
+    };
+    (length > 0).then(|| Edit { kept: 1, length, with: MASK.into() })
+}
+
+/// Any of these forms in the value of a query field, such as a URL to return to.
+fn percent_encoded<'a>(before: &str, rest: &'a str, depth: usize) -> Option<Edit<'a>> {
+    rest.strip_prefix('%')?.get(..2).filter(|digits| digits.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
+    // Encoders leave letters as they are, and some leave braces.
+    let lead = if before.ends_with('{') { "{" } else { name_ending(before) };
+    let encoded = word(rest, "&=\"");
+    let decoded = [lead, &percent_decode_str(&encoded.replace('+', " ")).decode_utf8_lossy()].concat();
+    let with = match mask_at_depth(&decoded, depth + 1) {
+        Cow::Borrowed(same) if same == decoded => encoded.into(),
+        masked => utf8_percent_encode(masked.strip_prefix(lead).unwrap_or(MASK), ENCODED).to_string().into(),
+    };
+    Some(Edit { kept: 0, length: encoded.len(), with })
+}
+
+/// Each path segment and query field is masked by itself, so that an agent cannot use one to hide the others.
+fn web_url<'a>(before: &str, rest: &str, depth: usize) -> Option<Edit<'a>> {
+    let host = word(rest.strip_prefix("://")?, "/?");
+    let (lead, scheme) = before.split_at(before.len() - name_ending(before).len());
+    if !["http", "https", "ws", "wss"].contains(&scheme) || !(lead.is_empty() || lead.ends_with(' ')) {
+        return None;
+    }
+    let url = word(rest, "");
+    let (authority, target) = url.split_at("://".len() + host.len());
+    let (path, query) = target.split_at(target.find('?').unwrap_or(target.len()));
+    let each = |parts: &str, separator| {
+        let masked: Vec<_> = parts.split(separator).map(|part| mask_at_depth(part, depth + 1)).collect();
+        masked.join(separator)
+    };
+    let with = mask_at_depth(authority, depth + 1).into_owned() + &each(path, "/") + &each(query, "&");
+    Some(Edit { kept: 0, length: url.len(), with: with.into() })
+}
+
+/// `scheme://user:password@host`.
+fn url_password<'a>(rest: &str) -> Option<Edit<'a>> {
+    let (login, _) = word(rest.strip_prefix("://")?, "/?#\"").rsplit_once('@')?;
+    let (user, password) = login.split_once(':')?;
+    let kept = "://".len() + user.len() + 1;
+    (!password.is_empty()).then(|| Edit { kept, length: password.len(), with: MASK.into() })
+}
+
+/// `'Name: value'`, as a command passes a header.
+fn quoted_header<'a>(before: &str, rest: &str) -> Option<Edit<'a>> {
+    let value = rest.strip_prefix(':')?.trim_start_matches(' ');
+    let name = name_ending(before);
+    let quote = before.strip_suffix(name)?.chars().next_back().filter(|c| ['"', '\''].contains(c))?;
+    is_secret_field(name).then(|| {
+        let length = value.find(quote).unwrap_or(value.len());
+        Edit { kept: rest.len() - value.len(), length, with: MASK.into() }
+    })
+}
+
+/// A key of a JSON object, whose value may be a secret, or a string, which may hold any of these forms.
+fn json_string<'a>(before: &str, rest: &'a str, depth: usize) -> Option<Edit<'a>> {
+    if !rest.starts_with('"') || !before.trim_ascii_end().ends_with(['{', '[', ',', ':']) {
+        return None;
+    }
+    let (literal, after) = rest.split_at(quoted_length(rest));
+    if let Some(value) = after.trim_ascii_start().strip_prefix(':').map(str::trim_ascii_start)
+        && unquote(literal).is_some_and(|name| is_secret_field(&name))
+        && !value.strip_prefix('"').is_some_and(|text| text.starts_with(STAND_IN_LABEL))
+        && let Some(length) = json_value_length(value)
+    {
+        return Some(Edit { kept: rest.len() - value.len(), length, with: JSON_MASK.into() });
+    }
+    let with = map_string(literal, |text| mask_at_depth(text, depth + 1));
+    Some(Edit { kept: 0, length: literal.len(), with })
+}
+
+/// Applies `change` to what a JSON string says, or to its spelling if it is cut short or invalid.
+pub fn map_string(literal: &str, change: impl Fn(&str) -> Cow<'_, str>) -> Cow<'_, str> {
+    match unquote(literal) {
+        Some(text) => match change(&text) {
+            changed if changed == text => literal.into(),
+            changed => serde_json::Value::from(changed).to_string().into(),
+        },
+        None => format!("\"{}", change(literal.get(1..).unwrap_or_default())).into(),
+    }
+}
+
+fn unquote(literal: &str) -> Option<Cow<'_, str>> {
+    if literal.contains('\\') {
+        return serde_json::from_str::<String>(literal).ok().map(Cow::Owned);
+    }
+    literal.strip_prefix('"')?.strip_suffix('"').map(Cow::Borrowed)
+}
+
+/// Up to the first white space or character of `ends`.
+fn word<'a>(text: &'a str, ends: &str) -> &'a str {
+    &text[..text.find(|c: char| c.is_ascii_whitespace() || ends.contains(c)).unwrap_or(text.len())]
+}
+
+fn name_ending(text: &str) -> &str {
+    let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"_-.%[]".contains(byte);
+    &text[text.len() - text.bytes().rev().take(MAX_NAME).take_while(is_in_name).count()..]
+}
+
+/// From the quote that `text` starts with to the one that closes it, or to the end.
+pub fn quoted_length(text: &str) -> usize {
+    let (bytes, mut at) = (text.as_bytes(), 1);
+    while let Some(&byte) = bytes.get(at) {
+        if byte == bytes[0] {
+            return at + 1;
+        }
+        at += if byte == b'\\' { 2 } else { 1 };
+    }
+    text.len()
+}
+
+/// None for `true`, `false`, `null` and what is not JSON.
+fn json_value_length(text: &str) -> Option<usize> {
+    let bytes = text.as_bytes();
+    if matches!(bytes.first()?, b'-' | b'0'..=b'9') {
+        return Some(
+            bytes.iter().take_while(|byte| byte.is_ascii_digit() || b"+-.eE".contains(byte)).count(),
+        );
+    }
+    let (mut open, mut at) = (0usize, 0);
+    while let Some(byte) = bytes.get(at) {
+        match byte {
+            b'"' => at += quoted_length(&text[at..]) - 1,
+            b'{' | b'[' => open += 1,
+            _ if open == 0 => return None,
+            b'}' | b']' => open -= 1,
+            _ => {}
+        }
+        at += 1;
+        if open == 0 {
+            break;
+        }
+    }
+    Some(at)
+}
