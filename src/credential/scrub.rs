@@ -183,6 +183,10 @@ impl StreamScrubber {
         &self.scrubber
     }
 
+    pub fn held_bytes(&self) -> usize {
+        self.held.len()
+    }
+
     /// A stream can outlast the keys that were known when it began.
     pub fn update(&mut self, scrubber: Arc<Scrubber>) {
         self.scrubber = scrubber;

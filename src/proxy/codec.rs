@@ -4,6 +4,7 @@ use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll, Waker};
 
 use async_compression::tokio::bufread::{
     BrotliDecoder, DeflateDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder,
@@ -12,8 +13,9 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http::HeaderMap;
 use http::header::CONTENT_ENCODING;
-use http_body::Frame;
+use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
+use parking_lot::Mutex;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead};
 use tokio_util::io::{ReaderStream, StreamReader};
 
@@ -29,7 +31,7 @@ const CHUNK: usize = 16 << 10;
 
 type Reader = Pin<Box<dyn AsyncRead + Send>>;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Encoding {
     Gzip,
     Deflate,
@@ -103,6 +105,48 @@ pub fn decoded(body: Body, encodings: Vec<Encoding>, buffers: &Arc<Pool>) -> Bod
         io::Result::Ok(output.map_ok(Frame::data))
     };
     StreamBody::new(stream::once(unwrap_all).try_flatten()).boxed_unsync()
+}
+
+/// A decoder that is handed its input, for bytes that are searched and then passed on as they are.
+pub struct PushDecoder {
+    input: Arc<Mutex<Input>>,
+    output: Body,
+}
+
+#[derive(Default)]
+struct Input {
+    chunk: Option<Bytes>,
+    has_ended: bool,
+}
+
+impl PushDecoder {
+    pub fn new(encodings: Vec<Encoding>, buffers: &Arc<Pool>) -> Self {
+        let input = Arc::<Mutex<Input>>::default();
+        let slot = input.clone();
+        let frames = stream::poll_fn(move |_| {
+            let mut input = slot.lock();
+            match input.chunk.take() {
+                None if !input.has_ended => Poll::Pending,
+                chunk => Poll::Ready(chunk.map(|chunk| Ok(Frame::data(chunk)))),
+            }
+        });
+        Self { input, output: decoded(StreamBody::new(frames).boxed_unsync(), encodings, buffers) }
+    }
+
+    /// The output of the last chunk must have been pulled.
+    pub fn push(&mut self, chunk: Bytes) {
+        self.input.lock().chunk = Some(chunk);
+    }
+
+    pub fn end(&mut self) {
+        self.input.lock().has_ended = true;
+    }
+
+    /// Pending means that it needs more input, so there is nothing to wake.
+    pub fn pull(&mut self) -> Poll<Option<Result<Bytes, BodyError>>> {
+        let frame = Pin::new(&mut self.output).poll_frame(&mut Context::from_waker(Waker::noop()));
+        frame.map_ok(|frame| frame.into_data().unwrap_or_default())
+    }
 }
 
 /// One layer's output. `taken` counts the bytes that went into the outermost.

@@ -8,6 +8,7 @@ mod call;
 mod carried;
 mod client;
 mod codec;
+mod compressed;
 mod connection;
 mod exchange;
 pub mod explain;

@@ -6,25 +6,30 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE};
+use http::header::{CONTENT_ENCODING, CONTENT_RANGE, ETAG};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, Version};
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
 
+use super::compressed::{self, Checked, Extent, KeyFound};
 use super::exchange::Exchange;
 use super::framing::Framing;
 use super::request::Cleared;
 use super::{codec, headers};
 use crate::audit::Flag;
-use crate::base::body::{self, Body, BodyError};
+use crate::base::body::{Body, BodyError};
 use crate::base::memory::Pool;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::with_causes;
 use crate::credential::scrub::{Scrubber, StreamScrubber};
 
-/// A compressed reply up to this size is checked whole, so that a clean one keeps its very bytes.
-const CHECK_WHOLE_UP_TO: u64 = 8 << 20;
+/// Headers that describe the compressed bytes. So do all that begin with `x-amz-checksum-`.
+#[rustfmt::skip]
+const OF_COMPRESSED_BYTES: [&str; 10] = [
+    "content-encoding", "content-length", "accept-ranges", "content-md5", "digest", "content-digest",
+    "repr-digest", "x-goog-hash", "x-amz-crc32", "x-ms-blob-content-md5",
+];
 
 pub async fn pass_on(
     mut exchange: Exchange,
@@ -33,15 +38,18 @@ pub async fn pass_on(
     is_head: bool,
 ) -> Response<Body> {
     let (mut head, body) = response.into_parts();
-    let scrubbing = prepare(&mut exchange, &mut head, cleared);
-    // A range of compressed bytes cannot be decompressed by itself, and is searched as it is.
-    let is_part = head.status == StatusCode::PARTIAL_CONTENT && !is_small_and_entire(&head, &body);
-    let is_whole = !is_head && !is_part && !body.is_end_stream();
-    let checked = match scrubbing.as_ref().filter(|_| is_whole && head.headers.contains_key(CONTENT_ENCODING))
-    {
-        Some(scrubbing) => {
-            Box::pin(readable_unless_clean(&exchange, &mut head, body, scrubbing.stream.scrubber())).await
-        }
+    let mut scrubbing = prepare(&mut exchange, &mut head, cleared);
+    let is_encoded = !is_head && !body.is_end_stream() && head.headers.contains_key(CONTENT_ENCODING);
+    let checked = match scrubbing.as_mut().filter(|_| is_encoded) {
+        Some(scrubbing) => match Box::pin(compressed::check(&exchange, &head, body)).await {
+            Ok(Checked::Searched(body)) => {
+                scrubbing.is_data_searched = true;
+                Ok(body)
+            }
+            Ok(Checked::Opaque(body)) => Ok(body),
+            Ok(Checked::MustDecompress(body)) => decompressed(&mut head, body, &exchange.buffers()),
+            Err(why) => Err(unreadable(why)),
+        },
         None => Ok(body),
     };
     match checked {
@@ -50,16 +58,11 @@ pub async fn pass_on(
     }
 }
 
-/// Whether a range is all that there is, and can be checked without changing it.
-fn is_small_and_entire(head: &Parts, body: &Body) -> bool {
-    let size = body.size_hint().exact().filter(|size| (1..=CHECK_WHOLE_UP_TO).contains(size));
-    size.zip(head.headers.get(CONTENT_RANGE))
-        .is_some_and(|(size, range)| *range == format!("bytes 0-{}/{size}", size - 1))
-}
-
 pub struct Scrubbing {
     stream: StreamScrubber,
     framing: Option<Framing>,
+    /// The body has a search of its own, which leaves only the trailers to scrub.
+    is_data_searched: bool,
 }
 
 /// Cleans the head, and returns a scrubber if the body needs one.
@@ -76,7 +79,11 @@ pub fn prepare(exchange: &mut Exchange, head: &mut Parts, cleared: &Cleared) -> 
     if scrub_headers(&scrubber, &mut head.headers) {
         exchange.flag(Flag::Scrubbed);
     }
-    Some(Scrubbing { stream: StreamScrubber::new(scrubber), framing: Framing::of(&head.headers) })
+    Some(Scrubbing {
+        stream: StreamScrubber::new(scrubber),
+        framing: Framing::of(&head.headers),
+        is_data_searched: false,
+    })
 }
 
 fn scrub_headers(scrubber: &Scrubber, headers: &mut HeaderMap) -> bool {
@@ -96,10 +103,9 @@ fn scrub_headers(scrubber: &Scrubber, headers: &mut HeaderMap) -> bool {
 pub fn decompressed(head: &mut Parts, body: Body, buffers: &Arc<Pool>) -> Result<Body, Refusal> {
     let encodings = codec::encodings(&head.headers).map_err(unreadable)?;
     if !encodings.is_empty() {
-        head.headers.remove(CONTENT_ENCODING);
-        head.headers.remove(CONTENT_LENGTH);
+        forget_compressed_bytes(&mut head.headers);
         // The range counted compressed bytes.
-        if head.status == StatusCode::PARTIAL_CONTENT && is_small_and_entire(head, &body) {
+        if head.status == StatusCode::PARTIAL_CONTENT && Extent::of(head) == Extent::Whole {
             head.headers.remove(CONTENT_RANGE);
             head.status = StatusCode::OK;
         }
@@ -107,39 +113,18 @@ pub fn decompressed(head: &mut Parts, body: Body, buffers: &Arc<Pool>) -> Result
     Ok(codec::decoded(body, encodings, buffers))
 }
 
-async fn readable_unless_clean(
-    exchange: &Exchange,
-    head: &mut Parts,
-    body: Body,
-    scrubber: &Arc<Scrubber>,
-) -> Result<Body, Refusal> {
-    let buffers = exchange.buffers();
-    let room = |size| {
-        exchange
-            .gate
-            .memory
-            .for_body(exchange.run.root())
-            .and_then(|mut room| room.grow(size as usize).map(|()| room))
+/// A client must not check what it gets against the server's bytes, nor resume it with a range of them.
+fn forget_compressed_bytes(headers: &mut HeaderMap) {
+    let is_stale = |name: &&HeaderName| {
+        OF_COMPRESSED_BYTES.contains(&name.as_str()) || name.as_str().starts_with("x-amz-checksum-")
     };
-    let Some(Ok(allowance)) = body.size_hint().exact().filter(|&size| size <= CHECK_WHOLE_UP_TO).map(room)
-    else {
-        return decompressed(head, body, &buffers);
-    };
-    let failed = |error: BodyError| unreadable(with_causes(&error));
-    let raw = body.collect().await.map_err(failed)?.to_bytes();
-    let mut trial = StreamScrubber::new(scrubber.clone());
-    let mut plain = codec::decoded(
-        body::whole(raw.clone()),
-        codec::encodings(&head.headers).map_err(unreadable)?,
-        &buffers,
-    );
-    while let Some(frame) = plain.frame().await {
-        trial.push(frame.map_err(failed)?.into_data().unwrap_or_default(), false);
-        tokio::task::consume_budget().await;
+    let stale: Vec<_> = headers.keys().filter(is_stale).cloned().collect();
+    stale.iter().for_each(|name| drop(headers.remove(name)));
+    if let Some(etag) = headers.get_mut(ETAG).filter(|etag| !etag.as_bytes().starts_with(b"W/"))
+        && let Ok(weak) = HeaderValue::from_bytes(&[b"W/", etag.as_bytes()].concat())
+    {
+        *etag = weak;
     }
-    trial.push(Bytes::new(), true);
-    let body = body::holding(body::whole(raw), allowance);
-    if trial.found { decompressed(head, body, &buffers) } else { Ok(body) }
 }
 
 fn unreadable(why: String) -> Refusal {
@@ -179,12 +164,20 @@ impl http_body::Body for Outgoing {
             if let Some(Err(error)) = &frame {
                 // Passing the error on aborts the reply, so that the client cannot take it for a whole one.
                 exchange.record.message = Some(format!("The reply broke off: {}.", with_causes(error)));
+                if KeyFound::caused(error) {
+                    exchange.flag(Flag::Scrubbed);
+                }
                 return Poll::Ready(frame);
             }
-            let Some(Scrubbing { stream: scrubbing, framing }) = scrubbing else { return Poll::Ready(frame) };
+            let Some(Scrubbing { stream: scrubbing, framing, is_data_searched }) = scrubbing else {
+                return Poll::Ready(frame);
+            };
             scrubbing.update(exchange.gate.keyring.scrubber());
             let content = frame.as_mut().and_then(|frame| frame.as_mut().ok());
             let clean = match content {
+                Some(frame) if frame.is_data() && *is_data_searched => {
+                    frame.data_mut().map(std::mem::take).unwrap_or_default()
+                }
                 Some(frame) if frame.is_data() => {
                     let data = frame.data_mut().map(std::mem::take).unwrap_or_default();
                     let ends_message = framing.as_mut().is_some_and(|framing| framing.ends_a_message(&data));

@@ -17,6 +17,7 @@ mod budget;
 mod buffers;
 mod ca;
 mod clients;
+mod compressed;
 mod console;
 mod containers;
 mod credentials;

@@ -1,7 +1,7 @@
 //! A server echoes the real key, in every form and split at every offset.
 
 use base64::Engine;
-use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE};
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, BASE64_URL_SAFE_NO_PAD};
 use futures_util::{SinkExt, StreamExt};
 use http::{HeaderMap, Response};
 use tokio::sync::mpsc;
@@ -37,7 +37,7 @@ fn forms() -> Vec<(String, String)> {
 }
 
 /// A gateway whose server gives the replies that the test queues.
-async fn puppet() -> (Gateway, mpsc::UnboundedSender<Response<Body>>) {
+pub async fn puppet() -> (Gateway, mpsc::UnboundedSender<Response<Body>>) {
     let (replies, queue) = mpsc::unbounded_channel();
     let queue = std::sync::Arc::new(tokio::sync::Mutex::new(queue));
     let origin = Origin::new(Transport::Tls, move |_| {
@@ -88,14 +88,16 @@ async fn each_form_is_overwritten_under_each_compression_wherever_that_is_split(
         // The compressed bytes are split at every offset, and then the text is, by a flush after each byte.
         let pieces = [content, compressed_in_pieces(encoding, text.as_bytes().chunks(1)).await.concat()];
         let streamed = pieces.map(|content| {
-            scripted(async move |feed| {
+            let length = content.len().to_string();
+            let body = scripted(async move |feed| {
                 for byte in content {
                     feed.send(vec![byte]).await;
                 }
-            })
+            });
+            respond(200, &[("content-encoding", encoding), ("content-length", &length)], body)
         });
-        for body in streamed.into_iter().chain([whole]) {
-            replies.send(respond(200, &[("content-encoding", encoding)], body)).unwrap();
+        for reply in streamed.into_iter().chain([respond(200, &[("content-encoding", encoding)], whole)]) {
+            replies.send(reply).unwrap();
             let reply = connection.send(get("https://api.test/")).await;
             assert_eq!((reply.text(), reply.header("content-encoding")), (left.clone(), None), "{encoding}");
         }
@@ -108,7 +110,8 @@ async fn a_compressed_event_is_not_delayed() {
     let events = ["data: ghp_real\n\n", "data: two\n\n"];
     for encoding in ENCODINGS {
         let (feed, body) = fed();
-        replies.send(respond(200, &[("content-encoding", encoding)], body)).unwrap();
+        let headers = [("content-encoding", encoding), ("content-type", "text/event-stream")];
+        replies.send(respond(200, &headers, body)).unwrap();
         let mut body = gate.agent.stream(Http::One, get("https://api.test/")).await.into_body();
         for (piece, event) in
             compressed_in_pieces(encoding, events.map(str::as_bytes)).await.into_iter().zip(events)
@@ -187,4 +190,34 @@ async fn a_compressed_range_that_is_the_whole_is_read_and_stays_a_range_if_clean
     assert_eq!((reply.text(), reply.header("content-range")), ("x".repeat(4 * KEY.len()), None));
     let reply = fetch("no key").await;
     assert!(reply.status == 206 && reply.header("content-encoding") == Some("gzip"));
+}
+
+#[tokio::test]
+async fn of_a_key_with_a_shared_beginning_only_what_is_its_own_is_overwritten() {
+    let jwt = |claims: &str, signature: &str| {
+        let parts = [r#"{"alg":"ES256","typ":"JWT"}"#, claims];
+        format!("{}.{signature}", parts.map(|part| BASE64_URL_SAFE_NO_PAD.encode(part)).join("."))
+    };
+    let (claims, own) = (r#"{"iss":"github","app":12345}"#, "ownSignature0123456789abcdef");
+    let other = jwt(claims, "otherSignature0123456789abcd");
+    let session = |own: &str| format!("IQoJb3JpZ2luX2VjEJr//////////{}", format!("{own}/").repeat(10));
+    let prefixed =
+        |prefix: &str| (format!("{prefix}{}", jwt(claims, own)), format!("{other} {prefix}{other}"));
+    for (key, others) in [
+        prefixed("ghs_12345_"),
+        prefixed("ghs_Iv23liAbCdEfGhIjKlMn_"),
+        prefixed("v1."),
+        (session(own), session("otherSession0123456789abcdef")),
+    ] {
+        let text = format!("{others} {key} {own}");
+        let origin = Origin::new(Transport::Tls, move |_| std::future::ready(ok(text.clone()))).await;
+        let credential =
+            "credential = [{ name = 'api', env = 'API', secret.env = 'REAL', host = 'api.test' }]";
+        let tollgate = Tollgate::new(&format!("{ALLOW_API}\n{credential}")).route("api.test:443", &origin);
+        let gate = tollgate.env("REAL", &key).start().await;
+
+        let reply = gate.agent.send(get("https://api.test/")).await;
+
+        assert_eq!(reply.text(), format!("{others} {} {}", "x".repeat(key.len()), "x".repeat(own.len())));
+    }
 }
