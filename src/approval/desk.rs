@@ -7,6 +7,7 @@ use super::{Answer, Approval, Decider, Decision, QUEUE_CHANGED, Scope, State};
 use crate::audit::{Kind, Record, name_of};
 use crate::base::clock::Timestamp;
 use crate::base::money::Money;
+use crate::base::redact;
 use crate::config::access::Person;
 use crate::run;
 use crate::spend::ledger;
@@ -137,6 +138,12 @@ pub fn decide(
             return Ok(Ok(approval));
         };
         (*scope, decider.by) = (agreed, quorum::names(&approval.votes));
+    }
+    // The reason is stored unsealed and goes to the agent.
+    if let Answer::Deny { reason: Some(reason) } = &mut answer
+        && let Some(clean) = redact::overwrite_keys(reason)
+    {
+        *reason = clean;
     }
     let (state, message) = match &answer {
         Answer::Deny { reason: Some(reason) } if reason.chars().count() > MAX_REASON => {

@@ -160,8 +160,8 @@ async fn a_held_calls_secrets_reach_its_approver_and_no_record_notice_or_log_lin
     // A person's words are masked too, and so is a real key among them.
     let _held = gate.agent.spawn(get("https://api.test/third"));
     let (id, admin) = (gate.pending_approval().await, gate.admin().await);
-    let reason = json!({"reason": format!("use password={SECRET} and {BOT_TOKEN}")});
-    admin.post(&format!("/v1/approvals/{id}/deny"), reason).await.assert_ok();
+    let reason = json!({"answer": "deny", "reason": format!("use password={SECRET} and {BOT_TOKEN}")});
+    admin.post(&format!("/v1/approvals/{id}/decision"), reason).await.assert_ok();
     let masked = format!("use password=*** and {}", "x".repeat(BOT_TOKEN.len()));
     for path in ["/hook", "/v1/logs"] {
         let has_reason = |seen: &Seen| seen.target == path && seen.text().contains(&masked);

@@ -36,11 +36,14 @@ pub fn register(keys: &Arc<impl KnownKeys + 'static>) {
 /// Masks real keys, passwords in URLs, and the values of fields that are named like secrets.
 pub fn text(text: &str) -> Cow<'_, str> {
     // Keys come first: with a part of one masked as a field, the rest would not be recognised.
-    let mut keyless = None;
-    for keys in KNOWN_KEYS.read().iter().filter_map(Weak::upgrade) {
-        keyless = keys.overwrite(keyless.as_deref().unwrap_or(text)).or(keyless);
-    }
-    keyless.map_or_else(|| fields::mask(text), |keyless| fields::mask(&keyless).into_owned().into())
+    overwrite_keys(text).map_or_else(|| fields::mask(text), |rest| fields::mask(&rest).into_owned().into())
+}
+
+/// Only the real keys, for text that an agent is meant to read. None if it has none.
+pub fn overwrite_keys(text: &str) -> Option<String> {
+    let all = KNOWN_KEYS.read();
+    let keyrings = all.iter().filter_map(Weak::upgrade);
+    keyrings.fold(None, |clean, keys| keys.overwrite(clean.as_deref().unwrap_or(text)).or(clean))
 }
 
 /// JSON in which every string has passed [`text`].
