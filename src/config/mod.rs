@@ -3,6 +3,7 @@
 pub mod access;
 pub mod approvals;
 pub mod audit;
+pub mod aws_clients;
 pub mod budget;
 pub mod condition;
 pub mod credential;

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 
 use super::environment::Prepared;
+use crate::config::aws_clients::bypasses_stand_in;
 use crate::config::dotenv::{self, pattern};
 use crate::config::environment::Environment;
 use crate::credential::stand_in::{looks_like_one, mint};
@@ -20,6 +21,11 @@ pub fn disguise(text: &str, outer: &Environment, prepared: &Prepared) -> (String
     let (mut shown, mut dead, mut at) = (String::new(), Vec::new(), 0);
     for entry in dotenv::parse(&text, outer).entries {
         let (name, value, written) = (&entry.name, &entry.value, &text[entry.span.clone()]);
+        if bypasses_stand_in(name, &prepared.own) && !prepared.secrets.is_passed(name) {
+            shown += &without_strays(&text[at..entry.span.start], prepared);
+            at = entry.span.end;
+            continue;
+        }
         // A program may let the file override its environment, or keep a key under a second name.
         let alias = || prepared.swapped.iter().find(|swapped| outer.get(swapped) == Some(value));
         let live = prepared.own.get(name).or_else(|| prepared.own.get(alias()?)).cloned();

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
-use crate::config::Config;
 use crate::config::environment::Environment;
+use crate::config::{Config, aws_clients};
 use crate::credential::keyring::Keyring;
 use crate::credential::scrub::Scrubber;
 use crate::credential::stand_in::{is_secret_name, is_secret_value};
@@ -61,7 +61,7 @@ impl Secrets {
         self.guarded.iter().any(|guarded| guarded == name) || self.scrubber.scrub_text(value) != value
     }
 
-    fn is_passed(&self, name: &str) -> bool {
+    pub fn is_passed(&self, name: &str) -> bool {
         self.passed.iter().any(|passed| passed == name)
     }
 
@@ -93,6 +93,7 @@ pub fn prepare(outer: &Environment, own: Variables, secrets: Secrets) -> Result<
     }
     let swapped = own.keys().filter(|name| !variables::is_plumbing(name)).cloned().collect();
     variables.extend(own.iter().map(|(name, value)| (name.into(), value.into())));
+    aws_clients::adapt(&mut variables, &own, &[outer], &secrets.passed);
     Ok(Prepared { variables, own, secrets, swapped, withheld })
 }
 

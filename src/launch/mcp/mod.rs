@@ -20,8 +20,8 @@ use super::isolation::Isolation;
 use super::process::Agent;
 use super::{Launch, summary};
 use crate::base::files::own_binary;
-use crate::config::Options;
 use crate::config::environment::Environment;
+use crate::config::{Options, aws_clients};
 use crate::proxy::mcp::stdio::ServerEnvironment;
 
 /// How long the last lines of a server that has exited may take to reach the client.
@@ -118,6 +118,7 @@ fn environment(
         }
     }
     summary::name_withheld(&withheld);
+    aws_clients::adapt(&mut variables, &set, &[outer, &run.variables], &server.pass_env);
     variables.extend(run.as_seen_here(set).into_iter().map(|(name, value)| (name.into(), value.into())));
     Ok(variables)
 }

@@ -1,5 +1,6 @@
 //! `aws` credentials: the agent signs with a stand-in, and Tollgate signs again.
 
+mod environment;
 mod examples;
 mod fake;
 
