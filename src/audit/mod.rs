@@ -123,6 +123,8 @@ pub struct Record {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ToolRecord {
     pub name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub toolset: Option<String>,
     pub source: String,
     pub server: String,
     pub rule: Option<String>,

@@ -22,6 +22,9 @@ pub struct Args {
     /// Also judge a call of this tool
     #[arg(long, value_name = "NAME")]
     tool: Option<String>,
+    /// The toolset or namespace that the tool belongs to, such as browser
+    #[arg(long, value_name = "NAME", requires = "tool")]
+    toolset: Option<String>,
     /// The tool's arguments
     #[arg(long, value_name = "JSON", requires = "tool")]
     args: Option<String>,
@@ -39,13 +42,13 @@ pub struct Args {
 }
 
 pub fn execute(args: Args, options: Options, output: Output) -> Result<u8> {
-    let Args { method, url, body, tool, args, source, server, marks, policy } = args;
+    let Args { method, url, body, tool, toolset, args, source, server, marks, policy } = args;
     let options = policy.onto(options);
     let text = options.read()?;
     let config = Config::parse(&text, &options)?;
     let args = args.as_deref().map(serde_json::from_str).transpose().context("--args is not JSON")?;
     let (request, marks) = (format!("{method} {url}"), List(marks));
-    let case = Test { request, body, tool, args, source, server, marks, expect: Verdict::Allow };
+    let case = Test { request, body, tool, toolset, args, source, server, marks, expect: Verdict::Allow };
     let explanation = explain(&config, config.profile(options.profile())?, &case, &super::user())?;
     let of_run =
         Config::parse(&text, &Options { for_run: true, ..options.clone() }).ok().and_then(|config| {

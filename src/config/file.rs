@@ -211,6 +211,7 @@ pub struct Test {
     pub body: String,
     /// A tool call to judge with it.
     pub tool: Option<String>,
+    pub toolset: Option<String>,
     pub args: Option<serde_json::Value>,
     pub source: Option<ToolSource>,
     pub server: Option<String>,

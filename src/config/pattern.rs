@@ -298,6 +298,10 @@ pub struct NamePattern {
 }
 
 impl NamePattern {
+    pub fn text(&self) -> &str {
+        &self.exact.text
+    }
+
     pub fn matches(&self, name: &str) -> bool {
         self.exact.matches(name)
     }

@@ -93,24 +93,24 @@ impl Seen {
 
     /// For a person, without the query.
     pub fn describe(&self) -> String {
-        let tool = |tool: &SeenTool| format!("the tool {} on {}", tool.call.name, tool.call.server);
+        let tool = |tool: &SeenTool| format!("the tool {} on {}", tool.call.full_name(), tool.call.server);
         let request = self.is_request.then(|| self.place.to_string());
         Vec::from_iter(request.into_iter().chain(self.tools.iter().map(tool))).join(", ")
     }
 }
 
 impl SeenTool {
-    fn of(ToolRecord { name, source, server, rule, verdict }: ToolRecord) -> Option<Self> {
+    fn of(ToolRecord { name, toolset, source, server, rule, verdict }: ToolRecord) -> Option<Self> {
         let source = serde_json::from_value(source.into()).ok()?;
         Some(Self {
-            call: ToolCall { name, source, server, args: Value::Null },
+            call: ToolCall { name, toolset, source, server, args: Value::Null },
             verdict: verdict.parse().ok()?,
             rule,
         })
     }
 
     pub fn knows_name(&self) -> bool {
-        !self.call.name.ends_with(CUT)
+        !self.call.name.ends_with(CUT) && !self.call.toolset.as_ref().is_some_and(|name| name.ends_with(CUT))
     }
 }
 

@@ -10,10 +10,11 @@ mod when;
 
 use std::sync::Arc;
 
-use self::action::{Action, ToolSource};
+use self::action::{Action, ToolCall, ToolSource};
 use crate::base::money::Money;
 use crate::base::target::Target;
 use crate::base::text::shorten;
+use crate::config::pattern::NamePattern;
 use crate::config::profile::Profile;
 use crate::config::rule::Rule;
 use crate::config::scope::{PathReadings, host_matches, method_matches};
@@ -236,6 +237,34 @@ pub fn matches_host(rule: &Rule, target: &Target) -> bool {
     }
 }
 
+/// A member of a toolset goes by its own name, its toolset's, and `TOOLSET.NAME`.
+fn matches_tool(patterns: &[NamePattern], tool: &ToolCall) -> Match {
+    if patterns.iter().any(|pattern| pattern.matches(&tool.name)) {
+        return Match::Yes;
+    }
+    if let Some(toolset) = &tool.toolset {
+        let full_name = tool.full_name();
+        // The toolset must be spelt out, or allowing `read_*` would allow all of one that is called `read_write`.
+        let names_it = |pattern: &NamePattern| match pattern.text().strip_prefix(toolset.as_str()) {
+            Some(rest) => rest.is_empty() || (rest.starts_with('.') && pattern.matches(&full_name)),
+            None => false,
+        };
+        if patterns.iter().any(names_it) {
+            return Match::Yes;
+        }
+        if patterns
+            .iter()
+            .any(|pattern| pattern.nearly_matches(toolset) || pattern.nearly_matches(&full_name))
+        {
+            return Match::Perhaps(format!("it may mean the toolset {:?}", shorten(toolset, 200)));
+        }
+    }
+    if patterns.iter().any(|pattern| pattern.nearly_matches(&tool.name)) {
+        return Match::Perhaps("the tool's name differs only in letter case or spaces".into());
+    }
+    Match::No("tool")
+}
+
 /// Everything but the rule's `when`.
 fn matches_scope(
     rule: &Rule,
@@ -246,14 +275,10 @@ fn matches_scope(
     let request = &action.request;
     let tightens =
         rule.action != Verdict::Allow || !rule.marks.is_empty() || rule.pin || rule.price_usd.is_some();
-    let mut found = Match::Yes;
-    if let Some((names, tool)) = rule.tool.as_ref().zip(action.tool)
-        && !names.iter().any(|name| name.matches(&tool.name))
-    {
-        if !tightens || !names.iter().any(|name| name.nearly_matches(&tool.name)) {
-            return Ok(Match::No("tool"));
-        }
-        found = Match::Perhaps("the tool's name differs only in letter case or spaces".into());
+    let mut found =
+        rule.tool.as_ref().zip(action.tool).map_or(Match::Yes, |(names, tool)| matches_tool(names, tool));
+    if matches!(found, Match::No(_)) || (matches!(found, Match::Perhaps(_)) && !tightens) {
+        return Ok(Match::No("tool"));
     }
     if !matches_host(rule, request.target) {
         return Ok(Match::No("host"));

@@ -98,7 +98,7 @@ fn tool_calls_have_their_own_rules_and_defaults() {
         r#"rule = [{ action = "ask", tool = "shell_*", when = '!args.command.matches("^(ls|pwd)$")' }]"#;
     let config = Config::from_text(text).unwrap();
     let with = |name: &str, source, args| {
-        let tool = ToolCall { name: name.into(), source, server: String::new(), args };
+        let tool = ToolCall::new(name, source, "", args);
         decide(&config, &["default"], "POST https://a.test/", None, Some(tool)).unwrap().verdict
     };
     assert_eq!(with("shell_run", ToolSource::Model, json!({"command": "ls"})), Verdict::Allow);

@@ -74,7 +74,7 @@ fn miss(rule: &Rule, key: &str, action: &Action<'_>, path: &str) -> String {
         "host" => request.target.host.to_string(),
         "method" => request.method.to_string(),
         "path" => path.to_owned(),
-        _ => tool.map(|tool| tool.name.clone()).unwrap_or_default(),
+        _ => tool.map(|tool| tool.full_name()).unwrap_or_default(),
     };
     format!("no: `{key}` does not cover {given}")
 }

@@ -4,7 +4,7 @@
 //! later raises the bound instead of slipping under it.
 
 use super::demand::{CacheWrite, Demand, ToolSearch};
-use super::json::{Object, Parsed};
+use super::json::{Object, Parsed, looks_like};
 
 /// Real content nests five deep. Each level reads its bytes again, so this also bounds the time.
 const MAX_DEPTH: u8 = 8;
@@ -65,6 +65,28 @@ pub fn read_cache_mark(holder: &Object<'_>, name: &str, demand: &mut Demand) -> 
     Ok(())
 }
 
+/// A block's `tools`, if it is a change such as `{"add": [..], "remove": [..]}` and not a list of tools.
+/// That is the form in a `configuration_update` item of Responses.
+pub fn tool_update<'a>(block: &Object<'a>) -> Parsed<Option<Object<'a>>> {
+    if !block.get("tools")?.is_some_and(|tools| tools.get().starts_with('{')) {
+        return Ok(None);
+    }
+    let tools = block.object("tools")?;
+    if !tools.members().any(|(key, _)| ["add", "replace", "remove"].iter().any(|verb| looks_like(key, verb)))
+    {
+        return Ok(None);
+    }
+    if !tools.members().all(|(_, list)| list.get().starts_with('[')) {
+        return Err("a change of `tools` may hold only lists of tools".into());
+    }
+    Ok(Some(tools))
+}
+
+/// The keys of the lists that a [`tool_update`] turns on. One that is not known counts too.
+pub fn added_lists<'a>(update: &'a Object<'_>) -> Vec<&'a str> {
+    update.members().map(|(key, _)| key).filter(|key| *key != "remove").collect()
+}
+
 pub fn deeper(depth: u8) -> Parsed<u8> {
     if depth < MAX_DEPTH {
         Ok(depth + 1)
@@ -88,6 +110,7 @@ fn read_block(block: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> 
         }
         Some("reasoning") => demand.opaque_input |= !block.has("encrypted_content")?,
         Some("tool_reference") => demand.tool_references = demand.tool_references.saturating_add(1),
+        Some("configuration_update") => demand.uses_tool_prompt = true,
         Some(kind @ "compaction_trigger") => {
             demand.cannot_bound("the item", kind, "adds a pass of the model")
         }
@@ -96,14 +119,30 @@ fn read_block(block: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> 
     demand.opaque_by(block, MEDIA_KEYS)?;
     read_cache_mark(block, "cache_control", demand)?;
     read_cache_mark(block, "prompt_cache_breakpoint", demand)?;
-    for key in ["tools", "definition"] {
-        block.each(key, |tool| read_tool(tool, demand, depth))?;
+    match tool_update(block)? {
+        Some(update) => read_tool_update(&update, demand, depth)?,
+        None => block.each("tools", |tool| read_tool(tool, demand, depth))?,
     }
+    block.each("definition", |tool| read_tool(tool, demand, depth))?;
     // A function's result is either blocks or JSON of the tool's own, which need not parse as blocks.
     if block.each("result", |inner| read_block(inner, demand, depth)).is_err() {
         demand.opaque_input = true;
     }
     NESTING_KEYS.iter().try_for_each(|key| block.each(key, |inner| read_block(inner, demand, depth)))
+}
+
+fn read_tool_update(update: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> {
+    for key in added_lists(update) {
+        update.each(key, |tool| {
+            // A bare name brings back a definition, from this request or from the one that it continues.
+            if tool.members().all(|(key, _)| ["type", "name", "namespace"].contains(&key)) {
+                demand.tool_references = demand.tool_references.saturating_add(1);
+                demand.opaque_input |= demand.continues.is_some();
+            }
+            read_tool(tool, demand, depth)
+        })?;
+    }
+    Ok(())
 }
 
 fn read_image(block: &Object<'_>, demand: &mut Demand) -> Parsed<()> {

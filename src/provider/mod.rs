@@ -4,7 +4,7 @@
 //! goes through a [`ReplyReader`], whose [`Usage`] the [`Quote`] prices.
 
 mod call;
-mod content;
+pub mod content;
 mod demand;
 mod endpoint;
 pub mod eventstream;

@@ -117,7 +117,7 @@ fn by_rule(
 ) -> Worry {
     let name = rule.map(|rule| rule.name.as_str());
     let author = if name == decision.rule_name() { decision.author() } else { Decision::name_author(name) };
-    let what = tool.map_or("It".into(), |tool| format!("The tool {:?}", tool.name));
+    let what = tool.map_or("It".into(), |tool| format!("The tool {:?}", tool.full_name()));
     let (note, remedy) = (format!("{what} is held by {author}."), judge::remedy(rule, &call.target, tool));
     let mut worry = Worry {
         is_about_tool: tool.is_some(),
@@ -129,7 +129,7 @@ fn by_rule(
         worry.note += &format!(" It needs the approval of {}.", quorum.describe());
     }
     if let Some(tool) = tool {
-        worry.concern.subject = format!("{} on {}", tool.name, tool.server);
+        worry.concern.subject = format!("{} on {}", tool.full_name(), tool.server);
     }
     // A grant under such a rule is for the marks that the approver saw, and a new mark asks again.
     if rule.and_then(|rule| rule.when.as_ref()).is_some_and(|when| when.reads("run.marks")) {

@@ -149,6 +149,7 @@ fn tool_call(profile: &Profile, case: &Test, request: &Request<'_>) -> Option<To
     let args = case.args.clone().unwrap_or(serde_json::json!({}));
     Some(ToolCall {
         name,
+        toolset: case.toolset.clone(),
         source: case.source.unwrap_or(source),
         server: case.server.clone().unwrap_or(server),
         args,

@@ -49,6 +49,7 @@ pub async fn judge(exchange: &mut Exchange, call: &mut Call) -> Result<Judged, R
     let judged = decide(&exchange.gate, &exchange.run, call).await?;
     let tool_record = |(tool, decision): (&ToolCall, &Decision)| ToolRecord {
         name: shorten(&exchange.mask(&tool.name), 200).into_owned(),
+        toolset: tool.toolset.as_ref().map(|name| shorten(&exchange.mask(name), 200).into_owned()),
         source: name_of(&tool.source),
         server: shorten(&exchange.mask(&tool.server), 200).into_owned(),
         rule: decision.rule_name().map(str::to_owned),
@@ -206,7 +207,7 @@ pub fn check(
         return Ok(());
     }
     let what = match tool {
-        Some(tool) => format!("This call of the tool {:?}", shorten(&tool.name, 200)),
+        Some(tool) => format!("This call of the tool {:?}", shorten(&tool.full_name(), 200)),
         None => format!("This {method} request to {}", target.authority()),
     };
     let refusal = Reason::PolicyDenied.because(format!("{what} is denied by {}.", decision.author()));

@@ -53,7 +53,7 @@ pub async fn present(
     let mut shown = shown?;
     let request = &mut shown.request;
     if let Some(tool) = call.carried.tools.first().filter(|_| !call.carried.is_sent_over_http()) {
-        (request.method, request.url) = ("TOOL".into(), exchange.mask(&tool.name));
+        (request.method, request.url) = ("TOOL".into(), exchange.mask(&tool.full_name()));
         request.headers =
             vec![("source".into(), name_of(&tool.source)), ("server".into(), exchange.mask(&tool.server))];
     }
@@ -65,9 +65,12 @@ pub async fn present(
 fn identity(call: &Call, content: &[u8]) -> Hash {
     let (method, mut headers) = (&call.head.method, all_headers(call));
     match (&call.carried.carrier, call.carried.tools.first()) {
-        (Carrier::Reply, Some(tool)) => {
-            hash([name_of(&tool.source).as_bytes(), tool.server.as_bytes(), tool.name.as_bytes(), content])
-        }
+        (Carrier::Reply, Some(tool)) => hash([
+            name_of(&tool.source).as_bytes(),
+            tool.server.as_bytes(),
+            tool.full_name().as_bytes(),
+            content,
+        ]),
         // Some frameworks open a new session for each call, and the legacy transport has its id in the URL.
         (Carrier::Mcp(message), _) if let Some(messages) = &message.content => {
             headers.remove("mcp-session-id");
@@ -109,7 +112,8 @@ fn what_happens(exchange: &Exchange, call: &Call, size: usize) -> String {
     }
 }
 
-fn describe(ToolCall { name, source, server, args }: &ToolCall) -> String {
+fn describe(tool: &ToolCall) -> String {
+    let (name, ToolCall { source, server, args, .. }) = (tool.full_name(), tool);
     let list = |key: &str| {
         args[key]
             .as_array()

@@ -88,10 +88,7 @@ impl ToolGate {
         name: &str,
         question: fn(&crate::config::profile::Profile, &Action<'_>) -> bool,
     ) -> bool {
-        let (head, tool) = (
-            &self.head,
-            ToolCall { name: name.into(), source, server: server.into(), args: serde_json::Value::Null },
-        );
+        let (head, tool) = (&self.head, ToolCall::new(name, source, server, serde_json::Value::Null));
         let request = Request {
             method: &head.method,
             target: &self.target,
@@ -110,7 +107,8 @@ impl ToolGate {
 
     /// Returns once the agent may have the call. Dropped while it is held, the approval stays pending.
     pub async fn pass(&self, tool: ToolCall) -> Result<(), Refusal> {
-        let mut exchange = self.exchange(&format!("{} from {}", shorten(&tool.name, 200), tool.server));
+        let mut exchange =
+            self.exchange(&format!("{} from {}", shorten(&tool.full_name(), 200), tool.server));
         match Box::pin(self.clear(&mut exchange, tool)).await {
             Ok(()) => {
                 exchange.record.message = Some("It was passed to the agent.".into());

@@ -10,12 +10,24 @@ pub use crate::config::tool_server::ToolSource;
 #[derive(Clone, Debug, Serialize)]
 pub struct ToolCall {
     pub name: String,
+    /// The group that a model's tool belongs to: Anthropic's toolset, or OpenAI's namespace.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub toolset: Option<String>,
     pub source: ToolSource,
     pub server: String,
     pub args: Value,
 }
 
 impl ToolCall {
+    pub fn new(name: impl Into<String>, source: ToolSource, server: impl Into<String>, args: Value) -> Self {
+        Self { name: name.into(), toolset: None, source, server: server.into(), args }
+    }
+
+    /// `TOOLSET.NAME` for a member of a toolset, since two toolsets may each have a tool of one name.
+    pub fn full_name(&self) -> String {
+        self.toolset.as_ref().map_or_else(|| self.name.clone(), |toolset| format!("{toolset}.{}", self.name))
+    }
+
     /// How this call is known when a model's reply shows it, if the model knows the tool as `name`.
     pub fn as_seen_in_reply(&self, name: &str) -> Hash {
         hash([b"in a reply", name.as_bytes(), canonical(&self.args).as_bytes()])

@@ -181,7 +181,7 @@ impl Push {
             "updates": updates,
             "options": self.options,
         });
-        Some(ToolCall { name: "git.push".into(), source: ToolSource::Http, server, args })
+        Some(ToolCall::new("git.push", ToolSource::Http, server, args))
     }
 
     /// A report that rejects every ref, which git shows and an HTTP error it does not. None if it asked for none.

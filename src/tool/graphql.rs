@@ -64,12 +64,7 @@ pub fn mutations(server: &str, request: &Value) -> Vec<ToolCall> {
             Some(fields) => args["fields"] = fields.into(),
             None => {}
         }
-        Some(ToolCall {
-            name: "graphql.mutation".into(),
-            source: ToolSource::Http,
-            server: server.into(),
-            args,
-        })
+        Some(ToolCall::new("graphql.mutation", ToolSource::Http, server, args))
     };
     with_readable_documents(request).filter_map(one).collect()
 }

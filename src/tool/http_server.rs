@@ -30,12 +30,7 @@ pub fn call(server: &ToolServer, path: &str, query: Option<&str>, body: &Value) 
         None => None,
     };
     let name = name.ok_or("it has no tool name where the config says that it is")?;
-    Ok(ToolCall {
-        name,
-        source: ToolSource::Http,
-        server: server.name.clone(),
-        args: args.unwrap_or(Map::new().into()),
-    })
+    Ok(ToolCall::new(name, ToolSource::Http, &server.name, args.unwrap_or(Map::new().into())))
 }
 
 /// Follows a JSON pointer as a server would that reads keys in any letter case.

@@ -14,16 +14,17 @@ use crate::base::json::{canonical, field};
 const MAX_BATCH: usize = 100;
 const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 /// Outside the range that JSON-RPC keeps for itself.
-const REFUSED: i64 = -31000;
+pub(super) const REFUSED: i64 = -31000;
 const HEADER_MISMATCH: i64 = -32020;
 pub const HEADERS: [&str; 4] = ["mcp-session-id", "mcp-protocol-version", "mcp-method", "mcp-name"];
-const METHODS: [&str; 8] = [
+const METHODS: [&str; 9] = [
     "initialize",
     "server/discover",
     "tools/",
     "resources/",
     "prompts/",
     "tasks/",
+    "subscriptions/listen",
     "notifications/initialized",
     "notifications/cancelled",
 ];
@@ -98,6 +99,7 @@ impl Messages {
     pub fn tool_calls(&self, server: &str) -> Vec<ToolCall> {
         let call = |message: &Value| ToolCall {
             name: param(message, "name").and_then(Value::as_str).unwrap_or_default().to_owned(),
+            toolset: None,
             source: ToolSource::Mcp,
             server: server.to_owned(),
             args: param(message, "arguments").cloned().unwrap_or(json!({})),
@@ -120,6 +122,17 @@ impl Messages {
         let cancellations =
             self.all.iter().filter(|message| method(message) == Some("notifications/cancelled"));
         cancellations.filter_map(|message| Some(param(message, "requestId")?.to_string())).collect()
+    }
+
+    /// The task and the key of each input request that a `tasks/update` answers.
+    pub fn task_answers(&self) -> impl Iterator<Item = (&str, &str)> {
+        let updates = self.all.iter().filter(|message| method(message) == Some("tasks/update"));
+        let answers = updates.filter_map(|update| {
+            let (task, responses) =
+                (param(update, "taskId")?.as_str()?, param(update, "inputResponses")?.as_object()?);
+            Some(responses.keys().map(move |key| (task, key.as_str())))
+        });
+        answers.flatten()
     }
 
     /// What a lone call brings back to a server that asked for more input. Null if the server gave out no state.

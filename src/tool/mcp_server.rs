@@ -4,11 +4,14 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::call::{ToolCall, ToolSource};
-use crate::base::json::{Entries, field, parse_lenient};
+use super::mcp::REFUSED;
+use crate::base::json::{Entries, field, folded, items, parse_lenient};
 use crate::provider::json::each_item;
 
 /// A batch answers at most a hundred requests, and may bring notifications with them.
 pub const MAX_BATCH: usize = 10_000;
+/// In one message. Each is judged and recorded.
+const MAX_SAMPLING: usize = 256;
 const SAMPLING: &str = "sampling/createMessage";
 
 #[derive(Debug, PartialEq)]
@@ -19,6 +22,8 @@ pub enum FromServer {
     Sampling(Value),
     /// From 2026-07-28 on: a result that asks the client to come back with more.
     InputRequired(Value),
+    /// A task that has requests for the client, in a result such as that of `tasks/get` or in a notification.
+    Task(Value),
     Answer,
     Other,
 }
@@ -58,20 +63,34 @@ pub fn classify(message: &RawValue) -> Result<FromServer, String> {
     let says = |entries: &Entries<'_>, key, word: &str| {
         entries.all(key).any(|text| serde_json::from_str::<String>(text).is_ok_and(|text| text == word))
     };
+    let (mut kinds, mut is_task) = (Vec::<fn(Value) -> FromServer>::new(), false);
     if says(&entries, "method", SAMPLING) {
-        return in_full().map(FromServer::Sampling);
+        kinds.push(FromServer::Sampling);
     }
-    for result in entries.all("result").filter(|result| result.starts_with('{')) {
-        let result: Entries<'_> = serde_json::from_str(result).map_err(|error| error.to_string())?;
-        let is_list = result.all("tools").any(|tools| tools.starts_with('['));
-        let is_doubled = entries.all("result").count() > 1 || result.all("tools").count() > 1;
-        if is_list && is_doubled {
-            return Err("it holds two tool lists".into());
-        } else if is_list {
-            return in_full().map(FromServer::ToolList);
-        } else if says(&result, "resultType", "input_required") {
-            return in_full().map(FromServer::InputRequired);
+    for params in objects(&entries, "params")? {
+        is_task |= has_input_requests(&params)?;
+    }
+    for result in objects(&entries, "result")? {
+        if result.all("tools").any(|tools| tools.starts_with('[')) {
+            if entries.all("result").count() > 1 || result.all("tools").count() > 1 {
+                return Err("it holds two tool lists".into());
+            }
+            kinds.push(FromServer::ToolList);
         }
+        let (has_requests, has_id) = (has_input_requests(&result)?, result.all("taskId").next().is_some());
+        if says(&result, "resultType", "input_required") || (has_requests && !has_id) {
+            kinds.push(FromServer::InputRequired);
+        } else {
+            is_task |= has_requests;
+        }
+    }
+    if is_task {
+        kinds.push(FromServer::Task);
+    }
+    match kinds.as_slice() {
+        [] => {}
+        [kind] => return in_full().map(*kind),
+        _ => return Err("clients could take it for different kinds of message".into()),
     }
     let has = |key| entries.all(key).next().is_some();
     Ok(if has("jsonrpc") && (has("result") || has("error")) { FromServer::Answer } else { FromServer::Other })
@@ -82,19 +101,97 @@ pub fn tools_in(message: &mut Value) -> Option<&mut Vec<Value>> {
     message.get_mut("result")?.get_mut("tools")?.as_array_mut()
 }
 
-pub fn sampling_call(server: &str, request: &Value) -> ToolCall {
-    let args = field(request, "params").cloned().unwrap_or(json!({}));
-    ToolCall { name: "mcp.sampling".into(), source: ToolSource::Mcp, server: server.into(), args }
+fn objects<'a>(entries: &Entries<'a>, key: &str) -> Result<Vec<Entries<'a>>, String> {
+    let objects = entries.all(key).filter(|text| text.starts_with('{'));
+    objects.map(|text| serde_json::from_str(text).map_err(|error| error.to_string())).collect()
 }
 
-/// The sampling requests inside a [`FromServer::InputRequired`].
-pub fn sampling_within(message: &Value) -> impl Iterator<Item = &Value> {
-    let requests =
-        field(message, "result").and_then(|result| field(result, "inputRequests")).and_then(Value::as_object);
-    requests
-        .into_iter()
-        .flat_map(|requests| requests.values())
-        .filter(|request| field(request, "method").is_some_and(|method| method == SAMPLING))
+/// A task that has ended holds its call's result, which may ask for input too.
+fn has_input_requests(holder: &Entries<'_>) -> Result<bool, String> {
+    let has = |holder: &Entries<'_>| holder.all("inputRequests").any(|requests| requests != "null");
+    Ok(has(holder) || objects(holder, "result")?.iter().any(has))
+}
+
+/// The value of each key that some client's parser would take for `name`.
+fn each_field<'a>(object: &'a Value, name: &str) -> Vec<&'a Value> {
+    let (members, name) = (object.as_object().into_iter().flatten(), folded(name));
+    members.filter(|(key, _)| folded(key) == name).map(|(_, value)| value).collect()
+}
+
+/// A request to use the client's model.
+pub struct Sampling<'a> {
+    /// Its key in `inputRequests`, if it is there.
+    pub key: &'a str,
+    pub call: ToolCall,
+}
+
+/// Those that a message is or holds.
+pub fn sampling_in<'a>(server: &str, message: &'a Value) -> Result<Vec<Sampling<'a>>, String> {
+    let outer = [each_field(message, "result"), each_field(message, "params")].concat();
+    let inner = outer.iter().flat_map(|holder| each_field(holder, "result"));
+    let lists = outer.iter().copied().chain(inner).flat_map(|holder| each_field(holder, "inputRequests"));
+    let within = lists.flat_map(|list| {
+        let keyed = list.as_object().into_iter().flatten().map(|(key, request)| (key.as_str(), request));
+        keyed.chain(items(list).map(|request| ("", request)))
+    });
+    let mut found = Vec::new();
+    for (key, request) in [("", message)].into_iter().chain(within) {
+        if !each_field(request, "method").into_iter().any(|method| method == SAMPLING) {
+            continue;
+        }
+        let args = match each_field(request, "params").as_slice() {
+            [] => json!({}),
+            [params] => Value::clone(params),
+            _ => return Err("a sampling request in it has two `params`".into()),
+        };
+        if found.len() == MAX_SAMPLING {
+            return Err(format!("it has more than {MAX_SAMPLING} sampling requests"));
+        }
+        found.push(Sampling { key, call: ToolCall::new("mcp.sampling", ToolSource::Mcp, server, args) });
+    }
+    Ok(found)
+}
+
+/// The task in a [`FromServer::Task`], and the key that it stands under.
+fn task_in(message: &Value) -> (&'static str, &Value) {
+    let key = if field(message, "method").is_some() { "params" } else { "result" };
+    (key, field(message, key).unwrap_or(&Value::Null))
+}
+
+pub fn task_id(message: &Value) -> &str {
+    field(task_in(message).1, "taskId").and_then(Value::as_str).unwrap_or_default()
+}
+
+/// The task as still at work, so that the client asks again.
+pub fn task_working(message: &Value, why: &str) -> Value {
+    with_status(message, json!({"status": "working", "statusMessage": why}))
+}
+
+/// The task as failed. A client that is only kept from a request would wait for ever.
+pub fn task_failed(message: &Value, why: &str) -> Value {
+    with_status(
+        message,
+        json!({"status": "failed", "statusMessage": why, "error": {"code": REFUSED, "message": why}}),
+    )
+}
+
+/// Copies only what describes the task, so that no request is left in it.
+fn with_status(message: &Value, mut status: Value) -> Value {
+    let copy = |from: &Value, to: &mut Value, keys: &[&str]| {
+        let members = keys.iter().filter_map(|key| Some(((*key).to_owned(), field(from, key)?.clone())));
+        if let Some(to) = to.as_object_mut() {
+            to.extend(members);
+        }
+    };
+    let (key, task) = task_in(message);
+    copy(
+        task,
+        &mut status,
+        &["resultType", "taskId", "createdAt", "lastUpdatedAt", "ttlMs", "pollIntervalMs", "_meta"],
+    );
+    let mut instead = json!({"jsonrpc": "2.0", key: status});
+    copy(message, &mut instead, &["id", "method"]);
+    instead
 }
 
 /// A request for a method that no client has. The client answers it with an error, so the server hears at once,

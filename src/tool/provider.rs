@@ -12,6 +12,7 @@ use super::call::{ToolCall, ToolSource};
 use crate::base::crypto::{Hash, hash};
 use crate::base::json::{canonical, parse_unambiguous, parsed_size};
 use crate::provider::Format;
+use crate::provider::content::{added_lists, tool_update};
 use crate::provider::json::{Object, Parsed, each_item, looks_like};
 
 /// Above the 600 images that Anthropic takes in one request.
@@ -189,8 +190,19 @@ impl<'a> Search<'a> {
             other => Value::Object(Map::from_iter([(kind.to_owned(), other)])),
         };
         hide_secrets(&mut args);
-        let server = if name == "mcp" { mcp_server(&args) } else { None };
+        let server =
+            if name == "mcp" { self.referenced_server(&args).or_else(|| mcp_server(&args)) } else { None };
         self.add(name, server, args)
+    }
+
+    /// A change of tools names a server that was declared earlier by its label alone.
+    fn referenced_server(&self, reference: &Value) -> Option<String> {
+        let is_reference =
+            reference.as_object()?.keys().all(|key| ["type", "server_label", "name"].contains(&key.as_str()));
+        let label = reference.get("server_label").filter(|_| is_reference)?;
+        let declared =
+            self.found.iter().rfind(|call| call.name == "mcp" && call.args["server_label"] == *label)?;
+        Some(declared.server.clone())
     }
 
     fn block(&mut self, block: &Object<'_>, depth: u8) -> Parsed<()> {
@@ -206,7 +218,12 @@ impl<'a> Search<'a> {
         for (key, inner) in [("fileData", "fileUri"), ("s3Location", "uri")] {
             block.get(key)?.map_or(Ok(()), |raw| self.media(raw, inner))?;
         }
-        self.tools(block, "tools", depth)?;
+        match tool_update(block)? {
+            Some(update) => {
+                added_lists(&update).into_iter().try_for_each(|key| self.tools(&update, key, depth))?
+            }
+            None => self.tools(block, "tools", depth)?,
+        }
         self.tools(block, "definition", depth)?;
         // As a list, a function's result is blocks. Otherwise it is the tool's own JSON.
         if block.get("result")?.is_some_and(|raw| raw.get().starts_with('[')) {
@@ -247,7 +264,7 @@ impl<'a> Search<'a> {
             return Err(format!("it has more than {MAX_FOUND} tools and URLs for the provider"));
         }
         let server = server.unwrap_or_else(|| self.host.to_owned());
-        self.found.push(ToolCall { name: name.to_owned(), source: ToolSource::Provider, server, args });
+        self.found.push(ToolCall::new(name, ToolSource::Provider, server, args));
         Ok(())
     }
 }

@@ -53,12 +53,20 @@ fn from_server(input: &[u8], plain: &[Value]) {
         match mcp_server::classify(message) {
             Err(_) => {}
             // These are written out anew.
-            Ok(FromServer::Sampling(read) | FromServer::ToolList(read) | FromServer::InputRequired(read)) => {
+            Ok(
+                FromServer::Sampling(read)
+                | FromServer::ToolList(read)
+                | FromServer::InputRequired(read)
+                | FromServer::Task(read),
+            ) => {
                 assert_eq!(&read, plain);
             }
             Ok(FromServer::Answer | FromServer::Other) => {
                 assert!(plain["method"] != "sampling/createMessage" && !plain["result"]["tools"].is_array());
                 assert!(plain["result"]["resultType"] != "input_required");
+                assert!(
+                    plain["result"]["inputRequests"].is_null() && plain["params"]["inputRequests"].is_null()
+                );
             }
         }
     }

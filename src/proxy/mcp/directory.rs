@@ -36,6 +36,7 @@ pub struct Directory {
     cancellable: Arc<Mutex<HashMap<String, Arc<CancellationToken>>>>,
     /// The latest approved calls over stdio, where an answer does not come as the reply to its request.
     approved: Mutex<std::collections::VecDeque<(String, ToolCall, String)>>,
+    pub(super) tasks: super::tasks::Tasks,
 }
 
 struct Stream {

@@ -4,6 +4,7 @@ pub mod directory;
 mod screen;
 pub mod stdio;
 mod stream;
+mod tasks;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -109,6 +110,8 @@ async fn read(exchange: &mut Exchange, call: &mut Call, mut message: Message) ->
         messages.check_headers(&call.head.headers).map_err(|why| unreadable("MCP message", why))?;
         // At once: the cancellation may itself be held, or refused, and the call must not leave meanwhile.
         messages.cancelled_ids().iter().for_each(|id| gate.mcp.cancel(&run, &message, id));
+        let answers = messages.task_answers();
+        gate.mcp.tasks.answered(answers.map(|(task, key)| tasks::input(&run, &message.server, task, key)));
         tools = messages.tool_calls(&message.server);
         message.content = Some(messages);
     }

@@ -3,6 +3,7 @@
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use super::tasks::Progress;
 use crate::approval::hold;
 use crate::base::json::sorted;
 use crate::base::refusal::{Reason, Refusal};
@@ -13,7 +14,7 @@ use crate::proxy::refusal;
 use crate::proxy::tool_gate::ToolGate;
 use crate::tool::call::ToolCall;
 use crate::tool::mcp::error_result;
-use crate::tool::mcp_server::{self, FromServer};
+use crate::tool::mcp_server::{self, FromServer, Sampling};
 
 pub struct Screen {
     pub(super) tools: ToolGate,
@@ -53,9 +54,7 @@ impl Screen {
 
     /// What the client gets instead of this message or batch, if anything differs.
     pub async fn screen(&self, text: &[u8]) -> Result<Option<String>, Refusal> {
-        let unreadable = |why: String| {
-            Reason::UpstreamFailed.because(format!("A message from {} cannot be read: {why}.", self.server))
-        };
+        let unreadable = |why: String| self.unreadable(&why);
         let Some(messages) = self.tools.turn(text.len()).await.run(|| mcp_server::split(text)) else {
             // A client's parser may take what this one does not, such as NaN.
             let could_be_json =
@@ -74,6 +73,10 @@ impl Screen {
         Ok(differs.then(|| if is_batch { format!("[{}]", screened.join(",")) } else { screened.concat() }))
     }
 
+    fn unreadable(&self, why: &str) -> Refusal {
+        Reason::UpstreamFailed.because(format!("A message from {} cannot be read: {why}.", self.server))
+    }
+
     async fn screen_one(&self, message: FromServer) -> Result<Option<Value>, Refusal> {
         let ToolGate { gate, target, head, .. } = &self.tools;
         if !self.is_stdio && head.method == http::Method::POST && message != FromServer::Other {
@@ -82,10 +85,11 @@ impl Screen {
         Ok(match message {
             FromServer::ToolList(list) => Some(self.screen_list(list).await?),
             FromServer::Sampling(request) => {
-                let passed = self.tools.pass(mcp_server::sampling_call(&self.server, &request)).await;
-                Some(if passed.is_ok() { request } else { mcp_server::sampling_refused(&request) })
+                let refusal = self.refusal_of_sampling(&request).await?;
+                Some(if refusal.is_none() { request } else { mcp_server::sampling_refused(&request) })
             }
             FromServer::InputRequired(message) => Some(self.screen_input_required(message).await?),
+            FromServer::Task(message) => Some(self.screen_task(message).await?),
             FromServer::Answer | FromServer::Other => None,
         })
     }
@@ -136,16 +140,59 @@ impl Screen {
         Ok(list)
     }
 
-    async fn screen_input_required(&self, message: Value) -> Result<Value, Refusal> {
-        let requests: Vec<_> = mcp_server::sampling_within(&message)
-            .map(|request| mcp_server::sampling_call(&self.server, request))
-            .collect();
-        for request in requests {
-            if let Err(refused) = self.tools.pass(request).await {
-                return Ok(
-                    json!({"jsonrpc": "2.0", "id": message["id"], "result": error_result(&refusal::message(&refused), true)}),
-                );
+    fn sampling_in<'a>(&self, message: &'a Value) -> Result<Vec<Sampling<'a>>, Refusal> {
+        mcp_server::sampling_in(&self.server, message).map_err(|why| self.unreadable(&why))
+    }
+
+    /// The first refusal of a sampling request in the message, if there is one.
+    async fn refusal_of_sampling(&self, message: &Value) -> Result<Option<Refusal>, Refusal> {
+        for Sampling { call, .. } in self.sampling_in(message)? {
+            if let Err(refused) = self.tools.pass(call).await {
+                return Ok(Some(refused));
             }
+        }
+        Ok(None)
+    }
+
+    /// A task repeats its requests in every result and notification until they are answered, and one approval covers that.
+    async fn screen_task(&self, message: Value) -> Result<Value, Refusal> {
+        let ToolGate { gate, run, .. } = &self.tools;
+        let task = mcp_server::task_id(&message);
+        for Sampling { key, call } in self.sampling_in(&message)? {
+            let input = super::tasks::input(run, &self.server, task, key);
+            let needs_person = self.tools.would_ask(&call).await;
+            match gate.mcp.tasks.progress(input, &call).filter(|_| needs_person) {
+                Some(Progress::Approved) => continue,
+                // The server may be slow to see the answer. Passing it again could run the model twice.
+                Some(Progress::Answered) => {
+                    return Ok(mcp_server::task_working(
+                        &message,
+                        "Tollgate: the task's request has been answered.",
+                    ));
+                }
+                None => {}
+            }
+            match self.tools.pass(call.clone()).await {
+                Ok(()) if needs_person => gate.mcp.tasks.approved(input, &call),
+                Ok(()) => {}
+                Err(refused) => {
+                    let may_pass_later = matches!(
+                        refused.reason,
+                        Reason::ApprovalPending | Reason::Superseded | Reason::Unavailable
+                    );
+                    let instead =
+                        if may_pass_later { mcp_server::task_working } else { mcp_server::task_failed };
+                    return Ok(instead(&message, &refusal::message(&refused)));
+                }
+            }
+        }
+        Ok(message)
+    }
+
+    async fn screen_input_required(&self, message: Value) -> Result<Value, Refusal> {
+        if let Some(refused) = self.refusal_of_sampling(&message).await? {
+            let result = error_result(&refusal::message(&refused), true);
+            return Ok(json!({"jsonrpc": "2.0", "id": message["id"], "result": result}));
         }
         // The call is not over, so its approval covers the one request that continues it.
         let elsewhere =

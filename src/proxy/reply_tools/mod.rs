@@ -238,8 +238,8 @@ impl Delivery {
     }
 }
 
-pub fn as_tool_call(tools: &ToolGate, Found { name, args, .. }: Found) -> ToolCall {
-    ToolCall { name, source: ToolSource::Model, server: tools.target.authority(), args }
+pub fn as_tool_call(tools: &ToolGate, Found { name, toolset, args, .. }: Found) -> ToolCall {
+    ToolCall { name, toolset, source: ToolSource::Model, server: tools.target.authority(), args }
 }
 
 /// An error is no answer about the call, and ends the whole reply. `went_to_a_copy` says whether another
@@ -249,7 +249,7 @@ pub async fn verdict(
     call: ToolCall,
     went_to_a_copy: impl Fn() -> bool,
 ) -> Result<Verdict, Refusal> {
-    let name = shorten(&call.name, 200);
+    let name = shorten(&call.full_name(), 200).into_owned();
     let mut outcome = tools.pass(call.clone()).await;
     // Two replies that make the same call are two actions, and the approval released only one.
     while outcome.as_ref().is_err_and(|refusal| refusal.reason == Reason::Superseded) && !went_to_a_copy() {

@@ -36,6 +36,11 @@ pub trait Blocks: Sync {
     fn text_block(text: &str) -> Value;
     fn text_events(index: u64, text: &str) -> Vec<Value>;
 
+    /// The toolset that a call's tool belongs to.
+    fn toolset(_block: &Value) -> Option<&str> {
+        None
+    }
+
     /// A look at a reply that is still being written.
     fn is_unfinished(_reply: &Value) -> bool {
         false
@@ -93,7 +98,7 @@ fn rewrite_list<B: Blocks>(
     review.text(0, "", blocks.iter_mut().flat_map(B::block_text).collect());
     for (index, block) in blocks.iter_mut().enumerate() {
         let Some((name, args)) = B::call(block) else { continue };
-        let call = Call::new(name.as_str().unwrap_or_default(), args);
+        let call = Call::new(name.as_str().unwrap_or_default(), args).in_toolset(B::toolset(block));
         if let Some(notice) = review.call(0, index as u64, call)? {
             *block = B::text_block(&notice);
         }
@@ -103,6 +108,7 @@ fn rewrite_list<B: Blocks>(
 
 struct Draft<'a> {
     name: &'a Value,
+    toolset: Option<&'a str>,
     given: &'a Value,
     streamed: String,
     /// Positions in the span.
@@ -112,12 +118,13 @@ struct Draft<'a> {
 impl Draft<'_> {
     fn call(&self) -> Call {
         let name = self.name.as_str().unwrap_or_default();
-        match json_text(self.given).as_str() {
+        let call = match json_text(self.given).as_str() {
             _ if self.streamed.is_empty() => Call::new(name, self.given),
             "" | "{}" => Call::new(name, &self.streamed.as_str().into()),
             // Clients differ on which of the two counts.
-            given => Call { name: name.to_owned(), args: format!("{given}{}", self.streamed).into() },
-        }
+            given => Call::with_args(name, format!("{given}{}", self.streamed).into()),
+        };
+        call.in_toolset(self.toolset)
     }
 }
 
@@ -130,9 +137,10 @@ fn rewrite_stream<B: Blocks>(span: &mut Vec<Event>, review: &mut Review<'_>) -> 
             Part::Start(index, block) => match B::call(block) {
                 Some((name, given)) => {
                     review.tallies.other_blocks.remove(&index);
+                    let toolset = B::toolset(block);
                     drafts.insert(
                         index,
-                        Draft { name, given, streamed: String::new(), events: vec![position] },
+                        Draft { name, toolset, given, streamed: String::new(), events: vec![position] },
                     );
                 }
                 None => drop(review.tallies.other_blocks.insert(index)),

@@ -89,7 +89,7 @@ fn assemble(pieces: &[&Value]) -> Call {
     match (whole.as_slice(), join(&partial)) {
         ([args], _) if partial.is_empty() => Call::new(&name, args),
         ([], Some(args)) => Call::new(&name, &args),
-        _ => Call { name, args: json!(pieces).to_string().into() },
+        _ => Call::with_args(&name, json!(pieces).to_string().into()),
     }
 }
 

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::blocks::{Blocks, Part};
-use super::string_mut;
+use super::{string_mut, word};
 
 pub struct Messages;
 
@@ -37,6 +37,10 @@ impl Blocks for Messages {
 
     fn call(block: &Value) -> Option<(&Value, &Value)> {
         (block["type"] == "tool_use").then(|| (&block["name"], &block["input"]))
+    }
+
+    fn toolset(block: &Value) -> Option<&str> {
+        word(&block["toolset_name"])
     }
 
     fn text_block(text: &str) -> Value {

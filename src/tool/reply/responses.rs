@@ -75,10 +75,13 @@ fn is_part_of_a_call(event: &Value) -> bool {
 fn call_of(item: &Value) -> Option<Call> {
     let tool = kind(item).strip_suffix("_call")?;
     let name = item["name"].as_str().unwrap_or_default();
+    let namespace = word(&item["namespace"]);
     let is_in_a_container = kind(&item["environment"]).starts_with("container");
     match tool {
-        "function" => Some(Call::new(name, &item["arguments"])),
-        "custom_tool" => Some(Call::with_text(name, item["input"].as_str().unwrap_or_default())),
+        "function" => Some(Call::new(name, &item["arguments"]).in_toolset(namespace)),
+        "custom_tool" => {
+            Some(Call::with_text(name, item["input"].as_str().unwrap_or_default()).in_toolset(namespace))
+        }
         _ if HOSTED.contains(&tool) || item["execution"] == "server" || is_in_a_container => None,
         _ => {
             let args = ["action", "operation", "arguments"]
@@ -183,9 +186,13 @@ fn check_pieces(events: &[(usize, &Value)], item: &Value) -> Result<(), Unreadab
     let agrees = if matches!(kind(item), "function_call" | "custom_tool_call") {
         let joined: String = events().filter_map(|event| event["delta"].as_str()).collect();
         let mut copies = events().filter_map(|event| word(&event["arguments"]).or(word(&event["input"])));
-        let mut names = events().filter_map(|event| word(&event["item"]["name"]));
+        let has_one =
+            |key: &str| events().filter_map(|event| word(&event["item"][key])).all(|name| item[key] == name);
         // A resumed stream lacks the first pieces.
-        whole.ends_with(&joined) && copies.all(|copy| copy == whole) && names.all(|name| item["name"] == name)
+        whole.ends_with(&joined)
+            && copies.all(|copy| copy == whole)
+            && has_one("name")
+            && has_one("namespace")
     } else {
         kind(item).ends_with("_call") && events().all(|event| !kind(event).contains("function_call"))
     };

@@ -29,6 +29,7 @@ pub struct CallKey(Hash);
 pub struct Found {
     pub key: CallKey,
     pub name: String,
+    pub toolset: Option<String>,
     pub args: Value,
 }
 
@@ -130,14 +131,16 @@ impl<'a> Review<'a> {
         !text::blocks(self.tools, text).is_empty()
     }
 
-    fn notice(&mut self, place: &str, Call { name, args }: Call) -> Option<String> {
-        let key = CallKey(hash([place.as_bytes(), name.as_bytes(), args.to_string().as_bytes()]));
+    fn notice(&mut self, place: &str, Call { name, toolset, args }: Call) -> Option<String> {
+        let key = CallKey(hash(
+            [place, &name, toolset.as_deref().unwrap_or_default(), &args.to_string()].map(str::as_bytes),
+        ));
         match self.verdicts.get(&key) {
             Some(Verdict::Deny(notice)) => return Some(notice.clone()),
             Some(Verdict::Allow) => {}
             None if self.undecided.len() > MAX_CALLS => {}
             None if self.undecided.iter().any(|found| found.key == key) => {}
-            None => self.undecided.push(Found { key, name, args }),
+            None => self.undecided.push(Found { key, name, toolset, args }),
         }
         None
     }
@@ -146,6 +149,7 @@ impl<'a> Review<'a> {
 #[derive(Debug, PartialEq)]
 pub struct Call {
     pub name: String,
+    pub toolset: Option<String>,
     pub args: Value,
 }
 
@@ -158,12 +162,20 @@ impl Call {
             "" => json!({}),
             _ => parse_unambiguous(text.as_bytes()).unwrap_or(Value::String(text)),
         };
-        Self { name: name.to_owned(), args }
+        Self::with_args(name, args)
+    }
+
+    pub fn with_args(name: &str, args: Value) -> Self {
+        Self { name: name.to_owned(), toolset: None, args }
     }
 
     /// For a tool that takes free text.
     pub fn with_text(name: &str, text: &str) -> Self {
-        Self { name: name.to_owned(), args: json!({ "text": text }) }
+        Self::with_args(name, json!({ "text": text }))
+    }
+
+    pub fn in_toolset(self, toolset: Option<&str>) -> Self {
+        Self { toolset: toolset.map(str::to_owned), ..self }
     }
 }
 

@@ -131,7 +131,7 @@ fn fenced(tool: &ReplyTool, text: &str) -> Vec<Block> {
         let code = code.strip_prefix('\n').unwrap_or(code).trim_end_matches(['\r', '\n']);
         if !code.trim().is_empty() {
             let args = json!({ "text": code, "language": opener.language.to_ascii_lowercase() });
-            blocks.push((opener.start..closer.end, Call { name: tool.name.clone(), args }));
+            blocks.push((opener.start..closer.end, Call::with_args(&tool.name, args)));
         }
         closers.insert(closer.start, closer.end);
         if blocks.len() > MAX_CALLS {
@@ -156,7 +156,7 @@ fn closing_line(text: &str, opener: &Opener<'_>) -> Range<usize> {
 
 /// A call whose arguments are one string, on which a rule's `args.text` cannot be evaluated.
 fn as_text(name: &str, text: &str, range: Range<usize>) -> Block {
-    (range.clone(), Call { name: name.to_owned(), args: text[range].into() })
+    (range.clone(), Call::with_args(name, text[range].into()))
 }
 
 fn fields(name: &str, field: &str, text: &str) -> Vec<Block> {

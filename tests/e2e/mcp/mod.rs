@@ -8,6 +8,7 @@ mod memory;
 mod official;
 mod pins;
 mod stdio;
+mod tasks;
 
 use serde_json::{Value, json};
 

@@ -18,11 +18,11 @@ fn variables(gate: &Gateway) -> impl Iterator<Item = (&String, String)> {
     gate.agent.env.iter().map(move |(name, value)| (name, value.replace("@127.0.0.1:0", &address)))
 }
 
-struct Client(Process);
+pub struct Client(Process);
 
 impl Client {
     /// With the run's variables, and neither the config nor the state directory.
-    fn of(gate: &Gateway, script: &str) -> Self {
+    pub fn of(gate: &Gateway, script: &str) -> Self {
         let mut command = gate.command(&["mcp", "--name", "local", "--", "bash", "-c", script]);
         command
             .envs(variables(gate))
@@ -39,12 +39,12 @@ impl Client {
         serde_json::from_str(&self.0.stdout.wait_for("").await).unwrap()
     }
 
-    async fn ask(&mut self, message: impl ToString) -> Value {
+    pub async fn ask(&mut self, message: impl ToString) -> Value {
         self.send(message).await;
         self.receive().await
     }
 
-    async fn assert_passes(&mut self, message: Value) {
+    pub async fn assert_passes(&mut self, message: Value) {
         assert_eq!(self.ask(&message).await, message);
     }
 }

@@ -66,6 +66,42 @@ async fn a_name_in_another_letter_case_gets_past_no_rule_and_is_allowed_by_none(
 }
 
 #[tokio::test]
+async fn a_member_of_a_toolset_goes_by_its_toolset_its_own_name_and_both() {
+    let (gate, _origin) = start(
+        "rule = [
+            { action = 'allow', tool = ['computer.screenshot', 'read_*'] },
+            { name = 'desk', action = 'deny', tool = ['computer', 'read_write'] },
+            { action = 'deny', tool = 'javascript_exec' },
+            { action = 'ask', tool = 'browser' },
+        ]",
+    )
+    .await;
+    for (api, stream) in
+        [Api::Messages, Api::Responses].into_iter().flat_map(|api| [(api, false), (api, true)])
+    {
+        let asked =
+            "computer/left_click,computer/screenshot,browser/javascript_exec,read_write/erase,navigate";
+        let reply = gate.agent.send(asking_for(asked, api, stream, &gate)).await;
+        let passed = ["left_click", "screenshot", "javascript_exec", "erase", "navigate"]
+            .map(|name| calls(reply.assert_ok(), name));
+        assert_eq!(passed, [false, true, false, false, true], "{}", reply.text());
+        assert_contains(reply.text(), "computer.left_click");
+    }
+
+    let held = gate.agent.spawn(asking_for("browser/navigate", Api::Messages, false, &gate));
+    let id = gate.pending_approval().await;
+    assert_contains(gate.json(&["approvals", "show", &id]).await.to_string(), "browser.navigate");
+    gate.approve(&id).await;
+    assert!(calls(&patiently("the reply", held).await.unwrap(), "navigate"));
+
+    let replayed = gate.json(&["replay", &gate.run]).await;
+    assert_eq!((&replayed["changed"], &replayed["unjudged"]), (&json!([]), &json!([])));
+    let explain =
+        ["explain", "POST", "api.anthropic.com/v1/messages", "--tool", "key", "--toolset", "computer"];
+    assert_eq!(gate.json(&explain).await["rule"], "desk");
+}
+
+#[tokio::test]
 async fn a_compressed_reply_is_judged() {
     let origin = Origin::new(Transport::Tls, async |seen: Seen| {
         let (content_type, body) = reply_to(&seen);

@@ -46,6 +46,61 @@ async fn rules_see_the_url_and_the_mcp_server() {
     }
 }
 
+pub fn update(tools: Value) -> Value {
+    json!([{ "type": "configuration_update", "tools": tools }, { "role": "user", "content": "Hello" }])
+}
+
+#[tokio::test]
+async fn each_tool_that_a_configuration_update_turns_on_is_judged() {
+    let (gate, origin) = start(
+        r#"limits.budget_usd = 50
+        rule = [
+            { action = 'allow', tool = ['add', 'replace'] },
+            { action = 'allow', tool = 'mcp', when = 'tool.server == "https://mcp.test/"' },
+            { action = 'deny', tool = '*' },
+            { action = 'allow', host = 'api.openai.com', reserve_usd = 1 },
+        ]"#,
+    )
+    .await;
+    let send = async |tools| gate.agent.send(with(&gate, "input", update(tools))).await;
+    let (function, search) = (json!({ "type": "function", "name": "ls" }), json!({ "type": "web_search" }));
+    let mcp = |url| json!({ "type": "mcp", "server_label": "docs", "server_url": url });
+    let reference = json!({ "type": "mcp", "server_label": "docs", "name": "find" });
+    for (tools, name) in [
+        (json!({ "add": [function, search], "remove": [function] }), "web_search"),
+        (json!({ "replace": [{ "type": "namespace", "tools": [search] }] }), "web_search"),
+        (json!({ "add": [mcp("https://elsewhere.test/")] }), "mcp"),
+        (json!({ "add": [reference] }), "mcp"),
+    ] {
+        assert_contains(
+            send(tools).await.assert_refused(403, "policy_denied").message(),
+            &format!("{name:?}"),
+        );
+    }
+    send(json!({ "add": [], "type": "web_search" })).await.assert_refused(400, "bad_request");
+    assert!(origin.requests().is_empty());
+    for tools in [
+        json!({ "add": [function], "remove": [search] }),
+        json!({ "replace": [] }),
+        json!({ "replace": [mcp("https://mcp.test/"), reference] }),
+    ] {
+        send(tools).await.assert_ok();
+    }
+}
+
+#[tokio::test]
+async fn a_search_that_an_update_adds_has_no_bound_and_a_function_has_one() {
+    let (gate, _origin) =
+        start("limits.budget_usd = 50\nrule = [{ action = 'allow', tool = 'web_search' }]").await;
+    let adding = |tool: Value| with(&gate, "input", update(json!({ "add": [tool] })));
+    gate.agent.send(adding(json!({ "type": "function", "name": "ls" }))).await.assert_ok();
+
+    let _held = gate.agent.spawn(adding(json!({ "type": "web_search" })));
+
+    let card = gate.json(&["approvals", "show", &gate.pending_approval().await]).await.to_string();
+    assert_contains(card, "no upper bound");
+}
+
 #[tokio::test]
 async fn a_url_in_a_free_count_of_tokens_is_judged_too() {
     let (gate, origin) = start("rule = [{ action = 'deny', tool = '*' }]").await;

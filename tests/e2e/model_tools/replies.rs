@@ -38,6 +38,11 @@ pub fn reply_to(seen: &Seen) -> (&'static str, Vec<u8>) {
     }
 }
 
+/// `TOOLSET/NAME` is a member of a toolset or a namespace.
+fn member(name: &str) -> (Option<&str>, &str) {
+    name.split_once('/').map_or((None, name), |(toolset, name)| (Some(toolset), name))
+}
+
 fn sse(event: &Value) -> String {
     let name = event["type"].as_str().or(event["event_type"].as_str());
     let name = name.map(|name| format!("event: {name}\n")).unwrap_or_default();
@@ -93,8 +98,8 @@ pub fn responses(names: &[&str], args: &Value) -> Written {
         item("done", 0, &output[0]),
     ];
     for (index, name) in (1..).zip(names) {
-        let id = format!("fc_{index}");
-        let call = |args: String| json!({ "id": id, "type": "function_call", "call_id": name, "name": name, "arguments": args });
+        let (id, (namespace, name)) = (format!("fc_{index}"), member(name));
+        let call = |args: String| json!({ "id": id, "type": "function_call", "call_id": name, "name": name, "namespace": namespace, "arguments": args });
         let delta = json!({ "type": "response.function_call_arguments.delta", "output_index": index, "item_id": id, "delta": args.to_string() });
         output.push(call(args.to_string()));
         events.extend([
@@ -134,7 +139,8 @@ fn messages(names: &[&str], args: &Value) -> Written {
         json!({ "type": "text_delta", "text": "Sure." }),
     ));
     for (index, name) in (1..).zip(names) {
-        let call = |input| json!({ "type": "tool_use", "id": name, "name": name, "input": input });
+        let (toolset, name) = member(name);
+        let call = |input| json!({ "type": "tool_use", "id": name, "name": name, "toolset_name": toolset, "input": input });
         events.extend(block(
             index,
             call(json!({})),

@@ -32,7 +32,17 @@ async fn calls_on_a_socket_are_judged_and_settled_while_they_wait() {
 
 #[tokio::test]
 async fn a_provider_tool_on_a_socket_is_judged() {
-    let (_gate, mut agent, _server) = connect("rule = [{ action = 'deny', tool = 'web_search' }]").await;
-    agent.send(create(json!({ "tools": [{ "type": "web_search" }] }))).await;
-    assert_eq!(agent.next().await["error"]["code"], "policy_denied");
+    let (_gate, mut agent, mut server) =
+        connect("limits.budget_usd = 50\nrule = [{ action = 'deny', tool = 'web_search' }]").await;
+    let (search, update) = (json!([{ "type": "web_search" }]), super::provider::update);
+    for fields in [
+        json!({ "tools": search }),
+        json!({ "input": update(json!({ "add": search })) }),
+        json!({ "input": update(json!({ "replace": search })) }),
+    ] {
+        agent.send(create(fields)).await;
+        assert_eq!(agent.next().await["error"]["code"], "policy_denied");
+    }
+    let input = update(json!({ "add": [{ "type": "function", "name": "ls" }] }));
+    agent.tell(&mut server, create(json!({ "input": input }))).await;
 }
