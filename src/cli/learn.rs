@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 
-use super::output::Output;
+use super::output::{Output, print};
 use crate::admin::control::Control;
 use crate::config::Options;
 use crate::learn::history::History;
 use crate::learn::learn;
+use crate::run::is_attached;
 
 #[derive(clap::Args)]
 #[command(
@@ -18,6 +19,16 @@ pub struct Args {
 }
 
 pub async fn execute(args: Args, control: &Control, options: &Options, output: Output) -> Result<u8> {
-    let learned = learn(History::of(control, &args.run).await?, &options.env).await?;
-    output.show(&learned, |learned| learned.policy.clone())
+    let history = History::of(control, &args.run).await?;
+    let attached = match control {
+        Control::Local(store) => store.read(move |tx| is_attached(tx, &args.run)).await?,
+        Control::Remote(_) => false,
+    };
+    let learned = learn(history, options, attached).await?;
+    if output.json {
+        return output.show(&learned, |_| String::new());
+    }
+    // Not escaped again: the user's own text must stay as it is, and the agent's has been escaped.
+    print(learned.policy.trim_end())?;
+    Ok(0)
 }

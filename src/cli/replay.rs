@@ -33,7 +33,7 @@ pub async fn execute(args: Args, options: Options, output: Output) -> Result<u8>
         Control::Remote(_) => false,
     };
     let mut options = Options { for_run, ..args.policy.onto(options) };
-    // A learned policy has no named profile, and at a gateway an observed run usually has one.
+    // A policy on trial may have no named profile, and at a gateway an observed run usually has one.
     let is_named = history.run().profile != DEFAULT_PROFILE;
     if options.profile.is_none() && is_named && options.load()?.profiles.len() == 1 {
         tracing::info!("the config has no named profile, so the run is judged under its top level");

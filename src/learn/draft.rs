@@ -1,35 +1,37 @@
-//! The rules that cover a survey. Of what an agent sent, only text of a checked shape gets into one.
+//! The rules for what a config leaves open in a survey. Of what an agent sent, only text of a checked shape gets into one.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
-use super::survey::{LeftOut, Requests, Survey, Tally, Tools};
-use super::{paths, presets};
+use super::config_file::ConfigFile;
+use super::coverage::{Coverage, is_from_preset};
+use super::paths;
+use super::survey::{LeftOut, Requests, Survey, Tools};
 use crate::audit::name_of;
-use crate::config::environment::Environment;
 use crate::config::profile::Profile;
+use crate::config::rule::Rule;
 use crate::config::values::Verdict;
-use crate::policy::action::ToolSource;
+use crate::policy::action::{ToolCall, ToolSource};
+use crate::policy::matches_host;
 
 const MAX_TOOL_NAME: usize = 128;
 
 #[derive(Default)]
 pub struct Draft {
     pub calls: u64,
-    pub presets: Vec<String>,
-    /// How many calls each rule of those presets decides.
-    pub by_presets: BTreeMap<(String, Verdict), u64>,
+    /// How many calls each rule of the config and its presets decides.
+    pub by_config: BTreeMap<(String, Verdict), u64>,
     /// In the order in which they must stand.
     pub rules: BTreeMap<Group, Covered>,
-    /// Whether a model called any tool.
-    pub has_model_tools: bool,
-    /// Those that the run used and that no preset brings.
-    pub credentials: Vec<String>,
+    /// Whether to ask about a model's other tools, which are allowed by default.
+    pub asks_other_tools: bool,
+    /// Those that the run used or met, and that the config lacks.
+    pub missing_credentials: Vec<String>,
+    pub missing_rules: Vec<String>,
     pub left_out: LeftOut,
 }
 
 /// What the calls of one rule have in common.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Group {
     pub is_tool: bool,
     pub purpose: Purpose,
@@ -62,12 +64,10 @@ impl Purpose {
         }
     }
 
-    fn kept_from(tally: &Tally) -> Option<Self> {
-        match tally.floor() {
-            Verdict::Deny => Some(Self::WasDenied),
-            Verdict::Ask => Some(Self::WasHeld),
-            Verdict::Allow => None,
-        }
+    /// A rule that denied only some like calls read more than is recorded, so all of them stay denied.
+    fn kept_from(coverage: &Coverage) -> Option<Self> {
+        let (verdict, _) = coverage.floor.as_ref()?;
+        Some(if *verdict == Verdict::Deny { Self::WasDenied } else { Self::WasHeld })
     }
 }
 
@@ -77,53 +77,82 @@ pub struct Covered {
     pub methods: BTreeSet<String>,
     /// Paths, or the names of tools.
     pub patterns: BTreeSet<String>,
-    /// Paths that got only errors. An agent can make those up, so they lead to no `*`.
-    unserved: BTreeSet<String>,
+    /// Paths that must lead to no `*`, such as those that got only errors: an agent can make those up.
+    exact: BTreeSet<String>,
     pub is_internal: bool,
     pub restricted_by: BTreeSet<String>,
-    /// One of the calls: a method and URL, and a tool's name.
-    pub example: Option<(String, Option<String>)>,
+    /// One of the calls: a method and URL, and a tool call.
+    pub example: Option<(String, Option<ToolCall>)>,
 }
 
-pub fn of(mut survey: Survey, env: &Environment) -> Draft {
-    let names = presets::fitting(&survey, env);
-    let profile = presets::profile_of(&names, env);
-    let is_brought =
-        |name: &String| profile.iter().flat_map(|all| &all.credentials).any(|key| key.name == *name);
+pub fn of(survey: &Survey, file: &ConfigFile) -> Draft {
+    let ConfigFile { config, profile, .. } = file;
+    let lacks_credential = |name: &&String| config.credentials().all(|key| key.name != **name);
+    let lacks_rule = |name: &&String| {
+        let mut rules = config.profiles.values().flat_map(|profile| &profile.rules);
+        !name.starts_with("--allow") && rules.all(|rule| rule.name != **name)
+    };
     let mut draft = Draft {
         calls: survey.calls,
-        presets: if profile.is_some() { names } else { Vec::new() },
-        credentials: survey.credentials.iter().filter(|name| !is_brought(name)).cloned().collect(),
-        left_out: std::mem::take(&mut survey.left_out),
+        asks_other_tools: survey.tools.values().any(|like| like.call.source == ToolSource::Model)
+            && !profile
+                .rules
+                .iter()
+                .any(|rule| !is_from_preset(profile, rule) && takes_all_model_tools(rule)),
+        missing_credentials: survey.credentials.iter().filter(lacks_credential).cloned().collect(),
+        missing_rules: survey.rules.iter().filter(lacks_rule).cloned().collect(),
+        left_out: survey.left_out.clone(),
         ..Draft::default()
     };
     let mcp = survey.requests.values().filter(|like| like.carries_mcp);
     let mcp: BTreeSet<_> = mcp.map(|like| (like.place.target.authority(), &like.place.path)).collect();
     for like in survey.requests.values() {
-        draft.add_requests(
+        let coverage = Coverage::of(config, profile, &like.place, None, &like.tally);
+        let is_mcp = mcp.contains(&(like.place.target.authority(), &like.place.path));
+        draft.add_requests(like, &coverage, is_mcp, profile);
+    }
+    for like in survey.tools.values() {
+        draft.add_tools(
             like,
-            mcp.contains(&(like.place.target.authority(), &like.place.path)),
-            profile.as_ref(),
+            Coverage::of(config, profile, &like.place, Some(&like.call), &like.tally),
+            profile,
         );
     }
-    survey.tools.values().for_each(|like| draft.add_tools(like, profile.as_ref()));
     for (_, reads) in draft.rules.iter_mut().filter(|(group, _)| group.purpose == Purpose::Read) {
         reads.patterns = paths::merge_siblings(&reads.patterns);
     }
-    draft.rules.values_mut().for_each(Covered::add_unserved);
+    draft.rules.values_mut().for_each(Covered::add_exact);
     draft
 }
 
+pub const MODEL_TOOLS: &str = "tool.source == \"model\"";
+
+fn takes_all_model_tools(rule: &Rule) -> bool {
+    let is_scoped = rule.host.is_some() || rule.method.is_some() || rule.path.is_some();
+    rule.tool.iter().flat_map(|names| names.iter()).any(|name| name.text() == "*")
+        && !is_scoped
+        && !rule.always
+        && rule
+            .when
+            .as_ref()
+            .is_none_or(|when| when.mentions(MODEL_TOOLS) && when.fields() == ["tool.source"])
+}
+
 impl Draft {
-    fn add_requests(&mut self, like: &Requests, is_mcp: bool, presets: Option<&Arc<Profile>>) {
-        let Requests { place, tally, .. } = like;
-        let by_preset = presets.and_then(|presets| presets::deciding_rule(presets, place, None));
-        if let Some(rule) = by_preset.filter(|rule| tally.is_met_by(rule) && !place.is_unread()) {
-            *self.by_presets.entry((rule.name.clone(), rule.action)).or_default() += tally.calls;
+    fn count(&mut self, coverage: &Coverage) {
+        for (rule, calls) in &coverage.by_config {
+            *self.by_config.entry((rule.name.clone(), rule.action)).or_default() += calls;
+        }
+    }
+
+    fn add_requests(&mut self, like: &Requests, coverage: &Coverage, is_mcp: bool, profile: &Profile) {
+        self.count(coverage);
+        if coverage.open == 0 {
             return;
         }
+        let place = &like.place;
         let method = place.method.as_str();
-        let purpose = Purpose::kept_from(tally).unwrap_or(match method {
+        let purpose = Purpose::kept_from(coverage).unwrap_or(match method {
             "CONNECT" => Purpose::Unread,
             "GET" | "HEAD" | "OPTIONS" if !like.is_websocket => Purpose::Read,
             "POST" if like.is_model_call => Purpose::Model,
@@ -137,72 +166,79 @@ impl Draft {
             return self.left_out.add(
                 "no pattern matches just that method and path",
                 place.to_string(),
-                tally.calls,
+                coverage.open,
             );
         };
         let own_method = (purpose != Purpose::Read).then(|| method.to_owned());
         let group = Group { is_tool: false, purpose, subject: place.target.authority(), method: own_method };
         let covered = self.rules.entry(group).or_default();
-        covered.count(tally);
+        covered.count(coverage);
         covered.is_internal |= like.is_internal && purpose != Purpose::WasDenied;
         covered.methods.insert(method.to_owned());
         let example = exact.first().map(|path| (format!("{method} {}{path}", place.target), None));
         covered.example = covered.example.take().or(example);
         // What a rule singled out stays singled out, and does not stop its neighbours.
-        let is_general = tally.restricted_by.is_none() && purpose != Purpose::Mcp;
-        if is_general && !like.was_served {
-            return covered.unserved.extend(exact);
+        let is_general = coverage.floor.is_none() && purpose != Purpose::Mcp;
+        // A `*` could take in what a preset restricts, since its rules come later.
+        let could_hide = |rule: &Rule| {
+            let restricts = rule.action != Verdict::Allow && !rule.always && rule.tool.is_none();
+            restricts && matches_host(rule, &place.target) && is_from_preset(profile, rule)
+        };
+        if is_general && (!like.was_served || profile.rules.iter().any(|rule| could_hide(rule))) {
+            return covered.exact.extend(exact);
         }
         covered
             .patterns
             .extend(exact.into_iter().map(|path| if is_general { paths::without_ids(&path) } else { path }));
     }
 
-    fn add_tools(&mut self, Tools { call, place, tally }: &Tools, presets: Option<&Arc<Profile>>) {
-        let is_models = call.source == ToolSource::Model;
-        self.has_model_tools |= is_models;
-        let by_preset = presets.and_then(|presets| presets::deciding_rule(presets, place, Some(call)));
+    fn add_tools(&mut self, Tools { call, place, .. }: &Tools, mut coverage: Coverage, profile: &Profile) {
+        let (is_models, name) = (call.source == ToolSource::Model, call.full_name());
         // The rule for a model's other tools stands before the presets, and would hide one that allows.
-        let is_reached = |action| !is_models || action != Verdict::Allow;
-        if let Some(rule) = by_preset.as_ref().filter(|rule| tally.is_met_by(rule) && is_reached(rule.action))
-        {
-            *self.by_presets.entry((rule.name.clone(), rule.action)).or_default() += tally.calls;
+        let is_hidden = |rule: &Rule| rule.action == Verdict::Allow && is_from_preset(profile, rule);
+        let hidden = coverage
+            .by_config
+            .extract_if(.., |(rule, _)| is_models && self.asks_other_tools && is_hidden(rule));
+        let allowed_by_preset: u64 = hidden.map(|(_, calls)| calls).sum();
+        coverage.open += allowed_by_preset;
+        self.count(&coverage);
+        if coverage.open == 0 {
             return;
         }
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.:/".contains(&byte);
-        if !(1..=MAX_TOOL_NAME).contains(&call.name.len()) || !call.name.bytes().all(is_plain) {
-            return self.left_out.add("a tool with such a name asks", call.name.clone(), tally.calls);
+        if !(1..=MAX_TOOL_NAME).contains(&name.len()) || !name.bytes().all(is_plain) {
+            return self.left_out.add("a tool with such a name asks", name, coverage.open);
         }
         // A server names its own tools, so only the agent's are taken at their word.
-        let is_harmless = is_models && (by_preset.is_some() || only_reads(&call.name));
-        let purpose = Purpose::kept_from(tally).unwrap_or(if is_harmless {
+        let is_harmless = is_models && (allowed_by_preset > 0 || only_reads(&call.name));
+        let purpose = Purpose::kept_from(&coverage).unwrap_or(if is_harmless {
             Purpose::HarmlessTool
         } else {
             Purpose::UnknownTool
         });
         let group = Group { is_tool: true, purpose, subject: name_of(&call.source), method: None };
         let covered = self.rules.entry(group).or_default();
-        covered.count(tally);
-        covered.patterns.insert(call.name.clone());
+        covered.count(&coverage);
+        covered.patterns.insert(name);
         let path = paths::exactly(&place.path).and_then(|all| all.into_iter().next());
         let example =
-            path.map(|path| (format!("{} {}{path}", place.method, place.target), Some(call.name.clone())));
+            path.map(|path| (format!("{} {}{path}", place.method, place.target), Some(call.clone())));
         covered.example = covered.example.take().or(example);
     }
 }
 
 impl Covered {
-    fn add_unserved(&mut self) {
-        for path in std::mem::take(&mut self.unserved) {
+    fn add_exact(&mut self) {
+        for path in std::mem::take(&mut self.exact) {
             if !self.patterns.contains(&paths::without_ids(&path)) {
                 self.patterns.insert(path);
             }
         }
     }
 
-    fn count(&mut self, tally: &Tally) {
-        self.calls += tally.calls;
-        self.restricted_by.extend(tally.restricted_by.clone());
+    fn count(&mut self, coverage: &Coverage) {
+        self.calls += coverage.open;
+        self.restricted_by.extend(coverage.floor.iter().map(|(_, rule)| rule.clone()));
     }
 }
 

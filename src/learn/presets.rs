@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 
+use super::config_file::ConfigFile;
+use super::coverage::Coverage;
 use super::seen::Place;
 use super::survey::Survey;
 use crate::config::environment::Environment;
@@ -18,29 +20,42 @@ use crate::policy::action::{Action, Progress, RunFacts, ToolCall};
 use crate::policy::hindsight;
 use crate::provider::known_service;
 
-/// A policy of these presets alone. None if one needs a variable that is not set.
-pub fn profile_of(presets: &[String], env: &Environment) -> Option<Arc<Profile>> {
-    let options = Options { presets: presets.to_vec(), env: env.clone(), ..Options::default() };
+/// A policy of this preset alone. None if it needs a variable that is not set.
+fn profile_of(preset: &str, env: &Environment) -> Option<Arc<Profile>> {
+    let options = Options { presets: vec![preset.to_owned()], env: env.clone(), ..Options::default() };
     Config::parse(&Source::default(), &options).ok()?.profiles.remove(DEFAULT_PROFILE)
 }
 
 /// The rule that decides the request, or the tool call. What was not recorded is taken in the agent's favour.
-pub fn deciding_rule(profile: &Arc<Profile>, place: &Place, tool: Option<&ToolCall>) -> Option<Arc<Rule>> {
+fn deciding_rule(profile: &Arc<Profile>, place: &Place, tool: Option<&ToolCall>) -> Option<Arc<Rule>> {
     let (headers, progress) = (HeaderMap::new(), Progress::default());
     let request = place.as_request(&headers, known_service(place.target.host.as_str()).is_some());
     let run = RunFacts { profile: &profile.name, owner: "", progress: Some(&progress) };
     hindsight::judge(profile, &Action { request, tool, run }, &place.unknown_fields()).ok()?.mildest.rule
 }
 
-/// Those that the run had, and then, one by one, whichever accounts for the most of what is left.
-pub fn fitting(survey: &Survey, env: &Environment) -> Vec<String> {
+/// Those that the run had by a flag or for a key, as far as their rules show.
+pub fn met(survey: &Survey, profile: &Profile) -> Vec<&'static str> {
+    let others = survey.rules.iter().filter(|name| profile.rules.iter().all(|own| own.name != **name));
+    let names: BTreeSet<_> = others.filter_map(|rule| Some(rule.split_once('/')?.0)).collect();
+    PRESETS.iter().map(|(name, _)| *name).filter(|name| names.contains(name)).collect()
+}
+
+/// One by one, whichever accounts for the most of the requests that no rule has decided.
+pub fn fitting(survey: &Survey, file: &ConfigFile, env: &Environment) -> Vec<String> {
+    let undecided = survey.requests.iter().filter(|(_, like)| {
+        let coverage = Coverage::of(&file.config, &file.profile, &like.place, None, &like.tally);
+        coverage.open > 0 && coverage.floor.is_none()
+    });
+    let undecided: BTreeSet<_> = undecided.map(|(key, _)| key).collect();
     let all = PRESETS.iter().filter_map(|(name, _)| Candidate::new(name, survey, env));
-    let (mut chosen, mut open): (Vec<_>, Vec<_>) =
-        all.partition(|preset| survey.rules.iter().any(|rule| preset.owns(rule)));
+    let (mut chosen, mut open) = (Vec::<Candidate<'_>>::new(), Vec::from_iter(all));
     open.retain(|preset| preset.is_safe_to_add(survey));
     loop {
         for preset in &mut open {
-            preset.requests.retain(|request| chosen.iter().all(|other| !other.requests.contains(request)));
+            preset.requests.retain(|request| {
+                undecided.contains(request) && chosen.iter().all(|other| !other.requests.contains(request))
+            });
         }
         open.retain(|preset| !preset.requests.is_empty());
         open.sort_by_key(Candidate::weight);
@@ -64,7 +79,7 @@ struct Candidate<'a> {
 
 impl<'a> Candidate<'a> {
     fn new(name: &str, survey: &'a Survey, env: &Environment) -> Option<Self> {
-        let profile = profile_of(&[name.to_owned()], env)?;
+        let profile = profile_of(name, env)?;
         let mut preset = Self { name: name.to_owned(), profile, requests: BTreeSet::new(), tools: 0 };
         let decides = |place, tool| {
             deciding_rule(&preset.profile, place, tool).is_some_and(|rule| preset.owns(&rule.name))

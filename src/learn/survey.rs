@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::seen::{Place, Seen, SeenTool};
 use crate::audit::name_of;
 use crate::base::refusal::Reason;
-use crate::config::rule::Rule;
 use crate::config::values::Verdict;
 use crate::policy::action::{ToolCall, ToolSource};
 use crate::upstream::guard::{Class, address_of, classify};
@@ -26,11 +25,12 @@ const HARMLESS: [Reason; 6] = [
 
 #[derive(Default)]
 pub struct Survey {
+    pub profile: String,
     pub calls: u64,
     pub requests: BTreeMap<String, Requests>,
-    /// By source and name.
-    pub tools: BTreeMap<(String, String), Tools>,
-    /// The names of the rules that decided something, and of the credentials that were used.
+    /// By source, name and server.
+    pub tools: BTreeMap<[String; 3], Tools>,
+    /// The names of the rules that decided something under the run's profile, and of the credentials that were used.
     pub rules: BTreeSet<String>,
     pub credentials: BTreeSet<String>,
     pub left_out: LeftOut,
@@ -58,40 +58,26 @@ pub struct Tools {
     pub tally: Tally,
 }
 
+/// How many calls got each verdict from each rule.
 #[derive(Default)]
-pub struct Tally {
-    pub calls: u64,
-    denied: u64,
-    /// A rule that denied or held one of them.
-    pub restricted_by: Option<String>,
+pub struct Tally(pub BTreeMap<Met, u64>);
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Met {
+    pub verdict: Verdict,
+    pub rule: Option<String>,
+    /// The record of a request names one rule, which may be that of a tool call in it.
+    pub is_rule_hidden: bool,
 }
 
 impl Tally {
-    fn add(&mut self, verdict: Verdict, rule: Option<&String>) {
-        self.calls += 1;
-        if let Some(rule) = rule.filter(|_| verdict != Verdict::Allow) {
-            self.denied += u64::from(verdict == Verdict::Deny);
-            self.restricted_by = Some(rule.clone());
-        }
-    }
-
-    /// Whether this rule is as strict as those that the run met. A call can be held for its cost under one that allows.
-    pub fn is_met_by(&self, rule: &Rule) -> bool {
-        rule.action >= self.floor() || self.restricted_by.as_ref() == Some(&rule.name)
-    }
-
-    /// What the operator's own rules said. One that denied only some of the calls looked at more than is recorded.
-    pub fn floor(&self) -> Verdict {
-        match self.restricted_by {
-            None => Verdict::Allow,
-            Some(_) if self.denied == self.calls => Verdict::Deny,
-            Some(_) => Verdict::Ask,
-        }
+    fn add(&mut self, verdict: Verdict, rule: Option<&String>, is_rule_hidden: bool) {
+        *self.0.entry(Met { verdict, rule: rule.cloned(), is_rule_hidden }).or_default() += 1;
     }
 }
 
 /// By the reason: how many calls, and the first few.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct LeftOut(pub BTreeMap<String, (u64, BTreeSet<String>)>);
 
 impl LeftOut {
@@ -109,7 +95,9 @@ impl LeftOut {
 impl Survey {
     pub fn add(&mut self, seen: Seen) {
         self.calls += 1;
-        self.rules.extend(seen.rule.iter().chain(seen.tools.iter().flat_map(|tool| &tool.rule)).cloned());
+        if seen.profiles.first().is_none_or(|profile| *profile == self.profile) {
+            self.rules.extend(seen.rule.iter().chain(seen.tools.iter().flat_map(|tool| &tool.rule)).cloned());
+        }
         self.credentials.extend(seen.credential.clone());
         let refusal =
             seen.reason.as_deref().filter(|code| !HARMLESS.iter().any(|reason| reason.code() == *code));
@@ -133,8 +121,11 @@ impl Survey {
             seen.tools.iter().filter(|tool| is_kept(tool.verdict, tool.rule.as_ref()))
         {
             let first = || Tools { call: call.clone(), place: seen.place.clone(), tally: Tally::default() };
-            let like = self.tools.entry((name_of(&call.source), call.name.clone())).or_insert_with(first);
-            like.tally.add(*verdict, rule.as_ref());
+            let like = self
+                .tools
+                .entry([name_of(&call.source), call.full_name(), call.server.clone()])
+                .or_insert_with(first);
+            like.tally.add(*verdict, rule.as_ref(), false);
         }
     }
 
@@ -149,7 +140,7 @@ impl Survey {
             was_served: false,
             is_internal: false,
         });
-        like.tally.add(seen.verdict, rule);
+        like.tally.add(seen.verdict, rule, rule.is_none() && !seen.tools.is_empty());
         like.is_model_call |= seen.is_model_call;
         like.was_allowed |= seen.verdict == Verdict::Allow;
         like.was_served |= !seen.has_failed;

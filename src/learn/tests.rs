@@ -2,14 +2,16 @@ use std::collections::BTreeSet;
 
 use proptest::prelude::*;
 
+use super::config_file::ConfigFile;
 use super::seen::Seen;
 use super::survey::Survey;
-use super::{draft, paths, render};
+use super::{add_to, paths};
 use crate::audit::query::Numbered;
 use crate::audit::{Flag, Kind, Record, ToolRecord};
 use crate::config::environment::Environment;
+use crate::config::source::Source;
 use crate::config::values::Verdict;
-use crate::config::{Config, DEFAULT_PROFILE};
+use crate::config::{Config, DEFAULT_PROFILE, Options};
 use crate::proxy::explain::explain;
 
 fn observed(action: &str) -> Record {
@@ -26,18 +28,31 @@ fn tool_in_reply(name: &str) -> Record {
     Record {
         reply_to: model_call().action,
         verdict: Some("allow".into()),
-        tools: vec![ToolRecord { name, source, server, rule: None, verdict: "allow".into() }],
+        tools: vec![ToolRecord { name, toolset: None, source, server, rule: None, verdict: "allow".into() }],
         ..Record::new(Kind::ToolCall)
     }
 }
 
 fn learned(records: impl IntoIterator<Item = Record>) -> String {
-    let (mut survey, env) = (Survey::default(), Environment::default());
+    learned_onto("", DEFAULT_PROFILE, records)
+}
+
+fn file_of(text: &str, profile: &str) -> ConfigFile {
+    let source = Source { name: "test.toml".into(), text: text.into(), directory: "/etc/gate".into() };
+    ConfigFile::new(source, &Options::default(), profile).unwrap()
+}
+
+fn learned_onto(text: &str, profile: &str, records: impl IntoIterator<Item = Record>) -> String {
+    let mut survey = Survey::default();
     records
         .into_iter()
         .filter_map(|record| Seen::of(Numbered { seq: 0, record }, &[]))
         .for_each(|seen| survey.add(seen));
-    render::policy("run_1", &draft::of(survey, &env), &env).unwrap()
+    add_to(file_of(text, profile), "run_1", &survey, &Environment::default(), false).unwrap().policy
+}
+
+fn under(rule: &str, verdict: &str, action: &str) -> Record {
+    Record { rule: Some(rule.into()), verdict: Some(verdict.into()), ..observed(action) }
 }
 
 fn verdict(config: &Config, request: &str, tool: Option<&str>) -> Verdict {
@@ -118,7 +133,7 @@ fn a_path_with_escapes_is_covered_under_both_readings() {
 fn a_body_that_looks_like_a_tool_call_opens_no_write() {
     let with_tool = |request: &str| {
         let (name, source, server) = ("x".into(), "mcp".into(), "a.test".into());
-        let tool = ToolRecord { name, source, server, rule: None, verdict: "ask".into() };
+        let tool = ToolRecord { name, toolset: None, source, server, rule: None, verdict: "ask".into() };
         Record { tools: vec![tool], ..observed(request) }
     };
     let sent = [
@@ -161,6 +176,93 @@ fn paths_that_got_only_errors_lead_to_no_wildcard() {
     ] {
         assert_eq!(verdict(&config, &format!("GET https://a.test{path}"), None), expected, "{path}");
     }
+}
+
+#[test]
+fn rules_are_added_to_the_runs_profile_however_it_is_written() {
+    let own = "{ name = 'read-a.test', action = 'deny', path = '/x/1' }";
+    for text in [
+        "[[profile.'my ci'.rule]]\nname = 'read-a.test'\naction = 'deny'\npath = '/x/1' # mine\n[limits]\nttl = '1h'".into(),
+        format!("[profile.'my ci']\nrule = [\n  {own}, # mine\n]\ntest = []\npolicy.presets = 'github'"),
+        format!("[profile.'my ci']\nrule = [{own} # mine\n]"),
+        format!("profile.'my ci'.rule = [{own}] # mine"),
+        format!("profile.'my ci' = {{ rule = [{own}] }} # mine"),
+        format!("profile = {{ 'my ci'.rule = [{own}] }} # mine"),
+    ] {
+        let text: String = learned_onto(&text, "my ci", [observed("GET https://a.test/x/2"), model_call()]);
+        let config = Config::from_text(&text).unwrap_or_else(|error| panic!("{error}\n{text}"));
+        let profile = config.profile("my ci").unwrap();
+        let names = Vec::from_iter(profile.rules.iter().take(2).map(|rule| rule.name.as_str()));
+        assert_eq!((names, profile.tests.len()), (vec!["read-a.test", "read-a.test-2"], 2), "{text}");
+        assert!(profile.presets.contains(&"openai".into()) && text.contains("# mine\n"), "{text}");
+        assert!(config.profile(DEFAULT_PROFILE).unwrap().rules.is_empty());
+    }
+}
+
+#[test]
+fn a_deny_is_not_loosened_whether_it_is_a_rule_a_presets_or_a_test() {
+    let request = "GET https://a.test/x/1";
+    let partly = [under("gone", "deny", request), observed(request), under("also-gone", "ask", request)];
+    let siblings = ('a'..='k').map(|name| observed(&format!("GET https://chatgpt.com/backend-api/{name}")));
+    let test = |request: &str| format!("test = [{{ request = '{request}', expect = 'deny' }}]");
+    for (text, records, denied) in [
+        (String::new(), Vec::from(partly), request),
+        ("policy.presets = 'codex'".into(), siblings.collect(), "GET https://chatgpt.com/backend-api/ps"),
+        (test("GET https://a.test/x/2"), vec![observed(request)], "GET https://a.test/x/2"),
+        (test("GET https://crates.io/"), vec![observed("GET https://pypi.org/")], "GET https://crates.io/"),
+        (
+            "rule = [{ name = 'no', action = 'deny', host = 'pypi.org' }]".into(),
+            vec![under("no", "deny", "GET https://pypi.org/")],
+            "GET https://crates.io/",
+        ),
+        (
+            "rule = [{ name = 'no', action = 'deny', when = '\"x\" in request.query' }]".into(),
+            vec![under("no", "deny", "GET https://a.test/x/1?x=1")],
+            request,
+        ),
+    ] {
+        let text = learned_onto(&text, DEFAULT_PROFILE, records);
+        assert_eq!(verdict(&Config::from_text(&text).unwrap(), denied, None), Verdict::Deny, "{text}");
+    }
+}
+
+#[test]
+fn a_call_that_only_a_safeguard_held_gets_a_rule() {
+    let request = "GET https://a.test/x";
+    let text = learned_onto(
+        "policy.presets = 'leak-guard'",
+        DEFAULT_PROFILE,
+        [under("leak-guard/requests", "ask", request)],
+    );
+    assert_eq!(verdict(&Config::from_text(&text).unwrap(), request, None), Verdict::Allow);
+}
+
+#[test]
+fn learning_again_adds_no_rule_and_no_test() {
+    let records =
+        || [observed("GET https://a.test/x/1"), tool_in_reply("send"), tool_in_reply("read"), model_call()];
+    let once = learned(records());
+    let twice = learned_onto(&once, DEFAULT_PROFILE, records());
+    assert_eq!(twice.parse::<toml::Table>().unwrap(), once.parse().unwrap());
+}
+
+#[test]
+fn relative_paths_keep_their_meaning_in_another_directory() {
+    let text = |at: &str| {
+        format!(
+            r#"upstream.ca_files = ["{at}ca.pem", "/ca.pem"] # roots
+            isolation = {{ hide = "{at}notes", expose = ["~/src"] }}
+            test = [{{ request = "GET a.test", tool = "t", args = {{ file = "f" }}, expect = "deny" }}]
+            credential = [
+              {{ name = "a", env = "A", host = "a.test", secret.file = "{at}a" }},
+              {{ name = "b", env = "B", host = "a.test", secret.command = ["{at}bin/key", "c/d"] }},
+              {{ name = "c", env = "C", host = "a.test", secret.command = ["cat", "c/d"] }},
+            ]"#
+        )
+    };
+    let mut file = file_of(&text(""), DEFAULT_PROFILE);
+    file.anchor_paths("/".as_ref());
+    assert_eq!(file.with("", &[], &[]).unwrap().trim_end(), text("/etc/gate/"));
 }
 
 fn hostile() -> impl Strategy<Value = String> {

@@ -7,6 +7,8 @@ use super::action::Action;
 use super::{Decision, Match, Undecided, judge_with, matches, matches_scope, when};
 use crate::config::profile::Profile;
 use crate::config::rule::Rule;
+use crate::config::scope::PathReadings;
+use crate::config::values::Verdict;
 
 /// A rule that may or may not match.
 #[derive(Clone)]
@@ -64,6 +66,28 @@ pub fn judge(profile: &Arc<Profile>, action: &Action<'_>, unknown: &[&str]) -> R
         }
     }
     Ok(Range { mildest, strictest, gaps: reached })
+}
+
+/// The rules that match, or that might if all were known.
+pub fn could_match<'a>(profile: &'a Profile, action: &Action<'_>, unknown: &[&str]) -> Vec<&'a Arc<Rule>> {
+    let path = PathReadings::of(action.request.path);
+    let could = |rule: &&Arc<Rule>| {
+        let mut readings = [path.first()].into_iter().chain(path.second());
+        readings
+            .any(|path| !matches!(matches_knowing(rule, action, path, None, unknown), Ok(Some(Match::No(_)))))
+    };
+    profile.rules_near(&action.request.target.host, None, action.tool.is_some()).filter(could).collect()
+}
+
+/// The rule that denies the action or takes the default's place, even if none matches that reads what is unknown.
+pub fn sure_rule(profile: &Arc<Profile>, action: &Action<'_>, unknown: &[&str]) -> Option<Arc<Rule>> {
+    let decided = judge_with(std::slice::from_ref(profile), action, |rule, path, ambiguity| {
+        Ok(matches_knowing(rule, action, path, ambiguity, unknown)?.unwrap_or(Match::No("when")))
+    });
+    let Decision { rule, matched, .. } = decided.ok()?;
+    // No tool call is denied by default, so a safeguard's verdict on one stands.
+    let stands = |rule: &Arc<Rule>| rule.action == Verdict::Deny || action.tool.is_some();
+    rule.filter(stands).or_else(|| matched.into_iter().next()?)
 }
 
 fn unknown_to(rule: &Rule, unknown: &[&str]) -> Vec<&'static str> {

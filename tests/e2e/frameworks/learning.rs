@@ -32,7 +32,10 @@ async fn observe_learn_and_repeat(name: &str, turns: &[Turn], others: &Origin) -
     let run = observed["id"].as_str().unwrap();
     let policy = tollgate.cli(&["learn", run]).await.assert_success().stdout;
     println!("{policy}");
-    tollgate.configure(&policy);
+    // The second run's model listens on another port.
+    let mut policy: toml::Table = policy.parse().unwrap();
+    policy.remove("upstream");
+    tollgate.configure(&policy.to_string());
     tollgate.cli(&["check"]).await.assert_success();
     assert_eq!(tollgate.json(&["replay", run]).await["unjudged"], json!([]));
 

@@ -61,6 +61,66 @@ path = \"/users/*\"
 }
 
 #[tokio::test]
+async fn the_output_is_the_users_config_and_what_was_learned() {
+    let origin = Origin::ok().await;
+    let tollgate = Tollgate::new("").route("api.test:443", &origin);
+    let own = r#"
+# Agreed with finance. ⚠️
+[limits]
+budget_usd = 0.50   # a run
+
+[policy]
+allow_observe = true
+
+[[rule]]
+name = "never-met"
+action = "deny"
+path = "/users/0"
+
+[[rule]]
+name = "no-export"
+action = "deny"
+when = '"export" in request.query'
+
+[[credential]]
+name = "api"
+env = "API_KEY"
+secret = { file = "api.key" }
+host = "api.test"
+
+[[rule]]
+name = "search"
+action = "allow"
+host = "api.test"
+path = "/search"
+price_usd = 0.01    # their list price
+"#;
+    std::fs::write(tollgate.path("api.key"), "real-key-0123456789abcdef").unwrap();
+    let original = tollgate.config_text() + own;
+    tollgate.write_config(&original);
+    let gate = start_observed(tollgate).await;
+    send_all(&gate.agent, &["GET /users/1", "GET /users/1?export=1", "GET /dump?export=1", "GET /search"])
+        .await;
+
+    let policy = learn(&gate, 4).await;
+
+    let (kept, learned) = policy.split_once("# Learned from 4 calls").unwrap();
+    let expected = original
+        .replace("allow_observe = true\n", "allow_observe = true\ndefault = \"deny\"\n")
+        .replace("\"api.key\"", &format!("{:?}", gate.path("api.key")));
+    assert_eq!(kept.trim(), expected.trim());
+    assert_contains(learned, "# Saw 2 calls under no-export (deny).\n# Saw 1 call under search (allow).\n");
+    assert_eq!(learned.matches("[[rule]]").count(), 1);
+    let cases = [
+        ("GET api.test/users/2", "allow"),
+        ("GET api.test/users/0", "deny"),
+        ("GET api.test/users/1?export=1", "deny"),
+        ("GET api.test/dump", "deny"),
+    ];
+    assert_verdicts(&gate, &cases).await;
+}
+
+#[tokio::test]
 async fn an_mcp_server_is_opened_and_its_tools_ask() {
     let server = Fake::start().await;
     let gate =
@@ -92,6 +152,9 @@ async fn children_count_and_a_refused_call_opens_nothing() {
     send_all(&stranger, &["GET /open/stranger"]).await;
     send(&gate.agent, "GET /closed").await.assert_refused(403, "policy_denied");
 
+    // Without its rule, what the family did must be learned anew.
+    gate.write_config(gate.config_text().replace("/open/*", "/elsewhere"));
+
     assert_contains(learn(&gate, 3).await, "refused as policy_denied\n#   GET https://api.test/closed\n");
 
     let cases = [
@@ -116,10 +179,10 @@ async fn a_log_of_several_pages_reads_the_same_through_a_gateway() {
     let policy = learn(&gate, 1006).await;
 
     assert_contains(&policy, "path = [\"/items/*\", \"/last\"]");
-    assert_eq!(
-        far.json(&["learn", &gate.run]).await,
-        json!({"run": gate.run, "left_out": 0, "policy": policy})
-    );
+    let from_afar = far.json(&["learn", &gate.run]).await;
+    assert_eq!((&from_afar["run"], &from_afar["left_out"]), (&json!(gate.run), &json!(0)));
+    let learned = |text: &str| text.split_once("# Learned from").unwrap().1.to_owned();
+    assert_eq!(learned(from_afar["policy"].as_str().unwrap()), learned(&policy));
     let replayed = far.json(&["replay", &gate.run, "--config", &write_policy(&far, &policy)]).await;
     assert_eq!(json!([replayed["calls"], replayed["unchanged"], replayed["unjudged"]]), json!([1006, 0, []]));
     assert!(replayed["changed"].as_array().unwrap().iter().all(|change| change["verdict"] == "allow"));
