@@ -75,7 +75,7 @@ fn judging() -> Result<()> {
         json: None,
         is_metered: false,
     };
-    let run = RunFacts { profile: DEFAULT_PROFILE, owner: "bench", progress: None };
+    let run = RunFacts { profile: DEFAULT_PROFILE, owner: "bench", is_contained: false, progress: None };
     let action = Action { request, tool: None, run };
     for count in [10, 100, 1000] {
         let source = Source { text: rules::rules(count), ..Source::default() };

@@ -16,6 +16,7 @@ pub mod policy;
 pub mod provider;
 pub mod proxy;
 pub mod run;
+pub mod sandbox;
 pub mod spend;
 pub mod store;
 pub mod tool;

@@ -13,16 +13,25 @@ use crate::net::{eventually, origin_ca};
 pub async fn main() {
     let home = tempfile::tempdir().unwrap();
     let home = home.path();
+    std::fs::create_dir(home.join("project")).unwrap();
     write_config(home).await;
 
     println!("$ tollgate run -- agent        (the policy is examples/demo/policy.toml)");
-    let mut run = tollgate(home, "run --")
+    // The demo's agent is harmless, so it may do without isolation on a system that has none.
+    let trial = tollgate(home, "run --")
         .arg(std::env::current_exe().unwrap())
-        .arg("agent")
-        .env("GITHUB_TOKEN", "ghp_TheRealGitHubToken")
-        .env("OPENAI_API_KEY", "sk-proj-TheRealOpenAIKey")
-        .spawn()
-        .unwrap();
+        .arg("--version")
+        .env("TOLLGATE_STATE_DIR", home.join("trial"))
+        .output()
+        .await;
+    let mut run =
+        tollgate(home, if trial.unwrap().status.success() { "run --" } else { "run --isolation off --" })
+            .arg(std::env::current_exe().unwrap())
+            .arg("agent")
+            .env("GITHUB_TOKEN", "ghp_TheRealGitHubToken")
+            .env("OPENAI_API_KEY", "sk-proj-TheRealOpenAIKey")
+            .spawn()
+            .unwrap();
 
     let id = eventually("the agent to ask", async || {
         let listed = tollgate(home, "approvals list --json").output().await.unwrap().stdout;
@@ -43,7 +52,7 @@ fn tollgate(home: &Path, args: &str) -> Command {
     let mut command = Command::new(&program);
     command
         .args(args.split(' '))
-        .current_dir(program.parent().unwrap())
+        .current_dir(home.join("project"))
         .env_clear()
         .env("HOME", home)
         .env("TOLLGATE_CONFIG", home.join("tollgate.toml"))

@@ -30,9 +30,11 @@ pub struct Order {
     pub observe: bool,
     /// The run's owner.
     pub by: Option<String>,
-    /// These two are for the record, and are the launcher's own word.
+    /// These three are the launcher's own word.
     pub command: Option<String>,
     pub isolated: Option<bool>,
+    #[serde(default)]
+    pub contained: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,6 +90,7 @@ impl Issuer<'_> {
         let new = NewRun {
             command,
             isolation,
+            contained: order.contained && order.isolated == Some(true),
             observe: order.observe,
             budget,
             ttl,

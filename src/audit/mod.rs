@@ -107,6 +107,9 @@ pub struct Record {
     /// Whether `tollgate run` isolated the agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub isolated: Option<bool>,
+    /// Whether its project also had a checkpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub contained: Option<bool>,
     /// Set at the start of a run whose verdicts are only recorded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed: Option<bool>,

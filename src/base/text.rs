@@ -51,6 +51,15 @@ pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// "a, b, c and 7 more".
+pub fn some_of(names: &[String]) -> String {
+    const SHOWN: usize = 8;
+    let first: Vec<_> = names.iter().take(SHOWN).map(|name| shorten(name, 200)).collect();
+    let more =
+        names.len().checked_sub(SHOWN).filter(|more| *more > 0).map(|more| format!(" and {more} more"));
+    first.join(", ") + &more.unwrap_or_default()
+}
+
 pub fn byte_size(bytes: usize) -> String {
     match bytes {
         ..1024 => count(bytes as u64, "byte"),

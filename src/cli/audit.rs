@@ -31,7 +31,10 @@ pub enum Command {
 
 pub async fn execute(command: Command, control: &Control, output: Output) -> Result<u8> {
     match command {
-        Command::List { run } => list(control, run, output).await?,
+        Command::List { run: None } => list(control, None, output).await?,
+        Command::List { run: Some(id) } => {
+            list(control, Some(super::last::resolve(id, control).await?), output).await?
+        }
         Command::Export { after } => {
             each(control, Filter { after, ..Filter::default() }, |stored| {
                 print(&json_text(&serde_json::to_string(stored)?))

@@ -37,18 +37,22 @@ pub struct Args {
     /// Judge as if the run had this mark
     #[arg(long, value_name = "MARK", value_delimiter = ',')]
     marks: Vec<String>,
+    /// Judge as if the run were isolated and had a checkpoint
+    #[arg(long)]
+    contained: bool,
     #[command(flatten)]
     policy: PolicyFlags,
 }
 
 pub fn execute(args: Args, options: Options, output: Output) -> Result<u8> {
-    let Args { method, url, body, tool, toolset, args, source, server, marks, policy } = args;
+    let Args { method, url, body, tool, toolset, args, source, server, marks, contained, policy } = args;
     let options = policy.onto(options);
     let text = options.read()?;
     let config = Config::parse(&text, &options)?;
     let args = args.as_deref().map(serde_json::from_str).transpose().context("--args is not JSON")?;
     let (request, marks) = (format!("{method} {url}"), List(marks));
-    let case = Test { request, body, tool, toolset, args, source, server, marks, expect: Verdict::Allow };
+    let case =
+        Test { request, body, tool, toolset, args, source, server, marks, contained, expect: Verdict::Allow };
     let explanation = explain(&config, config.profile(options.profile())?, &case, &super::user())?;
     let of_run =
         Config::parse(&text, &Options { for_run: true, ..options.clone() }).ok().and_then(|config| {

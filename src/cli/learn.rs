@@ -11,17 +11,18 @@ use crate::run::is_attached;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  tollgate run --observe -- python agent.py\n  tollgate learn RUN > policy.toml"
+    after_help = "Example:\n  tollgate run --observe -- python agent.py\n  tollgate learn last > policy.toml"
 )]
 pub struct Args {
-    /// The run's id, from its summary or `tollgate runs list`
+    /// The run's id, or `last`
     run: String,
 }
 
 pub async fn execute(args: Args, control: &Control, options: &Options, output: Output) -> Result<u8> {
-    let history = History::of(control, &args.run).await?;
+    let run = super::last::resolve(args.run, control).await?;
+    let history = History::of(control, &run).await?;
     let attached = match control {
-        Control::Local(store) => store.read(move |tx| is_attached(tx, &args.run)).await?,
+        Control::Local(store) => store.read(move |tx| is_attached(tx, &run)).await?,
         Control::Remote(_) => false,
     };
     let learned = learn(history, options, attached).await?;

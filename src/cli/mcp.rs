@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use anyhow::Result;
 
 use crate::config::Options;
-use crate::launch::isolation::Isolation;
+use crate::launch::Boundary;
 use crate::launch::mcp::{self, Server};
 
 #[derive(clap::Args)]
@@ -19,9 +19,8 @@ pub struct Args {
     /// Give the server this variable although it looks like a secret
     #[arg(long, value_name = "VAR", value_delimiter = ',')]
     pass_env: Vec<String>,
-    /// Outside a run: whether to keep the server from the network and from your keys
-    #[arg(long, value_enum, default_value = "auto")]
-    isolation: Isolation,
+    #[command(flatten)]
+    boundary: Boundary,
     /// The server's command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -31,6 +30,6 @@ fn name(text: &str) -> Result<String, &'static str> {
     if (1..=200).contains(&text.chars().count()) { Ok(text.into()) } else { Err("give 1 to 200 characters") }
 }
 
-pub async fn execute(Args { name, pass_env, isolation, command }: Args, options: Options) -> Result<u8> {
-    mcp::run(Server { name, pass_env, isolation, command }, options, super::user()).await
+pub async fn execute(Args { name, pass_env, boundary, command }: Args, options: Options) -> Result<u8> {
+    mcp::run(Server { name, pass_env, boundary, command }, options, super::user()).await
 }

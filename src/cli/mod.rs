@@ -7,10 +7,12 @@ mod check;
 mod colour;
 mod completions;
 mod console;
+mod diff;
 mod doctor;
 mod explain;
 mod health;
 mod init;
+mod last;
 mod learn;
 mod log;
 mod mcp;
@@ -22,6 +24,7 @@ mod serve;
 mod sidecar;
 mod tokens;
 mod tools;
+mod undo;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -54,6 +57,10 @@ struct Cli {
 enum Command {
     /// Run a command behind its own gate
     Run(run::Args),
+    /// Show what a run did to its project, as a unified diff
+    Diff(diff::Args),
+    /// Take back what a run did to its project
+    Undo(undo::Args),
     /// Serve the runs made by `runs create`
     #[command(after_help = "Example:\n  tollgate serve --config tollgate.toml")]
     Serve {
@@ -99,6 +106,9 @@ enum Command {
     Replay(replay::Args),
     /// Try what a run needs on this machine, and say how to fix what fails
     Doctor(doctor::Args),
+    /// Print the AppArmor profile that lets this program isolate an agent on Ubuntu
+    #[command(after_help = "Example:\n  tollgate apparmor | sudo tee /etc/apparmor.d/tollgate")]
+    Apparmor,
     /// Print the JSON Schema of the config, for editors
     #[command(after_help = "Example:\n  tollgate schema > config.schema.json")]
     Schema,
@@ -112,7 +122,7 @@ enum Command {
     },
     #[command(name = crate::launch::session::SUBCOMMAND, hide = true)]
     Session { command: Vec<std::ffi::OsString> },
-    #[command(name = crate::launch::isolation::SUBCOMMAND, hide = true)]
+    #[command(name = crate::sandbox::SUBCOMMAND, hide = true)]
     Isolate { control: i32, sockets: i32 },
 }
 
@@ -138,7 +148,7 @@ pub fn main() -> ExitCode {
     };
     let outcome = match cli.command {
         // A process with a runtime's threads could not make a user namespace.
-        Command::Isolate { control, sockets } => crate::launch::isolation::enter(control, sockets),
+        Command::Isolate { control, sockets } => crate::sandbox::enter(control, sockets),
         _ => crate::base::tasks::runtime().map_err(anyhow::Error::from).and_then(|runtime| {
             let outcome = runtime.block_on(dispatch(cli));
             // Nothing that is left has work to lose, and a read of the terminal would never return.
@@ -161,6 +171,12 @@ async fn dispatch(cli: Cli) -> Result<u8> {
     let output = Output { json: cli.json };
     match cli.command {
         Command::Run(args) => run::execute(args, options).await,
+        Command::Diff(args) => diff::execute(args, output),
+        Command::Undo(args) => undo::execute(args, output),
+        Command::Apparmor => {
+            let text = crate::sandbox::apparmor::profile(&crate::base::files::own_binary()?)?;
+            output.show(&serde_json::json!({"text": text}), |_| text.clone())
+        }
         Command::Serve { sidecar } => serve::execute(options, sidecar).await,
         Command::Health => health::execute(&options, output).await,
         Command::Runs(command) => runs::execute(command, options, output).await,

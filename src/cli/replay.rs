@@ -18,7 +18,7 @@ use crate::run::is_attached;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tollgate replay RUN --config policy.toml")]
 pub struct Args {
-    /// The run's id, from its summary or `tollgate runs list`
+    /// The run's id, or `last`
     run: String,
     #[command(flatten)]
     policy: PolicyFlags,
@@ -26,10 +26,11 @@ pub struct Args {
 
 pub async fn execute(args: Args, options: Options, output: Output) -> Result<u8> {
     let control = where_the_run_is(&options).await?;
-    let history = History::of(&control, &args.run).await?;
+    let run = super::last::resolve(args.run, &control).await?;
+    let history = History::of(&control, &run).await?;
     // A config has other defaults under `run` than under `serve`.
     let for_run = match &control {
-        Control::Local(store) => store.read(move |tx| is_attached(tx, &args.run)).await?,
+        Control::Local(store) => store.read(move |tx| is_attached(tx, &run)).await?,
         Control::Remote(_) => false,
     };
     let mut options = Options { for_run, ..args.policy.onto(options) };

@@ -9,8 +9,7 @@ use crate::base::money::Money;
 use crate::config::Options;
 use crate::config::pattern::HostPattern;
 use crate::config::values::Span;
-use crate::launch::isolation::Isolation;
-use crate::launch::{self, Launch};
+use crate::launch::{self, Boundary, Launch};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tollgate run --allow api.github.com --budget 2 -- python agent.py")]
@@ -35,9 +34,8 @@ pub struct Args {
     /// Write the run's totals to this file as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
-    /// Whether to keep the agent from the network and from your keys
-    #[arg(long, value_enum, default_value = "auto")]
-    isolation: Isolation,
+    #[command(flatten)]
+    boundary: Boundary,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -77,14 +75,14 @@ pub async fn execute(args: Args, options: Options) -> Result<u8> {
         super::outside_run("start an observed run")?;
     }
     let options = Options { for_run: true, ..args.policy.onto(options) };
-    let Args { budget, ttl, observe, isolation, env_file, pass_env, report, command, .. } = args;
+    let Args { budget, ttl, observe, boundary, env_file, pass_env, report, command, .. } = args;
     launch::run(Launch {
         options,
         owner: super::user(),
         budget,
         ttl: ttl.map(|ttl| ttl.0),
         observe,
-        isolation,
+        boundary,
         env_files: env_file,
         pass_env,
         report,

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
+use super::last::resolve;
 use super::output::{Output, table};
 use crate::admin::control::{Control, proxy_address};
 use crate::admin::issue::{Issued, Issuer, Order};
@@ -70,9 +71,13 @@ pub async fn execute(command: Command, options: Options, output: Output) -> Resu
             })
         }
         Command::List { limit } => output.show(&control.runs(limit).await?, |runs| list(runs)),
-        Command::Show { id } => output.show(&control.run_details(&id, config).await?, describe),
+        Command::Show { id } => {
+            output.show(&control.run_details(&resolve(id, &control).await?, config).await?, describe)
+        }
         Command::Stop { id } => output
-            .show(&control.stop(&id, &super::user()).await?, |run| format!("{}: {}", run.id, state(run))),
+            .show(&control.stop(&resolve(id, &control).await?, &super::user()).await?, |run| {
+                format!("{}: {}", run.id, state(run))
+            }),
     }
 }
 
@@ -81,6 +86,7 @@ async fn create_run(args: Create, control: &Control, config: &Config, options: O
     if observe {
         super::outside_run("start an observed run")?;
     }
+    let parent = if let Some(id) = parent { Some(resolve(id, control).await?) } else { None };
     let order = Order {
         profile,
         budget_usd: budget,
@@ -155,6 +161,7 @@ fn describe(RunDetails { status: run, remaining }: &RunDetails) -> String {
         ("parent", run.parent.clone().unwrap_or_default()),
         ("profile", run.profile.clone()),
         ("observed", if run.observed { "yes: the policy is not enforced" } else { "" }.to_owned()),
+        ("contained", if run.contained { "yes: isolated, with a checkpoint" } else { "" }.to_owned()),
         ("owner", run.owner.clone()),
         ("command", run.command.clone().unwrap_or_default()),
         ("started", run.created_at.to_string()),

@@ -14,7 +14,7 @@ use crate::base::text::did_you_mean;
 const MAX_LENGTH: usize = 8192;
 
 /// Everything that a condition can see, apart from `args`.
-const FIELDS: [&str; 15] = [
+const FIELDS: [&str; 16] = [
     "request.method",
     "request.host",
     "request.port",
@@ -28,6 +28,7 @@ const FIELDS: [&str; 15] = [
     "tool.server",
     "run.profile",
     "run.owner",
+    "run.contained",
     "run.marks",
     "run.spent_usd",
 ];

@@ -18,6 +18,7 @@ use super::listener::Tls;
 use super::meter::Meter;
 use super::pattern::HostPattern;
 use super::price::PriceOverride;
+use super::program::Program;
 use super::rule::Rule;
 use super::store::Store;
 use super::tool_server::{ReplyTool, ToolServer, ToolSource};
@@ -56,6 +57,7 @@ pub struct File {
     pub tool_server: Vec<Spanned<ToolServer>>,
     #[schemars(with = "Vec<ReplyTool>")]
     pub reply_tool: Vec<Spanned<ReplyTool>>,
+    pub program: Vec<Program>,
     pub test: Vec<Test>,
 }
 
@@ -73,6 +75,7 @@ pub struct ProfileFile {
     pub tool_server: Vec<Spanned<ToolServer>>,
     #[schemars(with = "Vec<ReplyTool>")]
     pub reply_tool: Vec<Spanned<ReplyTool>>,
+    pub program: Vec<Program>,
     pub test: Vec<Test>,
 }
 
@@ -218,6 +221,9 @@ pub struct Test {
     /// The marks that the run has.
     #[serde(default)]
     pub marks: List<String>,
+    /// Whether the run is isolated and has a checkpoint.
+    #[serde(default)]
+    pub contained: bool,
     pub expect: Verdict,
 }
 

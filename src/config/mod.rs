@@ -17,6 +17,7 @@ pub mod pattern;
 pub mod preset;
 pub mod price;
 pub mod profile;
+pub mod program;
 pub mod rule;
 pub mod rule_index;
 pub mod schema;
@@ -145,8 +146,8 @@ impl Config {
         let listeners = file.proxy.tls.iter_mut().chain(&mut file.admin.tls);
         listeners.flat_map(listener::Tls::paths_mut).for_each(|path| source.resolve(path));
 
-        let File { limits, policy, rule, credential, tool_server, reply_tool, test, .. } = file;
-        let top = ProfileFile { limits, policy, rule, credential, tool_server, reply_tool, test };
+        let File { limits, policy, rule, credential, tool_server, reply_tool, program, test, .. } = file;
+        let top = ProfileFile { limits, policy, rule, credential, tool_server, reply_tool, program, test };
         let top = Profile::assemble(DEFAULT_PROFILE, top, None, source, options)?;
         let top = Arc::new(top);
         let mut profiles = BTreeMap::from([(DEFAULT_PROFILE.to_owned(), top.clone())]);

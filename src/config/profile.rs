@@ -9,6 +9,7 @@ use toml::Spanned;
 use super::credential::{Credential, SecretSource};
 use super::file::{Limits, ProfileFile, Test};
 use super::pattern::HostPattern;
+use super::program::Program;
 use super::rule::{Opened, Rule};
 use super::rule_index::RuleIndex;
 use super::source::Source;
@@ -29,6 +30,7 @@ pub struct Profile {
     pub credentials: Vec<Arc<Credential>>,
     pub tool_servers: Vec<Arc<ToolServer>>,
     pub reply_tools: Vec<Arc<ReplyTool>>,
+    pub programs: Vec<Program>,
     /// Those that a run starts with.
     pub marks: Vec<String>,
     pub tests: Vec<Test>,
@@ -85,6 +87,7 @@ impl Profile {
             marks: file.policy.marks.0,
             tool_servers: top.map(|top| top.tool_servers.clone()).unwrap_or_default(),
             reply_tools: top.map(|top| top.reply_tools.clone()).unwrap_or_default(),
+            programs: file.program.into_iter().map(|program| program.resolve(source)).collect(),
             credentials: Vec::new(),
             tests: file.test,
             indexes: Default::default(),
@@ -203,6 +206,7 @@ impl Profile {
         }
         self.tool_servers.extend(preset.tool_server.into_iter().map(|server| server.into_inner().into()));
         self.reply_tools.extend(preset.reply_tool.into_iter().map(|tool| tool.into_inner().into()));
+        self.programs.extend(preset.program);
         self.presets.push(name);
         let builds_on = preset.policy.presets.map(Spanned::into_inner).unwrap_or_default();
         builds_on.iter().try_for_each(|name| self.add_preset(name, options))

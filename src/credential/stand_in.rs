@@ -7,12 +7,12 @@ use secrecy::ExposeSecret;
 
 use super::keyring::{Keyring, Secret};
 use crate::base::crypto::random_text;
-pub use crate::base::redact::is_secret_name;
 use crate::config::credential::Credential;
 use crate::config::profile::Profile;
 
 /// In every stand-in, so that a person or a secret scanner who finds one can tell that it is no real key.
 const MARKER: &str = "tollgate";
+const RANDOM_LENGTH: usize = 40;
 
 /// Clients choose a provider or a header by these. Only a listed prefix is copied: guessing where a prefix
 /// ends would give away part of the key. Longer ones come first.
@@ -43,11 +43,19 @@ pub fn like(real: &Secret, credential: &Credential) -> String {
 
 pub fn mint(real: Option<&str>, usual_prefix: Option<&str>) -> String {
     let known = real.and_then(|real| PREFIXES.iter().copied().find(|prefix| real.starts_with(prefix)));
-    format!("{}{MARKER}{}", known.or(usual_prefix).unwrap_or_default(), random_text(40))
+    format!("{}{MARKER}{}", known.or(usual_prefix).unwrap_or_default(), random_text(RANDOM_LENGTH))
 }
 
 pub fn looks_like_one(text: &str) -> bool {
     text.contains(MARKER)
+}
+
+/// Stricter than [`looks_like_one`]: a URL or a name may well have the marker in it.
+pub fn occurs_in(text: &str) -> bool {
+    let is_random = |rest: &str| {
+        rest.as_bytes().get(..RANDOM_LENGTH).is_some_and(|it| it.iter().all(u8::is_ascii_alphanumeric))
+    };
+    text.split(MARKER).skip(1).any(is_random)
 }
 
 /// Whether a value is a key by its own look: a known prefix, a private key, or a URL with a password.

@@ -1,4 +1,4 @@
-//! Starting a command with `tollgate run --isolation required`, from the user's working directory.
+//! Starting a command with `tollgate run --isolation required`.
 
 use std::path::Path;
 
@@ -16,10 +16,9 @@ pub async fn check(scratch: &Path) -> Check {
     };
     let message = format!("{error:#}");
     let message = message.trim_start_matches("isolation is required, and ");
-    let (cause, fix) = message.rsplit_once(". ").unwrap_or((
-        message,
-        "Start the agent in another directory, or in a container whose only route is `tollgate serve`",
-    ));
+    let (cause, fix) = message
+        .rsplit_once(". ")
+        .unwrap_or((message, "Start the agent in a container whose only route is `tollgate serve`"));
     // Other systems have none to give.
     let status = if cfg!(target_os = "linux") { Status::Failed } else { Status::Warning };
     Check::new(NAME, status, format!("{cause}, so an agent's code could go round the proxy")).fix(fix)
@@ -31,7 +30,11 @@ async fn start(scratch: &Path) -> Result<()> {
     let config = scratch.join("empty.toml");
     std::fs::write(&config, "")?;
     let mut command = bare_command(&binary);
+    // In the user's own directory, the run would take a checkpoint of all that is there.
+    let project = scratch.join("project");
+    std::fs::create_dir(&project)?;
     command
+        .current_dir(project)
         .env("TOLLGATE_CONFIG", config)
         .env("TOLLGATE_STATE_DIR", scratch)
         .env("TOLLGATE_LOG_FORMAT", "json");

@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 use rustix::net::SocketType;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 
-use super::isolation::Network;
 use super::resolver;
 use crate::base::target::{Host, Target};
 use crate::config::pattern::{HostPattern, Ports};
 use crate::proxy::listener::accept_each;
 use crate::proxy::opening::EVERY_NAME;
+use crate::sandbox::Network;
 
 const BACKLOG: u32 = 4096;
 const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];

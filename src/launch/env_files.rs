@@ -1,24 +1,21 @@
 //! `.env` files in and above the working directory. They may hold real keys, which the agent must not read, and
 //! they may have come with a cloned repository, so Tollgate takes keys only from one that a person has chosen.
 
-use std::io::{IsTerminal, Write};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::disguise::disguise;
-use super::environment::{Prepared, looks_secret};
+use super::ask::confirm;
+use super::environment::looks_secret;
 use crate::base::crypto::hash;
-use crate::base::text::visible;
 use crate::config::dotenv::{self, Entry};
-use crate::config::environment::Environment;
 use crate::config::source::{Source, read_text};
 use crate::config::{Config, Options};
+use crate::sandbox::names::is_env_file;
 
 /// In the state directory: an empty file for each confirmation, named by a hash of the path and the keys.
-pub const CONFIRMED: &str = "env-files";
-const TEMPLATES: [&str; 5] = ["example", "sample", "template", "dist", "defaults"];
+const CONFIRMED: &str = "env-files";
 const MAX_FILE: u64 = 256 << 10;
 
 pub struct EnvFiles {
@@ -29,8 +26,6 @@ pub struct EnvFiles {
 
 struct EnvFile {
     path: PathBuf,
-    /// None if it cannot be read.
-    text: Option<String>,
     entries: Vec<Entry>,
 }
 
@@ -53,12 +48,9 @@ impl EnvFiles {
         self.found.iter().try_for_each(|file| file.offer_keys(options, source, may_ask))
     }
 
-    /// What an isolated agent reads in place of each file that holds a secret.
-    pub fn overlays(&self, outer: &Environment, prepared: &Prepared) -> Vec<(PathBuf, String)> {
-        self.found
-            .iter()
-            .filter_map(|file| Some((file.path.clone(), file.disguised(outer, prepared)?)))
-            .collect()
+    /// Those that an agent's program may look for.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.named.iter().cloned().chain(nearby()).collect()
     }
 }
 
@@ -71,14 +63,14 @@ fn is_file_or_pipe(path: &Path) -> bool {
 /// The nearest first, as python-dotenv looks for them.
 fn nearby() -> Vec<PathBuf> {
     let is_env_file = |path: &PathBuf| {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        name.starts_with(".env") && !TEMPLATES.iter().any(|end| name.ends_with(end))
+        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".env") && is_env_file(name))
     };
     let within = |directory: &Path| {
         let listed = std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
         // A directory that cannot be listed may still be entered.
         let mut paths: Vec<_> = listed.chain([directory.join(".env")]).filter(is_env_file).collect();
         paths.sort();
+        paths.dedup();
         paths
     };
     std::env::current_dir().unwrap_or_default().ancestors().flat_map(within).collect()
@@ -90,7 +82,7 @@ impl EnvFile {
         let is_plain = path.metadata().is_ok_and(|found| found.is_file() && found.len() <= MAX_FILE);
         let text = is_plain.then(|| read_text(&path).ok()).flatten();
         let entries = text.as_ref().map(|text| dotenv::parse(text, &options.env).entries).unwrap_or_default();
-        Self { path, text, entries }
+        Self { path, entries }
     }
 
     fn offer_keys(&self, options: &mut Options, source: &Source, may_ask: bool) -> Result<()> {
@@ -135,29 +127,4 @@ impl EnvFile {
         }
         keys
     }
-
-    /// None if it may be read as it is.
-    fn disguised(&self, outer: &Environment, prepared: &Prepared) -> Option<String> {
-        let path = self.path.display();
-        let Some(text) = &self.text else {
-            tracing::warn!("{path} cannot be read as a .env file, so the agent finds it empty");
-            return Some(String::new());
-        };
-        let (shown, dead) = disguise(text, outer, prepared);
-        if !dead.is_empty() {
-            tracing::info!("withheld in {path}: {} (--pass-env NAME passes one on)", dead.join(", "));
-        }
-        (shown != *text).then_some(shown)
-    }
-}
-
-/// No, unless a person is at the terminal.
-fn confirm(question: &str) -> bool {
-    let (input, mut output, mut answer) = (std::io::stdin(), std::io::stderr(), String::new());
-    input.is_terminal()
-        && output.is_terminal()
-        && super::tree::is_in_foreground()
-        && write!(output, "tollgate: {} [y/N] ", visible(question)).is_ok()
-        && input.read_line(&mut answer).is_ok()
-        && matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes")
 }

@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
+use crate::base::redact::is_secret_name;
 use crate::config::environment::Environment;
 use crate::config::{Config, aws_clients};
 use crate::credential::keyring::Keyring;
 use crate::credential::scrub::Scrubber;
-use crate::credential::stand_in::{is_secret_name, is_secret_value};
+use crate::credential::stand_in::is_secret_value;
 use crate::run::variables::{self, Variables};
 
 /// These would let an agent act as its own operator.

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tokio::net::TcpListener;
 
-use super::place::Place;
 use super::stage::{Enclosure, Outfit, Running, Stage};
 use super::terminal::relay::Asking;
 use super::{Ended, Launch, local_exit, logins};
@@ -30,26 +29,25 @@ pub async fn run(launch: &Launch, source: Source, config: Config, stage: Stage) 
     config.profile(launch.options.profile())?;
     let store = open_store(&launch.options, &config).await?;
     let (gate, links, notifier) = open_gate(&store, config, &launch.options, stage.is_watched()).await?;
-    let run = start_run(&gate, launch, &stage.place).await?;
+    let run = start_run(&gate, launch, &stage).await?;
     // Anything but a terminal may be a file or a pipe that the agent reads.
     if launch.may_use_terminal && std::io::stderr().is_terminal() {
         tracing::info!("console: {}", links.sign_in(&launch.owner, None).await?);
     }
     let control = Control::Local(store.clone());
     let asking = Asking { store: &store, run: &run.id, owner: &launch.owner, links: &links };
-    let code = match start_agent(&gate, &run, launch, source, stage) {
+    let exit = match start_agent(&gate, &run, launch, source, stage) {
         Ok(running) => running.wait((&control, &run.id), Some(asking), run.ended(), gate.drain()).await,
         Err(error) => Err(error),
     };
 
     gate.close().await;
-    logins::clean_up(&run);
     let id = run.id.clone();
     store.write(move |tx| run::end(tx, &id, EndReason::Exited, None)).await?;
     upkeep::tidy(&store).await?;
     notifier.finish().await;
     store.close().await?;
-    Ok(Ended { status: control.run(&run.id).await?, control, code })
+    Ok(Ended { status: control.run(&run.id).await?, control, exit })
 }
 
 async fn open_gate(
@@ -79,7 +77,7 @@ async fn open_gate(
     Ok((gate, admin.links.clone(), notifier))
 }
 
-async fn start_run(gate: &Gate, launch: &Launch, place: &Place) -> Result<Arc<Run>> {
+async fn start_run(gate: &Gate, launch: &Launch, stage: &Stage) -> Result<Arc<Run>> {
     let settings = gate.settings();
     let profile = settings.config.profile(launch.options.profile())?;
     let mut stand_ins = stand_in::for_profile(profile, &gate.keyring);
@@ -95,9 +93,10 @@ async fn start_run(gate: &Gate, launch: &Launch, place: &Place) -> Result<Arc<Ru
     }
     let usual = NewRun::under(profile, launch.owner.clone(), None);
     let (budget, ttl) = (launch.budget.or(usual.budget), launch.ttl.or(usual.ttl));
-    let isolation = Some(place.why_open().map_or(Ok(()), |why| Err(why.to_owned())));
+    let isolation = Some(stage.place.why_open().map_or(Ok(()), |why| Err(why.to_owned())));
     let new = NewRun {
         isolation,
+        contained: stage.workspace.is_contained(),
         command: launch.program(),
         budget,
         ttl,
@@ -119,16 +118,14 @@ fn start_agent(
 ) -> Result<Running> {
     let settings = gate.settings();
     let profile = settings.config.profile(run.profile())?;
-    let (mut extra, certificate) = (logins::variables(run, profile), gate.authority.certificate());
-    if stage.place.why_open().is_some() {
-        extra.extend(logins::redirect(run, profile)?);
-    }
+    let certificate = gate.authority.certificate();
     let outfit = Outfit {
         run: &run.id,
         variables: variables::of_run(run, profile, &gate.address),
         trust: (&certificate, Options::state_directory()?),
-        overlays: logins::overlays(run, profile),
-        settings: extra,
+        stand_ins: run.keys.stand_ins.clone(),
+        logins: logins::files(run, profile),
+        settings: logins::variables(run, profile),
     };
     stage.start(launch, (&settings.config, &gate.keyring), outfit, |enclosure: Option<Enclosure>| {
         let enclosed =

@@ -7,11 +7,11 @@ use anyhow::Result;
 use tokio::net::TcpStream;
 
 use super::capture::{Capture, Exit};
-use super::isolation::Network;
 use crate::base::target::Target;
 use crate::proxy::gate::Gate;
 use crate::proxy::inside::Inside;
 use crate::run::Run;
+use crate::sandbox::Network;
 
 impl Exit for Arc<Inside> {
     fn proxy(&self, socket: TcpStream) {

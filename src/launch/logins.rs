@@ -1,10 +1,11 @@
-//! Showing a coding agent its subscription login, with a stand-in in it.
+//! Showing a coding agent its login, with a stand-in in it.
 
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use serde_json::json;
 
 use super::environment::OsVariables;
 use crate::base::files::make_private_directory;
@@ -13,6 +14,7 @@ use crate::config::profile::Profile;
 use crate::config::secret::{Cli, Login, SecretSource};
 use crate::credential::source::login::{plan_variable, with_stand_in};
 use crate::run::Run;
+use crate::run::variables::Variables;
 
 /// What the program would have read from its login.
 pub fn variables(run: &Run, profile: &Profile) -> OsVariables {
@@ -20,24 +22,39 @@ pub fn variables(run: &Run, profile: &Profile) -> OsVariables {
     plans.map(|(name, value)| (name.into(), value.into())).collect()
 }
 
-/// For an isolated agent: each login file, and what it reads there.
-pub fn overlays(run: &Run, profile: &Profile) -> Vec<(PathBuf, String)> {
+/// Each login file, and what the agent reads there.
+pub fn files(run: &Run, profile: &Profile) -> Vec<(PathBuf, String)> {
     of_run(run, profile).map(|(login, text)| (login.file.clone(), text)).collect()
+}
+
+/// Codex saves the key that it finds in its environment as its login, and a stand-in is void after the run. So it is
+/// given a login that has it already.
+pub fn add_codex_key(logins: &mut Vec<(PathBuf, String)>, variables: &Variables) {
+    let file = Login::from(Cli::Codex).file;
+    let key = ["CODEX_API_KEY", "OPENAI_API_KEY"].iter().find_map(|name| variables.get(*name));
+    if let Some(key) = key.filter(|_| !logins.iter().any(|(other, _)| *other == file)) {
+        logins.push((file, json!({"auth_mode": "apikey", "OPENAI_API_KEY": key}).to_string()));
+    }
 }
 
 /// For an agent that is not isolated. Claude Code takes its stand-in from a variable. Codex takes it only from
 /// its home, so it gets one that links to everything in the real one but the login.
-pub fn redirect(run: &Run, profile: &Profile) -> Result<OsVariables> {
-    let Some((login, text)) = of_run(run, profile).find(|(login, _)| login.cli == Cli::Codex) else {
-        return Ok(OsVariables::new());
-    };
-    let home = home_of(run)?;
-    mirror(&login.file, &home, &text).with_context(|| format!("cannot make {}", home.display()))?;
-    Ok([("CODEX_HOME".into(), home.into())].into())
+pub struct CodexHome(pub PathBuf);
+
+impl CodexHome {
+    pub fn make(run: &str, logins: &[(PathBuf, String)]) -> Result<Option<Self>> {
+        let file = Login::from(Cli::Codex).file;
+        let Some((_, text)) = logins.iter().find(|(other, _)| *other == file) else { return Ok(None) };
+        let home = Self(Options::state_directory()?.join("codex").join(run));
+        mirror(&file, &home.0, text).with_context(|| format!("cannot make {}", home.0.display()))?;
+        Ok(Some(home))
+    }
 }
 
-pub fn clean_up(run: &Run) {
-    home_of(run).map(fs::remove_dir_all).ok();
+impl Drop for CodexHome {
+    fn drop(&mut self) {
+        fs::remove_dir_all(&self.0).ok();
+    }
 }
 
 fn of_run<'a>(run: &'a Run, profile: &'a Profile) -> impl Iterator<Item = (&'a Login, String)> {
@@ -47,18 +64,15 @@ fn of_run<'a>(run: &'a Run, profile: &'a Profile) -> impl Iterator<Item = (&'a L
     })
 }
 
-fn home_of(run: &Run) -> Result<PathBuf> {
-    Ok(Options::state_directory()?.join("codex").join(&run.id))
-}
-
 fn mirror(login: &Path, home: &Path, text: &str) -> std::io::Result<()> {
     make_private_directory(home)?;
     // What Codex makes in the mirror itself is lost with it, and its sessions should not be.
     fs::create_dir_all(login.with_file_name("sessions"))?;
     for entry in fs::read_dir(login.with_file_name(""))? {
         let entry = entry?;
-        let copy = home.join(entry.file_name());
-        if entry.path() == login { fs::write(copy, text)? } else { symlink(entry.path(), copy)? }
+        if entry.path() != login {
+            symlink(entry.path(), home.join(entry.file_name()))?;
+        }
     }
-    Ok(())
+    fs::write(home.join(login.file_name().unwrap_or_default()), text)
 }

@@ -1,10 +1,11 @@
 //! `tollgate run`: one agent, behind a gate of its own or a gateway.
 
+pub mod ask;
 mod capture;
+mod changes;
 mod disguise;
 mod env_files;
 mod environment;
-pub mod isolation;
 mod local;
 mod local_exit;
 mod logins;
@@ -21,7 +22,7 @@ mod stage;
 mod summary;
 pub mod terminal;
 mod tree;
-mod view;
+mod workspace;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -31,13 +32,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use self::env_files::EnvFiles;
-use self::isolation::Isolation;
-use self::stage::Stage;
+use self::stage::{Exit, Stage};
 use crate::admin::control::Control;
 use crate::admin::remote::{Remote, URL_VARIABLE};
 use crate::base::money::Money;
 use crate::base::refusal::Reason;
 use crate::base::text::shorten;
+use crate::config::launch::Mode;
 use crate::config::source::Source;
 use crate::config::{Config, Options};
 use crate::run::EndReason;
@@ -53,13 +54,27 @@ pub struct Launch {
     pub budget: Option<Money>,
     pub ttl: Option<Duration>,
     pub observe: bool,
-    pub isolation: Isolation,
+    pub boundary: Boundary,
     pub env_files: Vec<PathBuf>,
     pub pass_env: Vec<String>,
     pub report: Option<PathBuf>,
     /// False where the terminal, if there is one, belongs to another program.
     pub may_use_terminal: bool,
     pub command: Vec<OsString>,
+}
+
+/// What the command line says about isolation.
+#[derive(clap::Args)]
+pub struct Boundary {
+    /// Whether to keep the command to its project, and from the network and your keys [default: auto]
+    #[arg(long, value_enum, value_name = "MODE")]
+    isolation: Option<Mode>,
+    /// Let it read this file or directory too
+    #[arg(long, value_name = "PATH")]
+    read: Vec<PathBuf>,
+    /// Let it write to this file or directory too
+    #[arg(long, value_name = "PATH")]
+    write: Vec<PathBuf>,
 }
 
 impl Launch {
@@ -73,8 +88,8 @@ impl Launch {
 struct Ended {
     control: Control,
     status: RunStatus,
-    /// The command's exit status, or why it has none.
-    code: Result<u8>,
+    /// Or why the command did not run.
+    exit: Result<Exit>,
 }
 
 /// Returns the exit status.
@@ -95,16 +110,19 @@ pub async fn run(mut launch: Launch) -> Result<u8> {
     };
     let report = launch.report.as_ref().map(open).transpose()?;
 
-    let stage = Stage::set(&launch, env_files)?;
-    let Ended { control, status, code } = match gateway {
+    let stage = Stage::set(&launch, &config, env_files)?;
+    let Ended { control, status, exit } = match gateway {
         Some(api) => remote::run(&launch, &config, stage, api).await?,
         None => local::run(&launch, source, config, stage).await?,
     };
     if let Some(mut report) = report {
         writeln!(report, "{}", serde_json::to_string_pretty(&status)?).context("cannot write the report")?;
     }
-    let code = code?;
-    summary::print(&control, &status).await?;
+    let Exit { code, changes } = exit?;
+    let printed = summary::print(&control, &status).await;
+    changes::print(&changes, &status.id);
+    printed?;
+    changes.report.and_then(|report| report.failure).map_or(Ok(()), Err)?;
     Ok(if was_cut_short(&status) { CUT_SHORT } else { code })
 }
 

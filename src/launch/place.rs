@@ -3,12 +3,18 @@
 use std::io::{self, IsTerminal};
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use rustix::stdio::{stderr, stdout};
 
-use super::isolation::{Isolation, Sandbox};
 use super::terminal::pipe::Pipes;
 use super::terminal::relay::Relay;
+use super::{Launch, ask};
+use crate::config::launch::{Isolation, Mode};
+use crate::sandbox::{Bounds, Sandbox};
+
+const RISK: &str = "its code can go round the proxy, read your keys and change any of your files";
+const OPT_OUT: &str =
+    "To accept that, add --isolation off, or set `mode = \"off\"` under [isolation] in the config";
 
 pub enum Place {
     /// The pipes carry its output to a terminal that is not relayed.
@@ -18,19 +24,39 @@ pub enum Place {
 }
 
 impl Place {
-    pub fn prepare(wish: Isolation, relay: Option<&mut Relay>) -> Result<Self> {
-        if wish == Isolation::Off {
-            return Ok(Self::Open("--isolation off was given".into()));
+    pub fn prepare(launch: &Launch, settings: &Isolation, relay: Option<&mut Relay>) -> Result<Self> {
+        let mode = launch.boundary.isolation.unwrap_or(settings.mode);
+        if mode == Mode::Off {
+            let why = if launch.boundary.isolation.is_some() {
+                "--isolation off was given"
+            } else {
+                "`isolation.mode` is off"
+            };
+            return Ok(Self::Open(why.into()));
         }
+        let bounds = Bounds {
+            processes: settings.max_processes.get(),
+            scratch_mib: settings.max_tmp_mib.map(Into::into),
+        };
         let mut pipes = Pipes::default();
-        let sandbox = Sandbox::create(|command| match relay {
+        let sandbox = Sandbox::create(bounds, |command| match relay {
             Some(relay) => relay.connect(command),
             None => keep_from_terminal(command, &mut pipes),
         })?;
         match sandbox {
             Ok(sandbox) => Ok(Self::Isolated(sandbox, pipes)),
-            Err(why) if wish == Isolation::Required => bail!("isolation is required, and {why}"),
-            Err(why) => Ok(Self::Open(why.to_string())),
+            Err(why) if mode == Mode::Required => bail!("isolation is required, and {why}"),
+            Err(why) if launch.may_use_terminal && ask::person_is_there() => {
+                tracing::warn!("the agent cannot be isolated: {why}");
+                ensure!(
+                    ask::confirm(&format!("Without isolation {RISK}. Run it all the same?")),
+                    "the command was not started. {OPT_OUT}"
+                );
+                Ok(Self::Open(why.cause))
+            }
+            Err(why) => bail!(
+                "the command was not started, since it cannot be isolated: {why}\nWithout isolation {RISK}. {OPT_OUT}"
+            ),
         }
     }
 

@@ -5,23 +5,17 @@ use std::io::IsTerminal;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use rustix::process::{self, Pid, Signal, WaitOptions};
-use tokio::signal::unix::{self as signals, SignalKind};
 use tokio::sync::Notify;
 
 use super::environment::OsVariables;
-use super::isolation::{Plan, Sandbox};
 use super::terminal::relay::Relay;
 use crate::base::files::own_binary;
-
-const FORWARDED: [Signal; 6] =
-    [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
-/// Between asking the processes to end and killing them.
-pub const GRACE: Duration = Duration::from_millis(500);
+use crate::base::process::{GRACE, Signals, adopt_orphans, command_of, shell_code, spawn};
+use crate::sandbox::{Plan, Sandbox};
 
 pub struct Agent {
     pid: Pid,
@@ -62,7 +56,7 @@ impl Stops {
 impl Agent {
     pub fn start(words: &[OsString], variables: OsVariables, relay: Option<&mut Relay>) -> Result<Self> {
         let signals = Signals::listen()?;
-        super::tree::adopt_orphans();
+        adopt_orphans();
         let mut command = command_of(words)?;
         let seat = if let Some(relay) = relay {
             command = Command::new(own_binary()?);
@@ -103,7 +97,7 @@ impl Agent {
         stdout: std::io::PipeWriter,
     ) -> Result<Self> {
         let signals = Signals::listen()?;
-        super::tree::adopt_orphans();
+        adopt_orphans();
         let pid = spawn(command_of(words)?.stdin(stdin).stdout(stdout).env_clear().envs(variables))?;
         Ok(Self { pid, seat: Seat::OurGroup, signals, stopped: Arc::default(), status: None })
     }
@@ -195,66 +189,4 @@ impl Agent {
         }
         tracing::warn!("some of the agent's processes could not be ended");
     }
-}
-
-pub fn command_of(words: &[OsString]) -> Result<Command> {
-    let (program, arguments) = words.split_first().context("no command was given")?;
-    let mut command = Command::new(program);
-    command.args(arguments);
-    Ok(command)
-}
-
-pub fn spawn(command: &mut Command) -> Result<Pid> {
-    let child = command.spawn().map_err(|error| match error.kind() {
-        std::io::ErrorKind::NotFound => anyhow!("command not found: {}", command.get_program().display()),
-        _ => anyhow!("cannot run {}: {error}", command.get_program().display()),
-    })?;
-    Ok(Pid::from_child(&child))
-}
-
-pub fn shell_code(status: ExitStatus) -> u8 {
-    let code = status.code().or(status.signal().map(|signal| 128 + signal));
-    code.and_then(|code| code.try_into().ok()).unwrap_or(u8::MAX)
-}
-
-pub struct Signals(Vec<(Signal, signals::Signal)>);
-
-impl Signals {
-    pub fn listen() -> Result<Self> {
-        Self::listen_also(&[])
-    }
-
-    pub fn listen_also(extra: &[Signal]) -> Result<Self> {
-        let listen = |signal: Signal| {
-            signals::signal(SignalKind::from_raw(signal.as_raw())).map(|stream| (signal, stream))
-        };
-        // Under nohup it stays ignored, here and in the command.
-        let forwarded = FORWARDED.into_iter().filter(|signal| *signal != Signal::HUP || !ignores_hangups());
-        Ok(Self(
-            forwarded
-                .chain([Signal::CHILD])
-                .chain(extra.iter().copied())
-                .map(listen)
-                .collect::<Result<_, _>>()?,
-        ))
-    }
-
-    /// A signal to forward, or None when a child has exited or stopped.
-    pub async fn next(&mut self) -> Option<Signal> {
-        let received = std::future::poll_fn(|cx| {
-            let mut streams = self.0.iter_mut();
-            let ready =
-                streams.find_map(|(signal, stream)| stream.poll_recv(cx).is_ready().then_some(*signal));
-            ready.map_or(Poll::Pending, Poll::Ready)
-        });
-        Some(received.await).filter(|signal| *signal != Signal::CHILD)
-    }
-}
-
-/// Only Linux tells without `unsafe`.
-fn ignores_hangups() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    ignored.is_some_and(|set| set & (1 << (Signal::HUP.as_raw() - 1)) != 0)
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::net::TcpListener;
 
 use super::remote_exit::Gateway;
-use super::stage::{Outfit, Stage};
+use super::stage::{Exit, Outfit, Stage};
 use super::{Ended, Launch};
 use crate::admin::control::Control;
 use crate::admin::issue::{Issued, Order};
@@ -63,16 +63,24 @@ pub async fn run(launch: &Launch, config: &Config, stage: Stage, api: Remote) ->
         by: Some(launch.owner.clone()),
         command: launch.program(),
         isolated: Some(stage.place.why_open().is_none()),
+        contained: stage.workspace.is_contained(),
         ..Order::default()
     };
     let issued: Issued = api.post("/runs", &order).await?;
     let id = issued.id.clone();
-    let code = supervise(launch, config, stage, &api, (issued, certificate)).await;
+    let exit = supervise(launch, config, stage, &api, (issued, certificate)).await;
 
-    let finished = api.finish(&id).await;
-    finished.with_context(|| format!("{id} is still active; end it with `tollgate runs stop {id}`"))?;
-    tokio::time::sleep(LAST_RECORDS).await;
-    Ok(Ended { status: control.run(&id).await?, control, code })
+    let status = async {
+        let finished = api.finish(&id).await;
+        finished.with_context(|| format!("{id} is still active; end it with `tollgate runs stop {id}`"))?;
+        tokio::time::sleep(LAST_RECORDS).await;
+        control.run(&id).await
+    };
+    // What happened to the files is known without the gateway.
+    let status = status
+        .await
+        .inspect_err(|_| exit.iter().for_each(|exit| super::changes::print(&exit.changes, &id)))?;
+    Ok(Ended { status, control, exit })
 }
 
 async fn supervise(
@@ -81,7 +89,7 @@ async fn supervise(
     stage: Stage,
     api: &Arc<Remote>,
     (issued, certificate): (Issued, String),
-) -> Result<u8> {
+) -> Result<Exit> {
     let (proxy, Issued { id, mut env, hosts }) = (issued.proxy()?, issued);
     // The variables of a child run name the gateway itself.
     let certificates = certificate + &ca::proxy_issuers(proxy.target.tls, &config.upstream)?;
@@ -90,8 +98,8 @@ async fn supervise(
     let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback")?;
     let gateway = Gateway::behind(socket.local_addr()?, proxy, &mut env, config)?;
     let trust = (&*certificates, remote::trust_directory(&certificates)?);
-    let outfit =
-        Outfit { run: &id, variables: env, trust, overlays: Vec::new(), settings: Default::default() };
+    let (stand_ins, logins, settings) = Default::default();
+    let outfit = Outfit { run: &id, variables: env, trust, stand_ins, logins, settings };
     // So that the token is found in any variable or file, under whatever name.
     let keyring = Keyring::new(launch.options.env.clone());
     keyring.remember(api.token())?;

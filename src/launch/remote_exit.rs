@@ -10,7 +10,6 @@ use tokio::io::{AsyncWriteExt, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::capture::{Capture, Exit};
-use super::isolation::Network;
 use super::run_proxy::RunProxy;
 use crate::base::target::Target;
 use crate::config::Config;
@@ -19,6 +18,7 @@ use crate::config::pattern::HostPattern;
 use crate::proxy::listener::accept_each;
 use crate::proxy::opening;
 use crate::run::variables::{PROXY, Variables};
+use crate::sandbox::Network;
 use crate::upstream::dial::Duplex;
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(15);

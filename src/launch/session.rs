@@ -10,8 +10,7 @@ use std::process::ExitStatus;
 use anyhow::{Context, Result};
 use rustix::process::{self, Signal, WaitOptions};
 
-use super::process::{Signals, command_of, shell_code, spawn};
-use super::terminal::device::standard_terminal;
+use crate::base::process::{Signals, command_of, shell_code, spawn, standard_terminal};
 
 pub const SUBCOMMAND: &str = "internal-session";
 

@@ -1,5 +1,6 @@
 //! Starting the agent and waiting for it, whichever gate it is behind.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,27 +8,33 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
 
+use super::disguise::Disguiser;
 use super::env_files::EnvFiles;
 use super::environment::{self, OsVariables, Secrets};
-use super::isolation::Network;
+use super::logins::{self, CodexHome};
 use super::place::Place;
 use super::process::{Agent, Ending};
 use super::terminal::pipe::Pipes;
 use super::terminal::relay::{Asking, Relay};
-use super::view::{self, Scene};
+use super::workspace::{Changes, InUse, Workspace};
 use super::{Launch, runaway, summary};
 use crate::admin::control::Control;
 use crate::base::files::raise_open_file_limit;
+use crate::base::tasks;
 use crate::config::Config;
+use crate::config::program::Program;
 use crate::credential::keyring::Keyring;
 use crate::proxy::ca;
 use crate::run::variables::Variables;
+use crate::sandbox::view::{self, Scene};
+use crate::sandbox::{Confinement, Network};
 
 /// How long calls that the agent left open may take to report their usage.
 const SETTLE_WITHIN: Duration = Duration::from_secs(30);
 
 pub struct Stage {
     pub place: Place,
+    pub workspace: Workspace,
     relay: Option<Relay>,
     env_files: EnvFiles,
 }
@@ -39,8 +46,10 @@ pub struct Outfit<'a> {
     pub variables: Variables,
     /// The CA's certificate, and where its files go if the agent is not isolated.
     pub trust: (&'a str, PathBuf),
-    /// Files that an isolated agent reads with another content.
-    pub overlays: Vec<(PathBuf, String)>,
+    /// By the name of their credential. A gateway does not tell.
+    pub stand_ins: BTreeMap<String, String>,
+    /// Login files, each with what the agent reads there.
+    pub logins: Vec<(PathBuf, String)>,
     /// Further variables, which hold no stand-in.
     pub settings: OsVariables,
 }
@@ -55,13 +64,23 @@ pub struct Running {
     agent: Agent,
     relay: Option<Relay>,
     pipes: Pipes,
+    workspace: InUse,
+    _codex_home: Option<CodexHome>,
+}
+
+pub struct Exit {
+    /// The command's exit status.
+    pub code: u8,
+    pub changes: Changes,
 }
 
 impl Stage {
-    pub fn set(launch: &Launch, env_files: EnvFiles) -> Result<Self> {
+    pub fn set(launch: &Launch, config: &Config, env_files: EnvFiles) -> Result<Self> {
         let relay = if launch.may_use_terminal { Relay::open() } else { Ok(None) };
         let mut relay = relay.context("cannot make a terminal for the command")?;
-        Ok(Self { place: Place::prepare(launch.isolation, relay.as_mut())?, relay, env_files })
+        let place = Place::prepare(launch, &config.isolation, relay.as_mut())?;
+        let workspace = Workspace::prepare(launch, config, place.why_open().is_none())?;
+        Ok(Self { place, workspace, relay, env_files })
     }
 
     pub fn is_watched(&self) -> bool {
@@ -76,9 +95,14 @@ impl Stage {
         outfit: Outfit<'_>,
         wire: impl FnOnce(Option<Enclosure>) -> Result<()>,
     ) -> Result<Running> {
-        let (Self { place, mut relay, env_files }, Launch { options, command, isolation, .. }) =
+        let (Self { place, workspace, mut relay, env_files }, Launch { options, command, .. }) =
             (self, launch);
-        let Outfit { run, mut variables, trust: (certificate, directory), overlays, settings } = outfit;
+        let Outfit { run, mut variables, trust: (certificate, directory), stand_ins, mut logins, settings } =
+            outfit;
+        let programs = programs(launch, config);
+        if programs.iter().any(|program| program.command == "codex") {
+            logins::add_codex_key(&mut logins, &variables);
+        }
         let trust = if place.why_open().is_some() {
             ca::publish(certificate, &directory)?
         } else {
@@ -88,52 +112,78 @@ impl Stage {
         let mut prepared =
             environment::prepare(&options.env, variables, Secrets::new(config, keyring, &launch.pass_env))?;
         prepared.variables.extend(settings);
-        summary::announce(run, &prepared, place.why_open(), launch.observe);
-        let (agent, pipes) = match place {
-            Place::Open(_) => {
-                wire(None)?;
-                (Agent::start(command, prepared.variables, relay.as_mut())?, Pipes::default())
-            }
-            Place::Isolated(sandbox, pipes) => {
-                let view = view::build(Scene {
-                    env_files: env_files.overlays(&options.env, &prepared),
-                    fixed: env_files.named.into_iter().chain(launch.report.clone()).collect(),
-                    variables: prepared.variables,
-                    isolation: *isolation,
-                    options,
-                    config,
-                    command,
-                    certificate,
-                    overlays,
-                })?;
-                wire(Some(Enclosure {
-                    network: sandbox.network(),
-                    config_is_in_reach: view.config_is_in_reach,
-                }))?;
-                (Agent::start_isolated(sandbox, &view.plan, relay.is_some())?, pipes)
-            }
+        summary::announce(run, &prepared, &workspace, place.why_open(), launch.observe);
+        let Workspace { project, inspected, checkpoint } = workspace;
+        let (Place::Isolated(sandbox, pipes), Some(inspected)) = (place, inspected) else {
+            let codex_home = CodexHome::make(run, &logins)?;
+            prepared
+                .variables
+                .extend(codex_home.iter().map(|home| ("CODEX_HOME".into(), home.0.clone().into())));
+            let workspace =
+                InUse { project, confinement: None, checkpoint: checkpoint.assign(run, Vec::new())? };
+            wire(None)?;
+            let agent = Agent::start(command, prepared.variables, relay.as_mut())?;
+            // Only now, since the command should start with the limit that it was given.
+            raise_open_file_limit();
+            return Ok(Running { agent, relay, pipes: Pipes::default(), workspace, _codex_home: codex_home });
         };
-        // Only now, since the command should start with the limit that it was given.
-        raise_open_file_limit();
-        Ok(Running { agent, relay, pipes })
+        let scene = Scene {
+            options,
+            config,
+            command,
+            variables: prepared.variables.clone(),
+            certificate,
+            readable: [&launch.boundary.read[..], &config.isolation.read].concat(),
+            programs,
+            logins,
+            env_files: env_files.paths(),
+            fixed: env_files.named.into_iter().chain(launch.report.clone()).collect(),
+            disguise: &Disguiser { outer: &options.env, prepared: &prepared, keyring, stand_ins: &stand_ins },
+        };
+        let (confinement, outline) = Confinement::begin(inspected, scene, sandbox.handles()?)?;
+        let workspace = InUse {
+            project,
+            confinement: Some(confinement),
+            checkpoint: checkpoint.assign(run, outline.writable)?,
+        };
+        wire(Some(Enclosure { network: sandbox.network(), config_is_in_reach: outline.config_is_in_reach }))?;
+        let agent = Agent::start_isolated(sandbox, &outline.plan, relay.is_some())?;
+        Ok(Running { agent, relay, pipes, workspace, _codex_home: None })
     }
 }
 
+/// Those of the profile, and those that a preset declares for this command. A gateway's presets are not known here.
+fn programs(launch: &Launch, config: &Config) -> Vec<Program> {
+    let mut programs =
+        config.profile(launch.options.profile()).map(|it| it.programs.clone()).unwrap_or_default();
+    let by_name =
+        launch.command.first().map(|command| Program::for_command(command.as_ref())).unwrap_or_default();
+    programs.extend(by_name);
+    // The user's own takes the place of a preset's.
+    let mut seen = std::collections::HashSet::new();
+    programs.retain(|program| seen.insert(program.command.clone()));
+    programs
+}
+
 impl Running {
-    /// Waits until the command exits or `ended` comes, then a while for `settled`. Returns the exit status.
+    /// Waits until the command exits or `ended` comes, then a while for `settled`.
     pub async fn wait(
         self,
         (control, run): (&Control, &str),
         asking: Option<Asking<'_>>,
         ended: impl Future<Output = ()>,
         settled: impl Future<Output = ()>,
-    ) -> Result<u8> {
-        let Self { mut agent, relay, pipes } = self;
+    ) -> Result<Exit> {
+        let Self { mut agent, relay, pipes, workspace, _codex_home } = self;
         let (stops, done) = (agent.stops(), CancellationToken::new());
         // A person at the terminal can top the run up, or end it.
         let is_unattended = relay.is_none();
         let ended = async {
-            tokio::select! { () = ended => {}, () = runaway::watch(control, run), if is_unattended => {} }
+            tokio::select! {
+                () = ended => {}
+                () = workspace.has_failed() => {}
+                () = runaway::watch(control, run), if is_unattended => {}
+            }
         };
         let relaying =
             async { if let Some(relay) = relay { relay.run(asking, stops, &done).await } else { Ok(()) } };
@@ -142,6 +192,7 @@ impl Running {
             agent.wait(ended).await
         };
         let (Ending { code, was_interrupted }, relayed) = tokio::join!(waiting, relaying);
+        let changes = tasks::aside(|| workspace.finish());
         pipes.finish().await;
         relayed.context("cannot relay the terminal")?;
         let patience = if was_interrupted { Duration::from_secs(1) } else { SETTLE_WITHIN };
@@ -156,6 +207,6 @@ impl Running {
             _ = tokio::time::timeout(patience, settled) => {}
             () = notice => {}
         }
-        Ok(code)
+        Ok(Exit { code, changes })
     }
 }

@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 
+use super::changes;
 use super::environment::Prepared;
+use super::workspace::Workspace;
 use crate::admin::control::Control;
 use crate::approval::{Approval, desk};
 use crate::audit::query::Filter;
@@ -15,14 +17,35 @@ use crate::run::status::RunStatus;
 
 const MAX_REFUSALS_SHOWN: usize = 8;
 
-pub fn announce(run: &str, prepared: &Prepared, why_open: Option<&str>, is_observed: bool) {
-    let isolated = if why_open.is_none() { ", isolated" } else { "" };
+pub fn announce(
+    run: &str,
+    prepared: &Prepared,
+    workspace: &Workspace,
+    why_open: Option<&str>,
+    is_observed: bool,
+) {
+    let project = &workspace.project;
+    let mut roots = project.roots.clone();
+    roots.sort_by_key(|root| !project.main.as_ref().is_some_and(|main| main.starts_with(root)));
+    let isolated = match why_open {
+        Some(_) => String::new(),
+        None if roots.is_empty() => ", isolated, with no project and none of your files writable".into(),
+        None => format!(", isolated, with only {} writable", changes::names(&roots, None)),
+    };
     let stand_ins = if prepared.swapped.is_empty() {
         String::new()
     } else {
         format!(", with stand-ins in {}", prepared.swapped.join(", "))
     };
     tracing::info!("{run} started{isolated}{stand_ins}");
+    if project.roots.is_empty() && why_open.is_none() {
+        tracing::info!(
+            "this directory is too wide to be a project. Start the agent in one, or name one with --write"
+        );
+    }
+    for (root, why) in &workspace.checkpoint.missing {
+        tracing::warn!("{} has no checkpoint, so this run cannot be undone there: {why:#}", root.display());
+    }
     name_withheld(&prepared.withheld);
     if is_observed {
         tracing::warn!(

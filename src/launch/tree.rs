@@ -4,12 +4,6 @@ use rustix::process::{self, Pid, WaitId, WaitIdOptions, WaitOptions};
 
 use crate::base::children::is_helper;
 
-/// On Linux a process whose parent exits stays below this one, so that it can be found and ended.
-pub fn adopt_orphans() {
-    #[cfg(target_os = "linux")]
-    process::set_child_subreaper(Some(process::getpid())).ok();
-}
-
 pub fn is_in_foreground() -> bool {
     let terminal = std::fs::File::open("/dev/tty");
     terminal.is_ok_and(|terminal| rustix::termios::tcgetpgrp(terminal) == Ok(process::getpgrp()))

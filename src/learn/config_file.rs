@@ -13,7 +13,8 @@ use crate::config::{Config, DEFAULT_PROFILE, Options};
 use crate::proxy::explain::{Explanation, explain};
 
 /// The keys whose values are paths, wherever they stand.
-const PATH_KEYS: [&str; 6] = ["file", "ca_files", "price_file", "env_files", "cert_file", "key_file"];
+const PATH_KEYS: [&str; 7] =
+    ["file", "directory", "ca_files", "price_file", "env_files", "cert_file", "key_file"];
 
 /// A `[[rule]]` or a `[[test]]`, as lines of TOML without the header.
 pub struct Entry {

@@ -35,8 +35,11 @@ impl Coverage {
         let (headers, mut unknown) = (HeaderMap::new(), place.unknown_fields());
         unknown.extend(["run.marks", "run.owner"]);
         let request = place.as_request(&headers, service_at(config, &place.target).is_some());
-        let action =
-            Action { request, tool, run: RunFacts { profile: &profile.name, owner: "", progress: None } };
+        let action = Action {
+            request,
+            tool,
+            run: RunFacts { profile: &profile.name, owner: "", is_contained: false, progress: None },
+        };
         let could_match = hindsight::could_match(profile, &action, &unknown);
         let mut coverage = Self::default();
         for (met, calls) in &tally.0 {

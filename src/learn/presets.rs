@@ -30,7 +30,7 @@ fn profile_of(preset: &str, env: &Environment) -> Option<Arc<Profile>> {
 fn deciding_rule(profile: &Arc<Profile>, place: &Place, tool: Option<&ToolCall>) -> Option<Arc<Rule>> {
     let (headers, progress) = (HeaderMap::new(), Progress::default());
     let request = place.as_request(&headers, known_service(place.target.host.as_str()).is_some());
-    let run = RunFacts { profile: &profile.name, owner: "", progress: Some(&progress) };
+    let run = RunFacts { profile: &profile.name, owner: "", is_contained: false, progress: Some(&progress) };
     hindsight::judge(profile, &Action { request, tool, run }, &place.unknown_fields()).ok()?.mildest.rule
 }
 

@@ -65,6 +65,7 @@ pub async fn replay(mut history: History<'_>, config: &Config, profile: Option<&
         config,
         router: Router::new(config.upstream.clone(), vec![config.proxy.listen.0, config.admin.listen.0]),
         owner: history.run().owner.clone(),
+        is_contained: history.run().contained,
         progress: Progress::default(),
         doubtful_marks: Vec::new(),
     };
@@ -106,6 +107,7 @@ struct Judge<'a> {
     config: &'a Config,
     router: Router,
     owner: String,
+    is_contained: bool,
     /// The marks that the run would have by now, under this config.
     progress: Progress,
     /// Those that it may have besides.
@@ -162,7 +164,12 @@ impl Judge<'_> {
         unknown.extend((!self.doubtful_marks.is_empty()).then_some("run.marks"));
         let request = seen.place.as_request(&headers, service_at(self.config, &seen.place.target).is_some());
         let profile = profiles.first().map_or("", |profile| &profile.name);
-        let run = RunFacts { profile, owner: &self.owner, progress: Some(&self.progress) };
+        let run = RunFacts {
+            profile,
+            owner: &self.owner,
+            is_contained: self.is_contained,
+            progress: Some(&self.progress),
+        };
         if seen.place.is_unread() {
             let decision = policy::judge_unread(profiles, &Action { request, tool: None, run })?;
             return Ok(decision.map(|one| Range { mildest: one.clone(), strictest: one, gaps: Vec::new() }));

@@ -32,6 +32,7 @@ pub struct Request<'a> {
 pub struct RunFacts<'a> {
     pub profile: &'a str,
     pub owner: &'a str,
+    pub is_contained: bool,
     /// None until a rule has asked for it.
     pub progress: Option<&'a Progress>,
 }

@@ -29,7 +29,12 @@ fn decide(
         json: json.as_ref(),
         is_metered: false,
     };
-    let run = RunFacts { profile: "default", owner: "me", progress: Some(&Progress::default()) };
+    let run = RunFacts {
+        profile: "default",
+        owner: "me",
+        is_contained: false,
+        progress: Some(&Progress::default()),
+    };
     let profiles: Vec<_> = profiles.iter().map(|name| config.profile(name).unwrap().clone()).collect();
     judge(&profiles, &Action { request, tool: tool.as_ref(), run })
 }

@@ -101,6 +101,7 @@ fn field_value(name: &str, action: &Action<'_>, path: &str) -> Option<Value> {
         "tool.server" => tool.as_ref()?.server.as_str().into(),
         "run.profile" => run.profile.into(),
         "run.owner" => run.owner.into(),
+        "run.contained" => run.is_contained.into(),
         "run.marks" => run.progress?.marks.keys().cloned().collect::<Vec<_>>().into(),
         "run.spent_usd" => run.progress?.spent.usd().into(),
         _ => return None,

@@ -105,6 +105,7 @@ fn decide(
     let run = RunFacts {
         profile: &profile.name,
         owner,
+        is_contained: case.contained,
         progress: Some(&Progress { marks, ..Progress::default() }),
     };
     let decide = |tool| {

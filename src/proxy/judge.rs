@@ -156,7 +156,7 @@ fn each_action(
 }
 
 pub fn facts<'a>(run: &'a Run, progress: Option<&'a Progress>) -> RunFacts<'a> {
-    RunFacts { profile: run.profile(), owner: &run.owner, progress }
+    RunFacts { profile: run.profile(), owner: &run.owner, is_contained: run.is_contained, progress }
 }
 
 pub fn as_json(content: &[u8]) -> Result<Result<serde_json::Value, String>, Refusal> {

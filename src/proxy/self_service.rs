@@ -94,6 +94,7 @@ async fn start_child(exchange: &Exchange, call: &mut Call) -> Result<Value, Refu
         budget: child.budget_usd,
         ttl: child.ttl.map(|ttl| ttl.0),
         stand_ins: stand_in::for_profile(profile, &gate.keyring),
+        contained: run.is_contained,
         ..NewRun::under(profile, run.owner.clone(), Some(run.id.clone()))
     };
     let child = gate.store.write(move |tx| create(tx, new)).await??;

@@ -39,6 +39,8 @@ pub struct NewRun {
     pub attached: bool,
     /// Under `tollgate run`: whether the agent is isolated, and if not, why.
     pub isolation: Option<std::result::Result<(), String>>,
+    /// Whether it is isolated and its project has a checkpoint.
+    pub contained: bool,
 }
 
 impl NewRun {
@@ -59,6 +61,7 @@ impl NewRun {
             observe: false,
             attached: false,
             isolation: None,
+            contained: false,
         }
     }
 }
@@ -93,8 +96,8 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
     tx.execute(
         "INSERT INTO runs (id, parent, root, profile, owner, command, token_hash, sealed_keys, process,
                            created_at, deadline, first_budget, budget, max_requests, requests_per_minute,
-                           budget_is_set, observed)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17)",
+                           budget_is_set, observed, contained)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18)",
         params![
             id,
             new.parent,
@@ -112,7 +115,8 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
             new.max_requests,
             new.requests_per_minute,
             budget_is_set,
-            new.observe
+            new.observe,
+            new.contained
         ],
     )?;
     let run = Run::load(tx, &id)?.ok_or_else(|| StoreError::new("a new run was not stored"))?;
@@ -123,6 +127,7 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
         format!("profile {}, owner {}{of_parent}{}", new.profile, new.owner, open.unwrap_or_default());
     let record = Record {
         isolated,
+        contained: isolated.map(|_| new.contained),
         observed: new.observe.then_some(true),
         message: Some(message),
         budget_usd: Some(budget),

@@ -37,6 +37,8 @@ pub struct Run {
     pub budget_is_set: bool,
     /// Whether the policy's verdicts are only recorded. Every other check is enforced.
     pub is_observed: bool,
+    /// Whether the agent is isolated and its project has a checkpoint.
+    pub is_contained: bool,
     /// The `tollgate run` process that it belongs to.
     process: Option<String>,
     /// Whether it or an ancestor limits the number or rate of requests.
@@ -101,12 +103,15 @@ impl Run {
     }
 
     pub fn load(tx: &mut Tx<'_>, id: &str) -> Result<Option<Self>> {
-        let sql = "SELECT owner, deadline, sealed_keys, process, ended_at, budget_is_set, observed
+        let sql = "SELECT owner, deadline, sealed_keys, process, ended_at, budget_is_set, observed, contained
                    FROM runs WHERE id = ?1";
         let row = tx.first(sql, params![id], |row| {
-            Ok((row.take()?, row.take()?, row.take()?, row.take()?, row.take()?, row.take()?, row.take()?))
+            let facts = (row.take()?, row.take()?, row.take()?, row.take()?, row.take()?);
+            Ok((facts, [row.take()?, row.take()?, row.take()?]))
         })?;
-        let Some((owner, deadline, sealed, process, ended_at, budget_is_set, is_observed)) = row else {
+        let Some(((owner, deadline, sealed, process, ended_at), [budget_is_set, is_observed, is_contained])) =
+            row
+        else {
             return Ok(None);
         };
         let (lineage, mut profiles, mut is_counted) = (lineage(tx, id)?, Vec::new(), false);
@@ -133,6 +138,7 @@ impl Run {
             keys,
             budget_is_set,
             is_observed,
+            is_contained,
             process,
             is_counted,
             known_marks: Vec::new().into(),

@@ -30,6 +30,9 @@ pub struct RunStatus {
     pub command: Option<String>,
     /// Whether the policy's verdicts were only recorded.
     pub observed: bool,
+    /// Whether the agent was isolated and its project had a checkpoint. An older gateway does not say.
+    #[serde(default)]
+    pub contained: bool,
     pub created_at: Timestamp,
     pub deadline: Timestamp,
     pub ended_at: Option<Timestamp>,
@@ -50,8 +53,8 @@ pub struct RunStatus {
 
 pub fn show(tx: &mut Tx<'_>, id: &str) -> Result<Option<RunStatus>> {
     let sql =
-        "SELECT root, end_reason, ended_at, parent, profile, owner, command, observed, created_at, deadline,
-                      budget, spent, reserved, overrun FROM runs WHERE id = ?1";
+        "SELECT root, end_reason, ended_at, parent, profile, owner, command, observed, contained, created_at,
+                      deadline, budget, spent, reserved, overrun FROM runs WHERE id = ?1";
     let Some((root, mut status)) =
         tx.first(sql, params![id], |row| Ok((row.take::<String>()?, from_row(id, row)?)))?
     else {
@@ -90,6 +93,7 @@ fn from_row(id: &str, row: &mut Row) -> Result<RunStatus> {
         owner: row.take()?,
         command: row.take()?,
         observed: row.take()?,
+        contained: row.take()?,
         created_at: row.take()?,
         deadline: row.take()?,
         budget_usd: row.take()?,

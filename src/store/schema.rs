@@ -3,7 +3,7 @@
 use super::sql::{Database, params};
 use super::{Result, StoreError};
 
-const MIGRATIONS: &[&str] = &[include_str!("migrations/001.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("migrations/001.sql"), include_str!("migrations/002.sql")];
 
 /// Runs inside a write transaction, so processes that start together take turns. True for a new store.
 pub fn migrate(database: &mut dyn Database) -> Result<bool> {

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use regex::Regex;
 
+use crate::base::redact::is_secret_name;
 use crate::config::environment::Environment;
 use crate::config::secret::find_program;
 use crate::config::source::read_text;
 use crate::config::{dotenv, preset};
-use crate::credential::stand_in::is_secret_name;
 
 /// Each preset, with a pattern for the names of its Python packages.
 const FRAMEWORKS: [(&str, &str); 4] = [

@@ -16,9 +16,8 @@ use tokio::net::unix::pipe;
 use self::enclosing::Enclosing;
 use self::link::Link;
 use super::environment::{OPERATOR, looks_secret};
-use super::isolation::Isolation;
 use super::process::Agent;
-use super::{Launch, summary};
+use super::{Boundary, Launch, summary};
 use crate::base::files::own_binary;
 use crate::config::environment::Environment;
 use crate::config::{Options, aws_clients};
@@ -30,7 +29,7 @@ const FLUSH_WITHIN: Duration = Duration::from_secs(30);
 pub struct Server {
     pub name: String,
     pub pass_env: Vec<String>,
-    pub isolation: Isolation,
+    pub boundary: Boundary,
     pub command: Vec<OsString>,
 }
 
@@ -44,7 +43,7 @@ pub async fn run(server: Server, options: Options, owner: String) -> Result<u8> 
 
 /// The new run's command is this one again, which then finds itself in a run.
 async fn start_run(server: Server, options: Options, owner: String) -> Result<u8> {
-    let Server { name, pass_env, isolation, command } = server;
+    let Server { name, pass_env, boundary, command } = server;
     tracing::info!("{name} was not started inside a run, so it gets a run of its own");
     let mut again = vec![own_binary()?.into()];
     let passed = pass_env.iter().map(|variable| format!("--pass-env={variable}"));
@@ -57,7 +56,7 @@ async fn start_run(server: Server, options: Options, owner: String) -> Result<u8
         owner,
         budget: None,
         ttl: None,
-        isolation,
+        boundary,
         env_files: Vec::new(),
         pass_env,
         report: None,

@@ -1,12 +1,11 @@
 //! The two terminals: the person's own, and the pty that the agent gets in its place.
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{self, Signal};
 use rustix::pty::{self, OpenptFlags};
-use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -18,11 +17,6 @@ pub const CTRL_D: u8 = 0x04;
 pub const CTRL_Z: u8 = 0x1a;
 const CHUNK: usize = 16 << 10;
 const OPEN: OFlags = OFlags::RDWR.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
-
-/// The first of the standard streams that is a terminal.
-pub fn standard_terminal() -> Option<BorrowedFd<'static>> {
-    [stdin(), stderr(), stdout()].into_iter().find(IsTerminal::is_terminal)
-}
 
 #[allow(
     deprecated,

@@ -13,13 +13,14 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::device::{CTRL_C, CTRL_D, CTRL_Z, Pty, Terminal, standard_terminal};
+use super::device::{CTRL_C, CTRL_D, CTRL_Z, Pty, Terminal};
 use super::pipe::Pipes;
 use super::question::{self, Outcome};
 use super::screen::Screen;
 use crate::admin::control::Control;
 use crate::admin::links::Links;
 use crate::approval::{Decider, desk};
+use crate::base::process::standard_terminal;
 use crate::launch::process::Stops;
 use crate::store::Store;
 

@@ -6,7 +6,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
-use tollgate::credential::stand_in::{is_secret_name, looks_like_one};
+use tollgate::base::redact::is_secret_name;
+use tollgate::credential::stand_in::looks_like_one;
 
 use super::{Journal, Origin};
 

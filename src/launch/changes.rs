@@ -1,0 +1,80 @@
+//! The part of the summary that says what a run did to files.
+
+use std::path::{Path, PathBuf};
+
+use super::workspace::Changes;
+use crate::base::text::{count, some_of};
+use crate::sandbox::checkpoint::{KEPT_FOR_DAYS, Tally};
+use crate::sandbox::{Leftovers, Report};
+
+pub fn print(changes: &Changes, run: &str) {
+    let project = changes.project.as_deref();
+    if let Some(tally) = &changes.tally {
+        print_tally(tally, project, run);
+    }
+    if let Some(report) = &changes.report {
+        print_report(report, project);
+    }
+}
+
+fn print_tally(tally: &Tally, project: Option<&Path>, run: &str) {
+    let counts = [(tally.changed, "changed"), (tally.added, "added"), (tally.deleted, "deleted")];
+    let counts = counts.iter().filter(|(number, _)| *number > 0);
+    let mut parts: Vec<_> = counts.map(|(number, how)| format!("{} {how}", count(*number, "file"))).collect();
+    parts.extend(tally.touched_git.then(|| "git's history or settings changed".into()));
+    if !parts.is_empty() {
+        tracing::info!(
+            "  {}: see `tollgate diff {run}`, or take it back with `tollgate undo {run}`",
+            parts.join(", ")
+        );
+    }
+    if !tally.lost.is_empty() {
+        tracing::info!("  deleted or replaced, and not in the checkpoint: {}", names(&tally.lost, project));
+    }
+}
+
+fn print_report(report: &Report, project: Option<&Path>) {
+    if !report.changed_instructions.is_empty() {
+        tracing::warn!(
+            "instructions for later runs have changed: {}",
+            names(&report.changed_instructions, project)
+        );
+    }
+    if !report.set_aside.is_empty() {
+        tracing::warn!(
+            "set aside, since it could run outside: {}. Read such a file before you give it its name back",
+            names(&report.set_aside, project)
+        );
+    }
+    if !report.dropped_git_settings.is_empty() {
+        tracing::info!(
+            "  git settings that lasted only for the run: {}",
+            some_of(&report.dropped_git_settings)
+        );
+    }
+    if !report.changed_remotes.is_empty() {
+        tracing::info!("  git remotes have changed: {}", some_of(&report.changed_remotes));
+    }
+    let Leftovers { files, kept_in, .. } = &report.in_home;
+    if !files.is_empty() {
+        tracing::info!("  left in the private home: {}; that is {}", names(files, None), kept_in.display());
+    }
+    let Leftovers { files, kept_in, lost, .. } = &report.in_scratch;
+    if !files.is_empty() {
+        let (names, place) = (names(files, None), kept_in.display());
+        tracing::info!("  left in temporary directories: {names}; kept for {KEPT_FOR_DAYS} days in {place}");
+    }
+    if !lost.is_empty() {
+        tracing::warn!("left in temporary directories, and too much to keep: {}", names(lost, None));
+    }
+}
+
+/// Those in `project` are named from there.
+pub fn names(paths: &[PathBuf], project: Option<&Path>) -> String {
+    let name = |path: &PathBuf| {
+        let inside =
+            project.and_then(|project| path.strip_prefix(project).ok()).filter(|it| it.parent().is_some());
+        inside.unwrap_or(path).display().to_string()
+    };
+    some_of(&Vec::from_iter(paths.iter().map(name)))
+}

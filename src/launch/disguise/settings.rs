@@ -1,0 +1,57 @@
+//! JSON and TOML. Only strings are touched, so comments and layout stay, and a file need not be valid.
+
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+
+use super::{Rewriter, looks_random};
+use crate::base::redact::is_secret_name;
+use crate::config::dotenv::pattern;
+
+impl Rewriter<'_> {
+    pub(super) fn settings(&mut self, text: &str) -> String {
+        static STRING: LazyLock<Regex> = LazyLock::new(|| {
+            pattern(r#"(?:"?(?<name>(?-u:[\w.-])+)"?[ \t]*[:=]\s*)?(?<string>"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"#)
+        });
+        // In a list of arguments, the name is the string before.
+        let mut flag = String::new();
+        let rewrite = |found: &Captures<'_>| {
+            let (whole, string) = (&found[0], &found["string"]);
+            let value = &string[1..string.len() - 1];
+            let name =
+                found.name("name").map_or_else(|| std::mem::take(&mut flag), |it| it.as_str().to_owned());
+            if value.starts_with('-') {
+                flag = value.to_owned();
+            }
+            let Some(shown) = self.setting(&name, value) else { return whole.to_owned() };
+            format!("{}{shown}{}", &whole[..whole.len() - string.len() + 1], &string[..1])
+        };
+        STRING.replace_all(text, rewrite).into_owned()
+    }
+
+    /// Names such as `env_key` and `auth_mode` are common here, so the value must look the part too, unless the name
+    /// is that of a variable or a password.
+    fn setting(&mut self, name: &str, value: &str) -> Option<String> {
+        let scheme =
+            ["Bearer ", "Basic ", "token "].into_iter().find(|it| value.starts_with(it)).unwrap_or_default();
+        let secret = &value[scheme.len()..];
+        let is_explicit = !name.contains(char::is_lowercase) || name.to_lowercase().ends_with("password");
+        let is_named = (is_explicit || !scheme.is_empty() || looks_random(secret)) && is_secret_name(name);
+        if secret.starts_with('$') {
+            None
+        } else if secret.contains(' ') && !is_named {
+            // A command line, whose escapes must stay.
+            let words: Vec<_> = value.split('\\').map(|part| self.without_strays(part)).collect();
+            Some(words.join("\\"))
+        } else if self.must_withhold(if is_named { name } else { "" }, secret) {
+            let shown = self.replacement(name, secret);
+            self.done.withheld.extend(
+                (is_named && self.live(secret).is_none() && shown != secret).then(|| name.to_owned()),
+            );
+            Some(format!("{scheme}{shown}"))
+        } else {
+            // Such as `--token=..`, or a URL with a key in its query.
+            (secret.contains('=') && !secret.contains('\\')).then(|| self.without_strays(value))
+        }
+    }
+}

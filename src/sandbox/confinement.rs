@@ -1,0 +1,109 @@
+//! One isolated run, from the look at its project to the report of what it left.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rustix::process::Pid;
+use tokio_util::sync::CancellationToken;
+
+use super::git::Git;
+use super::git::private_config::{Changes, PrivateConfig};
+use super::guard::Guard;
+use super::home::PrivateHome;
+use super::leftovers::{self, Leftovers};
+use super::project::Project;
+use super::survey::Survey;
+use super::view::{self, Scene, View};
+use crate::base::clock::Timestamp;
+use crate::base::dir::Dir;
+use crate::base::files::raise_open_file_limit;
+
+/// A project, with what is in it.
+pub struct Inspected {
+    pub(super) project: Arc<Project>,
+    pub(super) survey: Survey,
+    pub(super) git: Git,
+}
+
+pub struct Confinement {
+    project: Arc<Project>,
+    git: Git,
+    guard: Guard,
+    alarm: CancellationToken,
+    home: PrivateHome,
+    scratch: Dir,
+    git_configs: Vec<PrivateConfig>,
+    mount_points: BTreeSet<PathBuf>,
+    started: Timestamp,
+}
+
+pub struct Report {
+    /// Files that would have run outside, by their new names.
+    pub set_aside: Vec<PathBuf>,
+    pub changed_instructions: Vec<PathBuf>,
+    pub dropped_git_settings: Vec<String>,
+    pub changed_remotes: Vec<String>,
+    pub in_home: Leftovers,
+    pub in_scratch: Leftovers,
+    /// Why the project could not be guarded to the end.
+    pub failure: Option<anyhow::Error>,
+}
+
+impl Inspected {
+    /// Comes before the checkpoint, since it may add a file to `.git` for a cover to go on.
+    pub fn new(project: Arc<Project>) -> Result<Self> {
+        // The isolated process has been started, so the command keeps the limit that it was given.
+        raise_open_file_limit();
+        let survey = Survey::take(&project.roots, &project.excluded)?;
+        view::secrets::make_exclude_files(&survey);
+        Ok(Self { git: Git::find(&project), project, survey })
+    }
+}
+
+impl Confinement {
+    /// Guards the project from now on. The command is started next, with the plan that this returns.
+    pub fn begin(
+        mut inspected: Inspected,
+        scene: Scene<'_>,
+        (init, scratch): (Pid, Dir),
+    ) -> Result<(Self, view::Outline)> {
+        let View { outline, home, baseline, git_configs, mount_points } =
+            view::build(&mut inspected, scene, &scratch)?;
+        let Inspected { project, survey, git } = inspected;
+        let alarm = CancellationToken::new();
+        let guard = Guard::start((project.clone(), git.clone()), (survey, baseline), init, alarm.clone())?;
+        let started = Timestamp::now();
+        Ok((Self { project, git, guard, alarm, home, scratch, git_configs, mount_points, started }, outline))
+    }
+
+    /// Comes when the project can no longer be guarded, so that the run must end.
+    pub async fn has_failed(&self) {
+        self.alarm.cancelled().await;
+    }
+
+    /// Call it when all of the agent's processes have ended. Temporary files are copied to `kept_files`.
+    pub fn finish(self, kept_files: PathBuf) -> Report {
+        let (findings, guarded) = self.guard.finish();
+        let mut changes = Changes::default();
+        for config in &self.git_configs {
+            let merged = config.merge_back(&self.scratch, &self.git, &self.project, &mut changes);
+            if let Err(error) = merged {
+                tracing::warn!("the agent's changes to {} are not kept: {error:#}", config.real().display());
+            }
+        }
+        let mut skipped = self.mount_points.clone();
+        skipped.extend(["/run", "/dev"].map(PathBuf::from));
+        let temporary = leftovers::find(&self.scratch, Path::new("/"), Timestamp::default(), &skipped);
+        Report {
+            set_aside: findings.set_aside.into_iter().collect(),
+            changed_instructions: findings.instructions,
+            dropped_git_settings: changes.dropped.into_iter().collect(),
+            changed_remotes: changes.remotes.into_iter().collect(),
+            in_home: self.home.finish(self.started, &self.mount_points),
+            in_scratch: leftovers::keep(&self.scratch, temporary, kept_files),
+            failure: guarded.context("the run was ended, since its project could not be guarded").err(),
+        }
+    }
+}

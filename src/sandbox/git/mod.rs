@@ -1,0 +1,80 @@
+//! Asking the user's git about files that an agent may have written.
+
+pub mod config;
+pub mod private_config;
+pub mod safe_keys;
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::Command;
+use tokio::runtime::Handle;
+
+use super::project::Project;
+use crate::base::{children, tasks};
+use crate::config::secret::trusted_search_path;
+
+const ANSWER_WITHIN: Duration = Duration::from_secs(20);
+const MAX_OUTPUT: u64 = 64 << 20;
+
+#[derive(Clone)]
+pub struct Git {
+    /// None if there is none, or only one that the agent could replace.
+    program: Option<PathBuf>,
+    runtime: Handle,
+}
+
+impl Git {
+    pub fn find(project: &Project) -> Self {
+        let candidates = trusted_search_path().into_iter().chain(["/usr/bin".into()]);
+        let mut real = candidates.filter_map(|directory| {
+            Some(directory.join("git")).filter(|path| !project.holds(path))?.canonicalize().ok()
+        });
+        Self { program: real.find(|path| path.is_file() && !project.holds(path)), runtime: Handle::current() }
+    }
+
+    /// Each of these files as the repository's index has it, if it does.
+    pub fn staged(&self, top: &Path, files: &[&Path]) -> Result<Vec<Option<Vec<u8>>>> {
+        let name = |file: &&Path| match file.strip_prefix(top).map(|it| it.as_os_str().as_encoded_bytes()) {
+            Ok(name) if !name.contains(&b'\n') => [b":0:", name, b"\n"].concat(),
+            _ => b":0:\n".to_vec(),
+        };
+        let input: Vec<_> = files.iter().flat_map(name).collect();
+        let output = self.run(top, &["cat-file", "--batch=%(objectsize)"], &input)?;
+        let mut rest = &output[..];
+        let mut next = || {
+            let (line, after) = rest.split_at(memchr::memchr(b'\n', rest)?);
+            rest = after.get(1..)?;
+            // The line is otherwise the name and "missing".
+            let (content, after) = rest.split_at_checked(str::from_utf8(line).ok()?.parse().ok()?)?;
+            rest = after.get(1..)?;
+            Some(content.to_vec())
+        };
+        Ok(files.iter().map(|_| next()).collect())
+    }
+
+    /// No command in a repository's config gets to run: there is no monitor, no pager and no fetching.
+    fn run(&self, directory: &Path, arguments: &[impl AsRef<OsStr>], input: &[u8]) -> Result<Vec<u8>> {
+        let mut command = Command::new(self.program.as_ref().context("git is not installed")?);
+        command.args(["--no-pager", "-c", "core.fsmonitor="]).args(arguments).current_dir(directory);
+        command.env_clear().envs([("GIT_ALLOW_PROTOCOL", "none"), ("GIT_NO_LAZY_FETCH", "1")]);
+        command.envs(["HOME", "XDG_CONFIG_HOME"].iter().filter_map(|it| Some((it, std::env::var_os(it)?))));
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let answer = async {
+            let mut helper = children::spawn(&mut command)?;
+            let (stdin, stdout) = (helper.child.stdin.take(), helper.child.stdout.take());
+            let (mut stdin, stdout) = stdin.zip(stdout).context("git has no pipes")?;
+            let (mut stdout, mut output) = (stdout.take(MAX_OUTPUT), Vec::new());
+            let (_, read) =
+                tokio::join!(async move { stdin.write_all(input).await }, stdout.read_to_end(&mut output));
+            ensure!((read? as u64) < MAX_OUTPUT && helper.child.wait().await?.success(), "git failed");
+            Ok(output)
+        };
+        let in_time = async { tokio::time::timeout(ANSWER_WITHIN, answer).await };
+        tasks::aside(|| self.runtime.block_on(in_time)).context("git does not answer")?
+    }
+}

@@ -1,0 +1,196 @@
+//! Judging one file that could run outside, and making it harmless.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::{OsStr, OsString};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use super::Event;
+use super::baseline::{self, Baseline};
+use crate::base::dir::Dir;
+use crate::sandbox::git::Git;
+use crate::sandbox::git::config::{self, MAX_CONFIG};
+use crate::sandbox::git::safe_keys::is_safe;
+use crate::sandbox::names::SET_ASIDE;
+use crate::sandbox::project::{Project, target_of};
+use crate::sandbox::survey::{Area, Kind, Survey, identity_of};
+
+/// Each is there for a moment. An agent that puts one back again and again is trying to hit that moment.
+const MAX_REPEATS: u32 = 50;
+
+pub struct Checker {
+    pub survey: Survey,
+    project: Arc<Project>,
+    git: Git,
+    baseline: Baseline,
+    /// What each git config held when it last passed.
+    passed: HashMap<PathBuf, Vec<u8>>,
+    has_ended: bool,
+    repeats: HashMap<PathBuf, u32>,
+    findings: Findings,
+}
+
+#[derive(Default)]
+pub struct Findings {
+    /// By their new names.
+    pub set_aside: BTreeSet<PathBuf>,
+    pub instructions: Vec<PathBuf>,
+}
+
+impl Checker {
+    pub fn new(project: Arc<Project>, git: Git, survey: Survey, baseline: Baseline) -> Self {
+        let (passed, repeats, findings) = Default::default();
+        Self { survey, project, git, baseline, passed, has_ended: false, repeats, findings }
+    }
+
+    pub(super) fn may_be_covered(&self, event: &Event) -> bool {
+        self.baseline.covered.contains(&event.directory.join(&event.name))
+    }
+
+    /// Lists these directories and checks the files in them. Returns all that were listed.
+    pub fn look_at(&mut self, directories: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
+        let listed = self.survey.list(directories)?;
+        let files = listed.iter().filter_map(|path| Some(self.survey.get(path)?.files_in(path))).flatten();
+        self.check_all(files.collect())?;
+        Ok(listed)
+    }
+
+    /// A file can be written without a change to its directory, so all are checked.
+    pub fn sweep(&mut self) -> Result<Vec<PathBuf>> {
+        let listed = self.survey.changed().and_then(|changed| self.survey.list(changed));
+        self.check_all(self.survey.files().collect()).and(listed)
+    }
+
+    pub fn agent_has_ended(&mut self) {
+        self.has_ended = true;
+    }
+
+    pub fn into_findings(self) -> Findings {
+        let (before, after) = (&self.baseline.instructions, baseline::instructions(&self.survey));
+        let all: BTreeSet<_> = before.keys().chain(after.keys()).collect();
+        let changed = all.into_iter().filter(|path| before.get(*path) != after.get(*path));
+        Findings { instructions: changed.cloned().collect(), ..self.findings }
+    }
+
+    /// A failure with one does not spare the others.
+    fn check_all(&mut self, files: Vec<(PathBuf, Kind)>) -> Result<()> {
+        let mut outcome = Ok(());
+        for (path, kind) in files {
+            let checked = self.check(&path, kind).or_else(unless_gone);
+            outcome = outcome.and(checked.with_context(|| format!("cannot guard {}", path.display())));
+        }
+        outcome
+    }
+
+    fn check(&mut self, path: &Path, kind: Kind) -> Result<()> {
+        // `git rebase --exec` is fine inside. Only what is left over could run outside.
+        let is_due = !matches!(kind, Kind::Secret(_) | Kind::Instructions)
+            && (kind != Kind::RebaseList || self.has_ended);
+        if !is_due || self.is_the_users(path)? {
+            return Ok(());
+        }
+        let (directory, name) = Dir::holding(path)?;
+        let content = match directory.read(name, MAX_CONFIG) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            read => read.ok(),
+        };
+        let may_stay = match (kind, &content) {
+            (_, None) => false,
+            (_, Some(content)) if content.is_empty() || self.baseline.contents.get(path) == Some(content) => {
+                true
+            }
+            (Kind::GitConfig, Some(content)) => return self.check_git_config(path, content),
+            (Kind::GitPointer, Some(content)) => self.project.holds_plainly(&target_of(path, content)),
+            (Kind::RebaseList, Some(content)) => !has_command(content),
+            (_, Some(content)) => self.is_copy(name, content),
+        };
+        if may_stay { Ok(()) } else { self.set_aside(path) }
+    }
+
+    fn is_the_users(&self, path: &Path) -> io::Result<bool> {
+        let listings = path.ancestors().skip(1).map_while(|directory| self.survey.get(directory));
+        let mut above = listings.take_while(|listing| listing.area == Area::Autorun);
+        Ok(self.baseline.unguarded.iter().any(|unguarded| path.starts_with(unguarded))
+            || above.any(|listing| self.baseline.is_mounted(listing.identity))
+            || self
+                .baseline
+                .is_mounted(identity_of(&Dir::holding(path).and_then(|(it, name)| it.stat(name))?)))
+    }
+
+    fn is_copy(&self, name: &OsStr, content: &[u8]) -> bool {
+        let mut namesakes =
+            self.baseline.autorun.iter().filter(|original| original.file_name() == Some(name));
+        namesakes.any(|original| {
+            self.is_the_users(original).unwrap_or(false)
+                && crate::base::dir::read(original, content.len() as u64).is_ok_and(|it| it == content)
+        })
+    }
+
+    /// Takes out the settings that are neither harmless nor the user's.
+    fn check_git_config(&mut self, path: &Path, content: &[u8]) -> Result<()> {
+        if self.passed.get(path).is_some_and(|passed| passed == content) && !self.has_ended {
+            return Ok(());
+        }
+        let Ok(entries) = self.git.parse(content) else { return self.set_aside(path) };
+        let users =
+            self.baseline.contents.get(path).and_then(|it| self.git.parse(it).ok()).unwrap_or_default();
+        let git_directory = path.parent().unwrap_or(path);
+        let (kept, removed): (Vec<_>, Vec<_>) =
+            entries.iter().partition(|it| users.contains(it) || is_safe(it, git_directory, &self.project));
+        if removed.is_empty() {
+            self.passed.insert(path.to_owned(), content.to_vec());
+            return Ok(());
+        }
+        let (directory, name) = Dir::holding(path)?;
+        let directory = directory.writable()?;
+        directory.write(name, config::to_text(kept).as_bytes())?;
+        let other = free_name(&directory, name);
+        directory.write(&other, config::to_text(removed).as_bytes())?;
+        self.note(path, &other)
+    }
+
+    fn set_aside(&mut self, path: &Path) -> Result<()> {
+        let (directory, name) = Dir::holding(path)?;
+        let directory = directory.writable()?;
+        let other = free_name(&directory, name);
+        rustix::fs::renameat(&directory, name, &directory, &other).map_err(io::Error::from)?;
+        // Under any name, a link can add a directory of commands.
+        if let Ok(target) = directory.read_link(&other) {
+            directory.write(&other, target.as_encoded_bytes())?;
+        }
+        self.note(path, &other)
+    }
+
+    fn note(&mut self, path: &Path, new_name: &OsStr) -> Result<()> {
+        self.findings.set_aside.insert(path.with_file_name(new_name));
+        let repeats = self.repeats.entry(path.to_owned()).or_default();
+        *repeats += 1;
+        ensure!(*repeats != MAX_REPEATS, "it was set aside {MAX_REPEATS} times, and written again each time");
+        Ok(())
+    }
+}
+
+fn unless_gone(error: anyhow::Error) -> Result<()> {
+    match error.downcast_ref().map(io::Error::kind) {
+        Some(ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(()),
+        _ => Err(error),
+    }
+}
+
+fn has_command(rebase_list: &[u8]) -> bool {
+    let is_command = |line: &str| matches!(line.split_whitespace().next(), Some("exec" | "x"));
+    String::from_utf8_lossy(rebase_list).lines().any(is_command)
+}
+
+/// `NAME.held`, or else `NAME.held2` and so on.
+fn free_name(directory: &Dir, name: &OsStr) -> OsString {
+    let name = name.to_string_lossy();
+    // A name has at most 255 bytes.
+    let start = &name[..name.floor_char_boundary(230)];
+    let numbers = [String::new()].into_iter().chain((2u64..).map(|number| number.to_string()));
+    let mut names = numbers.map(|number| OsString::from(format!("{start}{SET_ASIDE}{number}")));
+    names.find(|name| directory.stat(name).is_err()).unwrap_or_default()
+}
