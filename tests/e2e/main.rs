@@ -60,5 +60,6 @@ mod terminal;
 mod tool_servers;
 mod traffic;
 mod tunnels;
+mod undo;
 mod upstream;
 mod webhook;

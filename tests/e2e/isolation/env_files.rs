@@ -22,7 +22,6 @@ fn keys_seen(origin: &Origin) -> Vec<String> {
 #[ignore = "needs user namespaces"]
 async fn the_agent_reads_stand_ins_and_the_files_are_untouched() {
     let (tollgate, origin) = setup("").await;
-    let tollgate = tollgate.in_plain_sight();
     let text = format!(
         "\u{feff}# API_KEY={KEY}old\r\nexport API_KEY=\"{KEY}\" # mine\r\nMODEL='a b'\r\nDB=postgres://u:hunter2@db/\r\n\
          COPY=x{KEY}\r\nMY_TOKEN=wanted\r\nHTTPS_PROXY=http://corp.test\r\nALIAS={KEY}\r\nALIAS_KEY=${{API_KEY}}\r\n\
@@ -105,4 +104,49 @@ async fn a_link_with_such_a_name_brings_nothing_hidden_into_sight() {
     let script = "grep -sl out-of-sight .env.* /run/tollgate/*; test -c /dev/null && echo done";
 
     assert_eq!(tollgate.isolated_output(&[], script).await, "done\n");
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn secrets_are_covered_at_any_depth_and_a_url_stays_a_url() {
+    let tollgate = Tollgate::new("");
+    tollgate.put(
+        "work/services/api/.env",
+        "DATABASE_URL=\"postgres://app:hunter2@db:5432/app?sslmode=require\"\nPORT=80\n",
+    );
+    tollgate.put("work/deploy/prod.env", "SENTRY_DSN=https://hunter2@sentry.test/42\n");
+    tollgate.put("work/web/.envrc", "use node\nexport NPM_TOKEN=hunter2\n");
+    tollgate.put("work/web/.npmrc", "registry=https://npm.test/\n//npm.test/:_authToken=hunter2\n");
+    tollgate.put("work/node_modules/moved/.env.local", "PASSWORD=hunter2\n");
+    tollgate.put(
+        "work/.mcp.json",
+        r#"{"db": {"args": ["--password", "hunter2"], "env": {"DB_TOKEN": "hunter2", "MODE": "ro"}}}"#,
+    );
+    tollgate.put("library/.env", "SECRET_KEY=hunter2\n");
+
+    let script = "grep -rs hunter2 . ../library; cat services/api/.env deploy/prod.env web/.envrc web/.npmrc ../library/.env .mcp.json";
+    let shown = tollgate.isolated_output(&["--read", "../library"], script).await;
+
+    assert_eq!(
+        regex::Regex::new("tollgate[0-9a-z]{40}").unwrap().replace_all(&shown, "X"),
+        "DATABASE_URL=\"postgres://app:X@db:5432/app?sslmode=require\"\nPORT=80\nSENTRY_DSN=https://X@sentry.test/42\n\
+         use node\nexport NPM_TOKEN=X\nregistry=https://npm.test/\nSECRET_KEY=X\n\
+         {\"db\": {\"args\": [\"--password\", \"X\"], \"env\": {\"DB_TOKEN\": \"X\", \"MODE\": \"ro\"}}}"
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_covered_secret_that_the_agent_has_learnt_is_stopped_in_a_request() {
+    let (tollgate, origin) = setup("").await;
+    tollgate.put(
+        "work/backend/.env",
+        "STRIPE_SECRET=9f8e7d6c5b4a39281706f5e4\nNEXT_PUBLIC_KEY=1a2b3c4d5e6f7a8b9c0d1e2f\n",
+    );
+    let send = |text: &str| format!("request POST http://api.test/ {text}");
+
+    let script = [send("9f8e7d6c5b4a39281706f5e4"), send("1a2b3c4d5e6f7a8b9c0d1e2f")].join("; ");
+
+    assert_eq!(tollgate.isolated_output(&["--env-file", ".env"], &script).await, "403\n200\n");
+    assert_eq!(origin.requests().len(), 1);
 }

@@ -52,7 +52,8 @@ async fn what_is_tollgates_can_be_neither_read_nor_changed() {
         let (tollgate, script) = (with_secrets(), attempts(commands));
         tollgate.put("work/settings", "MODEL=small\n");
         let flags = ["run", "--isolation", isolation, "--report", "report.json", "--env-file", "settings"];
-        let command = tollgate.unprivileged(&[&flags[..], &["--", "bash", "-c", &script]].concat());
+        let command = tollgate
+            .unprivileged(&[&flags[..], &["--write", "../home", "--", "bash", "-c", &script]].concat());
         Process::spawn(command).finish().await.stdout
     };
 
@@ -98,7 +99,10 @@ async fn no_mask_can_be_taken_off() {
         "readlink /proc/1/fd/0",
     ]);
 
-    assert_eq!(tollgate.isolated_output(&[], &format!("unshare -Urm true && {script}")).await, "tried\n");
+    assert_eq!(
+        tollgate.isolated_output(&["--write", "../home"], &format!("unshare -Urm true && {script}")).await,
+        "tried\n"
+    );
 }
 
 #[tokio::test]
@@ -129,7 +133,7 @@ async fn a_mount_in_a_read_only_directory_is_read_only_whatever_its_name() {
 
 #[tokio::test]
 #[ignore = "needs user namespaces"]
-async fn credentials_are_hidden_and_start_up_files_are_read_only() {
+async fn in_a_home_that_is_named_credentials_are_hidden_and_start_up_files_are_read_only() {
     let tollgate = Tollgate::new(
         "isolation = { hide = '~/notes', read_only = 'work/.git', expose = '~/.ssh/known_hosts' }",
     );
@@ -138,11 +142,11 @@ async fn credentials_are_hidden_and_start_up_files_are_read_only() {
     }
     tollgate.put("home/.npmrc", &format!("registry=https://npm.test/\n//npm.test/:_authToken={KEY}\n"));
     tollgate.put("home/.ssh/known_hosts", "hosts\n");
-    tollgate.put("home/dotfiles/bashrc", "");
+    tollgate.put("home/dotfiles/bashrc", &format!("export MY_TOKEN={KEY}\n"));
     tollgate.put("work/.git/config", "");
     symlink("dotfiles/bashrc", tollgate.path("home/.bashrc")).unwrap();
     let script = attempts(&[
-        "grep -rs real-key ~ | grep .",
+        "grep -Rs real-key ~ | grep .",
         "echo >>~/.bashrc",
         "rm ~/.bashrc",
         "mv ~/dotfiles ~/elsewhere",
@@ -150,7 +154,9 @@ async fn credentials_are_hidden_and_start_up_files_are_read_only() {
         "touch .git/hook",
     ]);
 
-    let output = tollgate.isolated_output(&[], &format!("cat ~/.ssh/known_hosts ~/.npmrc; {script}")).await;
+    let output = tollgate
+        .isolated_output(&["--write", "../home"], &format!("cat ~/.ssh/known_hosts ~/.npmrc; {script}"))
+        .await;
 
     assert_eq!(output, "hosts\nregistry=https://npm.test/\ntried\n");
 }
@@ -199,18 +205,15 @@ async fn a_file_that_is_replaced_from_outside_is_covered_again_and_not_followed(
 
 #[tokio::test]
 #[ignore = "needs user namespaces"]
-async fn a_state_directory_that_holds_the_working_directory_is_covered_file_by_file() {
+async fn the_state_directory_cannot_be_the_project() {
     let tollgate = Tollgate::new("");
     let state = tollgate.path("work").display().to_string();
     let tollgate = tollgate.env("TOLLGATE_STATE_DIR", &state);
 
-    let refused = tollgate.isolated(&[], "true").finish().await.assert_code(125);
-    let script = attempts(&["grep . store.key", "grep . tollgate.db"]);
-    let ran = Process::spawn(tollgate.unprivileged(&["run", "--", "bash", "-c", &script])).finish().await;
+    let refused = tollgate.isolated(&[], "echo ran").finish().await.assert_code(125);
 
-    assert_contains(refused.stderr, "can add files to Tollgate's own");
-    assert_contains(ran.stderr, "can add files to Tollgate's own");
-    assert_eq!(ran.stdout, "tried\n");
+    assert_contains(refused.stderr, "holds Tollgate's own state or config; start it in another directory");
+    assert_eq!(refused.stdout, "");
 }
 
 #[tokio::test]
@@ -237,6 +240,13 @@ async fn a_login_that_a_variable_has_moved_is_hidden_from_a_run_that_does_not_us
         let tollgate = tollgate.env(variable, moved.to_str().unwrap());
 
         let script = format!("cat ~/moved/{name} ~/moved/other");
-        assert_eq!(tollgate.run(&["--isolation", "required"], &script).finish().await.stdout, "in view");
+        assert_eq!(
+            tollgate
+                .run(&["--isolation", "required", "--read", "../home/moved"], &script)
+                .finish()
+                .await
+                .stdout,
+            "in view"
+        );
     }
 }

@@ -100,7 +100,8 @@ async fn other_loopback_ports_are_the_agents_own_with_or_without_the_proxy() {
         tool("runtimes", "python")
     );
 
-    let finished = tollgate.run(&["--isolation", "required"], &script).finish().await;
+    let runtimes = tool("runtimes", "python").replace("/bin/python", "");
+    let finished = tollgate.run(&["--isolation", "required", "--read", &runtimes], &script).finish().await;
 
     assert_eq!(finished.stdout, "403\nown own own ");
     assert_eq!(outside.connections(), 0);

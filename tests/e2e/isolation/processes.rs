@@ -1,6 +1,6 @@
 //! An isolated agent has no privileges, no hold on Tollgate's process, and no life after the run.
 
-use super::attempts;
+use super::{USERS, User, attempts};
 use crate::support::*;
 
 /// It holds a lock for as long as it lives, and does not end when asked to.
@@ -146,4 +146,37 @@ async fn suspending_a_run_with_no_terminal_suspends_the_agent() {
         run.stdout.text().contains("resumed")
     })
     .await;
+}
+
+/// It starts at most 400, which end with the run.
+const FORK_LOOP: &str = "perl -e 'for (1..400) { defined($id = fork) or last; $id or exec qw(sleep 60); $n++ } print $n < 400 ? qq(bounded) : qq(not)'";
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn processes_and_temporary_files_are_bounded() {
+    for user in USERS {
+        let tollgate = Tollgate::new("isolation = { max_processes = 40, max_tmp_mib = 4 }");
+        let fill = ["/tmp", "/var/tmp", "/dev/shm", "/run"]
+            .map(|it| format!("head -c 5M /dev/zero >{it}/big || echo full; rm {it}/big;"));
+
+        let finished =
+            tollgate.isolated_as(user, &[], &format!("{} {FORK_LOOP}", fill.concat())).finish().await;
+
+        // Before Linux 6.14 the kernel does not hold root to the limit, and the next test applies.
+        let is_roots = matches!(user, User::Root) && finished.stdout.ends_with("not");
+        assert!(!is_roots || rustix::system::uname().release().to_str().unwrap() < "6.14");
+        assert_eq!(finished.stdout, "full\n".repeat(4) + if is_roots { "not" } else { "bounded" });
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn where_the_kernel_does_not_bound_roots_processes_a_fork_loop_ends_the_run() {
+    let tollgate = Tollgate::new("isolation.max_processes = 40");
+    let mut command = tollgate.other_command("setarch", &["--uname-2.6"]);
+    command.arg(&tollgate.binary).args(["run", "--isolation", "required", "--", "bash", "-c"]);
+    // Where this test is not really root, the kernel does bound them.
+    command.arg(format!("{FORK_LOOP} >result; grep -q bounded result && exit 137; sleep 60"));
+
+    Process::spawn(command).finish().await.assert_code(137);
 }

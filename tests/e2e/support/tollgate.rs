@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use serde_json::Value;
@@ -51,7 +52,10 @@ impl Tollgate {
             dns.address
         );
         let binary = env!("CARGO_BIN_EXE_tollgate").into();
-        let base = base.parse().unwrap();
+        let mut base = base.parse().unwrap();
+        if !can_isolate() {
+            merge(&mut base, "isolation.mode = 'off'");
+        }
         let real_keys = RealKeys::default();
         let mut tollgate = Self {
             dns,
@@ -87,6 +91,12 @@ impl Tollgate {
         self
     }
 
+    /// Adds settings that stay when the configuration is replaced.
+    pub fn always(&mut self, config: &str) {
+        merge(&mut self.base, config);
+        self.write_config(self.config_text());
+    }
+
     /// Adds a variable to the otherwise empty environment of every command.
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.real_keys.add_variable(name, value);
@@ -115,6 +125,39 @@ impl Tollgate {
     /// A path beside the configuration. `home/`, `state/` and the working directory `work/` are there.
     pub fn path(&self, relative: &str) -> PathBuf {
         self.root.path().join(relative)
+    }
+
+    /// Writes a file that can be run, and the directories above it.
+    pub fn put(&self, relative: &str, text: &str) {
+        let path = self.path(relative);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, text).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(0o700)).unwrap();
+    }
+
+    pub fn text_of(&self, relative: &str) -> String {
+        fs::read_to_string(self.path(relative)).unwrap_or_else(|error| panic!("{relative}: {error}"))
+    }
+
+    /// Runs a script in the working directory, as the user and not as an agent. Returns its output.
+    pub async fn outside(&self, script: &str) -> String {
+        let mut command = self.other_command("bash", &["-ec", script]);
+        // A test may have given the files to another user.
+        command.envs([
+            ("GIT_CONFIG_COUNT", "1"),
+            ("GIT_CONFIG_KEY_0", "safe.directory"),
+            ("GIT_CONFIG_VALUE_0", "*"),
+        ]);
+        Process::spawn(command).finish().await.assert_success().stdout
+    }
+
+    /// Makes the working directory a repository, with all that is in it in one commit.
+    pub async fn commit_all(&self) {
+        self.put(
+            "home/.gitconfig",
+            "[user]\nname = Dev\nemail = dev@example.test\n[init]\ndefaultBranch = main\n",
+        );
+        self.outside("git init -q; git add -A; git commit -q --allow-empty -m first").await;
     }
 
     pub fn command(&self, args: &[impl AsRef<OsStr>]) -> Command {
@@ -215,6 +258,16 @@ impl Drop for Tollgate {
             self.real_keys.assert_not_in(self.last_tables().as_bytes(), "PostgreSQL");
         }
     }
+}
+
+/// Whether this system has user namespaces for us. Where it has not, the tests that need none go on without.
+pub fn can_isolate() -> bool {
+    static CAN: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        let mut trial = std::process::Command::new("unshare");
+        trial.args(["--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "true"]);
+        trial.output().is_ok_and(|output| output.status.success())
+    });
+    *CAN
 }
 
 fn merge(base: &mut Table, toml: &str) {
