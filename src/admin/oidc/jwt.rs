@@ -1,7 +1,8 @@
 //! Verifying what a provider has signed (OpenID Connect Core, section 3.1.3.7).
 
 use anyhow::{Context, Result, bail, ensure};
-use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, PublicKeyUse};
 use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, Header, Validation};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
@@ -77,7 +78,7 @@ impl Verifier<'_> {
         }
         let mut keys = (self.provider.keys.iter())
             .filter(|key| may_have_signed(key, header))
-            .filter_map(|key| DecodingKey::from_jwk(key).ok())
+            .filter_map(decoding_key)
             .filter(|key| key.family() == header.alg.family());
         match (keys.next(), keys.next()) {
             (Some(key), None) => Ok(key),
@@ -85,6 +86,16 @@ impl Verifier<'_> {
             _ => bail!("several of the provider's keys fit it"),
         }
     }
+}
+
+fn decoding_key(key: &Jwk) -> Option<DecodingKey> {
+    let AlgorithmParameters::RSA(rsa) = &key.algorithm else { return DecodingKey::from_jwk(key).ok() };
+    // Some providers put a zero byte before the modulus (RFC 7518, section 6.3.1.1), which AWS-LC refuses.
+    let [modulus, exponent] = [&rsa.n, &rsa.e].map(|number| {
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(number).ok()?;
+        Some(Vec::from_iter(bytes.into_iter().skip_while(|&byte| byte == 0)))
+    });
+    Some(DecodingKey::from_rsa_raw_components(&modulus?, &exponent?))
 }
 
 fn may_have_signed(key: &Jwk, header: &Header) -> bool {

@@ -133,6 +133,7 @@ async fn an_id_token_needs_an_announced_algorithm_and_one_key_that_is_meant_for_
     for changes in [
         json!({"alg": "RS256", "kid": "rsa", "typ": "JWT", "aud": ["tollgate"], "azp": "tollgate"}),
         json!({"alg": "RS256", "kid": "twin"}),
+        json!({"alg": "RS256", "kid": "leading-zero"}),
         json!({"alg": "ES256"}),
     ] {
         assert_eq!(signed_in(&admin, changes).await.assert_ok().json()["user"], "kim@example.com");

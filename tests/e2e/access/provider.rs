@@ -28,11 +28,13 @@ fn published_keys() -> Value {
     let (rsa, point) = (RSA.public_key(), ECDSA.public_key().as_ref());
     let [n, e] = [rsa.modulus(), rsa.exponent()]
         .map(|number| URL_SAFE_NO_PAD.encode(number.big_endian_without_leading_zero()));
+    let signed_n = URL_SAFE_NO_PAD.encode([&[0], rsa.modulus().big_endian_without_leading_zero()].concat());
     let [x, y] = [&point[1..33], &point[33..]].map(|number| URL_SAFE_NO_PAD.encode(number));
     json!({"keys": [
         {"kty": "new", "kid": 7},
         {"kty": "RSA", "kid": "rsa", "use": "sig", "alg": "RS256", "n": n, "e": e},
         {"kty": "RSA", "kid": "twin", "n": n, "e": e},
+        {"kty": "RSA", "kid": "leading-zero", "n": signed_n, "e": e},
         {"kty": "RSA", "kid": "for-encryption", "use": "enc", "n": n, "e": e},
         {"kty": "RSA", "kid": "for-pss", "alg": "PS256", "n": n, "e": e},
         {"kty": "EC", "kid": "ec", "crv": "P-256", "x": x, "y": y},
