@@ -62,6 +62,10 @@ struct Names {
 }
 
 impl Condition {
+    pub(super) fn source(&self) -> &str {
+        &self.source
+    }
+
     pub fn reads(&self, field: &str) -> bool {
         self.reads.contains(&field)
     }

@@ -19,6 +19,7 @@ pub mod price;
 pub mod profile;
 pub mod program;
 pub mod rule;
+mod rule_digest;
 pub mod rule_index;
 pub mod schema;
 pub mod scope;

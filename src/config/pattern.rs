@@ -25,7 +25,6 @@ struct Glob {
     takes_any_middle: bool,
 }
 
-/// A rule's digest is made from this, so it must not change when the regex is compiled.
 impl fmt::Debug for Glob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.text.fmt(f)
@@ -111,6 +110,11 @@ impl HostPattern {
 
     pub fn ports(&self) -> Ports {
         self.ports
+    }
+
+    /// Without the port. A star that is a whole label is doubled.
+    pub(super) fn glob(&self) -> &str {
+        &self.glob.text
     }
 
     /// What every matching host ends in: the whole of it, or from a dot on. None if there is no such thing.

@@ -11,7 +11,6 @@ use super::access::Member;
 use super::condition::Condition;
 use super::pattern::{HostPattern, NamePattern, PathPattern};
 use super::values::{List, MethodName, Verdict};
-use crate::base::crypto::hash;
 use crate::base::money::Money;
 
 /// A filter that is left out matches everything; an empty list matches nothing.
@@ -82,11 +81,6 @@ impl Rule {
         if self.name.is_empty() {
             self.name = format!("rule-{}", index + 1);
         }
-    }
-
-    /// The same for two rules only if they have one name and say the same.
-    pub fn digest(&self) -> String {
-        hex::encode(&hash([format!("{self:?}").as_bytes()])[..8])
     }
 
     pub fn restricts_approval(&self) -> bool {
