@@ -61,5 +61,6 @@ mod tool_servers;
 mod traffic;
 mod tunnels;
 mod undo;
+mod upgrade;
 mod upstream;
 mod webhook;

@@ -1,0 +1,142 @@
+//! State that a released version wrote keeps working. `scripts/make_state_fixture.py` makes the fixtures.
+
+use std::fs;
+use std::os::unix::fs::DirBuilderExt;
+
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::support::*;
+
+/// What the release gave out while it wrote the state.
+#[derive(Deserialize)]
+struct Facts {
+    run: String,
+    login: String,
+    stopped_run: String,
+    grant: String,
+    pending: String,
+    token: String,
+    revoked_token: String,
+    admin_token: String,
+    ca: String,
+}
+
+/// Makes the state hold on any day: what expires does so in 2100, and no server is still being seen for the first
+/// time. Nothing else in a dump is changed.
+const MOVE_DEADLINES: &str = "
+    UPDATE pinned_servers SET first_sight_until = 0;
+    UPDATE runs SET deadline = 4102444800000 WHERE ended_at IS NULL;
+    UPDATE approvals SET created_at = created_at + 4102444800000 - expires_at, expires_at = 4102444800000
+        WHERE state = 'pending';
+    UPDATE tokens SET expires_at = 4102444800000";
+
+fn fixture(name: &str) -> String {
+    fs::read_to_string(checkout().join("tests/fixtures/0.1.0").join(name)).unwrap()
+}
+
+fn restored(postgres: Option<&Postgres>) -> (Tollgate, Facts) {
+    let mut tollgate = Tollgate::on_sqlite(&fixture("config.toml"));
+    let (store, key) = if let Some(postgres) = postgres {
+        tollgate = tollgate.on_postgres(&postgres.url());
+        ("postgres", "shared.key")
+    } else {
+        fs::DirBuilder::new().mode(0o700).create(tollgate.path("state")).unwrap();
+        ("sqlite", "state/store.key")
+    };
+    fs::write(tollgate.path(key), fixture("store.key")).unwrap();
+    tollgate.tamper(&fixture(&format!("{store}.sql")));
+    tollgate.tamper(MOVE_DEADLINES);
+    (tollgate, serde_json::from_str(&fixture(&format!("{store}.json"))).unwrap())
+}
+
+/// The release pinned both documents and both tools when they said "first".
+async fn origin_with_changes(seen: Seen) -> http::Response<Body> {
+    let answer = match seen.target.as_str() {
+        "/mcp" => json!({"jsonrpc": "2.0", "id": 1, "result": {"tools": [
+            {"name": "same", "description": "first"},
+            {"name": "changed", "description": "second"},
+        ]}}),
+        "/same.json" => json!("first"),
+        _ => json!("second"),
+    };
+    respond(200, &[("content-type", "application/json")], full(answer.to_string()))
+}
+
+async fn assert_state_works(postgres: Option<&Postgres>) {
+    let (tollgate, facts) = restored(postgres);
+    let (plain, secure) = (Origin::new(Transport::Plain, origin_with_changes).await, Origin::ok().await);
+    let tollgate = tollgate.route("api.test:80", &plain).route("api.test:443", &secure);
+    let stored_records = tollgate.rows_in("audit_log");
+    let stored_requests = tollgate.audited_requests(1).await.len();
+    tollgate.assert_audit_verifies().await;
+    let server = tollgate.serve().await;
+    let agent = Agent {
+        env: Default::default(),
+        proxy: server.address,
+        login: facts.login,
+        trust: Trust::pem(&facts.ca),
+    };
+    let mut gate = Gateway { server, run: facts.run, agent, tollgate };
+
+    // Runs and spend: 75 cents of a dollar are gone. The CA is the one that the agent already trusts.
+    assert_eq!(gate.json(&["runs", "show", &facts.stopped_run]).await["end_reason"], "stopped");
+    assert_eq!(gate.show_run().await["spent_usd"], 0.75);
+    gate.agent.send(get("https://api.test/paid")).await.assert_ok();
+    gate.agent.send(get("https://api.test/paid")).await.assert_refused(402, "budget_exhausted");
+
+    // Pins, of documents and of MCP tools.
+    gate.agent.send(get("http://api.test/same.json")).await.assert_ok();
+    gate.agent.send(get("http://api.test/changed.json")).await.assert_refused(403, "tool_changed");
+    let listing =
+        post_json("http://api.test/mcp", json!({"jsonrpc": "2.0", "id": 1, "method": "tools/list"}));
+    let listed = gate.agent.send(listing).await.assert_ok().json();
+    assert_eq!(listed["result"]["tools"], json!([{"name": "same", "description": "first"}]));
+
+    // The grant covers a call that nobody has seen.
+    gate.agent.send(call("DELETE", "http://api.test/Items/2")).await.assert_ok();
+
+    // Tokens, and the pending approval with its sealed request.
+    let admin = gate.admin().await;
+    assert_eq!(admin.token, facts.admin_token);
+    let approval = format!("/v1/approvals/{}", facts.pending);
+    assert_eq!(Admin { token: facts.revoked_token, ..admin.clone() }.get(&approval).await.status, 401);
+    let lee = Admin { token: facts.token, ..admin };
+    assert_eq!(lee.get(&approval).await.assert_ok().json()["request"]["url"], "http://api.test/settings");
+    lee.post(&format!("{approval}/decision"), json!({"answer": "approve"})).await.assert_ok();
+    gate.agent.send(call("PUT", "http://api.test/settings")).await.assert_ok();
+
+    let requests = gate.audited_requests(stored_requests + 7).await;
+    let approval_of = |method: &str| {
+        let last = requests.iter().rfind(|record| record["method"] == method).unwrap();
+        assert!(last["seq"].as_i64().unwrap() > stored_records);
+        last["approval"].as_str().unwrap()
+    };
+    assert_eq!([approval_of("DELETE"), approval_of("PUT")], [&facts.grant, &facts.pending]);
+    gate.assert_audit_verifies().await;
+
+    // The grant is still for that rule as it was written, and no other.
+    gate.reconfigure(&fixture("config.toml").replace("/Items/**", "/**")).await;
+    let _held = gate.agent.spawn(call("DELETE", "http://api.test/Items/3"));
+    assert_ne!(gate.pending_approval().await, facts.pending);
+}
+
+#[tokio::test]
+async fn state_of_the_first_release_works_in_sqlite() {
+    assert_state_works(None).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn state_of_the_first_release_works_in_postgres() {
+    assert_state_works(Some(&Postgres::new().await)).await;
+}
+
+#[tokio::test]
+async fn a_store_that_another_build_migrated_is_refused() {
+    for tollgate in [Tollgate::new(""), restored(None).0] {
+        tollgate.cli(&["runs", "list"]).await.assert_success();
+        tollgate.tamper("UPDATE schema_checksums SET checksum = 'another' WHERE version = 1");
+        tollgate.cli(&["serve"]).await.assert_failure(&["migration 1 has another checksum"]);
+    }
+}
