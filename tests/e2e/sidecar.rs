@@ -91,7 +91,7 @@ async fn a_restart_resumes_the_run_with_what_it_has_spent() {
     let (run, agent) = (first.run().to_owned(), first.agent.clone());
     agent.send(Api::Chat.hello(&agent)).await.assert_ok();
     tollgate.audited_requests(1).await;
-    let before = tollgate.json(&["runs", "show", &run]).await;
+    let before = tollgate.json(&["runs", "list"]).await[0].clone();
     assert!(before["spent_usd"].as_f64().unwrap() > 0.0);
 
     // The directory is the agent's, so nothing may depend on it.
