@@ -1,5 +1,6 @@
-//! The time to start and end an isolated agent, against that of bare namespaces.
+//! The time to start and end an isolated agent, against that of bare namespaces, and what a large project adds to it.
 
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
@@ -8,10 +9,12 @@ use anyhow::{Context, Result};
 use crate::process::output_of;
 use crate::proxy::Kind;
 use crate::proxy::tollgate::{Install, RULES};
-use crate::report::{Figure, Report, median};
+use crate::report::{Figure, Report, counted, median};
 use crate::stage::Stage;
 
 const STARTS_PER_ROUND: usize = 9;
+const LARGE: usize = 100_000;
+const FILES_PER_DIRECTORY: usize = 20;
 
 pub fn run(stage: &Stage, report: &mut Report) -> Result<()> {
     let mut isolated =
@@ -36,7 +39,49 @@ pub fn run(stage: &Stage, report: &mut Report) -> Result<()> {
     } else {
         report.at_most(&figure, 50.0);
     }
+    in_a_large_project(stage, &mut isolated, report)
+}
+
+fn in_a_large_project(stage: &Stage, isolated: &mut Command, report: &mut Report) -> Result<()> {
+    let (small, large) = (repository(stage, 10)?, repository(stage, LARGE)?);
+    let mut status = git(&large, "status --porcelain");
+    // The first run copies the project.
+    output_of(isolated.current_dir(&large))?;
+    output_of(&mut status)?;
+
+    let mut added = Figure::new(format!("What an unchanged project of {} files adds", counted(LARGE)), "ms");
+    let mut base = Figure::new("`git status` there, for comparison", "ms");
+    for _ in 0..stage.options.rounds.get() {
+        let usual = median_ms(isolated.current_dir(&small))?;
+        added.add(Kind::Tollgate, median_ms(isolated.current_dir(&large))? - usual);
+        base.add(Kind::Tollgate, median_ms(&mut status)?);
+    }
+    report.show(&added);
+    report.show(&base);
+    report.against(&added, 2.0, &base, "`git status`");
     Ok(())
+}
+
+/// With its objects in one pack, as after a clone.
+fn repository(stage: &Stage, files: usize) -> Result<PathBuf> {
+    let top = stage.subdirectory()?;
+    for number in 0..files {
+        let directory =
+            top.join(format!("package-{}/module-{}", number / 1000, number / FILES_PER_DIRECTORY));
+        std::fs::create_dir_all(&directory)?;
+        std::fs::write(directory.join(format!("file-{number}.py")), format!("VALUE = {number}\n"))?;
+    }
+    for words in ["init -q", "-c core.bigFileThreshold=1 add -A", "-c gc.auto=0 commit -qm first", "gc -q"] {
+        output_of(&mut git(&top, words))?;
+    }
+    Ok(top)
+}
+
+fn git(directory: &Path, words: &str) -> Command {
+    let mut command = Command::new("git");
+    command.args(["-c", "user.name=Bench", "-c", "user.email=bench@example.test"]).args(words.split(' '));
+    command.current_dir(directory).env("GIT_CONFIG_GLOBAL", "/dev/null");
+    command
 }
 
 fn median_ms(command: &mut Command) -> Result<f64> {
