@@ -91,10 +91,10 @@ def write_state(tollgate: Tollgate, proxy_port: int) -> dict[str, str]:
 
     def send(method: str, path: str, body: str = "") -> socket.socket:
         connection = socket.create_connection(("127.0.0.1", proxy_port), PATIENCE)
+        content = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n" if body else ""
         connection.sendall(
             f"{method} http://api.test{path} HTTP/1.1\r\nHost: api.test\r\nConnection: close\r\n"
-            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
-            f"Proxy-Authorization: Basic {b64encode(login.encode()).decode()}\r\n\r\n{body}".encode()
+            f"{content}Proxy-Authorization: Basic {b64encode(login.encode()).decode()}\r\n\r\n{body}".encode()
         )
         return connection
 

@@ -107,12 +107,12 @@ async fn assert_state_works(postgres: Option<&Postgres>) {
     gate.agent.send(call("PUT", "http://api.test/settings")).await.assert_ok();
 
     let requests = gate.audited_requests(stored_requests + 7).await;
-    let approval_of = |method: &str| {
-        let last = requests.iter().rfind(|record| record["method"] == method).unwrap();
+    let approval_of = |rule: &str| {
+        let last = requests.iter().rfind(|record| record["rule"] == rule).unwrap();
         assert!(last["seq"].as_i64().unwrap() > stored_records);
         last["approval"].as_str().unwrap()
     };
-    assert_eq!([approval_of("DELETE"), approval_of("PUT")], [&facts.grant, &facts.pending]);
+    assert_eq!([approval_of("deletes"), approval_of("changes")], [&facts.grant, &facts.pending]);
     gate.assert_audit_verifies().await;
 
     // The grant is still for that rule as it was written, and no other.
