@@ -88,7 +88,7 @@ async fn the_directory_is_all_that_an_agent_needs_and_the_token_is_required() {
 async fn a_restart_resumes_the_run_with_what_it_has_spent() {
     let mut tollgate = Tollgate::with_providers("", &Origin::new(Transport::Tls, bill_the_limit).await);
     let first = start(&tollgate).await;
-    let (run, agent) = (first.run().to_owned(), first.agent.clone());
+    let agent = first.agent.clone();
     agent.send(Api::Chat.hello(&agent)).await.assert_ok();
     tollgate.audited_requests(1).await;
     let before = tollgate.json(&["runs", "list"]).await[0].clone();
