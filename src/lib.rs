@@ -2,15 +2,18 @@
 #![doc(hidden)]
 
 pub mod admin;
+pub mod analysis;
 pub mod approval;
 pub mod audit;
 pub mod base;
 pub mod cli;
 pub mod config;
+pub mod control;
 pub mod credential;
-pub mod doctor;
 pub mod launch;
-pub mod learn;
+pub mod lifecycle;
+pub mod matcher;
+pub mod notify;
 pub mod pin;
 pub mod policy;
 pub mod provider;
@@ -19,6 +22,7 @@ pub mod run;
 pub mod sandbox;
 pub mod spend;
 pub mod store;
+pub mod tls;
 pub mod tool;
 pub mod upstream;
 

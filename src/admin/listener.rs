@@ -16,15 +16,15 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 
 use super::api::problem::Code;
-use super::control::Control;
-use super::failures::Failures;
-use super::links::Links;
-use super::oidc::Provider;
-use super::places::{Place, Places};
-use super::token::Token;
+use super::auth::admin_token::Token;
+use super::auth::oidc::Provider;
+use super::auth::rate_limit::FailedSignIns;
+use super::connection_limits::{AdminConnection, ConnectionLimits};
+use super::console::links::Links;
 use super::{api, console, guard, metrics};
 use crate::base::files::Descriptors;
 use crate::base::target::Target;
+use crate::control::Control;
 use crate::proxy::gate::Gate;
 use crate::proxy::listener_tls::{Greeting, ListenerTls};
 use crate::upstream::dial::Duplex;
@@ -41,7 +41,7 @@ pub struct Admin {
     pub(super) gate: Arc<Gate>,
     pub(super) control: Control,
     pub(super) token: Token,
-    pub(super) failures: Failures,
+    pub(super) failures: FailedSignIns,
     pub(super) provider: Provider,
     pub(super) public_url: Option<Target>,
     pub(super) tls: Option<Arc<ListenerTls>>,
@@ -63,7 +63,7 @@ impl Admin {
             links: Links::announce(store, config, listen, attached).await?,
             gate: gate.clone(),
             control: Control::Local(store.clone()),
-            failures: Failures::default(),
+            failures: FailedSignIns::default(),
             provider: Provider::default(),
             public_url: config.public_url.as_ref().map(|url| url.target.clone()),
             attached,
@@ -90,7 +90,7 @@ impl Admin {
             .route("/readyz", get(readiness))
             .fallback(async || Code::BadRequest.because("the admin listener speaks TLS; use https://"))
             .with_state(self.clone());
-        let places = Places::new(Descriptors::of_process().admin_connections);
+        let limits = ConnectionLimits::new(Descriptors::of_process().admin_connections);
         let (gate, tls) = (self.gate.clone(), self.tls.clone());
         self.gate.spawn_background(async move {
             loop {
@@ -98,7 +98,7 @@ impl Admin {
                     tokio::time::sleep(AFTER_ACCEPT_ERROR).await;
                     continue;
                 };
-                let peer = Peer { address, place: places.take(address.ip()).await };
+                let peer = Peer { address, place: limits.take(address.ip()).await };
                 let evicted = peer.place.evicted.clone();
                 let (routes, probes, tls) = (routes.clone(), probes.clone(), tls.clone());
                 gate.spawn_background(async move {
@@ -111,7 +111,7 @@ impl Admin {
 
 struct Peer {
     address: SocketAddr,
-    place: Arc<Place>,
+    place: Arc<AdminConnection>,
 }
 
 async fn greet(socket: TcpStream, tls: Option<Arc<ListenerTls>>, peer: Peer, routes: Router, probes: Router) {

@@ -1,6 +1,6 @@
 //! An approval as plain text, for a terminal.
 
-use super::{Approval, HeldRequest, State, desk};
+use super::{Approval, HeldRequest, State, decide};
 use crate::base::clock::roughly;
 use crate::base::text::{visible, visible_lines};
 
@@ -11,8 +11,8 @@ pub fn text(approval: &Approval) -> String {
     let left = roughly(approval.expires_at.remaining());
     let state = match approval.state {
         State::Pending if approval.votes.is_empty() => format!("expires in {left}"),
-        State::Pending => format!("{}; expires in {left}", desk::outcome(approval)),
-        _ => desk::outcome(approval),
+        State::Pending => format!("{}; expires in {left}", decide::outcome(approval)),
+        _ => decide::outcome(approval),
     };
     lines.push(format!("{} of {}; {state}", approval.id, approval.run));
     let mut text: String = lines.iter().map(|line| format!("{}\n", visible(line))).collect();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Answer, Approval, Concern, QUEUE_CHANGED, Question, State, desk};
+use super::{Answer, Approval, Concern, QUEUE_CHANGED, Question, State, decide};
 use crate::audit::Kind;
 use crate::base::clock::{Timestamp, roughly};
 use crate::base::crypto::{Hash, new_id};
@@ -59,7 +59,7 @@ impl Release {
 
 type Outcome = Result<Release, Refusal>;
 
-pub enum Held {
+pub enum HoldState {
     Decided(Outcome),
     Waiting(Ticket),
 }
@@ -81,7 +81,7 @@ pub fn granted(tx: &mut Tx<'_>, run: &str, concerns: &[Concern]) -> store::Resul
             return Ok(None);
         }
     }
-    Ok(last.map_or(Ok(None), |id| desk::find(tx, &id))?.as_ref().map(Release::of))
+    Ok(last.map_or(Ok(None), |id| decide::find(tx, &id))?.as_ref().map(Release::of))
 }
 
 /// Lets an approval that has just been used also cover the one call that completes the same action.
@@ -106,42 +106,42 @@ pub fn take_follow_up(
             "DELETE FROM follow_ups WHERE run = ?1 AND key = ?2 AND approval = ?3",
             params![run.id, *key, id],
         )?;
-        let approval = desk::find(tx, &id)?.filter(|approval| suffices(&approval.question.concerns));
+        let approval = decide::find(tx, &id)?.filter(|approval| suffices(&approval.question.concerns));
         let Some(approval) = approval else { continue };
-        tx.log(desk::record(&approval, Kind::ApprovalUsed).entry(run.lineage.clone()));
+        tx.log(decide::record(&approval, Kind::ApprovalUsed).entry(run.lineage.clone()));
         return Ok(Some(Release::of(&approval)));
     }
     Ok(None)
 }
 
 /// Joins the approval that this call already has, or files a new one.
-pub fn enter(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<Held> {
+pub fn enter(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<HoldState> {
     let run = &ask.run;
     if !crate::run::is_active(tx, &run.id)? {
-        return Ok(Held::Decided(Err(run.ended_refusal())));
+        return Ok(HoldState::Decided(Err(run.ended_refusal())));
     }
     let sql =
         "SELECT id FROM approvals WHERE run = ?1 AND fingerprint = ?2 AND delivered = 0 AND expires_at > ?3";
     let id: Option<String> = tx.value(sql, params![run.id, ask.fingerprint, Timestamp::now()])?;
-    let Some(approval) = id.map_or(Ok(None), |id| desk::find(tx, &id))? else { return file(tx, ask) };
+    let Some(approval) = id.map_or(Ok(None), |id| decide::find(tx, &id))? else { return file(tx, ask) };
     let copy = approval.copies.saturating_add(1);
     tx.execute("UPDATE approvals SET copies = ?2 WHERE id = ?1", params![approval.id, copy])?;
-    let waiting = Held::Waiting(Ticket { id: approval.id.clone(), copy, run: run.clone() });
-    Ok(collect(tx, run, approval)?.map_or(waiting, Held::Decided))
+    let waiting = HoldState::Waiting(Ticket { id: approval.id.clone(), copy, run: run.clone() });
+    Ok(collect(tx, run, approval)?.map_or(waiting, HoldState::Decided))
 }
 
-fn file(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<Held> {
+fn file(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<HoldState> {
     let (id, now, run) = (new_id("apr"), Timestamp::now(), &ask.run);
     if !ask.attended {
         let message = format!(
             "This needs a person's approval, and there is nobody to ask. {}",
             ask.question.notes.join(" ")
         );
-        return Ok(Held::Decided(Err(Reason::ApprovalDenied.because(message))));
+        return Ok(HoldState::Decided(Err(Reason::ApprovalDenied.because(message))));
     }
     let request = &ask.request;
     if let Some(refusal) = over_limit(tx, ask, request.len() as i64)? {
-        return Ok(Held::Decided(Err(refusal)));
+        return Ok(HoldState::Decided(Err(refusal)));
     }
     let (sealed, question) = (tx.key.seal(&id, request)?, serde_json::to_string(&ask.question)?);
     tx.execute(
@@ -149,12 +149,12 @@ fn file(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<Held> {
          VALUES (?1, ?2, ?3, ?4, 'pending', ?5, ?6, ?7, 1, ?8, ?9)",
         params![id, run.id, run.root(), ask.fingerprint, question, sealed, (request.len() as i64), now, now.after(ask.expire)],
     )?;
-    if let Some(approval) = desk::find(tx, &id)? {
-        tx.log(desk::record(&approval, Kind::ApprovalAsked).entry(run.lineage.clone()));
+    if let Some(approval) = decide::find(tx, &id)? {
+        tx.log(decide::record(&approval, Kind::ApprovalAsked).entry(run.lineage.clone()));
     }
     ask.notify.iter().try_for_each(|destination| super::outbox::add(tx, &id, destination))?;
     tx.signal(QUEUE_CHANGED)?;
-    Ok(Held::Waiting(Ticket { id, copy: 1, run: run.clone() }))
+    Ok(HoldState::Waiting(Ticket { id, copy: 1, run: run.clone() }))
 }
 
 fn over_limit(tx: &mut Tx<'_>, ask: &Ask, size: i64) -> store::Result<Option<Refusal>> {
@@ -193,7 +193,7 @@ fn over_limit(tx: &mut Tx<'_>, ask: &Ask, size: i64) -> store::Result<Option<Ref
 /// Takes the outcome, if there is one. Of all who come for an approved call, only the first gets it.
 fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<Option<Outcome>> {
     let id = approval.id.clone();
-    if approval.state == State::Pending && !desk::close_if_granted(tx, &mut approval)? {
+    if approval.state == State::Pending && !decide::close_if_granted(tx, &mut approval)? {
         return Ok(None);
     }
     tx.execute("UPDATE approvals SET delivered = 1 WHERE id = ?1", params![id])?;
@@ -204,7 +204,7 @@ fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<
             "The approval {id} released one call, and an identical copy of this one was sent in its place. Do not send it again."
         ))),
         (State::Approved, _) => {
-            tx.log(desk::record(&approval, Kind::ApprovalUsed).entry(run.lineage.clone()));
+            tx.log(decide::record(&approval, Kind::ApprovalUsed).entry(run.lineage.clone()));
             Ok(Release::of(&approval))
         }
         (State::Denied, Some(decision)) => {
@@ -232,8 +232,8 @@ impl Ticket {
         loop {
             let (id, run) = (self.id.clone(), self.run.clone());
             let looked = store.read(move |tx| {
-                let approval =
-                    desk::find(tx, &id)?.ok_or_else(|| store::StoreError::new("an approval has vanished"))?;
+                let approval = decide::find(tx, &id)?
+                    .ok_or_else(|| store::StoreError::new("an approval has vanished"))?;
                 let is_ready = approval.state != State::Pending
                     || granted(tx, &run.id, &approval.question.concerns)?.is_some();
                 Ok((approval, is_ready))
@@ -245,7 +245,7 @@ impl Ticket {
                 }
                 let (id, run) = (self.id.clone(), self.run.clone());
                 let collected = store
-                    .write(move |tx| desk::find(tx, &id)?.map_or(Ok(None), |now| collect(tx, &run, now)));
+                    .write(move |tx| decide::find(tx, &id)?.map_or(Ok(None), |now| collect(tx, &run, now)));
                 if let Some(outcome) = collected.await? {
                     return outcome;
                 }

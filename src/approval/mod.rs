@@ -4,7 +4,7 @@
 //! and resends joins it, and one that comes back after the decision finds it waiting.
 
 pub mod card;
-pub mod desk;
+pub mod decide;
 pub mod fingerprint;
 pub mod hold;
 pub mod outbox;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::refusal::{Reason, Refusal};
-use super::tasks::{Turn, Turns};
+use super::tasks::{CpuPermit, CpuPermits};
 use super::text::byte_size;
 
 /// What a buffered call costs besides its body, so that empty ones are bounded too.
@@ -52,9 +52,9 @@ impl Memory {
     }
 
     /// For parsing or searching this many bytes.
-    pub async fn turn(&self, root: &str, bytes: usize) -> Turn {
+    pub async fn turn(&self, root: &str, bytes: usize) -> CpuPermit {
         if bytes < SLOW_TO_READ {
-            Turn::default()
+            CpuPermit::default()
         } else {
             Box::pin(self.buffers.of(root).turns.wait()).await
         }
@@ -99,12 +99,12 @@ pub struct Pool {
     used: AtomicUsize,
     /// The process's, if this is a run's.
     parent: Option<Arc<Pool>>,
-    turns: Turns,
+    turns: CpuPermits,
 }
 
 impl Pool {
     fn new(holders: &'static str, limit: usize, parent: Option<Arc<Self>>) -> Arc<Self> {
-        Arc::new(Self { holders, limit, used: AtomicUsize::new(0), parent, turns: Turns::default() })
+        Arc::new(Self { holders, limit, used: AtomicUsize::new(0), parent, turns: CpuPermits::default() })
     }
 
     pub fn unlimited() -> Arc<Self> {

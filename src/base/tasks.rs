@@ -22,7 +22,7 @@ fn workers() -> usize {
 }
 
 /// Hands this thread's other tasks to another for the time of slow work.
-pub fn aside<T>(work: impl FnOnce() -> T) -> T {
+pub fn run_blocking<T>(work: impl FnOnce() -> T) -> T {
     match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
         Ok(RuntimeFlavor::MultiThread) => tokio::task::block_in_place(work),
         _ => work(),
@@ -31,22 +31,22 @@ pub fn aside<T>(work: impl FnOnce() -> T) -> T {
 
 /// The turns that one run has for slow work. Each takes a thread, and several times the memory that it reads.
 #[derive(Default)]
-pub struct Turns(OnceLock<Arc<Semaphore>>);
+pub struct CpuPermits(OnceLock<Arc<Semaphore>>);
 
 /// The default is for quick work, which stays on its thread.
 #[derive(Default)]
-pub struct Turn(Option<OwnedSemaphorePermit>);
+pub struct CpuPermit(Option<OwnedSemaphorePermit>);
 
-impl Turns {
-    pub async fn wait(&self) -> Turn {
+impl CpuPermits {
+    pub async fn wait(&self) -> CpuPermit {
         let turns = self.0.get_or_init(|| Semaphore::new(workers().max(2)).into()).clone();
-        Turn(turns.acquire_owned().await.ok())
+        CpuPermit(turns.acquire_owned().await.ok())
     }
 }
 
-impl Turn {
+impl CpuPermit {
     pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
-        if self.0.is_some() { aside(work) } else { work() }
+        if self.0.is_some() { run_blocking(work) } else { work() }
     }
 }
 

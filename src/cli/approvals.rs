@@ -7,9 +7,9 @@ use rustix::stdio::{stdin, stdout};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::output::{Output, json_text, print, table};
-use crate::admin::control::Control;
-use crate::approval::{Answer, Approval, Decider, Scope, card, desk};
+use crate::approval::{Answer, Approval, Decider, Scope, card, decide};
 use crate::base::clock::roughly;
+use crate::control::Control;
 use crate::launch::terminal::device::{CTRL_Z, Terminal};
 use crate::launch::terminal::question::{self, Outcome};
 
@@ -53,7 +53,7 @@ pub async fn execute(command: Command, control: &Control, output: Output) -> Res
         Command::Deny { id, reason } => (id, Answer::Deny { reason }),
     };
     let decided = control.decide(&id, answer, decider(&id)?).await?;
-    output.show(&decided, |approval| format!("{}: {}", approval.id, desk::outcome(approval)))
+    output.show(&decided, |approval| format!("{}: {}", approval.id, decide::outcome(approval)))
 }
 
 fn decider(id: &str) -> Result<Decider> {

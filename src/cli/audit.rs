@@ -3,10 +3,10 @@
 use anyhow::Result;
 
 use super::output::{Output, json_text, print};
-use crate::admin::control::Control;
 use crate::audit::query::{Filter, Numbered, Stored};
 use crate::audit::{Kind, name_of};
 use crate::base::text::{count, visible};
+use crate::control::Control;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::output::Output;
-use crate::admin::control::Control;
 use crate::base::text::{count, shorten};
 use crate::config::values::Span;
-use crate::proxy::ca::keys::{self, Rotation};
+use crate::control::Control;
+use crate::tls::keys::{self, Rotation};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -5,11 +5,11 @@ use serde_json::json;
 
 use super::colour::Label;
 use super::output::Output;
+use crate::analysis::explain::explain;
+use crate::analysis::lint;
 use crate::base::text::count;
 use crate::config::secret::SecretSource;
 use crate::config::{Config, Options};
-use crate::proxy::explain::explain;
-use crate::proxy::lint;
 use crate::proxy::listener_tls::ListenerTls;
 use crate::proxy::settings::Settings;
 use crate::store::key::StoreKey;

@@ -5,11 +5,11 @@ use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
 use super::output::Output;
-use crate::admin::control::{Control, open_store};
-use crate::admin::links::Links;
-use crate::admin::remote::URL_VARIABLE;
-use crate::admin::token::Token;
+use crate::admin::auth::admin_token::Token;
+use crate::admin::console::links::Links;
 use crate::config::Options;
+use crate::control::remote::URL_VARIABLE;
+use crate::control::{Control, open_store};
 use crate::credential::keyring::Keyring;
 
 pub async fn link(control: &Control, output: Output) -> Result<u8> {

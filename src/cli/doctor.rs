@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::colour::Label;
 use super::output::Output;
+use crate::analysis::doctor::{self, Status};
 use crate::config::Options;
-use crate::doctor::{self, Status};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tollgate doctor --env-file .env")]

@@ -4,11 +4,11 @@ use anyhow::{Context, Result};
 
 use super::output::{Output, table};
 use super::run::PolicyFlags;
+use crate::analysis::explain::explain;
 use crate::config::file::Test;
 use crate::config::values::{List, Verdict};
 use crate::config::{Config, Options};
 use crate::policy::trace::{About, Step};
-use crate::proxy::explain::explain;
 use crate::tool::call::ToolSource;
 
 #[derive(clap::Args)]

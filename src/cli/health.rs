@@ -7,10 +7,10 @@ use http::Method;
 use serde_json::json;
 
 use super::output::Output;
-use crate::admin::client::Client;
-use crate::admin::control::reachable;
 use crate::config::Options;
 use crate::config::file::{File, Upstream};
+use crate::control::client::Client;
+use crate::control::reachable;
 
 const PATIENCE: Duration = Duration::from_secs(4);
 

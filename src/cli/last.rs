@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use crate::admin::control::Control;
 use crate::config::Options;
+use crate::control::Control;
 use crate::sandbox::checkpoint::Checkpoints;
 
 /// Of all users, the newest first.

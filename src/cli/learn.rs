@@ -3,10 +3,10 @@
 use anyhow::Result;
 
 use super::output::{Output, print};
-use crate::admin::control::Control;
+use crate::analysis::learn::history::History;
+use crate::analysis::learn::learn;
 use crate::config::Options;
-use crate::learn::history::History;
-use crate::learn::learn;
+use crate::control::Control;
 use crate::run::is_attached;
 
 #[derive(clap::Args)]

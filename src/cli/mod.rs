@@ -33,8 +33,8 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
-use crate::admin::control::Control;
 use crate::config::Options;
+use crate::control::Control;
 
 /// `run` exits with the command's status, so its own failure needs one that commands do not use.
 const RUN_FAILED: u8 = 125;

@@ -6,12 +6,12 @@ use anyhow::Result;
 
 use super::output::{Output, table};
 use super::run::PolicyFlags;
-use crate::admin::control::Control;
+use crate::analysis::learn::history::History;
+use crate::analysis::learn::replay::{Finding, Outcome, Report, replay};
 use crate::base::refusal::Reason;
 use crate::base::text::{count, shorten};
 use crate::config::{DEFAULT_PROFILE, Options};
-use crate::learn::history::History;
-use crate::learn::replay::{Finding, Outcome, Report, replay};
+use crate::control::Control;
 use crate::policy::Decision;
 use crate::run::is_attached;
 

@@ -7,9 +7,9 @@ use anyhow::Result;
 
 use crate::base::money::Money;
 use crate::config::Options;
-use crate::config::pattern::HostPattern;
 use crate::config::values::Span;
 use crate::launch::{self, Boundary, Launch};
+use crate::matcher::pattern::HostPattern;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tollgate run --allow api.github.com --budget 2 -- python agent.py")]

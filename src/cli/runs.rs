@@ -5,18 +5,18 @@ use serde_json::json;
 
 use super::last::resolve;
 use super::output::{Output, table};
-use crate::admin::control::{Control, proxy_address};
-use crate::admin::issue::{Issued, Issuer, Order};
-use crate::admin::remote;
 use crate::audit::name_of;
 use crate::base::files::make_private_directory;
 use crate::base::money::Money;
 use crate::config::values::Span;
 use crate::config::{Config, Options};
+use crate::control::create_run::{Issued, Issuer, Order};
+use crate::control::remote;
+use crate::control::{Control, proxy_address};
 use crate::credential::keyring::Keyring;
-use crate::proxy::ca;
 use crate::run::status::RunStatus;
 use crate::spend::remaining::RunDetails;
+use crate::tls;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -113,13 +113,13 @@ async fn create_run(args: Create, control: &Control, config: &Config, options: O
         issued.env.keys().chain([&issued.id]).all(is_name),
         "the run has a variable whose name is not plain"
     );
-    let issuers = ca::proxy_issuers(issued.proxy_has_tls(), &config.upstream)?;
+    let issuers = tls::proxy_issuers(issued.proxy_has_tls(), &config.upstream)?;
     let certificates = certificate + &issuers;
     let directory = match control {
         Control::Local(_) if issuers.is_empty() => state,
         _ => remote::trust_directory(&certificates)?,
     };
-    issued.env.extend(ca::publish(&certificates, &directory)?.variables());
+    issued.env.extend(tls::publish(&certificates, &directory)?.variables());
     Ok(issued)
 }
 

@@ -8,11 +8,11 @@ use anyhow::{Context, Result};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::admin::control::{open_store, proxy_address};
 use crate::admin::listener::Admin;
-use crate::admin::notify::Notifier;
 use crate::config::{Config, Options};
+use crate::control::{open_store, proxy_address};
 use crate::credential::keyring::Keyring;
+use crate::notify::Notifier;
 use crate::proxy::gate::{Gate, Setup};
 use crate::proxy::{listener, reload};
 
@@ -53,7 +53,7 @@ pub async fn execute(options: Options, sidecar: Option<PathBuf>) -> Result<u8> {
         super::sidecar::start(&gate, directory).await?;
     }
     let admin = Admin::open(&gate, admin_local, false).await?;
-    let notifier = Notifier::start(&gate, &admin.links)?;
+    let notifier = Notifier::start(&gate, admin.links.base())?;
     admin.serve(admin_socket, notifier.routes());
     reload::follow(&gate, options, source, None)?;
     listener::start(&gate, socket);

@@ -10,11 +10,13 @@ use anyhow::{Context, Result, ensure};
 use crate::config::secret::SecretSource;
 use crate::config::{Config, DEFAULT_PROFILE, Options};
 use crate::credential::stand_in;
-use crate::proxy::ca;
+use crate::lifecycle::sidecar;
 use crate::proxy::gate::Gate;
+use crate::run::Run;
 use crate::run::create::NewRun;
-use crate::run::variables::{self, TrustFiles, Variables};
-use crate::run::{Run, sidecar};
+use crate::run::variables::{self, Variables};
+use crate::tls;
+use crate::tls::TrustFiles;
 
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 
@@ -114,12 +116,12 @@ impl Sidecar {
     fn publish(&self, mut variables: Variables) -> Result<()> {
         variables.extend(self.publish_ca()?.variables());
         let (path, text) = (self.directory.join("env"), env_file(&variables)?);
-        ca::replace(&path, &text).with_context(|| format!("cannot write {}", path.display()))
+        tls::replace(&path, &text).with_context(|| format!("cannot write {}", path.display()))
     }
 
     fn publish_ca(&self) -> Result<TrustFiles> {
-        let issuers = ca::proxy_issuers(self.gate.address.tls, &self.gate.settings().config.upstream)?;
-        ca::publish(&(self.gate.authority.certificate() + &issuers), &self.directory)
+        let issuers = tls::proxy_issuers(self.gate.address.tls, &self.gate.settings().config.upstream)?;
+        tls::publish(&(self.gate.authority.certificate() + &issuers), &self.directory)
     }
 }
 

@@ -3,13 +3,13 @@
 use anyhow::Result;
 
 use super::output::{Output, table};
-use crate::admin::control::Control;
-use crate::admin::tokens::{self, NewToken, TokenStatus};
 use crate::audit::name_of;
 use crate::base::money::Money;
 use crate::config::Options;
 use crate::config::access::{Name, Role};
 use crate::config::values::Span;
+use crate::control::Control;
+use crate::control::tokens::{self, NewToken, TokenStatus};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::output::{Output, table};
-use crate::admin::control::Control;
 use crate::base::text::{count, visible};
+use crate::control::Control;
 use crate::pin::{Server, State};
 
 #[derive(clap::Subcommand)]

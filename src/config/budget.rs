@@ -3,9 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
-use super::pattern::NamePattern;
 use super::values::List;
 use crate::base::money::Money;
+use crate::matcher::pattern::NamePattern;
 
 /// One with no amount exempts those whom it names from the later ones.
 #[derive(Debug, Deserialize, JsonSchema)]

@@ -3,12 +3,13 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::pattern::{HostPattern, PathPattern};
-use super::scope::{PathReadings, host_matches, method_matches, methods_of};
 use super::secret::AWS_VARIABLES;
 pub use super::secret::SecretSource;
-use super::values::{Header, List, MethodName, Span};
+use super::values::{Header, List, Span};
 use crate::base::target::Target;
+use crate::matcher::pattern::{HostPattern, PathPattern};
+use crate::matcher::scope::MethodName;
+use crate::matcher::scope::{PathReadings, host_matches, method_matches, methods_of};
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

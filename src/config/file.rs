@@ -16,7 +16,6 @@ use super::audit::Audit;
 use super::credential::{Credential, SecretSource};
 use super::listener::Tls;
 use super::meter::Meter;
-use super::pattern::HostPattern;
 use super::price::PriceOverride;
 use super::program::Program;
 use super::rule::Rule;
@@ -25,6 +24,7 @@ use super::tool_server::{ReplyTool, ToolServer, ToolSource};
 use super::values::{List, Listen, Span, Verdict, from_text};
 use crate::base::money::Money;
 use crate::base::target::{Target, split_port};
+use crate::matcher::pattern::HostPattern;
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::pattern::HostPattern;
 use super::values::List;
+use crate::matcher::pattern::HostPattern;
 
 /// Says that a host speaks a model API, so that its calls are metered.
 #[derive(Debug, Deserialize, JsonSchema)]

@@ -8,7 +8,6 @@ use toml::Spanned;
 
 use super::credential::{Credential, SecretSource};
 use super::file::{Limits, ProfileFile, Test};
-use super::pattern::HostPattern;
 use super::program::Program;
 use super::rule::{Opened, Rule};
 use super::rule_index::RuleIndex;
@@ -18,6 +17,7 @@ use super::values::{List, Verdict};
 use super::{Options, preset};
 use crate::base::target::Host;
 use crate::base::text::did_you_mean;
+use crate::matcher::pattern::HostPattern;
 
 #[derive(Debug)]
 pub struct Profile {

@@ -8,10 +8,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::access::Member;
-use super::condition::Condition;
-use super::pattern::{HostPattern, NamePattern, PathPattern};
-use super::values::{List, MethodName, Verdict};
+use super::values::{List, Verdict};
 use crate::base::money::Money;
+use crate::matcher::condition::Condition;
+use crate::matcher::pattern::{HostPattern, NamePattern, PathPattern};
+use crate::matcher::scope::MethodName;
 
 /// A filter that is left out matches everything; an empty list matches nothing.
 #[derive(Debug, Deserialize, JsonSchema)]

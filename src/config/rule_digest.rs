@@ -4,11 +4,11 @@
 //! spelled out here, and must stay the same for every rule that a released version accepts.
 
 use super::access::Member;
-use super::pattern::{HostPattern, Ports};
 use super::rule::{Opened, Rule};
 use super::values::{List, Verdict};
 use crate::base::crypto::hash;
 use crate::base::money::Money;
+use crate::matcher::pattern::{HostPattern, Ports};
 
 impl Rule {
     /// The same for two rules only if they have one name and say the same.

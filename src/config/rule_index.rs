@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::pattern::{HostPattern, PathPattern};
 use super::rule::Rule;
 use crate::base::target::Host;
+use crate::matcher::pattern::{HostPattern, PathPattern};
 
 /// Places in a list of rules.
 #[derive(Debug, Default)]

@@ -3,8 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::pattern::{HostPattern, PathPattern};
-use super::values::{List, MethodName};
+use super::values::List;
+use crate::matcher::pattern::{HostPattern, PathPattern};
+use crate::matcher::scope::MethodName;
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

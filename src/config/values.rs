@@ -9,6 +9,10 @@ use std::time::Duration;
 use serde::de::{self, IntoDeserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::matcher::condition::Condition;
+use crate::matcher::pattern::{HostPattern, NamePattern, PathPattern};
+use crate::matcher::scope::MethodName;
+
 /// Reads a type from a TOML string through its `FromStr`, so that errors carry the line.
 macro_rules! from_text {
     ($name:ty => $written:ty) => {
@@ -24,7 +28,7 @@ macro_rules! from_text {
 pub(super) use from_text;
 
 from_text!(Verdict => super::schema::VerdictWord);
-from_text!(Listen, MethodName, Header);
+from_text!(Listen, Header, MethodName, HostPattern, PathPattern, NamePattern, Condition);
 
 /// A list, for which one string will do.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -146,20 +150,6 @@ impl FromStr for Listen {
         let address = text.to_lowercase().trim_start_matches("http://").replace("localhost:", "127.0.0.1:");
         let parsed = address.trim_end_matches('/').parse().map(Self);
         parsed.map_err(|_| format!("{text:?} is not an address and port, such as 127.0.0.1:8899"))
-    }
-}
-
-/// An HTTP method in upper case, or `*`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct MethodName(pub http::Method);
-
-impl FromStr for MethodName {
-    type Err = String;
-    fn from_str(text: &str) -> Result<Self, String> {
-        // `GET|HEAD` is a legal token, but as a rule it would never match.
-        let is_word = text == "*" || text.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
-        let method = text.to_ascii_uppercase().parse().ok().filter(|_| is_word).map(Self);
-        method.ok_or_else(|| format!("{text:?} is not an HTTP method; write several as [\"GET\", \"HEAD\"]"))
     }
 }
 

@@ -115,9 +115,9 @@ impl Broker {
     }
 
     /// A server has turned the key down. It may have been rotated or revoked, so the next call fetches it again.
-    pub fn doubt(&self, credential: &Credential, run: &Run) {
-        self.shared.doubt(&(credential.secret.clone(), credential.refresh.0));
-        self.per_run.doubt(&(run.id.clone(), credential.secret.clone()));
+    pub fn invalidate(&self, credential: &Credential, run: &Run) {
+        self.shared.invalidate(&(credential.secret.clone(), credential.refresh.0));
+        self.per_run.invalidate(&(run.id.clone(), credential.secret.clone()));
     }
 
     /// Reads the stored keys of these credentials ahead of any call: a key must be known to be scrubbed.

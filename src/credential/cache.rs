@@ -106,7 +106,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Ca
     }
 
     /// Drops a value that a server has turned down.
-    pub fn doubt(&self, key: &K) {
+    pub fn invalidate(&self, key: &K) {
         if let Some(slot) = self.0.lock().get_mut(key).filter(|slot| slot.trusted_until.has_passed()) {
             (slot.held, slot.trusted_until) = (None, Countdown::of(DOUBT_EVERY));
         }

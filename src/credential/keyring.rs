@@ -173,7 +173,7 @@ impl Keyring {
             let _building = self.building.lock();
             found().map_or_else(|| self.add(values), Ok)
         };
-        found().map_or_else(|| tasks::aside(build), Ok)
+        found().map_or_else(|| tasks::run_blocking(build), Ok)
     }
 
     fn add(&self, values: &[&str]) -> Result<Vec<Secret>> {

@@ -71,6 +71,7 @@ pub fn is_secret_value(value: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::redact::is_secret_name;
 
     #[test]
     fn keeps_the_prefix_and_nothing_else() {

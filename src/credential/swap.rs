@@ -34,7 +34,7 @@ const DUMMY_PASSWORDS: [&str; 4] = ["", "x-oauth-basic", "x", "X"];
 pub struct Swaps(Vec<(Presented, Arc<Credential>)>);
 
 struct Presented {
-    place: Place,
+    place: KeyLocation,
     key: String,
     /// What stands before and after the key, such as `Bearer ` or a Basic login's user.
     around: (String, String),
@@ -44,18 +44,18 @@ struct Presented {
 }
 
 impl Presented {
-    fn bare(place: Place, (key, signing): sigv4::Signed) -> Self {
+    fn bare(place: KeyLocation, (key, signing): sigv4::Signed) -> Self {
         Self { place, key, around: Default::default(), is_basic: false, signing }
     }
 }
 
 #[derive(PartialEq)]
-enum Place {
+enum KeyLocation {
     Header(HeaderName),
     Query(String),
 }
 
-impl std::fmt::Display for Place {
+impl std::fmt::Display for KeyLocation {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Header(name) => write!(f, "the header `{name}`"),
@@ -131,10 +131,12 @@ fn in_scope(
         let credential = credential
             .ok_or_else(|| refuse(format!("is dead: the profile {:?} does not have it.", profile.name)))?;
         let (is_own_place, setting) = match place {
-            Place::Header(name) => {
+            KeyLocation::Header(name) => {
                 (credential.headers().iter().any(|header| header.0 == name), format!("header = \"{name}\""))
             }
-            Place::Query(name) => (credential.query.as_ref() == Some(name), format!("query = {name:?}")),
+            KeyLocation::Query(name) => {
+                (credential.query.as_ref() == Some(name), format!("query = {name:?}"))
+            }
         };
         if !credential.covers(target, head) {
             let refusal =
@@ -191,7 +193,7 @@ fn presented_keys<'a>(
             sigv4::QUERY_CREDENTIAL => sigv4::in_query(head.uri.query().unwrap_or_default(), &key),
             _ => (key.into_owned(), None),
         };
-        Presented::bare(Place::Query(name.into_owned()), signed)
+        Presented::bare(KeyLocation::Query(name.into_owned()), signed)
     });
     headers.chain(fields).filter(|presented| !presented.key.is_empty()).collect()
 }
@@ -200,10 +202,10 @@ fn in_header(name: &HeaderName, value: &HeaderValue) -> Presented {
     let value = String::from_utf8_lossy(value.as_bytes());
     if let Some(signed) = sigv4::in_header(&value).filter(|(key, _)| name == AUTHORIZATION && !key.is_empty())
     {
-        return Presented::bare(Place::Header(AUTHORIZATION), signed);
+        return Presented::bare(KeyLocation::Header(AUTHORIZATION), signed);
     }
     let found = |key: &str, before: String, after: String, is_basic| Presented {
-        place: Place::Header(name.clone()),
+        place: KeyLocation::Header(name.clone()),
         key: key.to_owned(),
         around: (before, after),
         is_basic,
@@ -286,7 +288,7 @@ impl Swaps {
                 ))
             };
             match &presented.place {
-                Place::Header(name) => {
+                KeyLocation::Header(name) => {
                     let text = [&presented.around.0, secret.expose_secret(), &presented.around.1].concat();
                     let text =
                         if presented.is_basic { format!("Basic {}", STANDARD.encode(text)) } else { text };
@@ -295,7 +297,7 @@ impl Swaps {
                     value.set_sensitive(true);
                     head.headers.insert(name, value);
                 }
-                Place::Query(name) => {
+                KeyLocation::Query(name) => {
                     let path = with_field(head, name, secret.expose_secret());
                     let mut url = std::mem::take(&mut head.uri).into_parts();
                     url.path_and_query = Some(path.parse().map_err(|_| unusable())?);

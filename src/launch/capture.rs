@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 
 use super::resolver;
 use crate::base::target::{Host, Target};
-use crate::config::pattern::{HostPattern, Ports};
+use crate::matcher::pattern::{HostPattern, Ports};
 use crate::proxy::listener::accept_each;
 use crate::proxy::opening::EVERY_NAME;
 use crate::sandbox::Network;

@@ -7,43 +7,44 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tokio::net::TcpListener;
 
-use super::stage::{Enclosure, Outfit, Running, Stage};
+use super::setup::{AgentInputs, LaunchSetup, Running, SandboxHandles};
 use super::terminal::relay::Asking;
-use super::{Ended, Launch, local_exit, logins};
-use crate::admin::control::{Control, open_store};
-use crate::admin::links::Links;
+use super::{Ended, Launch, local_egress, logins};
+use crate::admin::console::links::Links;
 use crate::admin::listener::Admin;
-use crate::admin::notify::Notifier;
 use crate::base::target::Target;
 use crate::config::source::Source;
 use crate::config::{Config, Options};
+use crate::control::{Control, open_store};
 use crate::credential::keyring::Keyring;
 use crate::credential::stand_in;
+use crate::lifecycle::upkeep;
+use crate::notify::Notifier;
 use crate::proxy::gate::{Gate, Setup};
 use crate::proxy::{listener, reload};
 use crate::run::create::{NewRun, create};
-use crate::run::{self, EndReason, Run, upkeep, variables};
+use crate::run::{EndReason, Run, variables};
 use crate::store::Store;
 
-pub async fn run(launch: &Launch, source: Source, config: Config, stage: Stage) -> Result<Ended> {
+pub async fn run(launch: &Launch, source: Source, config: Config, setup: LaunchSetup) -> Result<Ended> {
     config.profile(launch.options.profile())?;
     let store = open_store(&launch.options, &config).await?;
-    let (gate, links, notifier) = open_gate(&store, config, &launch.options, stage.is_watched()).await?;
-    let run = start_run(&gate, launch, &stage).await?;
+    let (gate, links, notifier) = open_gate(&store, config, &launch.options, setup.is_watched()).await?;
+    let run = start_run(&gate, launch, &setup).await?;
     // Anything but a terminal may be a file or a pipe that the agent reads.
     if launch.may_use_terminal && std::io::stderr().is_terminal() {
         tracing::info!("console: {}", links.sign_in(&launch.owner, None).await?);
     }
     let control = Control::Local(store.clone());
     let asking = Asking { store: &store, run: &run.id, owner: &launch.owner, links: &links };
-    let exit = match start_agent(&gate, &run, launch, source, stage) {
+    let exit = match start_agent(&gate, &run, launch, source, setup) {
         Ok(running) => running.wait((&control, &run.id), Some(asking), run.ended(), gate.drain()).await,
         Err(error) => Err(error),
     };
 
     gate.close().await;
     let id = run.id.clone();
-    store.write(move |tx| run::end(tx, &id, EndReason::Exited, None)).await?;
+    store.write(move |tx| crate::lifecycle::end(tx, &id, EndReason::Exited, None)).await?;
     upkeep::tidy(&store).await?;
     notifier.finish().await;
     store.close().await?;
@@ -72,12 +73,12 @@ async fn open_gate(
     .await?;
     listener::start(&gate, socket);
     let admin = Admin::open(&gate, admin_local, true).await?;
-    let notifier = Notifier::start(&gate, &admin.links)?;
+    let notifier = Notifier::start(&gate, admin.links.base())?;
     admin.serve(admin_socket, notifier.routes());
     Ok((gate, admin.links.clone(), notifier))
 }
 
-async fn start_run(gate: &Gate, launch: &Launch, stage: &Stage) -> Result<Arc<Run>> {
+async fn start_run(gate: &Gate, launch: &Launch, setup: &LaunchSetup) -> Result<Arc<Run>> {
     let settings = gate.settings();
     let profile = settings.config.profile(launch.options.profile())?;
     let mut stand_ins = stand_in::for_profile(profile, &gate.keyring);
@@ -93,10 +94,10 @@ async fn start_run(gate: &Gate, launch: &Launch, stage: &Stage) -> Result<Arc<Ru
     }
     let usual = NewRun::under(profile, launch.owner.clone(), None);
     let (budget, ttl) = (launch.budget.or(usual.budget), launch.ttl.or(usual.ttl));
-    let isolation = Some(stage.place.why_open().map_or(Ok(()), |why| Err(why.to_owned())));
+    let isolation = Some(setup.isolation_state.why_open().map_or(Ok(()), |why| Err(why.to_owned())));
     let new = NewRun {
         isolation,
-        contained: stage.workspace.is_contained(),
+        contained: setup.workspace.is_contained(),
         command: launch.program(),
         budget,
         ttl,
@@ -114,12 +115,12 @@ fn start_agent(
     run: &Arc<Run>,
     launch: &Launch,
     source: Source,
-    stage: Stage,
+    setup: LaunchSetup,
 ) -> Result<Running> {
     let settings = gate.settings();
     let profile = settings.config.profile(run.profile())?;
     let certificate = gate.authority.certificate();
-    let outfit = Outfit {
+    let inputs = AgentInputs {
         run: &run.id,
         variables: variables::of_run(run, profile, &gate.address),
         trust: (&certificate, Options::state_directory()?),
@@ -127,10 +128,17 @@ fn start_agent(
         logins: logins::files(run, profile),
         settings: logins::variables(run, profile),
     };
-    stage.start(launch, (&settings.config, &gate.keyring), outfit, |enclosure: Option<Enclosure>| {
-        let enclosed =
-            enclosure.as_ref().map(|it| reload::Enclosed { config_is_in_reach: it.config_is_in_reach });
-        reload::follow(gate, launch.options.clone(), source, enclosed)?;
-        enclosure.map_or(Ok(()), |enclosure| local_exit::join(gate, run, enclosure.network))
-    })
+    setup.start(
+        launch,
+        (&settings.config, &gate.keyring),
+        inputs,
+        |sandbox_handles: Option<SandboxHandles>| {
+            let enclosed = sandbox_handles
+                .as_ref()
+                .map(|it| reload::Enclosed { config_is_in_reach: it.config_is_in_reach });
+            reload::follow(gate, launch.options.clone(), source, enclosed)?;
+            sandbox_handles
+                .map_or(Ok(()), |sandbox_handles| local_egress::join(gate, run, sandbox_handles.network))
+        },
+    )
 }

@@ -3,22 +3,22 @@
 pub mod ask;
 mod capture;
 mod changes;
-mod disguise;
+mod dotenv_rewrite;
 mod env_files;
 mod environment;
+mod isolation;
 mod local;
-mod local_exit;
+mod local_egress;
 mod logins;
 pub mod mcp;
-mod place;
 mod process;
 mod remote;
-mod remote_exit;
+mod remote_egress;
 mod resolver;
 mod run_proxy;
 mod runaway;
 pub mod session;
-mod stage;
+mod setup;
 mod summary;
 pub mod terminal;
 mod tree;
@@ -32,15 +32,15 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use self::env_files::EnvFiles;
-use self::stage::{Exit, Stage};
-use crate::admin::control::Control;
-use crate::admin::remote::{Remote, URL_VARIABLE};
+use self::setup::{Exit, LaunchSetup};
 use crate::base::money::Money;
 use crate::base::refusal::Reason;
 use crate::base::text::shorten;
 use crate::config::launch::Mode;
 use crate::config::source::Source;
 use crate::config::{Config, Options};
+use crate::control::Control;
+use crate::control::remote::{Remote, URL_VARIABLE};
 use crate::run::EndReason;
 use crate::run::create::MAX_COMMAND;
 use crate::run::status::RunStatus;
@@ -110,10 +110,10 @@ pub async fn run(mut launch: Launch) -> Result<u8> {
     };
     let report = launch.report.as_ref().map(open).transpose()?;
 
-    let stage = Stage::set(&launch, &config, env_files)?;
+    let setup = LaunchSetup::prepare(&launch, &config, env_files)?;
     let Ended { control, status, exit } = match gateway {
-        Some(api) => remote::run(&launch, &config, stage, api).await?,
-        None => local::run(&launch, source, config, stage).await?,
+        Some(api) => remote::run(&launch, &config, setup, api).await?,
+        None => local::run(&launch, source, config, setup).await?,
     };
     if let Some(mut report) = report {
         writeln!(report, "{}", serde_json::to_string_pretty(&status)?).context("cannot write the report")?;

@@ -19,14 +19,14 @@ use crate::sandbox::{Plan, Sandbox};
 
 pub struct Agent {
     pid: Pid,
-    seat: Seat,
+    group: ProcessGroup,
     signals: Signals,
     stopped: Arc<Notify>,
     status: Option<ExitStatus>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Seat {
+enum ProcessGroup {
     /// Isolated, or on a pty of its own. `pid` is then the session's leader, which stands for the command.
     Session,
     /// On a terminal that is not relayed it stays in our process group, or it could not read from it.
@@ -58,18 +58,18 @@ impl Agent {
         let signals = Signals::listen()?;
         adopt_orphans();
         let mut command = command_of(words)?;
-        let seat = if let Some(relay) = relay {
+        let group = if let Some(relay) = relay {
             command = Command::new(own_binary()?);
             relay.connect(command.args([super::session::SUBCOMMAND, "--"]).args(words))?;
-            Seat::Session
+            ProcessGroup::Session
         } else if std::fs::File::open("/dev/tty").is_ok_and(|terminal| terminal.is_terminal()) {
-            Seat::OurGroup
+            ProcessGroup::OurGroup
         } else {
             command.process_group(0);
-            Seat::OwnGroup
+            ProcessGroup::OwnGroup
         };
         let pid = spawn(command.env_clear().envs(variables))?;
-        Ok(Self { pid, seat, signals, stopped: Arc::default(), status: None })
+        Ok(Self { pid, group, signals, stopped: Arc::default(), status: None })
     }
 
     pub fn start_isolated(sandbox: Sandbox, plan: &Plan, has_pty: bool) -> Result<Self> {
@@ -78,7 +78,7 @@ impl Agent {
         let (signals, stopped) = (Signals::listen_also(also)?, Arc::<Notify>::default());
         Ok(Self {
             pid: sandbox.start(plan, stopped.clone())?,
-            seat: Seat::Session,
+            group: ProcessGroup::Session,
             signals,
             stopped,
             status: None,
@@ -99,7 +99,7 @@ impl Agent {
         let signals = Signals::listen()?;
         adopt_orphans();
         let pid = spawn(command_of(words)?.stdin(stdin).stdout(stdout).env_clear().envs(variables))?;
-        Ok(Self { pid, seat: Seat::OurGroup, signals, stopped: Arc::default(), status: None })
+        Ok(Self { pid, group: ProcessGroup::OurGroup, signals, stopped: Arc::default(), status: None })
     }
 
     /// Forwards signals until the command exits or `stop` comes, then ends whatever is left of its tree.
@@ -143,10 +143,10 @@ impl Agent {
         // The terminal has already sent these two to the whole group.
         let is_from_keyboard =
             matches!(signal, Signal::INT | Signal::QUIT) && super::tree::is_in_foreground();
-        match self.seat {
-            Seat::OurGroup if is_from_keyboard => Ok(()),
-            Seat::OurGroup | Seat::Session => process::kill_process(self.pid, signal),
-            Seat::OwnGroup => process::kill_process_group(self.pid, signal),
+        match self.group {
+            ProcessGroup::OurGroup if is_from_keyboard => Ok(()),
+            ProcessGroup::OurGroup | ProcessGroup::Session => process::kill_process(self.pid, signal),
+            ProcessGroup::OwnGroup => process::kill_process_group(self.pid, signal),
         }
         .ok();
     }
@@ -179,8 +179,9 @@ impl Agent {
             }
             if let Some(signal) = signal.take().or((started.elapsed() >= GRACE).then_some(Signal::KILL)) {
                 // The leader would pass it on, and the command would be asked twice.
-                let is_spared =
-                    |pid: &Pid| signal == Signal::TERM && self.seat == Seat::Session && *pid == self.pid;
+                let is_spared = |pid: &Pid| {
+                    signal == Signal::TERM && self.group == ProcessGroup::Session && *pid == self.pid
+                };
                 left.into_iter()
                     .filter(|pid| !is_spared(pid))
                     .for_each(|pid| process::kill_process(pid, signal).unwrap_or_default());

@@ -8,12 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokio::net::TcpListener;
 
-use super::remote_exit::Gateway;
-use super::stage::{Exit, Outfit, Stage};
+use super::remote_egress::Gateway;
+use super::setup::{AgentInputs, Exit, LaunchSetup};
 use super::{Ended, Launch};
-use crate::admin::control::Control;
-use crate::admin::issue::{Issued, Order};
-use crate::admin::remote::{self, Remote, URL_VARIABLE, Unaccepted};
 use crate::approval;
 use crate::base::clock::Timestamp;
 use crate::base::money::Money;
@@ -21,9 +18,12 @@ use crate::config::file::File;
 use crate::config::source::Source;
 use crate::config::values::Span;
 use crate::config::{Config, Options};
+use crate::control::Control;
+use crate::control::create_run::{Issued, Order};
+use crate::control::remote::{self, Remote, URL_VARIABLE, Unaccepted};
 use crate::credential::keyring::Keyring;
-use crate::proxy::ca;
 use crate::run::status::State;
+use crate::tls;
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 /// Longer than a replica takes to give up on its database.
@@ -51,7 +51,7 @@ pub fn warn_of_local_rules(source: &Source) -> Result<()> {
     Ok(())
 }
 
-pub async fn run(launch: &Launch, config: &Config, stage: Stage, api: Remote) -> Result<Ended> {
+pub async fn run(launch: &Launch, config: &Config, setup: LaunchSetup, api: Remote) -> Result<Ended> {
     let api = Arc::new(api.with_patience(config, ANSWER_WITHIN)?);
     let control = Control::Remote(api.clone());
     let certificate = control.ca().await?.certificate;
@@ -62,13 +62,13 @@ pub async fn run(launch: &Launch, config: &Config, stage: Stage, api: Remote) ->
         observe: launch.observe,
         by: Some(launch.owner.clone()),
         command: launch.program(),
-        isolated: Some(stage.place.why_open().is_none()),
-        contained: stage.workspace.is_contained(),
+        isolated: Some(setup.isolation_state.why_open().is_none()),
+        contained: setup.workspace.is_contained(),
         ..Order::default()
     };
     let issued: Issued = api.post("/runs", &order).await?;
     let id = issued.id.clone();
-    let exit = supervise(launch, config, stage, &api, (issued, certificate)).await;
+    let exit = supervise(launch, config, setup, &api, (issued, certificate)).await;
 
     let status = async {
         let finished = api.finish(&id).await;
@@ -86,27 +86,27 @@ pub async fn run(launch: &Launch, config: &Config, stage: Stage, api: Remote) ->
 async fn supervise(
     launch: &Launch,
     config: &Config,
-    stage: Stage,
+    setup: LaunchSetup,
     api: &Arc<Remote>,
     (issued, certificate): (Issued, String),
 ) -> Result<Exit> {
     let (proxy, Issued { id, mut env, hosts }) = (issued.proxy()?, issued);
     // The variables of a child run name the gateway itself.
-    let certificates = certificate + &ca::proxy_issuers(proxy.target.tls, &config.upstream)?;
+    let certificates = certificate + &tls::proxy_issuers(proxy.target.tls, &config.upstream)?;
     let control = Control::Remote(api.clone());
     let deadline = control.run(&id).await?.deadline;
     let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback")?;
     let gateway = Gateway::behind(socket.local_addr()?, proxy, &mut env, config)?;
     let trust = (&*certificates, remote::trust_directory(&certificates)?);
     let (stand_ins, logins, settings) = Default::default();
-    let outfit = Outfit { run: &id, variables: env, trust, stand_ins, logins, settings };
+    let inputs = AgentInputs { run: &id, variables: env, trust, stand_ins, logins, settings };
     // So that the token is found in any variable or file, under whatever name.
     let keyring = Keyring::new(launch.options.env.clone());
     keyring.remember(api.token())?;
-    let wire = |enclosure: Option<super::stage::Enclosure>| {
-        gateway.serve(socket, enclosure.map(|it| it.network), &hosts)
+    let wire = |sandbox_handles: Option<super::setup::SandboxHandles>| {
+        gateway.serve(socket, sandbox_handles.map(|it| it.network), &hosts)
     };
-    let running = stage.start(launch, (config, &keyring), outfit, wire)?;
+    let running = setup.start(launch, (config, &keyring), inputs, wire)?;
 
     let ended = async {
         tokio::select! {

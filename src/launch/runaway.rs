@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::admin::control::Control;
 use crate::base::money::Money;
 use crate::base::refusal::Reason;
+use crate::control::Control;
 
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 /// Looks that found new refusals, with nothing spent in between. A burst of parallel calls is one or two.

@@ -5,13 +5,13 @@ use anyhow::Result;
 use super::changes;
 use super::environment::Prepared;
 use super::workspace::Workspace;
-use crate::admin::control::Control;
-use crate::approval::{Approval, desk};
+use crate::approval::{Approval, decide};
 use crate::audit::query::Filter;
 use crate::audit::{Flag, Record, name_of};
 use crate::base::clock::roughly;
 use crate::base::money::Money;
 use crate::base::text::{count, shorten};
+use crate::control::Control;
 use crate::run::EndReason;
 use crate::run::status::RunStatus;
 
@@ -117,7 +117,7 @@ fn print_abandoned(approvals: &[Approval]) {
             "  held, and no answer reached the agent: {}",
             shorten(&approval.question.summary, 160)
         );
-        tracing::info!("      {}: {}, and the call was not made", approval.id, desk::outcome(approval));
+        tracing::info!("      {}: {}, and the call was not made", approval.id, decide::outcome(approval));
     }
     if approvals.len() > MAX_REFUSALS_SHOWN {
         tracing::info!("  and {} more such; see `tollgate audit list`", approvals.len() - MAX_REFUSALS_SHOWN);

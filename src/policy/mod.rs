@@ -1,8 +1,8 @@
 //! Rules and verdicts. Nothing here does I/O: what a rule lacks, the caller is asked to fetch.
 
 pub mod action;
-pub mod foresee;
-pub mod hindsight;
+pub mod from_record;
+pub mod precheck;
 #[cfg(test)]
 mod tests;
 pub mod trace;
@@ -14,11 +14,11 @@ use self::action::{Action, ToolCall, ToolSource};
 use crate::base::money::Money;
 use crate::base::target::Target;
 use crate::base::text::shorten;
-use crate::config::pattern::NamePattern;
 use crate::config::profile::Profile;
 use crate::config::rule::Rule;
-use crate::config::scope::{PathReadings, host_matches, method_matches};
 use crate::config::values::Verdict;
+use crate::matcher::pattern::NamePattern;
+use crate::matcher::scope::{PathReadings, host_matches, method_matches};
 
 /// Why there is no verdict yet.
 #[derive(Debug, PartialEq)]

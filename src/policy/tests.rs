@@ -4,11 +4,10 @@ use serde_json::{Value, json};
 
 use super::action::{Progress, Request, RunFacts, ToolCall};
 use super::*;
-use crate::config::environment::Environment;
+use crate::config::Config;
 use crate::config::rule::Opened;
 use crate::config::rule_index::RuleIndex;
 use crate::config::values::List;
-use crate::config::{Config, Options, preset};
 
 fn decide(
     config: &Config,
@@ -125,31 +124,6 @@ fn a_child_gets_the_strictest_of_its_ancestors_and_profiles_inherit_safeguards()
     let private = "10.0.0.1".parse().unwrap();
     assert!(under(&["wide"], "GET https://a.test/").opens(private));
     assert!(!under(&["wide", "default"], "GET https://a.test/").opens(private));
-}
-
-#[test]
-fn every_preset_passes_its_own_tests() {
-    let env = Environment::from([("AZURE_OPENAI_ENDPOINT", "https://example.openai.azure.com/")]);
-    for (name, _) in preset::PRESETS {
-        let preset = preset::load(name, &env).unwrap();
-        assert!(!preset.test.is_empty(), "{name} has no tests");
-        assert!(preset.rule.iter().all(|rule| rule.get_ref().validate().is_ok()), "{name}");
-        assert!(preset.tool_server.iter().all(|server| server.get_ref().validate().is_ok()), "{name}");
-        // A preset of nothing but safeguards is tried beside a rule that allows everything.
-        let only_tightens =
-            preset.policy.presets.is_none() && preset.rule.iter().all(|rule| rule.get_ref().always);
-        let allow = if only_tightens { vec!["*".parse().unwrap()] } else { Vec::new() };
-        // A framework's tool calls come in a provider's replies.
-        let presets = vec![(*name).into(), "openai".into()];
-        let options = Options { presets, allow, env: env.clone(), ..Options::default() };
-        let config = options.load().unwrap();
-        for test in preset.test {
-            let got =
-                crate::proxy::explain::explain(&config, config.profile("default").unwrap(), &test, "me")
-                    .unwrap();
-            assert_eq!(got.verdict, test.expect, "{name}: {test:?}: {}", got.message);
-        }
-    }
 }
 
 proptest! {

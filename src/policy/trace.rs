@@ -6,8 +6,8 @@ use super::action::Action;
 use super::{Match, Undecided, default_for, matches};
 use crate::config::profile::Profile;
 use crate::config::rule::Rule;
-use crate::config::scope::PathReadings;
 use crate::config::values::Verdict;
+use crate::matcher::scope::PathReadings;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -6,7 +6,7 @@ use cel::Value;
 use serde_json::Value as Json;
 
 use super::action::Action;
-use crate::config::condition::Condition;
+use crate::matcher::condition::Condition;
 
 /// Builds only the fields that the condition reads. A body that is not JSON is left out, so that
 /// reading it fails, and a failure never loosens.

@@ -4,7 +4,7 @@ use super::call::Call;
 use super::exchange::Exchange;
 use super::judge::{self, Judged};
 use super::question::{self, Presented, Shown};
-use crate::approval::hold::{self, Ask, Held, Release};
+use crate::approval::hold::{self, Ask, HoldState, Release};
 use crate::approval::quorum::Quorum;
 use crate::approval::{Concern, Question, WAITING_HINT};
 use crate::base::crypto::{Hash, hash};
@@ -247,12 +247,13 @@ pub async fn ask(exchange: &mut Exchange, judged: &Judged, asking: Asking) -> Re
         hold::enter(tx, &ask)
     });
     match entered.await? {
-        Held::Decided(Err(refusal)) if !attended && refusal.reason == Reason::ApprovalDenied => Err(refusal
-            .remedy(format!(
+        HoldState::Decided(Err(refusal)) if !attended && refusal.reason == Reason::ApprovalDenied => {
+            Err(refusal.remedy(format!(
                 "{remedy} To decide from another terminal, set `approvals.unattended = \"wait\"`."
-            ))),
-        Held::Decided(outcome) => outcome,
-        Held::Waiting(ticket) => {
+            )))
+        }
+        HoldState::Decided(outcome) => outcome,
+        HoldState::Waiting(ticket) => {
             let id = &ticket.id;
             tracing::info!(target: WAITING_HINT, "a call is waiting: `tollgate approvals show {id}`, then `approve` or `deny` it");
             exchange.record.approval = Some(id.clone());

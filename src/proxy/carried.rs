@@ -13,11 +13,11 @@ use super::refusal::Shape;
 use super::{judge, mcp};
 use crate::base::json::{parse_unambiguous, size_in_memory};
 use crate::base::refusal::{Reason, Refusal};
-use crate::config::scope::{PathReadings, host_matches, method_matches};
 use crate::config::tool_server::{Protocol, ToolServer};
+use crate::matcher::scope::{PathReadings, host_matches, method_matches};
 use crate::provider::{Endpoint, Route, Service};
 use crate::tool::call::ToolCall;
-use crate::tool::graphql::Place;
+use crate::tool::graphql::PathKind;
 use crate::tool::{git, graphql, http_server, provider};
 
 const MAX_TOOLS: usize = 256;
@@ -70,7 +70,7 @@ pub async fn find(
         Some((server, Protocol::Http)) => Box::pin(of_tool_server(exchange, call, server, &path)).await?,
         Some((_, Protocol::Mcp)) => mcp::recognise(exchange, call, name).await?,
         Some((server, Protocol::Graphql)) => {
-            let tools = Box::pin(mutations(exchange, call, &server.name, Place::Endpoint)).await?;
+            let tools = Box::pin(mutations(exchange, call, &server.name, PathKind::Endpoint)).await?;
             Carried { tools, carrier: Carrier::Request }
         }
         // A gateway may serve MCP beside its models.
@@ -103,7 +103,7 @@ async fn undeclared(exchange: &mut Exchange, call: &mut Call, path: &str) -> Res
         return Box::pin(of_push(exchange, call, path)).await;
     }
     let mut carried = mcp::recognise(exchange, call, None).await?;
-    if let Some(place) = Place::of(path) {
+    if let Some(place) = PathKind::of(path) {
         let server = call.target.authority();
         carried.tools.extend(Box::pin(mutations(exchange, call, &server, place)).await?);
     }
@@ -221,11 +221,11 @@ async fn mutations(
     exchange: &Exchange,
     call: &mut Call,
     server: &str,
-    place: Place,
+    place: PathKind,
 ) -> Result<Vec<ToolCall>, Refusal> {
     let in_url = form_urlencoded::parse(call.head.uri.query().unwrap_or_default().as_bytes());
     let mut requests: Vec<Value> = in_url
-        .filter(|(name, text)| name == "query" && (place == Place::Endpoint || text.contains("mutation")))
+        .filter(|(name, text)| name == "query" && (place == PathKind::Endpoint || text.contains("mutation")))
         .map(|(_, text)| json!({"query": text}))
         .collect();
     if call.has_body() {
@@ -242,7 +242,7 @@ async fn mutations(
         });
     }
     // What is sent on a socket is not read, and a POST with no document may name a persisted one in its URL.
-    let is_bare_post = place == Place::Endpoint && call.head.method == Method::POST && requests.is_empty();
+    let is_bare_post = place == PathKind::Endpoint && call.head.method == Method::POST && requests.is_empty();
     if call.websocket.is_some() || is_bare_post {
         requests.push(Value::Null);
     }

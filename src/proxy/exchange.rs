@@ -20,12 +20,12 @@ use crate::base::metrics::METRICS;
 use crate::base::money::Money;
 use crate::base::redact::{self, STAND_IN_LABEL};
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::tasks::Turn;
+use crate::base::tasks::CpuPermit;
 use crate::base::text::shorten;
 use crate::credential::scrub::FILLER;
 use crate::run::Run;
 use crate::spend::reservation::{Charge, Reservation};
-use crate::upstream::Sponsor;
+use crate::upstream::MemoryOwner;
 
 const MAX_RECORDED_URL: usize = 2048;
 const MAX_RECORDED_MESSAGE: usize = 4096;
@@ -118,7 +118,7 @@ impl Exchange {
     }
 
     /// For parsing or searching this many bytes.
-    pub async fn turn(&self, bytes: usize) -> Turn {
+    pub async fn turn(&self, bytes: usize) -> CpuPermit {
         self.gate.memory.turn(self.run.root(), bytes).await
     }
 
@@ -128,9 +128,9 @@ impl Exchange {
         self.beyond_seat.get_or_insert_with(|| seat.allowance.pool().empty()).grow(bytes)
     }
 
-    pub fn sponsor(&self) -> Sponsor {
+    pub fn memory_owner(&self) -> MemoryOwner {
         let seat = self.seat.clone().map(|seat| seat as _);
-        Sponsor { buffers: self.buffers(), seat, ended: self.run.ending() }
+        MemoryOwner { buffers: self.buffers(), seat, ended: self.run.ending() }
     }
 
     /// The usual budget guards money, so it leaves a subscription alone.

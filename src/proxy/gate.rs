@@ -10,7 +10,6 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::ca::Authority;
 use super::listener_tls::ListenerTls;
 use super::seats::Seats;
 use super::settings::Settings;
@@ -22,9 +21,11 @@ use crate::config::Config;
 use crate::config::credential::Credential;
 use crate::credential::broker::Broker;
 use crate::credential::keyring::Keyring;
-use crate::run::registry::Registry;
-use crate::run::{retention, upkeep};
+use crate::lifecycle::registry::Registry;
+use crate::lifecycle::upkeep;
+use crate::run::retention;
 use crate::store::Store;
+use crate::tls::Authority;
 
 pub struct Gate {
     pub store: Store,

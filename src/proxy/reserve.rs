@@ -152,7 +152,7 @@ async fn count_input(
     let line = permit.judged().settings.upstream.line(vetted, head.version).await.ok()?;
     counting.sending();
     let request = http::Request::from_parts(head, body::whole(count.body));
-    let response = line.send(request, false, exchange.sponsor()).await.ok()?;
+    let response = line.send(request, false, exchange.memory_owner()).await.ok()?;
     counting.record.status = Some(response.status().as_u16());
     let reply = Limited::new(response.status().is_success().then(|| response.into_body())?, MAX_COUNT_REPLY)
         .boxed_unsync();

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::connection::MAX_HEAD;
 use crate::base::memory::{Allowance, Memory, Pool};
 use crate::base::refusal::{Reason, Refusal};
-use crate::upstream::gauge::Gauge;
+use crate::upstream::upstream_buffers::BufferAccount;
 
 /// Where descriptors and memory are plenty.
 const MAX_PER_RUN: usize = 20_000;
@@ -70,7 +70,7 @@ pub struct Seat {
     arrival: u64,
     evicted: CancellationToken,
     held: Mutex<Option<Held>>,
-    pub gauge: Arc<Gauge>,
+    pub gauge: Arc<BufferAccount>,
 }
 
 impl Seats {
@@ -83,7 +83,7 @@ impl Seats {
         (taken.arrivals, taken.by_strangers) = (taken.arrivals + 1, taken.by_strangers + 1);
         taken.strangers.entry(peer).or_default().insert(taken.arrivals, evicted.clone());
         self.make_room(taken);
-        let (arrival, gauge) = (taken.arrivals, Gauge::new(MAX_HEAD, self.memory.strangers.empty()));
+        let (arrival, gauge) = (taken.arrivals, BufferAccount::new(MAX_HEAD, self.memory.strangers.empty()));
         Arc::new(Seat { seats: self.clone(), peer, arrival, evicted, held: Mutex::default(), gauge })
     }
 

@@ -51,7 +51,7 @@ pub async fn send(exchange: &mut Exchange, call: Call, cleared: &Cleared) -> Res
         give_way().await;
         let line = upstream.line(&cleared.vetted, call.head.version).await?;
         exchange.sending();
-        line.send(call.into_request(), may_repeat, exchange.sponsor()).await.map_err(|failure| {
+        line.send(call.into_request(), may_repeat, exchange.memory_owner()).await.map_err(|failure| {
             if !failure.maybe_sent {
                 exchange.charge = Charge::Exactly(Money::ZERO);
             }
@@ -72,7 +72,7 @@ pub async fn send(exchange: &mut Exchange, call: Call, cleared: &Cleared) -> Res
         let mut credentials =
             cleared.permit.judged().profiles.iter().flat_map(|profile| &profile.credentials);
         if let Some(used) = credentials.find(|own| Some(&own.name) == exchange.record.credential.as_ref()) {
-            exchange.gate.broker.doubt(used, &run);
+            exchange.gate.broker.invalidate(used, &run);
         }
     }
     match cleared.billing {

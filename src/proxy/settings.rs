@@ -9,7 +9,7 @@ use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::config::Config;
 use crate::config::profile::Profile;
-use crate::config::scope::host_matches;
+use crate::matcher::scope::host_matches;
 use crate::provider::{Prices, Service, known_service};
 use crate::run::Run;
 use crate::upstream::Upstream;

@@ -14,13 +14,13 @@ use crate::approval::hold;
 use crate::audit::Kind;
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
-use crate::base::tasks::Turn;
+use crate::base::tasks::CpuPermit;
 use crate::base::text::shorten;
 use crate::config::tool_server::ReplyTool;
 use crate::config::values::Verdict;
 use crate::credential::swap::Swaps;
 use crate::policy::action::{Action, Request};
-use crate::policy::foresee;
+use crate::policy::precheck;
 use crate::run::Run;
 use crate::tool::call::{ToolCall, ToolSource};
 
@@ -51,19 +51,19 @@ impl ToolGate {
     }
 
     /// For parsing or searching this many bytes.
-    pub async fn turn(&self, bytes: usize) -> Turn {
+    pub async fn turn(&self, bytes: usize) -> CpuPermit {
         self.gate.memory.turn(self.run.root(), bytes).await
     }
 
     /// Whether any rule could stop or mark a tool call in the model's reply. An observed run records them all.
     pub fn watches_replies(&self) -> bool {
         self.run.is_observed
-            || self.foresee(ToolSource::Model, &self.target.authority(), "", foresee::could_restrict)
+            || self.foresee(ToolSource::Model, &self.target.authority(), "", precheck::could_restrict)
     }
 
     /// Whether this MCP tool is denied whatever its arguments.
     pub fn always_denies(&self, server: &str, name: &str) -> bool {
-        !self.run.is_observed && self.foresee(ToolSource::Mcp, server, name, foresee::always_denies)
+        !self.run.is_observed && self.foresee(ToolSource::Mcp, server, name, precheck::always_denies)
     }
 
     pub fn reply_tools(&self) -> Vec<Arc<ReplyTool>> {

@@ -30,7 +30,7 @@ pub async fn add(store: &Store, run: &Run, marks: &[String], cause: &str) -> Res
     Ok(())
 }
 
-pub(super) fn insert(
+pub fn insert(
     tx: &mut Tx<'_>,
     lineage: &std::sync::Arc<[String]>,
     marks: &[String],

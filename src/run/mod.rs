@@ -3,11 +3,8 @@
 pub mod create;
 pub mod limits;
 pub mod marks;
-pub mod registry;
 pub mod retention;
-pub mod sidecar;
 pub mod status;
-pub mod upkeep;
 pub mod variables;
 
 use std::collections::BTreeMap;
@@ -16,7 +13,6 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use crate::audit::{Kind, Record, name_of};
 use crate::base::clock::Timestamp;
 use crate::base::crypto::{Hash, hash};
 use crate::base::refusal::{Reason, Refusal};
@@ -40,12 +36,12 @@ pub struct Run {
     /// Whether the agent is isolated and its project has a checkpoint.
     pub is_contained: bool,
     /// The `tollgate run` process that it belongs to.
-    process: Option<String>,
+    pub process: Option<String>,
     /// Whether it or an ancestor limits the number or rate of requests.
     is_counted: bool,
     /// Marks that are known to be stored, and need not be written again.
     known_marks: parking_lot::Mutex<Vec<String>>,
-    ended: CancellationToken,
+    pub(crate) ended: CancellationToken,
 }
 
 /// What the agent holds. None of it is worth anything outside this run.
@@ -75,6 +71,11 @@ impl Run {
 
     pub fn has_ended(&self) -> bool {
         self.ended.is_cancelled() || self.deadline.has_passed()
+    }
+
+    /// Whether its end is known, and not only due.
+    pub fn is_closed(&self) -> bool {
+        self.ended.is_cancelled()
     }
 
     pub async fn ended(&self) {
@@ -147,7 +148,7 @@ impl Run {
     }
 }
 
-fn token_hash(token: &str) -> Hash {
+pub fn token_hash(token: &str) -> Hash {
     hash([b"tollgate run token", token.as_bytes()])
 }
 
@@ -174,29 +175,3 @@ pub fn is_attached(tx: &mut Tx<'_>, id: &str) -> Result<bool> {
 
 /// The signal that a run has started or ended.
 pub const RUNS_CHANGED: &str = "runs";
-
-/// Ends a run and its descendants, and voids what they have pending. Does nothing to one that has ended.
-pub fn end(tx: &mut Tx<'_>, id: &str, reason: EndReason, by: Option<&str>) -> Result<()> {
-    let now = Timestamp::now();
-    let sql = "SELECT deadline FROM runs WHERE id = ?1 AND ended_at IS NULL";
-    let Some(deadline) = tx.value::<Timestamp>(sql, params![id])? else { return Ok(()) };
-    let (reason, at) = if deadline <= now { (EndReason::Deadline, deadline) } else { (reason, now) };
-    tx.execute(
-        "UPDATE runs SET ended_at = ?2, end_reason = ?3 WHERE id = ?1",
-        params![id, at, name_of(&reason)],
-    )?;
-    let record = Record {
-        message: Some(name_of(&reason)),
-        approver: by.map(str::to_owned),
-        ..Record::new(Kind::RunEnded)
-    };
-    let runs = lineage(tx, id)?;
-    tx.log(record.entry(runs.clone()));
-    crate::approval::desk::void_all(tx, id)?;
-    tx.signal(id)?;
-    tx.signal(RUNS_CHANGED)?;
-    let sql = "SELECT id FROM runs WHERE root = ?1 AND parent = ?2";
-    let children: Vec<String> =
-        tx.all(sql, params![runs.last().map(String::as_str), id], |row| row.take())?;
-    children.iter().try_for_each(|child| end(tx, child, reason, by))
-}

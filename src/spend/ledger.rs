@@ -76,18 +76,18 @@ pub fn claim(tx: &mut Tx<'_>, claim: &Claim<'_>) -> Result<(Share, Tightest)> {
     // A settlement wakes only the lines of runs. The first in an account's line finds its room by looking again.
     let mut lines: Vec<String> = lineage.iter().cloned().chain(caps.iter().map(Cap::account)).collect();
     lines.dedup();
-    let turn = queue::turn(tx, id, &lines)?;
+    let position = queue::position(tx, id, &lines)?;
     let mut outcome = share(need, tightest.room, patience);
     let waits_for = match outcome {
         Share::Wait => budgets.iter().rev().min_by_key(|one| one.room.free).map(|one| one.run.as_str()),
         // First come, first served: a stream of small calls must not starve a large one.
-        Share::Grant(_) if patience != Patience::Exhausted => turn.behind,
+        Share::Grant(_) if patience != Patience::Exhausted => position.behind,
         _ => None,
     };
     if let Some(run) = waits_for {
         outcome = Share::Wait;
-        queue::wait_for(tx, id, run, &turn)?;
-    } else if turn.is_queued() {
+        queue::wait_for(tx, id, run, &position)?;
+    } else if position.is_queued() {
         queue::leave(tx, id)?;
     }
     if let Share::Grant(amount) = outcome {

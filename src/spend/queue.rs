@@ -4,35 +4,35 @@ use crate::store::sql::{Row, params};
 use crate::store::{Result, Tx};
 
 /// Where a call stands.
-pub struct Turn<'a> {
+pub struct Position<'a> {
     /// The run in whose line it is, and its place among all calls.
     own: Option<(String, i64)>,
     /// A run whose budget it needs, and that an earlier call waits for.
     pub behind: Option<&'a str>,
 }
 
-impl Turn<'_> {
+impl Position<'_> {
     pub fn is_queued(&self) -> bool {
         self.own.is_some()
     }
 }
 
-pub fn turn<'a>(tx: &mut Tx<'_>, id: &str, lineage: &'a [String]) -> Result<Turn<'a>> {
+pub fn position<'a>(tx: &mut Tx<'_>, id: &str, lineage: &'a [String]) -> Result<Position<'a>> {
     let sql = "SELECT run, place FROM spend_queue WHERE id = ?1";
     let own: Option<(String, i64)> = tx.first(sql, params![id], |row| Ok((row.take()?, row.take()?)))?;
     let place = own.as_ref().map_or(i64::MAX, |(_, place)| *place);
     for run in lineage {
         let sql = "SELECT id FROM spend_queue WHERE run = ?1 AND place < ?2 LIMIT 1";
         if tx.value::<String>(sql, params![run, place])?.is_some() {
-            return Ok(Turn { own, behind: Some(run) });
+            return Ok(Position { own, behind: Some(run) });
         }
     }
-    Ok(Turn { own, behind: None })
+    Ok(Position { own, behind: None })
 }
 
 /// A call that changes lines keeps its place.
-pub fn wait_for(tx: &mut Tx<'_>, id: &str, run: &str, turn: &Turn<'_>) -> Result<()> {
-    match &turn.own {
+pub fn wait_for(tx: &mut Tx<'_>, id: &str, run: &str, position: &Position<'_>) -> Result<()> {
+    match &position.own {
         None => {
             let sql =
                 "INSERT INTO spend_queue SELECT ?1, ?2, COALESCE(MAX(place), 0) + 1, ?3 FROM spend_queue";

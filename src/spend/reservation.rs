@@ -66,7 +66,7 @@ pub async fn reserve(
 ) -> Result<Admission, Refusal> {
     let mut slot = Slot { store: store.clone(), id: new_id("rsv"), run: run.clone(), is_open: true };
     let record: Arc<str> = serde_json::to_string(record).unwrap_or_default().into();
-    let mut turn = store.subscribe(&slot.id);
+    let mut position = store.subscribe(&slot.id);
     loop {
         let patience = match since.elapsed() {
             waited if waited < WAIT_FOR_ALL => Patience::ForAll,
@@ -86,7 +86,7 @@ pub async fn reserve(
             Share::Count => return Ok(Admission::Count),
             Share::Refuse => return Ok(Admission::Refused(tightest)),
             Share::Wait => tokio::select! {
-                _ = tokio::time::timeout(LOOK_EVERY, turn.changed()) => {}
+                _ = tokio::time::timeout(LOOK_EVERY, position.changed()) => {}
                 () = run.ended() => return Err(run.ended_refusal()),
             },
         }

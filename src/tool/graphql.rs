@@ -17,13 +17,13 @@ const KEYS: [&str; 7] =
     ["query", "variables", "operationName", "extensions", "documentId", "doc_id", "queryId"];
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Place {
+pub enum PathKind {
     Endpoint,
     /// Some servers answer on every path below their endpoint, but `graphql` also names owners and folders.
     Below,
 }
 
-impl Place {
+impl PathKind {
     /// None if this decoded path does not name GraphQL.
     pub fn of(path: &str) -> Option<Self> {
         let is_it =
@@ -37,7 +37,7 @@ impl Place {
 }
 
 /// The request in a body of the content type `kind`: null if it cannot be read, and None if it is something else.
-pub fn request_in(body: &[u8], kind: &str, place: Place) -> Option<Value> {
+pub fn request_in(body: &[u8], kind: &str, place: PathKind) -> Option<Value> {
     let has_key = |one: &Value| KEYS.iter().any(|key| field(one, key).is_some());
     let (request, could_be_one) = match parse_unambiguous(body) {
         Ok(json) => {
@@ -51,7 +51,7 @@ pub fn request_in(body: &[u8], kind: &str, place: Place) -> Option<Value> {
             (Value::Null, kind.contains("json") || matches!(body.trim_ascii_start(), [b'{' | b'[', ..]))
         }
     };
-    (could_be_one || place == Place::Endpoint).then_some(request)
+    (could_be_one || place == PathKind::Endpoint).then_some(request)
 }
 
 /// `request` is an object with `query` and `variables`, or a batch of them. One that cannot be read, such as a
@@ -141,7 +141,7 @@ mod tests {
     #[test]
     fn a_path_that_could_lead_back_to_the_endpoint_is_the_endpoint() {
         for path in ["/api/GraphQL/", "/graphql/v1/..", "/graphql;v=1"] {
-            assert!(Place::of(path) == Some(Place::Endpoint), "{path}");
+            assert!(PathKind::of(path) == Some(PathKind::Endpoint), "{path}");
         }
     }
 

@@ -15,10 +15,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::gauge::Gauge;
 use super::idle::IdleLimited;
 use super::reading::{BULK, Gathering, ReadAhead};
 use super::route::{Router, Vetted};
+use super::upstream_buffers::BufferAccount;
 use crate::base::basic;
 use crate::base::crypto::tls_provider;
 use crate::base::refusal::{Reason, Refusal};
@@ -36,7 +36,7 @@ pub struct Link {
     /// None where a corporate proxy chose it.
     pub address: Option<SocketAddr>,
     pub is_h2: bool,
-    pub gauge: Arc<Gauge>,
+    pub account: Arc<BufferAccount>,
 }
 
 pub static SYSTEM_ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
@@ -108,14 +108,14 @@ impl Dialler {
         };
         let ips = router.resolve(&proxy.target.host).await?;
         let addresses: Vec<_> = ips.into_iter().map(|ip| SocketAddr::new(ip, proxy.target.port)).collect();
-        let Link { mut stream, gauge, .. } = first_to_answer(router, &addresses).await.map_err(failed)?;
+        let Link { mut stream, account, .. } = first_to_answer(router, &addresses).await.map_err(failed)?;
         if proxy.target.tls {
             stream = self.secure(stream, &proxy.target.host, false).await?.0;
         }
         let stream = tunnel(stream, proxy.login.as_deref(), &destination)
             .await
             .map_err(|error| failed(format!("{error:#}")))?;
-        Ok(Link { stream, address, is_h2: false, gauge })
+        Ok(Link { stream, address, is_h2: false, account })
     }
 
     pub async fn secure(
@@ -174,9 +174,9 @@ async fn first_to_answer(router: &Router, addresses: &[SocketAddr]) -> Result<Li
         match tokio::time::timeout(STAGGER, attempts.next()).await {
             Ok(Some((Ok(socket), address))) => {
                 let socket = IdleLimited::both_ways(socket, router.config.idle_timeout.0);
-                let gauge = Gauge::new(super::MAX_REPLY_HEAD, None);
-                let stream = Box::new(ReadAhead::new(socket, BULK, gauge.clone()));
-                return Ok(Link { stream, address: Some(address), is_h2: false, gauge });
+                let account = BufferAccount::new(super::MAX_REPLY_HEAD, None);
+                let stream = Box::new(ReadAhead::new(socket, BULK, account.clone()));
+                return Ok(Link { stream, address: Some(address), is_h2: false, account });
             }
             Ok(Some((Err(error), _))) => failure = failure.or(Some(error.to_string())),
             Ok(None) => return Err(failure.unwrap_or_else(|| "it has no address".into())),

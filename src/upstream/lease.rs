@@ -9,7 +9,7 @@ use crate::base::memory;
 use crate::base::target::Target;
 
 /// Whom a request is sent for.
-pub struct Sponsor {
+pub struct MemoryOwner {
     /// Pays for what the connection holds.
     pub buffers: Arc<memory::Pool>,
     /// Kept for as long as the request takes up a connection.
@@ -17,9 +17,9 @@ pub struct Sponsor {
     pub ended: CancellationToken,
 }
 
-impl Sponsor {
+impl MemoryOwner {
     /// For Tollgate's own calls, which have limits of their own.
-    pub fn nobody() -> Self {
+    pub fn tollgate() -> Self {
         Self { buffers: memory::Pool::unlimited(), seat: None, ended: CancellationToken::new() }
     }
 }
@@ -31,12 +31,12 @@ struct Leased {
     pool: Arc<Pool>,
     target: Target,
     connection: Connection,
-    sponsor: Sponsor,
+    memory_owner: MemoryOwner,
 }
 
 impl Lease {
-    pub fn new(pool: Arc<Pool>, target: Target, connection: Connection, sponsor: Sponsor) -> Self {
-        Self(Some(Leased { pool, target, connection, sponsor }))
+    pub fn new(pool: Arc<Pool>, target: Target, connection: Connection, memory_owner: MemoryOwner) -> Self {
+        Self(Some(Leased { pool, target, connection, memory_owner }))
     }
 }
 
@@ -67,7 +67,7 @@ impl Leased {
             }
             is_ready
         };
-        if self.sponsor.ended.run_until_cancelled(is_reusable).await == Some(true) {
+        if self.memory_owner.ended.run_until_cancelled(is_reusable).await == Some(true) {
             self.give_back();
         }
     }

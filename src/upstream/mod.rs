@@ -1,7 +1,6 @@
 //! The way out: the address guard, DNS, and pooled connections with verified certificates.
 
 pub mod dial;
-pub mod gauge;
 pub mod guard;
 pub mod idle;
 mod lease;
@@ -9,6 +8,7 @@ mod own;
 mod pool;
 pub mod reading;
 pub mod route;
+pub mod upstream_buffers;
 
 use std::error::Error;
 use std::net::SocketAddr;
@@ -24,7 +24,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::dial::{Dialler, Duplex};
 use self::lease::Lease;
-pub use self::lease::Sponsor;
+pub use self::lease::MemoryOwner;
 use self::pool::{Connection, Pool, Sender};
 use self::route::{Router, Vetted};
 use crate::base::body::{self, Body};
@@ -104,7 +104,7 @@ impl Upstream {
             let mut builder = http1::Builder::new();
             builder.preserve_header_case(true).max_buf_size(MAX_REPLY_HEAD).max_headers(MAX_REPLY_HEADERS);
             let (sender, connection) = builder.handshake(stream).await.map_err(failed)?;
-            Sender::H1(sender, link.gauge, AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades())))
+            Sender::H1(sender, link.account, AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades())))
         };
         let connection = Connection { sender, address: link.address, offered_h2: offer_h2 };
         if let Some(shared) = connection.share() {
@@ -121,14 +121,14 @@ impl Line<'_> {
         mut self,
         request: Request<Body>,
         may_repeat: bool,
-        sponsor: Sponsor,
+        memory_owner: MemoryOwner,
     ) -> Result<Response<Body>, Failure> {
-        let (target, buffers) = (&self.vetted.target, &sponsor.buffers.clone());
+        let (target, buffers) = (&self.vetted.target, &memory_owner.buffers.clone());
         let is_plain_read = request.method().is_safe() && request.body().is_end_stream();
         let (head, mut content) = request.into_parts();
         if matches!(self.connection.sender, Sender::H2(..)) && !content.is_end_stream() {
             // A task of hyper's sends it, and may outlast the reply.
-            content = body::holding(content, sponsor.seat.clone());
+            content = body::holding(content, memory_owner.seat.clone());
         }
         let spare = (self.is_reused && may_repeat && is_plain_read)
             .then(|| Request::from_parts(head.clone(), body::whole("")));
@@ -150,11 +150,11 @@ impl Line<'_> {
             refusal: describe(target, &error),
             maybe_sent: returned.is_none(),
         })?;
-        let gauge = self.connection.gauge().cloned();
-        let lease = Lease::new(self.upstream.pool.clone(), target.clone(), self.connection, sponsor);
+        let account = self.connection.account().cloned();
+        let lease = Lease::new(self.upstream.pool.clone(), target.clone(), self.connection, memory_owner);
         let (head, incoming) = response.into_parts();
-        let content = match gauge {
-            Some(gauge) => gauge.body(body::incoming(incoming), lease),
+        let content = match account {
+            Some(account) => account.body(body::incoming(incoming), lease),
             None => behind_window(incoming, lease, buffers)
                 .map_err(|refusal| Failure { refusal, maybe_sent: true })?,
         };

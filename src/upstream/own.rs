@@ -8,7 +8,7 @@ use http::header::{HeaderValue, USER_AGENT};
 use http::{Request, Response, Version};
 use http_body_util::{BodyExt, Limited};
 
-use super::{Sponsor, Upstream};
+use super::{MemoryOwner, Upstream};
 use crate::base::body;
 use crate::base::target::Target;
 
@@ -27,7 +27,7 @@ impl Upstream {
         let call = async {
             let vetted = self.router.vet(target, |_| true).await?;
             let line = self.line(&vetted, Version::HTTP_11).await?;
-            let reply = line.send(request.map(body::whole), true, Sponsor::nobody()).await;
+            let reply = line.send(request.map(body::whole), true, MemoryOwner::tollgate()).await;
             let (head, content) = reply.map_err(|failure| failure.refusal)?.into_parts();
             let content = Limited::new(content, max_reply).collect().await;
             let content = content.map_err(|error| anyhow!("cannot read the reply of {target}: {error}"))?;

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::gauge::Gauge;
 use super::route::Vetted;
+use super::upstream_buffers::BufferAccount;
 use crate::base::body::Body;
 use crate::base::files::Descriptors;
 use crate::base::memory;
@@ -27,7 +27,7 @@ const MAX_STREAMS: usize = 64;
 pub enum Sender {
     /// Dropping it cuts the connection. Left to itself, hyper would keep the socket until the server had taken all
     /// that it holds of a request.
-    H1(http1::SendRequest<Body>, Arc<Gauge>, AbortOnDropHandle<hyper::Result<()>>),
+    H1(http1::SendRequest<Body>, Arc<BufferAccount>, AbortOnDropHandle<hyper::Result<()>>),
     /// The count of the `Arc` is the number of streams in use, plus one for the pool.
     H2(http2::SendRequest<Body>, Arc<()>),
 }
@@ -98,12 +98,12 @@ impl Pool {
 
 impl Connection {
     /// None for HTTP/2, whose buffers serve many runs at once.
-    pub fn gauge(&self) -> Option<&Arc<Gauge>> {
-        if let Sender::H1(_, gauge, _) = &self.sender { Some(gauge) } else { None }
+    pub fn account(&self) -> Option<&Arc<BufferAccount>> {
+        if let Sender::H1(_, account, _) = &self.sender { Some(account) } else { None }
     }
 
     pub fn charge_to(&self, buffers: Option<&Arc<memory::Pool>>) -> Result<(), Refusal> {
-        self.gauge().map_or(Ok(()), |gauge| gauge.charge_to(buffers.map(memory::Pool::empty)))
+        self.account().map_or(Ok(()), |account| account.charge_to(buffers.map(memory::Pool::empty)))
     }
 
     /// Another handle on an HTTP/2 connection.

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 
-use super::gauge::Gauge;
+use super::upstream_buffers::BufferAccount;
 use crate::base::stream::write_through;
 
 /// The largest TLS record, with room to spare.
@@ -28,12 +28,12 @@ pub struct ReadAhead<S> {
     /// It is `largest` only after a read that was filled.
     size: usize,
     largest: usize,
-    gauge: Arc<Gauge>,
+    account: Arc<BufferAccount>,
 }
 
 impl<S> ReadAhead<S> {
-    pub fn new(stream: S, largest: usize, gauge: Arc<Gauge>) -> Self {
-        Self { stream, ahead: Bytes::new(), size: ONE_RECORD, largest, gauge }
+    pub fn new(stream: S, largest: usize, account: Arc<BufferAccount>) -> Self {
+        Self { stream, ahead: Bytes::new(), size: ONE_RECORD, largest, account }
     }
 }
 
@@ -43,7 +43,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for ReadAhead<S> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self { stream, ahead, size, largest, gauge } = &mut *self;
+        let Self { stream, ahead, size, largest, account } = &mut *self;
         if ahead.is_empty() {
             let read = if buf.remaining() >= ROOMY {
                 let before = buf.filled().len();
@@ -65,7 +65,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for ReadAhead<S> {
                 read
             };
             *size = if read >= ONE_RECORD { *largest } else { ONE_RECORD };
-            gauge.add(read).map_err(io::Error::other)?;
+            account.add(read).map_err(io::Error::other)?;
         }
         let taken = ahead.len().min(buf.remaining());
         buf.put_slice(&ahead[..taken]);
@@ -132,8 +132,8 @@ mod tests {
         ) {
             let pieces: Vec<Bytes> = arrivals.iter().map(|&size| (0..size).map(|at| (at % 251) as u8).collect()).collect();
             let source = pieces.iter().cloned().map(Ok).chain([Err(io::Error::other("reset"))]);
-            let gauge = Gauge::new(BULK, Pool::unlimited().empty());
-            let socket = ReadAhead::new(StreamReader::new(futures_util::stream::iter(source)), BULK, gauge);
+            let account = BufferAccount::new(BULK, Pool::unlimited().empty());
+            let socket = ReadAhead::new(StreamReader::new(futures_util::stream::iter(source)), BULK, account);
             let (mut stream, mut buffer, mut got) = (Gathering::new(socket), vec![0; room], Vec::new());
             let error = loop {
                 match stream.read(&mut buffer).now_or_never().unwrap() {

@@ -1,7 +1,7 @@
 //! Globs match what a plain matcher says that they match. The input is a pattern, a space, and a text.
 
 use tollgate::base::target::Host;
-use tollgate::config::pattern::{HostPattern, NamePattern, PathPattern};
+use tollgate::matcher::pattern::{HostPattern, NamePattern, PathPattern};
 
 pub fn check(input: &[u8]) {
     let Some((given, text)) = str::from_utf8(input).ok().and_then(|input| input.split_once(' ')) else {

@@ -1,7 +1,7 @@
 //! Nothing that stands before or after a mutation hides it.
 
 use serde_json::{Value, json};
-use tollgate::tool::graphql::{Place, mutations, request_in};
+use tollgate::tool::graphql::{PathKind, mutations, request_in};
 
 pub fn check(input: &[u8]) {
     let Ok(document) = str::from_utf8(input) else { return };
@@ -15,7 +15,7 @@ pub fn check(input: &[u8]) {
         assert!(found.iter().any(|name| name == "zz"));
         assert!(alone.iter().flatten().all(|name| found.contains(name)));
     }
-    assert!(request_in(input, "application/graphql", Place::Endpoint).is_some());
+    assert!(request_in(input, "application/graphql", PathKind::Endpoint).is_some());
 }
 
 /// None if the document cannot be read, which makes it a mutation of unknown fields.

@@ -2,7 +2,7 @@
 
 use http::Method;
 use percent_encoding::percent_decode_str;
-use tollgate::config::scope::PathReadings;
+use tollgate::matcher::scope::PathReadings;
 use tollgate::provider::{Endpoint, known_service};
 use tollgate::tool::git;
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use serde_json::{Value, json};
 use tollgate::config::tool_server::ReplyTool;
 use tollgate::provider::Format;
-use tollgate::tool::reply::{Screen, Step, Verdict};
+use tollgate::tool::reply::{CallOutcome, ReplyFilter, Step};
 
 use super::cuts::chunks;
 use super::models::{reply, route};
@@ -48,7 +48,7 @@ pub fn check(input: &[u8]) {
 }
 
 fn screen(format: Format, content_type: &str, chunks: &[&[u8]], denies: fn(&str) -> bool) -> Screened {
-    let mut screen = Screen::of_body(format, content_type, IN_TEXT.clone());
+    let mut screen = ReplyFilter::of_body(format, content_type, IN_TEXT.clone());
     let (mut chunks, mut seen) = (chunks.iter(), Screened::default());
     loop {
         match screen.step() {
@@ -59,7 +59,7 @@ fn screen(format: Format, content_type: &str, chunks: &[&[u8]], denies: fn(&str)
             Ok(Step::Judge(calls)) => {
                 for call in calls {
                     let verdict =
-                        if denies(&call.name) { Verdict::Deny("No.".into()) } else { Verdict::Allow };
+                        if denies(&call.name) { CallOutcome::Deny("No.".into()) } else { CallOutcome::Allow };
                     screen.decide(call.key, verdict);
                     seen.calls.push((call.name, call.args));
                 }

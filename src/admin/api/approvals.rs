@@ -12,13 +12,13 @@ use serde::Deserialize;
 
 use super::problem::{Body, Code, Id, Problem, Query};
 use super::{Reply, Shared};
-use crate::admin::access;
-use crate::admin::caller::Caller;
-use crate::admin::control::NotFound;
+use crate::admin::auth::caller::Caller;
+use crate::admin::auth::sign_in;
 use crate::admin::listener::Admin;
-use crate::approval::{Answer, Approval, Decider, Scope, card, desk};
+use crate::approval::{Answer, Approval, Decider, Scope, card, decide};
 use crate::base::crypto::hash;
 use crate::config::access::Role;
+use crate::control::NotFound;
 use crate::run::status;
 
 const LONGEST_WAIT: u64 = 60;
@@ -49,7 +49,7 @@ pub async fn list(
             Err(_) => return Ok((StatusCode::NOT_MODIFIED, [(ETAG, tag(&pending))]).into_response()),
         }
         // The caller may have signed out, been revoked or lost a role during the wait.
-        let caller = access::identify(&admin, peer.ip(), &headers).await?;
+        let caller = sign_in::identify(&admin, peer.ip(), &headers).await?;
         pending = visible(&admin, &caller, &all).await?;
     }
     Ok(([(ETAG, tag(&pending))], Json(pending)).into_response())
@@ -119,13 +119,13 @@ pub async fn decide(
         refuse_own_top_up(&admin, &caller, id.clone()).await?;
     }
     let decided =
-        admin.gate.store.write(move |tx| desk::decide(tx, &id, answer, decider, caller.person.as_ref()));
+        admin.gate.store.write(move |tx| decide::decide(tx, &id, answer, decider, caller.person.as_ref()));
     Ok(Json(decided.await?.map_err(anyhow::Error::from)?))
 }
 
 /// A launcher who is also an approver could otherwise pass any largest budget.
 async fn refuse_own_top_up(admin: &Admin, caller: &Caller, id: String) -> Result<(), Problem> {
-    let approval = admin.gate.store.read(move |tx| desk::find(tx, &id)).await?;
+    let approval = admin.gate.store.read(move |tx| decide::find(tx, &id)).await?;
     if let Some(top_up) = approval.and_then(|approval| approval.question.top_up)
         && caller.owns(&admin.control.run(&top_up.run).await?.owner)
     {

@@ -1,6 +1,7 @@
 //! The admin API. `openapi.json` describes it, and tests hold the two together.
 
 mod approvals;
+mod history;
 pub mod problem;
 mod runs;
 mod tokens;
@@ -19,13 +20,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::problem::{Body, Code, Problem, Query};
-use super::access;
-use super::caller::Caller;
-use super::control::Certificate;
+use super::auth::caller::Caller;
+use super::auth::sign_in;
 use super::listener::Admin;
 use crate::audit::query::{self, Filter, Stored};
 use crate::audit::verify::Verification;
 use crate::config::access::Role;
+use crate::control::Certificate;
 
 const OPENAPI: &str = include_str!("openapi.json");
 
@@ -66,10 +67,10 @@ fn operations() -> Vec<Operation> {
         post("/v1/tokens/own", &[Role::Launcher], tokens::create_own),
         post("/v1/tokens/{id}/revoke", ADMINS, tokens::revoke),
         post("/v1/sign-in-links", ALL, sign_in_link),
-        get("/v1/sign-in", OPEN, access::ways_in),
-        post("/v1/sign-in", OPEN, access::sign_in),
-        post("/v1/sign-in/oidc", OPEN, access::begin_oidc),
-        post("/v1/sign-out", ALL, access::sign_out),
+        get("/v1/sign-in", OPEN, sign_in::ways_in),
+        post("/v1/sign-in", OPEN, sign_in::sign_in),
+        post("/v1/sign-in/oidc", OPEN, sign_in::begin_oidc),
+        post("/v1/sign-out", ALL, sign_in::sign_out),
     ]
 }
 
@@ -103,7 +104,7 @@ pub fn routes(admin: &Arc<Admin>) -> Router<Arc<Admin>> {
     closed
         .method_not_allowed_fallback(other_method)
         .route("/v1/{*unknown}", unknown)
-        .route_layer(from_fn_with_state(admin.clone(), access::authenticate))
+        .route_layer(from_fn_with_state(admin.clone(), sign_in::authenticate))
         .merge(open.method_not_allowed_fallback(other_method))
 }
 

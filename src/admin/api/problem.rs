@@ -9,9 +9,9 @@ use http::{HeaderValue, StatusCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::admin::control::NotFound;
-use crate::approval::desk::DecideError;
+use crate::approval::decide::DecideError;
 use crate::base::refusal::{Reason, Refusal};
+use crate::control::NotFound;
 use crate::pin::TrustError;
 use crate::store::StoreError;
 

@@ -5,18 +5,18 @@ use axum::{Extension, Json};
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde::Deserialize;
 
+use super::history::{self, Point};
 use super::problem::{Body, Code, Id, Problem, Query};
 use super::{Reply, Shared};
-use crate::admin::caller::Caller;
-use crate::admin::control::NotFound;
-use crate::admin::history::{self, Point};
-use crate::admin::issue::{Issued, Issuer, Order};
+use crate::admin::auth::caller::Caller;
 use crate::admin::listener::Admin;
-use crate::approval::{Approval, Decider, desk};
+use crate::approval::{Approval, Decider, decide};
 use crate::base::money::Money;
 use crate::config::access::Role;
 use crate::config::values::Span;
 use crate::config::{Config, DEFAULT_PROFILE};
+use crate::control::NotFound;
+use crate::control::create_run::{Issued, Issuer, Order};
 use crate::run::EndReason;
 use crate::run::status::{self, RunStatus};
 use crate::spend::remaining::{self, RunDetails};
@@ -164,7 +164,7 @@ pub async fn stop(
     controlled(&admin, &caller, &id).await?;
     if exited {
         let run = id.clone();
-        admin.gate.store.write(move |tx| crate::run::end(tx, &run, EndReason::Exited, None)).await?;
+        admin.gate.store.write(move |tx| crate::lifecycle::end(tx, &run, EndReason::Exited, None)).await?;
     }
     Ok(Json(admin.control.stop(&id, &caller.name(by)?).await?))
 }
@@ -217,7 +217,7 @@ fn top_up_once(
             conflict(format!("{run} has ended, so it cannot be topped up"))
         }
         None => {
-            desk::top_up(tx, run, amount, decider)?;
+            decide::top_up(tx, run, amount, decider)?;
             key.map(|key| key.record(tx, run, amount)).transpose()?;
             Ok(Ok(()))
         }

@@ -6,10 +6,10 @@ use http::StatusCode;
 
 use super::problem::{Body, Code, Id, Problem};
 use super::{Reply, Shared, Signed};
-use crate::admin::caller::{Caller, Holder};
-use crate::admin::tokens::{self, NewToken, TokenStatus};
+use crate::admin::auth::caller::{Caller, Holder};
 use crate::config::access::Role;
 use crate::config::values::Span;
+use crate::control::tokens::{self, NewToken, TokenStatus};
 
 /// How long somebody who has left can go on starting runs, if nobody revokes their token.
 const OWN_LIFE: Span = Span::minutes(7 * 24 * 60);

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::problem::Body;
 use super::{Reply, Shared};
-use crate::admin::caller::Caller;
+use crate::admin::auth::caller::Caller;
 use crate::pin::Server;
 
 pub async fn list(State(admin): Shared) -> Reply<Vec<Server>> {

@@ -1,5 +1,7 @@
 //! The console's files, built into the binary. They hold no data: the page asks the API for all that it shows.
 
+pub mod links;
+
 use axum::Router;
 use axum::response::Html;
 use axum::routing::get;
@@ -9,7 +11,7 @@ use http::header::CONTENT_TYPE;
 const PAGE: Html<&str> = Html(include_str!("assets/index.html"));
 /// The addresses that `assets/app.js` has a page for.
 const PAGES: &[&str] =
-    &["/", "/approvals/{id}", "/runs", "/runs/{id}", "/audit", "/tools", super::oidc::RETURN_PATH];
+    &["/", "/approvals/{id}", "/runs", "/runs/{id}", "/audit", "/tools", super::auth::oidc::RETURN_PATH];
 
 macro_rules! assets {
     ($($name:literal),* $(,)?) => { &[$((concat!("/assets/", $name), include_str!(concat!("assets/", $name)))),*] };

@@ -5,7 +5,8 @@ use anyhow::{Result, bail};
 
 use crate::base::target::Target;
 use crate::config::environment::Environment;
-use crate::run::variables::{PROXY, TrustFiles, Variables};
+use crate::run::variables::{PROXY, Variables};
+use crate::tls::TrustFiles;
 
 const MAX_ANCESTORS: usize = 256;
 

@@ -15,9 +15,9 @@ use hyper_util::rt::TokioIo;
 use serde_json::Value;
 
 use super::enclosing::Enclosing;
-use crate::admin::remote::segment;
 use crate::base::basic;
 use crate::base::crypto::new_id;
+use crate::control::remote::segment;
 use crate::launch::run_proxy::RunProxy;
 use crate::proxy::buffer::MAX_BODY;
 use crate::proxy::mcp::stdio::{PASS, PATH, ServerEnvironment};
@@ -27,7 +27,7 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(30);
 /// A line is never sent twice, so a connection is given up long before the other end might close it.
 const REUSE_WITHIN: Duration = Duration::from_secs(2);
 
-pub enum Verdict {
+pub enum LineOutcome {
     Pass,
     /// The client gets this, and the line goes nowhere.
     Instead(Bytes),
@@ -36,9 +36,9 @@ pub enum Verdict {
 }
 
 pub enum Submitted {
-    Decided(Verdict),
+    Decided(LineOutcome),
     /// A person is being asked. Dropping this gives the line up.
-    Held(BoxFuture<'static, Verdict>),
+    Held(BoxFuture<'static, LineOutcome>),
 }
 
 struct Route {
@@ -70,17 +70,20 @@ impl Link {
         let content = whole(self.send("environment", Bytes::new()).await?).await?;
         match (serde_json::from_slice(&content), verdict(content.clone())) {
             (Ok(environment), _) => Ok(environment),
-            (_, Verdict::Refused(why)) => bail!("{why}"),
+            (_, LineOutcome::Refused(why)) => bail!("{why}"),
             (Err(error), _) => Err(error.into()),
         }
     }
 
     pub async fn submit(&mut self, step: &str, line: Bytes) -> Submitted {
-        let failed =
-            |error: anyhow::Error| Verdict::Refused(format!("Tollgate: this was not passed on: {error:#}."));
+        let failed = |error: anyhow::Error| {
+            LineOutcome::Refused(format!("Tollgate: this was not passed on: {error:#}."))
+        };
         let read = move |response| async move { whole(response).await.map_or_else(failed, verdict) };
         match self.send(step, line).await {
-            Ok(response) if response.status() == StatusCode::NO_CONTENT => Submitted::Decided(Verdict::Pass),
+            Ok(response) if response.status() == StatusCode::NO_CONTENT => {
+                Submitted::Decided(LineOutcome::Pass)
+            }
             Ok(response) if response.status() == StatusCode::ACCEPTED => {
                 self.idle = None;
                 Submitted::Held(Box::pin(read(response)))
@@ -125,17 +128,19 @@ async fn whole(response: Response<Incoming>) -> Result<Bytes> {
     Ok(content.map_err(anyhow::Error::from_boxed).context("the gate did not finish its answer")?.to_bytes())
 }
 
-fn verdict(content: Bytes) -> Verdict {
+fn verdict(content: Bytes) -> LineOutcome {
     if content == PASS {
-        return Verdict::Pass;
+        return LineOutcome::Pass;
     }
     match serde_json::from_slice::<Value>(&content) {
         Ok(json) if json.is_array() || json.get("id").is_some() || json.get("jsonrpc").is_some() => {
-            Verdict::Instead(content)
+            LineOutcome::Instead(content)
         }
         json => {
             let why = json.as_ref().ok().and_then(|json| json["error"]["message"].as_str());
-            Verdict::Refused(why.unwrap_or("Tollgate: the proxy did not answer as a gate does.").to_owned())
+            LineOutcome::Refused(
+                why.unwrap_or("Tollgate: the proxy did not answer as a gate does.").to_owned(),
+            )
         }
     }
 }

@@ -13,7 +13,7 @@ use tokio::io::{self, AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, Buf
 use tokio::net::unix::pipe;
 use tokio::sync::Mutex;
 
-use super::link::{Link, Submitted, Verdict};
+use super::link::{LineOutcome, Link, Submitted};
 use crate::base::text::byte_size;
 use crate::proxy::buffer::MAX_BODY;
 use crate::tool::mcp::{Messages, error_answer};
@@ -55,7 +55,7 @@ pub async fn to_server(link: Link, mut server: pipe::Sender, client: Client) -> 
             match messages.request_ids().as_slice() {
                 [id] if cancelled.remove(id) => continue,
                 ids if ids.iter().any(|id| cancelled.contains(id)) => {
-                    verdict = Verdict::Refused("Tollgate: a call in this batch was cancelled.".into());
+                    verdict = LineOutcome::Refused("Tollgate: a call in this batch was cancelled.".into());
                 }
                 _ => cancelled.extend(messages.cancelled_ids()),
             }
@@ -64,9 +64,9 @@ pub async fn to_server(link: Link, mut server: pipe::Sender, client: Client) -> 
             cancelled.clear();
         }
         match verdict {
-            Verdict::Pass => write_line(&mut server, &line).await?,
-            Verdict::Instead(answer) => client.send(&answer).await?,
-            Verdict::Refused(why) => client.answer(&why, refusal_of(&line, &why)).await?,
+            LineOutcome::Pass => write_line(&mut server, &line).await?,
+            LineOutcome::Instead(answer) => client.send(&answer).await?,
+            LineOutcome::Refused(why) => client.answer(&why, refusal_of(&line, &why)).await?,
         }
     }
     Ok(())
@@ -76,9 +76,9 @@ pub async fn to_client(link: Link, server: pipe::Receiver, client: Client) -> io
     let mut lines = Judged::new(server, link, "to-client");
     while let Some((line, verdict)) = lines.next().await? {
         match verdict {
-            Verdict::Pass => client.send(&line).await?,
-            Verdict::Instead(message) => client.send(&message).await?,
-            Verdict::Refused(why) => {
+            LineOutcome::Pass => client.send(&line).await?,
+            LineOutcome::Instead(message) => client.send(&message).await?,
+            LineOutcome::Refused(why) => {
                 let ids = mcp_server::answered_ids(&line);
                 client.answer(&why, ids.iter().map(|id| error_answer(id, &why)).collect::<Vec<_>>()).await?;
             }
@@ -109,7 +109,7 @@ struct Judged<R> {
     lines: Lines<R>,
     link: Link,
     step: &'static str,
-    held: FuturesUnordered<BoxFuture<'static, (Bytes, Verdict)>>,
+    held: FuturesUnordered<BoxFuture<'static, (Bytes, LineOutcome)>>,
 }
 
 impl<R: AsyncRead + Unpin> Judged<R> {
@@ -118,7 +118,7 @@ impl<R: AsyncRead + Unpin> Judged<R> {
         Self { lines, link, step, held: FuturesUnordered::new() }
     }
 
-    async fn next(&mut self) -> io::Result<Option<(Bytes, Verdict)>> {
+    async fn next(&mut self) -> io::Result<Option<(Bytes, LineOutcome)>> {
         loop {
             let line = tokio::select! {
                 Some(decided) = self.held.next() => return Ok(Some(decided)),
@@ -127,7 +127,7 @@ impl<R: AsyncRead + Unpin> Judged<R> {
             let Some(line) = line else { return Ok(None) };
             if line.len() > MAX_BODY {
                 let why = format!("Tollgate: an MCP message may hold {}.", byte_size(MAX_BODY));
-                return Ok(Some((Bytes::new(), Verdict::Refused(why))));
+                return Ok(Some((Bytes::new(), LineOutcome::Refused(why))));
             }
             match self.link.submit(self.step, line.clone()).await {
                 Submitted::Decided(verdict) => return Ok(Some((line, verdict))),

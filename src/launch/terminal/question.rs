@@ -7,9 +7,9 @@ use anyhow::Result;
 
 use super::device::Terminal;
 use super::typing::{Key, Keys};
-use crate::admin::control::Control;
-use crate::approval::{Answer, Approval, Decider, Scope, State, card, desk, quorum};
+use crate::approval::{Answer, Approval, Decider, Scope, State, card, decide, quorum};
 use crate::base::text::{count, visible};
+use crate::control::Control;
 
 /// The choices appear once no key has come for this long, so that none typed for something else answers.
 const QUIET: Duration = Duration::from_millis(500);
@@ -46,7 +46,7 @@ pub async fn ask(terminal: &Terminal, control: &Control, id: &str, decider: Deci
     let (outcome, ending) = tokio::select! {
         answer = dialogue.answer() => match answer {
             Ok(answer) => match control.decide(id, answer, decider).await {
-                Ok(decided) => (Outcome::Answered, format!("{id}: {}", desk::outcome(&decided))),
+                Ok(decided) => (Outcome::Answered, format!("{id}: {}", decide::outcome(&decided))),
                 Err(error) => (Outcome::Closed, format!("{error:#}")),
             },
             Err(Unanswered::Skipped) => {
@@ -60,7 +60,7 @@ pub async fn ask(terminal: &Terminal, control: &Control, id: &str, decider: Deci
         },
         closed = closed_elsewhere(control, id) => {
             terminal.say("\n").await?;
-            (Outcome::Closed, format!("{id}: {}", desk::outcome(&closed?)))
+            (Outcome::Closed, format!("{id}: {}", decide::outcome(&closed?)))
         }
     };
     terminal.say(&format!("{}\n", visible(&ending))).await?;
@@ -200,7 +200,7 @@ impl Dialogue<'_> {
                 None | Some(Key::Enter | Key::Control(_)) => break,
                 Some(Key::Erase) => RUB_OUT.repeat(self.line.pop().map_or(0, width)),
                 Some(Key::EraseLine) => RUB_OUT.repeat(self.line.drain(..).map(width).sum()),
-                Some(Key::Text(_)) if self.line.len() >= desk::MAX_REASON => "\x07".into(),
+                Some(Key::Text(_)) if self.line.len() >= decide::MAX_REASON => "\x07".into(),
                 Some(Key::Text(c)) => {
                     self.line.push(c);
                     c.into()

@@ -16,11 +16,11 @@ use tokio_util::sync::CancellationToken;
 use super::device::{CTRL_C, CTRL_D, CTRL_Z, Pty, Terminal};
 use super::pipe::Pipes;
 use super::question::{self, Outcome};
-use super::screen::Screen;
-use crate::admin::control::Control;
-use crate::admin::links::Links;
-use crate::approval::{Decider, desk};
+use super::screen::TerminalModes;
+use crate::admin::console::links::Links;
+use crate::approval::{Decider, decide};
 use crate::base::process::standard_terminal;
+use crate::control::Control;
 use crate::launch::process::Stops;
 use crate::store::Store;
 
@@ -44,7 +44,7 @@ pub struct Relay {
     terminal: Terminal,
     pty: Pty,
     pipes: Pipes,
-    screen: Screen,
+    screen: TerminalModes,
     typed: Vec<u8>,
     is_hung_up: bool,
     ask_from: Instant,
@@ -66,7 +66,7 @@ impl Relay {
             pty: Pty::like(&terminal)?,
             terminal,
             pipes: Pipes::default(),
-            screen: Screen::default(),
+            screen: TerminalModes::default(),
             typed: Vec::new(),
             is_hung_up: false,
             ask_from: Instant::now(),
@@ -280,5 +280,5 @@ impl Relay {
 /// The ids of what waits in this run and its descendants, the oldest first.
 async fn pending_under(asking: &Asking<'_>) -> crate::store::Result<Vec<String>> {
     let run = asking.run.to_owned();
-    asking.store.read(move |tx| desk::pending_in_family(tx, &run)).await
+    asking.store.read(move |tx| decide::pending_in_family(tx, &run)).await
 }

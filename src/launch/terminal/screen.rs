@@ -12,7 +12,7 @@ const RESET: &str = concat!(
 const RESET_PALETTE: &str = "\x1b]104\x1b\\\x1b]110\x1b\\\x1b]111\x1b\\";
 
 #[derive(Default)]
-pub struct Screen {
+pub struct TerminalModes {
     parser: vte::Parser,
     seen: Seen,
 }
@@ -24,7 +24,7 @@ struct Seen {
     is_mid_sequence: bool,
 }
 
-impl Screen {
+impl TerminalModes {
     pub fn follow(&mut self, output: &[u8]) {
         let Some((last, rest)) = output.split_last() else { return };
         self.parser.advance(&mut self.seen, rest);
@@ -92,7 +92,7 @@ mod tests {
 
     #[test]
     fn follows_sequences_that_are_split_between_reads() {
-        let mut screen = Screen::default();
+        let mut screen = TerminalModes::default();
         screen.follow(b"text\x1b[?25;10");
         assert!(screen.is_mid_sequence() && !screen.is_alternate());
         screen.follow(b"49h");
@@ -103,7 +103,7 @@ mod tests {
 
     #[test]
     fn resets_the_palette_only_if_it_was_changed() {
-        let mut screen = Screen::default();
+        let mut screen = TerminalModes::default();
         screen.follow(b"\x1b]11;?\x07");
         assert!(!screen.reset(false).contains(RESET_PALETTE));
         screen.follow(b"\x1b]10;#000000\x07");

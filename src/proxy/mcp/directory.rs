@@ -14,7 +14,7 @@ use super::Message;
 use crate::base::crypto::hash;
 use crate::base::json::one_or_many;
 use crate::base::target::Target;
-use crate::config::scope::PathReadings;
+use crate::matcher::scope::PathReadings;
 use crate::proxy::call::Call;
 use crate::proxy::exchange::Exchange;
 use crate::run::Run;

@@ -19,7 +19,7 @@ use crate::base::memory::Allowance;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::with_causes;
 use crate::proxy::tool_gate::ToolGate;
-use crate::tool::reply::{CallKey, Verdict, check_size};
+use crate::tool::reply::{CallKey, CallOutcome, check_size};
 
 /// By run and request, each with the time until which it is kept.
 #[derive(Default)]
@@ -62,7 +62,7 @@ pub struct Recording {
     tape: watch::Receiver<Tape>,
     /// What people have said of its calls, so that a client that joins does not ask them again.
     /// None once an approval has been used.
-    answers: Mutex<HashMap<CallKey, Option<Verdict>>>,
+    answers: Mutex<HashMap<CallKey, Option<CallOutcome>>>,
 }
 
 #[derive(Default)]
@@ -90,7 +90,7 @@ impl Recording {
         Reader { tape: self.tape.clone(), position: 0 }
     }
 
-    pub fn answer(&self, call: CallKey) -> Option<Verdict> {
+    pub fn answer(&self, call: CallKey) -> Option<CallOutcome> {
         self.answers.lock().get(&call)?.clone()
     }
 
@@ -98,7 +98,7 @@ impl Recording {
         self.answers.lock().contains_key(&call)
     }
 
-    pub fn remember(&self, call: CallKey, answer: Verdict) {
+    pub fn remember(&self, call: CallKey, answer: CallOutcome) {
         self.answers.lock().insert(call, Some(answer));
     }
 

@@ -30,7 +30,7 @@ use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::shorten;
 use crate::provider::{Endpoint, Route, Service};
 use crate::tool::call::{ToolCall, ToolSource};
-use crate::tool::reply::{CallKey, Found, Screen, Step, Unreadable, Verdict};
+use crate::tool::reply::{CallKey, CallOutcome, Found, ReplyFilter, Step, Unreadable};
 
 /// Well under the shortest read timeout of an official SDK, which is botocore's 60 s.
 const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(2);
@@ -92,7 +92,7 @@ impl ModelRequest {
         head.headers.remove(CONTENT_LENGTH);
         let content_type = content_type(&head.headers);
         let mut delivery = Delivery {
-            screen: Screen::of_body(self.route.format(), content_type, self.tools.reply_tools()),
+            screen: ReplyFilter::of_body(self.route.format(), content_type, self.tools.reply_tools()),
             reader: recording.reader(),
             approved: Vec::new(),
             recording,
@@ -122,7 +122,7 @@ struct Delivery {
     request: ModelRequest,
     recording: Arc<Recording>,
     reader: Reader,
-    screen: Screen,
+    screen: ReplyFilter,
     /// Calls that a person has approved and that have not been sent yet.
     approved: Vec<CallKey>,
 }
@@ -169,7 +169,7 @@ impl Delivery {
             }
             None => verdict(tools, call, || false).await?,
         };
-        self.approved.extend((needs_person && verdict == Verdict::Allow).then_some(key));
+        self.approved.extend((needs_person && verdict == CallOutcome::Allow).then_some(key));
         self.screen.decide(key, verdict);
         Ok(())
     }
@@ -248,7 +248,7 @@ pub async fn verdict(
     tools: &ToolGate,
     call: ToolCall,
     went_to_a_copy: impl Fn() -> bool,
-) -> Result<Verdict, Refusal> {
+) -> Result<CallOutcome, Refusal> {
     let name = shorten(&call.full_name(), 200).into_owned();
     let mut outcome = tools.pass(call.clone()).await;
     // Two replies that make the same call are two actions, and the approval released only one.
@@ -256,7 +256,7 @@ pub async fn verdict(
         outcome = tools.pass(call.clone()).await;
     }
     match outcome {
-        Ok(()) => Ok(Verdict::Allow),
+        Ok(()) => Ok(CallOutcome::Allow),
         Err(refusal)
             if matches!(refusal.reason, Reason::Superseded | Reason::RunEnded | Reason::Unavailable) =>
         {
@@ -264,7 +264,7 @@ pub async fn verdict(
         }
         // The remedy is for the operator. In the model's own words it would read as a plan.
         Err(refusal) => {
-            Ok(Verdict::Deny(format!("[Tollgate: the tool {name:?} was not run. {}]", refusal.message)))
+            Ok(CallOutcome::Deny(format!("[Tollgate: the tool {name:?} was not run. {}]", refusal.message)))
         }
     }
 }

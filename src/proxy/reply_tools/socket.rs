@@ -9,7 +9,7 @@ use crate::base::refusal::Refusal;
 use crate::provider::{Format, ServerFrame};
 use crate::proxy::refusal;
 use crate::proxy::tool_gate::ToolGate;
-use crate::tool::reply::{Screen, Step};
+use crate::tool::reply::{ReplyFilter, Step};
 
 /// What the meter found out about a server's event.
 pub struct Observed {
@@ -20,7 +20,7 @@ pub struct Observed {
 
 /// The response that each lane is in the middle of. It has no screen if no rule could apply.
 #[derive(Default)]
-pub struct SocketReplies(HashMap<Option<String>, (ToolGate, Option<Screen>)>);
+pub struct SocketReplies(HashMap<Option<String>, (ToolGate, Option<ReplyFilter>)>);
 
 impl SocketReplies {
     /// The messages that the client may have now, or the error event with which the socket must close.
@@ -34,8 +34,9 @@ impl SocketReplies {
         let begun = self.0.remove(&lane).filter(|_| !matches!(event, ServerFrame::Started { .. }));
         let is_under_way = begun.is_some() || matches!(event, ServerFrame::Started { .. });
         let (tools, mut screen) = begun.unwrap_or_else(|| {
-            let screen =
-                tools.watches_replies().then(|| Screen::of_messages(Format::Responses, tools.reply_tools()));
+            let screen = tools
+                .watches_replies()
+                .then(|| ReplyFilter::of_messages(Format::Responses, tools.reply_tools()));
             (tools, screen)
         });
         let passed = match &mut screen {
@@ -50,7 +51,11 @@ impl SocketReplies {
     }
 }
 
-async fn screened(screen: &mut Screen, tools: &ToolGate, message: Message) -> Result<Vec<Message>, Refusal> {
+async fn screened(
+    screen: &mut ReplyFilter,
+    tools: &ToolGate,
+    message: Message,
+) -> Result<Vec<Message>, Refusal> {
     screen.push(&message.into_data());
     let mut passed = Vec::new();
     loop {

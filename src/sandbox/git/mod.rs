@@ -75,6 +75,6 @@ impl Git {
             Ok(output)
         };
         let in_time = async { tokio::time::timeout(ANSWER_WITHIN, answer).await };
-        tasks::aside(|| self.runtime.block_on(in_time)).context("git does not answer")?
+        tasks::run_blocking(|| self.runtime.block_on(in_time)).context("git does not answer")?
     }
 }

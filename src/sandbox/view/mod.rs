@@ -33,7 +33,7 @@ use crate::base::dir::Dir;
 use crate::config::program::Program;
 use crate::config::secret::{Cli, Login};
 use crate::config::{Config, Options};
-use crate::run::variables::TrustFiles;
+use crate::tls::TrustFiles;
 
 /// The kernel allows 100,000 mounts, and each makes the start slower.
 const MAX_STEPS: usize = 20_000;

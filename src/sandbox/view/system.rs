@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::layout::{Access, Layout, Over, Reason, Wishes};
 use super::places;
-use crate::proxy::ca;
 use crate::sandbox::plan::{OwnFile, Step};
+use crate::tls;
 
 pub fn wish(wishes: &mut Wishes) {
     places::SCRATCH.iter().for_each(|path| wishes.make_private(path.as_ref(), Step::Scratch, Over::Shown));
@@ -72,7 +72,7 @@ fn names(layout: &mut Layout) {
 fn trust(layout: &mut Layout, certificate: &str) {
     let files = super::trust_files();
     let name_of = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    for (path, text) in ca::contents(certificate, &files) {
+    for (path, text) in tls::contents(certificate, &files) {
         layout.add_file(&name_of(path), text);
     }
     for bundle in places::ROOT_BUNDLES.iter().filter_map(|path| Path::new(path).canonicalize().ok()) {

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::framing::Event;
 use super::open::Open;
 use super::review::{Call, Review, json_text};
-use super::{UNFINISHED, Unreadable, Wire};
+use super::{ReplyFormat, UNFINISHED, Unreadable};
 
 /// An event's part in the block with that index.
 pub enum Part<'a> {
@@ -47,7 +47,7 @@ pub trait Blocks: Sync {
     }
 }
 
-impl<B: Blocks> Wire for B {
+impl<B: Blocks> ReplyFormat for B {
     fn watch(&self, event: &mut Value, open: &mut Open) {
         match B::part(event) {
             Part::Start(index, block) if B::call(block).is_some() => open.begin_call(index),

@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 use super::framing::{DONE, Event};
 use super::open::Open;
 use super::review::{Call, Review, check_count, json_text};
-use super::{Unreadable, Wire, items, items_mut, remove, set, string_mut, word};
+use super::{ReplyFormat, Unreadable, items, items_mut, remove, set, string_mut, word};
 
 pub struct Chat;
 
-impl Wire for Chat {
+impl ReplyFormat for Chat {
     fn watch(&self, event: &mut Value, open: &mut Open) {
         if event == DONE {
             open.end_all();

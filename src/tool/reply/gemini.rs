@@ -8,13 +8,13 @@ use super::chat::index_of;
 use super::framing::Event;
 use super::open::Open;
 use super::review::{Call, Review};
-use super::{UNFINISHED, Unreadable, Wire, items, items_mut, remove, set, string_mut, word};
+use super::{ReplyFormat, UNFINISHED, Unreadable, items, items_mut, remove, set, string_mut, word};
 
 const SIGNATURE: &str = "thoughtSignature";
 
 pub struct GenerateContent;
 
-impl Wire for GenerateContent {
+impl ReplyFormat for GenerateContent {
     fn watch(&self, event: &mut Value, open: &mut Open) {
         for (position, candidate) in items_mut(event.get_mut("candidates")).enumerate() {
             let index = index_of(candidate, position);

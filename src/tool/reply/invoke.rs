@@ -7,11 +7,11 @@ use super::converse::Converse;
 use super::framing::Event;
 use super::open::Open;
 use super::review::Review;
-use super::{Unreadable, Wire, items};
+use super::{ReplyFormat, Unreadable, items};
 
 pub struct Invoke;
 
-impl Wire for Invoke {
+impl ReplyFormat for Invoke {
     fn watch(&self, event: &mut Value, open: &mut Open) {
         Chat.watch(event, open);
         Converse.watch(event, open);

@@ -26,8 +26,8 @@ use serde_json::Value;
 
 use self::framing::{Event, Framing};
 use self::open::Open;
-pub use self::review::{CallKey, Found, Verdict};
-use self::review::{Review, Tallies, Verdicts};
+pub use self::review::{CallKey, CallOutcome, Found};
+use self::review::{CallOutcomes, Review, Tallies};
 use crate::base::json::items;
 use crate::base::text::byte_size;
 use crate::config::tool_server::ReplyTool;
@@ -50,7 +50,7 @@ impl From<&str> for Unreadable {
 const UNFINISHED: &str = "it ends in the middle of a tool call";
 
 /// One API's way of writing calls and text.
-trait Wire: Sync {
+trait ReplyFormat: Sync {
     /// Notes what this event of a stream begins and ends. The event is `mut` only to share accessors.
     fn watch(&self, event: &mut Value, open: &mut Open);
 
@@ -71,9 +71,9 @@ pub enum Step {
     Done,
 }
 
-pub struct Screen {
+pub struct ReplyFilter {
     format: Format,
-    wire: &'static dyn Wire,
+    wire: &'static dyn ReplyFormat,
     framing: Framing,
     open: Open,
     span: Vec<Event>,
@@ -82,11 +82,11 @@ pub struct Screen {
     /// What `size` was when something was last passed on.
     passed: usize,
     has_ended: bool,
-    verdicts: Verdicts,
+    verdicts: CallOutcomes,
     tallies: Tallies,
 }
 
-impl Screen {
+impl ReplyFilter {
     /// For a decompressed body, which may be pushed in pieces of any size.
     pub fn of_body(format: Format, content_type: &str, tools: Vec<Arc<ReplyTool>>) -> Self {
         Self::new(format, Framing::of_body(content_type), tools)
@@ -98,7 +98,7 @@ impl Screen {
     }
 
     fn new(format: Format, framing: Framing, tools: Vec<Arc<ReplyTool>>) -> Self {
-        let wire: &dyn Wire = match format {
+        let wire: &dyn ReplyFormat = match format {
             Format::Chat | Format::Completions | Format::Embeddings => &chat::Chat,
             Format::Responses => &responses::Responses,
             Format::Messages => &messages::Messages,
@@ -117,7 +117,7 @@ impl Screen {
             size: 0,
             passed: 0,
             has_ended: false,
-            verdicts: Verdicts::new(),
+            verdicts: CallOutcomes::new(),
             tallies: Tallies::default(),
         }
     }
@@ -136,7 +136,7 @@ impl Screen {
         self.has_ended = true;
     }
 
-    pub fn decide(&mut self, call: CallKey, verdict: Verdict) {
+    pub fn decide(&mut self, call: CallKey, verdict: CallOutcome) {
         self.verdicts.insert(call, verdict);
     }
 

@@ -3,14 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::text::Lookout;
+use super::text::TextScanner;
 use crate::config::tool_server::ReplyTool;
 
 /// Calls and texts go by the index of their choice or block.
 pub struct Open {
     tools: Vec<Arc<ReplyTool>>,
     calls: HashSet<u64>,
-    texts: HashMap<u64, Lookout>,
+    texts: HashMap<u64, TextScanner>,
 }
 
 impl Open {

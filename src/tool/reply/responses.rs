@@ -9,7 +9,7 @@ use super::blocks::splice;
 use super::framing::Event;
 use super::open::Open;
 use super::review::{Call, Review};
-use super::{UNFINISHED, Unreadable, Wire, items, items_mut, set, string_mut, word};
+use super::{ReplyFormat, UNFINISHED, Unreadable, items, items_mut, set, string_mut, word};
 
 /// Calls that the provider has already run. Any other `*_call` item is taken to be for the client.
 const HOSTED: &[&str] =
@@ -28,7 +28,7 @@ const BOOKKEEPING: &[&str] = &["id", "call_id", "type", "status", "execution", "
 
 pub struct Responses;
 
-impl Wire for Responses {
+impl ReplyFormat for Responses {
     fn watch(&self, event: &mut Value, open: &mut Open) {
         let index = output_index(event);
         match kind(event) {

@@ -34,13 +34,13 @@ pub struct Found {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
+pub enum CallOutcome {
     Allow,
     /// With the text that takes the call's place.
     Deny(String),
 }
 
-pub type Verdicts = HashMap<CallKey, Verdict>;
+pub type CallOutcomes = HashMap<CallKey, CallOutcome>;
 
 /// What the earlier spans of a reply leave for the later ones.
 #[derive(Clone, Default)]
@@ -69,14 +69,14 @@ impl Tally {
 }
 
 pub struct Review<'a> {
-    verdicts: &'a Verdicts,
+    verdicts: &'a CallOutcomes,
     tools: &'a [Arc<ReplyTool>],
     undecided: Vec<Found>,
     pub tallies: Tallies,
 }
 
 impl<'a> Review<'a> {
-    pub fn new(verdicts: &'a Verdicts, tools: &'a [Arc<ReplyTool>], tallies: Tallies) -> Self {
+    pub fn new(verdicts: &'a CallOutcomes, tools: &'a [Arc<ReplyTool>], tallies: Tallies) -> Self {
         Self { verdicts, tools, undecided: Vec::new(), tallies }
     }
 
@@ -136,8 +136,8 @@ impl<'a> Review<'a> {
             [place, &name, toolset.as_deref().unwrap_or_default(), &args.to_string()].map(str::as_bytes),
         ));
         match self.verdicts.get(&key) {
-            Some(Verdict::Deny(notice)) => return Some(notice.clone()),
-            Some(Verdict::Allow) => {}
+            Some(CallOutcome::Deny(notice)) => return Some(notice.clone()),
+            Some(CallOutcome::Allow) => {}
             None if self.undecided.len() > MAX_CALLS => {}
             None if self.undecided.iter().any(|found| found.key == key) => {}
             None => self.undecided.push(Found { key, name, toolset, args }),

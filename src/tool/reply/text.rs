@@ -22,20 +22,20 @@ const MAX_REPEATED_BYTES: usize = 1 << 20;
 type Block = (Range<usize>, Call);
 
 /// Follows a streamed text from where a block could begin.
-pub enum Lookout {
+pub enum TextScanner {
     /// The end of the text so far, which may turn into an opening fence.
     Unsure(String),
     /// Frameworks disagree on where a block ends, so the rest of the text is kept back.
     Begun,
 }
 
-impl Default for Lookout {
+impl Default for TextScanner {
     fn default() -> Self {
         Self::Unsure(String::new())
     }
 }
 
-impl Lookout {
+impl TextScanner {
     /// None if no block can have begun.
     pub fn after(self, piece: &str, tools: &[Arc<ReplyTool>]) -> Option<Self> {
         let Self::Unsure(text) = self else { return Some(self) };

@@ -1,6 +1,6 @@
+use tollgate::analysis::lint;
 use tollgate::config::source::Source;
 use tollgate::config::{Config, Options};
-use tollgate::proxy::lint;
 
 use crate::support::*;
 

@@ -1,4 +1,4 @@
-//! Each format's replies, through [`Screen`], split at every byte.
+//! Each format's replies, through [`ReplyFilter`], split at every byte.
 
 use proptest::prelude::*;
 use serde_json::json;
@@ -31,7 +31,7 @@ impl Case {
     }
 
     fn feed(&self, reply: &[u8], size: usize, ends: bool, denies: impl Fn(&Found) -> bool) -> Screened {
-        let mut screen = Screen::of_body(self.format, self.content_type, self.tools.clone());
+        let mut screen = ReplyFilter::of_body(self.format, self.content_type, self.tools.clone());
         let mut pieces = reply.chunks(size);
         let mut seen = Screened { calls: Vec::new(), sent: Vec::new(), error: None };
         loop {
@@ -44,7 +44,7 @@ impl Case {
                 Ok(Step::Judge(calls)) => {
                     for call in calls {
                         let verdict =
-                            if denies(&call) { Verdict::Deny(NOTICE.into()) } else { Verdict::Allow };
+                            if denies(&call) { CallOutcome::Deny(NOTICE.into()) } else { CallOutcome::Allow };
                         screen.decide(call.key, verdict);
                         seen.calls.push((call.name, call.args));
                     }

@@ -1,0 +1,103 @@
+//! Signing in with OpenID Connect: the code flow, with PKCE, a state and a nonce.
+//!
+//! The page that begins a sign-in keeps its secrets, sealed, and hands them back with the provider's code. So any
+//! replica can finish it, no other browser can, and a stranger who begins one causes no write.
+
+mod claims;
+mod client;
+mod discovery;
+mod http;
+mod jwt;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+
+use self::client::Client;
+use super::caller::Holder;
+use super::rate_limit::FailedSignIns;
+use crate::admin::listener::Admin;
+use crate::base::clock::Timestamp;
+use crate::base::crypto::{random_text, same_secret};
+use crate::config::access::{Oidc, Person};
+
+/// The console's page to which the provider sends the browser back.
+pub const RETURN_PATH: &str = "/sign-in";
+const SEALED_AS: &str = "a sign-in";
+const FINISH_WITHIN: Duration = Duration::from_secs(10 * 60);
+/// 260 random bits. PKCE needs at least 43 characters.
+const SECRET_LENGTH: usize = 52;
+
+#[derive(Default)]
+pub struct Provider {
+    /// Counted apart from wrong tokens, so that a script with an old one locks no person out.
+    pub failures: FailedSignIns,
+    discovered: discovery::Cache,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Secrets {
+    state: String,
+    nonce: String,
+    verifier: String,
+    expires_at: Timestamp,
+}
+
+#[derive(Serialize)]
+pub struct Begun {
+    url: String,
+    flow: String,
+}
+
+#[derive(Deserialize)]
+pub struct Returned {
+    flow: String,
+    code: String,
+    state: String,
+}
+
+pub async fn begin(admin: &Admin, config: &Oidc) -> Result<Begun> {
+    let [state, nonce, verifier] = [SECRET_LENGTH; 3].map(random_text);
+    let secrets = Secrets { state, nonce, verifier, expires_at: Timestamp::now().after(FINISH_WITHIN) };
+    let url = Client::new(admin, config).await?.authorization_url(&secrets)?;
+    let secrets = serde_json::to_vec(&secrets)?;
+    let sealed = admin.gate.store.read(move |tx| tx.key.seal(SEALED_AS, &secrets)).await?;
+    Ok(Begun { url, flow: hex::encode(sealed) })
+}
+
+pub async fn finish(admin: &Admin, config: &Oidc, returned: Returned) -> Result<Holder> {
+    let sealed = hex::decode(returned.flow).unwrap_or_default();
+    let opened =
+        admin.gate.store.read(move |tx| Ok(tx.key.open(SEALED_AS, sealed).unwrap_or_default())).await?;
+    let secrets = serde_json::from_slice(&opened)
+        .ok()
+        .filter(|secrets: &Secrets| same_secret(secrets.state.as_bytes(), returned.state.as_bytes()))
+        .context("it was not begun in this browser tab")?;
+    ensure!(!secrets.expires_at.has_passed(), "it took over ten minutes");
+
+    let client = Client::new(admin, config).await?;
+    let tokens = client.exchange(&returned.code, &secrets.verifier).await;
+    let tokens = tokens.context("the provider did not exchange the code")?;
+    let id_token = tokens.id_token.context("the provider gave no ID token")?;
+    let claims =
+        client.verifier().id_token(&id_token, &secrets.nonce).context("the ID token is not valid")?;
+
+    let groups_claim = config.groups_claim.as_deref().unwrap_or("groups");
+    let (mut name, mut groups) = (claims.email(&config.issuer), claims.groups(groups_claim));
+    // Many providers keep these out of the ID token.
+    if name.is_none() || groups.is_none() {
+        let info = client.user_info(&tokens.access_token, &claims.sub).await;
+        if let Some(info) = info.context("the provider did not say who you are")? {
+            name = name.or(info.email(&config.issuer));
+            groups = groups.or(info.groups(groups_claim));
+        }
+    }
+    let name = name
+        .map_or_else(|| claims.subject_name(), Ok)
+        .map_err(|why| anyhow!("the provider's name for you is of no use: {why}"))?;
+    Ok(Holder::SignedIn {
+        issuer: config.issuer.clone(),
+        person: Person { name, groups: groups.unwrap_or_default() },
+    })
+}

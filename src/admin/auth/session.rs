@@ -1,0 +1,63 @@
+//! Sign-in codes and browser sessions. The store keeps only their hashes, so it cannot give one away.
+
+use std::time::Duration;
+
+use super::caller::Holder;
+use crate::base::clock::Timestamp;
+use crate::base::crypto::{Hash, hash};
+use crate::store::sql::{Row, params};
+use crate::store::{Result, Store};
+
+pub const CODE_LIFE: Duration = Duration::from_secs(10 * 60);
+pub const SESSION_LIFE: Duration = Duration::from_secs(12 * 3600);
+
+/// Each is good only at one `realm`: one `run` process, or the replicas of `serve`. Once a run has ended, anybody
+/// may listen on its port and be sent what a browser still holds.
+pub struct BrowserCredential {
+    hash: Hash,
+    life: Duration,
+}
+
+impl BrowserCredential {
+    pub fn code(realm: &str, code: &str) -> Self {
+        Self { hash: hash(["code", realm, code].map(str::as_bytes)), life: CODE_LIFE }
+    }
+
+    /// A browser sends `cookie` to every port of the host, where an agent may listen. Only the console's own
+    /// origin can read `key`. With `token` in the hash, replacing the admin token ends every session.
+    pub fn session(realm: &str, token: &str, cookie: &str, key: &str) -> Self {
+        Self { hash: hash(["session", realm, token, cookie, key].map(str::as_bytes)), life: SESSION_LIFE }
+    }
+
+    pub async fn grant(self, store: &Store, holder: &Holder) -> Result<()> {
+        let (hash, holder, now) = (self.hash.to_vec(), serde_json::to_string(holder)?, Timestamp::now());
+        store
+            .write(move |tx| {
+                tx.execute("DELETE FROM passes WHERE expires_at <= ?1", params![now])?;
+                let sql = "INSERT INTO passes VALUES (?1, ?2, ?3)";
+                tx.execute(sql, params![hash, holder, now.after(self.life)]).map(drop)
+            })
+            .await
+    }
+
+    /// Whose it is, if it is valid.
+    pub async fn holder(&self, store: &Store) -> Result<Option<Holder>> {
+        let (sql, hash) =
+            ("SELECT holder FROM passes WHERE hash = ?1 AND expires_at > ?2", self.hash.to_vec());
+        store.read(move |tx| tx.first(sql, params![hash, Timestamp::now()], holder_in)).await
+    }
+
+    /// As [`Self::holder`], and it is valid no more.
+    pub async fn use_up(self, store: &Store) -> Result<Option<Holder>> {
+        // A stranger's guess costs no write.
+        if self.holder(store).await?.is_none() {
+            return Ok(None);
+        }
+        let sql = "DELETE FROM passes WHERE hash = ?1 RETURNING holder";
+        store.write(move |tx| tx.first(sql, params![self.hash.to_vec()], holder_in)).await
+    }
+}
+
+fn holder_in(row: &mut Row) -> Result<Holder> {
+    Ok(serde_json::from_str(&row.take::<String>()?)?)
+}

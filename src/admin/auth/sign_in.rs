@@ -1,0 +1,200 @@
+//! Checking the credential of a call to the admin API, and signing browsers in and out.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Extension;
+use axum::Json;
+use axum::extract::{ConnectInfo, Request, State};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use http::header::{AUTHORIZATION, COOKIE, HOST, ORIGIN, SET_COOKIE};
+use http::{HeaderMap, HeaderName, StatusCode};
+use secrecy::ExposeSecret;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::caller::{Caller, Holder};
+use super::oidc;
+use super::session::{BrowserCredential, SESSION_LIFE};
+use crate::admin::api::problem::{Body, Code, Problem};
+use crate::admin::connection_limits::AdminConnection;
+use crate::admin::listener::Admin;
+use crate::audit::{Kind, Record, name_of};
+use crate::base::crypto::{random_text, same_secret};
+use crate::base::target::split_port;
+use crate::base::text::shorten;
+use crate::config::access::Oidc;
+use crate::control::tokens;
+
+const SESSION_KEY: HeaderName = HeaderName::from_static("tollgate-session");
+
+pub async fn authenticate(
+    State(admin): State<Arc<Admin>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    Extension(place): Extension<Arc<AdminConnection>>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let headers = request.headers();
+    let caller = identify(&admin, peer.ip(), headers).await?;
+    if caller.is_browser && !request.method().is_safe() && !headers.contains_key(ORIGIN) {
+        return Err(Code::Forbidden.because("a browser session must send an Origin header"));
+    }
+    place.keep();
+    request.extensions_mut().insert(caller);
+    Ok(next.run(request).await)
+}
+
+/// Whose credential a request carries, and their rights at this moment. A handler that waits must ask again.
+pub async fn identify(admin: &Admin, peer: IpAddr, headers: &HeaderMap) -> Result<Caller, Problem> {
+    let bearer =
+        text(headers, AUTHORIZATION).split_once(' ').filter(|(kind, _)| kind.eq_ignore_ascii_case("bearer"));
+    // A login proxy in front of the console may add a bearer token of its own.
+    if let Some((_, token)) = bearer.filter(|_| !headers.contains_key(SESSION_KEY)) {
+        return check_token(admin, peer, token).await;
+    }
+    let holder = session(admin, headers).holder(&admin.gate.store).await?.ok_or_else(|| {
+        Code::Unauthorized
+            .because("sign in, or send a bearer token from `tollgate token` or `tollgate tokens create`")
+    })?;
+    Caller::in_browser(admin, holder).await
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected `code`, `token` or `oidc`")]
+pub enum SignIn {
+    Link { code: String },
+    Token { token: String, by: Option<String> },
+    Provider { oidc: oidc::Returned },
+}
+
+pub async fn sign_in(
+    State(admin): State<Arc<Admin>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    headers: HeaderMap,
+    Body(given): Body<SignIn>,
+) -> Result<Response, Problem> {
+    let (store, realm) = (&admin.gate.store, &admin.links.realm);
+    let caller = match given {
+        SignIn::Token { token, by } => {
+            let holder = check_token(&admin, peer.ip(), &token).await?.lend(by)?;
+            Caller::in_browser(&admin, holder).await?
+        }
+        // A code has 130 random bits. A right one always works, so that wrong guesses cannot lock a person out.
+        SignIn::Link { code } => match BrowserCredential::code(realm, &code).use_up(store).await? {
+            Some(holder) => Caller::in_browser(&admin, holder).await?,
+            None => {
+                admin.failures.attempt(peer.ip(), false)?;
+                return Err(Code::Unauthorized.because("this link has been used or has expired"));
+            }
+        },
+        SignIn::Provider { oidc } => check_with_provider(&admin, peer.ip(), oidc).await?,
+    };
+    let (token, cookie, key) = (admin.token.current(&admin.gate.keyring)?, random_text(32), random_text(32));
+    BrowserCredential::session(realm, token.expose_secret(), &cookie, &key)
+        .grant(store, &caller.holder)
+        .await?;
+    let is_oidc = matches!(caller.holder, Holder::SignedIn { .. });
+    let session =
+        json!({"user": caller.name(None)?, "roles": caller.rights.roles, "oidc": is_oidc, "key": key});
+    Ok((set_cookie(&headers, &cookie, SESSION_LIFE), Json(session)).into_response())
+}
+
+pub async fn ways_in(State(admin): State<Arc<Admin>>) -> Json<Value> {
+    Json(json!({"oidc": provider(&admin).is_ok()}))
+}
+
+pub async fn begin_oidc(State(admin): State<Arc<Admin>>) -> Result<Json<oidc::Begun>, Problem> {
+    let begun = oidc::begin(&admin, &provider(&admin)?).await;
+    begun.map(Json).map_err(|error| Code::Unavailable.because(describe(&admin, &error)))
+}
+
+/// The console of a `run` has no fixed address for a provider to send a browser back to.
+fn provider(admin: &Admin) -> Result<Oidc, Problem> {
+    let config = admin.gate.settings().config.access.oidc.clone().filter(|_| !admin.attached);
+    config.ok_or_else(|| Code::Conflict.because("signing in with OIDC needs `serve` and `[access.oidc]`"))
+}
+
+async fn check_with_provider(
+    admin: &Admin,
+    peer: IpAddr,
+    returned: oidc::Returned,
+) -> Result<Caller, Problem> {
+    let config = provider(admin)?;
+    // Counted first, so that a burst cannot be passed on to the provider.
+    admin.provider.failures.attempt(peer, false)?;
+    let holder = oidc::finish(admin, &config, returned).await.map_err(|error| {
+        let why = describe(admin, &error);
+        tracing::warn!("a sign-in from {peer} failed: {why}");
+        Code::Unauthorized.because(format!("the sign-in failed: {why}"))
+    })?;
+    let caller = Caller::in_browser(admin, holder).await?;
+    admin.provider.failures.forgive(peer);
+    let roles: Vec<_> = caller.rights.roles.iter().map(name_of).collect();
+    let (message, approver) = (Some(format!("as {}", roles.join(" and "))), Some(caller.name(None)?));
+    admin
+        .gate
+        .store
+        .log(move || Some(Record { message, approver, ..Record::new(Kind::SignedIn) }.entry([].into())));
+    Ok(caller)
+}
+
+/// An error may quote the provider, and the provider may quote the client's secret.
+fn describe(admin: &Admin, error: &anyhow::Error) -> String {
+    shorten(&admin.gate.keyring.scrubber().scrub_text(&format!("{error:#}")), 500).into_owned()
+}
+
+pub async fn sign_out(State(admin): State<Arc<Admin>>, headers: HeaderMap) -> Result<Response, Problem> {
+    session(&admin, &headers).use_up(&admin.gate.store).await?;
+    Ok((StatusCode::NO_CONTENT, set_cookie(&headers, "", Duration::ZERO)).into_response())
+}
+
+async fn check_token(admin: &Admin, peer: IpAddr, given: &str) -> Result<Caller, Problem> {
+    // Like a code, a made token is too long to guess and always works. The admin token may be a person's choice.
+    if given.trim().starts_with(tokens::PREFIX)
+        && let Some(token) = tokens::identify(&admin.gate.store, given.trim()).await?
+    {
+        return Caller::with_token(token);
+    }
+    let unreadable = |error| {
+        tracing::error!("{error:#}");
+        Code::Unavailable.because("the admin token cannot be read; Tollgate's log says why")
+    };
+    let token = admin.token.current(&admin.gate.keyring).map_err(unreadable)?;
+    let is_right = same_secret(given.trim().as_bytes(), token.expose_secret().as_bytes());
+    admin.failures.attempt(peer, is_right)?;
+    is_right
+        .then(|| Caller::operator(None))
+        .ok_or_else(|| Code::Unauthorized.because("this token is not known here"))
+}
+
+/// The session that a request claims to have.
+fn session(admin: &Admin, headers: &HeaderMap) -> BrowserCredential {
+    let name = cookie_name(headers);
+    let cookies: Vec<_> =
+        headers.get_all(COOKIE).iter().map(|line| String::from_utf8_lossy(line.as_bytes())).collect();
+    let mut pairs =
+        cookies.iter().flat_map(|line| line.split(';')).filter_map(|pair| pair.trim().split_once('='));
+    let cookie = pairs.find(|(given, _)| *given == name).map_or("", |(_, value)| value);
+    // No session was made without a token, so none matches while it cannot be read.
+    let token = admin.token.current(&admin.gate.keyring).ok();
+    let token = token.as_ref().map_or("", |token| token.expose_secret());
+    BrowserCredential::session(&admin.links.realm, token, cookie, text(headers, SESSION_KEY))
+}
+
+/// Cookies know nothing of ports, and the consoles of two runs must not sign each other out.
+fn cookie_name(headers: &HeaderMap) -> String {
+    format!("tollgate{}", split_port(text(headers, HOST)).1.unwrap_or_default())
+}
+
+fn set_cookie(headers: &HeaderMap, value: &str, life: Duration) -> [(HeaderName, String); 1] {
+    let secure = if text(headers, ORIGIN).starts_with("https:") { "; Secure" } else { "" };
+    let (name, seconds) = (cookie_name(headers), life.as_secs());
+    [(SET_COOKIE, format!("{name}={value}; Path=/v1; Max-Age={seconds}; HttpOnly; SameSite=Strict{secure}"))]
+}
+
+fn text(headers: &HeaderMap, name: HeaderName) -> &str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}

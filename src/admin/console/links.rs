@@ -1,0 +1,95 @@
+//! Links into the console.
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result};
+
+use crate::admin::auth::caller::Holder;
+use crate::admin::auth::session::BrowserCredential;
+use crate::base::clock::Timestamp;
+use crate::base::crypto::random_text;
+use crate::base::target::Target;
+use crate::config::file::Admin;
+use crate::control::{approval_url, reachable};
+use crate::store::Store;
+use crate::store::sql::{Row, params};
+
+/// The realm that all replicas of `serve` share.
+const SERVE: &str = "serve";
+
+#[derive(Clone)]
+pub struct Links {
+    store: Store,
+    base: String,
+    /// Under `run`, `admin.public_url` leads to another process, which would not take this one's codes.
+    sign_in_base: String,
+    pub(in crate::admin) realm: String,
+}
+
+impl Links {
+    /// For the console that this process serves on `listen`. It is noted in the store for `tollgate console`.
+    pub(in crate::admin) async fn announce(
+        store: &Store,
+        config: &Admin,
+        listen: SocketAddr,
+        attached: bool,
+    ) -> Result<Self> {
+        let own = Target { tls: config.tls.is_some() && !attached, ..reachable(listen) }.to_string();
+        let base = config.public_url.as_ref().map_or_else(|| own.clone(), |url| url.target.to_string());
+        let (sign_in_base, realm) = if attached { (own, store.process()) } else { (base.clone(), SERVE) };
+        let links = Self { store: store.clone(), base, sign_in_base, realm: realm.to_owned() };
+        let (url, realm) = (links.sign_in_base.clone(), links.realm.clone());
+        store
+            .write(move |tx| {
+                let processes = tx.all("SELECT process FROM consoles", &[], Row::take)?;
+                for process in tx.dead(processes)? {
+                    tx.execute("DELETE FROM consoles WHERE process = ?1", params![process])?;
+                }
+                let (sql, process) = ("INSERT INTO consoles VALUES (?1, ?2, ?3, ?4)", tx.process);
+                tx.execute(sql, params![process, url, realm, Timestamp::now()])
+            })
+            .await?;
+        Ok(links)
+    }
+
+    /// For a console that another process serves from this store: that of `serve`, else of the newest `run`.
+    pub async fn find(store: &Store) -> Result<Self> {
+        let sql = "SELECT process, url, realm FROM consoles ORDER BY realm <> ?1, started_at DESC";
+        let found = store.read(|tx| {
+            let all: Vec<(String, String, String)> =
+                tx.all(sql, params![SERVE], |row| Ok((row.take()?, row.take()?, row.take()?)))?;
+            let dead = tx.dead(all.iter().map(|(process, ..)| process.clone()).collect())?;
+            Ok(all.into_iter().find(|(process, ..)| !dead.contains(process)))
+        });
+        let (_, base, realm) = found
+            .await?
+            .context("no console is running; `tollgate serve` and `tollgate run` each serve one")?;
+        Ok(Self { store: store.clone(), sign_in_base: base.clone(), base, realm })
+    }
+
+    /// With no slash at the end.
+    pub fn base(&self) -> &str {
+        &self.base
+    }
+
+    pub fn approval(&self, id: &str) -> String {
+        approval_url(&self.base, id)
+    }
+
+    /// Signs one browser in as `user` and shows the queue, or one approval. Never put it where an agent can read.
+    /// The code is in the fragment, which reaches no server's log.
+    pub async fn sign_in(&self, user: &str, approval: Option<&str>) -> Result<String> {
+        self.sign_in_as(&Holder::Operator(Some(user.to_owned())), approval).await
+    }
+
+    pub(in crate::admin) async fn sign_in_as(
+        &self,
+        holder: &Holder,
+        approval: Option<&str>,
+    ) -> Result<String> {
+        let code = random_text(26);
+        BrowserCredential::code(&self.realm, &code).grant(&self.store, holder).await?;
+        let page = approval.map(|id| format!("approvals/{id}")).unwrap_or_default();
+        Ok(format!("{}/{page}#code={code}", self.sign_in_base))
+    }
+}

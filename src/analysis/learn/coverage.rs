@@ -1,0 +1,81 @@
+//! Which of a run's calls the config already decides. Only the others get a rule.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+
+use super::seen::SeenRequest;
+use super::survey::Tally;
+use crate::config::Config;
+use crate::config::profile::Profile;
+use crate::config::rule::Rule;
+use crate::config::values::Verdict;
+use crate::policy::action::{Action, RunFacts, ToolCall};
+use crate::policy::from_record;
+use crate::proxy::settings::service_at;
+
+#[derive(Default)]
+pub struct Coverage {
+    /// The config's rules that decide some of the calls, each with how many.
+    pub by_config: Vec<(Arc<Rule>, u64)>,
+    /// How many calls are left.
+    pub open: u64,
+    /// The strictest verdict that those got from a rule which the config lacks, and that rule.
+    pub floor: Option<(Verdict, String)>,
+}
+
+impl Coverage {
+    pub fn of(
+        config: &Config,
+        profile: &Arc<Profile>,
+        place: &SeenRequest,
+        tool: Option<&ToolCall>,
+        tally: &Tally,
+    ) -> Self {
+        let (headers, mut unknown) = (HeaderMap::new(), place.unknown_fields());
+        unknown.extend(["run.marks", "run.owner"]);
+        let request = place.as_request(&headers, service_at(config, &place.target).is_some());
+        let action = Action {
+            request,
+            tool,
+            run: RunFacts { profile: &profile.name, owner: "", is_contained: false, progress: None },
+        };
+        let could_match = from_record::could_match(profile, &action, &unknown);
+        let mut coverage = Self::default();
+        for (met, calls) in &tally.0 {
+            let same = could_match.iter().find(|rule| match &met.rule {
+                // Two configs may each have a `rule-1`.
+                Some(name) => {
+                    rule.name == *name && (met.verdict != Verdict::Deny || rule.action == Verdict::Deny)
+                }
+                None => met.is_rule_hidden && !rule.always && rule.action != Verdict::Deny,
+            });
+            match (same, &met.rule) {
+                // A safeguard that asks stays in force, but lets nothing through by itself.
+                (Some(rule), _) if rule.always && rule.action != Verdict::Deny => coverage.open += calls,
+                (Some(rule), _) => coverage.by_config.push((Arc::clone(rule), *calls)),
+                (None, name) => {
+                    coverage.open += calls;
+                    let floor = name
+                        .clone()
+                        .filter(|_| met.verdict != Verdict::Allow)
+                        .map(|name| (met.verdict, name));
+                    coverage.floor = coverage.floor.take().max(floor);
+                }
+            }
+        }
+        // Learned rules stand after the user's and before the presets', so only a preset's can be tightened.
+        let least = coverage.floor.as_ref().map_or(Verdict::Allow, |(verdict, _)| *verdict);
+        let suffices = |rule: &Arc<Rule>| rule.action >= least || !is_from_preset(profile, rule);
+        if let Some(rule) = from_record::sure_rule(profile, &action, &unknown)
+            .filter(|rule| coverage.open > 0 && suffices(rule))
+        {
+            coverage.by_config.push((rule, std::mem::take(&mut coverage.open)));
+        }
+        coverage
+    }
+}
+
+pub fn is_from_preset(profile: &Profile, rule: &Rule) -> bool {
+    rule.name.split_once('/').is_some_and(|(preset, _)| profile.presets.iter().any(|on| on == preset))
+}

@@ -1,0 +1,108 @@
+//! Creating a run for `tollgate serve`.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Serialize};
+
+use super::Control;
+use crate::base::money::Money;
+use crate::base::refusal::Reason;
+use crate::base::target::Target;
+use crate::base::text::shorten;
+use crate::config::file::Url;
+use crate::config::values::Span;
+use crate::config::{Config, DEFAULT_PROFILE};
+use crate::credential::keyring::Keyring;
+use crate::credential::stand_in;
+use crate::run::create::{MAX_COMMAND, NewRun, create};
+use crate::run::variables::{self, PROXY, Variables};
+use crate::store::Store;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Order {
+    pub profile: Option<String>,
+    pub budget_usd: Option<Money>,
+    pub ttl: Option<Span>,
+    pub parent: Option<String>,
+    #[serde(default)]
+    pub observe: bool,
+    /// The run's owner.
+    pub by: Option<String>,
+    /// These three are the launcher's own word.
+    pub command: Option<String>,
+    pub isolated: Option<bool>,
+    #[serde(default)]
+    pub contained: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Issued {
+    pub id: String,
+    /// Without the variables that name the CA's files, which only the agent's machine can place.
+    pub env: Variables,
+    /// Those in the profile's rules, so that a launcher knows which ports to capture.
+    pub hosts: Vec<String>,
+}
+
+impl Issued {
+    pub fn proxy_has_tls(&self) -> bool {
+        self.env.get(PROXY[0]).is_some_and(|url| url.starts_with("https://"))
+    }
+
+    /// Where the run's variables lead, with its login.
+    pub fn proxy(&self) -> Result<Url> {
+        let given = self.env.get(PROXY[0]).context("the gateway named no proxy")?;
+        given.parse().map_err(|why| anyhow!("cannot use the gateway's proxy: {why}"))
+    }
+}
+
+/// What a run is issued for: a store, a policy, and the proxy that will serve it.
+pub struct Issuer<'a> {
+    pub store: &'a Store,
+    pub config: &'a Config,
+    pub keyring: &'a Keyring,
+    pub proxy: &'a Target,
+}
+
+impl Issuer<'_> {
+    pub async fn issue(&self, order: Order) -> Result<Issued> {
+        let parent = match &order.parent {
+            Some(id) => Some(Control::Local(self.store.clone()).run(id).await?),
+            None => None,
+        };
+        let name = order.profile.or(parent.map(|parent| parent.profile));
+        let profile = self.config.profile(name.as_deref().unwrap_or(DEFAULT_PROFILE));
+        let profile = profile.map_err(|error| Reason::BadRequest.because(error.to_string()))?;
+        if order.observe && !profile.allow_observe {
+            let why = format!(
+                "The profile {:?} does not permit observed runs; set `policy.allow_observe = true` in it.",
+                profile.name
+            );
+            return Err(Reason::BadRequest.because(why).into());
+        }
+        let usual = NewRun::under(profile, order.by.unwrap_or_default(), order.parent);
+        let (budget, ttl) = (order.budget_usd.or(usual.budget), order.ttl.map(|ttl| ttl.0).or(usual.ttl));
+        let command = order.command.map(|command| shorten(&command, MAX_COMMAND).into_owned());
+        let isolation =
+            order.isolated.map(|is| is.then_some(()).ok_or_else(|| "the launcher says so".into()));
+        let new = NewRun {
+            command,
+            isolation,
+            contained: order.contained && order.isolated == Some(true),
+            observe: order.observe,
+            budget,
+            ttl,
+            stand_ins: stand_in::for_profile(profile, self.keyring),
+            ..usual
+        };
+        let run = self.store.write(move |tx| create(tx, new)).await??;
+        let hosts: BTreeSet<_> = profile.reachable_hosts().map(ToString::to_string).collect();
+        Ok(Issued {
+            hosts: hosts.into_iter().collect(),
+            env: variables::of_run(&run, profile, self.proxy),
+            id: run.id,
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! The text of a file with stand-ins in place of its secrets, and all else as it was.
+
+mod git_config;
+mod lines;
+mod settings;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+
+use super::environment::Prepared;
+use crate::base::redact::is_secret_name;
+use crate::config::dotenv::pattern;
+use crate::config::environment::Environment;
+use crate::credential::keyring::Keyring;
+use crate::credential::leak::KeyId;
+use crate::credential::stand_in::mint;
+use crate::sandbox::names::Format;
+use crate::sandbox::{Disguise, Rewritten};
+
+/// Each makes the search of all traffic slower to build.
+const MAX_SEARCHED_PER_FILE: usize = 100;
+/// A value under such a name is meant to be in web pages and requests.
+const PUBLIC: [&str; 3] = ["PUBLIC", "PUBLISHABLE", "ANON"];
+
+pub struct SecretRewriter<'a> {
+    /// It has the real keys.
+    pub outer: &'a Environment,
+    pub prepared: &'a Prepared,
+    pub keyring: &'a Keyring,
+    /// The run's, by the name of their credential.
+    pub stand_ins: &'a BTreeMap<String, String>,
+}
+
+impl Disguise for SecretRewriter<'_> {
+    fn rewrite(&self, format: Format, text: &str) -> Rewritten {
+        let mut rewriter = Rewriter { of: self, done: Rewritten::default() };
+        let shown = match format {
+            Format::Lines => rewriter.lines(text),
+            Format::Npmrc => rewriter.npmrc(text),
+            Format::Settings => rewriter.settings(text),
+            Format::GitConfig => rewriter.git_config(text),
+            Format::Logins => String::new(),
+            Format::Prose => self.keyring.scrubber().scrub_text(text).into_owned(),
+        };
+        Rewritten { text: self.prepared.secrets.scrub(&shown), ..rewriter.done }
+    }
+
+    fn covered(&self, path: &Path, Rewritten { withheld, secrets, .. }: &Rewritten) {
+        if !withheld.is_empty() {
+            let names = withheld.join(", ");
+            tracing::info!("withheld in {}: {names} (--pass-env NAME passes one on)", path.display());
+        }
+        let is_passed =
+            |secret: &str| self.prepared.variables.values().any(|it| it.to_string_lossy().contains(secret));
+        let searched = secrets.iter().map(String::as_str).filter(|secret| !is_passed(secret));
+        if let Err(error) = self.keyring.remember_all(&Vec::from_iter(searched.take(MAX_SEARCHED_PER_FILE))) {
+            tracing::warn!("the secrets in {} are not searched for in requests: {error}", path.display());
+        }
+    }
+}
+
+/// The work on one file.
+struct Rewriter<'a> {
+    of: &'a SecretRewriter<'a>,
+    done: Rewritten,
+}
+
+impl Rewriter<'_> {
+    fn must_withhold(&self, name: &str, value: &str) -> bool {
+        !value.is_empty() && self.of.prepared.secrets.must_withhold(name, value)
+    }
+
+    /// The run's stand-in, if this is the key of one of its credentials.
+    fn live(&self, value: &str) -> Option<String> {
+        let SecretRewriter { outer, prepared, keyring, stand_ins } = self.of;
+        let by_variable = prepared.swapped.iter().find(|name| outer.get(name) == Some(value));
+        let by_owner = || keyring.owners_of(KeyId::of(value)).iter().find_map(|name| stand_ins.get(name));
+        by_variable.and_then(|name| prepared.own.get(name)).or_else(by_owner).cloned()
+    }
+
+    /// For a secret as a whole. It opens nothing, unless it stands for a credential's key.
+    fn stand_in(&mut self, name: &str, secret: &str) -> String {
+        self.live(secret).unwrap_or_else(|| {
+            if looks_random(secret) && !PUBLIC.iter().any(|word| name.contains(word)) {
+                self.done.secrets.push(secret.to_owned());
+            }
+            mint(Some(secret), None)
+        })
+    }
+
+    /// A URL stays one, with its host, since a program may fail to start on anything else.
+    fn replacement(&mut self, name: &str, value: &str) -> String {
+        static URL: LazyLock<Regex> = LazyLock::new(|| {
+            pattern(
+                r"\A(?<scheme>[A-Za-z][\w+.:-]*://)(?:(?<user>[^/:]*?)(?::(?<password>[^/]*))?@)?(?<host>[^/?@\s]*)(?<path>[^?\s]*)(?<query>\S*)\z",
+            )
+        });
+        static PIECE: LazyLock<Regex> =
+            LazyLock::new(|| pattern(r"(?:(?<field>[\w.-]+)=)?(?<value>[^/?&;=#]+=*)"));
+
+        let Some(url) = URL.captures(value) else { return self.stand_in(name, value) };
+        let login = match (url.name("user"), url.name("password")) {
+            (Some(user), Some(password)) if !looks_random(user.as_str()) => {
+                format!("{}:{}@", user.as_str(), self.stand_in(name, password.as_str()))
+            }
+            (Some(user), _) => format!("{}@", self.stand_in(name, user.as_str())),
+            (None, _) => String::new(),
+        };
+        // With no login, it is the name that says there is a secret, and that could be any longer part.
+        let may_be_secret = |piece: &str| looks_random(piece) || (login.is_empty() && piece.len() > 6);
+        let rest = PIECE.replace_all(
+            &value[url.name("path").map_or(0, |it| it.start())..],
+            |piece: &Captures<'_>| {
+                let (field, value) = (piece.name("field").map(|it| it.as_str()), &piece["value"]);
+                match field.is_some_and(is_secret_name) || may_be_secret(value) {
+                    true => {
+                        field.map(|it| format!("{it}=")).unwrap_or_default() + &self.stand_in(name, value)
+                    }
+                    false => piece[0].to_owned(),
+                }
+            },
+        );
+        format!("{}{login}{}{rest}", &url["scheme"], &url["host"])
+    }
+}
+
+/// Whether it is unlikely to turn up in traffic by chance, as `postgres` or `changeme` would.
+fn looks_random(value: &str) -> bool {
+    (16..=4096).contains(&value.len())
+        && value.bytes().all(|byte| byte.is_ascii_graphic())
+        && value.contains(|c: char| c.is_ascii_digit())
+        && value.contains(|c: char| c.is_ascii_alphabetic())
+        && !value.starts_with(['$', '/', '~', '.'])
+}

@@ -1,0 +1,206 @@
+//! Telling Slack and a webhook about held calls, and a collector about every record. All processes on a store
+//! share the work.
+
+mod otlp;
+mod slack;
+mod view;
+mod webhook;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use http::header::RETRY_AFTER;
+use http::{Method, Response};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use self::view::View;
+use crate::approval::QUEUE_CHANGED;
+use crate::approval::outbox::{self, Notice};
+use crate::base::clock::roughly;
+use crate::base::target::Target;
+use crate::config::approvals::{Approvals, Slack, Webhook};
+use crate::config::credential::SecretSource;
+use crate::control::Control;
+use crate::control::client;
+use crate::credential::keyring::Secret;
+use crate::proxy::gate::Gate;
+
+const PATIENCE: Duration = Duration::from_secs(15);
+/// Longer than any attempt. After it, another process takes over from one that died while sending.
+const LEASE: Duration = Duration::from_secs(30);
+const RETRY_AFTER_SECONDS: [u64; 7] = [1, 5, 15, 60, 300, 900, 1800];
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const FINISH_WITHIN: Duration = Duration::from_secs(5);
+
+pub struct Notifier {
+    gate: Arc<Gate>,
+    console_url: String,
+    control: Control,
+    finishing: CancellationToken,
+    senders: TaskTracker,
+}
+
+enum Way {
+    Slack(Slack),
+    Webhook(Webhook),
+}
+
+/// A reply that is not a success.
+#[derive(Debug, thiserror::Error)]
+#[error("{target} answered with status {status}")]
+struct Rejected {
+    target: Target,
+    status: u16,
+    retry_after: Option<Duration>,
+}
+
+impl Notifier {
+    /// Fails if a secret is missing: calls would wait for someone who was never told.
+    pub fn start(gate: &Arc<Gate>, console_url: &str) -> Result<Arc<Self>> {
+        let notifier = Arc::new(Self {
+            gate: gate.clone(),
+            console_url: console_url.to_owned(),
+            control: Control::Local(gate.store.clone()),
+            finishing: CancellationToken::new(),
+            senders: TaskTracker::new(),
+        });
+        let config = &gate.settings().config.approvals;
+        config.secrets().try_for_each(|source| notifier.secret(source).map(drop))?;
+        config.webhook.iter().try_for_each(|config| webhook::key(&notifier, config).map(drop))?;
+        let collector = &gate.settings().config.audit.otlp;
+        collector.iter().try_for_each(|config| otlp::headers(&notifier, config).map(drop))?;
+        // One task each, so that one service being down does not delay the other.
+        notifier.senders.spawn(notifier.clone().send_all(|config| config.slack.clone().map(Way::Slack)));
+        notifier.senders.spawn(notifier.clone().send_all(|config| config.webhook.clone().map(Way::Webhook)));
+        notifier.senders.spawn(otlp::export_all(notifier.clone()));
+        gate.spawn_background(slack::socket::stay_connected(notifier.clone()));
+        Ok(notifier)
+    }
+
+    /// For the admin listener. They verify a signature of their own.
+    pub fn routes(self: &Arc<Self>) -> axum::Router {
+        slack::callback::routes().with_state(self.clone())
+    }
+
+    /// Sends what is due now. The rest stays in the store for the next process.
+    pub async fn finish(&self) {
+        self.finishing.cancel();
+        self.senders.close();
+        tokio::time::timeout(FINISH_WITHIN, self.senders.wait()).await.ok();
+    }
+
+    async fn send_all(self: Arc<Self>, choose: fn(&Approvals) -> Option<Way>) {
+        let mut changes = self.gate.store.subscribe(QUEUE_CHANGED);
+        loop {
+            let is_last_round = self.finishing.is_cancelled();
+            // A failing store is reported where it fails.
+            while let Some(way) = choose(&self.gate.settings().config.approvals)
+                && let Ok(true) = self.send_next(&way).await
+            {}
+            if is_last_round {
+                return;
+            }
+            tokio::select! {
+                () = changes.changed() => {}
+                () = tokio::time::sleep(LOOK_EVERY) => {}
+                () = self.finishing.cancelled() => {}
+            }
+        }
+    }
+
+    /// Returns whether there was anything to send.
+    async fn send_next(&self, way: &Way) -> Result<bool> {
+        let (store, (name, destination)) = (&self.gate.store, way.names());
+        let wanted = destination.clone();
+        if store.read(move |tx| outbox::due(tx, &wanted)).await?.is_none() {
+            return Ok(false);
+        }
+        let claimed = store.write(move |tx| outbox::claim(tx, &destination, LEASE)).await?;
+        let Some(notice) = claimed else { return Ok(false) };
+        let error = match self.send(way, &notice).await {
+            Ok(receipt) => {
+                store.write(move |tx| notice.complete(tx, receipt.as_deref())).await?;
+                return Ok(true);
+            }
+            Err(error) => error,
+        };
+        let failure = format!("cannot tell {name} about {}: {}", notice.approval, self.describe(&error));
+        let asked_for = error.downcast_ref::<Rejected>().and_then(|rejected| rejected.retry_after);
+        let asked_for = asked_for.unwrap_or_default().min(LONGEST_WAIT);
+        if let Some(&seconds) = RETRY_AFTER_SECONDS.get(notice.attempts as usize - 1) {
+            let wait = Duration::from_secs(seconds).max(asked_for);
+            store.write(move |tx| notice.postpone(tx, wait)).await?;
+            tracing::warn!("{failure}; trying again in {}", roughly(wait));
+        } else {
+            // A webhook can still use the outcome, but in Slack there is no message to update.
+            let goes_on = matches!(way, Way::Webhook(_)) && notice.receipt.is_none();
+            store.write(move |tx| notice.complete(tx, goes_on.then_some(""))).await?;
+            tracing::error!("{failure}; giving up");
+        }
+        // A rate limit is on the destination, so the other notices wait too.
+        tokio::time::sleep(asked_for).await;
+        Ok(true)
+    }
+
+    /// Returns a receipt if the outcome is still to be told.
+    async fn send(&self, way: &Way, notice: &Notice) -> Result<Option<String>> {
+        let view = View::of(self.control.approval(&notice.approval).await?)?;
+        match way {
+            Way::Slack(config) => slack::send(self, config, &view, notice.receipt.as_deref()).await,
+            Way::Webhook(config) => {
+                webhook::send(self, config, &view.approval, notice.receipt.is_some()).await
+            }
+        }
+    }
+
+    async fn post(
+        &self,
+        target: &Target,
+        path: &str,
+        headers: &[(&str, &str)],
+        json: String,
+    ) -> Result<Bytes> {
+        let upstream = &self.gate.settings().upstream;
+        let reply =
+            client::send(upstream, PATIENCE, Method::POST, target, path, headers, Some(json.into())).await?;
+        if reply.status().is_success() {
+            return Ok(reply.into_body());
+        }
+        Err(Rejected {
+            target: target.clone(),
+            status: reply.status().as_u16(),
+            retry_after: retry_after(&reply),
+        }
+        .into())
+    }
+
+    fn secret(&self, source: &SecretSource) -> Result<Secret> {
+        self.gate.keyring.read(source).context("cannot read a secret of `[approvals]`")
+    }
+
+    fn describe(&self, error: &anyhow::Error) -> String {
+        self.gate.broker.describe(error)
+    }
+}
+
+impl Way {
+    /// For people, and for the outbox.
+    fn names(&self) -> (&'static str, String) {
+        match self {
+            Self::Slack(config) => ("Slack", config.destination()),
+            Self::Webhook(config) => ("the webhook", config.destination()),
+        }
+    }
+}
+
+fn retry_after(reply: &Response<Bytes>) -> Option<Duration> {
+    reply.headers().get(RETRY_AFTER)?.to_str().ok()?.parse().ok().map(Duration::from_secs)
+}
+
+fn hmac_sha256(key: &[u8], message: &[u8]) -> aws_lc_rs::hmac::Tag {
+    aws_lc_rs::hmac::sign(&aws_lc_rs::hmac::Key::new(aws_lc_rs::hmac::HMAC_SHA256, key), message)
+}

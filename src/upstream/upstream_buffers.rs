@@ -1,0 +1,68 @@
+//! Charging a run for the buffers that TLS and HTTP keep for a connection. They cannot be seen from outside, but
+//! they grow only to the most that was read before any of it was passed on, and then stay that large.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::base::body::{self, AnyBody, Body};
+use crate::base::memory::Allowance;
+use crate::base::refusal::Refusal;
+
+/// The seat of a connection or a request pays for this much.
+const INCLUDED: usize = 8 << 10;
+/// The same bytes lie in a buffer that has doubled, or in two layers.
+const COPIES: usize = 2;
+
+pub struct BufferAccount(Mutex<Reading>);
+
+struct Reading {
+    /// Since anything was last passed on.
+    pending: usize,
+    most: usize,
+    /// The layers above refuse more, or have passed it on unseen.
+    ceiling: usize,
+    payer: Option<Allowance>,
+}
+
+impl BufferAccount {
+    pub fn new(ceiling: usize, payer: impl Into<Option<Allowance>>) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Reading { pending: 0, most: 0, ceiling, payer: payer.into() })))
+    }
+
+    pub fn add(&self, bytes: usize) -> Result<(), Refusal> {
+        let reading = &mut *self.0.lock();
+        reading.pending = reading.ceiling.min(reading.pending + bytes);
+        reading.most = reading.most.max(reading.pending);
+        reading.charge()
+    }
+
+    /// For the body after a head that has just been passed on. It keeps `guard` alive.
+    pub fn body(self: &Arc<Self>, body: impl AnyBody, guard: impl Send + Unpin + 'static) -> Body {
+        self.passed_on();
+        let account = self.clone();
+        body::watched(body, move |data| {
+            let _kept = &guard;
+            data.iter().for_each(|_| account.passed_on());
+            Ok(())
+        })
+    }
+
+    fn passed_on(&self) {
+        self.0.lock().pending = 0;
+    }
+
+    /// The buffers go with the connection, so a new payer takes over all of them. A pooled one has none.
+    pub fn charge_to(&self, payer: Option<Allowance>) -> Result<(), Refusal> {
+        let reading = &mut *self.0.lock();
+        (reading.pending, reading.payer) = (0, payer);
+        reading.charge()
+    }
+}
+
+impl Reading {
+    fn charge(&mut self) -> Result<(), Refusal> {
+        let bytes = COPIES * self.most.saturating_sub(INCLUDED);
+        self.payer.as_mut().map_or(Ok(()), |payer| payer.reach(bytes))
+    }
+}
