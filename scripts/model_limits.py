@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Regenerate the bundled price data. Install the releases that it should come from first:
 
-pip install genai-prices==0.4.0
-pip download litellm==1.114.2 --no-deps
+pip install genai-prices==0.4.1
+pip download litellm==1.115.1 --no-deps
 python scripts/model_limits.py litellm-*.whl
 """
 
