@@ -90,6 +90,9 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 /// Turns serde's wording into that of a config file, and adds a suggestion for a misspelt word.
+///
+/// This has to read the message: `toml::de::Error` keeps only text and a span, and getting at the field and the
+/// alternatives would mean wrapping every method of the deserializer. The test below fails if the wording changes.
 fn reword(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     if message.starts_with("unknown ")
@@ -111,4 +114,23 @@ fn reword(message: &str) -> String {
         return "this section can repeat, so write its name in double brackets, as in [[rule]]".into();
     }
     message.replace("missing field", "missing key")
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::config::Config;
+
+    #[test]
+    fn each_of_serdes_messages_is_still_recognised() {
+        for (text, expected) in [
+            ("[proxy]\nlisen = 1", "unknown key `lisen`."),
+            ("[isolation]\nmode = 'of'", "unknown value `of`."),
+            ("[rule]\nhost = 'a.test'", "write its name in double brackets"),
+            ("[[price]]\nmodel = 'm'", "missing key `input_per_mtok`"),
+            ("[admin]\ntoken = 'hunter2'", "a secret is not written here"),
+        ] {
+            let message = Config::from_text(text).unwrap_err().to_string();
+            assert!(message.contains(expected) && !message.contains("hunter2"), "{message}");
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use super::period::{self, Cap};
 use super::queue;
-use super::share::{Need, Patience, Room, Share, share};
+use super::share::{Need, Room, Share, WaitPhase, share};
 use crate::audit::{Flag, Kind, Record};
 use crate::base::money::Money;
 use crate::run;
@@ -48,12 +48,12 @@ pub fn tightest(tx: &mut Tx<'_>, lineage: &[String], caps: &[Cap]) -> Result<Tig
 }
 
 fn tightest_of(budgets: &[Tightest]) -> Result<Tightest> {
-    let mut tightest = budgets.iter().min_by_key(|one| one.room.unspent).ok_or_else(vanished)?.clone();
+    let mut tightest = budgets.iter().min_by_key(|one| one.room.unspent).ok_or_else(missing_run)?.clone();
     tightest.room.free = budgets.iter().map(|one| one.room.free).min().unwrap_or_default();
     Ok(tightest)
 }
 
-fn vanished() -> StoreError {
+fn missing_run() -> StoreError {
     StoreError::new("a run has vanished")
 }
 
@@ -63,25 +63,25 @@ pub struct Claim<'a> {
     pub lineage: &'a [String],
     pub caps: &'a [Cap],
     pub need: Need,
-    pub patience: Patience,
+    pub phase: WaitPhase,
     /// The audit record to write if this process dies before it settles.
     pub record: &'a str,
 }
 
 /// Reserves, or puts the call in the queue, or says why neither.
 pub fn claim(tx: &mut Tx<'_>, claim: &Claim<'_>) -> Result<(Share, Tightest)> {
-    let Claim { id, lineage, caps, need, patience, record } = *claim;
+    let Claim { id, lineage, caps, need, phase, record } = *claim;
     let budgets = budgets(tx, lineage, caps)?;
     let tightest = tightest_of(&budgets)?;
     // A settlement wakes only the lines of runs. The first in an account's line finds its room by looking again.
-    let mut lines: Vec<String> = lineage.iter().cloned().chain(caps.iter().map(Cap::account)).collect();
-    lines.dedup();
-    let position = queue::position(tx, id, &lines)?;
-    let mut outcome = share(need, tightest.room, patience);
+    let mut queues: Vec<String> = lineage.iter().cloned().chain(caps.iter().map(Cap::account)).collect();
+    queues.dedup();
+    let position = queue::position(tx, id, &queues)?;
+    let mut outcome = share(need, tightest.room, phase);
     let waits_for = match outcome {
         Share::Wait => budgets.iter().rev().min_by_key(|one| one.room.free).map(|one| one.run.as_str()),
         // First come, first served: a stream of small calls must not starve a large one.
-        Share::Grant(_) if patience != Patience::Exhausted => position.behind,
+        Share::Grant(_) if phase != WaitPhase::TimedOut => position.behind,
         _ => None,
     };
     if let Some(run) = waits_for {
@@ -117,7 +117,7 @@ pub fn settle(tx: &mut Tx<'_>, id: &str, cost: Option<Money>, record: &mut Recor
     (record.reserved_usd, record.cost_usd) = (Some(reserved), Some(cost));
     record.overrun_usd = (overrun > Money::ZERO).then_some(overrun);
     let lineage = run::lineage(tx, &run)?;
-    enter(tx, &lineage, reserved, cost)?;
+    book_cost(tx, &lineage, reserved, cost)?;
     lineage.iter().try_for_each(|run| queue::wake(tx, run))?;
     Ok(true)
 }
@@ -127,12 +127,12 @@ pub fn settle(tx: &mut Tx<'_>, id: &str, cost: Option<Money>, record: &mut Recor
 pub fn add_overrun(tx: &mut Tx<'_>, lineage: &[String], overrun: Money, record: &mut Record) -> Result<()> {
     if overrun > Money::ZERO {
         (record.cost_usd, record.overrun_usd) = (Some(overrun), Some(overrun));
-        enter(tx, lineage, Money::ZERO, overrun)?;
+        book_cost(tx, lineage, Money::ZERO, overrun)?;
     }
     Ok(())
 }
 
-fn enter(tx: &mut Tx<'_>, lineage: &[String], reserved: Money, cost: Money) -> Result<()> {
+fn book_cost(tx: &mut Tx<'_>, lineage: &[String], reserved: Money, cost: Money) -> Result<()> {
     period::charge(tx, lineage, cost)?;
     // The sums stop at the largest amount, as those of `Money` do: a provider may report any usage.
     let sql = "UPDATE runs SET reserved = reserved - ?2,
@@ -197,7 +197,7 @@ pub fn abandon_jobs(tx: &mut Tx<'_>) -> Result<()> {
 pub fn top_up(tx: &mut Tx<'_>, run: &str, amount: Money, by: &str) -> Result<String> {
     let lineage = run::lineage(tx, run)?;
     let Tightest { run: owner, budget, .. } =
-        budgets(tx, &lineage, &[])?.into_iter().next().ok_or_else(vanished)?;
+        budgets(tx, &lineage, &[])?.into_iter().next().ok_or_else(missing_run)?;
     let (budget, mut sharing) = (budget + amount, vec![owner.clone()]);
     while let Some(run) = sharing.pop() {
         tx.execute("UPDATE runs SET budget = ?2 WHERE id = ?1", params![run, budget])?;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::ledger::{self, Claim, Tightest};
 use super::period::Cap;
 use super::queue;
-use super::share::{Need, Patience, Share};
+use super::share::{Need, Share, WaitPhase};
 use crate::audit::Record;
 use crate::base::crypto::new_id;
 use crate::base::money::Money;
@@ -15,28 +15,28 @@ use crate::run::Run;
 use crate::store::{Store, Tx};
 
 /// How long a call waits for room for its own output limit before it takes a lower one.
-const WAIT_FOR_ALL: Duration = Duration::from_secs(10);
+const FULL_LIMIT_WAIT: Duration = Duration::from_secs(10);
 /// How long it waits in all.
-const WAIT_FOR_LEAST: Duration = Duration::from_secs(120);
+const MAX_WAIT: Duration = Duration::from_secs(120);
 /// Waiters are woken when it is their turn. They also look by themselves, because their patience runs out.
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Proof that a call's worst case is committed against the budget. Dropped unsettled, it is given back.
 pub struct Reservation {
     pub amount: Money,
-    slot: Slot,
+    entry: LedgerEntry,
 }
 
 /// A name in the ledger: first a place in the queue, then a reservation. It cleans up after a caller that
 /// is cancelled at any point, since the store runs this process's writes in order.
-struct Slot {
+struct LedgerEntry {
     store: Store,
     id: String,
     run: Arc<Run>,
     is_open: bool,
 }
 
-impl Drop for Slot {
+impl Drop for LedgerEntry {
     fn drop(&mut self) {
         if self.is_open {
             let id = std::mem::take(&mut self.id);
@@ -64,29 +64,29 @@ pub async fn reserve(
     since: Instant,
     record: &Record,
 ) -> Result<Admission, Refusal> {
-    let mut slot = Slot { store: store.clone(), id: new_id("rsv"), run: run.clone(), is_open: true };
+    let mut entry = LedgerEntry { store: store.clone(), id: new_id("rsv"), run: run.clone(), is_open: true };
     let record: Arc<str> = serde_json::to_string(record).unwrap_or_default().into();
-    let mut position = store.subscribe(&slot.id);
+    let mut wakeups = store.subscribe(&entry.id);
     loop {
-        let patience = match since.elapsed() {
-            waited if waited < WAIT_FOR_ALL => Patience::ForAll,
-            waited if waited < WAIT_FOR_LEAST => Patience::ForLeast,
-            _ => Patience::Exhausted,
+        let phase = match since.elapsed() {
+            waited if waited < FULL_LIMIT_WAIT => WaitPhase::ForFullLimit,
+            waited if waited < MAX_WAIT => WaitPhase::ForLowestLimit,
+            _ => WaitPhase::TimedOut,
         };
-        let (id, caller, caps, record) = (slot.id.clone(), run.clone(), caps.clone(), record.clone());
+        let (id, caller, caps, record) = (entry.id.clone(), run.clone(), caps.clone(), record.clone());
         let claimed = store.write(move |tx| {
             let claim =
-                Claim { id: &id, lineage: &caller.lineage, caps: &caps, need, patience, record: &record };
+                Claim { id: &id, lineage: &caller.lineage, caps: &caps, need, phase, record: &record };
             crate::run::is_active(tx, &caller.id)?.then(|| ledger::claim(tx, &claim)).transpose()
         });
         let (share, tightest) = claimed.await?.ok_or_else(|| run.ended_refusal())?;
-        slot.is_open = matches!(share, Share::Grant(_) | Share::Wait);
+        entry.is_open = matches!(share, Share::Grant(_) | Share::Wait);
         match share {
-            Share::Grant(amount) => return Ok(Admission::Reserved(Reservation { amount, slot })),
+            Share::Grant(amount) => return Ok(Admission::Reserved(Reservation { amount, entry })),
             Share::Count => return Ok(Admission::Count),
             Share::Refuse => return Ok(Admission::Refused(tightest)),
             Share::Wait => tokio::select! {
-                _ = tokio::time::timeout(LOOK_EVERY, position.changed()) => {}
+                _ = tokio::time::timeout(POLL_INTERVAL, wakeups.changed()) => {}
                 () = run.ended() => return Err(run.ended_refusal()),
             },
         }
@@ -106,8 +106,8 @@ pub enum Charge {
 impl Reservation {
     /// Settles, and writes the request's closing record in the same commit.
     pub fn close(mut self, charge: Charge, record: Record) {
-        self.slot.is_open = false;
-        let (id, lineage) = (std::mem::take(&mut self.slot.id), self.slot.run.lineage.clone());
+        self.entry.is_open = false;
+        let (id, lineage) = (std::mem::take(&mut self.entry.id), self.entry.run.lineage.clone());
         let amount = self.amount;
         let record = Arc::new(record);
         let (unsettled, runs) = (record.clone(), lineage.clone());
@@ -134,6 +134,6 @@ impl Reservation {
             tx.log(record.entry(lineage.clone()));
             Ok(())
         };
-        self.slot.store.persist_or_log(settle, fallback);
+        self.entry.store.persist_or_log(settle, fallback);
     }
 }

@@ -31,12 +31,12 @@ pub struct Room {
 
 /// How long a call has waited.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Patience {
+pub enum WaitPhase {
     /// It would rather wait than be lowered.
-    ForAll,
+    ForFullLimit,
     /// It takes a lower limit now, and waits only if even that does not fit.
-    ForLeast,
-    Exhausted,
+    ForLowestLimit,
+    TimedOut,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,19 +47,19 @@ pub enum Share {
     Refuse,
 }
 
-pub fn share(need: Need, room: Room, patience: Patience) -> Share {
+pub fn share(need: Need, room: Room, phase: WaitPhase) -> Share {
     let others_in_flight = room.free < room.unspent;
     if need.full <= room.free {
         return Share::Grant(need.full);
     }
-    if patience == Patience::ForAll && need.full <= room.unspent {
+    if phase == WaitPhase::ForFullLimit && need.full <= room.unspent {
         return Share::Wait;
     }
     if need.countable {
         return Share::Count;
     }
     if need.least > room.free {
-        let could_fit = need.least <= room.unspent && patience != Patience::Exhausted;
+        let could_fit = need.least <= room.unspent && phase != WaitPhase::TimedOut;
         return if could_fit { Share::Wait } else { Share::Refuse };
     }
     // A quarter of what is spare, or an eighth in a run that is seen to work in parallel, leaves room for its other
@@ -67,7 +67,7 @@ pub fn share(need: Need, room: Room, patience: Patience) -> Share {
     let spare = (room.free - need.least).nanos();
     let part = |divisor| need.least + Money::from_nanos(spare / divisor);
     let amount = part(if others_in_flight { 8 } else { 4 }).max(need.comfortable.min(part(2)));
-    if amount < need.comfortable && others_in_flight && patience == Patience::ForAll {
+    if amount < need.comfortable && others_in_flight && phase == WaitPhase::ForFullLimit {
         Share::Wait
     } else {
         Share::Grant(amount)

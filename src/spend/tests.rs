@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 
 use super::ledger::{self, Claim};
-use super::share::{Need, Patience, Room, Share, share};
+use super::share::{Need, Room, Share, WaitPhase, share};
 use crate::audit::Record;
 use crate::base::money::Money;
 use crate::config::Config;
@@ -20,15 +20,15 @@ fn the_steps_come_in_order() {
     let need = Need { least: nanos(10), comfortable: nanos(50), full: nanos(500), countable: true };
     let counted = Need { countable: false, ..need };
     let room = |free, unspent| Room { free: nanos(free), unspent: nanos(unspent) };
-    assert_eq!(share(need, room(500, 900), Patience::ForAll), Share::Grant(nanos(500)));
-    assert_eq!(share(need, room(410, 900), Patience::ForAll), Share::Wait);
-    assert_eq!(share(need, room(410, 410), Patience::ForAll), Share::Count);
-    assert_eq!(share(counted, room(410, 410), Patience::ForAll), Share::Grant(nanos(110)));
-    assert_eq!(share(counted, room(410, 900), Patience::ForLeast), Share::Grant(nanos(60)));
-    assert_eq!(share(counted, room(10, 10), Patience::ForAll), Share::Grant(nanos(10)));
-    assert_eq!(share(counted, room(9, 20), Patience::ForLeast), Share::Wait);
-    assert_eq!(share(counted, room(9, 20), Patience::Exhausted), Share::Refuse);
-    assert_eq!(share(counted, room(9, 9), Patience::ForAll), Share::Refuse);
+    assert_eq!(share(need, room(500, 900), WaitPhase::ForFullLimit), Share::Grant(nanos(500)));
+    assert_eq!(share(need, room(410, 900), WaitPhase::ForFullLimit), Share::Wait);
+    assert_eq!(share(need, room(410, 410), WaitPhase::ForFullLimit), Share::Count);
+    assert_eq!(share(counted, room(410, 410), WaitPhase::ForFullLimit), Share::Grant(nanos(110)));
+    assert_eq!(share(counted, room(410, 900), WaitPhase::ForLowestLimit), Share::Grant(nanos(60)));
+    assert_eq!(share(counted, room(10, 10), WaitPhase::ForFullLimit), Share::Grant(nanos(10)));
+    assert_eq!(share(counted, room(9, 20), WaitPhase::ForLowestLimit), Share::Wait);
+    assert_eq!(share(counted, room(9, 20), WaitPhase::TimedOut), Share::Refuse);
+    assert_eq!(share(counted, room(9, 9), WaitPhase::ForFullLimit), Share::Refuse);
 }
 
 #[derive(Clone, Debug)]
@@ -37,7 +37,7 @@ enum Step {
         run: usize,
         least: i64,
         extra: i64,
-        patience: Patience,
+        phase: WaitPhase,
     },
     /// Bills this share of the reservation, in percent; settling twice must change nothing.
     Settle {
@@ -48,9 +48,10 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let patience = prop::sample::select(vec![Patience::ForAll, Patience::ForLeast, Patience::Exhausted]);
+    let phase =
+        prop::sample::select(vec![WaitPhase::ForFullLimit, WaitPhase::ForLowestLimit, WaitPhase::TimedOut]);
     prop_oneof![
-        8 => (0..3usize, 0..150i64, 0..600i64, patience).prop_map(|(run, least, extra, patience)| Step::Claim { run, least, extra, patience }),
+        8 => (0..3usize, 0..150i64, 0..600i64, phase).prop_map(|(run, least, extra, phase)| Step::Claim { run, least, extra, phase }),
         6 => (0..64usize, prop::option::weighted(0.9, 0..=100i64)).prop_map(|(which, percent)| Step::Settle { which, percent }),
         1 => Just(Step::Crash),
     ]
@@ -73,7 +74,7 @@ fn play(tx: &mut Tx<'_>, steps: &[Step]) -> Result<Vec<String>> {
     for (index, step) in steps.iter().enumerate() {
         let mut charge = |run: usize, cost: i64| spent[..=run].iter_mut().for_each(|total| *total += cost);
         match *step {
-            Step::Claim { run, least, extra, patience } => {
+            Step::Claim { run, least, extra, phase } => {
                 let need = Need {
                     least: nanos(least),
                     comfortable: nanos(least + extra / 4),
@@ -83,7 +84,7 @@ fn play(tx: &mut Tx<'_>, steps: &[Step]) -> Result<Vec<String>> {
                 let id = format!("{}-{index}", runs[0].id);
                 match ledger::claim(
                     tx,
-                    &Claim { id: &id, lineage: &runs[run].lineage, caps: &[], need, patience, record: "{}" },
+                    &Claim { id: &id, lineage: &runs[run].lineage, caps: &[], need, phase, record: "{}" },
                 )?
                 .0
                 {

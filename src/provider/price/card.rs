@@ -96,7 +96,7 @@ impl Card {
     }
 
     pub fn is_free(&self) -> bool {
-        self.bands.iter().all(|band| band.input == 0.0 && band.dearest_output() == 0.0)
+        self.bands.iter().all(|band| band.input == 0.0 && band.highest_output_rate() == 0.0)
     }
 
     pub fn tier(&self, name: &str) -> Option<Factors> {
@@ -127,7 +127,7 @@ impl Card {
 }
 
 impl Rates {
-    pub fn dearest_output(&self) -> f64 {
+    pub fn highest_output_rate(&self) -> f64 {
         [self.audio_output, self.image_output].into_iter().flatten().fold(self.output, f64::max)
     }
 }

@@ -2,8 +2,8 @@
 
 pub mod bundled;
 mod card;
+mod list;
 mod overrides;
-mod probe;
 mod quote;
 mod table;
 
@@ -12,19 +12,18 @@ use std::fmt::{self, Write};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use genai_prices::Calculator;
 use parking_lot::RwLock;
 
 use super::call::ModelCall;
 use super::service::Dialect;
 use crate::config::price::PriceOverride;
 use card::Card;
-use probe::Probe;
+use list::PriceList;
 pub use quote::Quote;
 
 /// The data of genai-prices' Python release, which is months newer than the copy in its crate.
 const DATA: &[u8] = include_bytes!("genai-prices.json");
-static BUNDLED: LazyLock<Option<Calculator>> = LazyLock::new(|| Calculator::from_json(DATA).ok());
+static BUNDLED: LazyLock<Option<PriceList>> = LazyLock::new(|| PriceList::parse(DATA).ok());
 
 /// The agent chooses model names, so the cache is emptied when it has this many.
 const MAX_CACHED_CARDS: usize = 512;
@@ -43,7 +42,7 @@ pub struct Prices(Arc<Catalog>);
 #[derive(Debug)]
 struct Catalog {
     overrides: Vec<PriceOverride>,
-    newer: Option<Calculator>,
+    newer: Option<PriceList>,
     cards: RwLock<HashMap<CardKey, Option<Arc<Card>>>>,
 }
 
@@ -63,7 +62,7 @@ impl Prices {
     /// `newer_file` is a genai-prices data file, used in place of the bundled one.
     pub fn new(overrides: Vec<PriceOverride>, newer_file: Option<&[u8]>) -> Result<Self, String> {
         overrides.iter().try_for_each(PriceOverride::check)?;
-        let newer = newer_file.map(Calculator::from_json).transpose();
+        let newer = newer_file.map(PriceList::checked).transpose();
         let newer = newer.map_err(|error| format!("not a genai-prices data file: {error}"))?;
         Ok(Self(Arc::new(Catalog { overrides, newer, cards: RwLock::default() })))
     }
@@ -90,7 +89,7 @@ impl Prices {
 }
 
 impl Catalog {
-    fn calculator(&self) -> Option<&Calculator> {
+    fn list(&self) -> Option<&PriceList> {
         self.newer.as_ref().or_else(|| BUNDLED.as_ref())
     }
 
@@ -127,16 +126,16 @@ impl Catalog {
     }
 
     fn at_provider(&self, provider: Option<&str>, model: &str, time: SystemTime) -> Option<Card> {
-        let Some(probe) = Probe::find(self.calculator()?, provider, model, time) else {
+        let Some(listing) = self.list()?.find(provider, model) else {
             return table::row(provider?, model)?.into_card();
         };
-        let exact = table::row(&probe.provider_id, model);
-        let Some(card) = probe.card() else { return exact?.into_card() };
-        let is_loose = !probe.model_id.eq_ignore_ascii_case(model);
+        let exact = table::row(listing.provider_id(), model);
+        let Some(card) = listing.card(time) else { return exact?.into_card() };
+        let is_loose = !listing.model_id().eq_ignore_ascii_case(model);
         match exact {
-            Some(row) if is_loose && row.is_dearer_than(&card, LOOSE_MATCH_RATIO) => row.into_card(),
+            Some(row) if is_loose && row.costs_more_than(&card, LOOSE_MATCH_RATIO) => row.into_card(),
             Some(row) => Some(row.complete(card)),
-            None => Some(match table::row(&probe.provider_id, &probe.model_id.to_ascii_lowercase()) {
+            None => Some(match table::row(listing.provider_id(), &listing.model_id().to_ascii_lowercase()) {
                 Some(row) => row.complete(card),
                 None => card,
             }),
@@ -147,8 +146,8 @@ impl Catalog {
     /// that the Gemini API serves in their place. Vertex still serves and bills the old ones.
     fn on_vertex(&self, model: &str, time: SystemTime) -> Option<Card> {
         let card = self.at_provider(Some("google"), model, time)?;
-        let dearer = table::row("google", model).filter(|row| row.is_dearer_than(&card, 1.0));
-        dearer.and_then(table::Row::into_card).or(Some(card))
+        let costlier = table::row("google", model).filter(|row| row.costs_more_than(&card, 1.0));
+        costlier.and_then(table::Row::into_card).or(Some(card))
     }
 
     /// OpenRouter lists no limits or tiers, so they come from the vendor where it is the only maker.
@@ -170,8 +169,8 @@ impl Catalog {
         let Some(vendor) = at_vendor else {
             return Some(Card { headroom: MANY_HOSTS_HEADROOM, ..listed?.filling_its_context() });
         };
-        let dearer = listed.filter(|listed| listed.rates(0).output > vendor.rates(0).output);
-        let bands = dearer.map_or_else(|| vendor.bands.clone(), |listed| listed.bands);
+        let costlier = listed.filter(|listed| listed.rates(0).output > vendor.rates(0).output);
+        let bands = costlier.map_or_else(|| vendor.bands.clone(), |listed| listed.bands);
         Some(Card { bands, headroom: VENDOR_HOSTED_HEADROOM, ..vendor })
     }
 }

@@ -53,17 +53,17 @@ impl Quote {
 
         // No tokeniser makes more than one token of a byte.
         let body_bytes = call.original.len() as u64;
-        let mut spelt_out =
+        let mut visible_tokens =
             body_bytes.saturating_add(dialect.prompt_overhead).saturating_add(demand.added_tokens());
         let window = context.or(card.widest_context).filter(|_| !demand.embedding);
         if demand.images > 0 && is_openai_model(&key) {
             let images = demand.images.saturating_mul(OPENAI_IMAGE_TOKENS);
-            spelt_out = spelt_out.saturating_sub(demand.image_bytes).saturating_add(images);
-            spelt_out = spelt_out.min(window.unwrap_or(u64::MAX));
+            visible_tokens = visible_tokens.saturating_sub(demand.image_bytes).saturating_add(images);
+            visible_tokens = visible_tokens.min(window.unwrap_or(u64::MAX));
         } else {
             demand.opaque_input |= demand.images > 0;
         }
-        let input_tokens = window.filter(|_| demand.opaque_input).unwrap_or(spelt_out);
+        let input_tokens = window.filter(|_| demand.opaque_input).unwrap_or(visible_tokens);
         let input_is_unknown = demand.opaque_input && window.is_none() && !card.is_free();
 
         let known = if demand.embedding { Some(0) } else { demand.limit().or(card.max_output) };
@@ -166,7 +166,8 @@ impl Quote {
         let Factors(input_factor, output_factor) =
             self.requested_tier().times(self.regional(card, false) * card.headroom);
         let in_band = |rates: &Rates| {
-            input * self.dearest_input(rates) * input_factor + output * rates.dearest_output() * output_factor
+            input * self.highest_input_rate(rates) * input_factor
+                + output * rates.highest_output_rate() * output_factor
         };
         let tokens_usd = card.bands_within(longest_prompt).map(in_band).fold(0.0, f64::max) / 1e6;
         let usd = tokens_usd + self.fees(card, &Usage::default());
@@ -229,7 +230,7 @@ impl Quote {
         if self.demand.regional || served_in_region { card.regional } else { 1.0 }
     }
 
-    fn dearest_input(&self, rates: &Rates) -> f64 {
+    fn highest_input_rate(&self, rates: &Rates) -> f64 {
         let possible = [
             rates.cache_read,
             rates.cache_write.filter(|_| self.demand.cache_write >= CacheWrite::Short),

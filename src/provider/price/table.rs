@@ -45,7 +45,7 @@ impl Row {
         Some(self.complete(Card::new(bands)))
     }
 
-    pub fn is_dearer_than(&self, card: &Card, ratio: f64) -> bool {
+    pub fn costs_more_than(&self, card: &Card, ratio: f64) -> bool {
         let theirs = card.rates(0);
         self.bands
             .first()

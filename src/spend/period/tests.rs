@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::run::Run;
 use crate::run::create::{NewRun, create};
 use crate::spend::ledger::{self, Claim};
-use crate::spend::share::{Need, Patience, Share};
+use crate::spend::share::{Need, Share, WaitPhase};
 use crate::store::sql::params;
 use crate::store::{Result, Store, Tx};
 
@@ -101,9 +101,9 @@ fn play(tx: &mut Tx<'_>, config: &Config, steps: &[Step]) -> Result<Vec<String>>
                     },
                 );
                 let (need, caps) = (Need::exactly(Money::from_nanos(usd * USD)), caps(&config.budgets, &run));
-                let (id, lineage, patience) = (&run.id, &run.lineage, Patience::Exhausted);
+                let (id, lineage, phase) = (&run.id, &run.lineage, WaitPhase::TimedOut);
                 let (share, _) =
-                    ledger::claim(tx, &Claim { id, lineage, caps: &caps, need, patience, record: "{}" })?;
+                    ledger::claim(tx, &Claim { id, lineage, caps: &caps, need, phase, record: "{}" })?;
                 let expected = if fits { Share::Grant(need.full) } else { Share::Refuse };
                 faults.extend(
                     (share != expected).then(|| format!("step {index}: {share:?}, not {expected:?}")),
