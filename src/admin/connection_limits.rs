@@ -1,5 +1,5 @@
-//! Sharing out the admin listener's connections. A caller that has shown no credential keeps its place only until
-//! it is needed, so that strangers cannot shut out approvers and health checks.
+//! Limits the admin listener's connections. When all are in use, unauthenticated ones are evicted, so that they cannot
+//! shut out approvers and health checks.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -14,8 +14,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::auth::rate_limit::network;
 
-/// The time that a caller has to show its credential, however many come after it. So a burst of honest callers
-/// waits its turn, and a flood from behind the same load balancer does not push them out.
+/// How long a new connection is safe from eviction, so that it has time to authenticate even during a flood from behind
+/// the same load balancer.
 const GRACE: Duration = Duration::from_millis(250);
 
 pub struct ConnectionLimits {
@@ -37,9 +37,9 @@ pub struct AdminConnection {
     arrival: u64,
     /// Cancelled when the connection must close.
     pub evicted: CancellationToken,
-    /// Whether the connection may carry more than one request. Each `tollgate run` polls for as long as it lasts,
-    /// and enough of them must not shut out the probes.
-    pub may_stay: bool,
+    /// Whether the connection may carry more than one request. False once half the slots are taken: each `tollgate run`
+    /// polls for as long as it lasts, and many of them must not shut out health probes.
+    pub keep_alive_allowed: bool,
     _permit: OwnedSemaphorePermit,
 }
 
@@ -49,7 +49,7 @@ impl ConnectionLimits {
         Arc::new(Self { all, free, arrivals: AtomicU64::new(0), unauthenticated: Mutex::default() })
     }
 
-    /// Waits until a place is free, or a stranger has given one up.
+    /// Waits for a free slot, evicting an unauthenticated connection if there is none.
     pub async fn take(self: &Arc<Self>, peer: IpAddr) -> Arc<AdminConnection> {
         let permit = loop {
             let wait = if self.free.available_permits() == 0 { self.make_room() } else { GRACE };
@@ -61,12 +61,18 @@ impl ConnectionLimits {
         let entry =
             Unauthenticated { network: network(peer), since: Instant::now(), evicted: evicted.clone() };
         self.unauthenticated.lock().insert(arrival, entry);
-        let may_stay = self.free.available_permits() >= self.all / 2;
-        Arc::new(AdminConnection { limits: self.clone(), arrival, evicted, may_stay, _permit: permit })
+        let keep_alive_allowed = self.free.available_permits() >= self.all / 2;
+        Arc::new(AdminConnection {
+            limits: self.clone(),
+            arrival,
+            evicted,
+            keep_alive_allowed,
+            _permit: permit,
+        })
     }
 
-    /// Evicts the oldest stranger of the address that has the most, once its grace is over. Returns when to
-    /// try again.
+    /// Evicts the oldest unauthenticated connection of the address that has the most, once its grace period is over.
+    /// Returns how long to wait before trying again.
     fn make_room(&self) -> Duration {
         let (unauthenticated, mut counts) = (self.unauthenticated.lock(), HashMap::<IpAddr, usize>::new());
         unauthenticated.values().for_each(|entry| *counts.entry(entry.network).or_default() += 1);
@@ -82,7 +88,7 @@ impl ConnectionLimits {
 }
 
 impl AdminConnection {
-    /// For a caller that has shown a credential. Nobody can take its place away.
+    /// Marks the connection as authenticated, so that it is never evicted.
     pub fn keep(&self) {
         self.limits.unauthenticated.lock().remove(&self.arrival);
     }

@@ -57,7 +57,8 @@ pub async fn check_site(
     next: Next,
 ) -> Result<Response, Problem> {
     let public = admin.public_url.as_ref();
-    // Nobody else can serve a page under an address or under `localhost`. The port may be a forwarded one.
+    // DNS rebinding needs a name, so an IP address or `localhost` is safe. Any port is accepted, as it may be
+    // forwarded.
     let is_ours = |Target { host, .. }: &Target| {
         host.ip().is_some() || host.as_str() == "localhost" || public.is_some_and(|url| url.host == *host)
     };

@@ -126,7 +126,7 @@ async fn greet(socket: TcpStream, tls: Option<Arc<ListenerTls>>, peer: Peer, rou
 }
 
 async fn converse(stream: impl Duplex + 'static, peer: Peer, routes: Router) {
-    let (routes, may_stay) = (TowerToHyperService::new(routes), peer.place.may_stay);
+    let (routes, keep_alive_allowed) = (TowerToHyperService::new(routes), peer.place.keep_alive_allowed);
     let service = service_fn(move |mut request: Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(ConnectInfo(peer.address));
         request.extensions_mut().insert(peer.place.clone());
@@ -134,7 +134,7 @@ async fn converse(stream: impl Duplex + 'static, peer: Peer, routes: Router) {
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_WITHIN).max_buf_size(MAX_HEAD);
-    builder.keep_alive(may_stay);
+    builder.keep_alive(keep_alive_allowed);
     // A client that hangs up or sends nonsense is nothing that the operator can act on.
     builder.serve_connection(TokioIo::new(stream), service).await.ok();
 }

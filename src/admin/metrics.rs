@@ -18,13 +18,13 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 const COUNT_WITHIN: Duration = Duration::from_secs(2);
 
 pub async fn scrape(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
-    // Strangers get one of the store's readers at most.
+    // `/metrics` is unauthenticated, so it may use only one of the store's readers at a time.
     static COUNTING: Mutex<()> = Mutex::const_new(());
     let is_up = admin.gate.store.is_keeping_up().unwrap_or(false);
     METRICS.store_up.set(is_up.into());
     if is_up && let Ok(turn) = COUNTING.try_lock() {
         let counting = tokio::spawn(async move {
-            // On a failure the last counts stand.
+            // On a failure, the previous counts are served.
             count(&admin.gate).await.ok();
             drop(turn);
         });

@@ -173,7 +173,7 @@ pub fn decide(
         top_up(tx, &asked.run, asked.amount_usd, &decider)?;
     }
     if is_grant {
-        for mut other in pending_beside(tx, &approval.run)? {
+        for mut other in pending_in_tree(tx, &approval.run)? {
             close_if_granted(tx, &mut other)?;
         }
     }
@@ -189,12 +189,15 @@ fn vote(
     person: Option<&Person>,
 ) -> Result<std::result::Result<(), String>> {
     let owner: Option<String> = tx.value("SELECT owner FROM runs WHERE id = ?1", params![approval.run])?;
-    let counts_for =
-        match quorum::weigh(&approval.question.concerns, &approval.votes, person, &owner.unwrap_or_default())
-        {
-            Ok(places) => places,
-            Err(why) => return Ok(Err(why)),
-        };
+    let counts_for = match quorum::counts_toward(
+        &approval.question.concerns,
+        &approval.votes,
+        person,
+        &owner.unwrap_or_default(),
+    ) {
+        Ok(places) => places,
+        Err(why) => return Ok(Err(why)),
+    };
     let (by, via) = (person.map(|person| person.name.as_str().to_owned()), via.to_owned());
     let voted =
         Record { approver: by.clone(), via: Some(via.clone()), ..record(approval, Kind::ApprovalVoted) };
@@ -210,7 +213,7 @@ fn vote(
 /// Raises a budget, which answers every question about raising it: their calls go back to the ledger.
 pub fn top_up(tx: &mut Tx<'_>, run: &str, amount: Money, decider: &Decider) -> Result<()> {
     let owner = ledger::top_up(tx, run, amount, &decider.by)?;
-    for mut approval in pending_beside(tx, run)? {
+    for mut approval in pending_in_tree(tx, run)? {
         if approval.question.top_up.as_ref().is_some_and(|asked| asked.run == owner) {
             let answer = Answer::Approve { scope: Scope::Once };
             approval.decision = Some(Decision { answer, decider: decider.clone(), at: Timestamp::now() });
@@ -220,8 +223,8 @@ pub fn top_up(tx: &mut Tx<'_>, run: &str, amount: Money, decider: &Decider) -> R
     Ok(())
 }
 
-/// Those pending anywhere in this run's family.
-fn pending_beside(tx: &mut Tx<'_>, run: &str) -> Result<Vec<Approval>> {
+/// The approvals pending anywhere in this run's tree.
+fn pending_in_tree(tx: &mut Tx<'_>, run: &str) -> Result<Vec<Approval>> {
     let sql = format!(
         "SELECT {COLUMNS} FROM approvals
          WHERE state = 'pending' AND root = (SELECT root FROM runs WHERE id = ?1) AND expires_at > ?2"

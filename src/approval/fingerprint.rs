@@ -24,9 +24,9 @@ pub const IGNORED_HEADERS: &[&str] = &[
     "date", "dpop", "sec-websocket-key", "signature", "signature-input", "x-amz-date",
 ];
 
-/// A resend carries its own copy of those headers, which nobody has seen. With more than this in them, they count.
+/// Ignored headers can differ in a resend, unseen by the approver. Above this size they count in the fingerprint.
 const MAX_IGNORED_BYTES: usize = 1024;
-/// Finding ids takes memory for each message. Past this size they count like any other byte.
+/// Finding JSON-RPC ids takes memory for each message. In a larger body, ids count in the fingerprint.
 const MAX_SEARCHED_FOR_IDS: usize = 256 << 10;
 
 pub fn of_request(method: &Method, url: &str, headers: &HeaderMap, body: &[u8]) -> Hash {

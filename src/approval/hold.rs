@@ -1,4 +1,4 @@
-//! The caller's side: asking, joining, waiting and being released.
+//! The held call's side of an approval: filing or joining one, and waiting for the decision.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,8 +15,8 @@ use crate::store::{self, Store, Tx};
 const MAX_PENDING_IN_ALL: i64 = 5000;
 const MAX_PENDING_BYTES_PER_RUN: i64 = 256 << 20;
 const MAX_PENDING_BYTES_IN_ALL: i64 = 2 << 30;
-/// A client that resent has probably abandoned its earlier copies, even if they are still connected.
-/// They stand back for this long, so that the newest is the one that is sent.
+/// A client that resent has probably abandoned its earlier copies, even if they are still connected. Those wait this
+/// long after a decision, so that the newest copy is the one that is sent.
 const HEAD_START: Duration = Duration::from_millis(300);
 
 const FOLLOW_UP_WITHIN: Duration = Duration::from_secs(600);
@@ -92,7 +92,7 @@ pub fn cover_follow_up(tx: &mut Tx<'_>, run: &str, key: Hash, approval: &str) ->
     tx.execute(sql, params![run, key, approval, now.after(FOLLOW_UP_WITHIN)]).map(drop)
 }
 
-/// `suffices` is given the reasons that the approver saw.
+/// Uses up a follow-up that an earlier approval covers. `suffices` is given the reasons that the approver saw.
 pub fn take_follow_up(
     tx: &mut Tx<'_>,
     run: &Run,
@@ -167,7 +167,7 @@ fn over_limit(tx: &mut Tx<'_>, ask: &Ask, size: i64) -> store::Result<Option<Ref
         })
         .map(Option::unwrap_or_default)
     };
-    // Void ones count until they would have expired, or short-lived children could ask without end.
+    // Voided approvals count until they would have expired. Otherwise short-lived child runs could bypass the limit.
     let (own, own_bytes) = count("state IN ('pending', 'void') AND root = ?2")?;
     let (others, other_bytes) = count("state = 'pending' AND root <> ?2")?;
     let (all, all_bytes) = (own + others, own_bytes + other_bytes);
@@ -190,7 +190,7 @@ fn over_limit(tx: &mut Tx<'_>, ask: &Ask, size: i64) -> store::Result<Option<Ref
     })
 }
 
-/// Takes the outcome, if there is one. Of all who come for an approved call, only the first gets it.
+/// Takes the outcome, if there is one. Only the first copy of an approved call is released.
 fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<Option<Outcome>> {
     let id = approval.id.clone();
     if approval.state == State::Pending && !decide::close_if_granted(tx, &mut approval)? {
@@ -226,7 +226,7 @@ fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<
 impl Ticket {
     /// After `patience` the caller is told to call again, and the approval stays pending.
     pub async fn wait(self, store: &Store, patience: Option<Duration>) -> Outcome {
-        // The client's own timeout does not follow the wall clock either.
+        // A monotonic timer, like the client's own timeout.
         let mut giving_up = std::pin::pin!(tokio::time::sleep(patience.unwrap_or(Duration::MAX)));
         let mut decided = store.subscribe(&self.id);
         loop {

@@ -1,7 +1,7 @@
-//! What Slack or a webhook is still to be told.
+//! The queue of notices for Slack and the webhook.
 //!
-//! A row is committed with its approval. It stands first for the notice that it was asked, then for the notice
-//! of how it ended, so the two stay in order. A process takes a lease on a row before it sends.
+//! A row is committed with its approval. The same row serves first for the "asked" notice and then for the "ended"
+//! notice, so the two stay in order. A process takes a lease on a row before it sends.
 
 use std::time::Duration;
 
@@ -13,9 +13,9 @@ use crate::store::{Result, Tx};
 pub struct Notice {
     pub approval: String,
     pub destination: String,
-    /// Set once the asking has been told: what the destination needs to refer back to it.
+    /// Set once the first notice is sent: what the destination needs to refer back to it.
     pub receipt: Option<String>,
-    /// This one included.
+    /// Attempts so far, including the current one.
     pub attempts: u32,
 }
 
@@ -48,7 +48,7 @@ pub fn is_open(tx: &mut Tx<'_>, approval: &str, destination: &str) -> Result<boo
     Ok(tx.value::<i64>(sql, params![approval, destination])?.is_some())
 }
 
-/// Drops what no process has been configured to send since `before`.
+/// Drops notices older than `before`, which no process was configured to send.
 pub(super) fn forget(tx: &mut Tx<'_>, before: i64) -> Result<()> {
     let sql = "DELETE FROM notices WHERE due_at < ?1 AND (SELECT expires_at FROM approvals WHERE id = approval) < ?1";
     tx.execute(sql, params![before]).map(drop)
@@ -59,7 +59,7 @@ impl Notice {
         self.update(tx, self.receipt.as_deref(), self.attempts, Timestamp::now().after(wait))
     }
 
-    /// With a receipt, the outcome is still to be told. Without one, nothing is.
+    /// With a receipt, the row stays for the notice of the outcome. Without one, it is finished.
     pub fn complete(&self, tx: &mut Tx<'_>, receipt: Option<&str>) -> Result<()> {
         if receipt.is_some() {
             return self.update(tx, receipt, 0, Timestamp::now());

@@ -1,4 +1,4 @@
-//! Whose approval a rule takes, and when there is enough of it. Pure logic.
+//! Who may approve under a rule, and how many must. No I/O.
 
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +22,7 @@ pub struct Vote {
     pub decider: Decider,
     pub scope: Scope,
     pub at: Timestamp,
-    /// The places in the approval's list of concerns of those that it counts toward.
+    /// Indexes into the approval's concerns: those that this vote counts toward.
     pub counts_for: Vec<usize>,
 }
 
@@ -67,7 +67,7 @@ pub fn is_needed(concerns: &[Concern]) -> bool {
 }
 
 /// The concerns that this person's yes counts toward, or why it counts toward none.
-pub fn weigh(
+pub fn counts_toward(
     concerns: &[Concern],
     votes: &[Vote],
     person: Option<&Person>,

@@ -1,5 +1,5 @@
-//! How far the log has been delivered to a collector. A process takes a lease before it sends, so that records
-//! go in order, and moves the mark afterwards, so that none is lost.
+//! Tracks how far the log has been delivered to a collector. A process takes a lease before it sends, so that records
+//! go in order, and advances the cursor afterwards, so that none is lost.
 
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ pub fn claim(tx: &mut Tx<'_>, destination: &str, lease: Duration) -> Result<Opti
     advance(tx, destination, after, Timestamp::now().after(lease)).map(|()| Some(after))
 }
 
-/// Nothing more is sent until `due`. A process that has outlived its lease cannot move the mark back.
+/// Nothing more is sent until `due`. A process that has outlived its lease cannot move the cursor back.
 pub fn advance(tx: &mut Tx<'_>, destination: &str, delivered: i64, due: Timestamp) -> Result<()> {
     let sql = "INSERT INTO audit_exports VALUES (?1, ?2, ?3)
                ON CONFLICT (destination) DO UPDATE SET seq = ?2, due_at = ?3 WHERE audit_exports.seq <= ?2";

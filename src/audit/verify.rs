@@ -26,8 +26,8 @@ pub async fn verify(store: &Store) -> Result<Verification> {
     store.read(move |tx| walk(tx, &signer, |_, _| ControlFlow::Continue(()))).await
 }
 
-/// Shows `visit` each record and its hash. Only a signature vouches for them, so when it asks to stop,
-/// the walk goes on without it to the next one.
+/// Passes each record and its hash to `visit`. Records are proved only by a later signature, so when `visit` asks to
+/// stop, verification still continues to the next signature.
 pub(super) fn walk(
     tx: &mut Tx<'_>,
     signer: &Signer,
@@ -55,7 +55,7 @@ pub(super) fn walk(
     })
 }
 
-/// Goes on from `end`, and leaves in it the number and hash of the last sound record.
+/// Verifies from `end` on, and updates it to the number and hash of the last valid record.
 fn first_problem(
     tx: &mut Tx<'_>,
     signer: &Signer,

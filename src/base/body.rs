@@ -38,7 +38,7 @@ pub fn holding(body: impl AnyBody, guard: impl Send + Unpin + 'static) -> Body {
     })
 }
 
-/// Bytes that keep their charge for as long as any clone of them is kept.
+/// Bytes that stay charged to `allowance` until their last clone is dropped.
 pub fn paid_for(bytes: Bytes, allowance: Allowance) -> Bytes {
     struct Charged(Bytes, #[expect(dead_code, reason = "it is kept for its drop")] Allowance);
     impl AsRef<[u8]> for Charged {
@@ -49,7 +49,7 @@ pub fn paid_for(bytes: Bytes, allowance: Allowance) -> Bytes {
     Bytes::from_owner(Charged(bytes, allowance))
 }
 
-/// Charges each frame to the pool until it has been written. The request's own seat pays for a small body.
+/// Charges each frame to the pool until it has been written. A small body is covered by the request's fixed charge.
 pub fn charged(body: Body, pool: &Arc<Pool>) -> Body {
     if body.size_hint().upper().is_some_and(|size| size <= SMALLEST_BUFFER as u64) {
         return body;

@@ -17,7 +17,7 @@ pub struct Helper {
 
 /// In a process group of its own, out of reach of the terminal's signals.
 pub fn spawn(command: &mut Command) -> std::io::Result<Helper> {
-    // Held from before the fork, so that nobody sees the process and does not find it listed.
+    // Locked before the fork, so that the reaper never sees the process before it is listed.
     let mut helpers = HELPERS.lock();
     let child = command.process_group(0).spawn()?;
     let pid = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
@@ -32,7 +32,7 @@ pub fn is_helper(pid: Pid) -> bool {
 
 impl Drop for Helper {
     fn drop(&mut self) {
-        // Once it has been waited for, its id may be another's.
+        // Once the process has been reaped, its id may have been reused.
         if self.child.id().is_some() {
             kill_process_group(self.pid, Signal::KILL).ok();
         }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// The last millisecond of the year 9999, past which RFC 3339 has no spelling.
 const LATEST: i64 = 253_402_300_799_999;
-/// How often a wait looks at the clock again: timers stand still while a laptop sleeps, and clocks get set.
+/// How often a wait checks the wall clock: timers stop while a laptop sleeps, and the clock can be changed.
 pub const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 /// Milliseconds since 1970, written as RFC 3339 in UTC.
@@ -77,8 +77,8 @@ impl<'de> Deserialize<'de> for Timestamp {
     }
 }
 
-/// A wait within one process, which is over when either clock says so: the wall clock may be set back, and the
-/// steady one stands still while a laptop sleeps. The default is over.
+/// A timeout that expires when either clock says so: the wall clock may be set back, and the monotonic one stops while
+/// a laptop sleeps. The default has already expired.
 #[derive(Clone, Copy, Default)]
 pub struct Countdown {
     wall: Timestamp,

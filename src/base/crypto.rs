@@ -13,7 +13,7 @@ pub fn tls_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
 pub fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     if aws_lc_rs::rand::fill(&mut bytes).is_err() {
-        // Going on would hand out guessable tokens.
+        // Continuing without randomness would hand out guessable tokens.
         std::process::abort();
     }
     bytes
@@ -32,7 +32,7 @@ fn letter(random: u8) -> char {
 pub fn new_id(kind: &str) -> String {
     const LENGTH: usize = 12;
     thread_local! {
-        /// Each request takes a name, and the generator is slow to start.
+        /// Random bytes are fetched in batches, since every request needs an id and each call to the generator is slow.
         static SPARE: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
     }
     SPARE.with_borrow_mut(|spare| {

@@ -21,7 +21,7 @@ pub fn raise_open_file_limit() {
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
 }
 
-/// How this process divides the descriptors that it may have.
+/// How this process divides its file descriptor limit.
 pub struct Descriptors {
     pub admin_connections: usize,
     pub idle_upstream: usize,
@@ -33,7 +33,7 @@ impl Descriptors {
     /// For the store, listeners, DNS and secret commands.
     const OWN: usize = 64;
 
-    /// By the hard limit, to which the soft one is raised.
+    /// Based on the hard limit, to which the soft one is raised.
     pub fn of_process() -> Self {
         let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
         let limit = limit.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(1 << 20);

@@ -31,7 +31,7 @@ pub fn parse_unambiguous(text: &[u8]) -> Result<Value, JsonError> {
     parse(text, Bounded { count: &Cell::new(0), most: MAX_VALUES, is_strict: true })
 }
 
-/// Of two equal keys the last wins, so whoever acts on the result must be sent that, and not `text`.
+/// For duplicate keys the last wins. So forward the parsed value, never `text`, which others may read differently.
 pub fn parse_lenient(text: &[u8]) -> Result<Value, JsonError> {
     parse(text, Bounded { count: &Cell::new(0), most: MAX_LENIENT_VALUES, is_strict: false })
 }
@@ -49,7 +49,7 @@ pub fn parsed_size(text: &[u8]) -> usize {
     text.len() + memchr::memchr3_iter(b',', b'{', b'[', text).take(MAX_VALUES).count() * BYTES_PER_VALUE
 }
 
-/// As [`parsed_size`], after the fact.
+/// As [`parsed_size`], for a value that is already parsed.
 pub fn size_in_memory(value: &Value) -> usize {
     BYTES_PER_VALUE
         + match value {
@@ -62,7 +62,7 @@ pub fn size_in_memory(value: &Value) -> usize {
         }
 }
 
-/// The spelling under which a lenient parser would file this key. Upper case first maps `ſ` to `s`.
+/// The key as a case-insensitive parser compares it. Converting to upper case first maps `ſ` to `s`.
 pub fn folded(key: &str) -> String {
     key.split('\0').next().unwrap_or_default().to_uppercase().to_lowercase()
 }

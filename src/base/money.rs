@@ -1,4 +1,4 @@
-//! Money as a whole number of nano-dollars, so that sums are exact and a cap is a cap.
+//! Money as a whole number of nano-dollars, so that sums and budget checks are exact.
 
 use std::fmt;
 use std::ops::{Add, AddAssign, Sub};

@@ -83,7 +83,7 @@ impl Signals {
     }
 }
 
-/// Only Linux tells without `unsafe`.
+/// Whether SIGHUP is ignored. Only on Linux can this be found out without `unsafe`.
 fn ignores_hangups() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let ignored =

@@ -1,4 +1,4 @@
-//! Keeping the threads that carry traffic free for it.
+//! The async runtime, and helpers that keep slow work off its worker threads.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -21,7 +21,7 @@ fn workers() -> usize {
     *WORKERS.get_or_init(|| (std::thread::available_parallelism().map_or(1, usize::from) / 2).clamp(1, 16))
 }
 
-/// Hands this thread's other tasks to another for the time of slow work.
+/// Runs slow work on this thread, after moving the thread's other tasks to another.
 pub fn run_blocking<T>(work: impl FnOnce() -> T) -> T {
     match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
         Ok(RuntimeFlavor::MultiThread) => tokio::task::block_in_place(work),
@@ -29,11 +29,11 @@ pub fn run_blocking<T>(work: impl FnOnce() -> T) -> T {
     }
 }
 
-/// The turns that one run has for slow work. Each takes a thread, and several times the memory that it reads.
+/// Limits how much slow work one run does at once. Each job takes a thread, and several times its input in memory.
 #[derive(Default)]
 pub struct CpuPermits(OnceLock<Arc<Semaphore>>);
 
-/// The default is for quick work, which stays on its thread.
+/// Permission to do slow work. The default is for quick work, which needs no permit and runs inline.
 #[derive(Default)]
 pub struct CpuPermit(Option<OwnedSemaphorePermit>);
 
@@ -50,13 +50,13 @@ impl CpuPermit {
     }
 }
 
-/// None if `stop` comes first. Unlike `select!`, it looks at `stop` only when that has woken, which spares a busy
-/// connection a few locks on every turn.
+/// Runs `work`, or returns None if `stop` finishes first. Unlike `select!`, it polls `stop` only when that was woken,
+/// which saves a busy connection a few locks on every poll.
 pub fn until<F: Future + Unpin>(
     stop: impl Future<Output = ()>,
     work: F,
 ) -> impl Future<Output = Option<F::Output>> {
-    // Boxed, since the set makes room for two.
+    // Boxed, since `FuturesUnordered` allocates room for two futures.
     let stop = FuturesUnordered::from_iter([Box::pin(stop)]);
     select(work, stop.into_future()).map(|first| match first {
         Either::Left((output, _)) => Some(output),

@@ -12,11 +12,11 @@ use crate::config::file::{File, Upstream};
 use crate::control::client::Client;
 use crate::control::reachable;
 
-const PATIENCE: Duration = Duration::from_secs(4);
+const TIMEOUT: Duration = Duration::from_secs(4);
 
 pub async fn execute(options: &Options, output: Output) -> Result<u8> {
     let admin = reachable(options.read()?.parse::<File>()?.admin.listen.0);
-    let client = Client::new(&Upstream::default(), PATIENCE)?;
+    let client = Client::new(&Upstream::default(), TIMEOUT)?;
     let status = client.send(Method::GET, &admin, "/readyz", &[], None).await?.status();
     ensure!(status.is_success(), "not ready: {admin}/readyz answered {status}");
     output.show(&json!({"ready": true}), |_| "ready".into())

@@ -10,7 +10,7 @@ use crate::base::files::make_private_directory;
 use crate::base::money::Money;
 use crate::config::values::Span;
 use crate::config::{Config, Options};
-use crate::control::create_run::{Issued, Issuer, Order};
+use crate::control::create_run::{Issued, RunCreator, RunRequest};
 use crate::control::remote;
 use crate::control::{Control, proxy_address};
 use crate::credential::keyring::Keyring;
@@ -87,14 +87,14 @@ async fn create_run(args: Create, control: &Control, config: &Config, options: O
         super::outside_run("start an observed run")?;
     }
     let parent = if let Some(id) = parent { Some(resolve(id, control).await?) } else { None };
-    let order = Order {
+    let order = RunRequest {
         profile,
         budget_usd: budget,
         ttl,
         parent,
         observe,
         by: Some(super::user()),
-        ..Order::default()
+        ..RunRequest::default()
     };
     let certificate = control.ca().await?.certificate;
     // Before there is a run, which a failure would leave behind.
@@ -104,7 +104,7 @@ async fn create_run(args: Create, control: &Control, config: &Config, options: O
         Control::Remote(api) => api.post("/runs", &order).await?,
         Control::Local(store) => {
             let (keyring, proxy) = (Keyring::new(options.env), proxy_address(config, config.proxy.listen.0));
-            Issuer { store, config, keyring: &keyring, proxy: &proxy }.issue(order).await?
+            RunCreator { store, config, keyring: &keyring, proxy: &proxy }.issue(order).await?
         }
     };
     // The names go into a shell unquoted, and may have come over the network.

@@ -1,4 +1,4 @@
-//! What `[proxy]` and `[admin]` have in common: TLS, or leave to do without it.
+//! What `[proxy]` and `[admin]` have in common: TLS, or permission to do without it.
 
 use std::path::PathBuf;
 

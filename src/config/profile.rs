@@ -39,8 +39,8 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// In order, the rules for tool actions or for HTTP actions, less most of those that name other hosts
-    /// or, if one is given, other paths.
+    /// The rules for tool or HTTP actions, in order. The index skips most of those for other hosts and, if a path is
+    /// given, for other paths.
     pub fn rules_near(
         &self,
         host: &Host,
@@ -192,7 +192,7 @@ impl Profile {
             self.rules.push(Arc::new(rule));
         }
         for mut credential in preset.credential.into_iter().map(Spanned::into_inner) {
-            // A gateway must not lend its operator's subscription unasked.
+            // A gateway uses its operator's subscription only if the config says so.
             if let SecretSource::Login(login) = &credential.secret
                 && !(options.for_run && login.is_in_use(&options.env))
             {

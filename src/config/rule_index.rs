@@ -7,7 +7,7 @@ use super::rule::Rule;
 use crate::base::target::Host;
 use crate::matcher::pattern::{HostPattern, PathPattern};
 
-/// Places in a list of rules.
+/// Indexes into a list of rules.
 #[derive(Debug, Default)]
 pub struct RuleIndex {
     /// By a whole host, or by an ending such as `.example.com`.

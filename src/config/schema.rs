@@ -1,5 +1,5 @@
-//! The JSON Schema of a config file. It is derived from the types, but for those that are written in another shape
-//! than they are kept in.
+//! The JSON Schema of a config file. It is derived from the types, except for those whose TOML form differs from their
+//! Rust form.
 
 use std::borrow::Cow;
 
@@ -15,7 +15,7 @@ use super::values::{List, Span};
 use crate::base::money::Money;
 
 pub fn schema() -> Schema {
-    // A default would be shown as it is kept, which is not how it is written.
+    // Defaults are removed, because they would be shown in their Rust form and not as a user writes them.
     let without_defaults = RecursiveTransform(|schema: &mut Schema| drop(schema.remove("default")));
     // Editors know this draft best.
     let settings = SchemaSettings::draft07().with_transform(without_defaults);

@@ -34,7 +34,7 @@ impl Source {
         })
     }
 
-    /// What a page or a chat has done to this line, if the text is not TOML. The parser's words would not say.
+    /// Diagnoses damage from pasting out of a web page or a chat, which the parser's own error would not explain.
     fn pasting_fault(&self, offset: usize) -> Option<&'static str> {
         self.text.parse::<toml::Table>().err()?;
         let line = self.text.lines().nth(self.text.get(..offset)?.matches('\n').count())?;

@@ -17,13 +17,13 @@ const MAX_REPLY: usize = 512 << 20;
 /// Internal addresses are open to it, and cloud metadata addresses are not. It follows no redirect.
 pub struct Client {
     upstream: Upstream,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Client {
-    /// `patience` bounds a whole call, from resolving the name to the last byte of the reply.
-    pub fn new(config: &file::Upstream, patience: Duration) -> Result<Self> {
-        Ok(Self { upstream: Upstream::new(config, Vec::new())?, patience })
+    /// `timeout` bounds a whole call, from resolving the name to the last byte of the reply.
+    pub fn new(config: &file::Upstream, timeout: Duration) -> Result<Self> {
+        Ok(Self { upstream: Upstream::new(config, Vec::new())?, timeout })
     }
 
     /// A body is sent as JSON. Errors name the host but not the path, which may be a secret.
@@ -35,14 +35,14 @@ impl Client {
         headers: &[(&str, &str)],
         json: Option<Bytes>,
     ) -> Result<Response<Bytes>> {
-        send(&self.upstream, self.patience, method, target, path, headers, json).await
+        send(&self.upstream, self.timeout, method, target, path, headers, json).await
     }
 }
 
 /// As [`Client::send`], over connections that the caller already has.
 pub async fn send(
     upstream: &Upstream,
-    patience: Duration,
+    timeout: Duration,
     method: Method,
     target: &Target,
     path: &str,
@@ -54,5 +54,5 @@ pub async fn send(
         request = request.header(CONTENT_TYPE, "application/json");
     }
     let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-    upstream.call(target, request.body(json.unwrap_or_default())?, patience, MAX_REPLY).await
+    upstream.call(target, request.body(json.unwrap_or_default())?, timeout, MAX_REPLY).await
 }

@@ -21,7 +21,7 @@ use crate::store::Store;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Order {
+pub struct RunRequest {
     pub profile: Option<String>,
     pub budget_usd: Option<Money>,
     pub ttl: Option<Span>,
@@ -30,7 +30,7 @@ pub struct Order {
     pub observe: bool,
     /// The run's owner.
     pub by: Option<String>,
-    /// These three are the launcher's own word.
+    /// This and the next two fields are reported by the launcher, and are not verified.
     pub command: Option<String>,
     pub isolated: Option<bool>,
     #[serde(default)]
@@ -42,7 +42,7 @@ pub struct Issued {
     pub id: String,
     /// Without the variables that name the CA's files, which only the agent's machine can place.
     pub env: Variables,
-    /// Those in the profile's rules, so that a launcher knows which ports to capture.
+    /// The hosts in the profile's rules, so that a launcher knows which ports to capture.
     pub hosts: Vec<String>,
 }
 
@@ -51,23 +51,23 @@ impl Issued {
         self.env.get(PROXY[0]).is_some_and(|url| url.starts_with("https://"))
     }
 
-    /// Where the run's variables lead, with its login.
+    /// The proxy URL in the run's variables, with the run's login.
     pub fn proxy(&self) -> Result<Url> {
         let given = self.env.get(PROXY[0]).context("the gateway named no proxy")?;
         given.parse().map_err(|why| anyhow!("cannot use the gateway's proxy: {why}"))
     }
 }
 
-/// What a run is issued for: a store, a policy, and the proxy that will serve it.
-pub struct Issuer<'a> {
+/// What creating a run needs: a store, a policy, and the proxy that will serve it.
+pub struct RunCreator<'a> {
     pub store: &'a Store,
     pub config: &'a Config,
     pub keyring: &'a Keyring,
     pub proxy: &'a Target,
 }
 
-impl Issuer<'_> {
-    pub async fn issue(&self, order: Order) -> Result<Issued> {
+impl RunCreator<'_> {
+    pub async fn issue(&self, order: RunRequest) -> Result<Issued> {
         let parent = match &order.parent {
             Some(id) => Some(Control::Local(self.store.clone()).run(id).await?),
             None => None,

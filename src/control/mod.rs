@@ -1,4 +1,4 @@
-//! An operator's operations, on the store or through a gateway's admin API. Every way in goes through these.
+//! An operator's operations, on the store or through a gateway's admin API. The CLI, the API and Slack all use these.
 
 pub mod client;
 pub mod create_run;
@@ -154,7 +154,7 @@ impl Control {
         }
     }
 
-    /// On the store nothing proves the decider's name. A gateway goes by the token.
+    /// With a local store, the decider's name is taken on trust. A gateway takes it from the token.
     pub async fn decide(&self, id: &str, answer: Answer, decider: Decider) -> Result<Approval> {
         let id = id.to_owned();
         match self {

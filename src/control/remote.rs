@@ -20,14 +20,14 @@ use crate::run::status::RunStatus;
 pub const URL_VARIABLE: &str = "TOLLGATE_URL";
 const TOKEN_VARIABLE: &str = "TOLLGATE_TOKEN";
 /// Verifying a long audit log takes a while.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_');
 
-/// Unlike other failures, it does not pass.
+/// The gateway rejected the token. Unlike other failures, this is not worth retrying.
 #[derive(Debug, thiserror::Error)]
 #[error("{0} does not accept {TOKEN_VARIABLE}: {1}")]
-pub struct Unaccepted(String, String);
+pub struct TokenRejected(String, String);
 
 pub struct Remote {
     client: Client,
@@ -45,13 +45,13 @@ impl Remote {
                 "{URL_VARIABLE} is set and {TOKEN_VARIABLE} is not; `tollgate tokens create` on the gateway makes one"
             )
         })?;
-        let client = Client::new(&config.upstream, PATIENCE)?;
+        let client = Client::new(&config.upstream, TIMEOUT)?;
         Ok(Some(Self { client, url, authorization: format!("Bearer {token}").into() }))
     }
 
     /// For a caller that asks again and again, and must not hang on a replica that has gone silent.
-    pub fn with_patience(self, config: &Config, patience: Duration) -> Result<Self> {
-        Ok(Self { client: Client::new(&config.upstream, patience)?, ..self })
+    pub fn with_timeout(self, config: &Config, timeout: Duration) -> Result<Self> {
+        Ok(Self { client: Client::new(&config.upstream, timeout)?, ..self })
     }
 
     pub fn token(&self) -> &str {
@@ -93,7 +93,7 @@ impl Remote {
         }
         let problem: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
         match (problem["code"].as_str(), problem["message"].as_str()) {
-            (Some("unauthorized"), Some(why)) => bail!(Unaccepted(target.to_string(), why.into())),
+            (Some("unauthorized"), Some(why)) => bail!(TokenRejected(target.to_string(), why.into())),
             (Some(_), Some(message)) => bail!("{message}"),
             _ => bail!(stranger()),
         }

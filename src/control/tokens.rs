@@ -1,4 +1,4 @@
-//! Tokens that have a name, a role and an end. The store keeps only their hashes.
+//! Named API tokens, each with a role and an expiry. The store keeps only their hashes.
 
 use std::time::Duration;
 
@@ -52,7 +52,7 @@ pub struct TokenStatus {
     pub max_budget_usd: Option<Money>,
     pub created_by: String,
     pub created_at: Timestamp,
-    /// Or when it was revoked.
+    /// When it expires, or when it was revoked.
     pub expires_at: Timestamp,
     pub state: State,
     /// The secret, only when it has just been made.
@@ -163,7 +163,7 @@ fn record(tx: &mut Tx<'_>, kind: Kind, token: &TokenStatus, by: &str) {
 }
 
 impl TokenStatus {
-    /// In a few words.
+    /// A short description of its rights.
     pub fn rights(&self) -> String {
         let of = if self.profiles.is_empty() { "" } else { " of " };
         let up_to = self.max_budget_usd.map(|most| format!(" up to {most}")).unwrap_or_default();

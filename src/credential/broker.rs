@@ -25,25 +25,25 @@ use crate::run::Run;
 use crate::store::Store;
 use crate::upstream::Upstream;
 
-/// For one call to a source.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+/// The timeout for one call to a source.
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_REPLY: usize = 4 << 20;
 
 pub struct Broker {
     pub keyring: Arc<Keyring>,
     pub store: Store,
     upstream: ArcSwap<Upstream>,
-    /// What is the same for every run.
+    /// Secrets that all runs share.
     shared: Cache<(SecretSource, Duration), Secret>,
     /// By the run's id.
     per_run: Cache<(String, SecretSource), Secret>,
     /// By role and run.
     aws_sessions: Cache<(Aws, String), sigv4::Keys>,
-    duties: TaskTracker,
+    shutdown_guards: TaskTracker,
     closing: CancellationToken,
 }
 
-/// What a source works with while it fetches for one credential.
+/// The context in which a source fetches the secret of one credential.
 #[derive(Clone)]
 pub struct Fetcher {
     pub broker: Arc<Broker>,
@@ -61,7 +61,7 @@ impl Broker {
             shared: Cache::default(),
             per_run: Cache::default(),
             aws_sessions: Cache::default(),
-            duties: TaskTracker::new(),
+            shutdown_guards: TaskTracker::new(),
             closing: CancellationToken::new(),
         })
     }
@@ -86,7 +86,7 @@ impl Broker {
             source => fetcher.key(source).await,
         };
         let key = key.map_err(|error| self.unavailable(credential, &error))?;
-        // A source may take its time.
+        // Check again, since the run may have ended during a slow fetch.
         run.check_active().map(|()| key)
     }
 
@@ -123,7 +123,7 @@ impl Broker {
     /// Reads the stored keys of these credentials ahead of any call: a key must be known to be scrubbed.
     /// Gives each one's key, None where it is minted on first use, or why it has none.
     pub async fn learn(self: &Arc<Self>, credentials: &[Arc<Credential>]) -> Vec<Result<Option<Secret>>> {
-        // Who has a subscription need not have the preset's API key.
+        // A user with a subscription login does not need the preset's API key.
         let has_login = credentials.iter().any(|credential| credential.is_login());
         let learn = async |credential: &Arc<Credential>| {
             let key = self.fetcher(credential).learn(&credential.secret).await;
@@ -158,9 +158,9 @@ impl Broker {
         self.keyring.scrubber().scrub_text(&format!("{error:#}")).trim_end_matches('.').to_owned()
     }
 
-    /// While it is held, [`Self::close`] waits: a token is being rotated, or is still to be revoked.
-    pub fn duty(&self) -> TaskTrackerToken {
-        self.duties.token()
+    /// Delays [`Self::close`] while it is held. For a token that is being rotated, or is still to be revoked.
+    pub fn shutdown_guard(&self) -> TaskTrackerToken {
+        self.shutdown_guards.token()
     }
 
     pub async fn closing(&self) {
@@ -170,8 +170,8 @@ impl Broker {
     /// Revokes what was minted for runs, and lets rotations finish.
     pub async fn close(&self) {
         self.closing.cancel();
-        self.duties.close();
-        if tokio::time::timeout(PATIENCE, self.duties.wait()).await.is_err() {
+        self.shutdown_guards.close();
+        if tokio::time::timeout(TIMEOUT, self.shutdown_guards.wait()).await.is_err() {
             tracing::warn!("a source of keys did not answer; a token may not have been revoked or saved");
         }
     }
@@ -198,13 +198,13 @@ impl Fetcher {
         key.inspect(|key| self.broker.keyring.attribute(key, &self.credential))
     }
 
-    /// Has a part of a longer text treated as this credential's key.
+    /// Registers part of a longer secret as this credential's key, so that it is scrubbed.
     pub fn remember(&self, value: &str) -> Result<Secret> {
         let keyring = &self.broker.keyring;
         keyring.remember(value).inspect(|key| keyring.attribute(key, &self.credential))
     }
 
-    /// A secret of any shape. The caller has its secret parts remembered. Boxed, since sources nest.
+    /// A secret of any shape. The caller must register its secret parts for scrubbing. Boxed, since sources nest.
     pub fn text<'a>(&'a self, source: &'a SecretSource) -> BoxFuture<'a, Result<Secret>> {
         Box::pin(async move {
             let (fetcher, key) = (self.clone(), (source.clone(), self.refresh));
@@ -232,13 +232,14 @@ impl Fetcher {
     }
 
     fn keep(&self, text: &str) -> Result<Lease<Secret>> {
-        // A renewed key is live at once, though no call may ask for it yet. Longer texts are their readers' task.
+        // Scrub a renewed key at once, since it works even before a call uses it. Callers register parts of longer
+        // texts.
         self.broker.keyring.remember(text.trim()).ok();
         Ok(Lease::lasting(Arc::new(text.trim().into()), self.refresh))
     }
 
     /// Goes out as `[upstream]` says: its roots, `connect_to` and the corporate proxy.
     pub async fn call(&self, target: &Target, request: Request<Bytes>) -> Result<Response<Bytes>> {
-        self.broker.upstream.load_full().call(target, request, PATIENCE, MAX_REPLY).await
+        self.broker.upstream.load_full().call(target, request, TIMEOUT, MAX_REPLY).await
     }
 }

@@ -1,4 +1,4 @@
-//! Keeping what a source gave: renewed before it expires, and fetched once however many calls wait.
+//! A cache of fetched secrets. Each is renewed before it expires, and fetched once however many calls wait.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -11,13 +11,13 @@ use tokio::sync::watch;
 
 use crate::base::clock::{Countdown, Timestamp};
 
-/// A source that failed is left alone for this long, so that an agent's retries do not hammer it.
-const REST_AFTER_FAILURE: Duration = Duration::from_secs(2);
+/// A source that failed is not called again for this long, so that an agent's retries do not hammer it.
+const FAILURE_BACKOFF: Duration = Duration::from_secs(2);
 
-/// An agent can provoke a rejection at will, so only one in this time has a value fetched again.
-const DOUBT_EVERY: Duration = Duration::from_secs(30);
+/// The least time between invalidations of one value, since an agent can provoke a rejection at will.
+const MIN_INVALIDATION_INTERVAL: Duration = Duration::from_secs(30);
 
-/// A value and its life.
+/// A value and its lifetime.
 #[derive(Clone)]
 pub struct Lease<V> {
     pub value: V,
@@ -108,7 +108,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Ca
     /// Drops a value that a server has turned down.
     pub fn invalidate(&self, key: &K) {
         if let Some(slot) = self.0.lock().get_mut(key).filter(|slot| slot.trusted_until.has_passed()) {
-            (slot.held, slot.trusted_until) = (None, Countdown::of(DOUBT_EVERY));
+            (slot.held, slot.trusted_until) = (None, Countdown::of(MIN_INVALIDATION_INTERVAL));
         }
     }
 
@@ -124,7 +124,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Ca
             if let Some(slot) = slots.get_mut(&key) {
                 match &fetched {
                     Ok(lease) => slot.held = Some(lease.clone()),
-                    Err(_) => slot.rest_until = Countdown::of(REST_AFTER_FAILURE),
+                    Err(_) => slot.rest_until = Countdown::of(FAILURE_BACKOFF),
                 }
             }
             sender.send_replace(Some(fetched.map(|lease| lease.value).map_err(|error| format!("{error:#}"))));

@@ -1,4 +1,4 @@
-//! The ways in which programs spell a key.
+//! The encodings in which a key can appear.
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
@@ -7,19 +7,19 @@ use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 const SHORTEST_RUN: usize = 16;
 const LONG_TOKEN: usize = 256;
 
-/// Where two forms are the same text, the first of these counts.
+/// If two forms give the same text, the variant that is listed first applies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Form {
-    /// The whole key, perhaps escaped. Another key can take its place.
+    /// The whole key, perhaps escaped. It can be replaced by a key of any length.
     Text,
-    /// The whole key in base64 or hex, where only as many other characters can take its place.
-    Packed,
+    /// The whole key in base64 or hex. It can be replaced only by text of the same length.
+    Encoded,
     Part,
 }
 
 pub fn of(key: &str) -> impl Iterator<Item = (String, Form)> {
     let whole = as_text(key).into_iter().map(|text| (text, Form::Text));
-    let packed = packed(key).into_iter().map(|text| (text, Form::Packed));
+    let packed = packed(key).into_iter().map(|text| (text, Form::Encoded));
     whole.chain(packed).chain(parts(key).map(|part| (part.to_owned(), Form::Part)))
 }
 
@@ -71,7 +71,7 @@ fn packed(key: &str) -> Vec<String> {
     forms
 }
 
-/// The runs that belong to this key alone. Overwriting one that other tokens share would damage those.
+/// The substrings that are unique to this key. Overwriting one that other tokens share would damage those.
 fn parts(key: &str) -> impl Iterator<Item = &str> {
     // Only the signature of a JWT is its own. Its header, claims and any prefix, such as GitHub's `ghs_APPID_`,
     // are in the issuer's other tokens too.

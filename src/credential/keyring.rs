@@ -37,7 +37,7 @@ struct Known {
 }
 
 impl Known {
-    /// Whether no cache or call holds it.
+    /// Whether no cache or call is using the key.
     fn is_idle(&self) -> bool {
         Arc::strong_count(&self.secret) == 1
     }
@@ -124,7 +124,7 @@ impl Keyring {
         known.iter().map(|known| &known.secret).rfind(|secret| secret.expose_secret() == value).cloned()
     }
 
-    /// Lets a minted token be forgotten once it is of no use. Each one that is kept makes the scrubber larger.
+    /// Lets a minted token be forgotten after it expires, since each remembered key makes the scrubber larger.
     pub fn expires(&self, token: &Secret, at: Timestamp) {
         if let Some(known) = self.known.lock().iter_mut().rfind(|known| Arc::ptr_eq(&known.secret, token)) {
             known.expiry = Some(at);
@@ -155,12 +155,12 @@ impl Keyring {
         self.objects_with_keys.lock().contains(object)
     }
 
-    /// Has a secret scrubbed from now on.
+    /// Registers a secret, which is scrubbed from now on.
     pub fn remember(&self, value: &str) -> Result<Secret> {
         self.find(value).map_or_else(|| Ok(self.remember_all(&[value])?.remove(0)), Ok)
     }
 
-    /// As [`Self::remember`] for each, at the cost of one.
+    /// As [`Self::remember`] for each value, but rebuilds the scrubber only once.
     pub fn remember_all(&self, values: &[&str]) -> Result<Vec<Secret>> {
         if values
             .iter()

@@ -11,8 +11,8 @@ use crate::base::crypto::{Hash, hash};
 
 /// Anything shorter is likely a word that stands for "no key", such as `not-needed`.
 pub(super) const SHORTEST_KEY: usize = 12;
-/// How much of a key's beginning decides what a stream holds back. The agent can see that, and so learn this much.
-const OPENING: usize = 3;
+/// How many bytes of a key's prefix decide what a stream holds back. The agent can observe that, and so learn them.
+const PREFIX_BYTES: usize = 3;
 
 /// Tells keys apart without holding them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,17 +30,17 @@ pub struct Leak {
     pub(super) place: Range<usize>,
 }
 
-/// The beginnings of whole keys, up to [`OPENING`] bytes.
+/// The prefixes of whole keys, up to [`PREFIX_BYTES`] long.
 #[derive(Default)]
-pub(super) struct Openings(HashSet<Vec<u8>>);
+pub(super) struct KeyPrefixes(HashSet<Vec<u8>>);
 
-impl Openings {
+impl KeyPrefixes {
     pub fn add(&mut self, form: &[u8]) {
-        self.0.extend((1..=OPENING).filter_map(|length| form.get(..length)).map(<[u8]>::to_vec));
+        self.0.extend((1..=PREFIX_BYTES).filter_map(|length| form.get(..length)).map(<[u8]>::to_vec));
     }
 
     fn fits(&self, text: &[u8]) -> bool {
-        self.0.contains(&text[..text.len().min(OPENING)])
+        self.0.contains(&text[..text.len().min(PREFIX_BYTES)])
     }
 }
 
@@ -65,7 +65,7 @@ pub fn replace<'a>(
 /// Searches a stream.
 pub struct Search {
     scrubber: Arc<Scrubber>,
-    /// The ending that more bytes could turn into a key.
+    /// The tail of the stream, which more bytes could turn into a key.
     open: Vec<u8>,
 }
 
@@ -91,9 +91,9 @@ impl Search {
         self.open.len()
     }
 
-    /// Whether they are so few that they give away no more than holding them back does.
+    /// Whether the held-back bytes are at most a key's prefix, which the agent can learn anyway.
     pub fn is_barely_open(&self) -> bool {
-        self.open.len() < OPENING
+        self.open.len() < PREFIX_BYTES
     }
 }
 
@@ -123,7 +123,7 @@ mod tests {
             assert!(search.push(text.as_bytes()).is_ok());
             (search.open_bytes(), search.is_barely_open())
         };
-        for known in OPENING..KEY.len() - 1 {
+        for known in PREFIX_BYTES..KEY.len() - 1 {
             assert_eq!(held(format!("a {}", &KEY[..=known])), held(format!("a {}#", &KEY[..known])));
         }
     }

@@ -24,9 +24,9 @@ pub struct Scrubber {
     finder: Option<AhoCorasick>,
     /// For each of the finder's patterns, the key that it is a leak of, if it is one.
     leaks: Vec<Option<(KeyId, Form)>>,
-    pub(super) leak_openings: leak::Openings,
-    /// Whether some key holds a byte at which others end.
-    has_odd_key: bool,
+    pub(super) leak_openings: leak::KeyPrefixes,
+    /// Whether some key contains a space, quote or bracket, which otherwise end a key.
+    has_key_with_delimiter: bool,
     shortest: usize,
     longest: usize,
     /// One bit for each pair of bytes that some form begins with.
@@ -52,7 +52,7 @@ impl Scrubber {
                 scrubber.leak_openings.add(text);
             }
             scrubber.leaks.push(leak);
-            scrubber.has_odd_key |= text.iter().any(|byte| ends_word(*byte, false));
+            scrubber.has_key_with_delimiter |= text.iter().any(|byte| ends_word(*byte, false));
             scrubber.shortest = scrubber.shortest.min(text.len());
             scrubber.longest = scrubber.longest.max(text.len());
         }
@@ -81,7 +81,7 @@ impl Scrubber {
 
     /// The next stretch that could hold a key: all the rest, or for a slow finder the next long word.
     fn next_to_search(&self, text: &[u8], mut start: usize) -> Option<Range<usize>> {
-        let ends = &ENDS_WORD[usize::from(self.has_odd_key)];
+        let ends = &ENDS_WORD[usize::from(self.has_key_with_delimiter)];
         let is_end = |byte: &u8| ends[usize::from(*byte)];
         loop {
             let (first, rest) = text[start..].split_at_checked(self.shortest)?;
@@ -143,22 +143,25 @@ impl Scrubber {
         (self.last_word(text)..text.len()).find(opens).unwrap_or(text.len())
     }
 
-    /// No key that starts before this can go on past the end of `text`.
+    /// The start of the last word. A key that starts earlier cannot continue past the end of `text`.
     pub(super) fn last_word(&self, text: &[u8]) -> usize {
         let window = text.len().saturating_sub(self.longest);
-        let end = text[window..].iter().rposition(|byte| ends_word(*byte, self.has_odd_key));
+        let end = text[window..].iter().rposition(|byte| ends_word(*byte, self.has_key_with_delimiter));
         end.map_or(window, |at| window + at + 1)
     }
 }
 
-/// Whether no key goes on past this byte. None holds a control, and few hold spaces, quotes or brackets.
-fn ends_word(byte: u8, has_odd_key: bool) -> bool {
-    byte.is_ascii_control() || (!has_odd_key && (!byte.is_ascii() || b" \"'<>[]{},".contains(&byte)))
+/// Whether this byte ends any key. No key contains a control character, and few contain spaces, quotes or brackets.
+fn ends_word(byte: u8, has_key_with_delimiter: bool) -> bool {
+    byte.is_ascii_control()
+        || (!has_key_with_delimiter && (!byte.is_ascii() || b" \"'<>[]{},".contains(&byte)))
 }
 
 /// [`ends_word`] as a table.
 static ENDS_WORD: LazyLock<[[bool; 256]; 2]> = LazyLock::new(|| {
-    [false, true].map(|has_odd_key| std::array::from_fn(|byte| ends_word(byte as u8, has_odd_key)))
+    [false, true].map(|has_key_with_delimiter| {
+        std::array::from_fn(|byte| ends_word(byte as u8, has_key_with_delimiter))
+    })
 });
 
 fn opening_bit(pair: [u8; 2]) -> (usize, u64) {

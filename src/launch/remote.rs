@@ -19,8 +19,8 @@ use crate::config::source::Source;
 use crate::config::values::Span;
 use crate::config::{Config, Options};
 use crate::control::Control;
-use crate::control::create_run::{Issued, Order};
-use crate::control::remote::{self, Remote, URL_VARIABLE, Unaccepted};
+use crate::control::create_run::{Issued, RunRequest};
+use crate::control::remote::{self, Remote, TokenRejected, URL_VARIABLE};
 use crate::credential::keyring::Keyring;
 use crate::run::status::State;
 use crate::tls;
@@ -52,10 +52,10 @@ pub fn warn_of_local_rules(source: &Source) -> Result<()> {
 }
 
 pub async fn run(launch: &Launch, config: &Config, setup: LaunchSetup, api: Remote) -> Result<Ended> {
-    let api = Arc::new(api.with_patience(config, ANSWER_WITHIN)?);
+    let api = Arc::new(api.with_timeout(config, ANSWER_WITHIN)?);
     let control = Control::Remote(api.clone());
     let certificate = control.ca().await?.certificate;
-    let order = Order {
+    let order = RunRequest {
         profile: launch.options.profile.clone(),
         budget_usd: launch.budget,
         ttl: launch.ttl.map(Span),
@@ -64,7 +64,7 @@ pub async fn run(launch: &Launch, config: &Config, setup: LaunchSetup, api: Remo
         command: launch.program(),
         isolated: Some(setup.isolation_state.why_open().is_none()),
         contained: setup.workspace.is_contained(),
-        ..Order::default()
+        ..RunRequest::default()
     };
     let issued: Issued = api.post("/runs", &order).await?;
     let id = issued.id.clone();
@@ -127,7 +127,7 @@ async fn until(control: &Control, id: &str, holds: impl Fn(State, Money) -> bool
     loop {
         match control.run(id).await {
             Ok(run) if holds(run.state, run.reserved_usd) => return Ok(()),
-            Err(error) if error.is::<Unaccepted>() => return Err(error),
+            Err(error) if error.is::<TokenRejected>() => return Err(error),
             _ => tokio::time::sleep(LOOK_EVERY).await,
         }
     }
@@ -149,7 +149,7 @@ async fn announce_held(api: &Arc<Remote>, id: &str) {
         tokio::time::sleep(2 * LOOK_EVERY).await;
         let mut pending = match control.held(id).await {
             Ok(held) => held,
-            Err(error) if error.is::<Unaccepted>() => return,
+            Err(error) if error.is::<TokenRejected>() => return,
             Err(_) => continue,
         };
         pending.retain(|approval| approval.state == approval::State::Pending);

@@ -20,7 +20,7 @@ pub struct Registry {
     /// Under `tollgate run`: serve this process's own run and its children, and no other.
     attached: bool,
     live: Arc<Live>,
-    /// One at a time, so that a flood of wrong tokens does not queue before everyone's reads of the store.
+    /// Serialises store lookups, so that a flood of wrong tokens cannot take all of the store's readers.
     looking_up: tokio::sync::Mutex<()>,
 }
 
@@ -31,7 +31,7 @@ impl Registry {
         Self { store, attached, live, looking_up: tokio::sync::Mutex::default() }
     }
 
-    /// Finds ended runs too, so that they can be told so.
+    /// Also returns ended runs, so that the caller can be told that its run has ended.
     pub async fn identify(&self, token: &str) -> Result<Option<Arc<Run>>> {
         let key = token_hash(token);
         let known = || self.live.lock().get(&key).filter(|run| !run.has_ended()).cloned();
@@ -67,7 +67,7 @@ impl Registry {
     }
 }
 
-/// Catches a deadline that comes sooner than its timer, with one look at the clock for all runs.
+/// Ends runs whose deadline has passed before their timer fired, as after a laptop's sleep or a clock change.
 async fn end_overdue(live: Weak<Live>) {
     loop {
         tokio::time::sleep(LOOK_EVERY).await;

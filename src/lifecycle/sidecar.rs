@@ -20,7 +20,7 @@ pub fn resume(
     let id: Option<String> = tx.value("SELECT run FROM sidecars WHERE name = ?1", params![name])?;
     let Some(id) = id else { return start(tx, name, new) };
     let last = load(tx, &id)?;
-    // The agent read its environment once, so what it holds must stay. A new credential adds to that.
+    // The agent read its environment only once, so its token and stand-ins must not change. New credentials are added.
     new.stand_ins.extend(last.keys.stand_ins.clone());
     let keys = RunKeys { token: last.keys.token.clone(), stand_ins: new.stand_ins.clone() };
     if last.deadline.has_passed() {
@@ -35,7 +35,7 @@ pub fn resume(
         Ok(next) => next,
         refused => return Ok(refused),
     };
-    // It is the same agent, and has not forgotten what it read.
+    // Marks carry over, because the same agent goes on and still knows what it has read.
     for (mark, cause) in marks::read(tx, &id)? {
         marks::insert(tx, &next.lineage, &[mark], &cause)?;
     }

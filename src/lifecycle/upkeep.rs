@@ -1,4 +1,4 @@
-//! Closing what nobody else will: runs past their deadline, and whatever a dead process left open.
+//! Periodic cleanup: ends runs past their deadline, and closes whatever a dead process left open.
 
 use super::end;
 use crate::approval::decide;

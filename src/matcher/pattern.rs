@@ -18,7 +18,7 @@ struct Glob {
     regex: Option<(String, OnceLock<Option<Regex>>)>,
     /// How many bytes stand before the first star, and after the last.
     fixed: (usize, usize),
-    /// As `/repos/**` does, so that it needs no regex.
+    /// True for a pattern such as `/repos/**`, which needs only a prefix and suffix check, and no regex.
     takes_any_middle: bool,
 }
 
@@ -69,7 +69,8 @@ impl Glob {
                 || compiled.get_or_init(compile).as_ref().is_some_and(|regex| regex.is_match(text)))
     }
 
-    /// Only a star matches a star. A double one of `other` must be matched both with a separator in it and without.
+    /// Whether this matches all that `other` does. Only a star covers a star, and a `**` in `other` must be covered
+    /// both with and without a separator in it.
     fn covers(&self, other: &Self, separator: char) -> bool {
         self.matches(&other.text) && self.matches(&other.text.replace("**", &format!("*{separator}*")))
     }
@@ -141,7 +142,7 @@ impl HostPattern {
             && text.bytes().any(|byte| byte.is_ascii_digit())
     }
 
-    /// Whether every destination of `other` plainly matches this one.
+    /// Whether this certainly matches every destination that `other` does.
     pub fn covers(&self, other: &Self) -> bool {
         let has_ports = match (self.ports, other.ports) {
             (Ports::Any, _) | (Ports::Default, Ports::Only(80 | 443)) => true,
@@ -157,7 +158,7 @@ impl HostPattern {
         has_ports && has_hosts
     }
 
-    /// Whether some destination plainly matches both.
+    /// Whether some destination certainly matches both.
     pub fn overlaps(&self, other: &Self) -> bool {
         let covers = |a: &Self, b: &Self| a.glob.matches(&b.glob.text);
         let same_port = match (self.ports, other.ports) {
@@ -237,7 +238,7 @@ impl PathPattern {
         self.exact.matches(path)
     }
 
-    /// Whether every path of `other` plainly matches this one.
+    /// Whether this certainly matches every path that `other` does.
     pub fn covers(&self, other: &Self) -> bool {
         self.exact.covers(&other.exact, '/')
     }
@@ -246,7 +247,7 @@ impl PathPattern {
         &self.exact.text
     }
 
-    /// In lower case, the segments that every path has that matches or nearly does.
+    /// The literal segments, in lower case, that any matching or nearly matching path contains.
     pub fn fixed_segments(&self) -> impl Iterator<Item = &str> {
         self.lower_case.text.split('/').filter(|segment| !segment.is_empty() && !segment.contains('*'))
     }

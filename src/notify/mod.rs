@@ -28,12 +28,12 @@ use crate::control::client;
 use crate::credential::keyring::Secret;
 use crate::proxy::gate::Gate;
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 /// Longer than any attempt. After it, another process takes over from one that died while sending.
 const LEASE: Duration = Duration::from_secs(30);
 const RETRY_AFTER_SECONDS: [u64; 7] = [1, 5, 15, 60, 300, 900, 1800];
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const FINISH_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Notifier {
@@ -44,7 +44,7 @@ pub struct Notifier {
     senders: TaskTracker,
 }
 
-enum Way {
+enum Channel {
     Slack(Slack),
     Webhook(Webhook),
 }
@@ -73,9 +73,11 @@ impl Notifier {
         config.webhook.iter().try_for_each(|config| webhook::key(&notifier, config).map(drop))?;
         let collector = &gate.settings().config.audit.otlp;
         collector.iter().try_for_each(|config| otlp::headers(&notifier, config).map(drop))?;
-        // One task each, so that one service being down does not delay the other.
-        notifier.senders.spawn(notifier.clone().send_all(|config| config.slack.clone().map(Way::Slack)));
-        notifier.senders.spawn(notifier.clone().send_all(|config| config.webhook.clone().map(Way::Webhook)));
+        // One task for each destination, so that one service being down does not delay the other.
+        notifier.senders.spawn(notifier.clone().send_all(|config| config.slack.clone().map(Channel::Slack)));
+        notifier
+            .senders
+            .spawn(notifier.clone().send_all(|config| config.webhook.clone().map(Channel::Webhook)));
         notifier.senders.spawn(otlp::export_all(notifier.clone()));
         gate.spawn_background(slack::socket::stay_connected(notifier.clone()));
         Ok(notifier)
@@ -93,35 +95,35 @@ impl Notifier {
         tokio::time::timeout(FINISH_WITHIN, self.senders.wait()).await.ok();
     }
 
-    async fn send_all(self: Arc<Self>, choose: fn(&Approvals) -> Option<Way>) {
+    async fn send_all(self: Arc<Self>, choose: fn(&Approvals) -> Option<Channel>) {
         let mut changes = self.gate.store.subscribe(QUEUE_CHANGED);
         loop {
             let is_last_round = self.finishing.is_cancelled();
-            // A failing store is reported where it fails.
-            while let Some(way) = choose(&self.gate.settings().config.approvals)
-                && let Ok(true) = self.send_next(&way).await
+            // Store errors are ignored here, since the store logs them itself.
+            while let Some(channel) = choose(&self.gate.settings().config.approvals)
+                && let Ok(true) = self.send_next(&channel).await
             {}
             if is_last_round {
                 return;
             }
             tokio::select! {
                 () = changes.changed() => {}
-                () = tokio::time::sleep(LOOK_EVERY) => {}
+                () = tokio::time::sleep(POLL_INTERVAL) => {}
                 () = self.finishing.cancelled() => {}
             }
         }
     }
 
     /// Returns whether there was anything to send.
-    async fn send_next(&self, way: &Way) -> Result<bool> {
-        let (store, (name, destination)) = (&self.gate.store, way.names());
+    async fn send_next(&self, channel: &Channel) -> Result<bool> {
+        let (store, (name, destination)) = (&self.gate.store, channel.names());
         let wanted = destination.clone();
         if store.read(move |tx| outbox::due(tx, &wanted)).await?.is_none() {
             return Ok(false);
         }
         let claimed = store.write(move |tx| outbox::claim(tx, &destination, LEASE)).await?;
         let Some(notice) = claimed else { return Ok(false) };
-        let error = match self.send(way, &notice).await {
+        let error = match self.send(channel, &notice).await {
             Ok(receipt) => {
                 store.write(move |tx| notice.complete(tx, receipt.as_deref())).await?;
                 return Ok(true);
@@ -137,7 +139,7 @@ impl Notifier {
             tracing::warn!("{failure}; trying again in {}", roughly(wait));
         } else {
             // A webhook can still use the outcome, but in Slack there is no message to update.
-            let goes_on = matches!(way, Way::Webhook(_)) && notice.receipt.is_none();
+            let goes_on = matches!(channel, Channel::Webhook(_)) && notice.receipt.is_none();
             store.write(move |tx| notice.complete(tx, goes_on.then_some(""))).await?;
             tracing::error!("{failure}; giving up");
         }
@@ -147,11 +149,11 @@ impl Notifier {
     }
 
     /// Returns a receipt if the outcome is still to be told.
-    async fn send(&self, way: &Way, notice: &Notice) -> Result<Option<String>> {
+    async fn send(&self, channel: &Channel, notice: &Notice) -> Result<Option<String>> {
         let view = View::of(self.control.approval(&notice.approval).await?)?;
-        match way {
-            Way::Slack(config) => slack::send(self, config, &view, notice.receipt.as_deref()).await,
-            Way::Webhook(config) => {
+        match channel {
+            Channel::Slack(config) => slack::send(self, config, &view, notice.receipt.as_deref()).await,
+            Channel::Webhook(config) => {
                 webhook::send(self, config, &view.approval, notice.receipt.is_some()).await
             }
         }
@@ -166,7 +168,7 @@ impl Notifier {
     ) -> Result<Bytes> {
         let upstream = &self.gate.settings().upstream;
         let reply =
-            client::send(upstream, PATIENCE, Method::POST, target, path, headers, Some(json.into())).await?;
+            client::send(upstream, TIMEOUT, Method::POST, target, path, headers, Some(json.into())).await?;
         if reply.status().is_success() {
             return Ok(reply.into_body());
         }
@@ -187,8 +189,8 @@ impl Notifier {
     }
 }
 
-impl Way {
-    /// For people, and for the outbox.
+impl Channel {
+    /// The destination's name for messages, and its key in the outbox.
     fn names(&self) -> (&'static str, String) {
         match self {
             Self::Slack(config) => ("Slack", config.destination()),

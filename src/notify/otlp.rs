@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
-use super::{LEASE, LONGEST_WAIT, LOOK_EVERY, Notifier, Rejected};
+use super::{LEASE, LONGEST_WAIT, Notifier, POLL_INTERVAL, Rejected};
 use crate::audit::query::{self, Filter, Stored};
 use crate::audit::{export, name_of};
 use crate::base::basic;
@@ -15,17 +15,17 @@ use crate::base::clock::{Timestamp, roughly};
 use crate::config::audit::Otlp;
 use crate::credential::keyring::Secret;
 
-/// Of record text in one request. Collectors take 4 MiB or more.
+/// Bytes of record text in one request. Collectors take 4 MiB or more.
 const MAX_BATCH: usize = 1 << 20;
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 const SEVERITY_INFO: u8 = 9;
 const SEVERITY_WARN: u8 = 13;
 
 pub async fn export_all(notifier: Arc<Notifier>) {
-    let mut backoff = LOOK_EVERY;
+    let mut backoff = POLL_INTERVAL;
     loop {
         let is_last_round = notifier.finishing.is_cancelled();
-        // A failing store is reported where it fails.
+        // Store errors are ignored here, since the store logs them itself.
         while let Some(config) = &notifier.gate.settings().config.audit.otlp
             && (!is_last_round || notifier.gate.store.flush().await.is_ok())
             && let Ok(true) = export_next(&notifier, config, &mut backoff).await
@@ -33,7 +33,7 @@ pub async fn export_all(notifier: Arc<Notifier>) {
         if is_last_round {
             return;
         }
-        notifier.finishing.run_until_cancelled(tokio::time::sleep(LOOK_EVERY)).await;
+        notifier.finishing.run_until_cancelled(tokio::time::sleep(POLL_INTERVAL)).await;
     }
 }
 
@@ -58,7 +58,7 @@ async fn export_next(notifier: &Notifier, config: &Otlp, backoff: &mut Duration)
     let last = batch.last().map_or(after, |last| last.seq);
     let (delivered, due) = match send(notifier, config, batch).await {
         Ok(()) => {
-            *backoff = LOOK_EVERY;
+            *backoff = POLL_INTERVAL;
             (last, Timestamp::default())
         }
         Err(error) if error.downcast_ref().is_some_and(is_final) => {

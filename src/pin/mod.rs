@@ -17,10 +17,10 @@ use crate::store::{Result, Tx};
 pub const PINS_CHANGED: &str = "pins";
 /// The name under which a whole document is pinned.
 pub const DOCUMENT: &str = "(document)";
-/// The pages of a first list count as first sight for at most this long, even if the last never comes.
-const FIRST_SIGHT: Duration = Duration::from_secs(60);
+/// Later pages of a server's first tool list are trusted on first use for at most this long.
+const FIRST_USE_WINDOW: Duration = Duration::from_secs(60);
 const MAX_PER_SERVER: i64 = 5000;
-/// Of all definitions together.
+/// The size of all definitions together.
 const MAX_BYTES: i64 = 1 << 30;
 const DIFF_WITHIN: Duration = Duration::from_secs(2);
 
@@ -37,7 +37,7 @@ pub struct Sighting {
 pub fn observe(tx: &mut Tx<'_>, sighting: &Sighting) -> Result<HashSet<String>> {
     let (server, now) = (&sighting.server, Timestamp::now());
     let sql = "INSERT INTO pinned_servers VALUES (?1, ?2) ON CONFLICT DO NOTHING";
-    tx.execute(sql, params![server, now.after(FIRST_SIGHT)])?;
+    tx.execute(sql, params![server, now.after(FIRST_USE_WINDOW)])?;
     let sql = "SELECT first_sight_until FROM pinned_servers WHERE server = ?1";
     let is_first_sight = tx.value::<Timestamp>(sql, params![server])?.is_some_and(|until| until > now);
     let mut count: i64 =
@@ -104,7 +104,7 @@ pub fn is_withheld(tx: &mut Tx<'_>, server: &str, name: &str) -> Result<bool> {
 pub struct Server {
     pub server: String,
     pub tools: Vec<Tool>,
-    /// Names the present changes, so that a person trusts exactly what they saw. None if there are none.
+    /// Identifies the current changes, so that a person trusts exactly what they saw. None if there are none.
     pub change: Option<String>,
 }
 

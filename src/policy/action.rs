@@ -22,7 +22,7 @@ pub struct Request<'a> {
     pub path: &'a str,
     pub query: Option<&'a str>,
     pub headers: &'a HeaderMap,
-    /// None until a rule has asked for it; then the JSON, or why the body is not JSON.
+    /// None until a rule needs it. Then the parsed body, or why the body is not JSON.
     pub json: Option<&'a Result<Value, String>>,
     /// Whether its host is a model API.
     pub is_metered: bool,
@@ -33,7 +33,7 @@ pub struct RunFacts<'a> {
     pub profile: &'a str,
     pub owner: &'a str,
     pub is_contained: bool,
-    /// None until a rule has asked for it.
+    /// None until a rule needs it.
     pub progress: Option<&'a Progress>,
 }
 

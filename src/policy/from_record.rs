@@ -19,7 +19,7 @@ pub struct Gap {
     pub marks: Vec<String>,
 }
 
-/// The two ends of what the decision could be. Where their verdicts are the same, the gaps do not matter.
+/// The most lenient and the strictest possible decision. If their verdicts agree, the gaps do not matter.
 pub struct Range {
     pub mildest: Decision,
     pub strictest: Decision,
@@ -27,7 +27,7 @@ pub struct Range {
 }
 
 impl Range {
-    /// Combines each end with its like.
+    /// Combines the lenient ends with each other, and the strict ends with each other.
     pub fn and(mut self, other: Self, combine: fn(Decision, Decision) -> Decision) -> Self {
         self.gaps.extend(other.gaps);
         Self {
@@ -43,7 +43,7 @@ pub fn judge(profile: &Arc<Profile>, action: &Action<'_>, unknown: &[&str]) -> R
     let gaps = RefCell::new(Vec::<Gap>::new());
     let assuming = |matching: Option<&str>| {
         judge_with(std::slice::from_ref(profile), action, |rule, path, ambiguity| {
-            if let Some(found) = matches_knowing(rule, action, path, ambiguity, unknown)? {
+            if let Some(found) = matches_partial(rule, action, path, ambiguity, unknown)? {
                 return Ok(found);
             }
             let mut gaps = gaps.borrow_mut();
@@ -68,21 +68,21 @@ pub fn judge(profile: &Arc<Profile>, action: &Action<'_>, unknown: &[&str]) -> R
     Ok(Range { mildest, strictest, gaps: reached })
 }
 
-/// The rules that match, or that might if all were known.
+/// The rules that match, or that might match depending on the unknown fields.
 pub fn could_match<'a>(profile: &'a Profile, action: &Action<'_>, unknown: &[&str]) -> Vec<&'a Arc<Rule>> {
     let path = PathReadings::of(action.request.path);
     let could = |rule: &&Arc<Rule>| {
         let mut readings = [path.first()].into_iter().chain(path.second());
         readings
-            .any(|path| !matches!(matches_knowing(rule, action, path, None, unknown), Ok(Some(Match::No(_)))))
+            .any(|path| !matches!(matches_partial(rule, action, path, None, unknown), Ok(Some(Match::No(_)))))
     };
     profile.rules_near(&action.request.target.host, None, action.tool.is_some()).filter(could).collect()
 }
 
-/// The rule that denies the action or takes the default's place, even if none matches that reads what is unknown.
+/// The rule that denies the action or overrides the default, assuming that no rule with unknown fields matches.
 pub fn sure_rule(profile: &Arc<Profile>, action: &Action<'_>, unknown: &[&str]) -> Option<Arc<Rule>> {
     let decided = judge_with(std::slice::from_ref(profile), action, |rule, path, ambiguity| {
-        Ok(matches_knowing(rule, action, path, ambiguity, unknown)?.unwrap_or(Match::No("when")))
+        Ok(matches_partial(rule, action, path, ambiguity, unknown)?.unwrap_or(Match::No("when")))
     });
     let Decision { rule, matched, .. } = decided.ok()?;
     // No tool call is denied by default, so a safeguard's verdict on one stands.
@@ -95,7 +95,7 @@ fn unknown_to(rule: &Rule, unknown: &[&str]) -> Vec<&'static str> {
 }
 
 /// None if it depends on what is unknown.
-fn matches_knowing(
+fn matches_partial(
     rule: &Rule,
     action: &Action<'_>,
     path: &str,
@@ -107,7 +107,7 @@ fn matches_knowing(
     };
     Ok(match matches_scope(rule, action, path, ambiguity)? {
         no @ Match::No(_) => Some(no),
-        found => when::evaluate_knowing(condition, action, path, |field| !unknown.contains(&field))
+        found => when::evaluate_partial(condition, action, path, |field| !unknown.contains(&field))
             .ok()
             .map(|holds| if holds { found } else { Match::No("when") }),
     })

@@ -1,4 +1,4 @@
-//! Rules and verdicts. Nothing here does I/O: what a rule lacks, the caller is asked to fetch.
+//! Rules and verdicts. No I/O: if a rule needs a body or the run's state, the caller is asked to fetch it.
 
 pub mod action;
 pub mod from_record;
@@ -36,7 +36,7 @@ pub struct Decision {
     pub waived: Option<Verdict>,
     /// The rule that gave the verdict; None for the default.
     pub rule: Option<Arc<Rule>>,
-    /// Why that rule counted although it did not plainly match.
+    /// Why the rule was applied although its match was uncertain.
     pub doubt: Option<String>,
     pub marks: Vec<String>,
     /// Every rule that asks, since a grant for one does not answer another. None is the default.
@@ -75,14 +75,14 @@ impl Decision {
         amounts?.into_iter().max()
     }
 
-    /// Whether something that was let through under `earlier` may go on: it is not denied, or held for a new reason.
+    /// Whether something admitted under `earlier` may continue: it is not denied now, and not held for a new reason.
     pub fn upholds(&self, earlier: &Self) -> bool {
         let name = |rule: &Option<Arc<Rule>>| rule.as_ref().map(|rule| rule.name.clone());
         let is_answered = |rule| earlier.asking.iter().any(|asked| name(asked) == name(rule));
         self.verdict != Verdict::Deny && self.asking.iter().all(is_answered)
     }
 
-    /// Turns it into what an observed run gets. A rule that denies still opens and prices nothing.
+    /// Converts the decision for an observed run. A deny rule still opens no address and sets no price.
     pub fn waive(&mut self) {
         self.waived = Some(self.verdict).filter(|verdict| *verdict != Verdict::Allow);
         self.verdict = Verdict::Allow;
@@ -168,11 +168,11 @@ fn judge_with(
 }
 
 enum Match {
-    /// With the key of the rule that does not fit.
+    /// Holds the name of the rule's key that does not match.
     No(&'static str),
     Yes,
-    /// It cannot be told, for this reason. Such a rule can tighten the verdict but never loosen it.
-    Perhaps(String),
+    /// The match cannot be determined, for this reason. Such a rule can tighten the verdict but never loosen it.
+    Uncertain(String),
 }
 
 /// With a `path`, rules for other paths may go untried.
@@ -193,7 +193,7 @@ fn judge_under(
         let doubt = match matches(rule)? {
             Match::No(_) => continue,
             Match::Yes => None,
-            Match::Perhaps(why) => Some(why),
+            Match::Uncertain(why) => Some(why),
         };
         marks.extend(rule.marks.iter().cloned());
         pins |= rule.pin;
@@ -256,11 +256,11 @@ fn matches_tool(patterns: &[NamePattern], tool: &ToolCall) -> Match {
             .iter()
             .any(|pattern| pattern.nearly_matches(toolset) || pattern.nearly_matches(&full_name))
         {
-            return Match::Perhaps(format!("it may mean the toolset {:?}", shorten(toolset, 200)));
+            return Match::Uncertain(format!("it may mean the toolset {:?}", shorten(toolset, 200)));
         }
     }
     if patterns.iter().any(|pattern| pattern.nearly_matches(&tool.name)) {
-        return Match::Perhaps("the tool's name differs only in letter case or spaces".into());
+        return Match::Uncertain("the tool's name differs only in letter case or spaces".into());
     }
     Match::No("tool")
 }
@@ -277,7 +277,7 @@ fn matches_scope(
         rule.action != Verdict::Allow || !rule.marks.is_empty() || rule.pin || rule.price_usd.is_some();
     let mut found =
         rule.tool.as_ref().zip(action.tool).map_or(Match::Yes, |(names, tool)| matches_tool(names, tool));
-    if matches!(found, Match::No(_)) || (matches!(found, Match::Perhaps(_)) && !tightens) {
+    if matches!(found, Match::No(_)) || (matches!(found, Match::Uncertain(_)) && !tightens) {
         return Ok(Match::No("tool"));
     }
     if !matches_host(rule, request.target) {
@@ -297,7 +297,7 @@ fn matches_scope(
         if !tightens || !patterns.iter().any(|pattern| pattern.nearly_matches(path)) {
             return Ok(Match::No("path"));
         }
-        found = Match::Perhaps("the path differs only in letter case or a closing slash".into());
+        found = Match::Uncertain("the path differs only in letter case or a closing slash".into());
     }
     Ok(found)
 }
@@ -309,7 +309,7 @@ fn matches(
     ambiguity: Option<&str>,
 ) -> Result<Match, Undecided> {
     let found = matches_scope(rule, action, path, ambiguity)?;
-    let (Some(condition), Match::Yes | Match::Perhaps(_)) = (&rule.when, &found) else { return Ok(found) };
+    let (Some(condition), Match::Yes | Match::Uncertain(_)) = (&rule.when, &found) else { return Ok(found) };
     let (request, reads) = (&action.request, |field| condition.reads(field));
     if reads("request.json") && request.json.is_none() {
         return Err(Undecided::NeedsBody);
@@ -326,7 +326,7 @@ fn matches(
     Ok(match when::evaluate(condition, action, path) {
         Ok(true) => found,
         Ok(false) => Match::No("when"),
-        Err(why) => Match::Perhaps(format!("its `when` could not be evaluated: {}", shorten(&why, 200))),
+        Err(why) => Match::Uncertain(format!("its `when` could not be evaluated: {}", shorten(&why, 200))),
     })
 }
 
@@ -350,7 +350,7 @@ pub fn judge_unread(profiles: &[Arc<Profile>], action: &Action<'_>) -> Result<Op
             })
         });
         if matches_host(rule, target) && (rule.method.is_some() || rule.path.is_some() || reads_request) {
-            return Ok(Match::Perhaps("it needs to see each request".into()));
+            return Ok(Match::Uncertain("it needs to see each request".into()));
         }
         matches(rule, action, "", None)
     };

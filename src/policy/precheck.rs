@@ -7,7 +7,7 @@ use crate::config::rule::Rule;
 use crate::config::values::Verdict;
 
 /// The fields that are the same for every call of one tool on one server.
-const SETTLED: [&str; 7] =
+const FIXED_FIELDS: [&str; 7] =
     ["tool.name", "tool.source", "tool.server", "request.host", "request.port", "run.profile", "run.owner"];
 
 /// Whether the rule matches every such call, or none; None if that depends on the call. An empty name is any name.
@@ -19,9 +19,9 @@ fn matches_all(rule: &Rule, action: &Action<'_>) -> Option<bool> {
         return Some(false);
     }
     let is_settled =
-        |field: &str| SETTLED.contains(&field) && (field != "tool.name" || !tool.name.is_empty());
+        |field: &str| FIXED_FIELDS.contains(&field) && (field != "tool.name" || !tool.name.is_empty());
     let holds = match &rule.when {
-        Some(condition) => when::evaluate_knowing(condition, action, "", is_settled).ok()?,
+        Some(condition) => when::evaluate_partial(condition, action, "", is_settled).ok()?,
         None => true,
     };
     (!holds || (rule.method.is_none() && rule.path.is_none())).then_some(holds)

@@ -39,7 +39,7 @@ pub fn of(profile: &Profile, action: &Action<'_>) -> Vec<Step> {
             Ok(Match::No(key)) => (Some(false), miss(rule, key, action, path.first())),
             Ok(Match::Yes) if rule.always => (Some(true), "matches, and applies in any order".into()),
             Ok(Match::Yes) => (Some(true), "matches".into()),
-            Ok(Match::Perhaps(why)) => (None, format!("can only tighten: {why}")),
+            Ok(Match::Uncertain(why)) => (None, format!("can only tighten: {why}")),
             Err(Undecided::Ambiguous(why)) => (None, format!("cannot judge the request: {why}")),
             Err(Undecided::NeedsBody | Undecided::NeedsProgress) => {
                 (None, "needs more than was given".into())

@@ -14,8 +14,8 @@ pub fn evaluate(condition: &Condition, action: &Action<'_>, path: &str) -> Resul
     evaluate_with(condition, action, path, |_| true)
 }
 
-/// Fails unless the fields that are known settle it, as the first half of `a && b` can.
-pub fn evaluate_knowing(
+/// Fails unless the known fields alone decide the result, as a false `a` does in `a && b`.
+pub fn evaluate_partial(
     condition: &Condition,
     action: &Action<'_>,
     path: &str,

@@ -9,7 +9,7 @@ use super::endpoint::Route;
 use super::json::{Object, Parsed};
 use super::reader::ReplyReader;
 
-/// Providers call their counts estimates, so a twentieth and this many tokens are added.
+/// Providers' token counts are estimates, so 5% plus this many tokens are added.
 const COUNT_MARGIN_TOKENS: u64 = 32;
 /// Headers in which Vertex and Bedrock take a service tier.
 const TIER_HEADERS: &[&str] = &[
@@ -17,7 +17,7 @@ const TIER_HEADERS: &[&str] = &[
     "x-amzn-bedrock-service-tier",
     "x-amzn-bedrock-performanceconfig-latency",
 ];
-/// Parts of the names of models that run tools or other models unasked.
+/// Substrings of the names of models that run tools or other models without being asked to.
 const AGENT_MODELS: &[&str] = &["compound", "deep-research", "multi-agent", "sonar", ":online", "@preset"];
 
 #[derive(Clone)]
@@ -72,7 +72,7 @@ impl ModelCall {
         self.demand.continues.as_deref()
     }
 
-    /// States how many tokens the response that it continues can add to its input.
+    /// Sets an upper bound on the input tokens that the continued response adds.
     pub fn bound_history(&mut self, tokens: u64) {
         self.demand.continues = None;
         self.demand.supplied_tokens = self.demand.supplied_tokens.saturating_add(tokens);
@@ -144,7 +144,7 @@ fn read_headers(headers: &HeaderMap, demand: &mut Demand) -> Parsed<()> {
         let all = headers.get_all(name).iter();
         all.map(|value| String::from_utf8_lossy(value.as_bytes()).to_ascii_lowercase()).collect::<Vec<_>>()
     };
-    // One run of bytes can be both JSON and a form or a protobuf message that says something else.
+    // The same bytes can be valid as JSON and as a form or protobuf message with a different meaning.
     if values(CONTENT_TYPE.as_str()).iter().any(|kind| kind.contains("multipart") || kind.contains("proto")) {
         return Err("a model call must be sent as application/json".to_owned());
     }

@@ -8,9 +8,9 @@ use super::json::{Object, Parsed, looks_like};
 
 /// Real content nests five deep. Each level reads its bytes again, so this also bounds the time.
 const MAX_DEPTH: u8 = 8;
-/// More than fit in any context window. Millions of empty blocks would only be a way to burn time.
+/// More blocks than fit in any context window. The limit stops millions of empty blocks from wasting CPU.
 const MAX_BLOCKS: u32 = 400_000;
-/// The definition of one tool that the provider specifies. The most recorded is 1,349 with the tool prompt.
+/// Tokens allowed for one provider-defined tool. The largest in the recordings is 1,349, with the tool prompt.
 const SUPPLIED_TOOL_TOKENS: u64 = 2048;
 const SUPPLIED_TOOLSET_TOKENS: u64 = 16_384;
 /// Anthropic ends its sampling loop with `pause_turn` after this many passes.
@@ -82,7 +82,7 @@ pub fn tool_update<'a>(block: &Object<'a>) -> Parsed<Option<Object<'a>>> {
     Ok(Some(tools))
 }
 
-/// The keys of the lists that a [`tool_update`] turns on. One that is not known counts too.
+/// The keys of the tool lists that a [`tool_update`] enables. Unknown keys are included, to be safe.
 pub fn added_lists<'a>(update: &'a Object<'_>) -> Vec<&'a str> {
     update.members().map(|(key, _)| key).filter(|key| *key != "remove").collect()
 }

@@ -7,18 +7,18 @@ const TOOL_PROMPT_TOKENS: u64 = 1024;
 /// How much of a name chosen by the agent is repeated in a message.
 const MAX_SHOWN_CHARS: usize = 64;
 
-/// A place in the body that limits the output.
+/// A field of the body that limits the output.
 #[derive(Clone, Debug)]
 pub struct LimitField {
     pub path: &'static [&'static str],
     pub value: Option<u64>,
 }
 
-/// The dearest way in which the input may be written to the prompt cache.
+/// The most expensive way in which the input may be written to the prompt cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum CacheWrite {
     Never,
-    /// Several providers write to their cache unasked.
+    /// The default, because several providers write to their cache without being asked.
     #[default]
     Short,
     Long,
@@ -57,7 +57,7 @@ pub struct Demand {
     pub uncountable: bool,
     pub million_token_context: bool,
     pub uses_tool_prompt: bool,
-    /// What the provider supplies where the body only names it: tools' definitions, or an earlier response.
+    /// Tokens that the provider adds for things that the body only names: tool definitions, or an earlier response.
     pub supplied_tokens: u64,
     /// Each is replaced by a tool's definition.
     pub tool_references: u64,
@@ -65,7 +65,7 @@ pub struct Demand {
     pub largest_tool_bytes: u64,
     pub max_tool_calls: Option<u64>,
     pub tool_search: Option<ToolSearch>,
-    /// The model searches the web once, for a fee that the reply does not report.
+    /// The model makes one web search, whose fee the reply does not report.
     pub searches_once: bool,
     pub cache_write: CacheWrite,
     pub tier: Option<String>,
@@ -106,7 +106,7 @@ impl Demand {
         self.tier = Some(tier);
     }
 
-    /// Any of these fields starts work that no limit in the request covers.
+    /// Marks the cost as unbounded if one of these fields is present: each starts work that no request limit covers.
     pub fn unbounded_by(&mut self, holder: &Object<'_>, names: &[&str]) -> Parsed<()> {
         if let Some(name) = holder.first_of(names)? {
             self.cannot_bound(

@@ -1,4 +1,4 @@
-//! Sorts the requests to a metered host into free, metered and neither, by an exact list of paths.
+//! Classifies requests to a metered host as free, metered or unmeterable, by an exact list of paths.
 
 use std::sync::Arc;
 
@@ -126,7 +126,7 @@ struct Request<'a> {
     service: &'a Service,
     method: &'a str,
     path: &'a str,
-    /// None on a host of the user's own, where any base path will do.
+    /// The allowed base paths. None for a host that the user declared, where any base path is accepted.
     bases: Option<&'static [&'static str]>,
     regional: bool,
     is_bare: bool,

@@ -101,7 +101,7 @@ impl<'a> Object<'a> {
     pub fn count(&self, name: &str) -> Parsed<Option<u64>> {
         let Some(raw) = self.get(name)? else { return Ok(None) };
         match raw.get().parse::<f64>() {
-            // Beyond 32 bits a server might wrap the number round.
+            // A server might overflow on a number beyond 32 bits.
             Ok(number) if number.fract() == 0.0 && number.abs() <= f64::from(i32::MAX) => {
                 Ok((number >= 0.0).then_some(number as u64))
             }
@@ -119,7 +119,7 @@ impl<'a> Object<'a> {
         })
     }
 
-    /// For replies, where what cannot be read is as good as absent.
+    /// Lenient, for replies: an unreadable value counts as absent.
     pub fn text(&self, name: &str) -> Option<String> {
         self.name(name).ok().flatten().filter(|text| !text.is_empty()).map(Cow::into_owned)
     }
@@ -173,7 +173,7 @@ pub fn looks_like(key: &str, name: &str) -> bool {
             other => other.to_ascii_lowercase(),
         })
     }
-    // Nearly all differ in their first letter.
+    // Fast path: nearly all keys differ in their first letter.
     if let (Some(own), Some(wanted)) = (key.bytes().next(), name.bytes().next())
         && own.is_ascii_alphabetic()
         && wanted.is_ascii_alphabetic()

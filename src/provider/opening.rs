@@ -1,4 +1,5 @@
-//! Telling a call that was turned away inside a stream from one that broke off. Both have status 200 and no usage.
+//! Tells a call that the provider rejected inside a stream from one that broke off midway. Both have status 200 and no
+//! usage, but only the second may be billed.
 
 use super::json::Object;
 
@@ -13,7 +14,7 @@ const REJECTIONS: &[&str] = &[
     "server_is_overloaded",
 ];
 
-/// What the first events of a reply amount to.
+/// What the first events of a reply say about whether work has started.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Opening {
     #[default]

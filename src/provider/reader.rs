@@ -68,7 +68,7 @@ impl ReplyReader {
         self.events.hide_usage
     }
 
-    /// How much of the reply it has in memory.
+    /// The number of reply bytes that are buffered.
     pub fn held(&self) -> usize {
         match &self.framing {
             Framing::Whole(body) => body.len(),
@@ -78,7 +78,7 @@ impl ReplyReader {
         }
     }
 
-    /// How much of that the next chunk may have it parse.
+    /// How many buffered bytes the next chunk may cause to be parsed.
     pub fn unfinished_event(&self) -> usize {
         if matches!(self.framing, Framing::Whole(_)) { 0 } else { self.held() }
     }

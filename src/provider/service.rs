@@ -24,11 +24,11 @@ pub fn known_service(host: &str) -> Option<Service> {
 /// Which of Chat's two output limits a server obeys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ChatLimit {
-    /// Both, but some models refuse `max_tokens`.
+    /// Obeys both, but some models refuse `max_tokens`.
     Either,
     /// `max_tokens`; the other may be ignored.
     OnlyMaxTokens,
-    /// `max_tokens` is the one that nearly every server knows.
+    /// Not known, so `max_tokens` is used: nearly every server supports it.
     Unknown,
 }
 
@@ -36,7 +36,7 @@ pub(super) enum ChatLimit {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Dialect {
     pub chat_limit: ChatLimit,
-    /// Chat streams end with usage unasked. Mistral refuses the option that asks.
+    /// Chat streams end with usage without `stream_options.include_usage`, which Mistral refuses.
     pub streams_usage: bool,
     /// A reply with no limit may run until the context is full.
     pub fills_context: bool,

@@ -11,7 +11,7 @@ pub struct Outcome {
     pub unfinished: bool,
     /// The output limit cut the reply short.
     pub hit_limit: bool,
-    /// The stream held a refusal and no sign of work.
+    /// The stream held a provider error and no sign that work had started.
     pub was_rejected: bool,
 }
 
@@ -79,7 +79,7 @@ impl Tokens {
         cached.into_iter().fold(self.input.saturating_add(self.audio_input), u64::saturating_add)
     }
 
-    /// Sets the plain classes to what the others leave of these totals.
+    /// Sets the plain input and output counts to these totals minus the special classes.
     pub(super) fn with_totals(self, prompt: u64, output: u64) -> Self {
         let input = prompt.saturating_sub(Self { input: 0, ..self }.prompt());
         Self {

@@ -16,7 +16,7 @@ use crate::store::{Result, StoreError, Tx};
 pub const USUAL_BUDGET: Money = Money::from_nanos(5_000_000_000);
 /// Characters of a program's name that are kept.
 pub const MAX_COMMAND: usize = 200;
-/// Generations below the root.
+/// The maximum nesting depth of child runs.
 pub const MAX_DEPTH: usize = 8;
 /// Descendants of one root, ended ones included.
 const MAX_DESCENDANTS: i64 = 1000;
@@ -26,7 +26,7 @@ pub struct NewRun {
     pub owner: String,
     pub command: Option<String>,
     pub parent: Option<String>,
-    /// None for the usual budget, or for a child that may use all that its parent has.
+    /// None for the default budget, or for a child that shares its parent's.
     pub budget: Option<Money>,
     pub ttl: Option<Duration>,
     pub max_requests: Option<u32>,
@@ -35,7 +35,7 @@ pub struct NewRun {
     pub marks: Vec<String>,
     /// Only an operator sets this. A child does not inherit it.
     pub observe: bool,
-    /// Whether it lives and dies with this process, and works only at its listener.
+    /// Whether the run ends with this process, and is served only by this process's listener.
     pub attached: bool,
     /// Under `tollgate run`: whether the agent is isolated, and if not, why.
     pub isolation: Option<std::result::Result<(), String>>,

@@ -37,7 +37,8 @@ fn count(tx: &mut Tx<'_>, lineage: &[String], now: Timestamp) -> store::Result<R
         // A token bucket kept as one number: the time at which it will be full again.
         let step = rate.map_or(0, |rate| MINUTE_MICROS / rate.max(1));
         if clock > now + MINUTE_MICROS {
-            // The wall clock was set back. The bucket fills from now, not from when that has caught up.
+            // The wall clock was set back. Refill the bucket from now, or requests would be refused until the clock
+            // caught up.
             tx.execute("UPDATE runs SET rate_clock = ?2 WHERE id = ?1", params![id, (now + MINUTE_MICROS)])?;
         }
         let full_at = clock.clamp(now, now + MINUTE_MICROS) + step;

@@ -24,12 +24,12 @@ pub struct Run {
     pub id: String,
     /// This run, then its ancestors up to the root.
     pub lineage: Arc<[String]>,
-    /// The profile of each of those.
+    /// The profile name of each run in `lineage`.
     pub profiles: Vec<String>,
     pub owner: String,
     pub deadline: Timestamp,
     pub keys: RunKeys,
-    /// Whether somebody chose its budget or an ancestor's.
+    /// Whether its budget or an ancestor's was set explicitly, rather than by default.
     pub budget_is_set: bool,
     /// Whether the policy's verdicts are only recorded. Every other check is enforced.
     pub is_observed: bool,
@@ -44,7 +44,7 @@ pub struct Run {
     pub(crate) ended: CancellationToken,
 }
 
-/// What the agent holds. None of it is worth anything outside this run.
+/// The secrets that the agent holds. They work only for this run.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RunKeys {
     pub token: String,
@@ -73,7 +73,7 @@ impl Run {
         self.ended.is_cancelled() || self.deadline.has_passed()
     }
 
-    /// Whether its end is known, and not only due.
+    /// Whether the run has been marked as ended. Unlike [`Self::has_ended`], a passed deadline is not enough.
     pub fn is_closed(&self) -> bool {
         self.ended.is_cancelled()
     }
@@ -82,7 +82,7 @@ impl Run {
         self.ended.cancelled().await;
     }
 
-    /// As [`Self::ended`], for code that knows nothing of runs.
+    /// A token that is cancelled when the run ends, for modules that do not depend on `Run`.
     pub fn ending(&self) -> CancellationToken {
         self.ended.clone()
     }
@@ -168,7 +168,7 @@ pub fn is_active(tx: &mut Tx<'_>, id: &str) -> Result<bool> {
     Ok(tx.value::<i64>(sql, params![id, Timestamp::now()])?.is_some())
 }
 
-/// Whether it belongs to a `tollgate run` with a gate of its own.
+/// Whether the run belongs to a `tollgate run` process with its own proxy.
 pub fn is_attached(tx: &mut Tx<'_>, id: &str) -> Result<bool> {
     Ok(tx.value::<i64>("SELECT 1 FROM runs WHERE id = ?1 AND process IS NOT NULL", params![id])?.is_some())
 }

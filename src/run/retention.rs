@@ -8,13 +8,13 @@ use crate::config::audit::Audit;
 use crate::store::sql::{Row, params};
 use crate::store::{Result, Store, Tx};
 
-const LOOK_EVERY: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_secs(60);
 const FAMILIES_AT_A_TIME: u32 = 20;
-/// Nothing that is removed comes back, so a clock that gains this much at once gets a day to be put right.
+/// Removal cannot be undone, so after a forward clock jump of this size, retention pauses for a day.
 const JUMP: Duration = Duration::from_secs(3600);
 const PAUSE_AFTER_JUMP: Duration = Duration::from_secs(24 * 3600);
 
-/// What goes with the family of runs whose root is `?1`.
+/// The statements that delete everything of the run tree whose root is `?1`.
 const REMOVALS: [&str; 8] = [
     "DELETE FROM notices WHERE approval IN (SELECT id FROM approvals WHERE run IN (SELECT id FROM runs WHERE root = ?1))",
     "DELETE FROM approvals WHERE run IN (SELECT id FROM runs WHERE root = ?1)",
@@ -26,7 +26,7 @@ const REMOVALS: [&str; 8] = [
     "DELETE FROM runs WHERE root = ?1",
 ];
 
-/// The wall clock, checked against the steady one.
+/// The wall clock, checked for jumps against the monotonic clock.
 #[derive(Default)]
 pub struct CheckedClock {
     last_look: Option<(Timestamp, Instant)>,
@@ -34,7 +34,7 @@ pub struct CheckedClock {
 }
 
 impl CheckedClock {
-    /// None while it is in doubt.
+    /// None while a recent jump makes the wall clock suspect.
     fn now(&mut self) -> Option<Timestamp> {
         let now = Timestamp::now();
         if let Some((wall, steady)) = self.last_look.replace((now, Instant::now()))
@@ -53,8 +53,8 @@ impl CheckedClock {
 
 /// Returns how long to wait before the next time.
 pub async fn apply(store: &Store, config: &Audit, clock: &mut CheckedClock) -> Duration {
-    let Some(period) = config.retention.map(|span| span.0) else { return LOOK_EVERY };
-    let Some(now) = clock.now() else { return LOOK_EVERY };
+    let Some(period) = config.retention.map(|span| span.0) else { return POLL_INTERVAL };
+    let Some(now) = clock.now() else { return POLL_INTERVAL };
     let before = Timestamp::from_millis(now.millis() - period.as_millis() as i64);
     let removing = async {
         while audit::retention::remove_some(store, before, config.destination()).await? {}
@@ -64,7 +64,7 @@ pub async fn apply(store: &Store, config: &Audit, clock: &mut CheckedClock) -> D
     if let Err(error) = removing.await {
         tracing::error!("old records are kept, because {error}");
     }
-    period.clamp(Duration::from_secs(1), LOOK_EVERY)
+    period.clamp(Duration::from_secs(1), POLL_INTERVAL)
 }
 
 /// Returns whether there may be more.

@@ -17,7 +17,7 @@ const NO_PROXY: [&str; 3] = ["NO_PROXY", "NO_GRPC_PROXY", "NPM_CONFIG_NOPROXY"];
 /// These replace a client's roots, so they get the system's as well.
 #[rustfmt::skip]
 
-/// The run's own part: its way in, and its stand-ins.
+/// The variables specific to a run: the proxy URL with its token, and its stand-ins.
 pub fn of_run(run: &Run, profile: &Profile, proxy: &Target) -> Variables {
     let url = format!("{}://{}:{}@{}:{}", proxy.scheme(), run.id, run.keys.token, proxy.host, proxy.port);
     let mut variables = of_proxy(&url);
@@ -38,7 +38,7 @@ pub fn of_proxy(url: &str) -> Variables {
     variables
 }
 
-/// Whether it is one of those that point a client at Tollgate, rather than a credential's.
+/// Whether the variable points a client at Tollgate's proxy or CA, rather than holding a credential.
 pub fn is_plumbing(name: &str) -> bool {
     let mut names = PROXY.into_iter().chain(NO_PROXY).chain(TrustFiles::names());
     ["NODE_USE_ENV_PROXY", "TOLLGATE_RUN"].contains(&name)

@@ -1,4 +1,4 @@
-//! The ledger's atomic steps. Every amount is entered for a run and for each of its ancestors.
+//! The ledger's atomic steps. Every amount is booked for a run and for each of its ancestors.
 
 use super::period::{self, Cap};
 use super::queue;
@@ -9,7 +9,7 @@ use crate::run;
 use crate::store::sql::params;
 use crate::store::{Result, StoreError, Tx};
 
-/// The budget in a run's line that has the least left.
+/// The budget with the least left, among those of a run, its ancestors and its periods.
 #[derive(Clone, Debug)]
 pub struct Tightest {
     /// For a daily or monthly budget, its account.
@@ -21,7 +21,7 @@ pub struct Tightest {
     pub room: Room,
 }
 
-/// The runs in a line that have a budget of their own, the innermost first, each with its own room. Then the caps.
+/// The budgets of the runs in `lineage` that have their own, innermost first, then the daily and monthly ones.
 pub(super) fn budgets(tx: &mut Tx<'_>, lineage: &[String], caps: &[Cap]) -> Result<Vec<Tightest>> {
     let mut all = Vec::new();
     for id in lineage {
@@ -58,7 +58,7 @@ fn missing_run() -> StoreError {
 }
 
 pub struct Claim<'a> {
-    /// Names the call in the queue, and then its reservation.
+    /// The id of the call's queue entry, and later of its reservation.
     pub id: &'a str,
     pub lineage: &'a [String],
     pub caps: &'a [Cap],
@@ -73,7 +73,7 @@ pub fn claim(tx: &mut Tx<'_>, claim: &Claim<'_>) -> Result<(Share, Tightest)> {
     let Claim { id, lineage, caps, need, phase, record } = *claim;
     let budgets = budgets(tx, lineage, caps)?;
     let tightest = tightest_of(&budgets)?;
-    // A settlement wakes only the lines of runs. The first in an account's line finds its room by looking again.
+    // A settlement wakes only the queues of runs. Calls queued on a daily or monthly budget poll instead.
     let mut queues: Vec<String> = lineage.iter().cloned().chain(caps.iter().map(Cap::account)).collect();
     queues.dedup();
     let position = queue::position(tx, id, &queues)?;
@@ -101,7 +101,7 @@ pub fn claim(tx: &mut Tx<'_>, claim: &Claim<'_>) -> Result<(Share, Tightest)> {
     Ok((outcome, tightest))
 }
 
-/// Closes a reservation and enters the cost in `record`. With no cost, the whole reservation is charged as an
+/// Closes a reservation and writes the cost to `record`. With no cost, the whole reservation is charged as an
 /// estimate. Returns false, and does nothing, if it was closed before.
 pub fn settle(tx: &mut Tx<'_>, id: &str, cost: Option<Money>, record: &mut Record) -> Result<bool> {
     let sql = "SELECT run, amount FROM reservations WHERE id = ?1";
@@ -171,7 +171,7 @@ pub fn defer(tx: &mut Tx<'_>, id: &str, job: &str) -> Result<()> {
     tx.execute("UPDATE reservations SET process = NULL, job = ?2 WHERE id = ?1", params![id, job]).map(drop)
 }
 
-/// The reservation of a background job in this family of runs, and the record kept with it.
+/// The reservation of a background job in this tree of runs, and the record kept with it.
 pub fn of_job(tx: &mut Tx<'_>, root: &str, job: &str) -> Result<Option<(String, Record)>> {
     let sql = "SELECT reservations.id, record FROM reservations JOIN runs ON runs.id = run WHERE job = ?1 AND root = ?2";
     tx.first(sql, params![job, root], |row| Ok((row.take()?, serde_json::from_str(&row.take::<String>()?)?)))
@@ -185,7 +185,7 @@ pub fn abandon_process(tx: &mut Tx<'_>, process: &str) -> Result<()> {
     ids.iter().try_for_each(|id| settle_late(tx, id, None, None))
 }
 
-/// Charges the background jobs of ended families, whose usage nobody will fetch.
+/// Charges the background jobs of ended run trees, whose usage nobody will fetch.
 pub fn abandon_jobs(tx: &mut Tx<'_>) -> Result<()> {
     let sql = "SELECT reservations.id FROM reservations JOIN runs ON runs.id = run JOIN runs AS top ON top.id = runs.root
                WHERE job IS NOT NULL AND top.ended_at IS NOT NULL";

@@ -1,11 +1,11 @@
-//! The calls that wait for money. Each budget has its own line, so a child that is short holds up no sibling.
+//! The calls that wait for money. Each budget has its own queue, so a child that is short blocks no sibling.
 
 use crate::store::sql::{Row, params};
 use crate::store::{Result, Tx};
 
-/// Where a call stands.
+/// A call's position in the queues.
 pub struct Position<'a> {
-    /// The run in whose line it is, and its place among all calls.
+    /// The run in whose queue it is, and its sequence number among all waiting calls.
     own: Option<(String, i64)>,
     /// A run whose budget it needs, and that an earlier call waits for.
     pub behind: Option<&'a str>,
@@ -30,7 +30,7 @@ pub fn position<'a>(tx: &mut Tx<'_>, id: &str, lineage: &'a [String]) -> Result<
     Ok(Position { own, behind: None })
 }
 
-/// A call that changes lines keeps its place.
+/// A call that moves to another queue keeps its sequence number.
 pub fn wait_for(tx: &mut Tx<'_>, id: &str, run: &str, position: &Position<'_>) -> Result<()> {
     match &position.own {
         None => {

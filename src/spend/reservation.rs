@@ -16,9 +16,9 @@ use crate::store::{Store, Tx};
 
 /// How long a call waits for room for its own output limit before it takes a lower one.
 const FULL_LIMIT_WAIT: Duration = Duration::from_secs(10);
-/// How long it waits in all.
+/// The longest total wait.
 const MAX_WAIT: Duration = Duration::from_secs(120);
-/// Waiters are woken when it is their turn. They also look by themselves, because their patience runs out.
+/// Waiters are woken when they reach the head of the queue. They also poll, to move on to the next wait phase.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Proof that a call's worst case is committed against the budget. Dropped unsettled, it is given back.
@@ -27,7 +27,7 @@ pub struct Reservation {
     entry: LedgerEntry,
 }
 
-/// A name in the ledger: first a place in the queue, then a reservation. It cleans up after a caller that
+/// An id in the ledger: first a queue entry, then a reservation. It cleans up after a caller that
 /// is cancelled at any point, since the store runs this process's writes in order.
 struct LedgerEntry {
     store: Store,
@@ -50,7 +50,7 @@ impl Drop for LedgerEntry {
 
 pub enum Admission {
     Reserved(Reservation),
-    /// Count the input and come back.
+    /// Have the provider count the input tokens, then try again.
     Count,
     Refused(Tightest),
 }

@@ -5,7 +5,7 @@ use crate::base::money::Money;
 /// What a call would cost at worst, at three output limits.
 #[derive(Clone, Copy, Debug)]
 pub struct Need {
-    /// At the lowest limit that is of any use.
+    /// At the lowest useful output limit.
     pub least: Money,
     /// At a limit that few replies reach.
     pub comfortable: Money,
@@ -32,9 +32,9 @@ pub struct Room {
 /// How long a call has waited.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WaitPhase {
-    /// It would rather wait than be lowered.
+    /// It waits for room for its own output limit.
     ForFullLimit,
-    /// It takes a lower limit now, and waits only if even that does not fit.
+    /// It accepts a lower output limit, and waits only if even that does not fit.
     ForLowestLimit,
     TimedOut,
 }

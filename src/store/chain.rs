@@ -25,7 +25,7 @@ pub fn link(previous: &[u8], seq: i64, run: Option<&str>, record: &str) -> Hash 
     hash([previous, &seq.to_be_bytes(), run.unwrap_or_default().as_bytes(), record.as_bytes()])
 }
 
-/// These are signed apart, or cutting the log back to a checkpoint would leave a valid end.
+/// What a signature is for. The kinds are signed differently, or a log truncated at a checkpoint would look complete.
 #[derive(Clone, Copy)]
 pub enum Seal {
     /// The last record that retention has removed.
@@ -115,7 +115,7 @@ pub fn remove_up_to(database: &mut dyn Database, signer: &Signer, seq: i64, hash
 
 pub struct Chain {
     signer: Arc<Signer>,
-    /// The head that this process wrote last, whose signature needs no second look.
+    /// The head that this process wrote last, whose signature need not be verified again.
     own_head: Option<Signed>,
 }
 
@@ -159,8 +159,8 @@ impl Chain {
         self.write_head(database, seq, &previous)
     }
 
-    /// Where to go on from. Signing on top of a forged end would make the forgery ours, so such an end is
-    /// left behind with a gap, which `audit verify` reports for good.
+    /// The record to append after. Signing on top of a forged end would make the forgery valid, so a gap is left after
+    /// such an end, which `audit verify` then always reports.
     fn end(&self, database: &mut dyn Database) -> Result<(i64, Vec<u8>)> {
         let last = database.query("SELECT MAX(seq) FROM audit_log", &[])?.pop();
         let last = last.map(|mut row| row.take::<Option<i64>>()).transpose()?.flatten().unwrap_or(0);

@@ -31,7 +31,7 @@ pub enum Next {
     Log(Entry),
 }
 
-/// An operation whose caller waits for it and hears of a failure.
+/// An operation whose caller waits for the result.
 pub struct Awaited<F, T> {
     pub operation: Option<F>,
     pub value: Option<T>,
@@ -60,7 +60,7 @@ impl<F: FnOnce(&mut Tx<'_>) -> Result<T> + Send, T: Send> Job for Awaited<F, T> 
     }
 }
 
-/// An operation that nobody waits for, such as settling a call. It outlasts any outage of the store.
+/// An operation that nobody waits for, such as settling a call. It is retried after any outage of the store.
 pub struct Persistent<F, R> {
     pub operation: F,
     /// Makes the record that is logged in its place if it is given up.

@@ -42,7 +42,7 @@ use crate::base::refusal::{Reason, Refusal};
 
 /// With this many records waiting, new requests wait too.
 const MAX_QUEUED: usize = 20_000;
-/// So they do when the database has been silent for this long: their run may have been stopped meanwhile.
+/// New requests also wait when the database has been silent for this long, since their run may have been stopped.
 const MAX_SILENCE: Duration = Duration::from_secs(5);
 /// Includes the wait to learn whether a commit was made, if the connection was lost during it.
 const WRITE_WITHIN: Duration = Duration::from_secs(30);
@@ -219,12 +219,13 @@ impl Store {
         self.0.readers.run(move |database| queries(&mut shared.tx(database))).await
     }
 
-    /// As [`Self::log`], for a record that will most likely withdraw itself. Early commits leave it the time.
+    /// As [`Self::log`], for a record that will probably be withdrawn. Early commits skip it, to give it that time.
     pub fn log_later(&self, entry: impl FnOnce() -> Option<Entry> + Send + 'static) {
         self.0.shared.later.lock().push(Box::new(entry));
     }
 
-    /// Queues a record for the next group commit. It is built then, off the request path, and may withdraw itself.
+    /// Queues a record for the next group commit. `entry` runs then, off the request path, and withdraws it by
+    /// returning None.
     pub fn log(&self, entry: impl FnOnce() -> Option<Entry> + Send + 'static) {
         self.0.shared.queue.lock().push(Box::new(entry));
     }

@@ -43,7 +43,7 @@ impl Presence {
         matches!(self.proof, Proof::Lease { .. }) && last_commit.elapsed() >= RENEW_EVERY
     }
 
-    /// What cut this process off may have cut off the others too, so they get time to come back.
+    /// The outage may have hit other processes too, so they get time to renew their leases.
     pub fn note_outage(&self) {
         if let Proof::Lease { last_outage } = &self.proof {
             *last_outage.lock() = Some(Instant::now());

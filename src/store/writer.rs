@@ -14,8 +14,8 @@ use crate::base::metrics::METRICS;
 const TICK: Duration = Duration::from_millis(20);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 const MAX_BATCH: usize = 256;
-/// After this long a transaction takes on no more operations, so that other processes get their turn.
-const MAX_TURN: Duration = Duration::from_millis(250);
+/// After this long a transaction takes no more operations, so that other processes can get the write lock.
+const MAX_TRANSACTION_TIME: Duration = Duration::from_millis(250);
 
 /// A transaction that has run to its end.
 struct Batch {
@@ -36,8 +36,8 @@ pub struct Writer {
     retries: Vec<(Instant, Box<dyn Job>)>,
     /// Records that are not committed yet.
     backlog: Vec<Entry>,
-    /// Its commit failed, perhaps only on the way back. Until the database says which, nothing else is written:
-    /// to run it again could double it, and to drop it could lose it.
+    /// A batch whose commit failed, but perhaps only its acknowledgement was lost. Nothing else is written until the
+    /// database says which: running it again could apply it twice, and dropping it could lose it.
     in_doubt: Option<(Batch, StoreError)>,
     last_commit: Instant,
 }
@@ -61,7 +61,7 @@ impl Writer {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            // An attempt may take seconds to fail, so all who wait hear of it together.
+            // An attempt may take seconds to fail, so all waiting operations are failed together.
             self.waiting.extend(jobs.try_iter().take(if failing { usize::MAX } else { MAX_BATCH }));
             let due = self.retries.extract_if(.., |(at, _)| *at <= Instant::now());
             self.waiting.splice(..0, due.map(|(_, job)| job));
@@ -133,7 +133,7 @@ impl Writer {
         }
     }
 
-    /// The store counts as failing before anybody hears of it, so that their next request is refused too.
+    /// Marks the store as failing before telling the callers, so that their next request is refused too.
     fn fail(&mut self, jobs: Vec<Box<dyn Job>>, error: &StoreError) {
         let health = std::mem::replace(&mut *self.shared.health.lock(), Err(error.clone()));
         if health.is_ok() {
@@ -174,7 +174,7 @@ impl Writer {
         }
         let (began, mut outcomes) = (Instant::now(), Vec::with_capacity(self.waiting.len()));
         for job in &mut self.waiting {
-            if !outcomes.is_empty() && began.elapsed() > MAX_TURN {
+            if !outcomes.is_empty() && began.elapsed() > MAX_TRANSACTION_TIME {
                 break;
             }
             let logged = tx.entries.len();

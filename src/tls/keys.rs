@@ -1,4 +1,4 @@
-//! The CAs in the store: the one that signs and, during a rotation, the one that is trusted ahead of its turn.
+//! The CAs in the store: the one that signs and, during a rotation, its successor, which is already trusted.
 
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ pub fn load(tx: &mut Tx<'_>) -> Result<Vec<Stored>> {
     Ok(serde_json::from_slice(&stored)?)
 }
 
-/// The place of the one that signs now. Those before it have retired.
+/// The index of the CA that signs now. Those before it are retired.
 pub fn signing(times: impl Iterator<Item = Timestamp>) -> usize {
     times.take_while(|signs_from| signs_from.has_passed()).count().saturating_sub(1)
 }

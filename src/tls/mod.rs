@@ -79,7 +79,7 @@ impl Authority {
         })
     }
 
-    /// Keeps up with rotations.
+    /// Reloads the CAs when they are rotated.
     pub async fn follow(&self, store: &Store) {
         let mut changes = store.subscribe(CA_CHANGED);
         loop {
@@ -150,8 +150,8 @@ pub fn contents<'a>(certificate: &str, files: &'a TrustFiles) -> [(&'a Path, Str
     [(&files.ca, certificate.to_owned()), (&files.bundle, bundle), (&files.wgetrc, wgetrc)]
 }
 
-/// What an agent must trust beside the CA to reach its proxy. Its variables replace its own roots, so it would
-/// have no other way to know a private issuer of `proxy.tls`.
+/// The extra roots that an agent needs to reach a proxy with TLS. Tollgate's variables replace the agent's own roots,
+/// so it would not otherwise trust a private issuer of `proxy.tls`.
 pub fn proxy_issuers(proxy_has_tls: bool, upstream: &Upstream) -> anyhow::Result<String> {
     Ok(if proxy_has_tls { as_pem(&read_roots(&upstream.ca_files)?) } else { String::new() })
 }

@@ -28,12 +28,12 @@ impl ToolCall {
         self.toolset.as_ref().map_or_else(|| self.name.clone(), |toolset| format!("{toolset}.{}", self.name))
     }
 
-    /// How this call is known when a model's reply shows it, if the model knows the tool as `name`.
+    /// The hash by which this call is recognised in a model's reply, if the model knows the tool as `name`.
     pub fn as_seen_in_reply(&self, name: &str) -> Hash {
         hash([b"in a reply", name.as_bytes(), canonical(&self.args).as_bytes()])
     }
 
-    /// How an MCP call is known when it comes back with the `requestState` that its server gave out.
+    /// The hash by which an MCP call is recognised when it is resent with the server's `requestState`.
     pub fn as_continued(&self, state: &Value) -> Hash {
         let (args, state) = (canonical(&self.args), canonical(state));
         hash(["continued", &self.server, &self.name, &args, &state].map(str::as_bytes))

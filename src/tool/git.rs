@@ -9,7 +9,7 @@ use super::call::{ToolCall, ToolSource};
 /// Room for a mirror push of about 30,000 refs.
 pub const MAX_COMMANDS: usize = 4 << 20;
 pub const SERVICE: &str = "git-receive-pack";
-/// No other packet is empty.
+/// Stands for the flush packet, which is the only empty one.
 const FLUSH: &str = "";
 /// The capabilities that change how a push is read or answered.
 const CAPABILITIES: [&str; 4] = ["push-options", "report-status", "report-status-v2", "side-band-64k"];
@@ -44,7 +44,7 @@ pub struct Arrival {
 }
 
 impl Arrival {
-    /// Whether more of the body would leave the result of [`parse`] as it is.
+    /// Whether enough has arrived: more of the body would not change the result of [`parse`].
     pub fn is_enough(&mut self, start: &[u8]) -> bool {
         if start.len() >= MAX_COMMANDS {
             return true;
@@ -184,7 +184,8 @@ impl Push {
         Some(ToolCall::new("git.push", ToolSource::Http, server, args))
     }
 
-    /// A report that rejects every ref, which git shows and an HTTP error it does not. None if it asked for none.
+    /// A report that rejects every ref. git shows this to the user, unlike an HTTP error. None if it asked for no
+    /// report.
     pub fn rejection(&self, why: &str) -> Option<Vec<u8>> {
         let packet = |content: &[u8]| [format!("{:04x}", content.len() + 4).as_bytes(), content].concat();
         if self.updates.is_empty() || !(self.can("report-status") || self.can("report-status-v2")) {

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use super::call::{ToolCall, ToolSource};
 use crate::base::json::{field, one_or_many, parse_unambiguous};
 
-/// For the documents of a batch together.
+/// The size limit for all the documents of a batch together.
 const MAX_DOCUMENTS: usize = 1 << 20;
-/// What the parser's tree takes for a name or a mark.
+/// The memory that the parser's tree takes for one token.
 const TOKEN_BYTES: usize = 256;
 /// A request has at least one of these, even if its document is persisted.
 const KEYS: [&str; 7] =

@@ -135,7 +135,7 @@ impl Messages {
         answers.flatten()
     }
 
-    /// What a lone call brings back to a server that asked for more input. Null if the server gave out no state.
+    /// The `requestState` that a single call returns to a server that asked for more input. Null if there is none.
     pub fn continued_state(&self) -> Option<&Value> {
         let [call] = self.all.as_slice() else { return None };
         param(call, "requestState").or(param(call, "inputResponses").map(|_| &Value::Null))

@@ -167,7 +167,7 @@ pub fn task_working(message: &Value, why: &str) -> Value {
     with_status(message, json!({"status": "working", "statusMessage": why}))
 }
 
-/// The task as failed. A client that is only kept from a request would wait for ever.
+/// The task as failed. Merely withholding its request would leave the client waiting for ever.
 pub fn task_failed(message: &Value, why: &str) -> Value {
     with_status(
         message,

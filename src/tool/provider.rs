@@ -241,7 +241,7 @@ impl<'a> Search<'a> {
         };
         let Some(raw) = raw.filter(|raw| !raw.get().starts_with("\"data:")) else { return Ok(()) };
         let url: String = serde_json::from_str(raw.get()).map_err(|_| "a URL must be a string")?;
-        // Bare base64 has neither.
+        // A URL has a colon or a dot, and bare base64 has neither.
         if !url.contains([':', '.']) || self.is_uploaded_file(&url) {
             return Ok(());
         }

@@ -16,7 +16,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::idle::IdleLimited;
-use super::reading::{BULK, Gathering, ReadAhead};
+use super::reading::{BULK, Coalescing, ReadAhead};
 use super::route::{Router, Vetted};
 use super::upstream_buffers::BufferAccount;
 use crate::base::basic;
@@ -25,7 +25,7 @@ use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Host;
 use crate::base::text::with_causes;
 
-/// How long one address has before the next is tried beside it (RFC 8305).
+/// How long a connection attempt runs before the next address is tried in parallel (RFC 8305).
 const STAGGER: Duration = Duration::from_millis(250);
 
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -137,7 +137,7 @@ impl Dialler {
             }
         })?;
         let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-        Ok((Box::new(Gathering::new(stream)), is_h2))
+        Ok((Box::new(Coalescing::new(stream)), is_h2))
     }
 
     fn connectors(&self) -> [TlsConnector; 2] {

@@ -44,7 +44,7 @@ fn ranges(texts: &[&str]) -> Vec<IpNet> {
     texts.iter().filter_map(|text| text.parse().ok()).collect()
 }
 
-/// The address that is really meant: IPv4 where the IPv6 form is only a wrapping.
+/// The IPv4 address inside an IPv6 form that only wraps one. Any other address is returned as it is.
 pub fn unwrapped(ip: IpAddr) -> IpAddr {
     match ip {
         IpAddr::V6(v6) if matches!(v6.segments(), [0x64, 0xff9b, 0, 0, 0, 0, ..]) => last_32_bits(v6).into(),

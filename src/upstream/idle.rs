@@ -17,12 +17,12 @@ pub struct IdleLimited {
     limit: Duration,
     limits_reads: bool,
     last_moved: Instant,
-    /// Moved only when it fires, which keeps the timer wheel off the hot path.
+    /// Reset only when it fires, which keeps the timer wheel off the hot path.
     timer: Pin<Box<Sleep>>,
 }
 
 impl IdleLimited {
-    /// For a server, which must keep talking or listening.
+    /// For a server: times out when there is neither reading nor writing.
     pub fn both_ways(socket: TcpStream, limit: Duration) -> Self {
         socket.set_nodelay(true).ok();
         Self {
@@ -34,7 +34,7 @@ impl IdleLimited {
         }
     }
 
-    /// For a client, which may stay silent while its call is held, but must take what it is sent.
+    /// For a client: only a stalled write times out, since it may be silent while its call is held.
     pub fn for_writes(socket: TcpStream, limit: Duration) -> Self {
         Self { limits_reads: false, ..Self::both_ways(socket, limit) }
     }

@@ -1,4 +1,4 @@
-//! Keeping a connection out of other hands, and on its run's account, until the exchange on it is over.
+//! Exclusive use of a pooled connection, whose memory is charged to a run until the exchange is over.
 
 use std::sync::Arc;
 
@@ -8,11 +8,11 @@ use super::pool::{Connection, Pool, Sender};
 use crate::base::memory;
 use crate::base::target::Target;
 
-/// Whom a request is sent for.
+/// The run that is charged for an upstream request.
 pub struct MemoryOwner {
-    /// Pays for what the connection holds.
+    /// The pool to which the connection's buffers are charged.
     pub buffers: Arc<memory::Pool>,
-    /// Kept for as long as the request takes up a connection.
+    /// The run's connection slot, held while the request occupies a connection.
     pub seat: Option<Arc<dyn Send + Sync>>,
     pub ended: CancellationToken,
 }
@@ -24,7 +24,7 @@ impl MemoryOwner {
     }
 }
 
-/// Dropped with the reply's body.
+/// Returns the connection to the pool when it is dropped, together with the reply's body.
 pub struct Lease(Option<Leased>);
 
 struct Leased {
@@ -45,7 +45,7 @@ impl Drop for Lease {
         let Some(leased) = self.0.take() else { return };
         match &leased.connection.sender {
             Sender::H1(sender, ..) if sender.is_ready() => leased.give_back(),
-            Sender::H1(..) => drop(tokio::spawn(leased.see_out())),
+            Sender::H1(..) => drop(tokio::spawn(leased.finish_and_release())),
             Sender::H2(..) => {}
         }
     }
@@ -57,8 +57,8 @@ impl Leased {
         self.pool.put(&self.target, self.connection);
     }
 
-    /// For a connection that is still uploading, closing or switching protocols.
-    async fn see_out(mut self) {
+    /// Waits for a connection that is still uploading, closing or switching protocols, and pools it if it is reusable.
+    async fn finish_and_release(mut self) {
         let Sender::H1(sender, _, task) = &mut self.connection.sender else { return };
         let is_reusable = async {
             let is_ready = sender.ready().await.is_ok();

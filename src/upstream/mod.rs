@@ -1,4 +1,4 @@
-//! The way out: the address guard, DNS, and pooled connections with verified certificates.
+//! Connections to servers: the address guard, DNS, and a pool with verified certificates.
 
 pub mod dial;
 pub mod guard;
@@ -46,7 +46,7 @@ pub struct Upstream {
     pool: Arc<Pool>,
 }
 
-/// A connection that is ready for one request. Until `send`, the server has been told nothing.
+/// A connection that is ready for one request. Nothing of the request is written before `send`.
 pub struct Line<'a> {
     upstream: &'a Upstream,
     vetted: &'a Vetted,
@@ -162,7 +162,7 @@ impl Line<'_> {
     }
 }
 
-/// An HTTP/2 server fills a stream's window unseen, so that is charged whenever nobody waits for its bytes.
+/// An HTTP/2 server can fill a stream's window while nobody reads the body, so the window is charged during that time.
 fn behind_window(incoming: Incoming, lease: Lease, buffers: &Arc<memory::Pool>) -> Result<Body, Refusal> {
     let window = incoming.size_hint().upper().unwrap_or(u64::MAX).min(STREAM_WINDOW.into()) as usize;
     let mut allowance = buffers.take(window)?;

@@ -13,13 +13,13 @@ use crate::base::body;
 use crate::base::target::Target;
 
 impl Upstream {
-    /// Internal addresses are open to it, and cloud metadata addresses are not. It follows no redirect.
-    /// `patience` bounds the whole call. Errors name the host but not the path, which may be a secret.
+    /// May reach internal addresses, but never cloud metadata addresses. It follows no redirect. `timeout` bounds the
+    /// whole call. Errors name the host but not the path, which may be a secret.
     pub async fn call(
         &self,
         target: &Target,
         mut request: Request<Bytes>,
-        patience: Duration,
+        timeout: Duration,
         max_reply: usize,
     ) -> Result<Response<Bytes>> {
         let agent = HeaderValue::from_static(concat!("tollgate/", env!("CARGO_PKG_VERSION")));
@@ -33,7 +33,7 @@ impl Upstream {
             let content = content.map_err(|error| anyhow!("cannot read the reply of {target}: {error}"))?;
             Ok(Response::from_parts(head, content.to_bytes()))
         };
-        let in_time = tokio::time::timeout(patience, call).await.ok();
-        in_time.with_context(|| format!("{target} did not answer within {} seconds", patience.as_secs()))?
+        let in_time = tokio::time::timeout(timeout, call).await.ok();
+        in_time.with_context(|| format!("{target} did not answer within {} seconds", timeout.as_secs()))?
     }
 }

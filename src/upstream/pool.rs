@@ -25,8 +25,8 @@ const MAX_IDLE_PER_TARGET: usize = 256;
 const MAX_STREAMS: usize = 64;
 
 pub enum Sender {
-    /// Dropping it cuts the connection. Left to itself, hyper would keep the socket until the server had taken all
-    /// that it holds of a request.
+    /// Dropping it closes the connection. Otherwise hyper would keep the socket until the server had read all of the
+    /// buffered request.
     H1(http1::SendRequest<Body>, Arc<BufferAccount>, AbortOnDropHandle<hyper::Result<()>>),
     /// The count of the `Arc` is the number of streams in use, plus one for the pool.
     H2(http2::SendRequest<Body>, Arc<()>),
@@ -40,19 +40,19 @@ pub struct Connection {
 }
 
 pub struct Pool {
-    kept: Mutex<HashMap<Target, Vec<Kept>>>,
+    kept: Mutex<HashMap<Target, Vec<IdleConnection>>>,
     /// Bounds the whole pool, or calls to many hosts would fill the process's descriptors with idle connections.
-    places: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
 }
 
-/// With the time of its last use.
-type Kept = (Connection, Instant, OwnedSemaphorePermit);
+/// An idle connection, the time of its last use, and its slot in the pool.
+type IdleConnection = (Connection, Instant, OwnedSemaphorePermit);
 
 impl Pool {
     /// A pool that closes what has been idle for too long.
     pub fn start() -> Arc<Self> {
-        let places = Semaphore::new(Descriptors::of_process().idle_upstream).into();
-        let pool = Arc::new(Self { kept: Mutex::default(), places });
+        let slots = Semaphore::new(Descriptors::of_process().idle_upstream).into();
+        let pool = Arc::new(Self { kept: Mutex::default(), slots });
         let weak = Arc::downgrade(&pool);
         tokio::spawn(async move {
             loop {
@@ -88,10 +88,10 @@ impl Pool {
     pub fn put(&self, target: &Target, connection: Connection) {
         let mut all = self.kept.lock();
         let kept = all.entry(target.clone()).or_default();
-        if kept.len() >= MAX_IDLE_PER_TARGET || (self.places.available_permits() == 0 && !kept.is_empty()) {
+        if kept.len() >= MAX_IDLE_PER_TARGET || (self.slots.available_permits() == 0 && !kept.is_empty()) {
             drop(kept.remove(0));
         }
-        let place = self.places.clone().try_acquire_owned();
+        let place = self.slots.clone().try_acquire_owned();
         kept.extend(place.ok().map(|place| (connection, Instant::now(), place)));
     }
 }

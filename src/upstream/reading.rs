@@ -14,18 +14,18 @@ use crate::base::stream::write_through;
 
 /// The largest TLS record, with room to spare.
 pub const ONE_RECORD: usize = 17 << 10;
-/// What a fast download is read in.
+/// The read size for a fast download.
 pub const BULK: usize = 4 * ONE_RECORD;
-/// hyper offers at least this much room. rustls offers 4 KiB, and would make a system call for each.
-const ROOMY: usize = 6 << 10;
+/// Reads of at least this size need no read-ahead. hyper's are larger; rustls reads 4 KiB for each system call.
+const LARGE_READ: usize = 6 << 10;
 /// Under 64 KiB, since hyper doubles a buffer that is filled, and keeps it.
 const MAX_GATHERED: usize = 60 << 10;
 
-/// Below TLS.
+/// Read-ahead on the socket, below TLS.
 pub struct ReadAhead<S> {
     stream: S,
     ahead: Bytes,
-    /// It is `largest` only after a read that was filled.
+    /// The size of the next read. It grows to `largest` only after a read that filled the buffer.
     size: usize,
     largest: usize,
     account: Arc<BufferAccount>,
@@ -45,7 +45,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for ReadAhead<S> {
     ) -> Poll<io::Result<()>> {
         let Self { stream, ahead, size, largest, account } = &mut *self;
         if ahead.is_empty() {
-            let read = if buf.remaining() >= ROOMY {
+            let read = if buf.remaining() >= LARGE_READ {
                 let before = buf.filled().len();
                 ready!(Pin::new(&mut stream.take(MAX_GATHERED.min(*size) as u64)).poll_read(cx, buf))?;
                 buf.filled().len() - before
@@ -79,20 +79,20 @@ impl<S: AsyncRead + Unpin> AsyncRead for ReadAhead<S> {
 
 write_through!(ReadAhead.stream);
 
-/// Above TLS, which gives one record at a time. Those that have arrived together go on together.
-pub struct Gathering<S> {
+/// Sits above TLS, which returns one record for each read, and joins the records that have already arrived.
+pub struct Coalescing<S> {
     stream: S,
-    /// It came after bytes that had to be passed on first.
+    /// An error to return after the bytes that were read before it.
     error: Option<io::Error>,
 }
 
-impl<S> Gathering<S> {
+impl<S> Coalescing<S> {
     pub fn new(stream: S) -> Self {
         Self { stream, error: None }
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Gathering<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for Coalescing<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -112,7 +112,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Gathering<S> {
     }
 }
 
-write_through!(Gathering.stream);
+write_through!(Coalescing.stream);
 
 #[cfg(test)]
 mod tests {
@@ -134,7 +134,7 @@ mod tests {
             let source = pieces.iter().cloned().map(Ok).chain([Err(io::Error::other("reset"))]);
             let account = BufferAccount::new(BULK, Pool::unlimited().empty());
             let socket = ReadAhead::new(StreamReader::new(futures_util::stream::iter(source)), BULK, account);
-            let (mut stream, mut buffer, mut got) = (Gathering::new(socket), vec![0; room], Vec::new());
+            let (mut stream, mut buffer, mut got) = (Coalescing::new(socket), vec![0; room], Vec::new());
             let error = loop {
                 match stream.read(&mut buffer).now_or_never().unwrap() {
                     Ok(read) => {

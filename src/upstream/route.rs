@@ -38,7 +38,7 @@ impl Router {
         Self { config, listeners, resolver: OnceCell::new() }
     }
 
-    /// The guard's answer as far as it is known without DNS or a socket. `opens` is the matching rule's say.
+    /// The guard's check as far as it needs no DNS or socket. `opens` says whether the rule opens an internal address.
     pub fn check_offline(&self, target: &Target, opens: impl Fn(IpAddr) -> bool) -> Result<(), Refusal> {
         let (host, port, by_operator) = self.redirected(target);
         let Some(ip) = address_of(host) else { return Ok(()) };
@@ -153,8 +153,8 @@ impl Router {
     }
 }
 
-/// Only an address of one of this machine's interfaces can be bound. No packet is sent. Any other failure, such as
-/// having no descriptor left, leaves it in doubt, and so closed.
+/// Tests by binding, which works only for a local address and sends no packet. An unexpected error, such as running out
+/// of descriptors, counts as local, so the guard fails closed.
 fn is_on_this_machine(ip: IpAddr) -> bool {
     let is_foreign = |error: std::io::Error| {
         matches!(error.raw_os_error(), Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT))

@@ -1,5 +1,5 @@
-//! Charging a run for the buffers that TLS and HTTP keep for a connection. They cannot be seen from outside, but
-//! they grow only to the most that was read before any of it was passed on, and then stay that large.
+//! Charges a run for the buffers that rustls and hyper keep for a connection. Their size is not exposed, so it is
+//! estimated: they grow to the most that was ever read before being passed on, and never shrink.
 
 use std::sync::Arc;
 
@@ -9,18 +9,18 @@ use crate::base::body::{self, AnyBody, Body};
 use crate::base::memory::Allowance;
 use crate::base::refusal::Refusal;
 
-/// The seat of a connection or a request pays for this much.
+/// This much is covered by the fixed charge for a connection or request.
 const INCLUDED: usize = 8 << 10;
-/// The same bytes lie in a buffer that has doubled, or in two layers.
+/// Memory use is about twice the bytes read: a buffer may have doubled, or two layers may each hold a copy.
 const COPIES: usize = 2;
 
 pub struct BufferAccount(Mutex<Reading>);
 
 struct Reading {
-    /// Since anything was last passed on.
+    /// Bytes read since anything was last passed on.
     pending: usize,
     most: usize,
-    /// The layers above refuse more, or have passed it on unseen.
+    /// The most that the layers above can buffer.
     ceiling: usize,
     payer: Option<Allowance>,
 }
@@ -52,7 +52,7 @@ impl BufferAccount {
         self.0.lock().pending = 0;
     }
 
-    /// The buffers go with the connection, so a new payer takes over all of them. A pooled one has none.
+    /// Moves the whole charge to a new payer. An idle pooled connection has none.
     pub fn charge_to(&self, payer: Option<Allowance>) -> Result<(), Refusal> {
         let reading = &mut *self.0.lock();
         (reading.pending, reading.payer) = (0, payer);

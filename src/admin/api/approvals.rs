@@ -56,7 +56,7 @@ pub async fn list(
 }
 
 async fn visible(admin: &Admin, caller: &Caller, pending: &[Approval]) -> Result<Vec<Approval>, Problem> {
-    let Some(owner) = caller.sees_only() else { return Ok(pending.to_vec()) };
+    let Some(owner) = caller.owner_filter() else { return Ok(pending.to_vec()) };
     let own = admin.gate.store.read(move |tx| status::active_of(tx, &owner)).await?;
     Ok(pending.iter().filter(|approval| own.contains(&approval.run)).cloned().collect())
 }
@@ -69,7 +69,7 @@ fn tag(pending: &[Approval]) -> String {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Showing {
+pub struct ShowQuery {
     /// Whether to indent a JSON body for a person.
     #[serde(default)]
     formatted: bool,
@@ -79,7 +79,7 @@ pub async fn show(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
     Id(id): Id,
-    Query(showing): Query<Showing>,
+    Query(showing): Query<ShowQuery>,
 ) -> Reply<Approval> {
     let mut approval = admin.control.approval(&id).await?;
     if !caller.sees(&admin.control.run(&approval.run).await?.owner) {
@@ -93,7 +93,7 @@ pub async fn show(
 
 #[derive(Deserialize)]
 #[serde(tag = "answer", rename_all = "lowercase", deny_unknown_fields)]
-pub enum Ruling {
+pub enum DecisionBody {
     Approve { scope: Option<Scope>, by: Option<String>, via: Option<String> },
     Deny { reason: Option<String>, by: Option<String>, via: Option<String> },
 }
@@ -102,11 +102,13 @@ pub async fn decide(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
     Id(id): Id,
-    Body(ruling): Body<Ruling>,
+    Body(ruling): Body<DecisionBody>,
 ) -> Reply<Approval> {
     let (answer, by, via) = match ruling {
-        Ruling::Approve { scope, by, via } => (Answer::Approve { scope: scope.unwrap_or_default() }, by, via),
-        Ruling::Deny { reason, by, via } => (Answer::Deny { reason }, by, via),
+        DecisionBody::Approve { scope, by, via } => {
+            (Answer::Approve { scope: scope.unwrap_or_default() }, by, via)
+        }
+        DecisionBody::Deny { reason, by, via } => (Answer::Deny { reason }, by, via),
     };
     let via = match via.as_deref() {
         _ if caller.is_browser => "console",
@@ -123,7 +125,7 @@ pub async fn decide(
     Ok(Json(decided.await?.map_err(anyhow::Error::from)?))
 }
 
-/// A launcher who is also an approver could otherwise pass any largest budget.
+/// Without this check, a launcher who is also an approver could exceed its maximum budget by topping up its own run.
 async fn refuse_own_top_up(admin: &Admin, caller: &Caller, id: String) -> Result<(), Problem> {
     let approval = admin.gate.store.read(move |tx| decide::find(tx, &id)).await?;
     if let Some(top_up) = approval.and_then(|approval| approval.question.top_up)

@@ -48,7 +48,7 @@ pub async fn of_run(store: &Store, run: &RunStatus) -> Result<Vec<Point>> {
     }
 }
 
-/// A page at a time, so that other readers get their turn.
+/// Reads one page at a time, so that other readers are not blocked.
 async fn page(store: &Store, run: String, after: i64) -> Result<Vec<(i64, String)>> {
     let sql = "WITH RECURSIVE family (id, root) AS (
                    SELECT id, root FROM runs WHERE id = ?1

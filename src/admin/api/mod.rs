@@ -1,4 +1,4 @@
-//! The admin API. `openapi.json` describes it, and tests hold the two together.
+//! The admin API. `openapi.json` describes it, and tests check that the two agree.
 
 mod approvals;
 mod history;
@@ -130,7 +130,7 @@ async fn audit(
     Extension(caller): Extension<Caller>,
     Query(filter): Query<Filter>,
 ) -> Reply<Vec<Stored>> {
-    let owner = caller.sees_only();
+    let owner = caller.owner_filter();
     Ok(Json(admin.gate.store.read(move |tx| query::page_for(tx, &filter, owner.as_deref())).await?))
 }
 
@@ -154,7 +154,7 @@ async fn sign_in_link(
     if caller.is_browser {
         return Err(Code::Forbidden.because("a session cannot extend itself; this needs a token"));
     }
-    Ok(Json(json!({"url": admin.links.sign_in_as(&caller.lend(by)?, None).await?})))
+    Ok(Json(json!({"url": admin.links.sign_in_as(&caller.delegate(by)?, None).await?})))
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use crate::config::access::Role;
 use crate::config::values::Span;
 use crate::config::{Config, DEFAULT_PROFILE};
 use crate::control::NotFound;
-use crate::control::create_run::{Issued, Issuer, Order};
+use crate::control::create_run::{Issued, RunCreator, RunRequest};
 use crate::run::EndReason;
 use crate::run::status::{self, RunStatus};
 use crate::spend::remaining::{self, RunDetails};
@@ -34,11 +34,11 @@ pub async fn list(
     Extension(caller): Extension<Caller>,
     Query(Listing { limit }): Query<Listing>,
 ) -> Reply<Vec<RunStatus>> {
-    let (limit, owner) = (limit.unwrap_or(1000), caller.sees_only());
+    let (limit, owner) = (limit.unwrap_or(1000), caller.owner_filter());
     Ok(Json(admin.gate.store.read(move |tx| status::list(tx, limit, owner.as_deref())).await?))
 }
 
-/// To a launcher, somebody else's run does not exist.
+/// Answers "not found" when a launcher asks for somebody else's run.
 async fn visible(admin: &Admin, caller: &Caller, id: &str) -> Result<RunStatus, Problem> {
     let run = Some(admin.control.run(id).await?).filter(|run| caller.sees(&run.owner));
     run.ok_or_else(|| no_such_run(id))
@@ -91,23 +91,32 @@ pub async fn held(
 pub async fn create(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
-    Body(order): Body<Order>,
+    Body(order): Body<RunRequest>,
 ) -> Result<(StatusCode, Json<Issued>), Problem> {
     if admin.attached {
         return Err(Code::Conflict.because("`tollgate run` serves only its own run; use `tollgate serve`"));
     }
     let (gate, settings) = (&admin.gate, admin.gate.settings());
-    let issuer =
-        Issuer { store: &gate.store, config: &settings.config, keyring: &gate.keyring, proxy: &gate.address };
-    let mut order = Order { by: Some(caller.name(order.by)?), ..order };
+    let issuer = RunCreator {
+        store: &gate.store,
+        config: &settings.config,
+        keyring: &gate.keyring,
+        proxy: &gate.address,
+    };
+    let mut order = RunRequest { by: Some(caller.name(order.by)?), ..order };
     if !caller.is(Role::Admin) {
-        confine(&admin, &settings.config, &caller, &mut order).await?;
+        apply_launcher_limits(&admin, &settings.config, &caller, &mut order).await?;
     }
     Ok((StatusCode::CREATED, Json(issuer.issue(order).await?)))
 }
 
 /// A launcher may ask for less than a profile gives, and never for more.
-async fn confine(admin: &Admin, config: &Config, caller: &Caller, order: &mut Order) -> Result<(), Problem> {
+async fn apply_launcher_limits(
+    admin: &Admin,
+    config: &Config,
+    caller: &Caller,
+    order: &mut RunRequest,
+) -> Result<(), Problem> {
     let parent = match &order.parent {
         Some(id) => Some(controlled(admin, caller, id).await?),
         None => None,

@@ -11,7 +11,7 @@ use crate::config::access::Role;
 use crate::config::values::Span;
 use crate::control::tokens::{self, NewToken, TokenStatus};
 
-/// How long somebody who has left can go on starting runs, if nobody revokes their token.
+/// The lifetime of a self-issued token. It bounds how long somebody who has left can still start runs.
 const OWN_LIFE: Span = Span::minutes(7 * 24 * 60);
 
 type Created = Result<(StatusCode, Json<TokenStatus>), Problem>;
@@ -30,7 +30,7 @@ pub async fn create(
     Ok((StatusCode::CREATED, Json(token)))
 }
 
-/// It can only launch, whatever other roles the person has: it will lie on the machine that runs the agent.
+/// The token has only the launcher role, whatever roles the person has, because it is stored on the agent's machine.
 pub async fn create_own(State(admin): Shared, Extension(caller): Extension<Caller>) -> Created {
     let Holder::SignedIn { person, .. } = caller.holder else {
         return Err(Code::Forbidden.because("a token cannot renew itself; this needs a sign-in with OIDC"));

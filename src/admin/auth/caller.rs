@@ -8,13 +8,13 @@ use crate::audit::name_of;
 use crate::config::access::{Name, Person, Rights, Role};
 use crate::control::tokens::{self, TokenStatus};
 
-/// Whom a link or a session stands for. Their rights are looked up again at each request.
+/// The identity behind a sign-in link or session. Its rights are looked up again at each request.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Holder {
     /// Whoever has the admin token or the store, and the name that they gave.
     Operator(Option<String>),
-    /// By its id.
+    /// A named token, by its id.
     Token(String),
     SignedIn {
         issuer: String,
@@ -91,8 +91,8 @@ impl Caller {
         }
     }
 
-    /// Whom a link or session made by this caller stands for.
-    pub fn lend(&self, claimed: Option<String>) -> Result<Holder, Problem> {
+    /// The identity for a link or session that this caller creates.
+    pub fn delegate(&self, claimed: Option<String>) -> Result<Holder, Problem> {
         Ok(match self.holder {
             Holder::Operator(_) => Holder::Operator(Some(self.name(claimed)?)),
             _ => self.holder.clone(),
@@ -113,8 +113,8 @@ impl Caller {
             .because(format!("this needs the role {needed}, and {} has {own}", self.name(None)?)))
     }
 
-    /// For one who is only a launcher: the owner to whose runs all that they see is limited.
-    pub fn sees_only(&self) -> Option<String> {
+    /// Some for a caller who is only a launcher: it sees only the runs of this owner.
+    pub fn owner_filter(&self) -> Option<String> {
         let sees_all = [Role::Admin, Role::Approver, Role::Viewer].into_iter().any(|role| self.is(role));
         self.person.as_ref().filter(|_| !sees_all).map(|person| person.name.as_str().to_owned())
     }
@@ -124,6 +124,6 @@ impl Caller {
     }
 
     pub fn sees(&self, owner: &str) -> bool {
-        self.sees_only().is_none_or(|own| own == owner)
+        self.owner_filter().is_none_or(|own| own == owner)
     }
 }

@@ -1,4 +1,4 @@
-//! Slowing down those who fail to sign in.
+//! Rate limiting of failed sign-ins.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr};
@@ -35,7 +35,7 @@ impl FailedSignIns {
     }
 
     /// Takes back an attempt that was counted as wrong before its outcome was known.
-    pub fn forgive(&self, peer: IpAddr) {
+    pub fn undo_attempt(&self, peer: IpAddr) {
         if let Some(count) = self.0.lock().1.get_mut(&network(peer)) {
             *count = count.saturating_sub(1);
         }

@@ -11,8 +11,8 @@ use crate::store::{Result, Store};
 pub const CODE_LIFE: Duration = Duration::from_secs(10 * 60);
 pub const SESSION_LIFE: Duration = Duration::from_secs(12 * 3600);
 
-/// Each is good only at one `realm`: one `run` process, or the replicas of `serve`. Once a run has ended, anybody
-/// may listen on its port and be sent what a browser still holds.
+/// A sign-in code or a session. Each is valid in one `realm` only: one `run` process, or the replicas of `serve`. This
+/// matters because, once a run has ended, anybody may listen on its port and receive what a browser still holds.
 pub struct BrowserCredential {
     hash: Hash,
     life: Duration,
@@ -40,16 +40,16 @@ impl BrowserCredential {
             .await
     }
 
-    /// Whose it is, if it is valid.
+    /// Its holder, if it is valid.
     pub async fn holder(&self, store: &Store) -> Result<Option<Holder>> {
         let (sql, hash) =
             ("SELECT holder FROM passes WHERE hash = ?1 AND expires_at > ?2", self.hash.to_vec());
         store.read(move |tx| tx.first(sql, params![hash, Timestamp::now()], holder_in)).await
     }
 
-    /// As [`Self::holder`], and it is valid no more.
-    pub async fn use_up(self, store: &Store) -> Result<Option<Holder>> {
-        // A stranger's guess costs no write.
+    /// As [`Self::holder`], and deletes it, so that it works only once.
+    pub async fn consume(self, store: &Store) -> Result<Option<Holder>> {
+        // Read first, so that a wrong guess causes no write.
         if self.holder(store).await?.is_none() {
             return Ok(None);
         }

@@ -79,11 +79,11 @@ pub async fn sign_in(
     let (store, realm) = (&admin.gate.store, &admin.links.realm);
     let caller = match given {
         SignIn::Token { token, by } => {
-            let holder = check_token(&admin, peer.ip(), &token).await?.lend(by)?;
+            let holder = check_token(&admin, peer.ip(), &token).await?.delegate(by)?;
             Caller::in_browser(&admin, holder).await?
         }
         // A code has 130 random bits. A right one always works, so that wrong guesses cannot lock a person out.
-        SignIn::Link { code } => match BrowserCredential::code(realm, &code).use_up(store).await? {
+        SignIn::Link { code } => match BrowserCredential::code(realm, &code).consume(store).await? {
             Some(holder) => Caller::in_browser(&admin, holder).await?,
             None => {
                 admin.failures.attempt(peer.ip(), false)?;
@@ -123,7 +123,7 @@ async fn check_with_provider(
     returned: oidc::Returned,
 ) -> Result<Caller, Problem> {
     let config = provider(admin)?;
-    // Counted first, so that a burst cannot be passed on to the provider.
+    // Count the attempt before calling the provider, so that a burst is limited too.
     admin.provider.failures.attempt(peer, false)?;
     let holder = oidc::finish(admin, &config, returned).await.map_err(|error| {
         let why = describe(admin, &error);
@@ -131,7 +131,7 @@ async fn check_with_provider(
         Code::Unauthorized.because(format!("the sign-in failed: {why}"))
     })?;
     let caller = Caller::in_browser(admin, holder).await?;
-    admin.provider.failures.forgive(peer);
+    admin.provider.failures.undo_attempt(peer);
     let roles: Vec<_> = caller.rights.roles.iter().map(name_of).collect();
     let (message, approver) = (Some(format!("as {}", roles.join(" and "))), Some(caller.name(None)?));
     admin
@@ -147,12 +147,13 @@ fn describe(admin: &Admin, error: &anyhow::Error) -> String {
 }
 
 pub async fn sign_out(State(admin): State<Arc<Admin>>, headers: HeaderMap) -> Result<Response, Problem> {
-    session(&admin, &headers).use_up(&admin.gate.store).await?;
+    session(&admin, &headers).consume(&admin.gate.store).await?;
     Ok((StatusCode::NO_CONTENT, set_cookie(&headers, "", Duration::ZERO)).into_response())
 }
 
 async fn check_token(admin: &Admin, peer: IpAddr, given: &str) -> Result<Caller, Problem> {
-    // Like a code, a made token is too long to guess and always works. The admin token may be a person's choice.
+    // A generated token is too long to guess, so it is not rate limited. The admin token is, since a person may choose
+    // it.
     if given.trim().starts_with(tokens::PREFIX)
         && let Some(token) = tokens::identify(&admin.gate.store, given.trim()).await?
     {
@@ -178,13 +179,13 @@ fn session(admin: &Admin, headers: &HeaderMap) -> BrowserCredential {
     let mut pairs =
         cookies.iter().flat_map(|line| line.split(';')).filter_map(|pair| pair.trim().split_once('='));
     let cookie = pairs.find(|(given, _)| *given == name).map_or("", |(_, value)| value);
-    // No session was made without a token, so none matches while it cannot be read.
+    // Sessions are bound to the admin token. While that cannot be read, none matches.
     let token = admin.token.current(&admin.gate.keyring).ok();
     let token = token.as_ref().map_or("", |token| token.expose_secret());
     BrowserCredential::session(&admin.links.realm, token, cookie, text(headers, SESSION_KEY))
 }
 
-/// Cookies know nothing of ports, and the consoles of two runs must not sign each other out.
+/// The name includes the port: cookies are shared across ports, and two runs' consoles must not sign each other out.
 fn cookie_name(headers: &HeaderMap) -> String {
     format!("tollgate{}", split_port(text(headers, HOST)).1.unwrap_or_default())
 }

@@ -8,7 +8,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use super::listener::{self, Way};
+use super::listener::{self, Arrival};
 use super::{Check, Status, bare_command, finish};
 use crate::base::text::shorten;
 use crate::config::secret::find_program;
@@ -79,13 +79,13 @@ impl Trial<'_> {
         };
         let trusts = format!("{} trusts the CA", program.display());
         match self.fetch(&program, client.arguments).await {
-            Ok(Way::ByProxy) => Check::new(name, Status::Ok, format!("{trusts} and uses the proxy")),
-            Ok(Way::Direct) if self.is_isolated => Check::new(
+            Ok(Arrival::ByProxy) => Check::new(name, Status::Ok, format!("{trusts} and uses the proxy")),
+            Ok(Arrival::Direct) if self.is_isolated => Check::new(
                 name,
                 Status::Ok,
                 format!("{trusts}; it ignores the proxy variables, which isolation covers"),
             ),
-            Ok(Way::Direct) => {
+            Ok(Arrival::Direct) => {
                 Check::new(name, Status::Failed, format!("{trusts}, but goes round the proxy")).fix(fix)
             }
             Err(error) => {
@@ -95,7 +95,7 @@ impl Trial<'_> {
     }
 
     /// The URL has the listener's own address, so a client that ignores the proxy stays on loopback too.
-    async fn fetch(&self, program: &Path, arguments: &[&str]) -> Result<Way> {
+    async fn fetch(&self, program: &Path, arguments: &[&str]) -> Result<Arrival> {
         let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let (address, (arrived, way)) = (socket.local_addr()?, watch::channel(None));
         let mut command = bare_command(program);

@@ -19,7 +19,7 @@ pub async fn check(scratch: &Path) -> Check {
     let (cause, fix) = message
         .rsplit_once(". ")
         .unwrap_or((message, "Start the agent in a container whose only route is `tollgate serve`"));
-    // Other systems have none to give.
+    // Only Linux supports isolation, so its absence elsewhere is no failure.
     let status = if cfg!(target_os = "linux") { Status::Failed } else { Status::Warning };
     Check::new(NAME, status, format!("{cause}, so an agent's code could go round the proxy")).fix(fix)
 }

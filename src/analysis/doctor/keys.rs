@@ -15,7 +15,7 @@ pub async fn check(options: &Options, settings: &Settings, store: &Store) -> Vec
     let keyring = Arc::new(Keyring::new(options.env.clone()));
     let broker = Broker::new(keyring.clone(), store.clone(), settings.upstream.clone());
     let (config, mut checks, mut tried) = (&settings.config, Vec::new(), HashSet::new());
-    // Who has a subscription need not have the preset's API key.
+    // A user with a subscription login does not need the preset's API key.
     let has_login = config.credentials().any(|credential| credential.is_login());
     for credential in config.credentials() {
         if tried.insert(&credential.secret) {
@@ -30,7 +30,7 @@ pub async fn check(options: &Options, settings: &Settings, store: &Store) -> Vec
             Check::new("keys", Status::Warning, "none was found, so an agent gets no stand-in").fix(fix),
         );
     }
-    // Tollgate's own, as for Slack. The store's have just been used.
+    // Next come Tollgate's own secrets, such as Slack's. Those of the store were checked by opening it.
     tried.extend(config.store.secrets());
     for source in config.secrets().filter(|source| tried.insert(*source)) {
         checks.push(match keyring.read(source) {

@@ -19,13 +19,17 @@ use crate::proxy::opening::TLS_HANDSHAKE;
 
 /// How a request arrived.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Way {
+pub enum Arrival {
     ByProxy,
     Direct,
 }
 
 /// Answers each request with nothing, which to git is an empty repository. It never returns.
-pub async fn serve(socket: TcpListener, tls: TlsAcceptor, arrived: watch::Sender<Option<Way>>) -> Infallible {
+pub async fn serve(
+    socket: TcpListener,
+    tls: TlsAcceptor,
+    arrived: watch::Sender<Option<Arrival>>,
+) -> Infallible {
     let mut connections = JoinSet::new();
     while let Ok((stream, _)) = socket.accept().await {
         connections.spawn(answer(stream, tls.clone(), arrived.clone()));
@@ -33,11 +37,14 @@ pub async fn serve(socket: TcpListener, tls: TlsAcceptor, arrived: watch::Sender
     std::future::pending().await
 }
 
-async fn answer(stream: TcpStream, tls: TlsAcceptor, arrived: watch::Sender<Option<Way>>) -> Result<()> {
+async fn answer(stream: TcpStream, tls: TlsAcceptor, arrived: watch::Sender<Option<Arrival>>) -> Result<()> {
     let mut stream = BufReader::new(stream);
-    let way =
-        if stream.fill_buf().await?.first() == Some(&TLS_HANDSHAKE) { Way::Direct } else { Way::ByProxy };
-    if way == Way::ByProxy {
+    let way = if stream.fill_buf().await?.first() == Some(&TLS_HANDSHAKE) {
+        Arrival::Direct
+    } else {
+        Arrival::ByProxy
+    };
+    if way == Arrival::ByProxy {
         // The head of a CONNECT, up to its empty line.
         let mut head = tokio::io::AsyncReadExt::take(&mut stream, 16 << 10);
         while head.read_until(b'\n', &mut Vec::new()).await? > 2 {}

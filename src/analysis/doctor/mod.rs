@@ -20,8 +20,8 @@ use crate::control::remote::URL_VARIABLE;
 use crate::provider::bundled;
 use crate::proxy::settings::Settings;
 
-/// For each program that is tried.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// The timeout for each program that is tried.
+const TIMEOUT: Duration = Duration::from_secs(30);
 const STALE_AFTER_DAYS: u64 = 90;
 
 #[derive(Serialize)]
@@ -148,7 +148,7 @@ fn prices(config: &Config) -> Check {
     }
 }
 
-/// A state directory for the trials, which so leave nothing in the user's list of runs.
+/// A temporary state directory, so that trial runs do not show in the user's list of runs.
 struct Scratch(PathBuf);
 
 impl Scratch {
@@ -188,6 +188,6 @@ fn bare_command(program: &Path) -> tokio::process::Command {
 }
 
 async fn finish(command: &mut tokio::process::Command) -> Result<std::process::Output> {
-    let in_time = tokio::time::timeout(PATIENCE, command.output()).await.ok();
-    Ok(in_time.with_context(|| format!("it did not finish within {} seconds", PATIENCE.as_secs()))??)
+    let in_time = tokio::time::timeout(TIMEOUT, command.output()).await.ok();
+    Ok(in_time.with_context(|| format!("it did not finish within {} seconds", TIMEOUT.as_secs()))??)
 }

@@ -18,9 +18,9 @@ use crate::proxy::settings::service_at;
 pub struct Coverage {
     /// The config's rules that decide some of the calls, each with how many.
     pub by_config: Vec<(Arc<Rule>, u64)>,
-    /// How many calls are left.
+    /// How many calls no rule of the config decides.
     pub open: u64,
-    /// The strictest verdict that those got from a rule which the config lacks, and that rule.
+    /// The strictest verdict that those calls got from a rule that is not in the config, and that rule's name.
     pub floor: Option<(Verdict, String)>,
 }
 

@@ -1,4 +1,5 @@
-//! The rules for what a config leaves open in a survey. Of what an agent sent, only text of a checked shape gets into one.
+//! Drafts rules for the calls of a survey that the config does not decide. Text from an agent enters a rule only after
+//! its shape has been checked.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -64,7 +65,8 @@ impl Purpose {
         }
     }
 
-    /// A rule that denied only some like calls read more than is recorded, so all of them stay denied.
+    /// If a rule denied only some of a group of similar calls, it read something unrecorded, so all of them stay
+    /// denied.
     fn kept_from(coverage: &Coverage) -> Option<Self> {
         let (verdict, _) = coverage.floor.as_ref()?;
         Some(if *verdict == Verdict::Deny { Self::WasDenied } else { Self::WasHeld })
@@ -77,7 +79,7 @@ pub struct Covered {
     pub methods: BTreeSet<String>,
     /// Paths, or the names of tools.
     pub patterns: BTreeSet<String>,
-    /// Paths that must lead to no `*`, such as those that got only errors: an agent can make those up.
+    /// Paths that must not be generalised to a `*`, such as those that got only errors: an agent can make those up.
     exact: BTreeSet<String>,
     pub is_internal: bool,
     pub restricted_by: BTreeSet<String>,
@@ -177,7 +179,7 @@ impl Draft {
         covered.methods.insert(method.to_owned());
         let example = exact.first().map(|path| (format!("{method} {}{path}", place.target), None));
         covered.example = covered.example.take().or(example);
-        // What a rule singled out stays singled out, and does not stop its neighbours.
+        // A call that had a specific rule keeps an exact pattern, and does not prevent generalising its siblings.
         let is_general = coverage.floor.is_none() && purpose != Purpose::Mcp;
         // A `*` could take in what a preset restricts, since its rules come later.
         let could_hide = |rule: &Rule| {
@@ -209,7 +211,7 @@ impl Draft {
         if !(1..=MAX_TOOL_NAME).contains(&name.len()) || !name.bytes().all(is_plain) {
             return self.left_out.add("a tool with such a name asks", name, coverage.open);
         }
-        // A server names its own tools, so only the agent's are taken at their word.
+        // Names are trusted only for the agent's own tools, since a server can name its tools as it likes.
         let is_harmless = is_models && (allowed_by_preset > 0 || only_reads(&call.name));
         let purpose = Purpose::kept_from(&coverage).unwrap_or(if is_harmless {
             Purpose::HarmlessTool

@@ -63,7 +63,7 @@ impl<'a> History<'a> {
                 let is_new = |id: &&String| self.members.iter().all(|member| member.id != **id);
                 let names_a_member = self.members.iter().any(|member| record.contains(&member.id));
                 let Some(id) = run.as_ref().filter(is_new).filter(|_| names_a_member) else { continue };
-                // The words could be anybody's; the run's own row is what counts.
+                // A record's text could be forged, so the run's own row decides whether it is a child.
                 let child = self.control.run(id).await?;
                 if let Some(parent) = self.members.iter().find(|one| Some(&one.id) == child.parent.as_ref()) {
                     let profiles = [&[child.profile], &parent.profiles[..]].concat();

@@ -34,14 +34,14 @@ fn deciding_rule(profile: &Arc<Profile>, place: &SeenRequest, tool: Option<&Tool
     from_record::judge(profile, &Action { request, tool, run }, &place.unknown_fields()).ok()?.mildest.rule
 }
 
-/// Those that the run had by a flag or for a key, as far as their rules show.
+/// The presets that were on during the run, through a flag or a key, judging by the rules that matched.
 pub fn met(survey: &Survey, profile: &Profile) -> Vec<&'static str> {
     let others = survey.rules.iter().filter(|name| profile.rules.iter().all(|own| own.name != **name));
     let names: BTreeSet<_> = others.filter_map(|rule| Some(rule.split_once('/')?.0)).collect();
     PRESETS.iter().map(|(name, _)| *name).filter(|name| names.contains(name)).collect()
 }
 
-/// One by one, whichever accounts for the most of the requests that no rule has decided.
+/// Picks presets greedily: each time, the one that covers the most requests that no rule has decided.
 pub fn fitting(survey: &Survey, file: &ConfigFile, env: &Environment) -> Vec<String> {
     let undecided = survey.requests.iter().filter(|(_, like)| {
         let coverage = Coverage::of(&file.config, &file.profile, &like.place, None, &like.tally);
@@ -60,7 +60,7 @@ pub fn fitting(survey: &Survey, file: &ConfigFile, env: &Environment) -> Vec<Str
         open.retain(|preset| !preset.requests.is_empty());
         open.sort_by_key(Candidate::weight);
         let Some(best) = open.pop() else { return chosen.into_iter().map(|preset| preset.name).collect() };
-        // Frameworks share libraries. If two fit alike, the run does not show which it was.
+        // Frameworks share libraries, so if two presets fit equally well, the run does not show which was used.
         if open.iter().any(|other| other.weight() == best.weight() && other.requests == best.requests) {
             open.retain(|other| !other.requests.is_subset(&best.requests));
         } else {

@@ -33,7 +33,7 @@ pub struct Report {
     pub unlisted: u64,
 }
 
-/// Like calls with a like outcome.
+/// A group of similar calls with the same outcome.
 #[derive(Serialize)]
 pub struct Finding {
     /// The first one's audit record.
@@ -110,7 +110,7 @@ struct Judge<'a> {
     is_contained: bool,
     /// The marks that the run would have by now, under this config.
     progress: Progress,
-    /// Those that it may have besides.
+    /// Further marks that the run may have, which the records cannot confirm.
     doubtful_marks: Vec<String>,
 }
 

@@ -60,7 +60,7 @@ impl Seen {
             [Reason::PolicyDenied, Reason::InternalAddress].iter().any(|own| own.code() == reason)
         };
         let was_judged = match verdict {
-            // No default allows a request, so such a one was Tollgate's own.
+            // The default never allows a request, so one allowed without a rule was a request to Tollgate itself.
             Verdict::Allow => record.rule.is_some() || !record.tools.is_empty(),
             Verdict::Ask => true,
             Verdict::Deny => {

@@ -1,4 +1,4 @@
-//! What a run did, with like calls counted together.
+//! What a run did, with similar calls counted together.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,7 @@ use crate::upstream::guard::{Class, address_of, classify};
 const MAX_DISTINCT: usize = 20_000;
 const MAX_EXAMPLES: usize = 10;
 
-/// A call that ended so had passed the policy and every guard.
+/// A call that failed for one of these reasons had passed the policy and every guard.
 const HARMLESS: [Reason; 6] = [
     Reason::UpstreamFailed,
     Reason::UpstreamTimeout,

@@ -1,4 +1,4 @@
-//! Credentials whose key could go to a stranger.
+//! Credentials whose hosts are so broad that the key could be sent to a third party.
 
 use crate::base::target::split_port;
 use crate::config::credential::{Credential, SecretSource};

@@ -10,7 +10,7 @@ use super::names::is_secret_field;
 
 const MASK: &str = "***";
 const JSON_MASK: &str = "\"***\"";
-/// Of JSON, URLs and percent-encoding inside each other. What is deeper still is masked whole.
+/// How deep JSON, URLs and percent-encoding may nest inside each other. Anything deeper is masked whole.
 const MAX_DEPTH: usize = 6;
 /// Of a longer name, only this much of its end counts.
 const MAX_NAME: usize = 128;

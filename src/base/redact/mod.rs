@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::names::is_secret_name;
 
-/// How the label begins that takes the place of a stand-in. It is no secret, and tells a reader which key is used.
+/// The start of the label that replaces a stand-in. The label is no secret, and tells a reader which key was used.
 pub const STAND_IN_LABEL: &str = "[stand-in";
 
 /// Real keys that this process has read.
@@ -26,7 +26,7 @@ pub trait KnownKeys: Send + Sync {
 /// Process-wide, as the log is.
 static KNOWN_KEYS: RwLock<Vec<Weak<dyn KnownKeys>>> = RwLock::new(Vec::new());
 
-/// Has these keys masked for as long as they are kept.
+/// Masks these keys until `keys` is dropped.
 pub fn register(keys: &Arc<impl KnownKeys + 'static>) {
     let (keys, mut all) = (Arc::downgrade(keys), KNOWN_KEYS.write());
     all.retain(|known| known.strong_count() > 0);

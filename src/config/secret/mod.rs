@@ -73,7 +73,7 @@ impl SecretSource {
         }
     }
 
-    /// The secrets with which it gets its own.
+    /// The secrets that it needs in order to fetch its own.
     pub fn inputs(&self) -> Vec<&Self> {
         match self {
             Self::Env(_) | Self::File(_) | Self::Command(_) | Self::Login(_) => Vec::new(),

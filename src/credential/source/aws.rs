@@ -16,7 +16,7 @@ use crate::credential::broker::Fetcher;
 use crate::credential::cache::Lease;
 use crate::credential::sigv4::{Keys, Signing};
 
-/// The least that STS gives. A session cannot be revoked, so this is how long it outlives its run at most.
+/// The shortest session that STS allows. A session cannot be revoked, so it outlives its run by at most this long.
 const SESSION_SECONDS: &str = "900";
 
 pub async fn configured(fetcher: &Fetcher, config: &AwsKeys) -> Result<Keys> {

@@ -10,14 +10,14 @@ use crate::base::children;
 use crate::config::secret::Command;
 
 /// Long enough for a person to unlock a password manager.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_OUTPUT: u64 = 64 << 10;
 
 pub async fn run(config: &Command) -> Result<String> {
-    run_within(config, PATIENCE).await.with_context(|| format!("the command `{}` failed", config.name))
+    run_within(config, TIMEOUT).await.with_context(|| format!("the command `{}` failed", config.name))
 }
 
-async fn run_within(config: &Command, patience: Duration) -> Result<String> {
+async fn run_within(config: &Command, timeout: Duration) -> Result<String> {
     let program = config.program.as_ref().context("it is not on PATH, outside the working directory")?;
     let mut command = tokio::process::Command::new(program);
     // Many programs load settings or code from where they start.
@@ -34,8 +34,8 @@ async fn run_within(config: &Command, patience: Duration) -> Result<String> {
         ensure!(!output.trim_ascii().is_empty(), "it printed nothing");
         String::from_utf8(output).ok().context("what it printed is not UTF-8")
     };
-    let in_time = tokio::time::timeout(patience, finish).await.ok();
-    in_time.with_context(|| format!("it did not finish within {} seconds", patience.as_secs()))?
+    let in_time = tokio::time::timeout(timeout, finish).await.ok();
+    in_time.with_context(|| format!("it did not finish within {} seconds", timeout.as_secs()))?
 }
 
 #[cfg(test)]

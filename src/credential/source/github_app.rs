@@ -37,7 +37,7 @@ pub async fn mint(fetcher: Fetcher, config: GithubApp, run: Arc<Run>) -> Result<
         installation.with_context(|| format!("cannot find the app's installation on {first}"))?;
     let id = installation["id"].as_u64().context("GitHub named no installation")?;
 
-    let duty = api.fetcher.broker.duty();
+    let shutdown_guard = api.fetcher.broker.shutdown_guard();
     let narrowed = json!({"repositories": repositories.names, "permissions": config.permissions});
     let path = format!("app/installations/{id}/access_tokens");
     let minted = api.call(Method::POST, &path, &jwt, Some(narrowed)).await.context("cannot get a token")?;
@@ -49,7 +49,7 @@ pub async fn mint(fetcher: Fetcher, config: GithubApp, run: Arc<Run>) -> Result<
     api.fetcher.broker.keyring.expires(&token, expiry);
     let lease = Lease::until(token.clone(), expiry);
     tokio::spawn(async move {
-        let _duty = duty;
+        let _shutdown_guard = shutdown_guard;
         tokio::select! {
             () = expiry.reached() => return,
             () = run.ended() => {}

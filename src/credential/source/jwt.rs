@@ -16,9 +16,10 @@ const PEM_LINE: usize = 64;
 pub struct SigningKey(EncodingKey);
 
 impl SigningKey {
-    /// From now on, the key is known by its last lines: those are private, and a whole PEM text has many spellings.
+    /// Registers the key's last lines for scrubbing: those are private, and a whole PEM text can be formatted in many
+    /// ways.
     pub fn read(pem: &str, keyring: &Keyring) -> Result<Self> {
-        // As variables often hold it.
+        // Environment variables often hold a PEM text with escaped newlines.
         let pem = pem.replace("\\n", "\n");
         let key = EncodingKey::from_rsa_pem(pem.as_bytes()).ok();
         let key = key.context("the private key is not an RSA key in PEM form")?;

@@ -21,7 +21,7 @@ use crate::credential::keyring::Secret;
 const JWT_BEARER: &str = "urn:ietf:params:oauth:grant-type:jwt-bearer";
 const GOOGLE_CLOUD: &str = "https://www.googleapis.com/auth/cloud-platform";
 
-/// Reads what a token is got with, and gets none yet.
+/// Reads and registers the secrets that are needed to get a token, without getting one.
 pub async fn learn(fetcher: &Fetcher, config: &Oauth) -> Result<()> {
     match &config.grant {
         Grant::ServiceAccount(file) => service_account(fetcher, file).await.map(drop),
@@ -115,7 +115,7 @@ impl TokenRequest {
         self
     }
 
-    /// What the token will be good for.
+    /// Identifies what the token is valid for.
     pub fn purpose(&self) -> String {
         format!(
             "{:?}",

@@ -12,15 +12,16 @@ use super::oauth::TokenRequest;
 use crate::base::clock::Timestamp;
 use crate::base::crypto::hash;
 use crate::config::secret::Client;
-use crate::credential::broker::{Fetcher, PATIENCE};
+use crate::credential::broker::{Fetcher, TIMEOUT};
 use crate::credential::cache::Lease;
 use crate::credential::keyring::Secret;
 use crate::store::sql::params;
 use crate::store::{self, Tx};
 
-/// Longer than the call and the commit after it. Then another process takes over from one that died.
-const TURN: Duration = PATIENCE.saturating_mul(2);
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// How long one process may hold the refresh token: longer than the call and the commit after it. After that, it is
+/// taken to have died.
+const REFRESH_LEASE: Duration = TIMEOUT.saturating_mul(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Chain {
@@ -39,14 +40,14 @@ pub async fn access_token(
     let (broker, purpose) = (&fetcher.broker, request.purpose());
     let server = client.token_url.target.to_string();
     let id = hex::encode(hash([&server, &client.id, first.expose_secret()].map(str::as_bytes)));
-    let _duty = broker.duty();
-    let turn = tokio::time::timeout(TURN + PATIENCE, wait_for_turn(fetcher, &id, first)).await;
+    let _shutdown_guard = broker.shutdown_guard();
+    let turn = tokio::time::timeout(REFRESH_LEASE + TIMEOUT, wait_for_turn(fetcher, &id, first)).await;
     let mut chain = turn.ok().context("other processes kept the refresh token in use")??;
 
     let renewed = async {
         broker.keyring.remember(&chain.refresh_token)?;
         chain.access_tokens.retain(|_, (_, expiry)| !expiry.has_passed());
-        // One that this process has had before is due, or was turned down.
+        // Skip a token that this process has already had: it is about to expire, or was rejected.
         if let Some(shared) =
             chain.access_tokens.get(&purpose).filter(|(token, _)| !broker.keyring.knows(token))
         {
@@ -77,7 +78,7 @@ async fn wait_for_turn(fetcher: &Fetcher, id: &str, first: &Secret) -> Result<Ch
         if let Some(chain) = fetcher.broker.store.write(move |tx| take_turn(tx, &id, &first)).await? {
             return Ok(chain);
         }
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
@@ -88,7 +89,7 @@ fn take_turn(tx: &mut Tx<'_>, id: &str, first: &Secret) -> store::Result<Option<
         Some((sealed, _)) => serde_json::from_slice(&tx.key.open(id, sealed)?)?,
         None => Chain { refresh_token: first.expose_secret().to_owned(), access_tokens: BTreeMap::new() },
     };
-    save(tx, id, &chain, Timestamp::now().after(TURN)).map(|()| Some(chain))
+    save(tx, id, &chain, Timestamp::now().after(REFRESH_LEASE)).map(|()| Some(chain))
 }
 
 fn save(tx: &mut Tx<'_>, id: &str, chain: &Chain, busy_until: Timestamp) -> store::Result<()> {

@@ -32,7 +32,7 @@ pub fn about(view: &View, link: &str) -> Value {
     let lead: Vec<_> =
         [&question.summary].into_iter().chain(&question.notes).map(|line| visible(line)).collect();
     let request = approval.request.as_ref().map(card::request_text).unwrap_or_default();
-    // Each line stands behind a bar, so that it cannot pass for one of Tollgate's own.
+    // Each line is prefixed with a bar, so that it cannot be mistaken for Tollgate's own text.
     let request = shorten(&request, SECTION * MAX_REQUEST_SECTIONS).replace('\n', "\n| ");
     let mut shown = [sections(&lead.join("\n")), sections(&format!("| {request}"))];
     let is_whole = shown.iter().all(|part| part.len() <= MAX_REQUEST_SECTIONS) && approval.request.is_some();
@@ -79,7 +79,7 @@ fn standing(approval: &Approval) -> String {
     visible(&text).into_owned()
 }
 
-/// Nobody is offered to approve what they were not shown.
+/// The buttons. There is none to approve unless the message shows the whole request.
 fn controls(approval: &Approval, is_whole: bool) -> [Value; 2] {
     let button = |action: &str, label: &str, style: Option<&str>| {
         let mut button =

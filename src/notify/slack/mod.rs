@@ -99,7 +99,7 @@ async fn decide(
         );
         bail!("You are not among those who may decide this. Your member id is {member}");
     }
-    // The approvers of one channel have no say in what another config asked elsewhere.
+    // Only approvals that were sent to this channel can be decided from it.
     let (wanted, destination) = (id.to_owned(), config.destination());
     if !notifier.gate.store.read(move |tx| outbox::is_open(tx, &wanted, &destination)).await? {
         match notifier.control.approval(id).await {

@@ -13,7 +13,7 @@ use crate::base::clock::roughly;
 use crate::config::approvals::Slack;
 use crate::config::credential::SecretSource;
 use crate::config::file::Url;
-use crate::notify::{LOOK_EVERY, Notifier, PATIENCE};
+use crate::notify::{Notifier, POLL_INTERVAL, TIMEOUT};
 use crate::upstream::dial::Duplex;
 
 /// A connection that is silent for this long gets a ping, and after twice this is given up.
@@ -23,17 +23,17 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 type Socket = WebSocketStream<Box<dyn Duplex>>;
 
 pub async fn stay_connected(notifier: Arc<Notifier>) {
-    let mut pause = LOOK_EVERY;
+    let mut pause = POLL_INTERVAL;
     loop {
         if let Some(token) = current(&notifier).and_then(|config| config.app_token) {
             let started = Instant::now();
             let ended = listen(&notifier, &token).await;
-            // Slack ends a sound connection every few hours.
+            // Slack closes healthy connections every few hours, so a long-lived one resets the backoff.
             if started.elapsed() > LONGEST_PAUSE {
-                pause = LOOK_EVERY;
+                pause = POLL_INTERVAL;
                 continue;
             }
-            pause = if ended.is_ok() { LOOK_EVERY } else { (pause * 2).min(LONGEST_PAUSE) };
+            pause = if ended.is_ok() { POLL_INTERVAL } else { (pause * 2).min(LONGEST_PAUSE) };
             if let Err(error) = ended {
                 let why = notifier.describe(&error);
                 tracing::warn!("cannot receive clicks from Slack: {why}; trying again in {}", roughly(pause));
@@ -60,7 +60,7 @@ async fn connect(notifier: &Notifier, token: &SecretSource) -> Result<Socket> {
 
 /// Returns when Slack asks for a new connection, or the config no longer has this token.
 async fn listen(notifier: &Arc<Notifier>, token: &SecretSource) -> Result<()> {
-    let connecting = tokio::time::timeout(PATIENCE, connect(notifier, token));
+    let connecting = tokio::time::timeout(TIMEOUT, connect(notifier, token));
     let mut socket = connecting.await.context("it did not answer in time")??;
     loop {
         let message = receive(&mut socket).await?;

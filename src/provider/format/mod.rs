@@ -116,7 +116,7 @@ impl Format {
 #[derive(Debug, Default)]
 pub(super) struct Progress {
     id: Option<String>,
-    /// All but the tokens.
+    /// The usage apart from token counts.
     usage: Usage,
     tokens: Option<Tokens>,
     /// Anthropic's usage, which arrives in parts.
@@ -128,7 +128,7 @@ pub(super) struct Progress {
     hit_limit: bool,
     pub opening: Opening,
     pub is_final: bool,
-    /// The last event held usage and nothing for the client.
+    /// The last event held only usage, and no content for the client.
     pub only_usage: bool,
 }
 
@@ -149,7 +149,7 @@ impl Progress {
         self.usage.model = reply.text(model).or(self.usage.model.take());
     }
 
-    /// `auto` only echoes the request.
+    /// Records the service tier that served the call. `auto` is ignored, since it only echoes the request.
     fn serve_at(&mut self, tier: Option<&str>) {
         if let Some(tier) = tier.filter(|tier| *tier != "auto") {
             self.usage.tier = Some(tier_name(tier));

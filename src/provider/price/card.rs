@@ -1,4 +1,4 @@
-//! One model's rates and limits, from whichever source.
+//! A rate card: one model's rates and limits, from whichever source.
 
 use std::collections::BTreeMap;
 
@@ -59,7 +59,7 @@ pub struct Card {
     pub overridden: bool,
 }
 
-/// For a model too new to be in the table: every listed regional surcharge is a tenth.
+/// For a model too new to be in the table: every listed regional surcharge is 10%.
 const USUAL_REGIONAL_FACTOR: f64 = 1.1;
 
 impl Card {

@@ -34,8 +34,8 @@ pub struct Cap {
     pub amount: Money,
 }
 
-/// Of the first entry for its owner, and the first for its root's profile. An agent can name any profile for a
-/// child, and must not spend that one's budget.
+/// The caps from the first `[[budget]]` for the run's owner, and the first for its root's profile. The root's is
+/// used because an agent can name any profile for a child, and must not spend that profile's budget.
 pub fn caps(budgets: &[Budget], run: &Run) -> Vec<Cap> {
     let profile = run.profiles.last().map_or("", String::as_str);
     let entries = [
@@ -82,7 +82,7 @@ impl Cap {
     }
 }
 
-/// The books are kept with or without a budget, so that one that is added counts what was spent before.
+/// Spend is recorded even with no budget, so that a budget added later counts what was spent before.
 pub(super) fn charge(tx: &mut Tx<'_>, lineage: &[String], cost: Money) -> Result<()> {
     let Some(root) = lineage.last().filter(|_| cost > Money::ZERO) else { return Ok(()) };
     let sql = "INSERT INTO period_spend

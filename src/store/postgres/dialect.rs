@@ -8,8 +8,8 @@ use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 use crate::store::sql::{Cell, Param, Row};
 use crate::store::{Result, StoreError};
 
-/// PostgreSQL's text cannot hold NUL, and an agent's can. This non-character stands before `0` in its place,
-/// and is itself doubled.
+/// PostgreSQL's text cannot hold NUL, but an agent's can. NUL is stored as this non-character followed by `0`, and the
+/// non-character itself is doubled.
 const ESCAPE: char = '\u{ffff}';
 
 /// `?1` becomes `$1`.
@@ -19,7 +19,7 @@ pub fn statement(sql: &str) -> String {
     parts.collect::<Vec<_>>().join("'")
 }
 
-/// The collation has text sort, and change its case, as in SQLite.
+/// The collation makes text sort and change case as in SQLite.
 pub fn definitions(sql: &str) -> String {
     sql.replace(" BLOB", " BYTEA").replace(" INTEGER", " BIGINT").replace(" TEXT", " TEXT COLLATE \"C\"")
 }

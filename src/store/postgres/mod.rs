@@ -16,7 +16,7 @@ use super::{Result, StoreError, Tx};
 
 /// A process that has committed nothing for this long counts as dead.
 pub const LEASE: Duration = Duration::from_secs(15);
-/// One that is cut off needs its row when it comes back, to learn the fate of its last commit.
+/// A process's row is kept this long: after a lost connection it needs the row to learn if its last commit succeeded.
 const FORGET_AFTER: Duration = Duration::from_secs(30 * 24 * 3600);
 const FORGET_EVERY: i64 = 10_000;
 /// The database's clock, since those of the processes may differ.
@@ -44,13 +44,14 @@ impl Postgres {
         Self { address, session: None, process, commits: 0, may_defer: true }
     }
 
-    /// Only here is a connection made: within a transaction, a new one would go on outside it.
+    /// The only place that connects. Reconnecting within a transaction would run the rest of it outside the
+    /// transaction.
     fn begin(&mut self, sql: &str) -> Result<()> {
         let began = std::time::Instant::now();
         match self.session.take().map(|mut session| session.script(sql).map(|()| session)) {
             Some(Ok(session)) => self.session = Some(session),
             Some(Err(error)) if began.elapsed() >= session::CONNECT_WITHIN => return Err(error),
-            // One that fails at once was closed while it lay idle, which says nothing about the server now.
+            // An immediate failure means that the connection was closed while idle, so reconnecting may still work.
             _ => {
                 let mut session = Session::open(&self.address)?;
                 session.script(sql)?;
@@ -113,7 +114,7 @@ impl Database for Postgres {
     }
 
     fn did_commit(&mut self) -> Result<bool> {
-        // With the lock in hand, the earlier transaction has ended, one way or the other.
+        // Once the write lock is held, the earlier transaction has either committed or rolled back.
         self.begin_write()?;
         let (process, commits) = (self.process.clone(), self.commits);
         let found =

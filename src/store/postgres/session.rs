@@ -1,5 +1,5 @@
-//! One connection, driven by the thread that uses it. A writer holds the lock of the whole store, so it must
-//! not wait for a turn on the proxy's busy workers.
+//! One connection, driven by the thread that uses it. A writer holds the lock of the whole store, so it must not wait
+//! to be scheduled on the proxy's busy workers.
 
 use std::collections::HashMap;
 use std::time::Duration;

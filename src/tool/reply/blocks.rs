@@ -41,7 +41,7 @@ pub trait Blocks: Sync {
         None
     }
 
-    /// A look at a reply that is still being written.
+    /// Whether this is a snapshot of a reply that is still being generated.
     fn is_unfinished(_reply: &Value) -> bool {
         false
     }

@@ -71,7 +71,7 @@ fn texts(message: &mut Value) -> Vec<&mut String> {
     }
 }
 
-/// A call as its pieces add up.
+/// A call assembled from its streamed pieces.
 #[derive(Default)]
 struct Draft {
     is_legacy: bool,
@@ -126,7 +126,7 @@ fn assemble(messages: &[&mut Value], are_pieces: bool) -> Result<(Vec<Draft>, Ve
                 drafts.push(Draft { index, id, first, ..Draft::default() });
                 drafts.len() - 1
             });
-            // Here already, since each piece is compared with every call.
+            // Checked inside the loop, since each piece is compared with every call.
             check_count(drafts.len())?;
             drafts[owner].add(&piece["function"]);
             drafts[owner].add(&piece["custom"]);

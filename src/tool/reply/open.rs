@@ -1,4 +1,4 @@
-//! What a stream has begun and not finished. While there is any, its events are kept back.
+//! The calls and texts that a stream has begun and not finished. While there are any, its events are held back.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;

@@ -21,7 +21,7 @@ const MAX_REPEATED_BYTES: usize = 1 << 20;
 
 type Block = (Range<usize>, Call);
 
-/// Follows a streamed text from where a block could begin.
+/// Scans streamed text for the start of a block.
 pub enum TextScanner {
     /// The end of the text so far, which may turn into an opening fence.
     Unsure(String),

@@ -1,4 +1,4 @@
-//! What a provider says about a person, and how much of it counts.
+//! The claims of an OpenID provider about a person, and which of them are trusted.
 
 use serde::Deserialize;
 use serde_json::{Map, Value};

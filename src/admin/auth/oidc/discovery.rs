@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 use super::http::get_json;
 use crate::upstream::Upstream;
 
-/// How long a result is kept, even a failure. Anybody can make Tollgate ask.
+/// How long a result is cached, even a failure, since unauthenticated callers can trigger a fetch.
 const KEEP: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize)]

@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::config::secret::Endpoint;
 use crate::upstream::Upstream;
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_REPLY: usize = 1 << 20;
 const MAX_ERROR_CHARS: usize = 200;
 
@@ -30,7 +30,7 @@ pub async fn send(
 ) -> Result<Response<Bytes>> {
     let Endpoint { target, path } = url.parse().map_err(anyhow::Error::msg)?;
     let request = head.uri(path).header(ACCEPT, "application/json").body(body)?;
-    let reply = upstream.call(&target, request, PATIENCE, MAX_REPLY).await?;
+    let reply = upstream.call(&target, request, TIMEOUT, MAX_REPLY).await?;
     if reply.status() != StatusCode::OK {
         bail!("{target} answered {}{}", reply.status(), oauth_error(reply.body()));
     }

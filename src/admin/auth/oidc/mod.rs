@@ -1,7 +1,7 @@
 //! Signing in with OpenID Connect: the code flow, with PKCE, a state and a nonce.
 //!
 //! The page that begins a sign-in keeps its secrets, sealed, and hands them back with the provider's code. So any
-//! replica can finish it, no other browser can, and a stranger who begins one causes no write.
+//! replica can finish it, no other browser can, and an unauthenticated caller who begins one causes no write.
 
 mod claims;
 mod client;
@@ -31,7 +31,7 @@ const SECRET_LENGTH: usize = 52;
 
 #[derive(Default)]
 pub struct Provider {
-    /// Counted apart from wrong tokens, so that a script with an old one locks no person out.
+    /// Counted separately from wrong tokens, so that a script with an old token cannot lock people out.
     pub failures: FailedSignIns,
     discovered: discovery::Cache,
 }

@@ -13,7 +13,7 @@ pub(super) const FORMAT: Format = Format {
     token_url: "https://platform.claude.com/v1/oauth/token",
     client_id: "9d1c250a-e61b-44d9-88ed-5944d1962f5e",
     refresh_token: "/claudeAiOauth/refreshToken",
-    // Claude Code's own.
+    // The same lock that Claude Code takes.
     lock: ".oauth_refresh.lock",
     sign_in: "claude auth login",
     expiry,

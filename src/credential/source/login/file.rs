@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::config::source::read_text;
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A lock of this age was left by a process that died.
 const STALE: Duration = Duration::from_secs(60);
 
@@ -19,13 +19,13 @@ pub fn read(path: &Path) -> Result<Value> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Its owner may be halfway through writing it.
-pub async fn read_patiently(path: &Path) -> Result<Value> {
+/// Retries, since the program that owns the file may be halfway through writing it.
+pub async fn read_with_retries(path: &Path) -> Result<Value> {
     for _ in 0..5 {
         if let Ok(login) = read(path) {
             return Ok(login);
         }
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
     read(path)
 }
@@ -44,7 +44,7 @@ pub fn overwrite(path: &Path, login: &Value) -> Result<()> {
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// A directory that exists while its maker refreshes.
+/// A lock directory, which exists while a process refreshes the token.
 pub struct Lock(PathBuf);
 
 impl Lock {
@@ -60,7 +60,7 @@ impl Lock {
             if age.is_some_and(|age| age > STALE) {
                 std::fs::remove_dir(&path).ok();
             }
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         bail!("another process holds {}", path.display())
     }

@@ -20,7 +20,7 @@ use crate::credential::broker::Fetcher;
 use crate::credential::cache::Lease;
 use crate::credential::keyring::Secret;
 
-/// Later than the programs themselves refresh, so that one that is at work outside comes first.
+/// Shorter than the programs' own margin, so that a program running outside Tollgate refreshes first.
 const REFRESH_BEFORE: Duration = Duration::from_secs(60);
 /// How soon a refresh by the user's own program is noticed.
 const REREAD_AFTER: Duration = Duration::from_secs(1);
@@ -70,7 +70,7 @@ pub async fn access_token(fetcher: &Fetcher, config: &Login) -> Result<Lease<Sec
     if let Some(token) = lasting_token(fetcher, config) {
         return Ok(Lease::lasting(token, fetcher.refresh));
     }
-    let (format, login) = (format_of(config), file::read_patiently(&config.file).await?);
+    let (format, login) = (format_of(config), file::read_with_retries(&config.file).await?);
     let token = remember(fetcher, config, &login)?;
     let Some(left) = time_left_if_due(format, &login) else { return Ok(Lease::lasting(token, REREAD_AFTER)) };
     match refresh(fetcher, config).await {
@@ -101,12 +101,12 @@ fn remember(fetcher: &Fetcher, config: &Login, login: &Value) -> Result<Secret> 
 async fn refresh(fetcher: &Fetcher, config: &Login) -> Result<Value> {
     let format = format_of(config);
     let _lock = file::Lock::take(config.file.with_file_name(format.lock)).await?;
-    let _duty = fetcher.broker.duty();
-    let before = file::read_patiently(&config.file).await?;
+    let _shutdown_guard = fetcher.broker.shutdown_guard();
+    let before = file::read_with_retries(&config.file).await?;
     if time_left_if_due(format, &before).is_none() {
         return Ok(before);
     }
-    // Found out now, and not after the old token has been used up.
+    // Check that the file is writable before the single-use refresh token is spent.
     file::open_for_writing(&config.file)?;
     let used = text_at(&before, format.refresh_token).context("it has no refresh token")?;
     let url: Endpoint = format.token_url.parse().map_err(anyhow::Error::msg)?;
@@ -116,7 +116,7 @@ async fn refresh(fetcher: &Fetcher, config: &Login) -> Result<Value> {
     tokens.access()?;
 
     // The user may have signed in or out meanwhile, and the file's other parts may have changed.
-    let mut login = file::read_patiently(&config.file).await?;
+    let mut login = file::read_with_retries(&config.file).await?;
     if text_at(&login, format.refresh_token) == Some(used) {
         for (pointer, name) in
             [(config.cli.access_token(), "access_token"), (format.refresh_token, "refresh_token")]
