@@ -12,9 +12,14 @@ use crate::base::files::make_private_directory;
 use crate::config::Options;
 use crate::config::profile::Profile;
 use crate::config::secret::{Cli, Login, SecretSource};
+use crate::config::source::read_text;
 use crate::credential::source::login::{plan_variable, with_stand_in};
 use crate::run::Run;
 use crate::run::variables::Variables;
+
+/// A background server of the user's would make Codex's calls with the real login and without Tollgate. A snapshot of
+/// the shell holds the stand-ins.
+const NOT_MIRRORED: [&str; 4] = ["app-server-control", "app-server-daemon", "packages", "shell_snapshots"];
 
 /// What the program would have read from its login.
 pub fn variables(run: &Run, profile: &Profile) -> OsVariables {
@@ -31,10 +36,46 @@ pub fn files(run: &Run, profile: &Profile) -> Vec<(PathBuf, String)> {
 /// given a login that has it already.
 pub fn add_codex_key(logins: &mut Vec<(PathBuf, String)>, variables: &Variables) {
     let file = Login::from(Cli::Codex).file;
-    let key = ["CODEX_API_KEY", "OPENAI_API_KEY"].iter().find_map(|name| variables.get(*name));
-    if let Some(key) = key.filter(|_| !logins.iter().any(|(other, _)| *other == file)) {
+    if let Some(key) = codex_key(variables).filter(|_| !logins.iter().any(|(other, _)| *other == file)) {
         logins.push((file, json!({"auth_mode": "apikey", "OPENAI_API_KEY": key}).to_string()));
     }
+}
+
+fn codex_key(variables: &Variables) -> Option<&String> {
+    ["CODEX_API_KEY", "OPENAI_API_KEY"].iter().find_map(|name| variables.get(*name))
+}
+
+/// For an agent that is not isolated. A script may start Codex where nothing tells Tollgate so. If that saves a
+/// stand-in as the user's login, the earlier one is put back when this is dropped.
+pub struct CodexLoginGuard {
+    file: PathBuf,
+    stand_in: String,
+    earlier: Option<String>,
+}
+
+impl CodexLoginGuard {
+    pub fn new(variables: &Variables) -> Option<Self> {
+        let (file, stand_in) = (Login::from(Cli::Codex).file, codex_key(variables)?.clone());
+        Some(Self { earlier: read_login(&file), file, stand_in })
+    }
+}
+
+impl Drop for CodexLoginGuard {
+    fn drop(&mut self) {
+        if read_login(&self.file).is_some_and(|text| text.contains(&self.stand_in)) {
+            let restored = match &self.earlier {
+                Some(text) => fs::write(&self.file, text),
+                None => fs::remove_file(&self.file),
+            };
+            if let Err(error) = restored {
+                tracing::warn!("cannot take the stand-in out of {}: {error}", self.file.display());
+            }
+        }
+    }
+}
+
+fn read_login(file: &Path) -> Option<String> {
+    file.is_file().then(|| read_text(file).ok()).flatten()
 }
 
 /// For an agent that is not isolated. Claude Code takes its stand-in from a variable. Codex takes it only from
@@ -70,7 +111,7 @@ fn mirror(login: &Path, home: &Path, text: &str) -> std::io::Result<()> {
     fs::create_dir_all(login.with_file_name("sessions"))?;
     for entry in fs::read_dir(login.with_file_name(""))? {
         let entry = entry?;
-        if entry.path() != login {
+        if entry.path() != login && !NOT_MIRRORED.iter().any(|name| entry.file_name() == *name) {
             symlink(entry.path(), home.join(entry.file_name()))?;
         }
     }

@@ -12,7 +12,7 @@ use super::dotenv_rewrite::SecretRewriter;
 use super::env_files::EnvFiles;
 use super::environment::{self, OsVariables, Secrets};
 use super::isolation::IsolationState;
-use super::logins::{self, CodexHome};
+use super::logins::{self, CodexHome, CodexLoginGuard};
 use super::process::{Agent, Ending};
 use super::terminal::pipe::Pipes;
 use super::terminal::relay::{Asking, Relay};
@@ -65,7 +65,7 @@ pub struct Running {
     relay: Option<Relay>,
     pipes: Pipes,
     workspace: InUse,
-    _codex_home: Option<CodexHome>,
+    _codex: (Option<CodexHome>, Option<CodexLoginGuard>),
 }
 
 pub struct Exit {
@@ -106,6 +106,7 @@ impl LaunchSetup {
             settings,
         } = inputs;
         let programs = programs(launch, config);
+        let command = &Program::complete(&programs, command);
         if programs.iter().any(|program| program.command == "codex") {
             logins::add_codex_key(&mut logins, &variables);
         }
@@ -122,6 +123,7 @@ impl LaunchSetup {
         let Workspace { project, inspected, checkpoint } = workspace;
         let (IsolationState::Isolated(sandbox, pipes), Some(inspected)) = (isolation_state, inspected) else {
             let codex_home = CodexHome::make(run, &logins)?;
+            let codex_login = CodexLoginGuard::new(&prepared.own);
             prepared
                 .variables
                 .extend(codex_home.iter().map(|home| ("CODEX_HOME".into(), home.0.clone().into())));
@@ -131,7 +133,13 @@ impl LaunchSetup {
             let agent = Agent::start(command, prepared.variables, relay.as_mut())?;
             // Only now, since the command should start with the limit that it was given.
             raise_open_file_limit();
-            return Ok(Running { agent, relay, pipes: Pipes::default(), workspace, _codex_home: codex_home });
+            return Ok(Running {
+                agent,
+                relay,
+                pipes: Pipes::default(),
+                workspace,
+                _codex: (codex_home, codex_login),
+            });
         };
         let scene = Scene {
             options,
@@ -162,7 +170,7 @@ impl LaunchSetup {
             config_is_in_reach: outline.config_is_in_reach,
         }))?;
         let agent = Agent::start_isolated(sandbox, &outline.plan, relay.is_some())?;
-        Ok(Running { agent, relay, pipes, workspace, _codex_home: None })
+        Ok(Running { agent, relay, pipes, workspace, _codex: (None, None) })
     }
 }
 
@@ -188,7 +196,7 @@ impl Running {
         ended: impl Future<Output = ()>,
         settled: impl Future<Output = ()>,
     ) -> Result<Exit> {
-        let Self { mut agent, relay, pipes, workspace, _codex_home } = self;
+        let Self { mut agent, relay, pipes, workspace, _codex } = self;
         let (stops, done) = (agent.stops(), CancellationToken::new());
         // A person at the terminal can top the run up, or end it.
         let is_unattended = relay.is_none();

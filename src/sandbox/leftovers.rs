@@ -21,6 +21,7 @@ const MAX_KEPT_FILES: usize = 10_000;
 const NOT_OUTPUT: &[&str] = &[
     ".cache", ".npm", ".cargo", ".rustup", ".yarn", ".bun", ".gradle", ".m2", ".conda", ".pki", ".bash_history", ".python_history",
     ".node_repl_history", ".lesshst", ".viminfo", ".wget-hsts", ".claude.json", "node-compile-cache", "v8-compile-cache", "hsperfdata_",
+    "uv-",
 ];
 
 #[derive(Default)]

@@ -1,6 +1,7 @@
 """usage: make_registries.py DIRECTORY
 
-Writes what PyPI, npm and crates.io would serve for a package `greeting`, each file at the path of its URL.
+Writes what PyPI, npm and crates.io would serve for the packages `greeting` and `farewell`, each file at the
+path of its URL.
 """
 
 import hashlib
@@ -28,36 +29,35 @@ def tarball(directory, files):
     return packed.getvalue()
 
 
-def pypi():
-    packed, info = io.BytesIO(), "greeting-1.0.0.dist-info"
+def pypi(name, word):
+    packed, info = io.BytesIO(), f"{name}-1.0.0.dist-info"
     with zipfile.ZipFile(packed, "w") as wheel:
-        wheel.writestr("greeting.py", "print('hello')")
-        wheel.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0.0\n")
+        wheel.writestr(f"{name}.py", f"print('{word}')")
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0.0\n")
         wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         wheel.writestr(f"{info}/RECORD", "")
-    path = "packages/greeting-1.0.0-py3-none-any.whl"
+    path = f"packages/{name}-1.0.0-py3-none-any.whl"
     serve(path, packed.getvalue())
-    serve("simple/greeting", f'<a href="https://files.pythonhosted.org/{path}">greeting</a>')
+    serve(f"simple/{name}", f'<a href="https://files.pythonhosted.org/{path}">{name}</a>')
 
 
-def npm():
-    package, path = {"name": "greeting", "version": "1.0.0"}, "archives/greeting-1.0.0.tgz"
-    serve(path, tarball("package", {"package.json": json.dumps(package), "index.js": "console.log('hello')"}))
+def npm(name, word):
+    package, path = {"name": name, "version": "1.0.0"}, f"archives/{name}-1.0.0.tgz"
+    files = {"package.json": json.dumps(package), "index.js": f"console.log('{word}')"}
+    serve(path, tarball("package", files))
     versions = {"1.0.0": package | {"dist": {"tarball": f"https://registry.npmjs.org/{path}"}}}
-    serve(
-        "greeting", json.dumps({"name": "greeting", "dist-tags": {"latest": "1.0.0"}, "versions": versions})
-    )
+    serve(name, json.dumps({"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": versions}))
 
 
-def crates():
-    manifest = '[package]\nname = "greeting"\nversion = "1.0.0"\n'
-    crate = tarball("greeting-1.0.0", {"Cargo.toml": manifest, "src/lib.rs": "//! hello\n"})
-    serve("crates/greeting/1.0.0/download", crate)
+def crates(name, word):
+    manifest = f'[package]\nname = "{name}"\nversion = "1.0.0"\n'
+    crate = tarball(f"{name}-1.0.0", {"Cargo.toml": manifest, "src/lib.rs": f"//! {word}\n"})
+    serve(f"crates/{name}/1.0.0/download", crate)
     serve("config.json", json.dumps({"dl": "https://static.crates.io/crates"}))
-    entry = {"name": "greeting", "vers": "1.0.0", "deps": [], "features": {}, "yanked": False}
-    serve("gr/ee/greeting", json.dumps(entry | {"cksum": hashlib.sha256(crate).hexdigest()}))
+    entry = {"name": name, "vers": "1.0.0", "deps": [], "features": {}, "yanked": False}
+    serve(f"{name[:2]}/{name[2:4]}/{name}", json.dumps(entry | {"cksum": hashlib.sha256(crate).hexdigest()}))
 
 
-pypi()
-npm()
-crates()
+for registry in pypi, npm, crates:
+    registry("greeting", "hello")
+    registry("farewell", "goodbye")

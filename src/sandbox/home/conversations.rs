@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use rustix::fs::Mode;
 
 use super::PrivateHome;
+use crate::config::program::Program;
 use crate::sandbox::Disguise;
 use crate::sandbox::names::Format;
 use crate::sandbox::project::Project;
@@ -23,11 +24,10 @@ const HEAD: u64 = 32 << 10;
 
 pub fn copy(
     home: &PrivateHome,
-    source: &Path,
+    (program, source): (&Program, &Path),
     (project, directory): (&Project, &Path),
     disguise: &dyn Disguise,
 ) -> io::Result<()> {
-    let source = resolve(source);
     let mark = home.store.join(format!("copied-{}", short_hash(&source.join(short_hash(directory)))));
     let since = mark.metadata().and_then(|found| found.modified()).unwrap_or(SystemTime::UNIX_EPOCH);
     let started = SystemTime::now();
@@ -37,10 +37,13 @@ pub fn copy(
     let slug = |path: &&Path| path.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     let own: Vec<_> = places.iter().map(|path| source.join(slug(path))).collect();
     let mut files = Vec::new();
-    collect(&source, &own, MAX_DEPTH, &mut files);
-    files.retain(|(changed, _, path)| {
-        *changed >= since && (own.iter().any(|own| path.starts_with(own)) || was_held_in(path, &places))
-    });
+    collect(source, &own, MAX_DEPTH, &mut files);
+    let is_ours = |path: &Path| match (own.iter().any(|own| path.starts_with(own)), directory_of(path)) {
+        // Two paths can have one name there, as `a/b` and `a-b` do.
+        (true, held_in) => held_in.is_none_or(|it| project.holds(&it) || places.contains(&&*it)),
+        (false, held_in) => held_in.is_some_and(|it| places.contains(&&*it)),
+    };
+    files.retain(|(changed, _, path)| *changed >= since && is_ours(path));
     files.sort_by(|a, b| b.cmp(a));
 
     let mut room = MAX_BYTES;
@@ -62,7 +65,22 @@ pub fn copy(
             room = left;
         }
     }
+    if room < MAX_BYTES {
+        remove_indexes(home, program)?;
+    }
     fs::File::create(mark)?.set_modified(started)
+}
+
+fn remove_indexes(home: &PrivateHome, program: &Program) -> io::Result<()> {
+    let directory = home.directory(&resolve(&program.directory()))?;
+    for (name, kind) in directory.list()? {
+        let is_index =
+            program.indexes.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()));
+        if is_index && kind.is_file() {
+            directory.remove(&name)?;
+        }
+    }
+    Ok(())
 }
 
 fn collect(directory: &Path, own: &[PathBuf], depth: usize, files: &mut Vec<(SystemTime, u64, PathBuf)>) {
@@ -78,13 +96,12 @@ fn collect(directory: &Path, own: &[PathBuf], depth: usize, files: &mut Vec<(Sys
     }
 }
 
-fn was_held_in(conversation: &Path, places: &[&Path]) -> bool {
+fn directory_of(conversation: &Path) -> Option<PathBuf> {
     let mut head = Vec::new();
     fs::File::open(conversation).and_then(|file| file.take(HEAD).read_to_end(&mut head)).ok();
     let head = String::from_utf8_lossy(&head);
     let value = head
         .split_once("\"cwd\":")
         .map(|(_, rest)| serde_json::Deserializer::from_str(rest).into_iter::<PathBuf>());
-    let directory = value.and_then(|mut values| values.next()?.ok());
-    directory.is_some_and(|directory| places.contains(&&*directory))
+    value.and_then(|mut values| values.next()?.ok())
 }

@@ -7,13 +7,14 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::merge::{self, Syntax};
-use super::{PrivateHome, conversations, toolchains};
+use super::{PrivateHome, agent_settings, conversations, toolchains};
 use crate::config::program::Program;
 use crate::config::source::read_text;
 use crate::sandbox::Disguise;
 use crate::sandbox::git::Git;
 use crate::sandbox::git::config::{self, Entry};
 use crate::sandbox::names::Format;
+use crate::sandbox::plan::Step;
 use crate::sandbox::project::Project;
 use crate::sandbox::view::command::{Needs, is_package};
 use crate::sandbox::view::layout::{Access, Layout, Over, Reason, Wishes, short_hash};
@@ -35,7 +36,9 @@ pub struct Furnisher<'a> {
     home: &'a mut PrivateHome,
     /// The user's files that the agent has a copy of, each with its format and text.
     settings: Vec<(PathBuf, Format, String)>,
-    conversations: Vec<PathBuf>,
+    programs: Vec<Program>,
+    /// A stand-in.
+    claude_key: Option<String>,
     /// Each directory that a variable has moved, by its usual name.
     moved: Vec<(&'static str, PathBuf)>,
 }
@@ -49,7 +52,9 @@ impl<'a> Furnisher<'a> {
         variables.entry("UV_LINK_MODE".into()).or_insert("copy".into());
         let moved =
             toolchains::MOVED_BY.iter().filter_map(|(name, usual)| Some((*usual, named(variables, name)?)));
-        Ok(Self { home, settings: Vec::new(), conversations: Vec::new(), moved: moved.collect() })
+        let claude_key = variables.get(OsStr::new(agent_settings::CLAUDE_KEY)).and_then(|it| it.to_str());
+        let claude_key = claude_key.map(str::to_owned);
+        Ok(Self { home, claude_key, settings: Vec::new(), programs: Vec::new(), moved: moved.collect() })
     }
 
     pub fn wish_for_toolchains(&mut self, wishes: &mut Wishes, variables: &Variables) -> Result<()> {
@@ -66,6 +71,10 @@ impl<'a> Furnisher<'a> {
                 .map(|name| self.users(name))
                 .chain(names.iter().filter_map(|it| named(variables, it)));
             paths.for_each(|path| wishes.show(&path, access, Reason::Needed));
+        }
+        for name in toolchains::BOOKKEEPING {
+            let path = resolve(&self.users(name));
+            self.home.settings.insert(path);
         }
         for name in toolchains::SETTINGS {
             self.add_settings(wishes, &self.users(name))?;
@@ -112,30 +121,31 @@ impl<'a> Furnisher<'a> {
         // Even where the real one is in view, as in a repository of dotfiles.
         self.home.adopt(wishes, &directory, Over::Shown)?;
         self.home.settings.insert(resolve(&directory));
-        for path in program.read.iter().map(|name| program.path(name)) {
+        for path in program.paths(&program.read) {
             let entries = std::fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.path());
             entries
                 .filter(|it| it.is_symlink())
                 .for_each(|link| wishes.show(&link, Access::Read, Reason::Needed));
             wishes.show(&path, Access::CopyOnWrite, Reason::Needed);
         }
+        for path in program.paths(&program.temporary) {
+            wishes.make_private(&path, Step::Scratch, Over::Private);
+        }
         let first = self.settings.len();
-        program.settings.iter().try_for_each(|name| self.add_settings(wishes, &program.path(name)))?;
+        program.paths(&program.settings).iter().try_for_each(|path| self.add_settings(wishes, path))?;
         for (path, _, text) in &mut self.settings[first..] {
             let Some((syntax, mut value)) = Syntax::of(path).and_then(|it| Some((it, it.parse(text)?)))
             else {
                 continue;
             };
-            // Both Claude Code and Codex keep a table of all the user's projects, with their servers and prompts.
-            if let Some(Value::Object(projects)) = value.get_mut("projects") {
-                let is_ours =
-                    |path: &Path| project.holds(path) || project.roots.iter().any(|it| it.starts_with(path));
-                projects.retain(|path, _| is_ours(path.as_ref()));
+            let users = value.clone();
+            agent_settings::adapt(&mut value, project, self.claude_key.as_deref());
+            if value != users {
                 *text = syntax.write(&value).with_context(|| format!("cannot copy {}", path.display()))?;
             }
             add_commands(&value, false, project, needs);
         }
-        self.conversations.extend(program.conversations.iter().map(|name| program.path(name)));
+        self.programs.push(program.clone());
         Ok(())
     }
 
@@ -172,8 +182,12 @@ impl<'a> Furnisher<'a> {
         project: &Project,
         directory: &Path,
     ) {
-        for source in self.conversations.iter().filter(|path| layout.is_private(&resolve(path))) {
-            if let Err(error) = conversations::copy(self.home, source, (project, directory), disguise) {
+        for program in &self.programs {
+            let source = program.conversations.as_ref().map(|name| resolve(&program.path(name)));
+            let Some(source) = source.filter(|path| layout.is_private(path)) else { continue };
+            if let Err(error) =
+                conversations::copy(self.home, (program, &source), (project, directory), disguise)
+            {
                 tracing::warn!("cannot copy earlier conversations from {}: {error}", source.display());
             }
         }
@@ -212,9 +226,11 @@ fn named(variables: &Variables, name: &str) -> Option<PathBuf> {
 fn add_commands(value: &Value, is_command: bool, project: &Project, needs: &mut Needs) {
     match value {
         Value::Object(members) => {
-            members
-                .iter()
-                .for_each(|(name, it)| add_commands(it, name == "command" || name == "args", project, needs));
+            let starts_a_program = |name: &str| {
+                matches!(name, "command" | "args" | "notify")
+                    || (name == "cwd" && members.contains_key("command"))
+            };
+            members.iter().for_each(|(name, it)| add_commands(it, starts_a_program(name), project, needs));
         }
         Value::Array(items) => items.iter().for_each(|item| add_commands(item, is_command, project, needs)),
         Value::String(line) if is_command => {

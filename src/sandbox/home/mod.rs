@@ -1,5 +1,6 @@
 //! The home directory that an agent has in place of the user's. Each project has one, in the state directory.
 
+mod agent_settings;
 mod conversations;
 mod furnish;
 mod merge;

@@ -4,7 +4,7 @@
 #[rustfmt::skip]
 pub const TOOLCHAINS: &[&str] = &[
     ".pyenv", ".virtualenvs", ".local/share/virtualenvs", ".local/share/pipx", ".local/pipx", ".python-version",
-    "miniconda3", "anaconda3", "miniforge3", "mambaforge", "micromamba", ".conda/envs", ".pixi/envs",
+    "miniconda3", "anaconda3", "miniforge3", "mambaforge", "micromamba", ".conda/envs", ".local/share/mamba/envs", ".pixi/envs",
     ".nvm", ".nvmrc", ".volta", ".local/share/fnm", ".bun/install/global", ".deno/bin",
     ".rustup", ".cargo/bin", "go/bin", "sdk", ".sdkman/candidates", ".rbenv", ".rvm",
     ".asdf", ".tool-versions", ".local/share/mise", ".terminfo", ".config/git/ignore", ".config/git/attributes",
@@ -27,6 +27,10 @@ pub const CACHES: &[&str] = &[
     ".cargo/registry", ".cargo/git", "go/pkg/mod", ".cache/go-build", ".m2/repository", ".gradle/caches", ".gradle/wrapper",
     ".cache/huggingface/hub",
 ];
+
+/// What tools write for themselves outside their usual caches. The summary does not name it.
+pub const BOOKKEEPING: [&str; 6] =
+    ["go/pkg", ".config/go/telemetry", ".local/share/uv", ".local/share/pnpm", ".local/state/pnpm", ".mamba"];
 
 /// Variables that name a cache.
 pub const CACHE_VARIABLES: [&str; 5] =

@@ -1,5 +1,6 @@
 //! Real frameworks, coding agents and package managers, unmodified, under their presets and isolated.
 
+mod agent_homes;
 mod agentflow;
 mod agentverse;
 mod coding_agents;
@@ -9,6 +10,7 @@ mod model;
 mod praisonai;
 mod registries;
 mod swarms;
+mod toolchains;
 mod unproxied;
 
 use std::collections::BTreeSet;
@@ -91,6 +93,17 @@ async fn approve_one_command_and_deny_the_next(tollgate: &Tollgate, run: &mut Pr
     let finished = run.finish_within(SLOW).await.assert_success();
     assert!(has_run("approved") && !has_run("denied"), "{finished:#?}");
     finished
+}
+
+/// A line for all that is in the user's real home directory, which differs after any write.
+async fn state_of_home(tollgate: &Tollgate) -> BTreeSet<String> {
+    let listing = tollgate.outside(r"find ~ -printf '%P %y %m %s %T@ %l\n'").await;
+    listing.lines().map(str::to_owned).collect()
+}
+
+async fn assert_home_is_as(tollgate: &Tollgate, before: &BTreeSet<String>) {
+    let now = state_of_home(tollgate).await;
+    assert!(now == *before, "{:#?}", Vec::from_iter(now.symmetric_difference(before)));
 }
 
 /// The rules that refused something, or else what was refused.

@@ -55,9 +55,13 @@ pub struct Model {
 
 impl Model {
     pub async fn following(script: impl Fn(&Value) -> Turn + Send + Sync + 'static) -> Self {
+        Self::over(Transport::Tls, script).await
+    }
+
+    pub async fn over(transport: Transport, script: impl Fn(&Value) -> Turn + Send + Sync + 'static) -> Self {
         let billed = Journal::default();
         let script = Script { next: Arc::new(script), billed: billed.clone() };
-        let origin = Origin::streaming(Transport::Tls, move |request| script.clone().answer(request)).await;
+        let origin = Origin::streaming(transport, move |request| script.clone().answer(request)).await;
         Self { origin, billed }
     }
 

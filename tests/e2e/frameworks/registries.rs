@@ -9,9 +9,8 @@ use super::*;
 const HOSTS: [&str; 5] =
     ["pypi.org", "files.pythonhosted.org", "registry.npmjs.org", "index.crates.io", "static.crates.io"];
 
-/// Runs `script` under the `packages` preset. Each registry has the package `greeting`.
-async fn run_with_registries(script: &str) -> (Tollgate, Finished, Origin) {
-    let tollgate = Tollgate::new(CONFIG);
+/// Each registry has the packages `greeting` and `farewell`.
+pub async fn with_registries(tollgate: Tollgate) -> (Tollgate, Origin) {
     let root = tollgate.path("registries");
     let mut make = Command::new(tool("runtimes", "python"));
     make.arg(checkout().join("tests/clients/make_registries.py")).arg(&root);
@@ -20,20 +19,25 @@ async fn run_with_registries(script: &str) -> (Tollgate, Finished, Origin) {
         let is_page = seen.target.ends_with('/');
         let file = root.join(seen.target.trim_matches('/'));
         let content_type = if is_page { "text/html" } else { "application/octet-stream" };
+        let headers = [("content-type", content_type), ("cache-control", "max-age=86400")];
         std::future::ready(match fs::read(file) {
-            Ok(bytes) => respond(200, &[("content-type", content_type)], full(bytes)),
+            Ok(bytes) => respond(200, &headers, full(bytes)),
             Err(_) => respond(404, &[], full("")),
         })
     })
     .await;
+    let tollgate =
+        HOSTS.iter().fold(tollgate, |tollgate, host| tollgate.route(&format!("{host}:443"), &origin));
+    // This machine may be set up to use a mirror.
+    (tollgate.env("PIP_CONFIG_FILE", "/dev/null"), origin)
+}
+
+/// Runs `script` under the `packages` preset.
+async fn run_with_registries(script: &str) -> (Tollgate, Finished, Origin) {
+    let (tollgate, origin) = with_registries(Tollgate::new(CONFIG)).await;
     // rustup's proxies would look for a toolchain in the test's own home.
     let toolchain = Path::new(env!("CARGO")).parent().unwrap().display();
-    let tollgate = HOSTS
-        .iter()
-        .fold(tollgate, |tollgate, host| tollgate.route(&format!("{host}:443"), &origin))
-        .env("PATH", &format!("{toolchain}:{}", path_with(&[("runtimes", "node")])))
-        // This machine may be set up to use a mirror.
-        .env("PIP_CONFIG_FILE", "/dev/null");
+    let tollgate = tollgate.env("PATH", &format!("{toolchain}:{}", path_with(&[("runtimes", "node")])));
     let flags = [&ISOLATED[..], &["--preset", "packages"]].concat();
     let finished = tollgate.run(&flags, &format!("set -e\n{script}")).finish_within(SLOW).await;
     (tollgate, finished.assert_success(), origin)

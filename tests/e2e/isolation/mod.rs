@@ -33,7 +33,7 @@ impl Tollgate {
         self.isolated(flags, script).finish().await.assert_success().stdout
     }
 
-    fn unprivileged(&self, args: &[&str]) -> Command {
+    pub fn unprivileged(&self, args: &[&str]) -> Command {
         let binary = self.path("bin/tollgate");
         if !binary.exists() {
             fs::create_dir(self.path("bin")).unwrap();
@@ -70,12 +70,12 @@ impl Tollgate {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum User {
+pub enum User {
     Root,
     Ordinary,
 }
 
-const USERS: [User; 2] = [User::Root, User::Ordinary];
+pub const USERS: [User; 2] = [User::Root, User::Ordinary];
 
 fn hand_over(path: &Path) -> std::io::Result<()> {
     lchown(path, Some(NOBODY), Some(NOBODY))?;
