@@ -94,7 +94,11 @@ impl CodexHome {
 
 impl Drop for CodexHome {
     fn drop(&mut self) {
-        fs::remove_dir_all(&self.0).ok();
+        // Codex's list of conversations has their paths through this home, so that one link stays.
+        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        for path in entries.filter(|entry| entry.file_name() != "sessions").map(|entry| entry.path()) {
+            fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)).ok();
+        }
     }
 }
 

@@ -102,7 +102,7 @@ async fn without_isolation_the_programs_are_pointed_at_stand_ins() {
     assert_lacks(finished.stdout, LOGIN_MARK);
     assert_lacks(finished.stderr, "has no key");
     assert!(tollgate.path("home/.codex/sessions/new").exists());
-    assert_eq!(std::fs::read_dir(tollgate.path("state/codex")).unwrap().count(), 0);
+    assert_eq!(tollgate.outside("ls -A ../state/codex/*").await, "sessions\n");
 }
 
 /// A login and an API key for the same host. Each call costs a dollar for every thousand tokens of its limit.
