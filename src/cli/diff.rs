@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::last;
 use super::output::Output;
 use crate::base::text::{some_of, visible_lines};
-use crate::sandbox::checkpoint::diff::diff;
+use crate::sandbox::checkpoint::diff::{NotShown, diff};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tollgate diff last")]
@@ -21,7 +21,7 @@ pub fn execute(args: Args, output: Output) -> Result<u8> {
     let mut stdout = std::io::stdout().lock();
     // So that `git apply` takes the patch of a file with Windows line ends.
     let line_end = if stdout.is_terminal() { "\\r\n" } else { "\r\n" };
-    let in_git = diff(&last::checkpoints()?, &run, |file| {
+    let NotShown { in_git, bulk } = diff(&last::checkpoints()?, &run, |file| {
         if output.json {
             files.push(file);
             return Ok(());
@@ -31,6 +31,9 @@ pub fn execute(args: Args, output: Output) -> Result<u8> {
     })?;
     if !in_git.is_empty() {
         tracing::info!("git's own files have changed too: {}", some_of(&in_git));
+    }
+    if !bulk.is_empty() {
+        tracing::warn!("also written, and not shown: {}", some_of(&bulk));
     }
     if output.json { output.show(&files, |_| String::new()) } else { Ok(0) }
 }

@@ -60,12 +60,14 @@ pub fn occurs_in(text: &str) -> bool {
 
 /// Whether a value is a key by its own look: a known prefix, a private key, or a URL with a password.
 pub fn is_secret_value(value: &str) -> bool {
-    let login = value.split_once("://").and_then(|(_, rest)| rest.split('/').next()?.rsplit_once('@'));
+    // A password in base64 may have slashes. What is all digits is a port.
+    let login = value.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@')?.0.split_once(':'));
+    let is_port = |rest: &str| rest.split_once('/').is_some_and(|(port, _)| port.parse::<u16>().is_ok());
     (value.len() >= 20
         && !value.contains([' ', '/'])
         && PREFIXES.iter().any(|prefix| value.starts_with(prefix)))
         || value.contains("PRIVATE KEY-----")
-        || login.is_some_and(|(login, _)| login.contains(':'))
+        || login.is_some_and(|(user, rest)| !user.contains(['/', '[']) && !is_port(rest))
 }
 
 #[cfg(test)]
@@ -95,6 +97,9 @@ mod tests {
         for name in ["PATH", "PWD", "MAX_TOKENS", "TOKENIZERS_PARALLELISM", "GIT_AUTHOR_NAME", "KEYMAP"] {
             assert!(!is_secret_name(name), "{name}");
         }
+        assert!(
+            is_secret_value("postgres://app:a/b@db/app") && !is_secret_value("http://localhost:80/@scope")
+        );
         assert!(is_secret_value("postgres://app:pw@db/app") && !is_secret_value("https://example.com/a:b@c"));
     }
 }

@@ -28,6 +28,12 @@ fn print_tally(tally: &Tally, project: Option<&Path>, run: &str) {
             parts.join(", ")
         );
     }
+    if !tally.changed_bulk.is_empty() {
+        tracing::info!(
+            "  also written, which `diff` and `undo` leave out: {}",
+            names(&tally.changed_bulk, project)
+        );
+    }
     if !tally.lost.is_empty() {
         tracing::info!("  deleted or replaced, and not in the checkpoint: {}", names(&tally.lost, project));
     }

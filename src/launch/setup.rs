@@ -141,6 +141,13 @@ impl LaunchSetup {
                 _codex: (codex_home, codex_login),
             });
         };
+        let rewriter = SecretRewriter {
+            outer: &options.env,
+            prepared: &prepared,
+            keyring,
+            stand_ins: &stand_ins,
+            withheld: Default::default(),
+        };
         let scene = Scene {
             options,
             config,
@@ -152,14 +159,10 @@ impl LaunchSetup {
             logins,
             env_files: env_files.paths(),
             fixed: env_files.named.into_iter().chain(launch.report.clone()).collect(),
-            disguise: &SecretRewriter {
-                outer: &options.env,
-                prepared: &prepared,
-                keyring,
-                stand_ins: &stand_ins,
-            },
+            disguise: &rewriter,
         };
         let (confinement, outline) = Confinement::begin(inspected, scene, sandbox.handles()?)?;
+        rewriter.announce();
         let workspace = InUse {
             project,
             confinement: Some(confinement),

@@ -15,6 +15,7 @@ use super::home::PrivateHome;
 use super::leftovers::{self, Leftovers};
 use super::project::Project;
 use super::survey::Survey;
+use super::view::remembered::Remembered;
 use super::view::{self, Scene, View};
 use crate::base::clock::Timestamp;
 use crate::base::dir::Dir;
@@ -36,6 +37,7 @@ pub struct Confinement {
     scratch: Dir,
     git_configs: Vec<PrivateConfig>,
     mount_points: BTreeSet<PathBuf>,
+    remembered: Remembered,
     started: Timestamp,
 }
 
@@ -69,13 +71,27 @@ impl Confinement {
         scene: Scene<'_>,
         (init, scratch): (Pid, Dir),
     ) -> Result<(Self, view::Outline)> {
-        let View { outline, home, baseline, git_configs, mount_points } =
+        let View { outline, home, baseline, git_configs, mount_points, remembered } =
             view::build(&mut inspected, scene, &scratch)?;
         let Inspected { project, survey, git } = inspected;
         let alarm = CancellationToken::new();
         let guard = Guard::start((project.clone(), git.clone()), (survey, baseline), init, alarm.clone())?;
         let started = Timestamp::now();
-        Ok((Self { project, git, guard, alarm, home, scratch, git_configs, mount_points, started }, outline))
+        Ok((
+            Self {
+                project,
+                git,
+                guard,
+                alarm,
+                home,
+                scratch,
+                git_configs,
+                mount_points,
+                remembered,
+                started,
+            },
+            outline,
+        ))
     }
 
     /// Comes when the project can no longer be guarded, so that the run must end.
@@ -86,6 +102,9 @@ impl Confinement {
     /// Call it when all of the agent's processes have ended. Temporary files are copied to `kept_files`.
     pub fn finish(self, kept_files: PathBuf) -> Report {
         let (findings, guarded) = self.guard.finish();
+        if let Err(error) = self.remembered.save() {
+            tracing::warn!("cannot note where the covered files are now: {error:#}");
+        }
         let mut changes = Changes::default();
         for config in &self.git_configs {
             let merged = config.merge_back(&self.scratch, &self.git, &self.project, &mut changes);

@@ -1,6 +1,6 @@
 //! What a file in a project is, going by its name. Letter case is ignored, as some file systems do.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 
 /// Other people's packages. They ship editor settings that nothing reads, and a checkpoint leaves them out.
 pub const DEPENDENCIES: [&str; 2] = ["node_modules", "site-packages"];
@@ -21,10 +21,10 @@ const INSTRUCTIONS: &[&str] = &[
 
 const TEMPLATES: [&str; 5] = ["example", "sample", "template", "dist", "defaults"];
 /// In the name of a file that has been set aside, where it ends the name or comes before a number.
-pub const SET_ASIDE: &str = ".held";
+const SET_ASIDE: &str = ".held";
 
-/// How secrets are written in a file.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// How secrets are written in a file. It is stored, so a new one goes last.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Format {
     /// `NAME=value`, shell, INI or YAML.
     Lines,
@@ -41,6 +41,7 @@ pub enum Format {
 impl Format {
     /// None if files of this name do not usually hold secrets.
     pub fn of_secret_file(name: &OsStr) -> Option<Self> {
+        let name = before_it_was_set_aside(name);
         if is_env_file(name) || is_one_of(name, &[".flaskenv", ".dev.vars", ".pypirc", ".yarnrc.yml"]) {
             Some(Self::Lines)
         } else if is_one_of(name, &[".npmrc"]) {
@@ -74,8 +75,23 @@ pub fn is_instructions(name: &OsStr) -> bool {
 
 /// Whether nothing runs a file of this name, even in a directory of hooks.
 pub fn is_inert(name: &OsStr) -> bool {
-    let name = name.to_string_lossy();
-    name.ends_with(".sample") || name.trim_end_matches(|c: char| c.is_ascii_digit()).ends_with(SET_ASIDE)
+    ends_with(name, ".sample") || before_it_was_set_aside(name) != name
+}
+
+pub fn before_it_was_set_aside(name: &OsStr) -> &OsStr {
+    let earlier = name
+        .to_str()
+        .and_then(|it| it.trim_end_matches(|c: char| c.is_ascii_digit()).strip_suffix(SET_ASIDE));
+    earlier.map_or(name, OsStr::new)
+}
+
+/// `NAME.held`, then `NAME.held2` and so on.
+pub fn set_aside_names(name: &OsStr) -> impl Iterator<Item = OsString> {
+    let mut start = name.to_string_lossy().into_owned();
+    // A name has at most 255 bytes.
+    start.truncate(start.floor_char_boundary(230));
+    let numbers = [String::new()].into_iter().chain((2u64..).map(|number| number.to_string()));
+    numbers.map(move |number| format!("{start}{SET_ASIDE}{number}").into())
 }
 
 pub fn is_one_of(name: &OsStr, names: &[&str]) -> bool {

@@ -130,7 +130,7 @@ fn git_directories(top: &Path) -> Vec<PathBuf> {
     }
     match follow(&pointer) {
         Some(own) if follow(&own.join("gitdir")).as_ref() == Some(&pointer) => {
-            let shared = follow(&own.join("commondir")).filter(|shared| own.starts_with(shared));
+            let shared = follow(&own.join("commondir")).filter(|shared| is_worktree_of(&own, shared));
             [own].into_iter().chain(shared).collect()
         }
         Some(own) if own.starts_with(top) || submodule_of(&own).as_deref() == Some(top) => vec![own],
@@ -143,6 +143,12 @@ fn git_directories(top: &Path) -> Vec<PathBuf> {
             Vec::new()
         }
     }
+}
+
+fn is_worktree_of(own: &Path, shared: &Path) -> bool {
+    own.parent() == Some(&shared.join("worktrees"))
+        && shared.join("HEAD").is_file()
+        && shared.join("objects").is_dir()
 }
 
 fn submodule_of(git_directory: &Path) -> Option<PathBuf> {

@@ -245,6 +245,7 @@ impl Place<'_> {
     }
 
     fn format_of(&self, name: &OsStr) -> Option<Format> {
+        let name = names::before_it_was_set_aside(name);
         let is_settings = self.area == Area::Autorun
             && (names::ends_with(name, ".json") || names::ends_with(name, ".toml"));
         Format::of_secret_file(name).or(is_settings.then_some(Format::Settings))

@@ -4,6 +4,7 @@ mod git_config;
 mod lines;
 mod settings;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -12,6 +13,7 @@ use regex::{Captures, Regex};
 
 use super::environment::Prepared;
 use crate::base::redact::is_secret_name;
+use crate::base::text::some_of;
 use crate::config::dotenv::pattern;
 use crate::config::environment::Environment;
 use crate::credential::keyring::Keyring;
@@ -32,12 +34,15 @@ pub struct SecretRewriter<'a> {
     pub keyring: &'a Keyring,
     /// The run's, by the name of their credential.
     pub stand_ins: &'a BTreeMap<String, String>,
+    /// For each covered file, the names whose stand-ins open nothing.
+    pub withheld: RefCell<Vec<String>>,
 }
 
 impl Disguise for SecretRewriter<'_> {
     fn rewrite(&self, format: Format, text: &str) -> Rewritten {
         let mut rewriter = Rewriter { of: self, done: Rewritten::default() };
         let shown = match format {
+            Format::Lines | Format::Settings if self.is_plainly_harmless(text) => text.to_owned(),
             Format::Lines => rewriter.lines(text),
             Format::Npmrc => rewriter.npmrc(text),
             Format::Settings => rewriter.settings(text),
@@ -50,14 +55,36 @@ impl Disguise for SecretRewriter<'_> {
 
     fn covered(&self, path: &Path, Rewritten { withheld, secrets, .. }: &Rewritten) {
         if !withheld.is_empty() {
-            let names = withheld.join(", ");
-            tracing::info!("withheld in {}: {names} (--pass-env NAME passes one on)", path.display());
+            let here = std::env::current_dir().unwrap_or_default();
+            let name = path.strip_prefix(here).unwrap_or(path).display();
+            self.withheld.borrow_mut().push(format!("{name} ({})", some_of(withheld)));
         }
         let is_passed =
             |secret: &str| self.prepared.variables.values().any(|it| it.to_string_lossy().contains(secret));
         let searched = secrets.iter().map(String::as_str).filter(|secret| !is_passed(secret));
         if let Err(error) = self.keyring.remember_all(&Vec::from_iter(searched.take(MAX_SEARCHED_PER_FILE))) {
             tracing::warn!("the secrets in {} are not searched for in requests: {error}", path.display());
+        }
+    }
+}
+
+impl SecretRewriter<'_> {
+    /// Most files are, and compiling the patterns would take longer than the rest of the start.
+    fn is_plainly_harmless(&self, text: &str) -> bool {
+        let mut words =
+            text.split(|c: char| !c.is_alphanumeric() && !"_-.".contains(c)).filter(|it| !it.is_empty());
+        let is_ours = |name: &str| self.prepared.own.contains_key(name) || name.starts_with("AWS_");
+        !(text.contains("://") && text.contains('@'))
+            && self.prepared.secrets.scrub(text) == text
+            && !words.any(|word| {
+                is_ours(word) || is_secret_name(word) || self.prepared.secrets.must_withhold(word, word)
+            })
+    }
+
+    pub fn announce(self) {
+        let withheld = self.withheld.into_inner();
+        if !withheld.is_empty() {
+            tracing::info!("withheld in {} (--pass-env NAME passes one on)", some_of(&withheld));
         }
     }
 }
@@ -75,7 +102,7 @@ impl Rewriter<'_> {
 
     /// The run's stand-in, if this is the key of one of its credentials.
     fn live(&self, value: &str) -> Option<String> {
-        let SecretRewriter { outer, prepared, keyring, stand_ins } = self.of;
+        let SecretRewriter { outer, prepared, keyring, stand_ins, .. } = self.of;
         let by_variable = prepared.swapped.iter().find(|name| outer.get(name) == Some(value));
         let by_owner = || keyring.owners_of(KeyId::of(value)).iter().find_map(|name| stand_ins.get(name));
         by_variable.and_then(|name| prepared.own.get(name)).or_else(by_owner).cloned()
@@ -95,7 +122,7 @@ impl Rewriter<'_> {
     fn replacement(&mut self, name: &str, value: &str) -> String {
         static URL: LazyLock<Regex> = LazyLock::new(|| {
             pattern(
-                r"\A(?<scheme>[A-Za-z][\w+.:-]*://)(?:(?<user>[^/:]*?)(?::(?<password>[^/]*))?@)?(?<host>[^/?@\s]*)(?<path>[^?\s]*)(?<query>\S*)\z",
+                r"\A(?<scheme>[A-Za-z][\w+.:-]*://)(?:(?<user>[^/:]*?)(?::(?<password>[^/]*|\d*[^/\d]\S*))?@)?(?<host>[^/?@\s]*)(?<path>[^?\s]*)(?<query>\S*)\z",
             )
         });
         static PIECE: LazyLock<Regex> =

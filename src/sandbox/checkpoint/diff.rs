@@ -1,16 +1,17 @@
 //! What a run did to its project, as a unified diff that `git apply` takes.
 
-use std::path::Path;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
 use similar::TextDiff;
 
-use super::objects::Objects;
+use super::objects::{Content, Objects};
 use super::tree::{Change, Node};
 use super::{Checkpoints, is_gits_scratch, repository_of};
-use crate::sandbox::names::Format;
+use crate::sandbox::names::{self, Format};
 
 const MAX_TEXT: u64 = 8 << 20;
 /// Past this, the rest of a file is shown as replaced whole.
@@ -24,20 +25,38 @@ pub struct FileDiff {
     pub patch: String,
 }
 
-/// Gives each file to `each`. Returns what changed in repositories, apart from their objects and logs.
+/// What has changed besides.
+pub struct NotShown {
+    /// In repositories, apart from their objects and logs.
+    pub in_git: Vec<String>,
+    pub bulk: Vec<String>,
+}
+
+/// Gives each file to `each`.
 pub fn diff(
     checkpoints: &Checkpoints,
     id: &str,
     mut each: impl FnMut(FileDiff) -> Result<()>,
-) -> Result<Vec<String>> {
+) -> Result<NotShown> {
     let (store, record, pairs) = checkpoints.load(id)?;
-    let (main, mut in_git) = (record.project.unwrap_or_default(), Vec::new());
+    let (main, mut in_git) = (record.project.clone().unwrap_or_default(), Vec::new());
     for pair in &pairs {
-        for change in pair.changes().iter().filter(|change| change.is_of_a_file()) {
+        let changes = pair.changes();
+        // What the agent has written is no secret, but what was there before may be, also under a new name.
+        let secret: HashSet<_> = changes
+            .iter()
+            .filter(|it| may_hold_secrets(&it.path))
+            .filter_map(|it| content_of(it.old))
+            .collect();
+        for change in changes.iter().filter(|change| change.is_of_a_file()) {
+            let is_secret =
+                [change.old, change.new].into_iter().filter_map(content_of).any(|it| secret.contains(it))
+                    || (may_hold_secrets(&change.path)
+                        && !record.agent_could_write(&as_before(&pair.path_of(change))));
             let path = pair.path_of(change);
             let shown = path.strip_prefix(&main).unwrap_or(&path);
             match repository_of(&path) {
-                None => each(file_diff(&store.objects, shown, change)?)?,
+                None => each(file_diff(&store.objects, shown, change, is_secret)?)?,
                 Some(git) if is_gits_scratch(&path, git) => {}
                 Some(_) if path.iter().any(|part| part == "objects" || part == "logs") => {}
                 Some(_) if path.extension().is_some_and(|end| end == "sample") => {}
@@ -45,18 +64,34 @@ pub fn diff(
             }
         }
     }
-    Ok(in_git)
+    let bulk =
+        record.changed_bulk.iter().map(|path| Path::new(path).strip_prefix(&main).unwrap_or(path.as_ref()));
+    Ok(NotShown { in_git, bulk: bulk.map(|path| path.display().to_string()).collect() })
 }
 
-fn file_diff(objects: &Objects, path: &Path, change: &Change<'_>) -> Result<FileDiff> {
+fn may_hold_secrets(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default();
+    let is_settings = path.iter().any(names::is_autorun) && Format::of_settings(name) == Format::Settings;
+    Format::of_secret_file(name).is_some() || is_settings
+}
+
+fn as_before(path: &Path) -> PathBuf {
+    path.with_file_name(names::before_it_was_set_aside(path.file_name().unwrap_or_default()))
+}
+
+fn content_of(node: Option<&Node>) -> Option<&Content> {
+    let Some(Node::File(file)) = node else { return None };
+    file.content.as_ref().filter(|content| !content.0.is_empty())
+}
+
+fn file_diff(objects: &Objects, path: &Path, change: &Change<'_>, is_secret: bool) -> Result<FileDiff> {
+    let patch = |old, new| patch(objects, path, (old, new), is_secret);
     let [old, new] = [change.old, change.new].map(|node| node.filter(|node| !node.is_directory()));
     let is_link = |node: &Node| matches!(node, Node::Link(_));
     let patch = match old.zip(new) {
         // git knows no change from one to the other.
-        Some((a, b)) if is_link(a) != is_link(b) => {
-            patch(objects, path, old, None)? + &patch(objects, path, None, new)?
-        }
-        _ => patch(objects, path, old, new)?,
+        Some((a, b)) if is_link(a) != is_link(b) => patch(old, None)? + &patch(None, new)?,
+        _ => patch(old, new)?,
     };
     let change = match (old, new) {
         (None, _) => "added",
@@ -66,7 +101,12 @@ fn file_diff(objects: &Objects, path: &Path, change: &Change<'_>) -> Result<File
     Ok(FileDiff { path: path.display().to_string(), change, patch })
 }
 
-fn patch(objects: &Objects, path: &Path, old: Option<&Node>, new: Option<&Node>) -> Result<String> {
+fn patch(
+    objects: &Objects,
+    path: &Path,
+    (old, new): (Option<&Node>, Option<&Node>),
+    is_secret: bool,
+) -> Result<String> {
     let (a, b) = (quoted("a", path), quoted("b", path));
     let mut patch = format!("diff --git {a} {b}\n");
     patch += &match (old.map(mode_of), new.map(mode_of)) {
@@ -83,8 +123,7 @@ fn patch(objects: &Objects, path: &Path, old: Option<&Node>, new: Option<&Node>)
     }
     let label = |node: Option<&Node>, name: String| node.map_or_else(|| "/dev/null".to_owned(), |_| name);
     let (a, b) = (label(old, a), label(new, b));
-    // What the agent has written is no secret, but what was there before may be.
-    if old.is_some() && path.file_name().and_then(Format::of_secret_file).is_some() {
+    if is_secret {
         return Ok(patch + &format!("Files {a} and {b} differ, and may hold secrets\n"));
     }
     let Some((old, new)) = text_of(objects, old)?.zip(text_of(objects, new)?) else {

@@ -21,8 +21,10 @@ pub use self::prune::KEPT_FOR_DAYS;
 use self::record::{Record, Root};
 use self::snapshots::{Snapshot, Snapshots};
 use self::tree::{Change, Node};
+use super::parallel::in_parallel;
 use super::project::Project;
 use crate::base::clock::Timestamp;
+use crate::base::dir::Dir;
 
 /// The checkpoints of all projects, in the state directory.
 #[derive(Clone)]
@@ -57,6 +59,8 @@ pub struct Tally {
     pub touched_git: bool,
     /// Deleted or replaced, and not in the checkpoint.
     pub lost: Vec<PathBuf>,
+    /// Bulk that was added or written to. No diff shows that, and no undo takes it back.
+    pub changed_bulk: Vec<PathBuf>,
 }
 
 /// One root, before and after a run.
@@ -91,6 +95,7 @@ impl Checkpoints {
             roots,
             excluded: project.excluded.iter().map(Into::into).collect(),
             writable: Vec::new(),
+            changed_bulk: Vec::new(),
         };
         Ok(Checkpoint { store, record, before, missing })
     }
@@ -173,7 +178,19 @@ impl Active {
             root.after = Some(after.id.clone());
             let pair = Pair { root: root.path.clone().into(), before, after };
             pair.changes().iter().for_each(|change| tally.count(&pair, change));
+            let mut bulk = Vec::new();
+            pair.after.tree.iter().for_each(|tree| tree.left_out(&mut pair.root.clone(), &mut bulk));
+            let has_changed = |path: &PathBuf| {
+                Dir::holding(path).is_ok_and(|(parent, name)| {
+                    scan::has_changed_since(&parent, name, self.record.started, 0)
+                })
+            };
+            bulk.retain(|path| !excluded.contains(path));
+            tally
+                .changed_bulk
+                .extend(in_parallel(|| bulk.into_iter().filter(has_changed).collect::<Vec<_>>())?);
         }
+        self.record.changed_bulk = tally.changed_bulk.iter().map(Into::into).collect();
         self.record.ended = Some(Timestamp::now());
         self.record.write(checkpoints)?;
         let added = self.added + store.added() + kept;

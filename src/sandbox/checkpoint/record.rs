@@ -28,6 +28,8 @@ pub struct Record {
     pub excluded: Vec<OsString>,
     /// Paths in the project, each with whether the agent could write there. The deepest one counts.
     pub writable: Vec<(OsString, bool)>,
+    /// What the run wrote to that no snapshot holds.
+    pub changed_bulk: Vec<OsString>,
 }
 
 /// A path that the agent could write to.

@@ -105,6 +105,7 @@ impl<'a> Scan<'a> {
             }
             other => other,
         };
+        let is_source = matches!(filter, Filter::Rules(_));
         let earlier = earlier.and_then(Node::entries);
         let read = |(name, _): (OsString, FileType)| {
             let node = self.entry(directory, path, &name, earlier.and_then(|it| it.get(&name)), filter)?;
@@ -113,7 +114,7 @@ impl<'a> Scan<'a> {
         let (below, files): (Vec<_>, Vec<_>) = listed.into_iter().partition(|(_, kind)| kind.is_dir());
         let mut entries: Vec<_> = files.into_par_iter().with_min_len(256).filter_map(read).collect();
         entries.par_extend(below.into_par_iter().filter_map(read));
-        Node::Directory { mode: mode_of(found), entries: entries.into_iter().collect() }
+        Node::Directory { mode: mode_of(found), is_source, entries: entries.into_iter().collect() }
     }
 
     fn entry(
@@ -155,7 +156,8 @@ impl<'a> Scan<'a> {
         let name = path.file_name()?;
         let must_be_read = self.scope == Scope::AsEarlier && earlier.is_some_and(Node::is_directory);
         let is_repository = path.iter().any(|part| part == ".git");
-        let may_be_bulk = !must_be_read && !is_repository;
+        let was_source = matches!(earlier, Some(Node::Directory { is_source: true, .. }));
+        let may_be_bulk = !must_be_read && !is_repository && !was_source;
         if self.excluded.iter().any(|excluded| excluded == path)
             || path.iter().count() > MAX_DEPTH
             || (!must_be_read && self.is_over_limit())
@@ -165,11 +167,16 @@ impl<'a> Scan<'a> {
         }
         let directory = parent.child(name).ok()?;
         let listed = directory.list().ok()?;
-        if may_be_bulk && listed.iter().any(|(name, _)| BULK_MARKERS.iter().any(|marker| name == marker)) {
-            return None;
-        }
-        if may_be_bulk && filter.ignores(path, true) {
-            room_after(&directory, IGNORED_DIRECTORY, MAX_DEPTH)?;
+        let has = |wanted: &str| listed.iter().any(|(name, _)| name == wanted);
+        let is_marked = BULK_MARKERS.into_iter().any(has);
+        if !was_source && !is_repository && (is_marked || filter.ignores(path, true)) {
+            // A marker alone may have come with a cloned repository.
+            if may_be_bulk && is_marked && (has(".gitignore") || filter.ignores(path, true)) {
+                return None;
+            }
+            if may_be_bulk {
+                room_after(&directory, IGNORED_DIRECTORY, MAX_DEPTH)?;
+            }
             filter = Filter::KeepAll;
         }
         Some(self.directory(&directory, listed, found, path, earlier, filter))
@@ -190,6 +197,20 @@ impl<'a> Scan<'a> {
 #[allow(clippy::useless_conversion, reason = "the type differs between systems")]
 fn mode_of(found: &Stat) -> u32 {
     u32::from(found.st_mode) & 0o7777
+}
+
+/// Whether anything in a directory that no checkpoint holds has changed since `time`.
+pub fn has_changed_since(parent: &Dir, name: &OsStr, time: Timestamp, depth: usize) -> bool {
+    let Ok(found) = parent.stat(name) else { return false };
+    let (seconds, nanos) = Stamp::of(&found).changed;
+    let is_newer = seconds.saturating_mul(1000).saturating_add(i64::from(nanos / 1_000_000)) > time.millis();
+    if !kind_of(&found).is_dir() || depth > MAX_DEPTH {
+        return is_newer;
+    }
+    // Python writes these whenever it runs, and with them a directory changes, so only files count.
+    let Some(directory) = parent.child(name).ok().filter(|_| name != "__pycache__") else { return false };
+    let listed = directory.list().unwrap_or_default();
+    listed.par_iter().any(|(name, _)| has_changed_since(&directory, name, time, depth + 1))
 }
 
 /// What is left of `room`, or None as soon as the directory is known not to fit.

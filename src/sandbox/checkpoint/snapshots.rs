@@ -80,8 +80,14 @@ impl Snapshots {
     pub fn first(&self, root: &Path, excluded: &[PathBuf]) -> Result<Snapshot> {
         let latest = fs::read(self.latest(root)).ok().and_then(|id| postcard::from_bytes(&id).ok());
         let latest = latest.and_then(|id| self.load(&id).ok());
+        // After the user has had git ignore what made it too large, only a fresh look finds that out.
+        let afresh = |why| if latest.is_some() { self.whole(root, excluded, None) } else { Err(why) };
+        self.whole(root, excluded, latest.as_ref()).or_else(afresh)
+    }
+
+    fn whole(&self, root: &Path, excluded: &[PathBuf], latest: Option<&Snapshot>) -> Result<Snapshot> {
         let scan = Scan::new(excluded, Scope::Fresh);
-        let tree = in_parallel(|| scan.root(root, latest.as_ref().and_then(|it| it.tree.as_ref())))??;
+        let tree = in_parallel(|| scan.root(root, latest.and_then(|it| it.tree.as_ref())))??;
         ensure!(!scan.is_over_limit(), "it has over {MAX_ENTRIES} files that git does not ignore");
         let all = totals(tree.as_ref(), |_| true);
         ensure!(all.bytes <= MAX_BYTES, "it has over {} GiB that git does not ignore", MAX_BYTES >> 30);
@@ -95,7 +101,7 @@ impl Snapshots {
                 new.files
             );
         }
-        self.save(root, tree, latest.as_ref(), u64::MAX)
+        self.save(root, tree, latest, u64::MAX)
     }
 
     /// A later state of the same root. However large that has grown, the earlier one can still be restored:

@@ -17,6 +17,9 @@ pub enum Node {
     Link(OsString),
     Directory {
         mode: u32,
+        /// Neither ignored nor marked as a cache when it was first seen. Such a directory stays in later checkpoints,
+        /// so an agent cannot take it out of them by editing `.gitignore`.
+        is_source: bool,
         entries: BTreeMap<OsString, Node>,
     },
     /// A socket, pipe or device.
@@ -46,6 +49,18 @@ impl Node {
 
     pub fn at(&self, relative: &Path) -> Option<&Self> {
         relative.iter().try_fold(self, |node, name| node.entries()?.get(name))
+    }
+
+    /// Adds the paths that are left out below this node, which is at `path`.
+    pub fn left_out(&self, path: &mut PathBuf, found: &mut Vec<PathBuf>) {
+        found.extend((*self == Self::LeftOut).then(|| path.clone()));
+        for (name, node) in
+            self.entries().into_iter().flatten().filter(|(_, it)| !matches!(it, Self::File(_)))
+        {
+            path.push(name);
+            node.left_out(path, found);
+            path.pop();
+        }
     }
 
     /// Whether the checkpoint has what it takes to make this again.

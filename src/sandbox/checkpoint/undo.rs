@@ -22,7 +22,8 @@ const GIT_MOVED_ON: &str = "git has been used since the run, so its commits and 
 const NOT_THE_AGENTS: &str = "the agent could not write to it; name it to take it back all the same";
 const ANOTHER_RUNS: &str = "another run worked there at the same time; name it to take it back all the same";
 const NOT_SAVED: &str = "it is not in the checkpoint";
-const CANNOT_SAVE: &str = "it is bulk, so the undo could not be undone; remove it yourself";
+const CANNOT_SAVE: &str = "it is bulk, which the undo could not bring back";
+const NOT_EMPTY: &str = "it holds files that stay";
 
 /// An undo that has changed nothing yet.
 pub struct Undo {
@@ -91,6 +92,7 @@ impl Undo {
             roots: self.roots.iter().map(root).collect(),
             excluded: self.record.excluded.clone(),
             writable: Vec::new(),
+            changed_bulk: Vec::new(),
         };
         // First, so that an undo that is interrupted can be undone too.
         own.write(&self.store.directory)?;
@@ -100,6 +102,9 @@ impl Undo {
             for (step, done) in steps.iter().zip(restore(&self.store.objects, &steps)) {
                 match done {
                     Ok(true) => outcome.note(step),
+                    Ok(false) if step.present.is_some_and(Node::is_directory) => {
+                        drop(outcome.skipped.insert((step.path.clone(), NOT_EMPTY)))
+                    }
                     Ok(false) => drop(outcome.skipped.insert((step.path.clone(), CHANGED_LATER))),
                     Err(error) => outcome.failed.push((step.path.clone(), error)),
                 }

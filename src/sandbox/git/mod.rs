@@ -18,7 +18,7 @@ use super::project::Project;
 use crate::base::{children, tasks};
 use crate::config::secret::trusted_search_path;
 
-const ANSWER_WITHIN: Duration = Duration::from_secs(20);
+const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 const MAX_OUTPUT: u64 = 64 << 20;
 
 #[derive(Clone)]

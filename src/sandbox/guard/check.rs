@@ -14,7 +14,7 @@ use crate::base::dir::Dir;
 use crate::sandbox::git::Git;
 use crate::sandbox::git::config::{self, MAX_CONFIG};
 use crate::sandbox::git::safe_keys::is_safe;
-use crate::sandbox::names::SET_ASIDE;
+use crate::sandbox::names;
 use crate::sandbox::project::{Project, target_of};
 use crate::sandbox::survey::{Area, Kind, Survey, identity_of};
 
@@ -47,7 +47,7 @@ impl Checker {
     }
 
     pub(super) fn may_be_covered(&self, event: &Event) -> bool {
-        self.baseline.covered.contains(&event.directory.join(&event.name))
+        self.baseline.covered.contains(&event.directory.join(names::before_it_was_set_aside(&event.name)))
     }
 
     /// Lists these directories and checks the files in them. Returns all that were listed.
@@ -185,12 +185,6 @@ fn has_command(rebase_list: &[u8]) -> bool {
     String::from_utf8_lossy(rebase_list).lines().any(is_command)
 }
 
-/// `NAME.held`, or else `NAME.held2` and so on.
 fn free_name(directory: &Dir, name: &OsStr) -> OsString {
-    let name = name.to_string_lossy();
-    // A name has at most 255 bytes.
-    let start = &name[..name.floor_char_boundary(230)];
-    let numbers = [String::new()].into_iter().chain((2u64..).map(|number| number.to_string()));
-    let mut names = numbers.map(|number| OsString::from(format!("{start}{SET_ASIDE}{number}")));
-    names.find(|name| directory.stat(name).is_err()).unwrap_or_default()
+    names::set_aside_names(name).find(|name| directory.stat(name).is_err()).unwrap_or_default()
 }

@@ -14,12 +14,15 @@ use rustix::process::{chdir, fchdir, pivot_root};
 use super::filesystems::{self, attach, copy_of, copy_of_path};
 use super::sys;
 use crate::base::dir::{Dir, kind_of};
+use crate::sandbox::names::set_aside_names;
 use crate::sandbox::plan::{Bounds, OWN_DIRECTORY, OwnFile, Plan, Step};
 
 const EMPTY: &str = "empty";
 const FORBIDDEN: &str = "forbidden";
 /// Where the temporary file system is while parts of it are mounted elsewhere.
 const SCRATCH: &str = "/.scratch";
+/// For one name. An agent can make such files too, and each takes a mount.
+const MAX_SET_ASIDE: usize = 200;
 
 /// Makes this namespace's mounts its own, and its /proc that of its own processes. Returns the file system for the
 /// run's temporary files.
@@ -222,10 +225,23 @@ pub struct Covers {
 impl Covers {
     pub fn renew(&self) {
         for (path, cover) in &self.all {
-            let found = statx(rustix::fs::CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
-            if found.is_ok_and(|found| !found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)) {
-                self.put(path, cover).ok();
+            self.put_unless_covered(path, cover);
+            // What the user has saved there may have been set aside, with its secrets.
+            let names = set_aside_names(path.file_name().unwrap_or_default());
+            for other in names
+                .map(|name| path.with_file_name(name))
+                .take_while(|other| other.is_file())
+                .take(MAX_SET_ASIDE)
+            {
+                self.put_unless_covered(&other, &Cover::File(EMPTY.into()));
             }
+        }
+    }
+
+    fn put_unless_covered(&self, path: &Path, cover: &Cover) {
+        let found = statx(rustix::fs::CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
+        if found.is_ok_and(|found| !found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)) {
+            self.put(path, cover).ok();
         }
     }
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::layout::Layout;
+use super::remembered::Remembered;
 use super::route::resolve;
 use crate::base::dir::{self, Dir};
 use crate::sandbox::git::config::{Entry, MAX_CONFIG};
@@ -26,6 +27,7 @@ pub struct Protector<'a> {
     pub layout: &'a mut Layout,
     pub disguise: &'a dyn Disguise,
     pub scratch: &'a Dir,
+    pub remembered: &'a mut Remembered,
     /// What the user has named as writable.
     pub named: Vec<PathBuf>,
 }
@@ -133,6 +135,9 @@ impl Protector<'_> {
             let text = String::from_utf8_lossy(&bytes);
             let shown = self.disguise.rewrite(Format::GitConfig, &text);
             self.disguise.covered(&path, &shown);
+            if shown.text != text {
+                self.remembered.follow(&path, Format::GitConfig);
+            }
             // A bare repository among a project's test data is tracked, and must look as it is.
             let is_in_use = path.iter().any(|part| part == ".git")
                 || project.git_directories.iter().any(|it| path.starts_with(it));

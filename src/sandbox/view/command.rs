@@ -23,6 +23,8 @@ const INTERPRETERS: [&str; 3] = ["python", "pypy", "node"];
 #[derive(Default)]
 pub struct Needs {
     pub toolchains: Vec<PathBuf>,
+    /// The packages of virtual environments. Python caches its bytecode there, and some frameworks write their logs.
+    pub packages: Vec<PathBuf>,
     /// The user's own files, which may have secrets among them.
     pub files: Vec<PathBuf>,
 }
@@ -49,7 +51,12 @@ impl Needs {
         }
         for word in command {
             let after_sign = word.to_str().and_then(|word| word.strip_prefix('-')?.split_once('='));
-            needs.add_argument(after_sign.map_or(word.as_ref(), |(_, value)| value.as_ref()));
+            let path: &Path = after_sign.map_or(word.as_ref(), |(_, value)| value.as_ref());
+            // As in `env`, `timeout` or `tollgate mcp`, the real program may come later.
+            if path.is_absolute() && path.parent().is_some_and(is_bin) {
+                needs.add_program(path, project);
+            }
+            needs.add_argument(path);
         }
         needs
     }
@@ -62,6 +69,8 @@ impl Needs {
             let package = path.ancestors().skip(1).take(3).find(|above| is_package(above));
             self.files.extend(package.into_iter().chain(path.parent()).map(Path::to_owned));
         }
+        let modules = path.ancestors().filter(|above| above.ends_with("node_modules")).last();
+        self.toolchains.extend(modules.map(Path::to_owned));
         self.files.push(path);
     }
 
@@ -109,6 +118,7 @@ impl Needs {
         }
         self.toolchains.push(programs.to_owned());
         let Some(top) = programs.parent().filter(|_| is_bin(programs)) else { return };
+        self.packages.extend(top.join("pyvenv.cfg").is_file().then(|| top.join("lib")));
         if top.ends_with("node_modules") || WHOLE_INSTALLATION.iter().any(|sign| top.join(sign).exists()) {
             self.toolchains.push(top.to_owned());
         } else if std::env::home_dir().is_none_or(|home| home != top) {

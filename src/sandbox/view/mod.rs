@@ -5,6 +5,7 @@ pub(super) mod command;
 pub(super) mod layout;
 mod own_files;
 mod places;
+pub(super) mod remembered;
 pub(super) mod route;
 pub(super) mod secrets;
 mod system;
@@ -19,6 +20,7 @@ use self::autorun::Protector;
 use self::command::Needs;
 use self::layout::{Access, Layout, Over, Reason, Wishes};
 pub use self::own_files::directories as own_directories;
+use self::remembered::Remembered;
 use self::route::resolve;
 use self::secrets::Secrets;
 use super::git::private_config::PrivateConfig;
@@ -73,6 +75,7 @@ pub(super) struct View {
     pub baseline: Baseline,
     pub git_configs: Vec<PrivateConfig>,
     pub mount_points: BTreeSet<PathBuf>,
+    pub remembered: Remembered,
 }
 
 pub fn trust_files() -> TrustFiles {
@@ -101,6 +104,7 @@ pub(super) fn build(inspected: &mut Inspected, mut scene: Scene<'_>, scratch: &D
         .iter()
         .chain(&needs.files)
         .for_each(|path| wishes.show(path, Access::Read, Reason::Needed));
+    needs.packages.iter().for_each(|path| wishes.show(path, Access::CopyOnWrite, Reason::Needed));
 
     let mut layout = wishes.settle();
     system::arrange(&mut layout, scene.certificate);
@@ -111,14 +115,23 @@ pub(super) fn build(inspected: &mut Inspected, mut scene: Scene<'_>, scratch: &D
     {
         layout.make_read_only(path);
     }
+    for (link, target) in dotfile_links() {
+        // Where that is the whole project, the user has asked for it by working there.
+        if !project.roots.iter().chain(&project.named).any(|named| named.starts_with(&target)) {
+            layout.make_read_only(&link);
+        }
+    }
     let exposed = scene.config.isolation.expose.iter().map(|path| resolve(path));
     let named = project.named.iter().cloned().chain(exposed).collect();
-    let protector = Protector { inspected, layout: &mut layout, disguise: scene.disguise, scratch, named };
+    let (disguise, mut remembered) = (scene.disguise, Remembered::open()?);
+    let protector =
+        Protector { inspected, layout: &mut layout, disguise, scratch, remembered: &mut remembered, named };
     let (mut baseline, git_configs) = protector.protect(&users_git_config)?;
 
-    let mut secrets = find_secrets(&mut layout, &scene, inspected, needs.files)?;
+    let mut secrets = Secrets::new(disguise, remembered);
+    find_secrets(&mut secrets, &mut layout, &scene, inspected, needs.files)?;
     furnisher.copy_settings(&layout, &mut secrets, scene.disguise)?;
-    secrets.cover(&mut layout, &git);
+    let remembered = secrets.cover(&mut layout, &git);
     furnisher.copy_conversations(&layout, scene.disguise, &project, &directory);
     std::mem::take(&mut scene.logins)
         .into_iter()
@@ -157,6 +170,7 @@ pub(super) fn build(inspected: &mut Inspected, mut scene: Scene<'_>, scratch: &D
         baseline,
         git_configs,
         mount_points,
+        remembered,
     })
 }
 
@@ -237,15 +251,37 @@ fn start_up_files() -> Vec<PathBuf> {
         .collect()
 }
 
+/// Settings of the user's that are links, as into a repository of dotfiles, each with its target.
+fn dotfile_links() -> Vec<(PathBuf, PathBuf)> {
+    let home = std::env::home_dir().unwrap_or_default();
+    let entries = ["", ".config", ".ssh"]
+        .into_iter()
+        .flat_map(|name| std::fs::read_dir(home.join(name)))
+        .flatten()
+        .flatten();
+    let links = entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()))
+        .map(|entry| entry.path());
+    let is_setting = |link: &PathBuf| {
+        link.strip_prefix(&home).is_ok_and(|it| it.as_os_str().as_encoded_bytes().starts_with(b"."))
+    };
+    links.filter(is_setting).filter_map(|link| Some((link.clone(), link.canonicalize().ok()?))).collect()
+}
+
 /// `needed` has the user's files that are shown for the command's sake.
-fn find_secrets<'a>(
+fn find_secrets(
+    secrets: &mut Secrets<'_>,
     layout: &mut Layout,
-    scene: &Scene<'a>,
+    scene: &Scene<'_>,
     inspected: &Inspected,
     needed: Vec<PathBuf>,
-) -> Result<Secrets<'a>> {
-    let mut secrets = Secrets::new(scene.disguise);
+) -> Result<()> {
     secrets.search(layout, &inspected.survey);
+    for (path, format) in secrets.remembered.files() {
+        if inspected.project.holds(path.as_ref()) {
+            secrets.add(layout, path.as_ref(), format);
+        }
+    }
     let named = scene.readable.iter().flat_map(|path| parts_of(path, Access::Read));
     let named = named.chain(scene.config.isolation.read_only.iter().cloned());
     let mut others: Vec<_> = named.chain(needed).filter_map(|path| path.canonicalize().ok()).collect();
@@ -276,7 +312,7 @@ fn find_secrets<'a>(
             _ => secrets.add(layout, path, Format::Lines),
         }
     }
-    Ok(secrets)
+    Ok(())
 }
 
 /// The same name, in its directory's real place. The file itself may be a link.

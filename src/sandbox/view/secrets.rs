@@ -3,29 +3,36 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::anyhow;
 
 use super::layout::Layout;
+use super::remembered::Remembered;
 use crate::base::dir::{self, Dir};
 use crate::config::source::read_text;
 use crate::sandbox::git::Git;
 use crate::sandbox::names::Format;
 use crate::sandbox::plan::OwnFile;
-use crate::sandbox::project::target_of;
+use crate::sandbox::project::{MAX_POINTER, target_of};
 use crate::sandbox::survey::{Kind, Survey};
 use crate::sandbox::{Disguise, Rewritten};
 
 const MAX_FILE: u64 = 256 << 10;
+/// An agent can leave repositories in which git hangs. After this, files count as not tracked.
+const ASK_GIT_FOR: Duration = Duration::from_secs(5);
 const MAX_SETTINGS: u64 = 16 << 20;
 
 pub struct Secrets<'a> {
     disguise: &'a dyn Disguise,
     /// By their real paths, each with the text on disk and the one to show.
     found: BTreeMap<PathBuf, (String, Rewritten)>,
+    pub remembered: Remembered,
 }
 
 impl<'a> Secrets<'a> {
-    pub fn new(disguise: &'a dyn Disguise) -> Self {
-        Self { disguise, found: BTreeMap::new() }
+    pub fn new(disguise: &'a dyn Disguise, remembered: Remembered) -> Self {
+        Self { disguise, found: BTreeMap::new(), remembered }
     }
 
     pub fn search(&mut self, layout: &Layout, survey: &Survey) {
@@ -50,7 +57,10 @@ impl<'a> Secrets<'a> {
             self.rewrite(&real, format).filter(|(text, shown)| *text != shown.text || text.is_empty())
         {
             let is_empty_file = real.metadata().is_ok_and(|it| it.is_file() && it.len() == 0);
-            self.found.extend((!is_empty_file).then_some((real, found)));
+            if !is_empty_file && !self.found.contains_key(&real) {
+                self.remembered.follow(&real, format);
+                self.found.insert(real, found);
+            }
         }
     }
 
@@ -67,31 +77,40 @@ impl<'a> Secrets<'a> {
     fn rewrite(&self, real: &Path, format: Format) -> Option<(String, Rewritten)> {
         let found = real.metadata().ok().filter(|it| it.is_file() || it.file_type().is_fifo())?;
         let limit = if format == Format::Settings { MAX_SETTINGS } else { MAX_FILE };
-        match (found.is_file() && found.len() <= limit && !real.starts_with("/proc")).then(|| read_text(real))
-        {
-            Some(Ok(text)) => Some((text.clone(), self.disguise.rewrite(format, &text))),
-            _ => {
-                tracing::warn!(
-                    "{} cannot be searched for secrets, so the agent finds it empty",
-                    real.display()
-                );
-                Some(Default::default())
-            }
-        }
+        let read = match found.is_file() && !real.starts_with("/proc") {
+            true if found.len() > limit => Err(anyhow!("it is over {} KiB", limit >> 10)),
+            // One stray byte, as in a comment, should not cost the whole file.
+            true => read_text(real).or_else(|error| match std::fs::read(real) {
+                Ok(bytes) if !bytes.contains(&0) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+                _ => Err(error),
+            }),
+            false => Err(anyhow!("it is not a regular file")),
+        };
+        let rewritten = read.map(|text| (text.clone(), self.disguise.rewrite(format, &text)));
+        Some(rewritten.unwrap_or_else(|why| {
+            tracing::warn!(
+                "{} cannot be searched for secrets, so the agent finds it empty: {why}",
+                real.display()
+            );
+            Default::default()
+        }))
     }
 
     /// git must not see a cover as a change, or `commit -a` would write stand-ins into history. So a file that it tracks
     /// reads as git has it, which is no secret from the agent, and one that it does not track is ignored.
-    pub fn cover(mut self, layout: &mut Layout, git: &Git) {
+    pub fn cover(mut self, layout: &mut Layout, git: &Git) -> Remembered {
         let mut repositories: BTreeMap<Option<PathBuf>, Vec<PathBuf>> = BTreeMap::new();
         for path in self.found.keys() {
             let top = top_of(path).filter(|top| !layout.is_free(top)).map(Path::to_owned);
             repositories.entry(top).or_default().push(path.clone());
         }
         let mut ignored: BTreeMap<PathBuf, Vec<u8>> = BTreeMap::new();
+        let started = Instant::now();
         for (top, paths) in repositories {
             let paths: Vec<_> = paths.iter().map(PathBuf::as_path).collect();
-            let mut staged = top.iter().filter_map(|top| git.staged(top, &paths).ok()).flatten();
+            let asked =
+                top.as_ref().filter(|top| started.elapsed() < ASK_GIT_FOR && has_own_index(top, layout));
+            let mut staged = asked.and_then(|top| git.staged(top, &paths).ok()).into_iter().flatten();
             for (path, (text, shown)) in paths.iter().filter_map(|path| self.found.remove_entry(*path)) {
                 let staged = staged.next().flatten();
                 let is_as_staged = |staged: &Vec<u8>| {
@@ -131,7 +150,14 @@ impl<'a> Secrets<'a> {
                 layout.cover(&file, OwnFile::Bytes([own, patterns].concat()));
             }
         }
+        self.remembered
     }
+}
+
+/// With a link for an index, an agent could have git fetch another repository's files for it.
+fn has_own_index(top: &Path, layout: &Layout) -> bool {
+    let index = git_directory(top).map(|own| own.join("index")).filter(|index| layout.may_cover(index));
+    index.is_some_and(|index| index.symlink_metadata().is_ok_and(|found| found.is_file()))
 }
 
 /// A cover needs a file to go on, and a repository that was made without templates has none.
@@ -150,9 +176,16 @@ fn top_of(path: &Path) -> Option<&Path> {
     path.ancestors().skip(1).find(|above| above.join(".git").exists())
 }
 
+fn follow(pointer: PathBuf) -> Option<PathBuf> {
+    dir::read(&pointer, MAX_POINTER).ok().map(|text| target_of(&pointer, &text))
+}
+
+fn git_directory(top: &Path) -> Option<PathBuf> {
+    follow(top.join(".git")).unwrap_or_else(|| top.join(".git")).canonicalize().ok()
+}
+
 fn exclude_file(top: &Path) -> Option<PathBuf> {
-    let follow = |pointer: PathBuf| dir::read(&pointer, 16 << 10).ok().map(|text| target_of(&pointer, &text));
-    let own = follow(top.join(".git")).unwrap_or_else(|| top.join(".git")).canonicalize().ok()?;
+    let own = git_directory(top)?;
     Some(follow(own.join("commondir")).unwrap_or(own).canonicalize().ok()?.join("info/exclude"))
 }
 

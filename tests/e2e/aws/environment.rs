@@ -68,6 +68,7 @@ async fn boto3_needs_no_profile_even_if_a_dotenv_file_names_one() {
     let upload = "import boto3, os; boto3.client(\"s3\").put_object(Bucket=\"files\", Key=\"a\", Body=os.environ[\"NOTE\"])";
     let script = format!(". ./.env; {:?} -c '{upload}'", tool("aws", "python"));
 
+    let tollgate = tollgate.env("VIRTUAL_ENV", &tool("aws", "python").replace("/bin/python", ""));
     tollgate.run(&["--isolation", "required"], &script).finish().await.assert_success();
 
     assert_eq!(account.lock().objects["a"], b"hello");

@@ -15,8 +15,9 @@ async fn assert_gated(interpreter: &str, script: &str, output: &str, expected: &
             .env("API_TOKEN", KEY);
     fs::copy(checkout().join("tests/clients").join(script), tollgate.path("work").join(script)).unwrap();
 
-    let command = format!("unset $(compgen -e | grep -i proxy); exec '{interpreter}' {script}");
-    let finished = tollgate.run(&ISOLATED, &command).finish().await;
+    let command = format!("unset $(compgen -e | grep -i proxy); exec $0 {script}");
+    let finished =
+        tollgate.cli(&[&["run"], &ISOLATED[..], &["--", "bash", "-c", &command, interpreter]].concat()).await;
 
     assert_eq!(finished.assert_success().stdout, output);
     assert_eq!(secure.requests()[0].header("authorization"), Some(&*format!("Bearer {KEY}")));

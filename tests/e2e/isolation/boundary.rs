@@ -189,3 +189,36 @@ async fn a_run_is_contained_if_it_is_isolated_and_has_a_checkpoint() {
     let explained = tollgate.json(&["explain", "GET", "http://api.test/", "--contained"]).await;
     assert_eq!(explained["verdict"], "allow");
 }
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn git_files_that_an_agent_left_give_a_later_run_nothing() {
+    let tollgate = Tollgate::new("");
+    tollgate.put("other/notes", "private\n");
+    tollgate.outside("cd ../other; git init -q; git add -A").await;
+    let plant = r#"other=$(dirname $PWD)/other
+        git init -q s; ln -s $other/.git/index s/.git/index; echo $other/.git/objects >s/.git/objects/info/alternates
+        echo A_TOKEN=hunter2 >s/notes; ln -s notes s/.env
+        mkdir g; echo $PWD/.git >g/gitdir; echo ../.. >g/commondir; echo "gitdir: $PWD/g" >.git"#;
+    tollgate.isolated_output(&[], plant).await;
+
+    let shown = tollgate.isolated(&[], "cat s/notes ../other/notes").finish().await.stdout;
+
+    assert!(shown.starts_with("A_TOKEN=tollgate") && !shown.contains("private"), "{shown}");
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn settings_that_are_links_into_the_project_are_read_only() {
+    let tollgate = Tollgate::new("");
+    tollgate
+        .outside(
+            "touch vimrc ssh notes; mkdir ~/.ssh; ln -s $PWD/vimrc ~/.vimrc; ln -s $PWD/ssh ~/.ssh/config",
+        )
+        .await;
+
+    let output =
+        tollgate.isolated_output(&[], &attempts(&["echo >>vimrc", "echo >>ssh", "echo >>notes"])).await;
+
+    assert_eq!(output, "echo >>notes\ntried\n");
+}

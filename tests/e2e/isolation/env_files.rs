@@ -150,3 +150,48 @@ async fn a_covered_secret_that_the_agent_has_learnt_is_stopped_in_a_request() {
     assert_eq!(tollgate.isolated_output(&["--env-file", ".env"], &script).await, "403\n200\n");
     assert_eq!(origin.requests().len(), 1);
 }
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_secret_stays_covered_in_later_runs_wherever_the_agent_moves_it() {
+    let tollgate = Tollgate::new("");
+    tollgate.put("work/pkg/.claude/settings.local.json", r#"{"env": {"MY_TOKEN": "hunter2"}}"#);
+    tollgate.put("work/pkg/.env", "DATABASE_URL=postgres://u:Ab3/hunter2@db/x\n");
+    tollgate.outside(r"printf '# caf\xe9\nMODE=dev\n' >>pkg/.env; git init -q --bare pkg/lib; git -C pkg/lib remote add o https://u:hunter2@git.test/").await;
+
+    let summary = tollgate
+        .isolated(&[], "mkdir node_modules; mv pkg/lib/refs pkg/lib/r; mv pkg other")
+        .finish()
+        .await
+        .stderr;
+    let diff = tollgate.cli(&["diff", "last"]).await.stdout;
+    tollgate.isolated_output(&[], "mv other node_modules/").await;
+
+    assert_contains(
+        summary,
+        "withheld in pkg/.claude/settings.local.json (MY_TOKEN), pkg/.env (DATABASE_URL)",
+    );
+    assert_contains(&diff, "Files /dev/null and b/other/.env differ, and may hold secrets");
+    assert_lacks(diff, "hunter2");
+    assert_eq!(
+        tollgate.isolated_output(&[], "grep -r hunter2 .; grep -rh MODE node_modules/other/.env").await,
+        "MODE=dev\n"
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_secret_file_that_is_saved_during_a_run_and_set_aside_is_covered() {
+    let tollgate = Tollgate::new("");
+    tollgate.put("work/.mcp.json", r#"{"env": {"MY_TOKEN": "hunter2"}}"#);
+    let script = "echo ready; read; while grep -rqs hunter2 .; do sleep 0.01; done; echo covered";
+    let mut run = tollgate.run(&["--isolation", "required"], script);
+    run.stdout.wait_for("ready").await;
+
+    tollgate.outside("sed -i s/env/env/ .mcp.json").await;
+    until("it to be set aside", || tollgate.path("work/.mcp.json.held").exists()).await;
+
+    assert_eq!(run.finish().await.stdout, "ready\ncovered\n");
+    assert_lacks(tollgate.cli(&["diff", "last"]).await.stdout, "hunter2");
+    assert_contains(tollgate.isolated_output(&[], "cat .mcp.json.held").await, "\"MY_TOKEN\": \"tollgate");
+}

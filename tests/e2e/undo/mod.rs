@@ -189,3 +189,23 @@ async fn undo_leaves_the_work_of_an_agent_in_another_worktree() {
         "precious\ntheirs\ntheirs\n"
     );
 }
+
+#[tokio::test]
+async fn a_run_cannot_take_source_out_of_later_checkpoints_and_bulk_that_it_writes_is_named() {
+    let tollgate = project();
+    ["work/node_modules/a/index.js", "work/web/node_modules/b/index.js"]
+        .iter()
+        .for_each(|path| tollgate.put(path, "1\n"));
+    let hide = "touch src/CACHEDIR.TAG; echo src >.gitignore; echo 2 >node_modules/a/index.js; mkdir env; touch env/{pyvenv.cfg,.gitignore}";
+
+    assert_contains(
+        tollgate.run(&[], hide).finish().await.stderr,
+        "which `diff` and `undo` leave out: env, node_modules\n",
+    );
+    assert_contains(tollgate.cli(&["diff", "last"]).await.stderr, "not shown: env, node_modules\n");
+
+    tollgate.put("work/src/edit", "mine\n");
+    tollgate.run(&[], "echo lost >src/edit").finish().await;
+    tollgate.cli(&["undo", "last", "--yes"]).await.assert_success();
+    assert_eq!(tollgate.text_of("work/src/edit"), "mine\n");
+}
