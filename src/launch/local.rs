@@ -98,6 +98,11 @@ async fn start_run(gate: &Gate, launch: &Launch, setup: &LaunchSetup) -> Result<
     let new = NewRun {
         isolation,
         contained: setup.workspace.is_contained(),
+        config: launch
+            .options
+            .path
+            .as_ref()
+            .and_then(|path| std::path::absolute(path).ok()?.into_os_string().into_string().ok()),
         command: launch.program(),
         budget,
         ttl,

@@ -91,7 +91,10 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
         (Flag::Estimated, "reported no usage, so the whole reservation was charged as an estimate"),
         (Flag::Unbounded, "had no provable bound on the cost"),
         (Flag::Unpriced, "on your subscription used a model with no known price, and counted as nothing"),
-        (Flag::Scrubbed, "had a real key in the reply, which was overwritten"),
+        (
+            Flag::Scrubbed,
+            "had a real key in the reply, which was overwritten; a compressed download was cut, and works when fetched anew",
+        ),
         (Flag::SecretLeak, "carried a real key, which was stopped or replaced: the agent has read that key"),
     ] {
         if let Some(calls) = status.flagged.get(&name_of(&flag)) {
@@ -103,8 +106,10 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
     }
     print_abandoned(&control.held(id).await?);
     if status.observed {
+        // The shell would empty a file that exists, and that may be the config to add to.
+        let name = if std::path::Path::new("policy.toml").exists() { id } else { "policy" };
         tracing::info!(
-            "  the run was observed; for a policy that covers it: tollgate learn {id} > policy.toml"
+            "  the run was observed; for a policy that covers it: tollgate learn {id} > {name}.toml"
         );
     }
     Ok(())

@@ -41,6 +41,8 @@ pub struct NewRun {
     pub isolation: Option<std::result::Result<(), String>>,
     /// Whether it is isolated and its project has a checkpoint.
     pub contained: bool,
+    /// The config file of `tollgate run`.
+    pub config: Option<String>,
 }
 
 impl NewRun {
@@ -62,6 +64,7 @@ impl NewRun {
             attached: false,
             isolation: None,
             contained: false,
+            config: None,
         }
     }
 }
@@ -96,8 +99,8 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
     tx.execute(
         "INSERT INTO runs (id, parent, root, profile, owner, command, token_hash, sealed_keys, process,
                            created_at, deadline, first_budget, budget, max_requests, requests_per_minute,
-                           budget_is_set, observed, contained)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18)",
+                           budget_is_set, observed, contained, config)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19)",
         params![
             id,
             new.parent,
@@ -116,7 +119,8 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
             new.requests_per_minute,
             budget_is_set,
             new.observe,
-            new.contained
+            new.contained,
+            new.config
         ],
     )?;
     let run = Run::load(tx, &id)?.ok_or_else(|| StoreError::new("a new run was not stored"))?;

@@ -173,5 +173,10 @@ pub fn is_attached(tx: &mut Tx<'_>, id: &str) -> Result<bool> {
     Ok(tx.value::<i64>("SELECT 1 FROM runs WHERE id = ?1 AND process IS NOT NULL", params![id])?.is_some())
 }
 
+/// The config file that `tollgate run` was given.
+pub fn config_of(tx: &mut Tx<'_>, id: &str) -> Result<Option<String>> {
+    Ok(tx.value::<Option<String>>("SELECT config FROM runs WHERE id = ?1", params![id])?.flatten())
+}
+
 /// The signal that a run has started or ended.
 pub const RUNS_CHANGED: &str = "runs";

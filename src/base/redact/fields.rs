@@ -39,6 +39,9 @@ fn mask_at_depth(text: &str, depth: usize) -> Cow<'_, str> {
             .or_else(|| web_url(before, rest, depth))
             .or_else(|| url_password(rest))
             .or_else(|| quoted_header(before, rest))
+            .or_else(|| header_line(before, rest))
+            .or_else(|| quoted_key(before, rest))
+            .or_else(|| user_flag(before, rest))
             .or_else(|| json_string(before, rest, depth));
         at += found + edit.as_ref().map_or(1, |edit| edit.kept + edit.length);
         if let Some(Edit { length, with, .. }) = edit.filter(|edit| edit.with != text[at - edit.length..at]) {
@@ -49,10 +52,17 @@ fn mask_at_depth(text: &str, depth: usize) -> Cow<'_, str> {
     if copied == 0 { text.into() } else { (masked + &text[copied..]).into() }
 }
 
-/// `name=value` in a query, a form or a command.
+/// `name=value` in a query, a form or a command, and `name = 'value'` in code.
 fn assignment<'a>(before: &str, rest: &str) -> Option<Edit<'a>> {
-    let value = rest.strip_prefix('=')?;
-    if value.starts_with('=') || value.starts_with(STAND_IN_LABEL) || !is_secret_field(name_ending(before)) {
+    let mut value = rest.strip_prefix('=')?;
+    let mut name = name_ending(before);
+    if let Some((lead, quoted)) = before.strip_suffix(' ').zip(value.strip_prefix(' ')) {
+        // With a dot it is a key of Tollgate's own config, in advice.
+        name =
+            Some(name_ending(lead)).filter(|name| quoted.starts_with(['"', '\'']) && !name.contains('.'))?;
+        value = quoted;
+    }
+    if value.starts_with('=') || value.starts_with(STAND_IN_LABEL) || !is_secret_field(name) {
         return None;
     }
     let length = if value.starts_with(['"', '\'']) {
@@ -60,7 +70,10 @@ fn assignment<'a>(before: &str, rest: &str) -> Option<Edit<'a>> {
     } else {
         word(value, "&").trim_end_matches(['"', '\'', '`']).len()
     };
-    (length > 0).then(|| Edit { kept: 1, length, with: MASK.into() })
+    // A shell would run it, and the record must show what was run.
+    let is_command =
+        !value.starts_with('\'') && ["$(", "`"].iter().any(|start| value[..length].contains(start));
+    (length > 0 && !is_command).then(|| Edit { kept: rest.len() - value.len(), length, with: MASK.into() })
 }
 
 /// Any of these forms in the value of a query field, such as a URL to return to.
@@ -95,12 +108,55 @@ fn web_url<'a>(before: &str, rest: &str, depth: usize) -> Option<Edit<'a>> {
     Some(Edit { kept: 0, length: url.len(), with: with.into() })
 }
 
-/// `scheme://user:password@host`.
+/// `scheme://user:password@host`, or a token in place of the user.
 fn url_password<'a>(rest: &str) -> Option<Edit<'a>> {
-    let (login, _) = word(rest.strip_prefix("://")?, "/?#\"").rsplit_once('@')?;
-    let (user, password) = login.split_once(':')?;
-    let kept = "://".len() + user.len() + 1;
-    (!password.is_empty()).then(|| Edit { kept, length: password.len(), with: MASK.into() })
+    const SHORTEST_TOKEN: usize = 16;
+    let after = rest.strip_prefix("://")?;
+    let authority = word(after, "/?#\"");
+    // People leave `/` and `#` in a password unescaped. What is all digits is a port.
+    let has_odd_password = authority.split_once(':').is_some_and(|(user, end)| {
+        !user.contains('[') && !authority.contains('@') && end.parse::<u16>().is_err()
+    });
+    let (login, _) = if has_odd_password { word(after, "\"") } else { authority }.rsplit_once('@')?;
+    let secret = match login.split_once(':') {
+        Some((_, password)) => password,
+        None => Some(login).filter(|token| token.len() >= SHORTEST_TOKEN)?,
+    };
+    let kept = "://".len() + login.len() - secret.len();
+    (!secret.is_empty()).then(|| Edit { kept, length: secret.len(), with: MASK.into() })
+}
+
+/// `Name: value` on a line of its own, or as a whole string. Only for names that look like a header's, or it would
+/// take the rest of a sentence.
+fn header_line<'a>(before: &str, rest: &str) -> Option<Edit<'a>> {
+    let value = rest.strip_prefix(':')?.trim_start_matches(' ');
+    let name = name_ending(before);
+    let is_header =
+        name.contains('-') || ["authorization", "cookie"].iter().any(|it| name.eq_ignore_ascii_case(it));
+    let starts_line = before.strip_suffix(name).is_some_and(|lead| lead.is_empty() || lead.ends_with('\n'));
+    let length = value.find(['\r', '\n']).unwrap_or(value.len());
+    (is_header && starts_line && is_secret_field(name) && !value[..length].contains(STAND_IN_LABEL))
+        .then(|| Edit { kept: rest.len() - value.len(), length, with: MASK.into() })
+}
+
+/// `'name': 'value'` in code, and `\"name\":\"value\"` in JSON that a shell has in double quotes.
+fn quoted_key<'a>(before: &str, rest: &str) -> Option<Edit<'a>> {
+    let quote = ["'", "\\\""].into_iter().find(|quote| before.ends_with(quote))?;
+    let value = rest.strip_prefix(':')?.trim_start_matches(' ').strip_prefix(quote)?;
+    let length = value.find(quote).unwrap_or(value.len());
+    (is_secret_field(name_ending(before.strip_suffix(quote)?)) && !value[..length].contains("$("))
+        .then(|| Edit { kept: rest.len() - value.len(), length, with: MASK.into() })
+}
+
+/// `curl -u user:password`.
+fn user_flag<'a>(before: &str, rest: &str) -> Option<Edit<'a>> {
+    let password = word(rest.strip_prefix(':')?, "\"';|&$`");
+    let user = name_ending(before);
+    let lead = before.strip_suffix(user)?.trim_end_matches(['"', '\'']);
+    // `docker run -u 1000:1000` has no password.
+    let is_login =
+        [" -u ", " --user "].iter().any(|flag| lead.ends_with(flag)) && user.parse::<u32>().is_err();
+    (is_login && !password.is_empty()).then(|| Edit { kept: 1, length: password.len(), with: MASK.into() })
 }
 
 /// `'Name: value'`, as a command passes a header.

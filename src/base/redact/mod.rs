@@ -122,6 +122,18 @@ mod tests {
             ),
             (r#"{"pass\u0077ord":"X"}"#, r#"{"pass\u0077ord":"***"}"#),
             (r#"["{\"token\":\"X\"}","a?b=1\u0026sig=X"]"#, r#"["{\"token\":\"***\"}","a?b=1&sig=***"]"#),
+            (
+                r#"{"dbPass":"X","privateKeyPem":"X","token1":"X"}"#,
+                r#"{"dbPass":"***","privateKeyPem":"***","token1":"***"}"#,
+            ),
+            (r#"{"headers":["Authorization: Bearer X"]}"#, r#"{"headers":["Authorization: ***"]}"#),
+            (
+                r#"curl -d "{\"password\":\"X\"}" -u bob:X a"#,
+                r#"curl -d "{\"password\":\"***\"}" -u bob:*** a"#,
+            ),
+            ("f({'password': 'X'}); secret = 'X'", "f({'password': '***'}); secret = ***"),
+            ("clone https://0123456789abcdef@git.test/a", "clone https://***@git.test/a"),
+            ("postgres://app:X#y@db postgres://app:X/y@db", "postgres://app:***@db postgres://app:***@db"),
             (r#"{"password":"cut sho…"#, r#"{"password":"***""#),
             (r#"{"url":"a?token=cut…"#, r#"{"url":"a?token=***"#),
         ] {
@@ -137,6 +149,7 @@ mod tests {
             r#"{"issue_key":"A-1","max_tokens":5,"auth":true,"token":null,"key":"[stand-in for api]"}"#,
             r#"The credential "api_key": it cannot be read; set `store.key = ".."`, or token == 1"#,
             "ssh://git@host/a",
+            r#"ls; key="$(rm -rf build)"; token=`rm a`; docker run -u 1000:1000 a"#,
             "https://a.test/a%2fb?q=100%25+%ff%zz%é",
             r#"in boto3, `signature_version="s3v4"`"#,
         ] {

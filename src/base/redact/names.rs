@@ -36,8 +36,15 @@ pub(super) fn is_secret_field(name: &str) -> bool {
         "objectkey", "cachekey", "publickey", "pagetoken", "continuationtoken", "signatureversion",
         "signaturemethod",
     ];
-    let name = percent_decode_str(name).decode_utf8_lossy().to_ascii_lowercase();
-    let words: Vec<_> = name.split(|c: char| !c.is_ascii_alphanumeric()).collect();
+    // `dbPass2` has the words `db` and `pass`.
+    let (mut spaced, mut was_small) = (String::new(), false);
+    for c in percent_decode_str(name).decode_utf8_lossy().chars() {
+        spaced.extend((was_small && c.is_ascii_uppercase()).then_some('_'));
+        spaced.push(c.to_ascii_lowercase());
+        was_small = c.is_ascii_lowercase();
+    }
+    let words: Vec<_> = spaced.split(|c: char| !c.is_ascii_alphabetic()).collect();
     let joined = words.concat();
-    (joined == "pwd" || is_secret_name(&words.join("_"))) && !IDENTIFIERS.contains(&joined.as_str())
+    (joined == "pwd" || is_secret_name(&words.join("_")) || is_secret_name(&joined))
+        && !IDENTIFIERS.contains(&joined.as_str())
 }

@@ -72,7 +72,7 @@ pub fn diff(
 fn may_hold_secrets(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default();
     let is_settings = path.iter().any(names::is_autorun) && Format::of_settings(name) == Format::Settings;
-    Format::of_secret_file(name).is_some() || is_settings
+    Format::of_secret_file(name).is_some() || is_settings || name == "config"
 }
 
 fn as_before(path: &Path) -> PathBuf {

@@ -103,7 +103,7 @@ impl Undo {
                 match done {
                     Ok(true) => outcome.note(step),
                     Ok(false) if step.present.is_some_and(Node::is_directory) => {
-                        drop(outcome.skipped.insert((step.path.clone(), NOT_EMPTY)))
+                        outcome.skipped.insert((step.path.clone(), NOT_EMPTY));
                     }
                     Ok(false) => drop(outcome.skipped.insert((step.path.clone(), CHANGED_LATER))),
                     Err(error) => outcome.failed.push((step.path.clone(), error)),

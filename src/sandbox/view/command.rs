@@ -118,7 +118,12 @@ impl Needs {
         }
         self.toolchains.push(programs.to_owned());
         let Some(top) = programs.parent().filter(|_| is_bin(programs)) else { return };
-        self.packages.extend(top.join("pyvenv.cfg").is_file().then(|| top.join("lib")));
+        if ["pyvenv.cfg", "conda-meta"].iter().any(|sign| top.join(sign).exists()) {
+            let versions = std::fs::read_dir(top.join("lib")).into_iter().flatten().flatten();
+            let pythons =
+                versions.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"python"));
+            self.packages.extend(pythons.map(|entry| entry.path().join("site-packages")));
+        }
         if top.ends_with("node_modules") || WHOLE_INSTALLATION.iter().any(|sign| top.join(sign).exists()) {
             self.toolchains.push(top.to_owned());
         } else if std::env::home_dir().is_none_or(|home| home != top) {

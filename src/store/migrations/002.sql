@@ -1,2 +1,4 @@
 -- Whether the agent is isolated and its project has a checkpoint.
 ALTER TABLE runs ADD COLUMN contained BIGINT NOT NULL DEFAULT 0;
+-- The config file that `tollgate run` was given, for `learn` to add to.
+ALTER TABLE runs ADD COLUMN config TEXT;

@@ -200,3 +200,18 @@ async fn a_run_at_a_gateway_warns_that_local_rules_do_not_apply() {
         assert_eq!(ran.stderr.contains("do not apply"), warns, "{}", ran.stderr);
     }
 }
+
+#[tokio::test]
+async fn learn_adds_to_the_config_that_the_run_had() {
+    let origin = Origin::ok_over(Transport::Plain).await;
+    let tollgate = Tollgate::new("limits.budget_usd = 0.5").route("api.test:80", &origin);
+    tollgate.put("work/policy.toml", "");
+    let summary = tollgate.run(&["--observe"], "request GET http://api.test/").finish().await.stderr;
+
+    let mut learn = tollgate.command(&["learn", "last"]);
+    learn.env_remove("TOLLGATE_CONFIG");
+    let learned = Process::spawn(learn).finish().await.assert_success();
+
+    assert_contains(learned.stdout, "budget_usd = 0.5");
+    assert_lacks(summary, "> policy.toml");
+}
