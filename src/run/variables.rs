@@ -14,8 +14,6 @@ pub const PROXY: [&str; 6] =
     ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "GRPC_PROXY", "NPM_CONFIG_PROXY", "NPM_CONFIG_HTTPS_PROXY"];
 /// Set to nothing rather than unset: a `.env` file fills in only what is unset.
 const NO_PROXY: [&str; 3] = ["NO_PROXY", "NO_GRPC_PROXY", "NPM_CONFIG_NOPROXY"];
-/// These replace a client's roots, so they get the system's as well.
-#[rustfmt::skip]
 
 /// The variables specific to a run: the proxy URL with its token, and its stand-ins.
 pub fn of_run(run: &Run, profile: &Profile, proxy: &Target) -> Variables {

@@ -180,7 +180,7 @@ impl Outcome {
     fn note(&mut self, step: &Restore<'_>) {
         let is_file = |node: Option<&Node>| node.is_some_and(|node| !node.is_directory());
         if let Some(repository) = repository_of(&step.path) {
-            if !self.removed.last().is_some_and(|removed| removed == repository) {
+            if self.removed.last().is_none_or(|removed| removed != repository) {
                 self.repositories.insert(repository.to_owned());
             }
         } else if step.path.ends_with(".git") && step.wanted.is_none() {

@@ -176,7 +176,7 @@ impl Protector<'_> {
         let mut found = Vec::new();
         for config in self.git_configs() {
             let git_directory = config.with_file_name("");
-            let tops = match self.inspected.project.git_directories.iter().any(|own| *own == git_directory) {
+            let tops = match self.inspected.project.git_directories.contains(&git_directory) {
                 true => {
                     self.inspected.project.roots.iter().chain(&self.inspected.project.main).cloned().collect()
                 }
