@@ -18,6 +18,7 @@ pub mod pin;
 pub mod policy;
 pub mod provider;
 pub mod proxy;
+pub mod quota;
 pub mod run;
 pub mod sandbox;
 pub mod spend;

@@ -25,8 +25,8 @@ use super::{api, console, guard, metrics};
 use crate::base::files::Descriptors;
 use crate::base::target::Target;
 use crate::control::Control;
-use crate::proxy::gate::Gate;
-use crate::proxy::listener_tls::{Greeting, ListenerTls};
+use crate::proxy::state::ProxyState;
+use crate::tls::listener::{Greeting, ListenerTls};
 use crate::upstream::dial::Duplex;
 use crate::upstream::idle::IdleLimited;
 
@@ -38,7 +38,7 @@ const AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
 /// What all requests to the admin listener share.
 pub struct Admin {
     pub links: Links,
-    pub(super) gate: Arc<Gate>,
+    pub(super) gate: Arc<ProxyState>,
     pub(super) control: Control,
     pub(super) token: Token,
     pub(super) failures: FailedSignIns,
@@ -51,7 +51,7 @@ pub struct Admin {
 
 impl Admin {
     /// `listen` must be among the gate's `Setup::listeners`, so that no agent reaches it through the proxy.
-    pub async fn open(gate: &Arc<Gate>, listen: SocketAddr, attached: bool) -> Result<Arc<Self>> {
+    pub async fn open(gate: &Arc<ProxyState>, listen: SocketAddr, attached: bool) -> Result<Arc<Self>> {
         let (store, config) = (&gate.store, &gate.settings().config.admin);
         if let Some(source) = gate.settings().config.access.secret().filter(|_| !attached) {
             gate.keyring.read(source).context("cannot use `access.oidc.client_secret`")?;

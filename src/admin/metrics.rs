@@ -11,7 +11,7 @@ use tokio::sync::Mutex;
 use super::listener::Admin;
 use crate::audit::export;
 use crate::base::metrics::METRICS;
-use crate::proxy::gate::Gate;
+use crate::proxy::state::ProxyState;
 use crate::store::Result;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -33,7 +33,7 @@ pub async fn scrape(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
     ([(CONTENT_TYPE, OPEN_METRICS)], METRICS.text())
 }
 
-async fn count(gate: &Gate) -> Result<()> {
+async fn count(gate: &ProxyState) -> Result<()> {
     let destination = gate.settings().config.audit.destination();
     let counting = gate.store.read(move |tx| {
         let sql = "SELECT COUNT(*) FROM runs WHERE ended_at IS NULL";

@@ -18,8 +18,8 @@ use crate::policy::action::{Action, Progress, Request, RunFacts};
 use crate::policy::trace::{self, Step};
 use crate::policy::{self, Decision, Undecided};
 use crate::provider::Endpoint;
-use crate::proxy::judge;
-use crate::proxy::settings::service_at;
+use crate::proxy::admit::judge;
+use crate::proxy::state::settings::service_at;
 use crate::tool::call::{ToolCall, ToolSource};
 use crate::upstream::route::Router;
 
@@ -145,7 +145,9 @@ fn tool_call(profile: &Profile, case: &Test, request: &Request<'_>) -> Option<To
         Some(server) => (ToolSource::Http, server.name.clone()),
         None if request.is_metered => (ToolSource::Model, host),
         None if matches!(name.as_str(), "git.push" | "graphql.mutation") => (ToolSource::Http, host),
-        None => (ToolSource::Mcp, crate::proxy::mcp::directory::endpoint_at(request.target, request.path)),
+        None => {
+            (ToolSource::Mcp, crate::proxy::state::mcp_directory::endpoint_at(request.target, request.path))
+        }
     };
     let args = case.args.clone().unwrap_or(serde_json::json!({}));
     Some(ToolCall {

@@ -1,23 +1,18 @@
 //! The one body type that requests and replies travel in.
 
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http_body::{Body as _, Frame, SizeHint};
+use http_body::{Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
-use super::memory::{Allowance, Pool};
 use super::refusal::Refusal;
 
 /// A concrete type: with a boxed error, the compiler cannot prove hyper's futures `Send`.
 pub type BodyError = std::io::Error;
 pub type Body = UnsyncBoxBody<Bytes, BodyError>;
-
-/// A frame keeps the whole buffer alive that it was read into, and those are at least this large.
-const SMALLEST_BUFFER: usize = 8 << 10;
 
 pub trait AnyBody: http_body::Body<Data = Bytes, Error = BodyError> + Send + Unpin + 'static {}
 impl<B: http_body::Body<Data = Bytes, Error = BodyError> + Send + Unpin + 'static> AnyBody for B {}
@@ -34,31 +29,6 @@ pub fn whole(bytes: impl Into<Bytes>) -> Body {
 pub fn holding(body: impl AnyBody, guard: impl Send + Unpin + 'static) -> Body {
     watched(body, move |_| {
         let _kept = &guard;
-        Ok(())
-    })
-}
-
-/// Bytes that stay charged to `allowance` until their last clone is dropped.
-pub fn paid_for(bytes: Bytes, allowance: Allowance) -> Bytes {
-    struct Charged(Bytes, #[expect(dead_code, reason = "it is kept for its drop")] Allowance);
-    impl AsRef<[u8]> for Charged {
-        fn as_ref(&self) -> &[u8] {
-            &self.0
-        }
-    }
-    Bytes::from_owner(Charged(bytes, allowance))
-}
-
-/// Charges each frame to the pool until it has been written. A small body is covered by the request's fixed charge.
-pub fn charged(body: Body, pool: &Arc<Pool>) -> Body {
-    if body.size_hint().upper().is_some_and(|size| size <= SMALLEST_BUFFER as u64) {
-        return body;
-    }
-    let pool = pool.clone();
-    watched(body, move |data| {
-        let Some(data) = data else { return Ok(()) };
-        let allowance = pool.take(data.len().max(SMALLEST_BUFFER))?;
-        *data = paid_for(std::mem::take(data), allowance);
         Ok(())
     })
 }

@@ -8,7 +8,6 @@ pub mod crypto;
 pub mod dir;
 pub mod files;
 pub mod json;
-pub mod memory;
 pub mod metrics;
 pub mod money;
 pub mod process;

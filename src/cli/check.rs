@@ -10,9 +10,9 @@ use crate::analysis::lint;
 use crate::base::text::count;
 use crate::config::secret::SecretSource;
 use crate::config::{Config, Options};
-use crate::proxy::listener_tls::ListenerTls;
-use crate::proxy::settings::Settings;
+use crate::proxy::state::settings::Settings;
 use crate::store::key::StoreKey;
+use crate::tls::listener::ListenerTls;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tollgate check --config tollgate.toml --strict")]

@@ -13,8 +13,8 @@ use crate::config::{Config, Options};
 use crate::control::{open_store, proxy_address};
 use crate::credential::keyring::Keyring;
 use crate::notify::Notifier;
-use crate::proxy::gate::{Gate, Setup};
-use crate::proxy::{listener, reload};
+use crate::proxy::inbound::listener;
+use crate::proxy::state::{ProxyState, Setup, reload};
 
 /// How long open streams may go on after SIGTERM. Kubernetes kills after thirty seconds.
 const DRAIN_WITHIN: Duration = Duration::from_secs(25);
@@ -37,7 +37,7 @@ pub async fn execute(options: Options, sidecar: Option<PathBuf>) -> Result<u8> {
     let socket = bind(config.proxy.listen.0, "proxy.listen").await?;
     let admin_socket = bind(config.admin.listen.0, "admin.listen").await?;
     let (local, admin_local) = (socket.local_addr()?, admin_socket.local_addr()?);
-    let gate = Gate::open(Setup {
+    let gate = ProxyState::open(Setup {
         address: proxy_address(&config, local),
         config,
         store: store.clone(),

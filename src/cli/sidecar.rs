@@ -11,7 +11,7 @@ use crate::config::secret::SecretSource;
 use crate::config::{Config, DEFAULT_PROFILE, Options};
 use crate::credential::stand_in;
 use crate::lifecycle::sidecar;
-use crate::proxy::gate::Gate;
+use crate::proxy::state::ProxyState;
 use crate::run::Run;
 use crate::run::create::NewRun;
 use crate::run::variables::{self, Variables};
@@ -21,14 +21,14 @@ use crate::tls::TrustFiles;
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 
 struct Sidecar {
-    gate: Arc<Gate>,
+    gate: Arc<ProxyState>,
     directory: PathBuf,
     name: String,
     renew: Option<Duration>,
 }
 
 /// Returns once the directory is written. `/readyz` then follows the run.
-pub async fn start(gate: &Arc<Gate>, directory: &Path) -> Result<()> {
+pub async fn start(gate: &Arc<ProxyState>, directory: &Path) -> Result<()> {
     let config = &gate.settings().config;
     let directory = prepare(directory, config)
         .with_context(|| format!("cannot use --sidecar {}", directory.display()))?;

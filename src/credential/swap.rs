@@ -11,6 +11,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use secrecy::ExposeSecret;
 
 use super::broker::Broker;
+use super::keyring::Secret;
 use super::sigv4::{self, Signing};
 use super::stand_in;
 use crate::base::crypto::same_secret;
@@ -41,11 +42,18 @@ struct Presented {
     is_basic: bool,
     /// Set if the key is the access key id of a signature that Tollgate can make again.
     signing: Option<Signing>,
+    /// Set by [`Swaps::fetch`].
+    real: Option<RealKey>,
+}
+
+enum RealKey {
+    Secret(Secret),
+    Aws(Box<sigv4::Keys>),
 }
 
 impl Presented {
     fn bare(place: KeyLocation, (key, signing): sigv4::Signed) -> Self {
-        Self { place, key, around: Default::default(), is_basic: false, signing }
+        Self { place, key, around: Default::default(), is_basic: false, signing, real: None }
     }
 }
 
@@ -210,6 +218,7 @@ fn in_header(name: &HeaderName, value: &HeaderValue) -> Presented {
         around: (before, after),
         is_basic,
         signing: None,
+        real: None,
     };
     // Only a bare word counts as a scheme. Anything more around a stand-in could be somebody else's key.
     let is_scheme =
@@ -258,29 +267,41 @@ impl Swaps {
             .any(|signing| signing.needs_body(head))
     }
 
-    /// `body` is what will be sent, if it has been read. Nothing may change the request afterwards.
-    pub async fn apply(
+    /// Gets the real keys, which may take a call to their source.
+    pub async fn fetch(&mut self, broker: &Arc<Broker>, run: &Arc<Run>) -> Result<(), Refusal> {
+        for (presented, credential) in &mut self.0 {
+            presented.real = Some(match &credential.secret {
+                SecretSource::Aws(config) => {
+                    RealKey::Aws(broker.aws_keys_for(credential, config, run).await?.into())
+                }
+                _ => RealKey::Secret(broker.key_for(credential, run).await?),
+            });
+        }
+        Ok(())
+    }
+
+    /// Puts in the keys that were fetched. `body` is what will be sent, if it has been read. Nothing may change the
+    /// request afterwards.
+    pub fn apply(
         &self,
-        broker: &Arc<Broker>,
-        run: &Arc<Run>,
+        broker: &Broker,
         target: &Target,
         head: &mut Parts,
         body: Option<&[u8]>,
     ) -> Result<(), Refusal> {
-        self.put_keys(broker, run, head).await?;
+        self.put_keys(head)?;
         for (presented, credential) in &self.0 {
-            if let (Some(signing), SecretSource::Aws(config)) = (&presented.signing, &credential.secret) {
-                let keys = broker.aws_keys_for(credential, config, run).await?;
-                let signed = signing.sign(head, &target.authority(), body, &keys, SystemTime::now());
+            if let (Some(signing), Some(RealKey::Aws(keys))) = (&presented.signing, &presented.real) {
+                let signed = signing.sign(head, &target.authority(), body, keys, SystemTime::now());
                 signed.map_err(|error| broker.unavailable(credential, &error))?;
             }
         }
         Ok(())
     }
 
-    async fn put_keys(&self, broker: &Arc<Broker>, run: &Arc<Run>, head: &mut Parts) -> Result<(), Refusal> {
-        for (presented, credential) in self.0.iter().filter(|(presented, _)| presented.signing.is_none()) {
-            let secret = broker.key_for(credential, run).await?;
+    fn put_keys(&self, head: &mut Parts) -> Result<(), Refusal> {
+        for (presented, credential) in &self.0 {
+            let Some(RealKey::Secret(secret)) = &presented.real else { continue };
             let unusable = || {
                 Reason::Unavailable.because(format!(
                     "The key of {:?} cannot be put in {}.",

@@ -14,8 +14,8 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 use super::resolver;
 use crate::base::target::{Host, Target};
 use crate::matcher::pattern::{HostPattern, Ports};
-use crate::proxy::listener::accept_each;
-use crate::proxy::opening::EVERY_NAME;
+use crate::proxy::inbound::listener::accept_each;
+use crate::proxy::inbound::sniff::EVERY_NAME;
 use crate::sandbox::Network;
 
 const BACKLOG: u32 = 4096;

@@ -20,8 +20,8 @@ use crate::credential::keyring::Keyring;
 use crate::credential::stand_in;
 use crate::lifecycle::upkeep;
 use crate::notify::Notifier;
-use crate::proxy::gate::{Gate, Setup};
-use crate::proxy::{listener, reload};
+use crate::proxy::inbound::listener;
+use crate::proxy::state::{ProxyState, Setup, reload};
 use crate::run::create::{NewRun, create};
 use crate::run::{EndReason, Run, variables};
 use crate::store::Store;
@@ -56,12 +56,12 @@ async fn open_gate(
     config: Config,
     options: &Options,
     is_watched: bool,
-) -> Result<(Arc<Gate>, Links, Arc<Notifier>)> {
+) -> Result<(Arc<ProxyState>, Links, Arc<Notifier>)> {
     let bind =
         async || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback");
     let (socket, admin_socket) = (bind().await?, bind().await?);
     let (local, admin_local) = (socket.local_addr()?, admin_socket.local_addr()?);
-    let gate = Gate::open(Setup {
+    let gate = ProxyState::open(Setup {
         config,
         store: store.clone(),
         keyring: Keyring::new(options.env.clone()),
@@ -78,7 +78,7 @@ async fn open_gate(
     Ok((gate, admin.links.clone(), notifier))
 }
 
-async fn start_run(gate: &Gate, launch: &Launch, setup: &LaunchSetup) -> Result<Arc<Run>> {
+async fn start_run(gate: &ProxyState, launch: &Launch, setup: &LaunchSetup) -> Result<Arc<Run>> {
     let settings = gate.settings();
     let profile = settings.config.profile(launch.options.profile())?;
     let mut stand_ins = stand_in::for_profile(profile, &gate.keyring);
@@ -116,7 +116,7 @@ async fn start_run(gate: &Gate, launch: &Launch, setup: &LaunchSetup) -> Result<
 }
 
 fn start_agent(
-    gate: &Arc<Gate>,
+    gate: &Arc<ProxyState>,
     run: &Arc<Run>,
     launch: &Launch,
     source: Source,

@@ -8,12 +8,12 @@ use tokio::net::TcpStream;
 
 use super::capture::{Capture, Exit};
 use crate::base::target::Target;
-use crate::proxy::gate::Gate;
-use crate::proxy::inside::Inside;
+use crate::proxy::inbound::sandbox::SandboxListener;
+use crate::proxy::state::ProxyState;
 use crate::run::Run;
 use crate::sandbox::Network;
 
-impl Exit for Arc<Inside> {
+impl Exit for Arc<SandboxListener> {
     fn proxy(&self, socket: TcpStream) {
         self.serve_proxy(socket);
     }
@@ -24,11 +24,12 @@ impl Exit for Arc<Inside> {
 }
 
 /// The proxy has the same port inside as outside, so a child run's variables hold there too.
-pub fn join(gate: &Arc<Gate>, run: &Arc<Run>, network: Arc<Network>) -> Result<()> {
+pub fn join(gate: &Arc<ProxyState>, run: &Arc<Run>, network: Arc<Network>) -> Result<()> {
     let capture = Arc::new(Capture::new(network));
     let finder = capture.clone();
     let own_server = Box::new(move |target| Box::pin(finder.clone().own_server(target)) as _);
-    let exit: Arc<dyn Exit> = Arc::new(Arc::new(Inside { gate: gate.clone(), run: run.clone(), own_server }));
+    let exit: Arc<dyn Exit> =
+        Arc::new(Arc::new(SandboxListener { state: gate.clone(), run: run.clone(), own_server }));
     capture.open(&exit, (Ipv4Addr::LOCALHOST, gate.address.port).into())?;
 
     let (mut reloads, follower) = (gate.reloads(), (gate.clone(), run.clone(), capture.clone()));

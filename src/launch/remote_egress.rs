@@ -15,8 +15,8 @@ use crate::base::target::Target;
 use crate::config::Config;
 use crate::config::file::Url;
 use crate::matcher::pattern::HostPattern;
-use crate::proxy::listener::accept_each;
-use crate::proxy::opening;
+use crate::proxy::inbound::listener::accept_each;
+use crate::proxy::inbound::sniff;
 use crate::run::variables::{PROXY, Variables};
 use crate::sandbox::Network;
 use crate::upstream::dial::Duplex;
@@ -110,7 +110,7 @@ impl Exit for Arc<Gateway> {
             let is_for_proxy = !proxy.tls && target.port == proxy.port && ![80, 443].contains(&target.port);
             target.host = match is_for_proxy {
                 true => proxy.host.clone(),
-                false => opening::named_host(&mut socket, &mut early).await.unwrap_or(target.host),
+                false => sniff::named_host(&mut socket, &mut early).await.unwrap_or(target.host),
             };
             gateway.relay(socket, &early, gateway.proxy.tunnel(&target)).await;
         });

@@ -6,7 +6,7 @@ use hickory_resolver::proto::op::{Message, MessageType};
 use hickory_resolver::proto::rr::{RData, Record, RecordType};
 use tokio::net::UdpSocket;
 
-use crate::proxy::opening::EVERY_NAME;
+use crate::proxy::inbound::sniff::EVERY_NAME;
 
 const TTL_SECONDS: u32 = 300;
 

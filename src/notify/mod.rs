@@ -26,7 +26,7 @@ use crate::config::credential::SecretSource;
 use crate::control::Control;
 use crate::control::client;
 use crate::credential::keyring::Secret;
-use crate::proxy::gate::Gate;
+use crate::proxy::state::ProxyState;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// Longer than any attempt. After it, another process takes over from one that died while sending.
@@ -37,7 +37,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const FINISH_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Notifier {
-    gate: Arc<Gate>,
+    gate: Arc<ProxyState>,
     console_url: String,
     control: Control,
     finishing: CancellationToken,
@@ -60,7 +60,7 @@ struct Rejected {
 
 impl Notifier {
     /// Fails if a secret is missing: calls would wait for someone who was never told.
-    pub fn start(gate: &Arc<Gate>, console_url: &str) -> Result<Arc<Self>> {
+    pub fn start(gate: &Arc<ProxyState>, console_url: &str) -> Result<Arc<Self>> {
         let notifier = Arc::new(Self {
             gate: gate.clone(),
             console_url: console_url.to_owned(),

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::audit::{Kind, Record};
 use crate::base::clock::Timestamp;
 use crate::base::crypto::hash;
+use crate::base::refusal::{Reason, Refusal};
 use crate::store::sql::{Row, params};
 use crate::store::{Result, Tx};
 
@@ -189,4 +190,15 @@ pub fn trust(
         tx.signal(PINS_CHANGED)?;
     }
     Ok(Ok(shown))
+}
+
+/// The refusal of a tool or a document that is withheld.
+pub fn changed(what: &str, server: &str) -> Refusal {
+    Reason::ToolChanged
+        .because(format!(
+            "{what} since {server} was first seen, and is withheld until a person has trusted it."
+        ))
+        .remedy(
+            "To allow it, read the change in `tollgate tools list`, then run `tollgate tools trust SERVER`.",
+        )
 }

@@ -82,6 +82,17 @@ impl Decision {
         self.verdict != Verdict::Deny && self.asking.iter().all(is_answered)
     }
 
+    /// Whether it has the same effect as another decision under the same config.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let identity = |rule: &Option<Arc<Rule>>| rule.as_ref().map(Arc::as_ptr);
+        let same = |own: &[_], others: &[_]| own.iter().map(identity).eq(others.iter().map(identity));
+        (self.verdict, self.waived, self.pins, self.price)
+            == (other.verdict, other.waived, other.pins, other.price)
+            && self.marks == other.marks
+            && same(&self.asking, &other.asking)
+            && same(&self.matched, &other.matched)
+    }
+
     /// Converts the decision for an observed run. A deny rule still opens no address and sets no price.
     pub fn waive(&mut self) {
         self.waived = Some(self.verdict).filter(|verdict| *verdict != Verdict::Allow);

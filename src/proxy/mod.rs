@@ -1,44 +1,19 @@
-//! The proxy. Start reading at [`request`], the path that every request takes.
+//! The proxy. Start reading at [`admit`], the pipeline that everything an agent sends must pass.
+//!
+//! Each folder imports only those after it:
+//!
+//! - [`inbound`]: listeners, CONNECT, TLS, and telling protocols apart
+//! - [`protocol`]: turning each protocol's input into calls, and a refusal into what its client understands
+//! - [`outbound`]: sending an admitted request; metering and scrubbing its reply
+//! - [`admit`]: the pipeline
+//! - [`body`]: buffering and decompressing what an agent sends, and searching it for real keys
+//! - [`exchange`]: a call's record and reservation
+//! - [`state`]: what all connections of a process share
 
-mod approve;
-mod billing;
-pub mod buffer;
-mod call;
-mod carried;
-mod client;
-mod codec;
-mod compressed;
-mod connection;
-mod exchange;
-mod framing;
-pub mod gate;
-mod headers;
-pub mod inside;
-mod job;
-pub mod judge;
-mod leak;
-pub mod listener;
-pub mod listener_tls;
-pub mod mcp;
-mod meter;
-pub mod opening;
-mod passthrough;
-mod pinned;
-mod question;
-mod refusal;
-pub mod reload;
-mod replay;
-mod reply;
-mod reply_tools;
-pub mod request;
-mod reserve;
-mod seats;
-pub mod self_service;
-mod send;
-pub mod settings;
-pub mod tool_gate;
-mod tunnel;
-mod unread;
-mod upload;
-mod websocket;
-mod wire;
+pub mod admit;
+pub mod body;
+pub mod exchange;
+pub mod inbound;
+pub mod outbound;
+pub mod protocol;
+pub mod state;

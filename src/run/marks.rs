@@ -1,11 +1,19 @@
 //! Marks: what a run has been exposed to. They belong to the root run and only ever grow.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::Run;
 use crate::audit::{Kind, Record};
 use crate::store::sql::params;
 use crate::store::{Result, Store, Tx};
+
+static GENERATION: AtomicU64 = AtomicU64::new(0);
+
+/// Changes whenever a call in this process has marked a run. A read during which it changed may be out of date.
+pub fn generation() -> u64 {
+    GENERATION.load(SeqCst)
+}
 
 /// Each mark, with the request that caused it.
 pub fn read(tx: &mut Tx<'_>, root: &str) -> Result<BTreeMap<String, String>> {
@@ -25,7 +33,14 @@ pub async fn add(store: &Store, run: &Run, marks: &[String], cause: &str) -> Res
         return Ok(());
     }
     let (lineage, cause) = (run.lineage.clone(), cause.to_owned());
-    let committed = store.write(move |tx| insert(tx, &lineage, &new, &cause).map(|()| new)).await?;
+    let (is_any_new, committed) = store
+        .write(move |tx| {
+            let stored = read(tx, lineage.last().map_or("", String::as_str))?;
+            insert(tx, &lineage, &new, &cause)?;
+            Ok((new.iter().any(|mark| !stored.contains_key(mark)), new))
+        })
+        .await?;
+    GENERATION.fetch_add(is_any_new.into(), SeqCst);
     run.known_marks.lock().extend(committed);
     Ok(())
 }

@@ -1,7 +1,9 @@
 //! Waiting for a reservation, and holding one.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::ledger::{self, Claim, Tightest};
 use super::period::Cap;

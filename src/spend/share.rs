@@ -3,7 +3,7 @@
 use crate::base::money::Money;
 
 /// What a call would cost at worst, at three output limits.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Need {
     /// At the lowest useful output limit.
     pub least: Money,

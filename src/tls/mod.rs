@@ -1,6 +1,7 @@
 //! The certificate authority whose leaves let Tollgate read an agent's TLS. It is never installed system-wide.
 
 pub mod keys;
+pub mod listener;
 mod trust_files;
 
 use std::collections::HashMap;

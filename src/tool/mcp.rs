@@ -8,6 +8,7 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use serde_json::{Value, json};
 
 use super::call::{ToolCall, ToolSource};
+use super::mcp_scan::{Finding, Scanner};
 use crate::base::json::{canonical, field};
 
 /// The TypeScript SDK's own limit.
@@ -17,7 +18,7 @@ const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 pub(super) const REFUSED: i64 = -31000;
 const HEADER_MISMATCH: i64 = -32020;
 pub const HEADERS: [&str; 4] = ["mcp-session-id", "mcp-protocol-version", "mcp-method", "mcp-name"];
-const METHODS: [&str; 9] = [
+pub(super) const METHODS: [&str; 9] = [
     "initialize",
     "server/discover",
     "tools/",
@@ -36,31 +37,22 @@ pub struct Messages {
     is_batch: bool,
 }
 
-/// Whether some parser could find an MCP method in this body. It is lenient, so that a body which is
+/// Whether some parser could find an MCP method in this body, or in this start of one. It is lenient, so that a body which is
 /// ambiguous on purpose is recognised and then refused.
 pub fn is_recognised_in(body: &[u8]) -> bool {
     static SIGNS: LazyLock<Option<AhoCorasick>> = LazyLock::new(|| {
         let spellings = METHODS.iter().flat_map(|&method| [method.to_owned(), method.replace('/', "\\/")]);
         AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostFirst)
-            .build(spellings.chain(["\\u00".into()]))
+            .build(spellings.chain(["\\u00".into(), "\0".into()]))
             .ok()
     });
     if SIGNS.as_ref().is_some_and(|signs| !signs.is_match(body)) {
         return false;
     }
-    let body = body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body);
-    let messages =
-        serde_json::from_slice(body).map(|one| vec![one]).or_else(|_| serde_json::from_slice(body));
-    messages.is_ok_and(|messages: Vec<crate::base::json::Entries<'_>>| {
-        let is_mcp = |text: &str| {
-            serde_json::from_str::<String>(text)
-                .is_ok_and(|name| METHODS.iter().any(|known| name.starts_with(known)))
-        };
-        messages
-            .iter()
-            .any(|message| message.all("jsonrpc").next().is_some() && message.all("method").any(is_mcp))
-    })
+    let mut scanner = Scanner::for_any_method();
+    scanner.push(body);
+    scanner.finding() == Finding::Mcp
 }
 
 fn method(message: &Value) -> Option<&str> {

@@ -17,13 +17,13 @@ use tokio_rustls::TlsConnector;
 
 use super::idle::IdleLimited;
 use super::reading::{BULK, Coalescing, ReadAhead};
-use super::route::{Router, Vetted};
-use super::upstream_buffers::BufferAccount;
+use super::route::{Addresses, Router};
 use crate::base::basic;
 use crate::base::crypto::tls_provider;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Host;
 use crate::base::text::with_causes;
+use crate::quota::socket_buffers::BufferAccount;
 
 /// How long a connection attempt runs before the next address is tried in parallel (RFC 8305).
 const STAGGER: Duration = Duration::from_millis(250);
@@ -71,7 +71,12 @@ impl Dialler {
     }
 
     /// Speaks TLS if the destination does.
-    pub async fn connect(&self, router: &Router, vetted: &Vetted, offer_h2: bool) -> Result<Link, Refusal> {
+    pub async fn connect(
+        &self,
+        router: &Router,
+        vetted: &Addresses,
+        offer_h2: bool,
+    ) -> Result<Link, Refusal> {
         let target = &vetted.target;
         in_time(router, vetted, async {
             let link = self.reach(router, vetted).await?;
@@ -86,11 +91,11 @@ impl Dialler {
     }
 
     /// A bare connection, for a client that does its own TLS.
-    pub async fn connect_raw(&self, router: &Router, vetted: &Vetted) -> Result<Link, Refusal> {
+    pub async fn connect_raw(&self, router: &Router, vetted: &Addresses) -> Result<Link, Refusal> {
         in_time(router, vetted, self.reach(router, vetted)).await
     }
 
-    async fn reach(&self, router: &Router, vetted: &Vetted) -> Result<Link, Refusal> {
+    async fn reach(&self, router: &Router, vetted: &Addresses) -> Result<Link, Refusal> {
         let Some(proxy) = router.config.proxy.as_ref().filter(|_| router.goes_through_proxy(&vetted.target))
         else {
             return first_to_answer(router, &vetted.addresses).await.map_err(|why| {
@@ -154,7 +159,7 @@ impl Dialler {
 
 async fn in_time(
     router: &Router,
-    vetted: &Vetted,
+    vetted: &Addresses,
     connecting: impl Future<Output = Result<Link, Refusal>>,
 ) -> Result<Link, Refusal> {
     let limit = router.config.connect_timeout.0;

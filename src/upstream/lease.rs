@@ -5,22 +5,22 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use super::pool::{Connection, Pool, Sender};
-use crate::base::memory;
 use crate::base::target::Target;
+use crate::quota::memory;
 
 /// The run that is charged for an upstream request.
 pub struct MemoryOwner {
     /// The pool to which the connection's buffers are charged.
     pub buffers: Arc<memory::Pool>,
     /// The run's connection slot, held while the request occupies a connection.
-    pub seat: Option<Arc<dyn Send + Sync>>,
+    pub slot: Option<Arc<dyn Send + Sync>>,
     pub ended: CancellationToken,
 }
 
 impl MemoryOwner {
     /// For Tollgate's own calls, which have limits of their own.
     pub fn tollgate() -> Self {
-        Self { buffers: memory::Pool::unlimited(), seat: None, ended: CancellationToken::new() }
+        Self { buffers: memory::Pool::unlimited(), slot: None, ended: CancellationToken::new() }
     }
 }
 

@@ -8,7 +8,6 @@ mod own;
 mod pool;
 pub mod reading;
 pub mod route;
-pub mod upstream_buffers;
 
 use std::error::Error;
 use std::net::SocketAddr;
@@ -26,13 +25,14 @@ use self::dial::{Dialler, Duplex};
 use self::lease::Lease;
 pub use self::lease::MemoryOwner;
 use self::pool::{Connection, Pool, Sender};
-use self::route::{Router, Vetted};
+use self::route::{Addresses, Router};
 use crate::base::body::{self, Body};
-use crate::base::memory;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::base::text::with_causes;
 use crate::config::file;
+use crate::quota::body::charged;
+use crate::quota::memory;
 
 /// A connection's window is larger than a stream's, or one slow reader would stall the streams beside it.
 pub const STREAM_WINDOW: u32 = 512 << 10;
@@ -47,9 +47,7 @@ pub struct Upstream {
 }
 
 /// A connection that is ready for one request. Nothing of the request is written before `send`.
-pub struct Line<'a> {
-    upstream: &'a Upstream,
-    vetted: &'a Vetted,
+pub struct Line {
     connection: Connection,
     is_reused: bool,
 }
@@ -69,26 +67,26 @@ impl Upstream {
         })
     }
 
-    pub async fn connect_raw(&self, vetted: &Vetted) -> Result<Box<dyn Duplex>, Refusal> {
+    pub async fn connect_raw(&self, vetted: &Addresses) -> Result<Box<dyn Duplex>, Refusal> {
         Ok(self.dialler.connect_raw(&self.router, vetted).await?.stream)
     }
 
     /// With TLS if the target has it, for a protocol that starts as HTTP/1.
-    pub async fn connect_secured(&self, vetted: &Vetted) -> Result<Box<dyn Duplex>, Refusal> {
+    pub async fn connect_secured(&self, vetted: &Addresses) -> Result<Box<dyn Duplex>, Refusal> {
         Ok(self.dialler.connect(&self.router, vetted, false).await?.stream)
     }
 
     /// `version` is the client's. An HTTP/1 client stays on HTTP/1, which keeps its request as it wrote it.
-    pub async fn line<'a>(&'a self, vetted: &'a Vetted, version: Version) -> Result<Line<'a>, Refusal> {
+    pub async fn line(&self, vetted: &Addresses, version: Version) -> Result<Line, Refusal> {
         let wants_h2 = version == Version::HTTP_2;
         let (connection, is_reused) = match self.pool.take(vetted, wants_h2) {
             Some(connection) => (connection, true),
             None => (Box::pin(self.dial(vetted, wants_h2)).await?, false),
         };
-        Ok(Line { upstream: self, vetted, connection, is_reused })
+        Ok(Line { connection, is_reused })
     }
 
-    async fn dial(&self, vetted: &Vetted, offer_h2: bool) -> Result<Connection, Refusal> {
+    async fn dial(&self, vetted: &Addresses, offer_h2: bool) -> Result<Connection, Refusal> {
         let link = self.dialler.connect(&self.router, vetted, offer_h2).await?;
         let (stream, failed) = (TokioIo::new(link.stream), |error| describe(&vetted.target, &error));
         let sender = if link.is_h2 {
@@ -112,46 +110,48 @@ impl Upstream {
         }
         Ok(connection)
     }
-}
 
-impl Line<'_> {
     /// A pooled connection may turn out to be dead. The request then goes out on a new one if none of it was
-    /// written, or if `may_repeat` and it is a plain read.
+    /// written, or if `may_repeat` and it is a plain read. `confirm_again` is awaited once that has been dialled.
     pub async fn send(
-        mut self,
+        &self,
+        mut line: Line,
+        vetted: &Addresses,
         request: Request<Body>,
         may_repeat: bool,
         memory_owner: MemoryOwner,
+        confirm_again: impl Future<Output = Result<(), Refusal>>,
     ) -> Result<Response<Body>, Failure> {
-        let (target, buffers) = (&self.vetted.target, &memory_owner.buffers.clone());
+        let (target, buffers) = (&vetted.target, &memory_owner.buffers.clone());
         let is_plain_read = request.method().is_safe() && request.body().is_end_stream();
         let (head, mut content) = request.into_parts();
-        if matches!(self.connection.sender, Sender::H2(..)) && !content.is_end_stream() {
+        if matches!(line.connection.sender, Sender::H2(..)) && !content.is_end_stream() {
             // A task of hyper's sends it, and may outlast the reply.
-            content = body::holding(content, memory_owner.seat.clone());
+            content = body::holding(content, memory_owner.slot.clone());
         }
-        let spare = (self.is_reused && may_repeat && is_plain_read)
+        let spare = (line.is_reused && may_repeat && is_plain_read)
             .then(|| Request::from_parts(head.clone(), body::whole("")));
         let unsent = |refusal| Failure { refusal, maybe_sent: false };
-        self.connection.charge_to(Some(buffers)).map_err(unsent)?;
-        let request = Request::from_parts(head, body::charged(content, buffers));
-        let mut outcome = attempt(&mut self.connection, target, request).await;
+        line.connection.charge_to(Some(buffers)).map_err(unsent)?;
+        let request = Request::from_parts(head, charged(content, buffers));
+        let mut outcome = attempt(&mut line.connection, target, request).await;
         if let Err((error, returned)) = &mut outcome
-            && self.is_reused
+            && line.is_reused
             && let Some(request) =
                 returned.take().map(|request| *request).or(spare.filter(|_| !timed_out(error)))
         {
-            let dialled = Box::pin(self.upstream.dial(self.vetted, self.connection.offered_h2)).await;
-            self.connection = dialled.map_err(unsent)?;
-            self.connection.charge_to(Some(buffers)).map_err(unsent)?;
-            outcome = Box::pin(attempt(&mut self.connection, target, request)).await;
+            let dialled = Box::pin(self.dial(vetted, line.connection.offered_h2)).await;
+            line.connection = dialled.map_err(unsent)?;
+            confirm_again.await.map_err(unsent)?;
+            line.connection.charge_to(Some(buffers)).map_err(unsent)?;
+            outcome = Box::pin(attempt(&mut line.connection, target, request)).await;
         }
         let response = outcome.map_err(|(error, returned)| Failure {
             refusal: describe(target, &error),
             maybe_sent: returned.is_none(),
         })?;
-        let account = self.connection.account().cloned();
-        let lease = Lease::new(self.upstream.pool.clone(), target.clone(), self.connection, memory_owner);
+        let account = line.connection.account().cloned();
+        let lease = Lease::new(self.pool.clone(), target.clone(), line.connection, memory_owner);
         let (head, incoming) = response.into_parts();
         let content = match account {
             Some(account) => account.body(body::incoming(incoming), lease),

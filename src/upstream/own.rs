@@ -27,7 +27,8 @@ impl Upstream {
         let call = async {
             let vetted = self.router.vet(target, |_| true).await?;
             let line = self.line(&vetted, Version::HTTP_11).await?;
-            let reply = line.send(request.map(body::whole), true, MemoryOwner::tollgate()).await;
+            let (request, owner) = (request.map(body::whole), MemoryOwner::tollgate());
+            let reply = self.send(line, &vetted, request, true, owner, async { Ok(()) }).await;
             let (head, content) = reply.map_err(|failure| failure.refusal)?.into_parts();
             let content = Limited::new(content, max_reply).collect().await;
             let content = content.map_err(|error| anyhow!("cannot read the reply of {target}: {error}"))?;

@@ -10,13 +10,13 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::route::Vetted;
-use super::upstream_buffers::BufferAccount;
+use super::route::Addresses;
 use crate::base::body::Body;
 use crate::base::files::Descriptors;
-use crate::base::memory;
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
+use crate::quota::memory;
+use crate::quota::socket_buffers::BufferAccount;
 
 /// Well under the minute after which most servers close, so that a request seldom meets a closing socket.
 const KEEP_IDLE: Duration = Duration::from_secs(20);
@@ -67,7 +67,7 @@ impl Pool {
         pool
     }
 
-    pub fn take(&self, vetted: &Vetted, wants_h2: bool) -> Option<Connection> {
+    pub fn take(&self, vetted: &Addresses, wants_h2: bool) -> Option<Connection> {
         let mut all = self.kept.lock();
         let kept = all.get_mut(&vetted.target)?;
         let index = kept.iter().rposition(|(connection, ..)| {

@@ -9,8 +9,8 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 
-use super::upstream_buffers::BufferAccount;
 use crate::base::stream::write_through;
+use crate::quota::socket_buffers::BufferAccount;
 
 /// The largest TLS record, with room to spare.
 pub const ONE_RECORD: usize = 17 << 10;
@@ -121,7 +121,7 @@ mod tests {
     use tokio_util::io::StreamReader;
 
     use super::*;
-    use crate::base::memory::Pool;
+    use crate::quota::memory::Pool;
 
     proptest! {
         #![proptest_config(crate::seeded(100))]

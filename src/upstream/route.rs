@@ -14,15 +14,28 @@ use crate::config::file::{HostPort, Upstream};
 
 /// Proof that these addresses passed the guard. Nothing else can be dialled.
 #[derive(Clone)]
-pub struct Vetted {
+pub struct Addresses {
     pub(super) target: Target,
     /// Empty where the operator lets a corporate proxy resolve the name.
     pub(super) addresses: Vec<SocketAddr>,
+    /// Whether `connect_to` names them, so that they need no rule to open them.
+    by_operator: bool,
 }
 
-impl Vetted {
+impl Addresses {
     pub fn target(&self) -> &Target {
         &self.target
+    }
+
+    /// For a connection that is still open when the rules change. `opens` is the say of the rule that matches now.
+    pub fn check_again(&self, opens: impl Fn(IpAddr) -> bool) -> Result<(), Refusal> {
+        let is_closed = |ip| matches!(classify(ip), Class::Internal) && !opens(ip);
+        if self.by_operator || !self.addresses.iter().any(|address| is_closed(unwrapped(address.ip()))) {
+            return Ok(());
+        }
+        let name = self.target.authority();
+        Err(Reason::InternalAddress
+            .because(format!("{name} is an internal address, and no rule opens it any more.")))
     }
 }
 
@@ -46,11 +59,11 @@ impl Router {
     }
 
     /// Resolves once and keeps the addresses that pass.
-    pub async fn vet(&self, target: &Target, opens: impl Fn(IpAddr) -> bool) -> Result<Vetted, Refusal> {
+    pub async fn vet(&self, target: &Target, opens: impl Fn(IpAddr) -> bool) -> Result<Addresses, Refusal> {
         let (host, port, by_operator) = self.redirected(target);
         let by_name = self.config.proxy_by_name && self.goes_through_proxy(target) && !by_operator;
         if by_name && address_of(host).is_none() {
-            return Ok(Vetted { target: target.clone(), addresses: Vec::new() });
+            return Ok(Addresses { target: target.clone(), addresses: Vec::new(), by_operator });
         }
         let (mut addresses, mut refusal) = (Vec::new(), None);
         for ip in self.resolve(host).await? {
@@ -65,7 +78,7 @@ impl Router {
                 Reason::UpstreamFailed.because(format!("{host} has no address in DNS."))
             }));
         }
-        Ok(Vetted { target: target.clone(), addresses })
+        Ok(Addresses { target: target.clone(), addresses, by_operator })
     }
 
     pub(super) fn goes_through_proxy(&self, target: &Target) -> bool {

@@ -73,8 +73,24 @@ fn imports_point_down_the_table_of_directories() {
 }
 
 #[test]
+fn imports_point_down_the_folders_of_the_proxy() {
+    let order = ["inbound", "protocol", "outbound", "admit", "body", "exchange", "state"];
+    let place = |name: &str| order.iter().position(|known| *known == name).expect(name);
+
+    let imports = imports_within("src/proxy", "crate::proxy");
+    assert!(imports["protocol"].contains_key("admit"), "the test finds no imports");
+    for (folder, imported) in &imports {
+        for (other, file) in imported {
+            assert!(place(other) > place(folder), "{} imports {other}, which is above it", file.display());
+        }
+    }
+}
+
+#[test]
 fn no_folders_import_each_other_in_a_cycle() {
-    for (directory, module) in [("src", "crate"), ("src/analysis", "crate::analysis")] {
+    for (directory, module) in
+        [("src", "crate"), ("src/analysis", "crate::analysis"), ("src/proxy", "crate::proxy")]
+    {
         let mut left = imports_within(directory, module);
         // A folder that imports none of those left is in no cycle.
         while let Some((leaf, _)) = left.iter().find(|(_, imported)| imported.is_empty()) {

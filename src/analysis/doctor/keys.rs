@@ -8,7 +8,7 @@ use crate::config::Options;
 use crate::config::credential::{Credential, SecretSource};
 use crate::credential::broker::Broker;
 use crate::credential::keyring::Keyring;
-use crate::proxy::settings::Settings;
+use crate::proxy::state::settings::Settings;
 use crate::store::Store;
 
 pub async fn check(options: &Options, settings: &Settings, store: &Store) -> Vec<Check> {

@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
 use crate::base::body;
-use crate::proxy::opening::TLS_HANDSHAKE;
+use crate::tls::listener::TLS_HANDSHAKE;
 
 /// How a request arrived.
 #[derive(Clone, Copy, PartialEq)]

@@ -18,7 +18,7 @@ use crate::config::{Config, Options};
 use crate::control::Control;
 use crate::control::remote::URL_VARIABLE;
 use crate::provider::bundled;
-use crate::proxy::settings::Settings;
+use crate::proxy::state::settings::Settings;
 
 /// The timeout for each program that is tried.
 const TIMEOUT: Duration = Duration::from_secs(30);

@@ -12,7 +12,7 @@ use crate::config::rule::Rule;
 use crate::config::values::Verdict;
 use crate::policy::action::{Action, RunFacts, ToolCall};
 use crate::policy::from_record;
-use crate::proxy::settings::service_at;
+use crate::proxy::state::settings::service_at;
 
 #[derive(Default)]
 pub struct Coverage {

@@ -16,7 +16,7 @@ use crate::config::values::Verdict;
 use crate::policy::action::{Action, Progress, RunFacts};
 use crate::policy::from_record::{self, Gap, Range};
 use crate::policy::{self, Decision, Undecided};
-use crate::proxy::settings::service_at;
+use crate::proxy::state::settings::service_at;
 use crate::upstream::route::Router;
 
 /// Calls that differ, in each list. Further ones are only counted.

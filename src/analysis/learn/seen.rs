@@ -9,7 +9,7 @@ use crate::base::refusal::Reason;
 use crate::base::target::Target;
 use crate::config::values::Verdict;
 use crate::policy::action::{Request, ToolCall};
-use crate::proxy::self_service;
+use crate::proxy::protocol::self_service;
 
 /// What a record's text ends in where it was cut short.
 const CUT: char = '…';

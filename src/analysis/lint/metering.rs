@@ -10,7 +10,7 @@ use crate::config::values::Verdict;
 use crate::matcher::pattern::{PathPattern, Ports};
 use crate::matcher::scope::{host_matches, method_matches};
 use crate::provider::bundled::seller_at;
-use crate::proxy::settings::service_at;
+use crate::proxy::state::settings::service_at;
 
 /// How the paths of model calls end.
 const MODEL_PATHS: [&str; 4] = ["/chat/completions", "/v1/completions", "/v1/embeddings", ":generateContent"];

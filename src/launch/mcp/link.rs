@@ -19,9 +19,9 @@ use crate::base::basic;
 use crate::base::crypto::new_id;
 use crate::control::remote::segment;
 use crate::launch::run_proxy::RunProxy;
-use crate::proxy::buffer::MAX_BODY;
-use crate::proxy::mcp::stdio::{PASS, PATH, ServerEnvironment};
-use crate::proxy::self_service;
+use crate::proxy::body::buffer::MAX_BODY;
+use crate::proxy::protocol::mcp::stdio::{PASS, PATH, ServerEnvironment};
+use crate::proxy::protocol::self_service;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
 /// A line is never sent twice, so a connection is given up long before the other end might close it.

@@ -21,7 +21,7 @@ use super::{Boundary, Launch, summary};
 use crate::base::files::own_binary;
 use crate::config::environment::Environment;
 use crate::config::{Options, aws_clients};
-use crate::proxy::mcp::stdio::ServerEnvironment;
+use crate::proxy::protocol::mcp::stdio::ServerEnvironment;
 
 /// How long the last lines of a server that has exited may take to reach the client.
 const FLUSH_WITHIN: Duration = Duration::from_secs(30);

@@ -15,7 +15,7 @@ use tokio::sync::Mutex;
 
 use super::link::{LineOutcome, Link, Submitted};
 use crate::base::text::byte_size;
-use crate::proxy::buffer::MAX_BODY;
+use crate::proxy::body::buffer::MAX_BODY;
 use crate::tool::mcp::{Messages, error_answer};
 use crate::tool::mcp_server;
 

@@ -25,7 +25,7 @@ impl Period {
 }
 
 /// One budget that a run is under.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Cap {
     /// The column of `runs` that says whose it is: `owner` or `profile`.
     column: &'static str,

@@ -1,0 +1,185 @@
+//! An admitted call, handed to its protocol. The only changes to a judged call are made here, and none of them waits.
+
+use bytes::Bytes;
+use http::header::{IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, RANGE};
+use http::{Method, Request};
+
+use super::confirm::Confirmed;
+use super::connect::Link;
+use super::{Billing, Call, Candidate, Refused, Watch, judge, watch};
+use crate::base::body::Body;
+use crate::base::refusal::{Reason, Refusal};
+use crate::base::target::Target;
+use crate::config::credential::Credential;
+use crate::provider::Quote;
+use crate::proxy::exchange::Exchange;
+use crate::proxy::state::settings::{Settings, Snapshot};
+use crate::upstream::Line;
+use crate::upstream::dial::Duplex;
+use crate::upstream::route::Addresses;
+
+/// A call that may leave, once.
+pub struct Admitted {
+    candidate: Candidate,
+    confirmed: Confirmed,
+}
+
+/// An HTTP request with its real keys, and the connection that it leaves on.
+pub struct Outbound {
+    pub exchange: Exchange,
+    pub request: Request<Body>,
+    pub line: Line,
+    pub permit: Permit,
+}
+
+/// The terms on which a request was admitted. They travel with its reply.
+pub struct Permit {
+    pub billing: Billing,
+    snapshot: Snapshot,
+    addresses: Addresses,
+    is_approved: bool,
+    /// The marks that it was judged by, with its own, if a rule read them.
+    marks: Option<Vec<String>>,
+}
+
+impl Admitted {
+    pub(super) fn new(candidate: Candidate, confirmed: Confirmed) -> Self {
+        Self { candidate, confirmed }
+    }
+
+    /// As the agent sent it, with its stand-ins.
+    pub fn call(&self) -> &Call {
+        self.candidate.call()
+    }
+
+    pub fn exchange(&self) -> &Exchange {
+        self.candidate.exchange()
+    }
+
+    /// Whether the reply must be compared with its pin.
+    pub fn pins_reply(&self) -> bool {
+        self.confirmed.ruling.decision.pins && self.call().head.method == Method::GET
+    }
+
+    /// For whatever stays open after the call has left.
+    pub fn watch(&self) -> Watch {
+        let addresses = match &self.confirmed.link {
+            Link::Http(_, addresses) | Link::Tcp(_, addresses) => Some(addresses.clone()),
+            Link::Existing => None,
+        };
+        let (call, settings) = (self.call().without_body(), self.candidate.snapshot().settings.clone());
+        Watch::new(self.exchange(), call, settings, &self.confirmed.ruling, addresses)
+    }
+
+    /// For [`super::Protocol::Http`].
+    pub fn into_request(mut self) -> Result<Outbound, Refused> {
+        let (pins_reply, upload) =
+            (self.pins_reply(), self.call().body.is_still_arriving().then(|| self.watch()));
+        self.write_output_limit();
+        let (exchange, call) = self.candidate.edit(&self.confirmed);
+        if let Some(watch) = upload {
+            watch.guard_upload(&mut call.body, exchange);
+        }
+        if pins_reply {
+            // A part of a document could not be compared.
+            for name in [RANGE, IF_RANGE, IF_NONE_MATCH, IF_MODIFIED_SINCE] {
+                call.head.headers.remove(name);
+            }
+        }
+        exchange.note_admitted(call.body.take_parsed_charge());
+        // Last, since a signature covers the request as it is sent.
+        let swapped =
+            self.confirmed.swaps.apply(&exchange.state.broker, &call.target, &mut call.head, call.body.raw());
+
+        let Confirmed { ruling, billing, link, is_approved, .. } = self.confirmed;
+        let (line, addresses) = match (swapped, link) {
+            (Ok(()), Link::Http(line, addresses)) => (line, addresses),
+            (swapped, _) => return Err(self.candidate.refused(swapped.err().unwrap_or_else(wrong_protocol))),
+        };
+        let (exchange, Call { head, body, .. }, snapshot) = self.candidate.into_parts();
+        let permit = Permit { billing, snapshot, addresses, is_approved, marks: watch::known_marks(&ruling) };
+        Ok(Outbound { exchange, request: Request::from_parts(head, body.into_stream()), line, permit })
+    }
+
+    /// For [`super::Protocol::SocketCall`]: the message to send, and its price.
+    pub fn into_message(mut self) -> Result<(Exchange, Bytes, Quote), Refused> {
+        self.write_output_limit();
+        let Billing::Model(metered) = self.confirmed.billing else {
+            return Err(self.candidate.refused(wrong_protocol()));
+        };
+        let (exchange, call, _) = self.candidate.into_parts();
+        Ok((exchange, call.body.content().unwrap_or_default(), metered.quote))
+    }
+
+    /// For [`super::Protocol::Tcp`]: the connection to the server.
+    pub fn into_connection(self) -> Result<(Exchange, Box<dyn Duplex>), Refused> {
+        match self.confirmed.link {
+            Link::Tcp(server, _) => Ok((self.candidate.withdraw(), server)),
+            _ => Err(self.candidate.refused(wrong_protocol())),
+        }
+    }
+
+    /// For [`super::Protocol::ReplyTool`]. The call may yet wait for the others in its reply, so it is watched.
+    pub fn into_watch(self) -> (Exchange, Watch) {
+        let (exchange, call, snapshot) = self.candidate.into_parts();
+        let watch = Watch::new(&exchange, call, snapshot.settings, &self.confirmed.ruling, None);
+        (exchange, watch)
+    }
+
+    /// For [`super::Protocol::McpStdio`], whose line passes as it is.
+    pub fn into_exchange(self) -> Exchange {
+        self.candidate.withdraw()
+    }
+
+    /// Makes a model call ask for its usage, and for no more output than was reserved.
+    fn write_output_limit(&mut self) {
+        if let Billing::Model(metered) = &self.confirmed.billing {
+            let (exchange, call) = self.candidate.edit(&self.confirmed);
+            call.body.rewrite(&mut call.head.headers, metered.call.body(exchange.record.output_limit));
+        }
+    }
+}
+
+fn wrong_protocol() -> Refusal {
+    Reason::Unavailable.because("This call was admitted for another protocol, so it was not sent.")
+}
+
+impl Permit {
+    pub fn settings(&self) -> &std::sync::Arc<Settings> {
+        &self.snapshot.settings
+    }
+
+    pub fn addresses(&self) -> &Addresses {
+        &self.addresses
+    }
+
+    pub fn target(&self) -> &Target {
+        self.addresses.target()
+    }
+
+    pub fn credential(&self, name: &str) -> Option<&Credential> {
+        let mut all = self.snapshot.profiles.iter().flat_map(|profile| &profile.credentials);
+        all.find(|credential| credential.name == name).map(AsRef::as_ref)
+    }
+
+    /// One approval releases one call, and one reservation pays for one. Neither is ever written twice.
+    pub fn may_repeat(&self, exchange: &Exchange) -> bool {
+        !self.is_approved && exchange.reservation.is_none()
+    }
+
+    /// A pooled connection can turn out to be dead, and dialling another is a wait after `confirm`. The request has
+    /// its real keys by then and cannot go round again, so any change stops it.
+    pub async fn confirm_again(&self, Exchange { state, run, .. }: &Exchange) -> Result<(), Refusal> {
+        let is_marked_anew = match &self.marks {
+            Some(known) => judge::read_progress(state, run, known).await.map(|now| !now.marks.is_empty())?,
+            None => false,
+        };
+        run.check_active()?;
+        if is_marked_anew || !state.is_current(self.settings()) {
+            let why =
+                "The connection was lost, and the policy or the run's marks changed meanwhile. Try again.";
+            return Err(Reason::UpstreamFailed.because(why));
+        }
+        Ok(())
+    }
+}

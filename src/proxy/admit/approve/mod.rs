@@ -1,0 +1,188 @@
+//! Approving: holding a call until a person has answered each reason to ask.
+//!
+//! An approval is tied to a fingerprint of the call and of the reasons that were shown, and the store releases it to
+//! one copy of that call (`approval::hold`). A reason that comes up in a later round is asked about anew.
+
+pub(super) mod question;
+mod reasons;
+
+use self::question::{Presented, Shown};
+use self::reasons::ApprovalReason;
+use super::candidate::Round;
+use super::count::Counted;
+use super::price::Priced;
+use super::{Call, Stop, confirm};
+use crate::approval::hold::{self, Ask, HoldState, Release};
+use crate::approval::quorum::Quorum;
+use crate::approval::{Concern, Question, WAITING_HINT};
+use crate::base::crypto::{Hash, hash};
+use crate::base::refusal::{Reason, Refusal};
+use crate::config::approvals::Unattended;
+use crate::config::values::Verdict;
+use crate::tool::call::ToolSource;
+
+/// Proof that there is no reason to ask about the call, or that a person has answered each one.
+pub(super) struct Approved<'a> {
+    pub priced: Priced<'a>,
+    _proof: (),
+}
+
+pub(super) async fn approve(Counted { mut priced, .. }: Counted<'_>) -> Result<Approved<'_>, Stop> {
+    let mut open = reasons::of(&priced);
+    let Priced { judged, swaps, .. } = &mut priced;
+    open.retain(|reason| !judged.round.history.answered.contains(&reason.concern));
+    if !open.is_empty() {
+        confirm::recheck(judged).await?;
+        let round = &mut judged.round;
+        round.exchange.record.verdict = Some(Verdict::Ask.as_str().to_owned());
+        let concerns: Vec<_> = open.iter().map(|reason| reason.concern.clone()).collect();
+        let release = Box::pin(get_release(round, swaps.credential(), open)).await?;
+        round.exchange.released_by(&release);
+        round.history.answered.extend(concerns);
+    }
+    let record = &mut judged.round.exchange.record;
+    if !judged.round.history.answered.is_empty() {
+        record.verdict = Some(judged.ruling.decision.waived.unwrap_or(Verdict::Ask).as_str().to_owned());
+    }
+    record.credential = swaps.credential().map(str::to_owned);
+    Ok(Approved { priced, _proof: () })
+}
+
+/// From a grant, from the approval of an earlier step of the same action, or else from a person.
+async fn get_release(
+    round: &mut Round<'_>,
+    credential: Option<&str>,
+    reasons: Vec<ApprovalReason>,
+) -> Result<Release, Refusal> {
+    // Before the body is read, so that a call under a grant streams like any other.
+    let reasons = match without_granted(round, reasons).await? {
+        (open, Some(release)) if open.is_empty() => return Ok(release),
+        (open, _) => open,
+    };
+    if let Some(release) = as_follow_up(round, &reasons).await? {
+        return Ok(release);
+    }
+    let presented = question::present(round, credential).await?;
+    let asking = asking_about(round, presented, reasons);
+    ask(round, asking).await
+}
+
+/// The reasons that no grant covers, and a grant that covers one of the others.
+async fn without_granted(
+    round: &Round<'_>,
+    reasons: Vec<ApprovalReason>,
+) -> Result<(Vec<ApprovalReason>, Option<Release>), Refusal> {
+    let run = round.exchange.run.clone();
+    let reading = round.exchange.state.store.read(move |tx| {
+        let (mut open, mut grant) = (Vec::new(), None);
+        for reason in reasons {
+            match hold::granted(tx, &run.id, std::slice::from_ref(&reason.concern))? {
+                Some(release) => grant = Some(release),
+                None => open.push(reason),
+            }
+        }
+        Ok((open, grant))
+    });
+    Ok(reading.await?)
+}
+
+/// An MCP call that was approved in the model's reply, or that continues an approved call, is not asked about twice.
+async fn as_follow_up(round: &Round<'_>, reasons: &[ApprovalReason]) -> Result<Option<Release>, Refusal> {
+    let keys = follow_up_keys(&round.call);
+    if keys.is_empty() || !reasons.iter().all(|reason| reason.is_about_tool) {
+        return Ok(None);
+    }
+    let (run, reasons) = (round.exchange.run.clone(), reasons.to_vec());
+    let suffices = move |seen: &[Concern]| reasons.iter().all(|reason| reason.is_answered_by(seen));
+    Ok(round.exchange.state.store.write(move |tx| hold::take_follow_up(tx, &run, &keys, suffices)).await?)
+}
+
+fn follow_up_keys(call: &Call) -> Vec<Hash> {
+    let (Some(messages), [tool]) = (call.mcp_messages(), call.tools.as_slice()) else { return Vec::new() };
+    match messages.continued_state() {
+        Some(state) => vec![tool.as_continued(state)],
+        None => tool.names_for_models().iter().map(|name| tool.as_seen_in_reply(name)).collect(),
+    }
+}
+
+pub(super) struct Asking {
+    /// Calls with the same fingerprint join one question.
+    pub fingerprint: Hash,
+    pub question: Question,
+    pub request: Shown,
+    /// What would make asking unnecessary.
+    pub remedy: String,
+    /// How long the caller can wait, if that is less than until the approval expires.
+    pub patience: Option<std::time::Duration>,
+}
+
+fn asking_about(round: &Round<'_>, presented: Presented, reasons: Vec<ApprovalReason>) -> Asking {
+    let concerns: Vec<_> = reasons.iter().map(|reason| reason.concern.clone()).collect();
+    // An approval answers only the reasons that it showed, with the approvers that they then needed.
+    let shown = concerns.iter().flat_map(|concern| [concern.rule.as_bytes(), concern.subject.as_bytes()]);
+    let quorums: Vec<_> =
+        concerns.iter().filter_map(|concern| concern.quorum.as_ref()).map(Quorum::describe).collect();
+    let fingerprint =
+        hash(shown.chain(quorums.iter().map(String::as_bytes)).chain([&presented.fingerprint[..]]));
+
+    let notes = reasons.iter().map(|reason| round.exchange.mask(&reason.note)).collect();
+    let question = Question { summary: presented.summary, notes, concerns, top_up: None };
+    let mut remedies: Vec<_> = reasons.into_iter().map(|reason| reason.remedy).collect();
+    remedies.dedup();
+    // MCP clients give up after a minute, and then the model is told nothing.
+    let is_mcp =
+        round.call.mcp().is_some() || round.call.tools.iter().any(|tool| tool.source == ToolSource::Mcp);
+    let patience = is_mcp.then_some(round.snapshot.settings.config.approvals.mcp_wait.0);
+    Asking { fingerprint, question, request: presented.request, remedy: remedies.join(" "), patience }
+}
+
+/// Files the question, or joins it, and waits for the answer.
+pub(super) async fn ask(round: &mut Round<'_>, asking: Asking) -> Result<Release, Refusal> {
+    // Money that an earlier round reserved is not kept from other calls while a person decides.
+    round.history.claim.keep(None);
+    let Asking { fingerprint, question, request: Shown { request, allowance }, remedy, patience } = asking;
+    let (attended, config) = (is_attended(round), &round.snapshot.settings.config.approvals);
+    let exchange = &mut *round.exchange;
+    let store = exchange.state.store.clone();
+    let written = exchange.compute(request.body.len(), move || serde_json::to_vec(&request)).await;
+    let mut request =
+        written.map_err(|_| Reason::Unavailable.because("The call cannot be held for approval."))?;
+    request.shrink_to_fit();
+    let ask = Ask {
+        run: exchange.run.clone(),
+        fingerprint,
+        question,
+        request,
+        expire: config.expire.0,
+        max_pending: config.max_pending,
+        attended,
+        notify: config.destinations(),
+    };
+    let entered = store.write(move |tx| {
+        let _kept = allowance;
+        hold::enter(tx, &ask)
+    });
+    match entered.await? {
+        HoldState::Decided(Err(refusal)) if !attended && refusal.reason == Reason::ApprovalDenied => {
+            Err(refusal.remedy(format!(
+                "{remedy} To decide from another terminal, set `approvals.unattended = \"wait\"`."
+            )))
+        }
+        HoldState::Decided(outcome) => outcome,
+        HoldState::Waiting(ticket) => {
+            let id = &ticket.id;
+            tracing::info!(target: WAITING_HINT, "a call is waiting: `tollgate approvals show {id}`, then `approve` or `deny` it");
+            exchange.record.approval = Some(id.clone());
+            exchange.on_hold.iter().for_each(|waiter| waiter.notify_one());
+            ticket.wait(&store, patience).await
+        }
+    }
+}
+
+/// Whether anybody could answer a question.
+pub(super) fn is_attended(round: &Round<'_>) -> bool {
+    let config = &round.snapshot.settings.config.approvals;
+    round.exchange.state.is_watched
+        || config.unattended == Unattended::Wait
+        || !config.destinations().is_empty()
+}

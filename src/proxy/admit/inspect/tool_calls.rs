@@ -1,0 +1,196 @@
+//! Finding the tool calls that a request carries.
+
+use std::time::Duration;
+
+use http::Method;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE, USER_AGENT};
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+
+use super::{mcp, unreadable};
+use crate::base::json::parse_unambiguous;
+use crate::base::refusal::{Reason, Refusal};
+use crate::config::tool_server::{Protocol, ToolServer};
+use crate::matcher::scope::{PathReadings, host_matches, method_matches};
+use crate::provider::Endpoint;
+use crate::proxy::admit::call::Carrier;
+use crate::proxy::admit::{Call, judge};
+use crate::proxy::body::size_of_arguments;
+use crate::proxy::exchange::Exchange;
+use crate::proxy::exchange::error_format::ErrorFormat;
+use crate::proxy::state::settings::Snapshot;
+use crate::tool::graphql::PathKind;
+use crate::tool::{git, graphql, http_server, provider};
+
+const MAX_TOOLS: usize = 256;
+
+/// Leaves them in `call.tools`.
+pub async fn find(exchange: &mut Exchange, call: &mut Call, snapshot: &Snapshot) -> Result<(), Refusal> {
+    // The root's declarations first, so that a child's profile cannot put another reading in their place.
+    let servers = snapshot.profiles.iter().rev().flat_map(|profile| &profile.tool_servers);
+    let declared = servers
+        .filter_map(|server| is_declared_for(server, call).map(|is| is.then_some(server)).transpose())
+        .next()
+        .transpose()?;
+    call.carrier = Carrier::Request;
+    match declared.map(|server| (server, server.protocol)) {
+        Some((server, Protocol::Http)) => Box::pin(add_http_tool(call, server)).await?,
+        Some((server, Protocol::Mcp)) => mcp::recognise(exchange, call, Some(server.name.clone())).await?,
+        Some((server, Protocol::Graphql)) => {
+            Box::pin(add_mutations(call, &server.name, PathKind::Endpoint)).await?
+        }
+        // A gateway may serve MCP beside its models.
+        None if matches!(call.endpoint, None | Some(Endpoint::Unmetered)) => {
+            add_undeclared(exchange, call).await?
+        }
+        None => {}
+    }
+    if call.tools.len() > MAX_TOOLS {
+        return Err(Reason::TooLarge.because(format!("A request may carry {MAX_TOOLS} tool calls.")));
+    }
+    add_provider_tools(call).await
+}
+
+async fn add_undeclared(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusal> {
+    let path = decoded_path(call);
+    let is_push = path.split(['/', ';']).any(|segment| segment.eq_ignore_ascii_case(git::SERVICE));
+    let graphql = PathKind::of(&path);
+    if is_push && call.head.method != Method::GET && !call.body.is_empty() {
+        return Box::pin(add_push(exchange, call)).await;
+    }
+    mcp::recognise(exchange, call, None).await?;
+    if let Some(kind) = graphql {
+        let server = call.target.authority();
+        Box::pin(add_mutations(call, &server, kind)).await?;
+    }
+    Ok(())
+}
+
+fn decoded_path(call: &Call) -> std::borrow::Cow<'_, str> {
+    percent_decode_str(call.head.uri.path()).decode_utf8_lossy()
+}
+
+/// Adds the tools that a call to a model API asks its provider to run.
+pub async fn add_provider_tools(call: &mut Call) -> Result<(), Refusal> {
+    let (why, what) = match call.endpoint {
+        Some(Endpoint::Model(_)) => ("to bound its cost", "model call"),
+        Some(Endpoint::Free) if !call.body.is_empty() => ("to find the URLs in it", "call to a model API"),
+        _ => return Ok(()),
+    };
+    let (content, host) = (call.read_body(why).await?, call.target.authority());
+    let find = || match &call.endpoint {
+        Some(Endpoint::Model(route)) => {
+            provider::find(route.format(), &host, route.model_in_path(), &content)
+        }
+        _ => provider::find_in_free_call(&host, &content),
+    };
+    let tools =
+        call.body.account().compute(content.len(), find).await.map_err(|why| unreadable(what, why))?;
+    if !tools.is_empty() {
+        call.body.charge_parsed(size_of_arguments(&tools))?;
+        call.tools.extend(tools);
+    }
+    Ok(())
+}
+
+fn is_declared_for(server: &ToolServer, call: &Call) -> Result<bool, Refusal> {
+    // Web frameworks answer HEAD by running the handler for GET.
+    let as_get = call.head.method == Method::HEAD && method_matches(server.method.as_ref(), &Method::GET);
+    if !host_matches(&server.host, &call.target)
+        || !(as_get || method_matches(server.method.as_ref(), &call.head.method))
+    {
+        return Ok(false);
+    }
+    let path = PathReadings::of(call.head.uri.path());
+    if let Some(what) = doubt_about(&path) {
+        return Err(judge::ambiguous(&format!(
+            "its path has {what}, and its host is the tool server {:?}",
+            server.name
+        )));
+    }
+    Ok(server
+        .path
+        .as_ref()
+        .is_none_or(|patterns| patterns.iter().any(|pattern| pattern.nearly_matches(path.first()))))
+}
+
+/// A name that is taken from a path needs one reading of it.
+fn doubt_about(path: &PathReadings<'_>) -> Option<&'static str> {
+    path.ambiguity.or(path.second().map(|_| "an escaped slash"))
+}
+
+async fn add_http_tool(call: &mut Call, server: &ToolServer) -> Result<(), Refusal> {
+    let what = format!("call to the tool server {:?}", server.name);
+    let mut body = Value::Null;
+    if http_server::needs_body(server) && !call.body.is_empty() {
+        let content = call.read_body_to_parse("to find its tool call").await?;
+        if call.may_be_form(&content) {
+            return Err(unreadable(&what, "it is sent as a form"));
+        }
+        body = call
+            .body
+            .with_parsed(|| parse_unambiguous(&content))
+            .await
+            .map_err(|why| unreadable(&what, why))?;
+    }
+    let tool = http_server::call(server, &decoded_path(call), call.head.uri.query(), &body);
+    call.tools.push(tool.map_err(|why| unreadable(&what, why))?);
+    Ok(())
+}
+
+async fn add_push(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusal> {
+    if let Some(what) = doubt_about(&PathReadings::of(call.head.uri.path())) {
+        return Err(judge::ambiguous(&format!("its path has {what}, and names the repository of a push")));
+    }
+    let path = decoded_path(call).into_owned();
+    let repository = git::repository(&path)
+        .ok_or_else(|| unreadable("git push", format!("its path does not end in `/{}`", git::SERVICE)))?;
+    let start = if call.head.headers.contains_key(CONTENT_ENCODING) || call.body.content().is_some() {
+        call.read_body("to find the refs that it pushes").await?
+    } else {
+        let mut arrival = git::Arrival::default();
+        call.body.peek(|_| Duration::from_secs(60), |start| arrival.is_enough(start)).await?.0
+    };
+    let incomplete = || format!("its commands do not end within {} MiB", git::MAX_COMMANDS >> 20);
+    let parsed = exchange.compute(start.len(), || git::parse(&start)).await;
+    let push =
+        parsed.and_then(|push| push.ok_or_else(incomplete)).map_err(|why| unreadable("git push", why))?;
+    call.body.charge_parsed(push.parsed_size())?;
+    if let Some(tool) = call.body.with_parsed(|| push.tool_call(call.target.authority(), repository)).await {
+        (call.tools, call.carrier) = (vec![tool], Carrier::Push);
+    }
+    if call.head.headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"git/")) {
+        exchange.error_format = ErrorFormat::Push(push.into());
+    }
+    Ok(())
+}
+
+/// Servers take a GraphQL document from the body or from the URL, so both are read.
+async fn add_mutations(call: &mut Call, server: &str, place: PathKind) -> Result<(), Refusal> {
+    let in_url = form_urlencoded::parse(call.head.uri.query().unwrap_or_default().as_bytes());
+    let mut requests: Vec<Value> = in_url
+        .filter(|(name, text)| name == "query" && (place == PathKind::Endpoint || text.contains("mutation")))
+        .map(|(_, text)| json!({"query": text}))
+        .collect();
+    if !call.body.is_empty() {
+        let content = call.read_body_to_parse("to find its mutations").await?;
+        let kinds = call.head.headers.get_all(CONTENT_TYPE).iter();
+        let kind: String =
+            kinds.map(|kind| String::from_utf8_lossy(kind.as_bytes()).to_lowercase()).collect();
+        requests.extend(match call.may_be_form(&content) {
+            true => Some(Value::Null),
+            false => call.body.with_parsed(|| graphql::request_in(&content, &kind, place)).await,
+        });
+    }
+    // What is sent on a socket is not read, and a POST with no document may name a persisted one in its URL.
+    let is_bare_post = place == PathKind::Endpoint && call.head.method == Method::POST && requests.is_empty();
+    if call.upgrade.is_some() || is_bare_post {
+        requests.push(Value::Null);
+    }
+    let size = requests.iter().map(graphql::parsed_size).sum();
+    let parse =
+        || requests.iter().flat_map(|request| graphql::mutations(server, request)).collect::<Vec<_>>();
+    let mutations = call.body.account().compute_charged(size, parse).await?;
+    call.tools.extend(mutations);
+    Ok(())
+}

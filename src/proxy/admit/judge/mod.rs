@@ -1,0 +1,119 @@
+//! Judging: the policy's verdict on a call. A denial ends here.
+
+mod ruling;
+
+use http::Method;
+
+pub(super) use self::ruling::{Ruling, decide, evaluate, read_progress};
+pub use self::ruling::{ambiguous, as_json, facts, passes_unread};
+use super::candidate::Round;
+use super::{Stop, confirm, mark};
+use crate::audit::{Flag, ToolRecord, name_of};
+use crate::base::refusal::{Reason, Refusal};
+use crate::base::target::Target;
+use crate::base::text::shorten;
+use crate::config::rule::Rule;
+use crate::config::values::Verdict;
+use crate::policy::Decision;
+use crate::proxy::exchange::Exchange;
+use crate::tool::call::ToolCall;
+use crate::upstream::route::Router;
+
+/// Proof that the policy denies neither the request nor any of its tool calls.
+pub(super) struct Judged<'a> {
+    pub round: Round<'a>,
+    pub ruling: NotDenied,
+}
+
+/// A ruling that is `allow` or `ask`. Only [`judge`] makes one, and nothing can change it.
+pub(super) struct NotDenied(Ruling);
+
+pub(super) async fn judge(mut round: Round<'_>) -> Result<Judged<'_>, Stop> {
+    let Round { call, snapshot, exchange, history, waits } = &mut round;
+    // Nothing goes out unrecorded, so without a store nothing goes out.
+    exchange.state.store.ready().await?;
+    exchange.run.check_active()?;
+
+    let ruling = decide(&exchange.state, &exchange.run, snapshot, call, &history.own_marks, waits).await?;
+    let tools = ruling.of_tools(call).map(|(tool, decision)| tool_record(exchange, tool, decision)).collect();
+    exchange.record.tools = tools;
+    exchange.record.rule = ruling.decision.rule_name().map(str::to_owned);
+
+    let router = &snapshot.settings.upstream.router;
+    let checked = ruling
+        .parts(call)
+        .try_for_each(|(tool, decision)| check(decision, router, &call.head.method, &call.target, tool));
+    if let Err(refusal) = checked {
+        Box::pin(mark::for_denial(exchange, &ruling.decision)).await?;
+        exchange.record.verdict = Some(Verdict::Deny.as_str().to_owned());
+        return Err(refusal.into());
+    }
+
+    let mut judged = Judged { round, ruling: NotDenied(ruling) };
+    confirm::check_pins(&mut judged).await?;
+    let (exchange, decision) = (&mut *judged.round.exchange, &judged.ruling.decision);
+    exchange.record.verdict = Some(decision.verdict_on_record().as_str().to_owned());
+    if decision.waived.is_some() {
+        exchange.flag(Flag::Observed);
+    }
+    Ok(judged)
+}
+
+/// Refuses what is denied, and what the guard would refuse anyway, so that no person is asked in vain.
+pub fn check(
+    decision: &Decision,
+    router: &Router,
+    method: &Method,
+    target: &Target,
+    tool: Option<&ToolCall>,
+) -> Result<(), Refusal> {
+    let is_denied = decision.verdict == Verdict::Deny;
+    if tool.is_none() && (!is_denied || decision.rule.is_none()) {
+        router.check_offline(target, |ip| decision.opens(ip))?;
+    }
+    if !is_denied {
+        return Ok(());
+    }
+    let what = match tool {
+        Some(tool) => format!("This call of the tool {:?}", shorten(&tool.full_name(), 200)),
+        None => format!("This {method} request to {}", target.authority()),
+    };
+    let refusal = Reason::PolicyDenied.because(format!("{what} is denied by {}.", decision.author()));
+    Err(refusal.remedy(remedy(decision.rule.as_deref(), target, tool)))
+}
+
+/// What would let a call through that this rule, or the default, denies or holds.
+pub fn remedy(rule: Option<&Rule>, target: &Target, tool: Option<&ToolCall>) -> String {
+    match rule {
+        None if let Some(tool) = tool => {
+            format!("To allow it, add a [[rule]] with tool = {:?}.", shorten(&tool.name, 200))
+        }
+        None => {
+            format!("To allow it, pass `--allow {}` or add a [[rule]] for that host.", target.authority())
+        }
+        Some(rule) if rule.always => {
+            format!("To allow it, change that rule or add {:?} to `policy.disable`.", rule.name)
+        }
+        Some(rule) => format!("To allow it, put a [[rule]] that allows it before {:?}.", rule.name),
+    }
+}
+
+fn tool_record(exchange: &Exchange, tool: &ToolCall, decision: &Decision) -> ToolRecord {
+    let masked = |text: &str| shorten(&exchange.mask(text), 200).into_owned();
+    ToolRecord {
+        name: masked(&tool.name),
+        toolset: tool.toolset.as_deref().map(masked),
+        source: name_of(&tool.source),
+        server: masked(&tool.server),
+        rule: decision.rule_name().map(str::to_owned),
+        verdict: decision.verdict_on_record().as_str().to_owned(),
+    }
+}
+
+impl std::ops::Deref for NotDenied {
+    type Target = Ruling;
+
+    fn deref(&self) -> &Ruling {
+        &self.0
+    }
+}

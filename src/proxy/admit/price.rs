@@ -1,0 +1,136 @@
+//! Pricing: whose key a call uses, and what it can cost. This comes before approval, so that nobody is asked about
+//! a call that its key or its price would stop.
+
+use super::call::Carrier;
+use super::candidate::Round;
+use super::judge::Judged;
+use crate::audit::Flag;
+use crate::base::money::Money;
+use crate::base::refusal::{Reason, Refusal};
+use crate::base::text::shorten;
+use crate::credential::swap::{self, Swaps};
+use crate::provider::{Endpoint, ModelCall, Quote, Route};
+
+/// Proof that each key in the call is a stand-in of this run within its scope, and that the call has a price.
+pub(super) struct Priced<'a> {
+    pub judged: Judged<'a>,
+    pub swaps: Swaps,
+    pub billing: Billing,
+    _proof: (),
+}
+
+/// The most that an approval of an unbounded call sets aside.
+const APPROVED_RESERVE: Money = Money::from_nanos(1_000_000_000);
+
+pub enum Billing {
+    Free,
+    Flat(Money),
+    Model(Box<Metered>),
+    /// A look at a background job, whose reply may settle it.
+    Job {
+        id: String,
+        route: Route,
+    },
+    /// A WebSocket on which each call is metered.
+    Socket(Route),
+}
+
+pub struct Metered {
+    pub call: ModelCall,
+    pub quote: Quote,
+    pub bound: Bound,
+}
+
+pub enum Bound {
+    Proven,
+    /// No budget applies.
+    Needless,
+    /// There is none, and a rule says what to set aside.
+    ByRule(Money),
+    /// There is none, and a person must agree to that.
+    ByApproval(Money),
+}
+
+pub(super) async fn price(mut judged: Judged<'_>) -> Result<Priced<'_>, Refusal> {
+    let Round { call, snapshot, exchange, .. } = &mut judged.round;
+    let checks = call.protocol.checks();
+    let swaps = match checks.credentials {
+        true => swap::claim(&exchange.run, &snapshot.profiles, &call.target, &call.head)?,
+        false => Swaps::default(),
+    };
+    if swaps.need_body(&call.head) {
+        call.read_body("to sign it").await?;
+    }
+    exchange.is_notional = swaps.are_logins();
+    let billing = if checks.budget { billing(&mut judged).await? } else { Billing::Free };
+    Ok(Priced { judged, swaps, billing, _proof: () })
+}
+
+/// A call to a model API is metered whichever rule allowed it.
+async fn billing(judged: &mut Judged<'_>) -> Result<Billing, Refusal> {
+    let (call, decision) = (&mut judged.round.call, &judged.ruling.decision);
+    let flat = decision.price.map(Billing::Flat);
+    let model_call = match (&call.endpoint, &call.carrier) {
+        (_, Carrier::Socket(message)) => message.model_call.clone(),
+        (None, _) => return Ok(flat.unwrap_or(Billing::Free)),
+        (Some(Endpoint::Free), _) => return Ok(Billing::Free),
+        (Some(Endpoint::Socket(route)), _) => return Ok(Billing::Socket(route.clone())),
+        (Some(Endpoint::Stored { id, route }), _) => {
+            return Ok(Billing::Job { id: id.clone(), route: route.clone() });
+        }
+        (Some(Endpoint::Unmetered), _) => {
+            // Every profile must give a price, or a child could open an endpoint by pricing it at nothing.
+            let is_agreed = decision.amount(|rule| rule.price_usd).is_some();
+            return flat.filter(|_| is_agreed).ok_or_else(|| unmetered(call));
+        }
+        // Google's field masks can leave the usage out of a reply, or part of it.
+        (Some(Endpoint::Model(_)), _) if has_field_mask(&call.head) => {
+            return Err(unbounded("a `fields` mask could hide its usage".into()));
+        }
+        (Some(Endpoint::Model(route)), _) => {
+            // `inspect` has read it, to find the tools that it asks the provider to run.
+            let content = call.body.content().unwrap_or_default();
+            let parse = || ModelCall::parse(route, &call.head.headers, content.clone());
+            judged.round.exchange.compute(content.len(), parse).await.map_err(unbounded)?
+        }
+    };
+    quote(judged, model_call).map(|metered| Billing::Model(Box::new(metered)))
+}
+
+fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
+    let (exchange, prices) = (&mut *judged.round.exchange, &judged.round.snapshot.settings.prices);
+    exchange.record.model = Some(shorten(&exchange.mask(call.model()), 200).into_owned());
+    let quote = match prices.quote(&call) {
+        Err(_) if exchange.is_uncapped() => {
+            exchange.flag(Flag::Unpriced);
+            prices.quote_as_free(&call)
+        }
+        quoted => quoted.map_err(|unpriced| Reason::UnpricedModel.because(unpriced.to_string()))?,
+    };
+    let bound = match (quote.unbounded(), judged.ruling.decision.amount(|rule| rule.reserve_usd)) {
+        _ if exchange.is_uncapped() => Bound::Needless,
+        (None, _) => Bound::Proven,
+        (Some(_), Some(amount)) => Bound::ByRule(amount),
+        (Some(_), None) => Bound::ByApproval(quote.worst_case(quote.output_tokens()).min(APPROVED_RESERVE)),
+    };
+    Ok(Metered { call, quote, bound })
+}
+
+fn unmetered(call: &super::Call) -> Refusal {
+    let (method, path, host) =
+        (&call.head.method, shorten(call.head.uri.path(), 200), call.target.host.as_str());
+    Reason::UnpricedModel
+        .because(format!("{method} {path} on {host} may be billed, and Tollgate cannot meter it."))
+        .remedy("To allow it, give a rule for that path a flat `price_usd` (0 if it is free).")
+}
+
+fn has_field_mask(head: &http::request::Parts) -> bool {
+    let mut fields = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+    head.headers.contains_key("x-goog-fieldmask")
+        || fields.any(|(name, _)| name.trim_start_matches('$') == "fields")
+}
+
+pub fn unbounded(why: String) -> Refusal {
+    Reason::BadRequest
+        .because(format!("The cost of this model call cannot be bounded: {}.", why.trim_end_matches('.')))
+}

@@ -1,0 +1,145 @@
+//! Reserving: committing a call's worst case against the budget, in one transaction of the store.
+//!
+//! A call that does not fit waits for those in flight, has its input counted, and gets a lower output limit. Only
+//! then is it refused, or a person asked for more money. The reservation stays with the exchange, which settles it.
+
+mod count_input;
+mod top_up;
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::Stop;
+use super::price::{Billing, Bound, Metered, Priced};
+use super::vet::Vetted;
+use crate::audit::{Flag, Record};
+use crate::base::money::Money;
+use crate::provider::Quote;
+use crate::spend::period::{self, Cap};
+use crate::spend::reservation::{self, Admission, Reservation};
+use crate::spend::share::Need;
+use crate::upstream::route::Addresses;
+
+/// Few replies are longer. A lowered limit goes under this only when little is left.
+const COMFORTABLE_OUTPUT: u64 = 4096;
+
+/// Proof that the call is free, or that the most it can cost is set aside.
+pub(super) struct Reserved<'a> {
+    pub priced: Priced<'a>,
+    pub addresses: Option<Addresses>,
+    _proof: (),
+}
+
+/// A call's claim on the budget, which lasts from one round to the next.
+#[derive(Default)]
+pub(super) struct Claim {
+    /// When it began to wait for money.
+    since: Option<Instant>,
+    /// Set once the provider has been asked to count its input, with the count if one came.
+    input_tokens: Option<Option<u64>>,
+    /// What its latest reservation was made for.
+    terms: Option<(Need, Arc<[Cap]>)>,
+    /// That reservation, between rounds. If the terms stay the same, the call need not queue again.
+    kept: Option<Reservation>,
+}
+
+impl Claim {
+    pub fn keep(&mut self, reservation: Option<Reservation>) {
+        self.kept = reservation;
+    }
+}
+
+pub(super) async fn reserve(Vetted { mut priced, addresses, .. }: Vetted<'_>) -> Result<Reserved<'_>, Stop> {
+    if need_of(&mut priced).is_some() {
+        Box::pin(fit_into_budget(&mut priced, addresses.as_ref())).await?;
+    }
+    Ok(Reserved { priced, addresses, _proof: () })
+}
+
+async fn fit_into_budget(priced: &mut Priced<'_>, addresses: Option<&Addresses>) -> Result<(), Stop> {
+    while let Some(need) = need_of(priced) {
+        let round = &mut priced.judged.round;
+        let (exchange, claim) = (&mut *round.exchange, &mut round.history.claim);
+        let caps: Arc<[Cap]> = period::caps(&round.snapshot.settings.config.budgets, &exchange.run).into();
+        // Only a call that is made counts as unbounded, so the flag goes on a copy.
+        let mut record = exchange.record.clone();
+        if matches!(&priced.billing, Billing::Model(metered) if !matches!(metered.bound, Bound::Proven)) {
+            record.flags.push(Flag::Unbounded);
+        }
+        let terms = Some((need, caps.clone()));
+        let kept = claim.kept.take().filter(|_| claim.terms == terms);
+        let admission = match kept {
+            Some(kept) => Admission::Reserved(kept),
+            None => {
+                let since = *claim.since.get_or_insert_with(Instant::now);
+                reservation::reserve(&exchange.state.store, &exchange.run, caps, need, since, &record).await?
+            }
+        };
+        match admission {
+            Admission::Reserved(reservation) => {
+                record.reserved_usd = Some(reservation.amount);
+                if let Billing::Model(metered) = &priced.billing {
+                    limit_output(metered, reservation.amount, &mut record);
+                }
+                (exchange.record, exchange.reservation, claim.terms) = (record, Some(reservation), terms);
+                break;
+            }
+            Admission::Count => {
+                let tokens = Box::pin(count_input::count(priced, addresses)).await?;
+                priced.judged.round.history.claim.input_tokens = Some(tokens);
+            }
+            Admission::Refused(tightest) => {
+                // The time that a person takes must not use up the call's wait for those in flight.
+                claim.since = None;
+                Box::pin(top_up::ask(&mut priced.judged, &tightest, need)).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// None if the call costs nothing, or no budget applies to it.
+fn need_of(Priced { judged, billing, .. }: &mut Priced<'_>) -> Option<Need> {
+    let counted = judged.round.history.claim.input_tokens;
+    match billing {
+        Billing::Flat(price) => Some(Need::exactly(*price)),
+        Billing::Model(metered) if !matches!(metered.bound, Bound::Needless) => {
+            if let Some(Some(tokens)) = counted {
+                metered.quote = metered.quote.with_input_tokens(tokens);
+            }
+            Some(need(metered, counted.is_none()))
+        }
+        _ => None,
+    }
+}
+
+fn need(metered: &Metered, may_count: bool) -> Need {
+    let quote: &Quote = &metered.quote;
+    let most = match metered.bound {
+        // Nothing would always fit, even in a budget that such calls have long passed.
+        Bound::ByRule(amount) => return Need::exactly(amount.max(Money::from_nanos(1))),
+        Bound::ByApproval(amount) => amount,
+        Bound::Proven | Bound::Needless => Money::MAX,
+    };
+    let (least, asked) = (quote.least_output_tokens(), quote.output_tokens());
+    let at = |tokens| quote.worst_case(tokens).min(most);
+    Need {
+        least: at(least),
+        comfortable: at(COMFORTABLE_OUTPUT.max(least).min(asked)),
+        full: at(asked),
+        countable: may_count && matches!(metered.bound, Bound::Proven) && metered.call.is_countable(),
+    }
+}
+
+/// Records the output limit that `amount` pays for. It is written into the call once that is admitted.
+fn limit_output(Metered { quote, bound, .. }: &Metered, amount: Money, record: &mut Record) {
+    let asked = quote.output_tokens();
+    let limit = match *bound {
+        Bound::ByRule(_) => asked,
+        Bound::ByApproval(most) if amount == most => asked,
+        _ => quote.affordable_output(amount).unwrap_or(quote.least_output_tokens()),
+    };
+    record.flags.extend((limit < asked).then_some(Flag::Lowered));
+    record.output_limit = (limit < asked || quote.needs_limit()).then_some(limit);
+}

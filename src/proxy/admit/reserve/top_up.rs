@@ -1,0 +1,88 @@
+//! A call that the budget cannot fit: refusing it, or asking a person for more money.
+
+use bytes::Bytes;
+
+use crate::approval::{Question, TopUp};
+use crate::base::crypto::hash;
+use crate::base::money::Money;
+use crate::base::refusal::Reason;
+use crate::config::file::AtBudget;
+use crate::proxy::admit::approve::question::shown;
+use crate::proxy::admit::approve::{self, Asking};
+use crate::proxy::admit::judge::Judged;
+use crate::proxy::admit::{Stop, confirm};
+use crate::spend::ledger::Tightest;
+use crate::spend::period;
+use crate::spend::share::Need;
+
+const RAISE: &str = "To allow it, raise `--budget` or `limits.budget_usd`.";
+
+/// Returns once a person has raised the budget. That approves the money, and answers no rule about the call.
+pub(super) async fn ask(judged: &mut Judged<'_>, tightest: &Tightest, need: Need) -> Result<(), Stop> {
+    confirm::recheck(judged).await?;
+    let Tightest { run, cap, budget, room, .. } = tightest;
+    let in_flight = room.unspent - room.free;
+    let held = if in_flight > Money::ZERO {
+        format!(", and calls in flight hold {in_flight} of that")
+    } else {
+        String::new()
+    };
+    if let Some([adjective, renewal, key]) = cap.as_ref().map(period::Cap::words) {
+        let message = format!(
+            "The {run} has {} left of a {adjective} budget of {budget}{held}. This call could cost {}. All runs \
+             of the {run} share that budget, and it starts again {renewal}.",
+            room.unspent, need.least
+        );
+        return Err(Reason::BudgetExhausted
+            .because(message)
+            .remedy(format!("To allow it, raise `budget.{key}`."))
+            .into());
+    }
+    let facts = format!(
+        "The run {run} has {} left of its {budget} budget{held}. This call could cost {}.",
+        room.unspent, need.least
+    );
+    let exhausted = |more: &str| Reason::BudgetExhausted.because(format!("{facts}{more}")).remedy(RAISE);
+
+    let round = &mut judged.round;
+    let owner = round.exchange.run.lineage.iter().zip(&round.snapshot.profiles).find(|(id, _)| *id == run);
+    if owner.is_none_or(|(_, profile)| profile.limits.at_budget == AtBudget::Deny)
+        || !approve::is_attended(round)
+    {
+        return Err(exhausted("").into());
+    }
+    // As much again as the run began with, or more if this one call needs it.
+    let amount_usd = tightest.first_budget.max(need.comfortable - room.free);
+    let mut question = Question {
+        summary: format!(
+            "Raise the budget of {run} by {amount_usd}, from {budget} to {}",
+            *budget + amount_usd
+        ),
+        notes: vec![facts.clone()],
+        concerns: Vec::new(),
+        top_up: Some(TopUp { run: run.clone(), amount_usd }),
+    };
+    // Every call that finds this budget used up joins the one question.
+    let fingerprint = hash([b"top up", run.as_bytes(), &budget.nanos().to_be_bytes()]);
+    let content = match round.exchange.record.model {
+        Some(_) => round.call.read_body("to show it to an approver").await?,
+        None => Bytes::new(),
+    };
+    let with_body =
+        round.exchange.compute(content.len(), || shown(round.exchange, &round.call, &content)).await;
+    // The question is about money, and can be answered without the call's body.
+    let request = with_body.or_else(|_| {
+        question.notes.push("The call's body is too large to be shown.".into());
+        shown(round.exchange, &round.call, &[])
+    })?;
+    match approve::ask(round, Asking { fingerprint, question, request, remedy: RAISE.into(), patience: None })
+        .await
+    {
+        Ok(release) => round.exchange.released_by(&release),
+        Err(refusal) if matches!(refusal.reason, Reason::ApprovalDenied | Reason::ApprovalExpired) => {
+            return Err(exhausted(&format!(" No top-up was given. {}", refusal.message)).into());
+        }
+        Err(refusal) => return Err(refusal.into()),
+    }
+    confirm::recheck(judged).await
+}

@@ -1,0 +1,252 @@
+//! One call's record and reservation. However the call ends, dropping this closes both, once.
+
+mod alarm;
+pub mod error_format;
+pub mod headers;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use http::{Method, Response};
+use tokio::sync::Notify;
+
+pub use self::alarm::Alarm;
+use self::error_format::ErrorFormat;
+use crate::approval::hold::Release;
+use crate::audit::{Flag, Kind, Record};
+use crate::base::body::Body;
+use crate::base::clock::Timestamp;
+use crate::base::crypto::new_id;
+use crate::base::metrics::METRICS;
+use crate::base::money::Money;
+use crate::base::redact::{self, STAND_IN_LABEL};
+use crate::base::refusal::{Reason, Refusal};
+use crate::base::text::shorten;
+use crate::credential::scrub::FILLER;
+use crate::proxy::state::ProxyState;
+use crate::quota::Account;
+use crate::quota::memory::{Allowance, Pool};
+use crate::quota::slots::Slot;
+use crate::run::Run;
+use crate::spend::reservation::{Charge, Reservation};
+use crate::upstream::MemoryOwner;
+
+const MAX_RECORDED_URL: usize = 2048;
+const MAX_RECORDED_MESSAGE: usize = 4096;
+
+pub struct Exchange {
+    pub state: Arc<ProxyState>,
+    pub run: Arc<Run>,
+    pub record: Record,
+    pub error_format: ErrorFormat,
+    /// For the MCP messages that the error format keeps, to answer them should the server fail.
+    format_charge: Option<Allowance>,
+    pub reservation: Option<Reservation>,
+    /// What the reservation is closed with, should the exchange end now.
+    pub charge: Charge,
+    /// A subscription pays for the call, so its cost is what the API would have charged.
+    pub is_notional: bool,
+    /// False where it turns out that nothing was decided.
+    pub is_recorded: bool,
+    /// Told when the call begins to wait for a person.
+    pub on_hold: Option<Arc<Notify>>,
+    /// Set when a guard stops the request while it streams. It is the cause of whatever fails next.
+    pub broken_off: Arc<OnceLock<Refusal>>,
+    /// For its connection upstream.
+    slot: Option<Arc<Slot>>,
+    beyond_slot: Option<Allowance>,
+    started: Instant,
+    closed: Option<Arc<AtomicBool>>,
+}
+
+impl Exchange {
+    pub fn open(state: Arc<ProxyState>, run: Arc<Run>) -> Self {
+        let record =
+            Record { at: Timestamp::now(), request: Some(new_id("req")), ..Record::new(Kind::Request) };
+        let charge = Charge::Exactly(Money::ZERO);
+        METRICS.requests_open.inc();
+        Self {
+            state,
+            run,
+            record,
+            error_format: ErrorFormat::Json,
+            format_charge: None,
+            reservation: None,
+            charge,
+            is_notional: false,
+            is_recorded: true,
+            on_hold: None,
+            broken_off: Arc::default(),
+            slot: None,
+            beyond_slot: None,
+            started: Instant::now(),
+            closed: None,
+        }
+    }
+
+    /// Records the method and URL. Masking comes first, since the cut could leave half a secret unrecognisable.
+    pub fn describe(&mut self, method: &Method, url: &str) {
+        let action = [method.as_str(), " ", &redact::text(url)].concat();
+        self.record.action = Some(shorten(&self.mask(&action), MAX_RECORDED_URL).into_owned());
+    }
+
+    /// Hides real keys, and this run's token and stand-ins, in text that is stored or shown.
+    pub fn mask(&self, text: &str) -> String {
+        let mut text = self.state.keyring.scrubber().scrub_text(text).into_owned();
+        for (name, key) in self.own_keys() {
+            if text.len() >= key.len() && text.contains(key) {
+                text = text.replace(key, &format!("{STAND_IN_LABEL} for {name}]"));
+            }
+        }
+        text
+    }
+
+    /// As [`Self::mask`], for what is not text. Each key is overwritten, so that nothing around it moves.
+    pub fn mask_bytes(&self, bytes: &[u8]) -> Vec<u8> {
+        let mut masked = self.state.keyring.scrubber().scrub(bytes).into_owned();
+        for (_, key) in self.own_keys() {
+            memchr::memmem::find_iter(bytes, key).for_each(|at| masked[at..at + key.len()].fill(FILLER));
+        }
+        masked
+    }
+
+    fn own_keys(&self) -> impl Iterator<Item = (&str, &String)> {
+        let keys = &self.run.keys;
+        keys.stand_ins.iter().map(|(name, key)| (name.as_str(), key)).chain([("the proxy", &keys.token)])
+    }
+
+    /// Where its run pays for what it holds in passing.
+    pub fn buffers(&self) -> Arc<Pool> {
+        let of_slot = self.slot.as_ref().map(|slot| slot.allowance.pool().clone());
+        of_slot.unwrap_or_else(|| self.state.memory.buffers_of(self.run.root()))
+    }
+
+    pub fn account(&self) -> Account {
+        self.state.account_of(&self.run)
+    }
+
+    /// See [`Account::compute`].
+    pub async fn compute<T>(&self, bytes: usize, work: impl FnOnce() -> T) -> T {
+        self.state.memory.cpu_permit(self.run.root(), bytes).await.run(work)
+    }
+
+    /// Takes one of its run's slots, for a call that holds `bytes` more than a small one does.
+    pub fn take_slot(&mut self, bytes: usize) -> Result<(), Refusal> {
+        self.slot = Some(self.state.slots.take(self.run.root(), bytes)?.into());
+        Ok(())
+    }
+
+    /// `parsed` pays for what was built from the request's body.
+    pub fn note_admitted(&mut self, parsed: Option<Allowance>) {
+        match self.error_format {
+            // A failure from here on may come in the middle of the pack, where git heeds only an error status.
+            ErrorFormat::Push(_) => self.error_format = ErrorFormat::Git,
+            ErrorFormat::Mcp(..) => self.format_charge = parsed,
+            _ => {}
+        }
+    }
+
+    /// Charges its run for this much more memory, until it closes.
+    pub fn hold(&mut self, bytes: usize) -> Result<(), Refusal> {
+        let Some(slot) = self.slot.as_ref().filter(|_| bytes > 0) else { return Ok(()) };
+        self.beyond_slot.get_or_insert_with(|| slot.allowance.pool().empty()).grow(bytes)
+    }
+
+    pub fn memory_owner(&self) -> MemoryOwner {
+        let slot = self.slot.clone().map(|slot| slot as _);
+        MemoryOwner { buffers: self.buffers(), slot, ended: self.run.ending() }
+    }
+
+    /// The default budget does not apply to a subscription, which costs no money per call.
+    pub fn is_uncapped(&self) -> bool {
+        self.is_notional && !self.run.budget_is_set
+    }
+
+    pub fn flag(&mut self, flag: Flag) {
+        if !self.record.flags.contains(&flag) {
+            self.record.flags.push(flag);
+        }
+    }
+
+    pub fn released_by(&mut self, release: &Release) {
+        self.record.approval = Some(release.approval().to_owned());
+        self.record.approver = Some(release.approver().to_owned());
+    }
+
+    /// Marks the point after which the server may have the request. A request that is still open a few
+    /// milliseconds later gets a record then, so that a long stream is not lost to a crash.
+    pub fn sending(&mut self) {
+        self.charge = Charge::Estimated;
+        let closed = self.closed.insert(Arc::default()).clone();
+        let (record, runs) = (Record { kind: Kind::Sent, ..self.record.clone() }, self.run.lineage.clone());
+        self.state.store.log_later(move || (!closed.load(Ordering::Relaxed)).then(|| record.entry(runs)));
+    }
+
+    /// Records a refusal, and returns it as the agent may see it.
+    pub fn note(&mut self, refusal: Refusal) -> Refusal {
+        let mut refusal = self.broken_off.get().cloned().unwrap_or(refusal);
+        if refusal.reason == Reason::SecretLeak {
+            self.flag(Flag::SecretLeak);
+        }
+        refusal.message = shorten(&self.mask(&refusal.message), MAX_RECORDED_MESSAGE).into_owned();
+        refusal.remedy = refusal.remedy.map(|remedy| self.mask(&remedy));
+        if self.record.reason.is_none() {
+            METRICS.count_refusal(refusal.reason);
+        }
+        self.record.reason = Some(refusal.reason.code().to_owned());
+        self.record.status = Some(refusal.reason.status().as_u16());
+        (self.record.message, self.record.remedy) = (Some(refusal.message.clone()), refusal.remedy.clone());
+        self.record.verdict.get_or_insert_with(|| "deny".into());
+        refusal
+    }
+
+    fn measure(&self) {
+        METRICS.requests_open.dec();
+        if self.is_recorded {
+            METRICS.requests.inc();
+            METRICS.request_seconds.observe(self.started.elapsed().as_secs_f64());
+        }
+        let cost = match (&self.reservation, &self.charge) {
+            (Some(_), Charge::Exactly(cost)) => *cost,
+            (Some(reservation), Charge::Estimated) => reservation.amount,
+            _ => return,
+        };
+        METRICS.spent_usd.inc_by(cost.usd());
+    }
+
+    pub fn refuse(mut self, refusal: Refusal) -> Response<Body> {
+        error_format::reply(&self.note(refusal), self.error_format.clone())
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        self.closed.iter().for_each(|closed| closed.store(true, Ordering::Relaxed));
+        if let Some(refusal) = self.broken_off.get().cloned() {
+            self.note(refusal);
+        }
+        self.measure();
+        let mut record = std::mem::take(&mut self.record);
+        record.duration_ms = self.started.elapsed().as_millis().try_into().ok();
+        if record.status.is_none() {
+            let was_sent = if self.closed.is_some() {
+                "after the request was sent"
+            } else {
+                "and the request was not sent"
+            };
+            record.message.get_or_insert_with(|| format!("The connection closed {was_sent}."));
+        }
+        match self.reservation.take() {
+            Some(reservation) => reservation.close(self.charge.clone(), record),
+            None if !self.is_recorded => {}
+            None if self.closed.is_none()
+                && record.reason.is_some()
+                && !self.state.store.has_room_for_refusal() => {}
+            None => {
+                let runs = self.run.lineage.clone();
+                self.state.store.log(move || Some(record.entry(runs)));
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Judging the tool calls in the responses on a WebSocket.
+
+use std::collections::HashMap;
+
+use tokio_tungstenite::tungstenite::Message;
+
+use super::context::ReplyContext;
+use super::together::Together;
+use super::{as_tool_call, verdict};
+use crate::base::refusal::Refusal;
+use crate::provider::{Format, ServerFrame};
+use crate::proxy::exchange::error_format;
+use crate::proxy::state::held_replies::unreadable;
+use crate::tool::reply::{ReplyFilter, Step};
+
+/// What the meter found out about a server's event.
+pub struct Observed {
+    pub event: ServerFrame,
+    /// That of the call which the event answers.
+    pub tools: ReplyContext,
+}
+
+/// The response that each lane is in the middle of. It has no filter if no rule could apply.
+#[derive(Default)]
+pub struct SocketReplies(HashMap<Option<String>, (ReplyContext, Option<ReplyFilter>)>);
+
+impl SocketReplies {
+    /// The messages that the client may have now, or the error event with which the socket must close.
+    pub async fn pass(&mut self, message: Message, observed: Observed) -> Result<Vec<Message>, String> {
+        let Observed { event, tools } = observed;
+        // An error may be about anything that the client sent, so it does not wait behind a call.
+        if matches!(event, ServerFrame::Rejected { .. }) {
+            return Ok(vec![message]);
+        }
+        let lane = event.lane().cloned();
+        let begun = self.0.remove(&lane).filter(|_| !matches!(event, ServerFrame::Started { .. }));
+        let is_under_way = begun.is_some() || matches!(event, ServerFrame::Started { .. });
+        let (tools, mut filter) = begun.unwrap_or_else(|| {
+            let filter = tools
+                .watches_replies()
+                .then(|| ReplyFilter::of_messages(Format::Responses, tools.reply_tools()));
+            (tools, filter)
+        });
+        let passed = match &mut filter {
+            Some(filter) => filtered(filter, &tools, message).await,
+            None => Ok(vec![message]),
+        };
+        let passed = passed.map_err(|refused| error_format::as_frame(&refused, lane.as_deref()))?;
+        if !matches!(event, ServerFrame::Finished { .. }) && (is_under_way || filter.is_some()) {
+            self.0.insert(lane, (tools, filter));
+        }
+        Ok(passed)
+    }
+}
+
+async fn filtered(
+    filter: &mut ReplyFilter,
+    tools: &ReplyContext,
+    message: Message,
+) -> Result<Vec<Message>, Refusal> {
+    filter.push(&message.into_data());
+    let mut passed = Vec::new();
+    loop {
+        match tools
+            .compute(filter.backlog(), || filter.step())
+            .await
+            .map_err(|why| tools.note(unreadable(&why)))?
+        {
+            Step::Read | Step::Done => return Ok(passed),
+            Step::Judge(calls) => {
+                let mut together = Together::new(calls);
+                while let Some(call) = together.next().await {
+                    let (outcome, watch) =
+                        verdict(tools, as_tool_call(tools, call.clone()), || false).await?;
+                    filter.decide(call.key, outcome);
+                    together.decided(call, watch);
+                }
+            }
+            Step::Send(events) => {
+                passed.extend(
+                    events.iter().map(|event| Message::text(String::from_utf8_lossy(event).into_owned())),
+                );
+            }
+        }
+    }
+}
