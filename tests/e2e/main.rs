@@ -55,6 +55,7 @@ mod shares;
 mod sidecar;
 mod slack;
 mod spend;
+mod stale;
 mod streaming;
 mod terminal;
 mod tool_servers;

@@ -133,6 +133,58 @@ async fn an_endpoint_that_has_spoken_mcp_refuses_what_cannot_be_read_even_after_
 }
 
 #[tokio::test]
+async fn an_undeclared_endpoint_judges_a_call_of_any_type_or_size() {
+    let (gate, server) = start("").await;
+    let with = |name, size: usize| tool_call(1, name, json!({"text": "x".repeat(size)})).to_string();
+
+    for (at, size) in [0, 2 << 20].into_iter().enumerate() {
+        let url = format!("https://api.test/new/{at}");
+        gate.agent.send(post(&url, with("wipe", size))).await.assert_refused(200, "policy_denied");
+        gate.agent.send(post(&url, with("read", size))).await.assert_ok();
+    }
+
+    assert_eq!(server.origin.requests().len(), 2);
+}
+
+#[tokio::test]
+async fn a_call_that_shows_itself_late_is_broken_off_before_its_end() {
+    let (arrived, ended) = (Journal::default(), Journal::default());
+    let journals = (arrived.clone(), ended.clone());
+    let origin = Origin::streaming(Transport::Tls, move |request| {
+        let (arrived, ended) = journals.clone();
+        async move {
+            arrived.push(());
+            ended.push(drain(request.into_body()).await.is_ok());
+            ok("")
+        }
+    });
+    let origin = origin.await;
+    let gate = Gateway::with(POLICY, &origin).await;
+    let wipe = tool_call(1, "wipe", json!({})).to_string();
+
+    // After a pause that outlasts the look at its start.
+    let (feed, body) = fed();
+    feed.send("{").await;
+    let paused = gate.agent.spawn(call("POST", URL).header("content-type", "application/json").body(body));
+    until("the start of the upload", || !arrived.all().is_empty()).await;
+    feed.send(wipe[1..].to_owned()).await;
+    drop(feed);
+    assert_contains(paused.await.unwrap().assert_refused(400, "bad_request").message(), "MCP tool call");
+
+    for hidden in [
+        post(URL, " ".repeat(2 << 20) + &wipe),
+        post(URL, wipe.clone()).header("expect", "100-continue"),
+        post(URL, gzip(wipe.as_bytes())).header("content-encoding", "gzip"),
+        post(URL, wipe.clone()).header("content-encoding", "gzip"),
+        post(URL, wipe.clone()).header("content-type", "application/grpc"),
+        post(URL, wipe.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()),
+    ] {
+        gate.agent.send(hidden).await.assert_refused(400, "bad_request");
+    }
+    assert!(!ended.all().contains(&true));
+}
+
+#[tokio::test]
 async fn ordinary_uploads_arrive_untouched() {
     let (gate, server) = start("").await;
     let url = "https://api.test/upload";

@@ -171,3 +171,17 @@ async fn one_persons_approval_does_not_cover_an_mcp_call_that_needs_two() {
     gate.pending_approval().await;
     assert_eq!(server.connections(), 0);
 }
+
+#[tokio::test]
+async fn a_call_that_waits_for_another_in_its_reply_is_judged_by_the_rules_at_its_release() {
+    let (mut gate, _origin) = start(RULES).await;
+    let held = gate.agent.spawn(asking_for("ls,deploy", Api::Chat, false, &gate));
+    let id = approval_of(&gate, "deploy").await;
+    let stricter = RULES.replace("tool = 'rm'", "tool = ['rm', 'ls']");
+    gate.reconfigure(&format!("policy.presets = ['openai']\n{TEST_PRICE}\n{stricter}")).await;
+
+    gate.approve(&id).await;
+
+    let reply = held.await.unwrap();
+    assert!(calls(&reply, "deploy") && !calls(&reply, "ls"), "{}", reply.text());
+}
