@@ -87,8 +87,9 @@ impl RequestBody {
         self.buffered.is_none() && self.peeked.is_none() && !self.stream.lock().is_end_stream()
     }
 
-    pub fn least_size(&self) -> u64 {
-        self.stream.lock().size_hint().lower()
+    /// None if the client has not said, and it has not all come.
+    pub fn size(&self) -> Option<u64> {
+        self.peeked.as_ref().map(|all| all.len() as u64).or_else(|| self.stream.lock().size_hint().exact())
     }
 
     /// Decompressed, if it has been read.

@@ -85,7 +85,8 @@ pub async fn refuse(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refu
     }
     let (headers, body) = (&call.head.headers, &mut call.body);
     let encodings = codec::encodings(headers).unwrap_or_default();
-    let is_small = (1..=READ_FIRST_UP_TO).contains(&body.least_size()) && !headers.contains_key(EXPECT);
+    let is_small = body.size().is_some_and(|size| (1..=READ_FIRST_UP_TO).contains(&size))
+        && !headers.contains_key(EXPECT);
     let is_enough = |start: &[u8]| start.len() as u64 > READ_FIRST_UP_TO;
     let mut pause = PAUSE;
     // Nearly always it is plain and all there, and then it needs no guard.

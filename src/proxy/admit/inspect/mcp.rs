@@ -31,7 +31,7 @@ const READ_AHEAD: usize = 1 << 20;
 const PAUSE: Duration = Duration::from_millis(100);
 /// For a body that is likely to be MCP.
 const LONG_PAUSE: Duration = Duration::from_secs(5);
-/// Of a body that is too large to be read ahead. Clients put the method first or last.
+/// Of a body that is too large to be read ahead. Most clients put the method first.
 const START: usize = 4 << 10;
 
 /// Reads the call as MCP, if it is. `declared` is the name of the `[[tool_server]]` that it matches.
@@ -107,7 +107,7 @@ async fn starts_as_mcp(exchange: &Exchange, call: &mut Call) -> Result<bool, Ref
                 memchr::memmem::find(&start[..start.len().min(START)], b"\"jsonrpc\"").is_some();
             if has_version || (is_json && start.is_empty()) { LONG_PAUSE } else { PAUSE }
         };
-        let most = if body.least_size() > READ_AHEAD as u64 { START } else { READ_AHEAD };
+        let most = if body.size().is_some_and(|size| size > READ_AHEAD as u64) { START } else { READ_AHEAD };
         let (start, is_whole) =
             body.peek(pause, |start| start.len() > most || !Scanner::may_be_json(start)).await?;
         if mcp::is_recognised_in(&start) {
