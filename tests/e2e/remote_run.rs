@@ -32,7 +32,7 @@ async fn the_agent_gets_stand_ins_and_the_usual_summary_and_nothing_is_stored_he
     let script =
         "env >seen; BEARER=$API_KEY request GET http://api.test/; request GET http://other.test/; exit 7";
 
-    for isolation in ["auto", "off"] {
+    for isolation in [best_isolation(), "off"] {
         let mut run = laptop.run(&["--isolation", isolation, "--report", "report.json"], script);
         let finished = run.finish().await.assert_code(7);
 

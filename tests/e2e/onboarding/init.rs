@@ -40,7 +40,7 @@ async fn with_nothing_found_later_keys_still_count_and_the_comments_are_a_valid_
     assert_contains(tollgate.cli(&["init"]).await.assert_success().stdout, "No model provider's key");
 
     let tollgate = tollgate.env("ANTHROPIC_API_KEY", KEY);
-    let run = tollgate.run(&[], "true").finish().await.assert_success();
+    let run = tollgate.run(&["--isolation", best_isolation()], "true").finish().await.assert_success();
     assert_contains(run.stderr, "stand-ins in ANTHROPIC_API_KEY");
 
     let text = fs::read_to_string(tollgate.path(USUAL)).unwrap();

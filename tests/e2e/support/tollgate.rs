@@ -261,13 +261,18 @@ impl Drop for Tollgate {
 }
 
 /// Whether this system has user namespaces for us. Where it has not, the tests that need none go on without.
-pub fn can_isolate() -> bool {
+fn can_isolate() -> bool {
     static CAN: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
         let mut trial = std::process::Command::new("unshare");
         trial.args(["--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "true"]);
         trial.output().is_ok_and(|output| output.status.success())
     });
     *CAN
+}
+
+/// For `--isolation`, in a test that does without the harness's config.
+pub fn best_isolation() -> &'static str {
+    if can_isolate() { "auto" } else { "off" }
 }
 
 fn merge(base: &mut Table, toml: &str) {
