@@ -13,7 +13,6 @@ use secrecy::{ExposeSecret, SecretString};
 use super::leak::{self, KeyId};
 use super::scrub::Scrubber;
 use crate::base::clock::Timestamp;
-use crate::base::crypto::Hash;
 use crate::base::redact::{self, KnownKeys};
 use crate::base::tasks;
 use crate::config::credential::SecretSource;
@@ -52,8 +51,6 @@ pub struct Keyring {
     /// Keys, each with the name of a credential that it belongs to.
     owners: Mutex<VecDeque<(KeyId, String)>>,
     scrubber: Arc<ArcSwap<Scrubber>>,
-    /// Compressed objects in which a key was found, the latest first.
-    objects_with_keys: Mutex<VecDeque<Hash>>,
 }
 
 /// Only whole keys: a part of one, or a short one, may be an ordinary word in a record.
@@ -75,7 +72,6 @@ impl Keyring {
             building: Mutex::default(),
             owners: Mutex::default(),
             scrubber,
-            objects_with_keys: Mutex::default(),
         }
     }
 
@@ -142,17 +138,6 @@ impl Keyring {
 
     pub fn owners_of(&self, key: KeyId) -> Vec<String> {
         self.owners.lock().iter().filter(|(id, _)| *id == key).map(|(_, name)| name.clone()).collect()
-    }
-
-    pub fn note_key_in(&self, object: Hash) {
-        let mut objects = self.objects_with_keys.lock();
-        objects.retain(|known| *known != object);
-        objects.push_front(object);
-        objects.truncate(MAX_REMEMBERED);
-    }
-
-    pub fn was_key_in(&self, object: &Hash) -> bool {
-        self.objects_with_keys.lock().contains(object)
     }
 
     /// Registers a secret, which is scrubbed from now on.

@@ -5,6 +5,7 @@ pub mod cache;
 mod forms;
 pub mod keyring;
 pub mod leak;
+pub mod objects_with_keys;
 pub mod scrub;
 pub mod sigv4;
 pub mod source;

@@ -140,23 +140,24 @@ async fn a_stream_is_not_delayed_and_breaks_off_before_a_late_key() {
 
 #[tokio::test]
 async fn an_object_with_a_late_key_cannot_be_resumed_and_comes_scrubbed_the_second_time() {
-    let (gate, replies) = puppet().await;
+    let (mut gate, replies) = puppet().await;
     let start = noise(9 << 20);
     let stored = compressed_quickly("gzip", &[&start, KEY.as_bytes()].concat()).await;
     let headers =
         [("content-encoding", "gzip"), ETAG, ("accept-ranges", "bytes"), ("x-amz-checksum-crc32", "A")];
-    let resume = async || {
+    let resume = async |gate: &Gateway| {
         let range = format!("bytes 100-199/{}", stored.len());
         let headers = [headers[0], ETAG, ("content-range", &range)];
         replies.send(respond(206, &headers, full(stored[100..200].to_vec()))).unwrap();
         gate.agent.send(get(URL).header("range", "bytes=100-199")).await
     };
-    assert_eq!(resume().await.body, stored[100..200]);
+    assert_eq!(resume(&gate).await.body, stored[100..200]);
 
     replies.send(respond(200, &headers, full(stored.clone()))).unwrap();
     assert!(drain(gate.agent.stream(Http::One, get(URL)).await.into_body()).await.is_err());
+    gate.restart(Signal::KILL).await;
 
-    assert_contains(resume().await.assert_refused(502, "upstream_failed").message(), "without `Range`");
+    assert_contains(resume(&gate).await.assert_refused(502, "upstream_failed").message(), "without `Range`");
     replies.send(respond(200, &headers, full(stored.clone()))).unwrap();
     let again = gate.agent.send(get(URL)).await;
     assert!(again.body == [start, vec![b'x'; KEY.len()]].concat());

@@ -98,7 +98,10 @@ async fn nothing_in_the_working_directory_is_trusted() {
     };
 
     let explained = without_config(&["explain", "GET", "http://api.test/", "--json"]).finish().await;
-    let env = without_config(&["run", "--isolation", best_isolation(), "--", "env"]).finish().await.assert_success();
+    let env = without_config(&["run", "--isolation", best_isolation(), "--", "env"])
+        .finish()
+        .await
+        .assert_success();
 
     assert_ne!(explained.json()["verdict"], "allow");
     assert_lacks(env.stdout, "OPENAI_API_KEY");

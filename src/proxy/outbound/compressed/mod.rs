@@ -22,6 +22,7 @@ use self::scan::Scanner;
 use crate::base::body::Body;
 use crate::base::crypto::{Hash, hash};
 use crate::base::text::with_causes;
+use crate::credential::objects_with_keys;
 use crate::proxy::body::codec;
 use crate::proxy::exchange::Exchange;
 
@@ -67,9 +68,11 @@ impl Extent {
 /// An error says why the reply cannot be passed on.
 pub async fn check(exchange: &Exchange, head: &Parts, body: Body) -> Result<Checked, String> {
     let (state, extent, object) = (&exchange.state, Extent::of(head), object_id(exchange, &head.headers));
-    let had_key = state.keyring.was_key_in(&object);
+    let had_key = async || {
+        state.store.read(move |tx| objects_with_keys::has(tx, &object)).await.map_err(|it| it.to_string())
+    };
     if extent == Extent::Later {
-        return if had_key { Err(KEY_IN_RANGE.into()) } else { Ok(Checked::Opaque(body)) };
+        return if had_key().await? { Err(KEY_IN_RANGE.into()) } else { Ok(Checked::Opaque(body)) };
     }
     let (encodings, size) = (codec::encodings(&head.headers)?, body.size_hint().exact());
     if encodings.is_empty() {
@@ -85,7 +88,9 @@ pub async fn check(exchange: &Exchange, head: &Parts, body: Body) -> Result<Chec
         Relay::new(state.clone(), object, body, scanner, extent == Extent::Start, buffers.empty());
     let deadline = size.is_none_or(|size| size > READ_AHEAD).then(|| Instant::now() + READ_AHEAD_FOR);
     match relay.read_ahead(deadline).await {
-        Ok(is_all_searched) if is_all_searched || !had_key => Ok(Checked::Searched(relay.into_body())),
+        Ok(is_all_searched) if is_all_searched || !had_key().await? => {
+            Ok(Checked::Searched(relay.into_body()))
+        }
         Err(error) if !KeyFound::caused(&error) => Err(with_causes(&error)),
         _ if extent == Extent::Whole => Ok(Checked::MustDecompress(relay.rewind())),
         _ => Err(KEY_IN_RANGE.into()),

@@ -13,6 +13,7 @@ use super::scan::{KeyFound, Scanner};
 use crate::base::body::{self, Body, BodyError};
 use crate::base::crypto::Hash;
 use crate::base::text::byte_size;
+use crate::credential::objects_with_keys;
 use crate::proxy::state::ProxyState;
 use crate::quota::memory::Allowance;
 
@@ -130,7 +131,13 @@ impl Relay {
             }
         };
         if searched.as_ref().is_err_and(KeyFound::caused) {
-            self.state.keyring.note_key_in(self.object);
+            // Before the reply breaks off, which is what has the client resume.
+            let object = self.object;
+            self.state
+                .store
+                .write(move |tx| objects_with_keys::add(tx, &object))
+                .await
+                .map_err(BodyError::other)?;
         }
         searched
     }
