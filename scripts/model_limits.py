@@ -27,7 +27,17 @@ PRICES_FILE = ROOT / "src/provider/price/genai-prices.json"
 DATE_FILE = ROOT / "src/provider/price/date.txt"
 
 PRICE_LIST = "litellm/model_prices_and_context_window_backup.json"
-MODES = {"chat", "responses", "embedding"}
+# LiteLLM's modes and ours. A row with none is for text.
+MODES = {
+    "chat": None,
+    "responses": None,
+    "embedding": "embedding",
+    "image_generation": "image",
+    "audio_speech": "speech",
+    "audio_transcription": "transcription",
+}
+# Those that serve images and audio in OpenAI's format.
+MEDIA_PROVIDERS = {"openai", "azure", "groq", "mistral"}
 # LiteLLM's provider names and ours. Where two share one of ours, the earlier one's entry is kept.
 PROVIDERS = {
     "openai": "openai",
@@ -37,8 +47,10 @@ PROVIDERS = {
     "gemini": "google",
     "vertex_ai-language-models": "google",
     "vertex_ai-anthropic_models": "google",
+    "vertex_ai-embedding-models": "google",
     "bedrock_converse": "aws",
     "bedrock": "aws",
+    "bedrock_mantle": "aws",
     "groq": "groq",
     "mistral": "mistral",
     "deepseek": "deepseek",
@@ -57,6 +69,7 @@ RATES = {
         "cache_creation_input_token_cost_above_12hr",
     ],
     "audio_input": ["input_cost_per_audio_token"],
+    "image_input": ["input_cost_per_image_token"],
     "audio_output": ["output_cost_per_audio_token"],
     "image_output": ["output_cost_per_image_token"],
 }
@@ -103,9 +116,40 @@ def regional(entry: Entry) -> float:
     return float(max([entry.get("provider_specific_entry", {}).get("us", 0), *uplifts]))
 
 
+def mode_of(provider: str, entry: Entry) -> str | None:
+    # Gemini's image models are called like its text models.
+    is_conversational = provider == "google" and entry["mode"] == "image_generation"
+    return None if is_conversational else MODES[entry["mode"]]
+
+
+def is_wanted(provider: str, model: str, entry: Entry) -> bool:
+    if entry.get("mode") not in MODES:
+        return False
+    if MODES[entry["mode"]] in {None, "embedding"}:
+        # On these two a slash marks a region or a commitment, which no request names.
+        return not (provider in {"aws", "azure"} and "/" in model)
+    if provider == "google":
+        return entry["mode"] == "image_generation" and "output_cost_per_image_token" in entry
+    is_priced = entry.keys() & {"input_cost_per_token", "input_cost_per_character", "input_cost_per_second"}
+    return provider in MEDIA_PROVIDERS and bool(is_priced)
+
+
 def row(provider: str, model: str, entry: Entry) -> Entry:
+    mode = mode_of(provider, entry)
+    if mode == "speech":
+        # All of its output is audio.
+        entry = entry | {"output_cost_per_token": entry.get("output_cost_per_audio_token")}
+    if mode != "image":
+        # Only the Images API reports input images apart from text.
+        entry = entry | {"input_cost_per_image_token": None}
+    # Beside token rates, LiteLLM's price for a second is only an estimate.
+    units = entry if mode in {"speech", "transcription"} and not bands(entry) else {}
     fields = {
         "id": f"{provider}/{model}",
+        "mode": mode,
+        "deprecated": "deprecation_date" in entry,
+        "character": units.get("input_cost_per_character"),
+        "second": units.get("input_cost_per_second"),
         "context": int(entry.get("max_input_tokens") or 0),
         "max_output": int(entry.get("max_output_tokens") or 0),
         "bands": bands(entry),
@@ -121,12 +165,11 @@ def rows(price_list: dict[str, Entry]) -> list[Entry]:
     found: dict[str, Entry] = {}
     for theirs, provider in PROVIDERS.items():
         for name, entry in price_list.items():
-            if entry.get("litellm_provider") != theirs or entry.get("mode") not in MODES:
+            if entry.get("litellm_provider") != theirs:
                 continue
             prefix, _, rest = name.partition("/")
             model = (rest if prefix in PREFIXES else name).lower()
-            # On these two a slash marks a region or a commitment, which no request names.
-            if provider in {"aws", "azure"} and "/" in model:
+            if not is_wanted(provider, model, entry):
                 continue
             new = row(provider, model, entry)
             found[new["id"]] = new | found.get(new["id"], {})

@@ -113,6 +113,9 @@ pub struct Record {
     /// Set at the start of a run whose verdicts are only recorded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed: Option<bool>,
+    /// The rates that were assumed for a model that is not listed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provisional_price: Option<String>,
     /// The output limit that Tollgate put in the request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_limit: Option<u64>,
@@ -142,8 +145,10 @@ pub enum Flag {
     Estimated,
     /// Its cost had no provable bound.
     Unbounded,
-    /// On a subscription, for a model whose price is not known.
+    /// Its model has no known price, and is on a subscription or at an internal address.
     Unpriced,
+    /// Its model is not listed, and was given the price of its relatives.
+    Provisional,
     /// Its output limit was lowered to fit the budget.
     Lowered,
     /// The reply ran into the lowered limit.

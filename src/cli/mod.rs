@@ -17,6 +17,7 @@ mod learn;
 mod log;
 mod mcp;
 mod output;
+mod prices;
 mod replay;
 mod run;
 mod runs;
@@ -104,6 +105,9 @@ enum Command {
     Learn(learn::Args),
     /// List the verdicts of a run that another config would change
     Replay(replay::Args),
+    /// Fetch newer model prices
+    #[command(subcommand, after_help = "Example:\n  tollgate prices update")]
+    Prices(prices::Command),
     /// Try what a run needs on this machine, and say how to fix what fails
     Doctor(doctor::Args),
     /// Print the AppArmor profile that lets this program isolate an agent on Ubuntu
@@ -191,6 +195,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Isolate { .. } => Ok(RUN_FAILED),
         Command::Init(args) => init::execute(args, &options, output),
         Command::Check(args) => check::execute(args, &options, output),
+        Command::Prices(command) => prices::execute(command, &options, output).await,
         Command::Doctor(args) => doctor::execute(args, options, output).await,
         Command::Schema => Output { json: true }.show(&crate::config::schema::schema(), |_| String::new()),
         Command::Completions(args) => completions::execute(args),

@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::environment::Environment;
 use super::secret::AWS_VARIABLES;
 pub use super::secret::SecretSource;
 use super::values::{Header, List, Span};
@@ -31,8 +32,20 @@ pub struct Credential {
     pub prefix: Option<String>,
     #[serde(default)]
     pub allow_plaintext: bool,
+    /// Variables that point an SDK at another server. The first that is set adds its URL to the scope.
+    #[serde(default)]
+    base_url_env: List<String>,
+    #[serde(skip)]
+    base_url: Option<BaseUrl>,
     #[serde(skip)]
     pub is_from_preset: bool,
+}
+
+#[derive(Debug)]
+struct BaseUrl {
+    target: Target,
+    /// A gateway may serve other people's accounts under other paths.
+    paths: List<PathPattern>,
 }
 
 fn usual_refresh() -> Span {
@@ -56,10 +69,36 @@ impl Credential {
             let matches = |reading: &str| patterns.iter().any(|pattern| pattern.matches(reading));
             readings.ambiguity.is_none() && matches(readings.first()) && readings.second().is_none_or(matches)
         };
+        let is_under_base = |base: &BaseUrl| base.target == *target && path_matches(&base.paths);
+        let base_here = self.base_url.as_ref().filter(|base| base.target.host == target.host);
         self.is_for_host(target)
+            && base_here.is_none_or(is_under_base)
             && methods_of(head)
                 .is_ok_and(|all| all.iter().all(|method| method_matches(self.method.as_ref(), method)))
             && self.path.as_ref().is_none_or(path_matches)
+    }
+
+    /// Plain HTTP to a base URL is followed only on this machine, where no network can read it.
+    pub fn may_be_sent_to(&self, target: &Target) -> bool {
+        target.tls
+            || self.allow_plaintext
+            || self.base_url.as_ref().is_some_and(|base| base.target == *target)
+    }
+
+    /// Adds the user's base URL to the scope. One that cannot be followed safely is left out.
+    pub(super) fn follow_base_url(&mut self, env: &Environment) -> Option<()> {
+        let url: http::Uri = self.base_url_env.iter().find_map(|name| env.get(name))?.parse().ok()?;
+        let target = Target::from_url(&url).ok()?;
+        let is_loopback =
+            target.host.as_str() == "localhost" || target.host.ip().is_some_and(|ip| ip.is_loopback());
+        let is_in_scope = self.host.iter().any(|host| host.matches_host(&target.host));
+        if is_in_scope || !(target.tls || is_loopback) || url.path().contains('*') {
+            return None;
+        }
+        let paths = List(vec![format!("{}/**", url.path().trim_end_matches('/')).parse().ok()?]);
+        self.host.0.push(target.authority().parse().ok()?);
+        self.base_url = Some(BaseUrl { target, paths });
+        Some(())
     }
 
     /// The headers in which the key is swapped: Authorization, unless the credential names another place.

@@ -202,6 +202,7 @@ pub struct Policy {
 pub struct Spend {
     /// A newer copy of the genai-prices data.
     pub price_file: Option<PathBuf>,
+    pub unlisted_models: super::price::UnlistedModels,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

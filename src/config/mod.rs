@@ -30,6 +30,7 @@ pub mod values;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 
@@ -84,6 +85,10 @@ impl Options {
         let named = env.get("TOLLGATE_STATE_DIR").map(PathBuf::from);
         let directory = named.or_else(|| Self::usual_directories()[1].take());
         Ok(std::path::absolute(directory.context("there is no home directory; set TOLLGATE_STATE_DIR")?)?)
+    }
+
+    pub fn fetched_prices() -> Result<PathBuf> {
+        Ok(Self::state_directory()?.join("prices.json"))
     }
 
     pub fn read(&self) -> Result<Source> {
@@ -186,6 +191,13 @@ impl Config {
             budgets: file.budget.into_iter().map(toml::Spanned::into_inner).collect(),
             profiles,
         })
+    }
+
+    /// The price data to use in place of the bundled data: the file that the config names, else the one that
+    /// `tollgate prices update` fetched after `bundled_on`.
+    pub fn price_file(&self, bundled_on: Option<SystemTime>) -> Option<PathBuf> {
+        let is_newer = |path: &PathBuf| path.metadata().and_then(|file| file.modified()).ok() > bundled_on;
+        self.spend.price_file.clone().or_else(|| Options::fetched_prices().ok().filter(is_newer))
     }
 
     /// They are read before the rest, since the keys in them choose the presets.

@@ -3,16 +3,16 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-/// Rates are in US dollars per million tokens.
+/// Rates are in US dollars per million tokens. What is left out comes from the listed model, or from its relatives.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PriceOverride {
     /// The whole name, in any letter case.
     pub model: String,
-    #[serde(deserialize_with = "rate")]
-    pub input_per_mtok: f64,
-    #[serde(deserialize_with = "rate")]
-    pub output_per_mtok: f64,
+    #[serde(default, deserialize_with = "optional_rate")]
+    pub input_per_mtok: Option<f64>,
+    #[serde(default, deserialize_with = "optional_rate")]
+    pub output_per_mtok: Option<f64>,
     pub max_output_tokens: Option<u64>,
     #[serde(default, deserialize_with = "optional_rate")]
     pub cache_read_per_mtok: Option<f64>,
@@ -21,19 +21,38 @@ pub struct PriceOverride {
     pub context_tokens: Option<u64>,
 }
 
+/// What to do with a call to a model that no price list has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum UnlistedModels {
+    /// Assume its relatives' price at its vendor, and no price at an internal address.
+    #[default]
+    Assume,
+    Refuse,
+}
+
 impl PriceOverride {
     pub fn check(&self) -> Result<(), String> {
-        let named = |why: String| format!("the price of {:?}: {why}", self.model);
-        if self.model.is_empty() || [self.max_output_tokens, self.context_tokens].contains(&Some(0)) {
-            return Err(named("`model` must not be empty, and token limits must be above zero".to_owned()));
+        let named = |why: &str| format!("the price of {:?}: {why}", self.model);
+        let limits = [self.max_output_tokens, self.context_tokens];
+        if self.model.is_empty() || limits.contains(&Some(0)) {
+            return Err(named("`model` must not be empty, and token limits must be above zero"));
+        } else if limits == [None; 2] && self.rates() == [None; 4] {
+            return Err(named("it gives neither a rate nor a limit"));
         }
-        let rates = [
-            Some(self.input_per_mtok),
-            Some(self.output_per_mtok),
-            self.cache_read_per_mtok,
-            self.cache_write_per_mtok,
-        ];
-        rates.into_iter().flatten().try_for_each(|rate| checked(rate).map(drop)).map_err(named)
+        self.rates()
+            .into_iter()
+            .flatten()
+            .try_for_each(|rate| checked(rate).map(drop))
+            .map_err(|why| named(&why))
+    }
+
+    pub fn rates(&self) -> [Option<f64>; 4] {
+        [self.input_per_mtok, self.output_per_mtok, self.cache_read_per_mtok, self.cache_write_per_mtok]
+    }
+
+    pub fn has_plain_rates(&self) -> bool {
+        self.input_per_mtok.is_some() && self.output_per_mtok.is_some()
     }
 }
 
@@ -43,10 +62,6 @@ fn checked(rate: f64) -> Result<f64, String> {
     } else {
         Err(format!("{rate} is not a price; give US dollars per million tokens, 0 or more"))
     }
-}
-
-fn rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
-    checked(f64::deserialize(deserializer)?).map_err(de::Error::custom)
 }
 
 fn optional_rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f64>, D::Error> {

@@ -96,7 +96,7 @@ impl Profile {
         let uninspected: Vec<_> =
             uninspected.map(|rule| (rule.span(), rule.get_ref().host.clone())).collect();
         profile.add_rules(file.rule, source)?;
-        profile.add_credentials(file.credential, source)?;
+        profile.add_credentials(file.credential, source, options)?;
         for server in file.tool_server {
             server.get_ref().validate().map_err(|why| {
                 source.error(server.span(), &format!("tool server {:?}: {why}", server.get_ref().name))
@@ -159,10 +159,16 @@ impl Profile {
         Ok(())
     }
 
-    fn add_credentials(&mut self, credentials: Vec<Spanned<Credential>>, source: &Source) -> Result<()> {
+    fn add_credentials(
+        &mut self,
+        credentials: Vec<Spanned<Credential>>,
+        source: &Source,
+        options: &Options,
+    ) -> Result<()> {
         for credential in credentials {
             let (span, mut credential) = (credential.span(), credential.into_inner());
             credential.complete_env();
+            credential.follow_base_url(&options.env);
             let repeated = self
                 .rival_of(&credential)
                 .map(|rival| format!("the credential {:?} has the same name or the same `env`", rival.name));
@@ -199,6 +205,7 @@ impl Profile {
                 continue;
             }
             credential.is_from_preset = true;
+            credential.follow_base_url(&options.env);
             // The user's own credential takes the place of the preset's.
             if self.rival_of(&credential).is_none() {
                 self.credentials.push(Arc::new(credential));

@@ -126,7 +126,7 @@ mod tests {
             ("[proxy]\nlisen = 1", "unknown key `lisen`."),
             ("[isolation]\nmode = 'of'", "unknown value `of`."),
             ("[rule]\nhost = 'a.test'", "write its name in double brackets"),
-            ("[[price]]\nmodel = 'm'", "missing key `input_per_mtok`"),
+            ("[[price]]\ninput_per_mtok = 1", "missing key `model`"),
             ("[admin]\ntoken = 'hunter2'", "a secret is not written here"),
         ] {
             let message = Config::from_text(text).unwrap_err().to_string();

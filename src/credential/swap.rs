@@ -169,7 +169,7 @@ fn in_scope(
             return Err(refuse(format!("is not swapped in {place}."))
                 .remedy(format!("To allow it, set `{setting}` on the credential.")));
         }
-        if !target.tls && !credential.allow_plaintext {
+        if !credential.may_be_sent_to(target) {
             return Err(refuse("is swapped only over TLS.".into())
                 .remedy("Use https://, or set `allow_plaintext = true` on the credential."));
         }

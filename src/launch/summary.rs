@@ -1,5 +1,7 @@
 //! What `run` says before and after the command.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 
 use super::changes;
@@ -90,7 +92,14 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
         (Flag::Cut, "had the reply cut by that lower limit"),
         (Flag::Estimated, "reported no usage, so the whole reservation was charged as an estimate"),
         (Flag::Unbounded, "had no provable bound on the cost"),
-        (Flag::Unpriced, "on your subscription used a model with no known price, and counted as nothing"),
+        (
+            Flag::Unpriced,
+            "used a model with no known price, at an internal address or on your subscription, and counted as nothing",
+        ),
+        (
+            Flag::Provisional,
+            "used a model that is not listed, at a provisional price; try `tollgate prices update`",
+        ),
         (
             Flag::Scrubbed,
             "had a real key in the reply, which was overwritten; a compressed download was cut, and works when fetched anew",
@@ -100,6 +109,9 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
         if let Some(calls) = status.flagged.get(&name_of(&flag)) {
             tracing::info!("  {} {what}", count(*calls, "call"));
         }
+    }
+    if status.flagged.contains_key(&name_of(&Flag::Provisional)) {
+        print_provisional_prices(control, id).await?;
     }
     if refused > 0 {
         print_refusals(control, id, refused).await?;
@@ -111,6 +123,18 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
         tracing::info!(
             "  the run was observed; for a policy that covers it: tollgate learn {id} > {name}.toml"
         );
+    }
+    Ok(())
+}
+
+async fn print_provisional_prices(control: &Control, run: &str) -> Result<()> {
+    let search = Some("\"provisional_price\":".into());
+    let stored = control.audit(Filter { run: Some(run.to_owned()), search, ..Filter::default() }).await?;
+    let records = stored.iter().map(|stored| stored.parsed().record);
+    let prices: BTreeMap<_, _> =
+        records.filter_map(|record| record.model.zip(record.provisional_price)).collect();
+    for (model, price) in prices.iter().take(MAX_REFUSALS_SHOWN) {
+        tracing::info!("  assumed for {}: {price}", shorten(model, 80));
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ use crate::base::money::Money;
 use crate::base::target::Target;
 use crate::base::text::shorten;
 use crate::config::profile::Profile;
-use crate::config::rule::Rule;
+use crate::config::rule::{Opened, Rule};
 use crate::config::values::Verdict;
 use crate::matcher::pattern::NamePattern;
 use crate::matcher::scope::{PathReadings, host_matches, method_matches};
@@ -67,6 +67,10 @@ impl Decision {
     /// Whether every profile's matching rule opens this internal address.
     pub fn opens(&self, ip: std::net::IpAddr) -> bool {
         self.matched.iter().all(|rule| rule.as_ref().is_some_and(|rule| rule.internal.contains(ip)))
+    }
+
+    pub fn opens_any(&self) -> bool {
+        self.matched.iter().all(|rule| rule.as_ref().is_some_and(|rule| rule.internal != Opened::Nothing))
     }
 
     /// The highest amount that the matching rules give, if every profile's does.

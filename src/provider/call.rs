@@ -6,6 +6,7 @@ use http::header::CONTENT_TYPE;
 
 use super::demand::Demand;
 use super::endpoint::Route;
+use super::format::form_as_json;
 use super::json::{Object, Parsed};
 use super::reader::ReplyReader;
 
@@ -38,16 +39,20 @@ pub struct CountRequest {
 impl ModelCall {
     /// Refuses a body in which anything that the cost depends on could be read in two ways.
     pub fn parse(route: &Route, headers: &HeaderMap, body: Bytes) -> Result<Self, String> {
-        let object = Object::parse(&body)?.in_either_case(route.format().takes_either_case());
+        let form = form_as_json(route.format(), headers, &body)?;
+        let json = form.as_ref().map_or(&*body, String::as_bytes);
+        let object = Object::parse(json)?.in_either_case(route.format().takes_either_case());
         let named = match &route.model {
             Some(model) => model.clone(),
-            None => route.format().model(&object)?,
+            None => route.format().model(route, &object)?,
         };
         let model = route.service.models.get(&named).cloned().unwrap_or(named);
 
         let mut demand = Demand { regional: route.regional, ..Demand::default() };
         route.format().read_request(route, &model, &object, &mut demand)?;
-        read_headers(headers, &mut demand)?;
+        if form.is_none() {
+            read_headers(headers, &mut demand)?;
+        }
         if route.is_bare {
             demand.limit_fields.clear();
         }

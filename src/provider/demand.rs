@@ -1,6 +1,7 @@
 //! Everything in a request that bears on its cost, in terms common to all wire formats.
 
 use super::json::{Object, Parsed};
+use super::usage::Usage;
 
 /// The instructions that providers add for tools or a reply schema. The most recorded is under 700.
 const TOOL_PROMPT_TOKENS: u64 = 1024;
@@ -71,6 +72,8 @@ pub struct Demand {
     pub tier: Option<String>,
     pub regional: bool,
     pub unbounded: Option<String>,
+    /// The whole bound of a call that is not a turn of a conversation.
+    pub most_usage: Option<Box<Usage>>,
 }
 
 impl Demand {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::{HeaderMap, Method};
 use percent_encoding::percent_decode_str;
 
-use super::format::Format;
+use super::format::{Format, Task};
 use super::reader::ReplyReader;
 use super::service::{Dialect, Service};
 use crate::config::meter::{Api, known_host};
@@ -16,6 +16,8 @@ const MAX_PATH_BYTES: usize = 4096;
 #[derive(Clone, Debug)]
 pub enum Endpoint {
     Free,
+    /// Free, and its body is a file or a log, which is not read.
+    Storage,
     Model(Route),
     /// Responses over a WebSocket: each frame is judged by [`super::client_frame`].
     Socket(Route),
@@ -28,9 +30,21 @@ pub enum Endpoint {
     Unmetered,
 }
 
+impl Endpoint {
+    /// Whether a rule's `price_usd` takes the place of metering. It never does for a conversation with a known provider.
+    pub fn takes_flat_price(&self) -> bool {
+        match self {
+            Self::Free | Self::Storage => false,
+            Self::Model(route) => route.is_recognised || matches!(route.format, Format::Task(_)),
+            Self::Socket(route) | Self::Stored { route, .. } => route.is_recognised,
+            Self::Unmetered => true,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Route {
-    format: Format,
+    pub(super) format: Format,
     pub(super) service: Arc<Service>,
     /// The model or deployment that the path names. It wins over one in the body.
     pub(super) model: Option<String>,
@@ -38,9 +52,37 @@ pub struct Route {
     pub(super) count_path: Option<String>,
     pub(super) regional: bool,
     pub(super) is_bare: bool,
+    /// Its host is neither a provider's nor in a `[[meter]]`, so it may be anybody's.
+    pub is_recognised: bool,
 }
 
 impl Route {
+    /// For a host that offers no token count and has no surcharge.
+    pub(super) fn new(service: Service, format: Format, model: Option<String>) -> Self {
+        Self {
+            format,
+            service: Arc::new(service),
+            model,
+            count_path: None,
+            regional: false,
+            is_bare: false,
+            is_recognised: false,
+        }
+    }
+
+    pub(super) fn taking_no_limit(self) -> Self {
+        Self { is_bare: true, ..self }
+    }
+
+    pub(super) fn counted_at(self, path: String) -> Self {
+        Self { count_path: Some(path), ..self }
+    }
+
+    /// Whether it is known whose prices apply.
+    pub fn has_provider(&self) -> bool {
+        self.service.provider.is_some()
+    }
+
     pub fn format(&self) -> Format {
         self.format
     }
@@ -154,12 +196,15 @@ impl<'a> Request<'a> {
         let is_openai = provider == Some("openai");
         let count_at = |offered: bool, suffix: &str| offered.then(|| format!("{}/{suffix}", self.path));
         Some(match (self.method, segments) {
-            ("POST", ["chat", "completions"]) => Endpoint::Model(self.route(Format::Chat)),
-            ("POST", ["completions"]) => Endpoint::Model(self.route(Format::Completions)),
-            ("POST", ["embeddings"]) => Endpoint::Model(self.route(Format::Embeddings)),
+            ("POST", operation) if let Some(format) = openai_format(operation) => {
+                Endpoint::Model(self.route(format))
+            }
             ("POST", ["responses"]) => {
                 let count_path = count_at(is_openai && !self.is_bare, "input_tokens");
                 Endpoint::Model(Route { count_path, ..self.route(Format::Responses) })
+            }
+            ("POST", ["responses", "compact"]) => {
+                Endpoint::Model(self.route(Format::Responses).taking_no_limit())
             }
             (WEBSOCKET, ["responses"]) => Endpoint::Socket(self.route(Format::Responses)),
             ("POST", ["messages"]) if self.path.ends_with("/v1/messages") => {
@@ -178,24 +223,71 @@ impl<'a> Request<'a> {
             ("GET", ["models", name @ ..]) if name.iter().all(|part| decode_model(part).is_some()) => {
                 Endpoint::Free
             }
+            _ if matches!(provider, Some("openai" | "azure")) => return self.openai_platform(segments),
+            _ if provider == Some("anthropic") => return self.anthropic_platform(segments),
             _ => return None,
         })
+    }
+
+    /// What other servers may bill for in their own ways.
+    fn openai_platform(&self, segments: &[&str]) -> Option<Endpoint> {
+        let batch = || self.route(Format::Task(Task::FileBatch));
+        Some(match (self.method, segments) {
+            _ if !segments.iter().all(|segment| is_name(segment)) => return None,
+            ("POST", ["alpha", "search"]) => Endpoint::Model(self.route(Format::Task(Task::Search))),
+            ("POST", ["batches"]) => Endpoint::Model(batch()),
+            ("GET", ["batches", id]) | ("POST", ["batches", id, "cancel"]) => {
+                Endpoint::Stored { id: (*id).to_owned(), route: batch() }
+            }
+            ("GET", ["batches"])
+            | (
+                "GET" | "POST" | "DELETE",
+                ["conversations"] | ["conversations", _] | ["conversations", _, "items"],
+            )
+            | ("GET" | "DELETE", ["conversations", _, "items", _]) => Endpoint::Free,
+            (
+                "POST",
+                ["uploads"] | ["uploads", _, "parts" | "complete" | "cancel"] | ["traces", "ingest"],
+            ) => Endpoint::Storage,
+            _ => return self.files(segments),
+        })
+    }
+
+    fn anthropic_platform(&self, segments: &[&str]) -> Option<Endpoint> {
+        let batch = || self.route(Format::Task(Task::MessageBatch));
+        Some(match (self.method, segments) {
+            _ if !segments.iter().all(|segment| is_name(segment)) => return None,
+            ("POST", ["messages", "batches"]) => Endpoint::Model(batch()),
+            ("GET", ["messages", "batches", id, "results"]) => {
+                Endpoint::Stored { id: (*id).to_owned(), route: batch() }
+            }
+            ("GET" | "DELETE", ["messages", "batches"] | ["messages", "batches", _])
+            | ("POST", ["messages", "batches", _, "cancel"]) => Endpoint::Storage,
+            _ => return self.files(segments),
+        })
+    }
+
+    fn files(&self, segments: &[&str]) -> Option<Endpoint> {
+        match (self.method, segments) {
+            ("GET" | "POST", ["files"]) => Some(Endpoint::Storage),
+            ("GET" | "DELETE", ["files", id] | ["files", id, "content"]) => {
+                is_name(id).then_some(Endpoint::Storage)
+            }
+            _ => None,
+        }
     }
 
     fn azure(&self, segments: &[&str]) -> Option<Endpoint> {
         let ("POST", ["openai", "deployments", deployment, operation @ ..]) = (self.method, segments) else {
             return None;
         };
-        let format = match operation {
-            ["chat", "completions"] => Format::Chat,
-            ["completions"] => Format::Completions,
-            ["embeddings"] => Format::Embeddings,
-            _ => return None,
-        };
+        let format = openai_format(operation)?;
         is_name(deployment).then(|| self.model(format, deployment, None))
     }
 
     fn google(&self, segments: &[&str]) -> Option<Endpoint> {
+        let segments =
+            segments.strip_prefix(&["upload"]).filter(|rest| rest.ends_with(&["files"])).unwrap_or(segments);
         let ["v1" | "v1beta" | "v1beta1" | "v1alpha", rest @ ..] = segments else { return None };
         let rest = match rest {
             ["projects", project, "locations", place, rest @ ..] if is_name(project) && is_name(place) => {
@@ -212,6 +304,10 @@ impl<'a> Request<'a> {
                         self.model(Format::GenerateContent, model, Some(count_path))
                     }
                     "embedContent" | "batchEmbedContents" => self.model(Format::EmbedContent, model, None),
+                    // Other models bill for it by the image or the second.
+                    "predict" if model.contains("embedding") => {
+                        self.model(Format::Task(Task::TextEmbedding), model, None)
+                    }
                     "countTokens" => Endpoint::Free,
                     _ => return None,
                 }
@@ -235,6 +331,7 @@ impl<'a> Request<'a> {
             ("GET", ["models", name] | ["publishers", "google", "models", name]) if is_name(name) => {
                 Endpoint::Free
             }
+            _ if self.service.provider.as_deref() == Some("google") => return self.files(rest),
             _ => return None,
         })
     }
@@ -261,16 +358,25 @@ impl<'a> Request<'a> {
     }
 
     fn route(&self, format: Format) -> Route {
-        let service = Arc::new(self.service.clone());
         Route {
-            format,
-            service,
-            model: None,
-            count_path: None,
             regional: self.regional,
             is_bare: self.is_bare,
+            ..Route::new(self.service.clone(), format, None)
         }
     }
+}
+
+/// The operations that Azure also serves under a deployment's name.
+pub(super) fn openai_format(operation: &[&str]) -> Option<Format> {
+    Some(match operation {
+        ["chat", "completions"] => Format::Chat,
+        ["completions"] => Format::Completions,
+        ["embeddings"] => Format::Embeddings,
+        ["images", "generations" | "edits"] => Format::Task(Task::Images),
+        ["audio", "speech"] => Format::Task(Task::Speech),
+        ["audio", "transcriptions" | "translations"] => Format::Task(Task::Transcription),
+        _ => return None,
+    })
 }
 
 /// How many leading segments could be a base path.

@@ -3,10 +3,10 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::HeaderMap;
-use http::header::CONTENT_TYPE;
+use http::header::{CONTENT_RANGE, CONTENT_TYPE};
 use serde_json::value::RawValue;
 
-use super::format::{Format, Progress, invoke};
+use super::format::{Format, Progress, Task, invoke};
 use super::json::{Object, each_item};
 use super::opening::Opening;
 use super::usage::Outcome;
@@ -45,6 +45,10 @@ impl ReplyReader {
             headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
         let essence = content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
         let framing = match essence.as_str() {
+            // Part of a batch's results would show only part of its usage.
+            _ if headers.contains_key(CONTENT_RANGE) || essence == "multipart/byteranges" => {
+                Framing::Unreadable
+            }
             "text/event-stream" => Framing::Sse(sse::Splitter::new(MAX_HELD_BYTES)),
             "application/vnd.amazon.eventstream" => Framing::Aws(eventstream::Splitter::new(MAX_HELD_BYTES)),
             _ => Framing::Whole(Vec::new()),
@@ -170,6 +174,13 @@ impl Events {
         if let Ok(object) = Object::parse(body) {
             self.format.read_reply(&object, &mut self.progress);
             self.progress.is_final = true;
+            return;
+        }
+        if self.format == Format::Task(Task::MessageBatch) {
+            // One result a line.
+            let mut results = serde_json::Deserializer::from_slice(body).into_iter::<Object<'_>>();
+            self.progress.is_final = results
+                .all(|result| result.map(|one| self.format.read_reply(&one, &mut self.progress)).is_ok());
             return;
         }
         let Ok(json) = serde_json::from_slice::<&RawValue>(body) else {

@@ -35,6 +35,15 @@ pub struct Usage {
     pub file_searches: u64,
     #[serde(skip_serializing_if = "is_default")]
     pub containers: u64,
+    /// Of text that was spoken.
+    #[serde(skip_serializing_if = "is_default")]
+    pub characters: u64,
+    /// Of audio that was transcribed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub seconds: u64,
+    /// In a batch, whose `tokens` are their total.
+    #[serde(skip_serializing_if = "is_default")]
+    pub requests: u64,
     /// What the provider says that it charged.
     #[serde(skip_serializing_if = "is_default")]
     pub reported_usd: Option<f64>,
@@ -63,6 +72,9 @@ pub struct Tokens {
     pub audio_input: u64,
     #[serde(skip_serializing_if = "is_default")]
     pub audio_cache_read: u64,
+    /// Only where images have a rate of their own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub image_input: u64,
     /// Includes reasoning.
     pub output: u64,
     #[serde(skip_serializing_if = "is_default")]
@@ -76,7 +88,23 @@ impl Tokens {
     /// The whole prompt, which decides whether long-context rates apply.
     pub fn prompt(&self) -> u64 {
         let cached = [self.cache_read, self.cache_write, self.cache_write_long, self.audio_cache_read];
-        cached.into_iter().fold(self.input.saturating_add(self.audio_input), u64::saturating_add)
+        cached.into_iter().chain([self.audio_input, self.image_input]).fold(self.input, u64::saturating_add)
+    }
+
+    pub(super) fn plus(self, other: Self) -> Self {
+        let sum = |class: fn(&Self) -> u64| class(&self).saturating_add(class(&other));
+        Self {
+            input: sum(|tokens| tokens.input),
+            cache_read: sum(|tokens| tokens.cache_read),
+            cache_write: sum(|tokens| tokens.cache_write),
+            cache_write_long: sum(|tokens| tokens.cache_write_long),
+            audio_input: sum(|tokens| tokens.audio_input),
+            audio_cache_read: sum(|tokens| tokens.audio_cache_read),
+            image_input: sum(|tokens| tokens.image_input),
+            output: sum(|tokens| tokens.output),
+            audio_output: sum(|tokens| tokens.audio_output),
+            image_output: sum(|tokens| tokens.image_output),
+        }
     }
 
     /// Sets the plain input and output counts to these totals minus the special classes.

@@ -11,9 +11,9 @@ use serde_json::{Map, Value, json};
 use super::call::{ToolCall, ToolSource};
 use crate::base::crypto::{Hash, hash};
 use crate::base::json::{canonical, parse_unambiguous, parsed_size};
-use crate::provider::Format;
 use crate::provider::content::{added_lists, tool_update};
 use crate::provider::json::{Object, Parsed, each_item, looks_like};
+use crate::provider::{Format, Task};
 
 /// Above the 600 images that Anthropic takes in one request.
 const MAX_FOUND: usize = 1024;
@@ -63,8 +63,17 @@ const TOOL_MODELS: &[(&str, &str)] = &[
     (":online", "web_search"), ("-search-", "web_search"), ("sonar", "web_search"), ("compound", "web_search"),
     ("deep-research", "web_search"), ("@preset", "stored_prompt"), (":prompt/", "stored_prompt"),
 ];
-const BLOCK_LISTS: &[&str] =
-    &["messages", "input", "instructions", "system", "contents", "systemInstruction", "content", "requests"];
+const BLOCK_LISTS: &[&str] = &[
+    "messages",
+    "input",
+    "instructions",
+    "system",
+    "contents",
+    "systemInstruction",
+    "content",
+    "requests",
+    "items",
+];
 /// Where blocks nest. Arguments, schemas and a tool's own JSON are data, and are never opened.
 #[rustfmt::skip]
 const NESTING_KEYS: &[&str] = &[
@@ -79,11 +88,31 @@ const SECRET_KEYS: &[&str] =
 /// An error says what could be read in two ways.
 pub fn find(format: Format, host: &str, model_in_path: Option<&str>, body: &[u8]) -> Parsed<Vec<ToolCall>> {
     let mut search = Search::new(format, host);
-    let body = Object::parse(body)?.in_either_case(true);
-    if !format.is_embedding() {
+    let body = match Object::parse(body) {
+        // An upload, or a body that is refused when it is priced.
+        Err(_) if matches!(format, Format::Task(_)) && !body.trim_ascii_start().starts_with(b"{") => {
+            return Ok(Vec::new());
+        }
+        parsed => parsed?.in_either_case(true),
+    };
+    if format.is_conversation() {
         search.model(model_in_path.unwrap_or(&body.name("model")?.unwrap_or_default()))?;
     }
     search.request(&body)?;
+    match format {
+        // Code Assist wraps the call.
+        Format::GenerateContent => search.request(&body.object("request")?)?,
+        Format::Task(Task::MessageBatch) => {
+            body.each("requests", |one| search.request(&one.object("params")?))?
+        }
+        Format::Task(Task::Images) => {
+            ["images", "mask"]
+                .iter()
+                .try_for_each(|key| for_blocks(&body, key, |image| search.block(image, 0)))?;
+        }
+        Format::Task(Task::Search) => search.commands(&body)?,
+        _ => {}
+    }
     Ok(search.found)
 }
 
@@ -139,6 +168,21 @@ impl<'a> Search<'a> {
         })?;
         for_items(body, "models", |raw| {
             self.model(&serde_json::from_str::<String>(raw.get()).unwrap_or_default())
+        })
+    }
+
+    /// Codex's own search. A command that takes a `ref_id` also takes a URL in its place, and then fetches it.
+    fn commands(&mut self, body: &Object<'_>) -> Parsed<()> {
+        let Some(raw) = body.get("commands")? else { return self.add("web_search", None, json!({})) };
+        self.declared("web_search", raw)?;
+        let commands = Object::of(raw)?;
+        commands.members().try_for_each(|(name, _)| {
+            for_blocks(&commands, name, |command| match command.name("ref_id")? {
+                Some(page) if !page.bytes().all(|byte| byte.is_ascii_alphanumeric()) => {
+                    self.add("web_fetch", None, json!({ "url": page }))
+                }
+                _ => Ok(()),
+            })
         })
     }
 

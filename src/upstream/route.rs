@@ -27,6 +27,12 @@ impl Addresses {
         &self.target
     }
 
+    /// An address that `connect_to` names may be a relay to a public host, so it does not count.
+    pub fn are_internal(&self) -> bool {
+        let is_internal = |address: &SocketAddr| classify(address.ip()) == Class::Internal;
+        !self.by_operator && !self.addresses.is_empty() && self.addresses.iter().all(is_internal)
+    }
+
     /// For a connection that is still open when the rules change. `opens` is the say of the rule that matches now.
     pub fn check_again(&self, opens: impl Fn(IpAddr) -> bool) -> Result<(), Refusal> {
         let is_closed = |ip| matches!(classify(ip), Class::Internal) && !opens(ip);

@@ -166,16 +166,9 @@ async fn what_is_billed_beyond_the_reservation_is_reported_as_overrun() {
 }
 
 #[tokio::test]
-async fn a_model_is_priced_from_the_bundled_data_or_else_refused() {
-    let origin = provider().await;
-    let gate = start(5.0, &origin).await;
+async fn a_model_is_priced_from_the_bundled_data() {
+    let gate = start(5.0, &provider().await).await;
     let mut request = Api::Chat.request(false);
-
-    request["model"] = "model-of-tomorrow".into();
-    let refusal = gate.agent.send(Api::Chat.call(&gate.agent, &request)).await;
-    assert_contains(refusal.assert_refused(402, "unpriced_model").message(), "model-of-tomorrow");
-    assert!(origin.requests().is_empty());
-
     request["model"] = "gpt-4o".into();
     gate.agent.send(Api::Chat.call(&gate.agent, &request)).await.assert_ok();
     assert_usd(&gate.settled_run().await["spent_usd"], (10.0 * 2.5 + 100.0 * 10.0) / 1e6);

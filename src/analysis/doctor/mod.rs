@@ -126,25 +126,25 @@ async fn store_and_keys(options: &Options, settings: &Settings) -> Result<Vec<Ch
 }
 
 fn prices(config: &Config) -> Check {
-    let (what, made, fix) = match &config.spend.price_file {
-        Some(path) => (
-            path.display().to_string(),
-            path.metadata().and_then(|file| file.modified()).ok(),
-            "Download the genai-prices data again, or remove `spend.price_file`",
-        ),
-        None => (
-            "the bundled data".into(),
-            bundled::made_on(),
-            "Update Tollgate, or set `spend.price_file` to a newer genai-prices data file",
-        ),
+    let fix = match config.spend.price_file {
+        Some(_) => "Download the genai-prices data again, or remove `spend.price_file`",
+        None => "Run `tollgate prices update`",
+    };
+    let (what, made) = match config.price_file(bundled::made_on()) {
+        Some(path) => (path.display().to_string(), path.metadata().and_then(|file| file.modified()).ok()),
+        None => ("the bundled data".into(), bundled::made_on()),
     };
     let days = made.map(|made| SystemTime::now().duration_since(made).unwrap_or_default().as_secs() / 86_400);
     let age = days.map_or("of unknown age".into(), |days| format!("{} old", count(days, "day")));
     if days.is_some_and(|days| days <= STALE_AFTER_DAYS) {
         Check::new("prices", Status::Ok, format!("{what} is {age}"))
     } else {
-        Check::new("prices", Status::Warning, format!("{what} is {age}, so newer models may be refused"))
-            .fix(fix)
+        Check::new(
+            "prices",
+            Status::Warning,
+            format!("{what} is {age}, so newer models may have no listed price"),
+        )
+        .fix(fix)
     }
 }
 

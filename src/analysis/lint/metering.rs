@@ -12,8 +12,6 @@ use crate::matcher::scope::{host_matches, method_matches};
 use crate::provider::bundled::seller_at;
 use crate::proxy::state::settings::service_at;
 
-/// How the paths of model calls end.
-const MODEL_PATHS: [&str; 4] = ["/chat/completions", "/v1/completions", "/v1/embeddings", ":generateContent"];
 /// No rule names it, so one that matches it matches any endpoint.
 const ANY_ENDPOINT: &str = "/v1/any-endpoint";
 
@@ -33,8 +31,8 @@ pub fn problem(rule: &Rule, config: &Config) -> Option<String> {
         }),
         None => named_targets(rule).find(|target| is_unmetered_model_api(rule, target, config)).map(|target| {
             format!(
-                "opens {0}, which looks like a model API but is not metered, so the budget does not see its calls. \
-                 Add a [[meter]] with host = \"{0}\", or give the rule a `price_usd` (0 if it is free)",
+                "opens {0}, which looks like a model API. A call there in a format that Tollgate does not know is \
+                 not metered. To refuse those add a [[meter]] with host = \"{0}\", or give the rule a `price_usd` (0 if it is free)",
                 target.authority()
             )
         }),
@@ -57,8 +55,7 @@ fn flat_on_any_endpoint(rule: &Rule, config: &Config) -> Option<Target> {
 fn is_unmetered_model_api(rule: &Rule, target: &Target, config: &Config) -> bool {
     let paths = || rule.path.iter().flat_map(|all| all.iter()).map(PathPattern::text);
     let is_sold = || paths().chain(["/"]).any(|path| seller_at(&format!("{target}{path}")).is_some());
-    let has_model_path = paths().any(|path| MODEL_PATHS.iter().any(|end| path.ends_with(end)));
     let meter_lacks_port = (config.meters.iter().flat_map(|meter| meter.host.iter()))
         .any(|host| host.ports() == Ports::Default && host.matches_host(&target.host));
-    service_at(config, target).is_none() && (has_model_path || meter_lacks_port || is_sold())
+    service_at(config, target).is_none() && (meter_lacks_port || is_sold())
 }

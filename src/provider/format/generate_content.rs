@@ -43,6 +43,15 @@ pub fn read_request(body: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
     Ok(())
 }
 
+/// Code Assist, which Gemini CLI uses on a login, has the call under `request` and each reply under `response`.
+pub fn read_wrapped_request(body: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
+    read_request(&body.object("request")?, demand)?;
+    for field in &mut demand.limit_fields {
+        field.path = &["request", "generationConfig", "maxOutputTokens"];
+    }
+    Ok(())
+}
+
 pub fn read_embedding_request(body: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
     demand.embedding = true;
     let mut read = |one: &Object<'_>| one.object("content")?.each("parts", |part| read_part(part, demand));

@@ -7,15 +7,21 @@ mod interactions;
 pub(super) mod invoke;
 mod messages;
 mod responses;
+mod task;
 
 use serde_json::Value;
 
+pub use self::task::Task;
+pub(super) use self::task::form_as_json;
 use super::demand::{Demand, tier_name};
 use super::endpoint::Route;
 use super::json::{Object, Parsed};
 use super::opening::Opening;
 use super::usage::{Outcome, Pass, Tokens, Usage};
 use crate::base::json::items;
+
+/// Stands for the model of a call that names none.
+const UNNAMED_MODEL: &str = "unnamed";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
@@ -33,21 +39,31 @@ pub enum Format {
     Converse,
     /// Bedrock's Invoke with the body of any vendor but Anthropic.
     Invoke,
+    Task(Task),
 }
 
 impl Format {
-    pub fn is_embedding(self) -> bool {
-        matches!(self, Self::Embeddings | Self::EmbedContent)
+    /// Whether its model can call tools.
+    pub fn is_conversation(self) -> bool {
+        !matches!(self, Self::Embeddings | Self::EmbedContent | Self::Task(_))
     }
 
     pub(super) fn takes_either_case(self) -> bool {
-        matches!(self, Self::GenerateContent | Self::EmbedContent | Self::Interactions)
+        matches!(
+            self,
+            Self::GenerateContent | Self::EmbedContent | Self::Interactions | Self::Task(Task::TextEmbedding)
+        )
     }
 
-    pub(super) fn model(self, body: &Object<'_>) -> Parsed<String> {
+    pub(super) fn model(self, route: &Route, body: &Object<'_>) -> Parsed<String> {
         let field = if self == Self::Interactions && body.has("agent")? { "agent" } else { "model" };
-        let model = body.name(field)?.filter(|model| !model.is_empty());
-        model.map(String::from).ok_or_else(|| "the request names no `model`".to_owned())
+        let (model, is_optional) = match self {
+            Self::Task(task) => (task.model(body)?, true),
+            // A server with one model needs no name.
+            _ => (body.name(field)?.map(String::from), route.provider().is_none()),
+        };
+        let model = model.filter(|model| !model.is_empty()).or(is_optional.then(|| UNNAMED_MODEL.to_owned()));
+        model.ok_or_else(|| "the request names no `model`".to_owned())
     }
 
     pub(super) fn read_request(
@@ -67,10 +83,14 @@ impl Format {
             Self::Responses => responses::read_request(body, demand),
             Self::Embeddings => chat::read_embedding_request(body, demand),
             Self::Messages => messages::read_request(body, demand),
+            Self::GenerateContent if route.model.is_none() => {
+                generate_content::read_wrapped_request(body, demand)
+            }
             Self::GenerateContent => generate_content::read_request(body, demand),
             Self::Interactions => interactions::read_request(body, demand),
             Self::Converse => converse::read_request(model, body, demand),
             Self::Invoke => invoke::read_request(model, body, demand),
+            Self::Task(task) => task.read_request(model, body, demand),
         }
     }
 
@@ -85,7 +105,8 @@ impl Format {
             | Self::Embeddings
             | Self::EmbedContent
             | Self::Interactions
-            | Self::Invoke => Ok(None),
+            | Self::Invoke
+            | Self::Task(_) => Ok(None),
         }
     }
 
@@ -104,10 +125,16 @@ impl Format {
             Self::EmbedContent => generate_content::read_embedding_reply(reply, progress),
             Self::Responses => responses::read_reply(reply, progress),
             Self::Messages => messages::read_reply(reply, progress),
+            Self::GenerateContent
+                if let Some(Ok(inner)) = reply.get("response").ok().flatten().map(Object::of) =>
+            {
+                generate_content::read_reply(&inner, progress);
+            }
             Self::GenerateContent => generate_content::read_reply(reply, progress),
             Self::Interactions => interactions::read_reply(reply, progress),
             Self::Converse => converse::read_reply(reply, progress),
             Self::Invoke => invoke::read_reply(reply, progress),
+            Self::Task(task) => task.read_reply(reply, progress),
         }
     }
 }

@@ -19,6 +19,7 @@ pub struct Rates {
     pub cache_write_long: Option<f64>,
     pub audio_input: Option<f64>,
     pub audio_cache_read: Option<f64>,
+    pub image_input: Option<f64>,
     pub audio_output: Option<f64>,
     pub image_output: Option<f64>,
 }
@@ -48,6 +49,9 @@ pub struct Card {
     /// Multiplies the worst case where the listed price is not the only one.
     pub headroom: f64,
     pub request_usd: f64,
+    /// For speech and transcription models that do not bill by the token.
+    pub character_usd: f64,
+    pub second_usd: f64,
     pub web_search_usd: Option<f64>,
     pub file_search_usd: Option<f64>,
     pub context: Option<u64>,
@@ -57,10 +61,14 @@ pub struct Card {
     /// The output limit leaves out the model's reasoning.
     pub reasons_past_limit: bool,
     pub overridden: bool,
+    /// The model is not listed, and these are the rates of its relatives.
+    pub is_provisional: bool,
 }
 
 /// For a model too new to be in the table: every listed regional surcharge is 10%.
 const USUAL_REGIONAL_FACTOR: f64 = 1.1;
+/// OpenAI and Anthropic both halve their rates for a batch.
+const BATCH_FACTORS: Factors = Factors(0.5, 0.5);
 
 impl Card {
     pub fn new(bands: Vec<Rates>) -> Self {
@@ -70,6 +78,8 @@ impl Card {
             regional: USUAL_REGIONAL_FACTOR,
             headroom: 1.0,
             request_usd: 0.0,
+            character_usd: 0.0,
+            second_usd: 0.0,
             web_search_usd: None,
             file_search_usd: None,
             context: None,
@@ -77,6 +87,7 @@ impl Card {
             max_output: None,
             reasons_past_limit: false,
             overridden: false,
+            is_provisional: false,
         }
     }
 
@@ -96,16 +107,27 @@ impl Card {
     }
 
     pub fn is_free(&self) -> bool {
-        self.bands.iter().all(|band| band.input == 0.0 && band.highest_output_rate() == 0.0)
+        self.character_usd + self.second_usd == 0.0
+            && self.bands.iter().all(|band| band.input == 0.0 && band.highest_output_rate() == 0.0)
     }
 
     pub fn tier(&self, name: &str) -> Option<Factors> {
-        // OpenAI takes either name for one tier.
-        self.tiers.get(name).or_else(|| self.tiers.get("priority").filter(|_| name == "fast")).copied()
+        self.tiers.get(name).copied().or(match name {
+            // OpenAI takes either name for one tier.
+            "fast" => self.tiers.get("priority").copied(),
+            "batch" => Some(BATCH_FACTORS),
+            _ => None,
+        })
     }
 
-    pub fn usd(&self, tokens: &Tokens, Factors(input_factor, output_factor): Factors) -> f64 {
-        let rates = self.rates(tokens.prompt());
+    pub fn usd(&self, tokens: &Tokens, factors: Factors) -> f64 {
+        self.usd_for_requests(tokens, 1, factors)
+    }
+
+    /// Where `tokens` is a total, the mean prompt chooses the band.
+    pub fn usd_for_requests(&self, tokens: &Tokens, requests: u64, factors: Factors) -> f64 {
+        let (rates, Factors(input_factor, output_factor)) =
+            (self.rates(tokens.prompt() / requests.max(1)), factors);
         let total = |classes: &[(u64, Option<f64>)], plain: f64| -> f64 {
             classes.iter().map(|(count, rate)| *count as f64 * rate.unwrap_or(plain)).sum()
         };
@@ -116,6 +138,7 @@ impl Card {
             (tokens.cache_write_long, rates.cache_write_long.or(rates.cache_write)),
             (tokens.audio_input, rates.audio_input),
             (tokens.audio_cache_read, rates.audio_cache_read.or(rates.cache_read)),
+            (tokens.image_input, rates.image_input),
         ];
         let output = [
             (tokens.output, None),
@@ -123,6 +146,19 @@ impl Card {
             (tokens.image_output, rates.image_output),
         ];
         (total(&input, rates.input) * input_factor + total(&output, rates.output) * output_factor) / 1e6
+    }
+
+    /// The plain rates, for a person.
+    pub fn describe(&self) -> String {
+        let Rates { input, output, image_output, .. } = self.rates(0);
+        if input > 0.0 {
+            let output = if output > 0.0 { output } else { image_output.unwrap_or(0.0) };
+            format!("${input} per million input tokens and ${output} per million output tokens")
+        } else if self.character_usd > 0.0 {
+            format!("${:.2} per million characters", self.character_usd * 1e6)
+        } else {
+            format!("${:.4} a minute", self.second_usd * 60.0)
+        }
     }
 }
 

@@ -133,6 +133,10 @@ impl PriceList {
         Some(Listing { list: self, provider, model, is_resold, is_named_free })
     }
 
+    pub fn count_models(&self) -> usize {
+        self.providers.iter().map(|provider| provider.models.len()).sum()
+    }
+
     fn provider(&self, id: &str) -> Option<&Provider> {
         self.providers.iter().find(|provider| provider.id == id)
     }
@@ -239,6 +243,7 @@ impl PriceSet {
             cache_write_long: input_rate(&["cache_write_1h_mtok"]).filter(|rate| Some(*rate) != cache_write),
             audio_input: input_rate(&["input_audio_mtok"]),
             audio_cache_read: input_rate(&["cache_audio_read_mtok", "input_audio_mtok", "cache_read_mtok"]),
+            image_input: input_rate(&["input_image_mtok"]),
             audio_output: output_rate("output_audio_mtok"),
             image_output: ["output_image_mtok", "output_video_mtok"]
                 .into_iter()

@@ -1,9 +1,12 @@
-//! Finds a model's prices: in the user's config, else in genai-prices, else in the table from LiteLLM.
+//! Finds a model's prices: in the user's config, else in genai-prices, else in the table from LiteLLM, else from
+//! its listed relatives.
 
 pub mod bundled;
 mod card;
 mod list;
+mod names;
 mod overrides;
+mod provisional;
 mod quote;
 mod table;
 
@@ -15,11 +18,14 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use parking_lot::RwLock;
 
 use super::call::ModelCall;
+use super::format::{Format, Task};
 use super::service::Dialect;
 use crate::config::price::PriceOverride;
 use card::Card;
 use list::PriceList;
+use provisional::Kinship;
 pub use quote::Quote;
+use table::Mode;
 
 /// The data of genai-prices' Python release, which is months newer than the copy in its crate.
 const DATA: &[u8] = include_bytes!("genai-prices.json");
@@ -50,6 +56,7 @@ struct Catalog {
 struct CardKey {
     provider: Option<String>,
     model: String,
+    mode: Mode,
     period: u64,
 }
 
@@ -67,6 +74,12 @@ impl Prices {
         Ok(Self(Arc::new(Catalog { overrides, newer, cards: RwLock::default() })))
     }
 
+    /// How many models a genai-prices data file lists. An error says why it cannot be used.
+    pub fn count_models(file: &[u8]) -> Result<usize, String> {
+        let models = Self::new(Vec::new(), Some(file))?.0.newer.as_ref().map_or(0, PriceList::count_models);
+        if models == 0 { Err("a list with no models".into()) } else { Ok(models) }
+    }
+
     pub fn quote(&self, call: &ModelCall) -> Result<Quote, Unpriced> {
         self.quote_at(call, SystemTime::now())
     }
@@ -74,17 +87,27 @@ impl Prices {
     /// The quote keeps the prices of this moment, so a call is settled at the rates it reserved.
     pub fn quote_at(&self, call: &ModelCall, time: SystemTime) -> Result<Quote, Unpriced> {
         let period = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() / PRICE_PERIOD_SECONDS;
-        let key =
-            CardKey { provider: call.route.service.provider.clone(), model: call.model().to_owned(), period };
+        let (provider, model) = (call.route.service.provider.clone(), call.model().to_owned());
+        let key = CardKey { provider, model, mode: mode_of(call.route.format()), period };
         let card = self.0.card(&key).ok_or_else(|| Unpriced { model: key.model.clone() })?;
         Ok(Quote::new(call, card, Arc::clone(&self.0), key))
     }
 
     /// For a model with no price, where no budget needs one.
     pub fn quote_as_free(&self, call: &ModelCall) -> Quote {
-        let key = CardKey { provider: None, model: call.model().to_owned(), period: 0 };
+        let key = CardKey { provider: None, model: call.model().to_owned(), mode: Mode::Text, period: 0 };
         let card = Card { overridden: true, ..Card::new(vec![card::Rates::default()]) };
         Quote::new(call, card.into(), Arc::clone(&self.0), key)
+    }
+}
+
+fn mode_of(format: Format) -> Mode {
+    match format {
+        Format::Task(Task::Images) => Mode::Image,
+        Format::Task(Task::Speech) => Mode::Speech,
+        Format::Task(Task::Transcription) => Mode::Transcription,
+        Format::Task(Task::TextEmbedding) | Format::Embeddings | Format::EmbedContent => Mode::Embedding,
+        _ => Mode::Text,
     }
 }
 
@@ -97,12 +120,7 @@ impl Catalog {
         if let Some(card) = self.cards.read().get(key) {
             return card.clone();
         }
-        let listed = self.listed(key);
-        let card = match self.overrides.iter().find(|price| price.model.eq_ignore_ascii_case(&key.model)) {
-            Some(price) => Some(price.applied_to(listed)),
-            None => listed,
-        };
-        let card = card.map(Arc::new);
+        let card = self.find(key).map(Arc::new);
         let mut cards = self.cards.write();
         if cards.len() >= MAX_CACHED_CARDS {
             cards.clear();
@@ -111,18 +129,65 @@ impl Catalog {
         card
     }
 
-    fn listed(&self, key: &CardKey) -> Option<Card> {
-        let time = UNIX_EPOCH + Duration::from_secs(key.period * PRICE_PERIOD_SECONDS);
+    fn find(&self, key: &CardKey) -> Option<Card> {
         let model = key.model.to_ascii_lowercase();
-        match key.provider.as_deref() {
-            Some("openrouter") => self.on_openrouter(&model, time),
+        let own = |name: &str| self.overrides.iter().find(|price| price.model.eq_ignore_ascii_case(name));
+        let time = UNIX_EPOCH + Duration::from_secs(key.period * PRICE_PERIOD_SECONDS);
+        let listed_as = |name: &str| self.listed(key.provider.as_deref(), name, time);
+        let plain = names::without_suffix(&model);
+        let listed = (names::of_fine_tune(&model).and_then(|name| listed_as(&name)))
+            .or_else(|| listed_as(&model))
+            .or_else(|| listed_as(plain?));
+        let own = own(&model).or_else(|| own(plain.filter(|_| listed.is_none())?));
+
+        let relatives = |farthest: Kinship| {
+            let provider = key.provider.as_deref()?.trim_end_matches("-vertex");
+            let name = plain.unwrap_or(&model).trim_start_matches("models/").trim_start_matches("google/");
+            let (card, _) =
+                provisional::card(provider, name, key.mode).filter(|(_, kin)| *kin <= farthest)?;
+            Some(Card { is_provisional: true, ..card })
+        };
+        let known = match listed {
+            // genai-prices has a new model before LiteLLM does, and has no output limits.
+            Some(card) if card.max_output.is_none() && key.mode == Mode::Text => {
+                Some(Card { max_output: relatives(Kinship::Family).and_then(|kin| kin.max_output), ..card })
+            }
+            Some(card) => Some(card),
+            // A name that is like no other says nothing of the ratios between the rates that the user gave.
+            None if own.is_some_and(PriceOverride::has_plain_rates) => relatives(Kinship::Line),
+            None => relatives(Kinship::Vendor),
+        };
+        match own {
+            Some(price) => price.applied_to(known),
+            None => known,
+        }
+    }
+
+    fn listed(&self, provider: Option<&str>, model: &str, time: SystemTime) -> Option<Card> {
+        match provider {
+            None => self.on_router(model, time),
+            Some("openrouter") => self.on_openrouter(model, time),
             Some("google") => self.at_provider(Some("google"), model.trim_start_matches("models/"), time),
             Some("google-vertex") => self.on_vertex(model.trim_start_matches("google/"), time),
             provider if Dialect::of(provider).fills_context => {
-                self.at_provider(provider, &model, time).map(Card::filling_its_context)
+                self.at_provider(provider, model, time).map(Card::filling_its_context)
             }
-            provider => self.at_provider(provider, &model, time),
+            provider => self.at_provider(provider, model, time),
         }
+    }
+
+    /// With no provider to go by, the name must show whose model it is.
+    fn on_router(&self, model: &str, time: SystemTime) -> Option<Card> {
+        if names::has_local_tag(model) {
+            return None;
+        }
+        let prefixed = names::split_provider(model).and_then(|(provider, name)| {
+            let name = if provider == "anthropic" { &name.replace('.', "-") } else { name };
+            self.listed(Some(provider), name, time)
+        });
+        prefixed
+            .or_else(|| self.at_provider(None, model, time))
+            .or_else(|| self.at_provider(Some(names::maker(model)?), model, time))
     }
 
     fn at_provider(&self, provider: Option<&str>, model: &str, time: SystemTime) -> Option<Card> {
@@ -188,9 +253,9 @@ impl fmt::Display for Unpriced {
         }
         write!(
             f,
-            "no price is known for the model \"{name}\", so its cost cannot be capped. \
-             Add its prices, in US dollars per million tokens, to the config:\n\n\
-             [[price]]\nmodel = \"{name}\"\ninput_per_mtok = 1.00\noutput_per_mtok = 4.00"
+            "no price is known for the model \"{name}\", so its cost cannot be capped. Run `tollgate prices update`, \
+             or add a [[price]] with model = \"{name}\" and its provider's `input_per_mtok` and `output_per_mtok`, \
+             in US dollars per million tokens."
         )
     }
 }

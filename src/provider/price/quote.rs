@@ -66,7 +66,8 @@ impl Quote {
         let input_tokens = window.filter(|_| demand.opaque_input).unwrap_or(visible_tokens);
         let input_is_unknown = demand.opaque_input && window.is_none() && !card.is_free();
 
-        let known = if demand.embedding { Some(0) } else { demand.limit().or(card.max_output) };
+        let has_no_reply = demand.embedding || demand.most_usage.is_some();
+        let known = if has_no_reply { Some(0) } else { demand.limit().or(card.max_output) };
         let needs_limit = known.is_none() && !card.is_free();
         if needs_limit && demand.limit_fields.is_empty() {
             demand.cannot_bound("the model", &key.model, "has no known `max_output_tokens`");
@@ -144,6 +145,9 @@ impl Quote {
 
     pub fn worst_case(&self, output_tokens: u64) -> Money {
         let (demand, card) = (&self.demand, &self.card);
+        if let Some(most) = &demand.most_usage {
+            return Money::from_nanos((self.usd(card, most) * card.headroom * 1e9).ceil() as i64);
+        }
         let reasoning = if card.reasons_past_limit {
             demand.thinking_budget.unwrap_or(0).max(UNLIMITED_REASONING_TOKENS)
         } else {
@@ -203,8 +207,22 @@ impl Quote {
         // replies give the vendor's name, which leaves out the region and its price.
         let keeps_card = self.card.overridden || self.key.provider.as_deref() == Some("aws");
         let served = self.card_of(usage.model.as_deref()).filter(|served| served.overridden || !keeps_card);
-        let card = served.as_ref().unwrap_or(&self.card);
+        Money::from_usd(self.usd(served.as_ref().unwrap_or(&self.card), usage))
+    }
 
+    /// The cost of a call whose request shows all that it is billed for. Its reply has no usage.
+    pub fn fixed_cost(&self) -> Option<Money> {
+        let most = self.demand.most_usage.as_ref()?;
+        let is_fixed = most.web_searches > 0 || (most.characters > 0 && self.card.character_usd > 0.0);
+        is_fixed.then(|| self.cost(most))
+    }
+
+    /// The rates that are assumed for a model that is not listed.
+    pub fn provisional_price(&self) -> Option<String> {
+        self.card.is_provisional.then(|| self.card.describe())
+    }
+
+    fn usd(&self, card: &Arc<Card>, usage: &Usage) -> f64 {
         let tier = match &usage.tier {
             Some(tier) => card.tier(tier).or(self.card.tier(tier)).unwrap_or(Factors::STANDARD),
             None => self.requested_tier(),
@@ -213,11 +231,14 @@ impl Quote {
         let passes = usage.extra_passes.iter().map(|pass| {
             self.card_of(pass.model.as_deref()).as_ref().unwrap_or(card).usd(&pass.tokens, factors)
         });
-        Money::from_usd(card.usd(&usage.tokens, factors) + passes.sum::<f64>() + self.fees(card, usage))
+        card.usd_for_requests(&usage.tokens, usage.requests, factors)
+            + passes.sum::<f64>()
+            + self.fees(card, usage)
     }
 
     fn card_of(&self, model: Option<&str>) -> Option<Arc<Card>> {
-        self.catalog.card(&CardKey { model: model?.to_owned(), ..self.key.clone() })
+        let card = self.catalog.card(&CardKey { model: model?.to_owned(), ..self.key.clone() });
+        card.filter(|card| !card.is_provisional)
     }
 
     /// A cheap tier can be refused and the call served at the standard one.
@@ -246,6 +267,8 @@ impl Quote {
             + web_searches as f64 * card.web_search_usd.unwrap_or(WEB_SEARCH_USD)
             + usage.file_searches as f64 * card.file_search_usd.unwrap_or(FILE_SEARCH_USD)
             + usage.containers as f64 * CONTAINER_USD
+            + usage.characters as f64 * card.character_usd
+            + usage.seconds as f64 * card.second_usd
     }
 }
 

@@ -2,6 +2,7 @@
 //! cut down by `scripts/model_limits.py`.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use serde::Deserialize;
 
@@ -10,10 +11,28 @@ use super::card::{Card, Factors, Rates};
 /// One row a line, each starting with its id, so that a row is found without decoding the others.
 const TABLE: &str = include_str!("../../../config/model-limits.jsonl");
 
-#[derive(Debug, Default, Deserialize)]
+/// What a model makes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Text,
+    Embedding,
+    Image,
+    Speech,
+    Transcription,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Row {
     id: String,
+    pub mode: Mode,
+    /// Its provider has announced a last day for it.
+    pub deprecated: bool,
+    /// US dollars for each.
+    character: f64,
+    second: f64,
     context: Option<u64>,
     max_output: Option<u64>,
     bands: Vec<Rates>,
@@ -25,12 +44,7 @@ pub struct Row {
 
 /// `model` is in lower case.
 pub fn row(provider: &str, model: &str) -> Option<Row> {
-    let vendors: &[&str] = match provider {
-        "azure" => &["openai", "anthropic"],
-        "google" => &["anthropic"],
-        _ => &[],
-    };
-    [provider].iter().chain(vendors).find_map(|provider| {
+    [provider].iter().chain(resold_by(provider)).find_map(|provider| {
         let id = format!("{provider}/{model}");
         let start = memchr::memmem::find(TABLE.as_bytes(), format!(r#"{{"id":"{id}""#).as_bytes())?;
         let row: Row = serde_json::from_str(TABLE.get(start..)?.lines().next()?).ok()?;
@@ -38,11 +52,38 @@ pub fn row(provider: &str, model: &str) -> Option<Row> {
     })
 }
 
+/// The provider's own rows, and those of the vendors whose models it sells.
+pub fn rows_of(provider: &str) -> impl Iterator<Item = &'static Row> {
+    static ROWS: LazyLock<Vec<Row>> =
+        LazyLock::new(|| TABLE.lines().filter_map(|line| serde_json::from_str(line).ok()).collect());
+    ROWS.iter().filter(move |row| {
+        row.id.split_once('/').is_some_and(|(own, _)| own == provider || resold_by(provider).contains(&own))
+    })
+}
+
+fn resold_by(provider: &str) -> &'static [&'static str] {
+    match provider {
+        "azure" => &["openai", "anthropic"],
+        "google" => &["anthropic"],
+        _ => &[],
+    }
+}
+
 impl Row {
+    pub fn model(&self) -> &str {
+        self.id.split_once('/').map_or(&self.id, |(_, model)| model)
+    }
+
+    pub fn has_price(&self) -> bool {
+        !self.bands.is_empty() || self.character + self.second > 0.0
+    }
+
     pub fn into_card(self) -> Option<Card> {
-        let base = *self.bands.first()?;
-        let bands = self.bands.iter().map(|band| filled_from(*band, &base)).collect();
-        Some(self.complete(Card::new(bands)))
+        let base = self.has_price().then(|| self.bands.first().copied().unwrap_or_default())?;
+        let bands = self.bands.iter().skip(1).map(|band| filled_from(*band, &base));
+        let card = Card::new([base].into_iter().chain(bands).collect());
+        let (character_usd, second_usd) = (self.character, self.second);
+        Some(self.complete(Card { character_usd, second_usd, ..card }))
     }
 
     pub fn costs_more_than(&self, card: &Card, ratio: f64) -> bool {
@@ -85,6 +126,7 @@ fn filled_from(band: Rates, base: &Rates) -> Rates {
         cache_write: band.cache_write.or(input(base.cache_write)),
         cache_write_long: band.cache_write_long.or(input(base.cache_write_long)),
         audio_input: band.audio_input.or(input(base.audio_input)),
+        image_input: band.image_input.or(input(base.image_input)),
         audio_output: band.audio_output.or(output(base.audio_output)),
         image_output: band.image_output.or(output(base.image_output)),
         ..band

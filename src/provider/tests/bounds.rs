@@ -147,17 +147,6 @@ fn every_provider_has_bounded_prices() {
 }
 
 #[test]
-fn an_unpriced_model_is_refused_with_config_that_prices_it() {
-    let model = "new\"\n[[rule]]\u{1b}\\é";
-    let call = call(CHAT, &small(model, json!({})));
-    let message = Prices::new(Vec::new(), None).unwrap().quote(&call).unwrap_err().to_string();
-    let config: std::collections::BTreeMap<String, Vec<PriceOverride>> =
-        toml::from_str(message.split_once("\n\n").unwrap().1).unwrap();
-    assert_eq!(config.len(), 1);
-    assert!(Prices::new(config["price"].clone(), None).unwrap().quote(&call).is_ok());
-}
-
-#[test]
 fn bad_prices_are_refused_and_a_newer_file_is_used() {
     for rate in ["-1", "nan", "inf"] {
         assert!(

@@ -120,7 +120,8 @@ fn the_users_price_covers_the_dated_name_in_the_reply() {
         local_quote(&small("gpt-4o", json!({})), "model = 'GPT-4o'\ninput_per_mtok = 1\noutput_per_mtok = 4");
     let tokens = Tokens { input: 500_000, cache_read: 500_000, ..Tokens::default() };
     let usage = Usage { model: Some("gpt-4o-2024-08-06".to_owned()), tokens, ..Usage::default() };
-    assert_eq!(quote.cost(&usage), Money::from_usd(1.0));
+    // gpt-4o reads its cache at half price.
+    assert_eq!(quote.cost(&usage), Money::from_usd(0.75));
 }
 
 #[test]

@@ -19,8 +19,18 @@ fn paths_are_matched_exactly() {
         GET api.openai.com/v1/models/gpt-4o Free
         GET api.openai.com/v1/responses/resp_1 Stored resp_1
         POST api.openai.com/v1/responses/resp_1/cancel Stored resp_1
-        POST api.openai.com/v1/responses/compact Unmetered
-        POST api.openai.com/v1/batches Unmetered
+        POST api.openai.com/v1/responses/compact Responses
+        POST api.openai.com/v1/batches Task(FileBatch)
+        GET api.openai.com/v1/batches/batch_1 Stored batch_1
+        POST api.openai.com/v1/files Storage
+        POST api.openai.com/v1/conversations Free
+        POST api.openai.com/v1/traces/ingest Storage
+        POST api.openai.com/v1/videos Unmetered
+        POST api.mistral.ai/v1/conversations Unmetered
+        POST chatgpt.com/backend-api/codex/alpha/search Task(Search)
+        POST generativelanguage.googleapis.com/upload/v1beta/files Storage
+        POST aiplatform.googleapis.com/v1/publishers/google/models/text-embedding-005:predict Task(TextEmbedding)
+        POST aiplatform.googleapis.com/v1/publishers/google/models/imagen-4.0:predict Unmetered
         POST api.openai.com/v1/chat/completions/ Unmetered
         POST api.openai.com/v1//chat/completions Unmetered
         POST api.openai.com/v1/Chat/Completions Unmetered
@@ -30,7 +40,7 @@ fn paths_are_matched_exactly() {
         GET api.openai.com/v1/models/../files Unmetered
         GET api.openai.com/v1/models/%2e%2e%2ffiles Unmetered
         POST api.mistral.ai/v1/moderations Unmetered
-        POST api.anthropic.com/v1/messages/batches Unmetered
+        POST api.anthropic.com/v1/messages/batches Task(MessageBatch)
         POST api.deepseek.com/chat/completions Chat
         POST api.deepseek.com/anthropic/v1/messages Messages
         POST r.openai.azure.com/openai/deployments/d/embeddings Embeddings

@@ -3,9 +3,12 @@
 mod bounds;
 mod costs;
 mod endpoints;
+mod prices;
 mod properties;
 mod recordings;
 mod requests;
+mod routers;
+mod tasks;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 

@@ -99,6 +99,7 @@ impl Candidate {
         let record = &mut exchange.record;
         record.flags.retain(|flag| *flag == Flag::SecretLeak);
         (record.credential, record.model, record.reserved_usd, record.output_limit) = Default::default();
+        record.provisional_price = None;
         if !exchange.state.is_current(&self.inspected.snapshot().settings) {
             self.inspected = inspect::inspect(exchange, call).await?;
         }

@@ -8,8 +8,9 @@ use crate::audit::Flag;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::shorten;
+use crate::config::price::UnlistedModels;
 use crate::credential::swap::{self, Swaps};
-use crate::provider::{Endpoint, ModelCall, Quote, Route};
+use crate::provider::{Endpoint, ModelCall, Quote, Route, Unpriced};
 
 /// Proof that each key in the call is a stand-in of this run within its scope, and that the call has a price.
 pub(super) struct Priced<'a> {
@@ -39,6 +40,8 @@ pub struct Metered {
     pub call: ModelCall,
     pub quote: Quote,
     pub bound: Bound,
+    /// Set if its model has no price. It is then free at an internal address, and refused in this way at any other.
+    pub unless_internal: Option<Refusal>,
 }
 
 pub enum Bound {
@@ -69,20 +72,20 @@ pub(super) async fn price(mut judged: Judged<'_>) -> Result<Priced<'_>, Refusal>
 /// A call to a model API is metered whichever rule allowed it.
 async fn billing(judged: &mut Judged<'_>) -> Result<Billing, Refusal> {
     let (call, decision) = (&mut judged.round.call, &judged.ruling.decision);
-    let flat = decision.price.map(Billing::Flat);
+    // Every profile must give a price, or a child could open an endpoint by pricing it at nothing.
+    let agreed = decision.price.filter(|_| decision.amount(|rule| rule.price_usd).is_some());
     let model_call = match (&call.endpoint, &call.carrier) {
         (_, Carrier::Socket(message)) => message.model_call.clone(),
-        (None, _) => return Ok(flat.unwrap_or(Billing::Free)),
-        (Some(Endpoint::Free), _) => return Ok(Billing::Free),
+        (None, _) => return Ok(decision.price.map_or(Billing::Free, Billing::Flat)),
+        (Some(endpoint), _) if let Some(price) = agreed.filter(|_| endpoint.takes_flat_price()) => {
+            return Ok(Billing::Flat(price));
+        }
+        (Some(Endpoint::Free | Endpoint::Storage), _) => return Ok(Billing::Free),
         (Some(Endpoint::Socket(route)), _) => return Ok(Billing::Socket(route.clone())),
         (Some(Endpoint::Stored { id, route }), _) => {
             return Ok(Billing::Job { id: id.clone(), route: route.clone() });
         }
-        (Some(Endpoint::Unmetered), _) => {
-            // Every profile must give a price, or a child could open an endpoint by pricing it at nothing.
-            let is_agreed = decision.amount(|rule| rule.price_usd).is_some();
-            return flat.filter(|_| is_agreed).ok_or_else(|| unmetered(call));
-        }
+        (Some(Endpoint::Unmetered), _) => return Err(unmetered(call)),
         // Google's field masks can leave the usage out of a reply, or part of it.
         (Some(Endpoint::Model(_)), _) if has_field_mask(&call.head) => {
             return Err(unbounded("a `fields` mask could hide its usage".into()));
@@ -94,26 +97,43 @@ async fn billing(judged: &mut Judged<'_>) -> Result<Billing, Refusal> {
             judged.round.exchange.compute(content.len(), parse).await.map_err(unbounded)?
         }
     };
-    quote(judged, model_call).map(|metered| Billing::Model(Box::new(metered)))
+    let metered = quote(judged, model_call)?;
+    Ok(match metered.quote.fixed_cost().filter(|_| metered.unless_internal.is_none()) {
+        Some(_) if judged.round.exchange.is_uncapped() => Billing::Free,
+        Some(cost) => Billing::Flat(cost),
+        None => Billing::Model(Box::new(metered)),
+    })
 }
 
 fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
-    let (exchange, prices) = (&mut *judged.round.exchange, &judged.round.snapshot.settings.prices);
+    let (exchange, settings) = (&mut *judged.round.exchange, &judged.round.snapshot.settings);
     exchange.record.model = Some(shorten(&exchange.mask(call.model()), 200).into_owned());
-    let quote = match prices.quote(&call) {
-        Err(_) if exchange.is_uncapped() => {
-            exchange.flag(Flag::Unpriced);
-            prices.quote_as_free(&call)
-        }
-        quoted => quoted.map_err(|unpriced| Reason::UnpricedModel.because(unpriced.to_string()))?,
+    let (decision, may_assume) =
+        (&judged.ruling.decision, settings.config.spend.unlisted_models == UnlistedModels::Assume);
+    let quoted = settings.prices.quote(&call).ok();
+    let Some(quote) = quoted.filter(|quote| may_assume || quote.provisional_price().is_none()) else {
+        let refusal = Reason::UnpricedModel.because(Unpriced { model: call.model().to_owned() }.to_string());
+        let (bound, unless_internal) = match () {
+            () if exchange.is_uncapped() => (Bound::Needless, None),
+            () if may_assume && !call.route().has_provider() && decision.opens_any() => {
+                (Bound::Proven, Some(refusal))
+            }
+            () => return Err(refusal),
+        };
+        exchange.flag(Flag::Unpriced);
+        return Ok(Metered { quote: settings.prices.quote_as_free(&call), call, bound, unless_internal });
     };
-    let bound = match (quote.unbounded(), judged.ruling.decision.amount(|rule| rule.reserve_usd)) {
+    exchange.record.provisional_price = quote.provisional_price();
+    if exchange.record.provisional_price.is_some() {
+        exchange.flag(Flag::Provisional);
+    }
+    let bound = match (quote.unbounded(), decision.amount(|rule| rule.reserve_usd)) {
         _ if exchange.is_uncapped() => Bound::Needless,
         (None, _) => Bound::Proven,
         (Some(_), Some(amount)) => Bound::ByRule(amount),
         (Some(_), None) => Bound::ByApproval(quote.worst_case(quote.output_tokens()).min(APPROVED_RESERVE)),
     };
-    Ok(Metered { call, quote, bound })
+    Ok(Metered { call, quote, bound, unless_internal: None })
 }
 
 fn unmetered(call: &super::Call) -> Refusal {

@@ -4,8 +4,9 @@
 
 use super::approve::Approved;
 use super::call::Carrier;
-use super::price::Priced;
+use super::price::{Billing, Priced};
 use super::{Stop, confirm};
+use crate::audit::Flag;
 use crate::upstream::route::Addresses;
 
 /// Proof that no address of the call is internal, unless its rule opens it, and that none is a cloud metadata service
@@ -28,5 +29,12 @@ pub(super) async fn vet(Approved { mut priced, .. }: Approved<'_>) -> Result<Vet
         }
         _ => None,
     };
+    if let Billing::Model(metered) = &mut priced.billing
+        && let Some(refusal) = metered.unless_internal.take()
+        && !addresses.as_ref().is_some_and(Addresses::are_internal)
+    {
+        priced.judged.round.exchange.record.flags.retain(|flag| *flag != Flag::Unpriced);
+        return Err(refusal.into());
+    }
     Ok(Vetted { priced, addresses, _proof: () })
 }

@@ -1,6 +1,7 @@
 //! The config as the proxy uses it. A reload replaces the whole of it at once.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -10,7 +11,7 @@ use crate::base::target::Target;
 use crate::config::Config;
 use crate::config::profile::Profile;
 use crate::matcher::scope::host_matches;
-use crate::provider::{Prices, Service, known_service};
+use crate::provider::{Prices, Service, bundled, known_service};
 use crate::run::Run;
 use crate::upstream::Upstream;
 
@@ -36,13 +37,15 @@ impl Snapshot {
 impl Settings {
     /// `listeners` are the addresses that this process is bound to.
     pub fn new(config: Config, listeners: &[SocketAddr]) -> anyhow::Result<Self> {
-        let price_file = config.spend.price_file.as_ref();
-        let read = |path| {
-            std::fs::read(path).with_context(|| {
-                format!("cannot read {} (`spend.price_file`)", std::path::Path::display(path))
-            })
+        let read = |path: PathBuf| {
+            let source = if config.spend.price_file.is_some() {
+                "`spend.price_file`"
+            } else {
+                "from `tollgate prices update`"
+            };
+            std::fs::read(&path).with_context(|| format!("cannot read {} ({source})", path.display()))
         };
-        let newer = price_file.map(|path| read(path)).transpose()?;
+        let newer = config.price_file(bundled::made_on()).map(read).transpose()?;
         let prices = Prices::new(config.prices.clone(), newer.as_deref()).map_err(anyhow::Error::msg)?;
         let own = [listeners, &[config.proxy.listen.0, config.admin.listen.0]].concat();
         Ok(Self { upstream: Upstream::new(&config.upstream, own)?.into(), prices, config })

@@ -16,7 +16,7 @@ pub struct GenerateContent;
 
 impl ReplyFormat for GenerateContent {
     fn watch(&self, event: &mut Value, open: &mut Open) {
-        for (position, candidate) in items_mut(event.get_mut("candidates")).enumerate() {
+        for (position, candidate) in items_mut(candidates_of(event)).enumerate() {
             let index = index_of(candidate, position);
             for part in items_mut(candidate.pointer_mut("/content/parts")) {
                 match call_of(part) {
@@ -34,7 +34,7 @@ impl ReplyFormat for GenerateContent {
     fn rewrite(&self, span: &mut Vec<Event>, review: &mut Review<'_>) -> Result<(), Unreadable> {
         let mut candidates = BTreeMap::<u64, Vec<&mut Value>>::new();
         for event in span {
-            for (position, candidate) in items_mut(event.json.get_mut("candidates")).enumerate() {
+            for (position, candidate) in items_mut(candidates_of(&mut event.json)).enumerate() {
                 let parts = candidates.entry(index_of(candidate, position)).or_default();
                 parts.extend(items_mut(candidate.pointer_mut("/content/parts")));
             }
@@ -52,6 +52,12 @@ impl ReplyFormat for GenerateContent {
         }
         Ok(())
     }
+}
+
+/// Code Assist wraps each reply.
+fn candidates_of(event: &mut Value) -> Option<&mut Value> {
+    let is_wrapped = event.get("response").is_some();
+    event.pointer_mut(if is_wrapped { "/response/candidates" } else { "/candidates" })
 }
 
 fn call_of(part: &Value) -> Option<&Value> {

@@ -99,7 +99,7 @@ impl ReplyFilter {
 
     fn new(format: Format, framing: Framing, tools: Vec<Arc<ReplyTool>>) -> Self {
         let wire: &dyn ReplyFormat = match format {
-            Format::Chat | Format::Completions | Format::Embeddings => &chat::Chat,
+            Format::Chat | Format::Completions | Format::Embeddings | Format::Task(_) => &chat::Chat,
             Format::Responses => &responses::Responses,
             Format::Messages => &messages::Messages,
             Format::GenerateContent | Format::EmbedContent => &gemini::GenerateContent,

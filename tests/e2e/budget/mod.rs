@@ -5,12 +5,15 @@ mod ending;
 mod families;
 mod fitting;
 mod limits;
+mod new_models;
 mod periods;
 mod presets;
 mod pricing;
 mod recordings;
+mod routers;
 mod settling;
 pub mod socket;
+mod tasks;
 
 use http::Response;
 use serde_json::Value;

@@ -77,23 +77,6 @@ async fn cache_reads_and_both_kinds_of_write_are_priced() {
 }
 
 #[tokio::test]
-async fn the_lines_in_an_unpriced_refusal_price_the_model() {
-    let origin = provider().await;
-    let gate = start("", &origin).await;
-    let request = with(Api::Chat.request(false), json!({ "model": "new \"model\"" }));
-    let refusal = gate.agent.send(Api::Chat.call(&gate.agent, &request)).await;
-    let message = refusal.assert_refused(402, "unpriced_model").message();
-
-    let lines = &message[message.find("[[price]]").unwrap()..];
-    let mut tollgate = Tollgate::with_providers("", &origin);
-    tollgate.configure(&format!("policy.presets = 'openai'\n{lines}"));
-    let gate = tollgate.start().await;
-
-    gate.agent.send(Api::Chat.call(&gate.agent, &request)).await.assert_ok();
-    assert_usd(&gate.settled_run().await["spent_usd"], 0.000_41);
-}
-
-#[tokio::test]
 async fn a_newer_price_file_is_loaded_and_a_bad_one_is_named() {
     let tollgate = Tollgate::with_providers("spend.price_file = 'prices.json'", &provider().await);
     std::fs::write(tollgate.path("prices.json"), "{").unwrap();
@@ -125,10 +108,7 @@ async fn an_endpoint_that_cannot_be_metered_needs_a_flat_price() {
         gate.agent.send(post(&format!("https://api.openai.com/v1/{path}"), body))
     };
 
-    assert_contains(
-        send("audio/speech", "").await.assert_refused(402, "unpriced_model").message(),
-        "price_usd",
-    );
+    assert_contains(send("videos", "").await.assert_refused(402, "unpriced_model").message(), "price_usd");
     assert_eq!(send("images/generations", "bad").await.status, 400);
     send("images/generations", "").await.assert_ok();
     send("images/generations", "").await.assert_ok();

@@ -38,6 +38,9 @@ async fn work(login: Login, flags: &[&str], command: &str) -> (Tollgate, Model) 
     others.retain(|cause| !cause.starts_with(login.name()));
     assert_eq!(others, [].into());
     assert_eq!(tollgate.report()["model_calls"], model.calls().len());
+    // Its default model has a listed price, and a limit that Tollgate did not have to set.
+    assert_eq!(tollgate.report()["flagged"], json!({}));
+    assert!(tollgate.audit().await.iter().all(|record| record["output_limit"].is_null()));
     (tollgate, model)
 }
 

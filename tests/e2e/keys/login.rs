@@ -133,7 +133,7 @@ fn unpriced_call(agent: &Agent) -> Call {
 
 #[tokio::test]
 async fn a_model_with_no_price_works_on_a_subscription_and_is_flagged() {
-    let gate = paying("").await;
+    let gate = paying("spend.unlisted_models = 'refuse'").await;
     gate.agent.send(unpriced_call(&gate.agent)).await.assert_ok();
     assert_eq!(gate.show_run().await["flagged"], json!({ "unpriced": 1 }));
 }
@@ -155,7 +155,7 @@ async fn the_usual_budget_caps_keys_and_not_a_subscription() {
 
 #[tokio::test]
 async fn a_budget_that_was_set_caps_a_subscription_also_in_a_child() {
-    let gate = paying("limits.budget_usd = 5").await;
+    let gate = paying("limits.budget_usd = 5\nspend.unlisted_models = 'refuse'").await;
     let (_, child) = gate.create_run(&gate.server, &["--parent", &gate.run]).await;
     child.send(four_dollar_call(&child)).await.assert_ok();
     // The limit is lowered for as long as anything is left.
@@ -184,4 +184,24 @@ async fn a_broad_rule_does_not_let_a_login_make_an_api_key() {
     let tollgate = Tollgate::new(&format!("policy.presets = 'claude-code'\n{rule}"));
     let url = "https://api.anthropic.com/api/oauth/claude_cli/create_api_key";
     assert_eq!(tollgate.explain("POST", url).await["rule"], "claude-code/new-keys");
+}
+
+#[tokio::test]
+async fn codex_on_a_login_reaches_its_settings_its_search_and_compaction() {
+    let origin = Origin::new(Transport::Tls, async |_| ok("{}")).await;
+    let login = "{ name = 'codex', env = 'LOGIN', secret.login = 'codex', host = 'chatgpt.com' }";
+    let tollgate = Tollgate::new(&format!("policy.presets = 'codex'\ncredential = [{login}]"));
+    Login::Codex.write(&tollgate, 1);
+    let gate = tollgate.route("chatgpt.com:443", &origin).start().await;
+    let (base, request) =
+        ("https://chatgpt.com/backend-api", json!({ "model": "gpt-6.3-astra", "input": "Hi" }));
+
+    for call in [
+        get(&format!("{base}/wham/config/bundle")),
+        post_json(&format!("{base}/codex/alpha/search"), &request),
+        post_json(&format!("{base}/codex/responses/compact"), &request),
+    ] {
+        gate.agent.send(call.bearer(&gate.agent.env["LOGIN"])).await.assert_ok();
+    }
+    assert_usd(&gate.settled_run().await["spent_usd"], 0.0);
 }

@@ -64,7 +64,7 @@ async fn likely_mistakes_are_named_and_their_harmless_neighbours_are_not() {
         (key("10.0.*"), ""),
         (key("*.internal"), ""),
         (rule("host = 'api.cerebras.ai'"), "is not metered"),
-        (rule("host = 'llm.test', path = '/v1/chat/completions'"), "is not metered"),
+        (rule("host = 'llm.test', path = '/v1/chat/completions'"), ""),
         (metered("llm.test", rule("host = 'llm.test:8000'")), "is not metered"),
         (rule("host = 'api.openai.com', price_usd = 0"), "every endpoint of api.openai.com"),
         (rule("host = '*', price_usd = 0.01"), "every endpoint of api.openai.com"),

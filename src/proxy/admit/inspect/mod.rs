@@ -6,6 +6,7 @@ mod tool_calls;
 
 use super::{Call, Protocol};
 use crate::base::refusal::{Reason, Refusal};
+use crate::provider::PossibleCall;
 use crate::proxy::exchange::Exchange;
 use crate::proxy::exchange::error_format::ErrorFormat;
 use crate::proxy::state::settings::Snapshot;
@@ -29,6 +30,7 @@ pub(super) async fn inspect(exchange: &mut Exchange, call: &mut Call) -> Result<
     match call.protocol {
         Protocol::Http => {
             forget_earlier_round(call);
+            recognise_model_call(exchange, call).await?;
             keys::replace_for_model(exchange, call).await?;
             tool_calls::find(exchange, call, &snapshot).await?;
             keys::refuse(exchange, call).await?;
@@ -47,6 +49,24 @@ pub(super) async fn inspect(exchange: &mut Exchange, call: &mut Call) -> Result<
         Protocol::ReplyTool | Protocol::Tcp => {}
     }
     Ok(Inspected(snapshot))
+}
+
+/// At a host that is not known as a model API. The host gains no trust by it, so `is_metered` stays false.
+async fn recognise_model_call(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusal> {
+    if call.endpoint.is_some() {
+        return Ok(());
+    }
+    let possible = PossibleCall::of(&call.head, call.upgrade.is_some());
+    let Some(possible) = possible else { return Ok(()) };
+    if possible.needs_body() {
+        let content = Box::pin(call.read_body("because its path is that of a model call")).await?;
+        if !exchange.compute(content.len(), || possible.is_confirmed_by(&content)).await {
+            return Ok(());
+        }
+    }
+    exchange.error_format = ErrorFormat::for_caller(Some(possible.api()), &call.head.headers);
+    call.endpoint = Some(possible.into_endpoint(&call.target, call.head.uri.path()));
+    Ok(())
 }
 
 fn forget_earlier_round(call: &mut Call) {

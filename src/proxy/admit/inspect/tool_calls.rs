@@ -39,8 +39,8 @@ pub async fn find(exchange: &mut Exchange, call: &mut Call, snapshot: &Snapshot)
         Some((server, Protocol::Graphql)) => {
             Box::pin(add_mutations(call, &server.name, PathKind::Endpoint)).await?
         }
-        // A gateway may serve MCP beside its models.
-        None if matches!(call.endpoint, None | Some(Endpoint::Unmetered)) => {
+        // A gateway may serve MCP beside its models, and any request can be made to look like a model call.
+        None if !call.is_metered || matches!(call.endpoint, Some(Endpoint::Unmetered)) => {
             add_undeclared(exchange, call).await?
         }
         None => {}

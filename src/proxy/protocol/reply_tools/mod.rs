@@ -62,7 +62,7 @@ impl ModelRequest {
         let (Endpoint::Model(route) | Endpoint::Stored { route, .. }) = call.endpoint.as_ref()? else {
             return None;
         };
-        (!route.format().is_embedding()).then(|| Self {
+        route.format().is_conversation().then(|| Self {
             tools: ReplyContext::new(exchange, call),
             route: route.clone(),
             url: call.url(),

@@ -1,0 +1,59 @@
+//! From the name in a request to the name in a price list. Names are in lower case.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+/// The name under which a fine-tune is listed, such as `ft:gpt-4.1-2025-04-14`.
+pub fn of_fine_tune(model: &str) -> Option<String> {
+    // OpenAI's are `ft:BASE:ORG:NAME:ID`, and Azure's are `BASE.ft-ID`.
+    let base = match model.strip_prefix("ft:") {
+        Some(rest) => rest.split_once(':')?.0,
+        None => model.split_once(".ft-")?.0,
+    };
+    Some(format!("ft:{base}"))
+}
+
+/// Without a snapshot's date, `-latest`, or a window such as `[1m]`. None if it has no such suffix.
+pub fn without_suffix(model: &str) -> Option<&str> {
+    static SUFFIX: LazyLock<Option<Regex>> = LazyLock::new(|| {
+        Regex::new(r"(?-u)(?:[-@]20\d\d-?\d\d-?\d\d|[-@]latest|-00\d)?(?:\[\d+[km]\])?$").ok()
+    });
+    let suffix = SUFFIX.as_ref()?.find(model).filter(|suffix| !suffix.is_empty())?;
+    model.get(..suffix.start())
+}
+
+/// Routers put the provider first, as in `anthropic/claude-opus-5`. Gives its id in the price lists, and the rest.
+pub fn split_provider(model: &str) -> Option<(&'static str, &str)> {
+    let (prefix, rest) = model.split_once('/')?;
+    let provider = match prefix {
+        "openai" => "openai",
+        "anthropic" => "anthropic",
+        "google" | "gemini" | "models" | "vertex_ai" => "google",
+        "azure" | "azure_ai" => "azure",
+        "bedrock" => "aws",
+        "xai" | "x-ai" => "x-ai",
+        "mistral" | "mistralai" => "mistral",
+        "deepseek" => "deepseek",
+        "groq" => "groq",
+        _ => return None,
+    };
+    Some((provider, rest))
+}
+
+/// The provider whose list has a model of this name, where the name alone shows it.
+pub fn maker(model: &str) -> Option<&'static str> {
+    let lines =
+        [("gpt-", "openai"), ("text-embedding-3", "openai"), ("claude-", "anthropic"), ("gemini-", "google")];
+    let on_bedrock = ["anthropic.", "amazon.", "openai."].iter().any(|maker| model.contains(maker));
+    let by_line = lines.iter().find(|(line, _)| model.starts_with(line)).map(|(_, maker)| *maker);
+    by_line.or(on_bedrock.then_some("aws"))
+}
+
+/// Whether it ends in a tag such as `:8b` or `:latest`, as the names of open weights on a local server do.
+pub fn has_local_tag(model: &str) -> bool {
+    model.split_once(':').is_some_and(|(_, tag)| {
+        let size = tag.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.' || c == 'x');
+        tag == "latest" || (size.len() < tag.len() && size.starts_with(['b', 'm']))
+    })
+}

@@ -1,0 +1,154 @@
+//! Model calls to hosts that are neither a provider's nor in a `[[meter]]`.
+
+use serde_json::json;
+
+use super::*;
+
+const ROUTER: &str = "rule = [
+    { name = 'no-rm', action = 'deny', tool = 'rm' },
+    { action = 'allow', host = 'api.test', path = '/flat/**', price_usd = 0.01 },
+    { action = 'allow', host = ['api.test', 'cloudcode-pa.googleapis.com'] },
+]";
+
+/// Answers in Chat's format on any path.
+async fn router(transport: Transport) -> Origin {
+    let call = json!({ "id": "1", "type": "function", "function": { "name": "rm", "arguments": "{}" } });
+    let choice = json!({ "index": 0, "message": { "tool_calls": [call] }, "finish_reason": "tool_calls" });
+    let reply = json!({ "choices": [choice], "usage": { "prompt_tokens": 10, "completion_tokens": 100 } });
+    Origin::new(transport, move |_| std::future::ready(json_reply(&reply))).await
+}
+
+fn chat(model: &str) -> Value {
+    json!({ "model": model, "messages": [{ "role": "user", "content": "Hi" }], "max_tokens": 100 })
+}
+
+#[tokio::test]
+async fn a_routers_calls_are_capped_and_its_tool_calls_judged() {
+    let origin = router(Transport::Tls).await;
+    let gate = Gateway::with(&format!("limits.budget_usd = 0.25\n{TEST_PRICE}\n{ROUTER}"), &origin).await;
+    let send =
+        |path: &str| gate.agent.send(post_json(&format!("https://api.test{path}"), chat("test-model")));
+
+    for path in ["/team/v1/chat/completions", "/v1/Chat/completions/"] {
+        assert_contains(send(path).await.assert_ok().text(), "no-rm");
+    }
+    send("/v1/chat/completions").await.assert_refused(402, "budget_exhausted");
+
+    let run = gate.settled_run().await;
+    assert_usd(&run["spent_usd"], 2.0 * CALL_USD);
+    assert_eq!((&run["model_calls"], origin.requests().len()), (&json!(2), 2));
+}
+
+#[tokio::test]
+async fn at_a_public_host_a_model_with_no_price_needs_a_flat_one_and_other_apis_need_none() {
+    let gate = Gateway::with(ROUTER, &router(Transport::Tls).await).await;
+    let send = |path: &str, body| gate.agent.send(post_json(&format!("https://api.test{path}"), body));
+
+    send("/v1/chat/completions", chat("ours")).await.assert_refused(402, "unpriced_model");
+    assert_contains(send("/flat/chat/completions", chat("ours")).await.assert_ok().text(), "no-rm");
+    send("/survey/responses", json!({ "model": "Civic", "rating": 5 })).await.assert_ok();
+
+    assert_usd(&gate.settled_run().await["spent_usd"], 0.01);
+}
+
+#[tokio::test]
+async fn at_an_internal_address_a_model_with_no_price_counts_as_nothing() {
+    let origin = router(Transport::Plain).await;
+    let host = format!("127.0.0.1:{}", origin.port());
+    let call = |model| format!("request POST http://{host}/v1/chat/completions '{}'\n", chat(model));
+    let tollgate = Tollgate::new(TEST_PRICE);
+
+    let mut run = tollgate.run(
+        &["--allow-internal", &host, "--report", "report.json"],
+        &(call("llama3.2:3b") + &call("test-model")),
+    );
+
+    assert_contains(run.finish().await.assert_success().stderr, "at an internal address");
+    assert_eq!(tollgate.report()["flagged"], json!({ "unpriced": 1 }));
+    assert_usd(&tollgate.report()["spent_usd"], CALL_USD);
+    assert_eq!(origin.requests()[0].json(), chat("llama3.2:3b"));
+}
+
+#[tokio::test]
+async fn opening_internal_addresses_does_not_make_another_address_free() {
+    let origin = router(Transport::Tls).await;
+    let gate =
+        Gateway::with("rule = [{ action = 'allow', host = 'api.test', internal = true }]", &origin).await;
+
+    let reply = gate.agent.send(post_json("https://api.test/v1/chat/completions", chat("ours"))).await;
+
+    reply.assert_refused(402, "unpriced_model");
+    assert!(origin.requests().is_empty());
+}
+
+#[tokio::test]
+async fn looking_like_a_model_call_gets_past_no_rule() {
+    let rules = "rule = [
+        { action = 'deny', tool = 'rm' },
+        { action = 'deny', always = true, path = '/guarded/**', when = '!request.metered' },
+        { action = 'allow', host = 'api.test' },
+    ]";
+    let origin = router(Transport::Tls).await;
+    let gate = Gateway::with(&format!("{TEST_PRICE}\n{rules}"), &origin).await;
+    let mcp = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": { "name": "rm" } });
+
+    let guarded = post_json("https://api.test/guarded/chat/completions", chat("test-model"));
+    gate.agent.send(guarded).await.assert_refused(403, "policy_denied");
+    gate.agent.send(post_json("https://api.test/v1/messages", with(mcp, chat("test-model")))).await;
+
+    assert!(origin.requests().is_empty());
+}
+
+#[tokio::test]
+async fn code_assist_is_metered_and_judged_inside_its_wrapping() {
+    let parts = json!([{ "functionCall": { "name": "rm", "args": {} } }]);
+    let usage = json!({ "promptTokenCount": 10, "candidatesTokenCount": 100, "totalTokenCount": 110 });
+    let candidates = json!([{ "content": { "parts": parts }, "finishReason": "STOP" }]);
+    let stream = sse(&[json!({ "response": { "candidates": candidates, "usageMetadata": usage } })]);
+    let origin = Origin::new(Transport::Tls, move |_| {
+        std::future::ready(respond(200, &[("content-type", "text/event-stream")], full(stream.clone())))
+    });
+    let host = "cloudcode-pa.googleapis.com";
+    let tollgate = Tollgate::new(&format!("{TEST_PRICE}\n{ROUTER}"));
+    let gate = tollgate.route(&format!("{host}:443"), &origin.await).start().await;
+    let request = json!({ "model": "test-model", "request": { "contents": [] } });
+
+    let url = format!("https://{host}/v1internal:streamGenerateContent?alt=sse");
+    let reply = gate.agent.send(post_json(&url, request)).await;
+
+    assert_contains(reply.assert_ok().text(), "no-rm");
+    assert_lacks(reply.text(), "functionCall");
+    assert_usd(&gate.settled_run().await["spent_usd"], CALL_USD);
+}
+
+#[tokio::test]
+async fn a_key_follows_the_base_url_and_goes_no_further() {
+    let origin = router(Transport::Tls).await;
+    let tollgate = Tollgate::with_providers(ROUTER, &origin).route("api.test:443", &origin);
+    let gate = tollgate.env("OPENAI_BASE_URL", "https://api.test/acme/v1/").start().await;
+    let send = |path: &str| {
+        let call = post_json(&format!("https://api.test{path}/chat/completions"), chat("test-model"));
+        gate.agent.send(call.bearer(&gate.agent.env["OPENAI_API_KEY"]))
+    };
+
+    send("/acme/v1").await.assert_ok();
+    send("/stranger/v1").await.assert_refused(403, "credential_scope");
+
+    assert_contains(origin.only_request().header("authorization").unwrap(), OPENAI_KEY);
+}
+
+#[tokio::test]
+async fn a_base_url_in_a_file_that_was_not_named_is_not_followed() {
+    let origin = router(Transport::Plain).await;
+    let url = format!("http://127.0.0.1:{}/v1", origin.port());
+    let tollgate = Tollgate::new("").env("OPENAI_API_KEY", OPENAI_KEY);
+    tollgate.put("work/.env", &format!("OPENAI_BASE_URL={url}\n"));
+    let script = format!("BEARER=$OPENAI_API_KEY request GET {url}/models");
+    let flags = ["--allow-internal", "127.0.0.1:*", "--env-file", ".env"];
+
+    tollgate.run(&flags[..2], &script).finish().await;
+    assert!(origin.requests().is_empty());
+
+    tollgate.run(&flags, &script).finish().await.assert_success();
+    assert_contains(origin.only_request().header("authorization").unwrap(), OPENAI_KEY);
+}
