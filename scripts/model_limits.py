@@ -35,6 +35,7 @@ MODES = {
     "image_generation": "image",
     "audio_speech": "speech",
     "audio_transcription": "transcription",
+    "realtime": "realtime",
 }
 # Those that serve images and audio in OpenAI's format.
 MEDIA_PROVIDERS = {"openai", "azure", "groq", "mistral"}
@@ -69,6 +70,7 @@ RATES = {
         "cache_creation_input_token_cost_above_12hr",
     ],
     "audio_input": ["input_cost_per_audio_token"],
+    "audio_cache_read": ["cache_read_input_audio_token_cost"],
     "image_input": ["input_cost_per_image_token"],
     "audio_output": ["output_cost_per_audio_token"],
     "image_output": ["output_cost_per_image_token"],
@@ -130,6 +132,8 @@ def is_wanted(provider: str, model: str, entry: Entry) -> bool:
         return not (provider in {"aws", "azure"} and "/" in model)
     if provider == "google":
         return entry["mode"] == "image_generation" and "output_cost_per_image_token" in entry
+    if entry["mode"] == "realtime":
+        return provider in {"openai", "azure"} and "input_cost_per_token" in entry and "/" not in model
     is_priced = entry.keys() & {"input_cost_per_token", "input_cost_per_character", "input_cost_per_second"}
     return provider in MEDIA_PROVIDERS and bool(is_priced)
 
@@ -139,9 +143,11 @@ def row(provider: str, model: str, entry: Entry) -> Entry:
     if mode == "speech":
         # All of its output is audio.
         entry = entry | {"output_cost_per_token": entry.get("output_cost_per_audio_token")}
-    if mode != "image":
-        # Only the Images API reports input images apart from text.
+    if mode not in {"image", "realtime"}:
+        # Only these APIs report input images apart from text.
         entry = entry | {"input_cost_per_image_token": None}
+    if mode != "realtime":
+        entry = entry | {"cache_read_input_audio_token_cost": None}
     # Beside token rates, LiteLLM's price for a second is only an estimate.
     units = entry if mode in {"speech", "transcription"} and not bands(entry) else {}
     fields = {

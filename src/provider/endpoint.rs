@@ -21,6 +21,8 @@ pub enum Endpoint {
     Model(Route),
     /// Responses over a WebSocket: each frame is judged by [`super::client_frame`].
     Socket(Route),
+    /// A realtime session, which is one call.
+    Realtime(Route),
     /// Reads or cancels a background job. Free, but the reply may carry the job's usage.
     Stored {
         id: String,
@@ -37,7 +39,7 @@ impl Endpoint {
             Self::Free | Self::Storage => false,
             Self::Model(route) => route.is_recognised || matches!(route.format, Format::Task(_)),
             Self::Socket(route) | Self::Stored { route, .. } => route.is_recognised,
-            Self::Unmetered => true,
+            Self::Realtime(_) | Self::Unmetered => true,
         }
     }
 }
@@ -234,6 +236,7 @@ impl<'a> Request<'a> {
         let batch = || self.route(Format::Task(Task::FileBatch));
         Some(match (self.method, segments) {
             _ if !segments.iter().all(|segment| is_name(segment)) => return None,
+            (WEBSOCKET, ["realtime"]) => Endpoint::Realtime(self.route(Format::Task(Task::Realtime))),
             ("POST", ["alpha", "search"]) => Endpoint::Model(self.route(Format::Task(Task::Search))),
             ("POST", ["batches"]) => Endpoint::Model(batch()),
             ("GET", ["batches", id]) | ("POST", ["batches", id, "cancel"]) => {

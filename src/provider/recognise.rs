@@ -44,6 +44,7 @@ enum Kind {
     CommonPath,
     Compaction,
     Socket,
+    Realtime,
     Stored(String),
 }
 
@@ -53,7 +54,11 @@ impl PossibleCall {
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().to_ascii_lowercase();
         let matching = |segments: &[String]| {
             let segments = resolved(segments);
-            if method == Method::POST { Self::of_post(&segments) } else { Self::of_get(&segments, websocket) }
+            if method == Method::POST {
+                Self::of_post(&segments)
+            } else {
+                Self::of_get(&segments, websocket, head.uri.query())
+            }
         };
         let may_be_read = method == Method::GET && (websocket || path.contains(['_', '%']));
         if (method != Method::POST && !may_be_read) || is_grpc(head) {
@@ -68,8 +73,14 @@ impl PossibleCall {
         Self { api, format, model: None, kind }
     }
 
-    fn of_get(segments: &[&str], websocket: bool) -> Option<Self> {
+    fn of_get(segments: &[&str], websocket: bool, query: Option<&str>) -> Option<Self> {
+        let mut fields = form_urlencoded::parse(query.unwrap_or_default().as_bytes());
         let kind = match segments {
+            [.., "realtime"]
+                if websocket && fields.any(|(name, _)| name == "model" || name == "deployment") =>
+            {
+                return Some(Self::new(Api::OpenAi, Format::Task(Task::Realtime), Kind::Realtime));
+            }
             [.., "v1" | "codex" | "openai", "responses"] | ["responses"] if websocket => Kind::Socket,
             [.., "responses", id] if id.starts_with("resp_") && !websocket => Kind::Stored((*id).to_owned()),
             _ => return None,
@@ -131,7 +142,7 @@ impl PossibleCall {
 
     /// Otherwise the path alone decides.
     pub fn needs_body(&self) -> bool {
-        !matches!(self.kind, Kind::Socket | Kind::Stored(_))
+        !matches!(self.kind, Kind::Socket | Kind::Realtime | Kind::Stored(_))
     }
 
     /// `body` is decompressed. One that cannot be read, but that a server might take for a model call, counts as one,
@@ -159,6 +170,7 @@ impl PossibleCall {
         let route = Route { is_recognised: true, ..Route::new(service, self.format, self.model) };
         match self.kind {
             Kind::Socket => Endpoint::Socket(route),
+            Kind::Realtime => Endpoint::Realtime(route),
             // Ids are told apart by their case.
             Kind::Stored(id) => {
                 let as_sent = path.split('/').find(|segment| segment.eq_ignore_ascii_case(&id));

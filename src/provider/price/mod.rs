@@ -104,6 +104,7 @@ impl Prices {
 fn mode_of(format: Format) -> Mode {
     match format {
         Format::Task(Task::Images) => Mode::Image,
+        Format::Task(Task::Realtime) => Mode::Realtime,
         Format::Task(Task::Speech) => Mode::Speech,
         Format::Task(Task::Transcription) => Mode::Transcription,
         Format::Task(Task::TextEmbedding) | Format::Embeddings | Format::EmbedContent => Mode::Embedding,

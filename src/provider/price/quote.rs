@@ -217,6 +217,11 @@ impl Quote {
         is_fixed.then(|| self.cost(most))
     }
 
+    /// Whether the model is billed by the second, which only a transcript's usage reports.
+    pub fn is_by_the_second(&self) -> bool {
+        self.card.second_usd > 0.0
+    }
+
     /// The rates that are assumed for a model that is not listed.
     pub fn provisional_price(&self) -> Option<String> {
         self.card.is_provisional.then(|| self.card.describe())

@@ -21,6 +21,7 @@ pub enum Mode {
     Image,
     Speech,
     Transcription,
+    Realtime,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

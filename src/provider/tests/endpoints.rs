@@ -7,6 +7,7 @@ fn kind(endpoint: &Endpoint) -> String {
         Endpoint::Model(route) => format!("{:?}", route.format()),
         Endpoint::Stored { id, .. } => format!("Stored {id}"),
         Endpoint::Socket(_) => "Socket".to_owned(),
+        Endpoint::Realtime(_) => "Realtime".to_owned(),
         other => format!("{other:?}"),
     }
 }
@@ -59,12 +60,12 @@ fn paths_are_matched_exactly() {
 }
 
 #[test]
-fn only_responses_may_be_a_websocket() {
+fn only_responses_and_realtime_may_be_a_websocket() {
     let service = known_service("api.openai.com").unwrap();
     let upgrade = |path| kind(&service.endpoint("api.openai.com", &Method::GET, path, true));
     assert_eq!(
         ["/v1/responses", "/v1/realtime", "/v1/models"].map(upgrade),
-        ["Socket", "Unmetered", "Unmetered"]
+        ["Socket", "Realtime", "Unmetered"]
     );
 }
 
@@ -106,7 +107,8 @@ fn provider_presets_allow_nothing_that_is_unmetered() {
                 let host = host.replace("${AZURE_OPENAI_ENDPOINT}", "r.openai.azure.com").replace('*', "x");
                 let service = known_service(&host).unwrap();
                 for path in list(&rule["path"]) {
-                    let websocket = method == "GET" && path.ends_with("/responses");
+                    let websocket =
+                        method == "GET" && (path.ends_with("/responses") || path.ends_with("/realtime"));
                     let found =
                         service.endpoint(&host, &method.parse().unwrap(), &path.replace('*', "x"), websocket);
                     assert_ne!(kind(&found), "Unmetered", "{method} {host}{path}");

@@ -86,6 +86,17 @@ async fn billing(judged: &mut Judged<'_>) -> Result<Billing, Refusal> {
             return Ok(Billing::Job { id: id.clone(), route: route.clone() });
         }
         (Some(Endpoint::Unmetered), _) => return Err(unmetered(call)),
+        (Some(Endpoint::Realtime(route)), _) => {
+            let query = call.head.uri.query().unwrap_or_default();
+            let (session, refusal) =
+                (ModelCall::of_session(route, query).map_err(unbounded)?, unmetered(call));
+            let metered = quote(judged, session)?;
+            return if metered.quote.is_by_the_second() {
+                Err(refusal)
+            } else {
+                Ok(Billing::Model(Box::new(metered)))
+            };
+        }
         // Google's field masks can leave the usage out of a reply, or part of it.
         (Some(Endpoint::Model(_)), _) if has_field_mask(&call.head) => {
             return Err(unbounded("a `fields` mask could hide its usage".into()));

@@ -29,6 +29,10 @@ impl End {
 
 /// The gateway, the agent's end and the provider's end.
 pub async fn connect(config: &str) -> (Gateway, End, End) {
+    connect_to("wss://api.openai.com/v1/responses", config).await
+}
+
+pub async fn connect_to(url: &str, config: &str) -> (Gateway, End, End) {
     let (sender, mut accepted) = tokio::sync::mpsc::unbounded_channel();
     let origin = Origin::raw(Transport::TlsHttp1Only, move |wire| {
         let sender = sender.clone();
@@ -36,7 +40,7 @@ pub async fn connect(config: &str) -> (Gateway, End, End) {
     });
     let gate = start(config, &origin.await).await;
     let wire = gate.agent.secure_tunnel("api.openai.com:443", &["http/1.1"]).await;
-    let handshake = tokio_tungstenite::client_async("wss://api.openai.com/v1/responses", wire.0);
+    let handshake = tokio_tungstenite::client_async(url, wire.0);
     let (agent, _) = patiently("the upgrade", handshake).await.unwrap();
     (gate, End(agent), End(accepted.recv().await.unwrap()))
 }

@@ -124,3 +124,32 @@ async fn what_the_provider_would_fetch_for_these_calls_is_judged() {
     assert_eq!(origin.requests().len(), 1);
     assert_usd(&gate.settled_run().await["spent_usd"], 0.01);
 }
+
+#[tokio::test]
+async fn a_realtime_session_is_charged_its_usage_and_closed_when_its_reservation_is_spent() {
+    let rule =
+        "rule = [{ action = 'allow', host = 'api.openai.com', path = '/v1/realtime', reserve_usd = 0.1 }]";
+    let usage = json!({
+        "input_tokens": 1100, "input_token_details": { "audio_tokens": 1000 },
+        "output_tokens": 500, "output_token_details": { "audio_tokens": 500 },
+    });
+    let each = (100.0 * 4.0 + 1000.0 * 32.0 + 500.0 * 64.0) / 1e6;
+    let (created, done) = (
+        json!({ "type": "response.created" }),
+        json!({ "type": "response.done", "response": { "usage": usage } }),
+    );
+    for (events, spent) in [(2, each), (3, 0.1), (4, 2.0 * each)] {
+        let url = "wss://api.openai.com/v1/realtime?model=gpt-realtime";
+        let (gate, mut agent, mut provider) = super::socket::connect_to(url, rule).await;
+        for event in [&created, &done].into_iter().cycle().take(events) {
+            assert_eq!(&provider.tell(&mut agent, event.clone()).await, event);
+        }
+
+        // The last session is left for Tollgate to close.
+        let _open = (events == 4).then_some(agent);
+
+        let run = gate.settled_run().await;
+        assert_usd(&run["spent_usd"], spent);
+        assert_eq!(run["refusals"]["budget_exhausted"].is_u64(), events == 4, "{run}");
+    }
+}

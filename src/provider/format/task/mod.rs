@@ -1,5 +1,5 @@
-//! Billed calls that are not a turn of a conversation. None takes an output limit, and no reply holds a tool call
-//! for the client. So each request gives the most usage that it can have, and that is priced as a reply's would be.
+//! Billed calls that are not a turn of a conversation. None takes an output limit, and no reply is searched for tool
+//! calls. So each request gives the most usage that it can have, and that is priced as a reply's would be.
 
 mod audio;
 mod batch;
@@ -27,6 +27,8 @@ pub enum Task {
     FileBatch,
     /// Anthropic's, whose requests are in the body.
     MessageBatch,
+    /// A whole session on a WebSocket, whose events [`crate::provider::Session`] reads.
+    Realtime,
 }
 
 impl Task {
@@ -47,6 +49,7 @@ impl Task {
             Self::TextEmbedding => most_for_embedding(model, body, demand)?,
             Self::FileBatch => batch::most_for_file(body, demand)?,
             Self::MessageBatch => batch::most_for_messages(model, body, demand)?,
+            Self::Realtime => session(model, demand),
         };
         demand.most_usage = Some(Box::new(most));
         Ok(())
@@ -56,7 +59,7 @@ impl Task {
         match self {
             Self::Images => images::read_reply(reply, progress),
             Self::Speech | Self::Transcription => audio::read_reply(reply, progress),
-            Self::Search => {}
+            Self::Search | Self::Realtime => {}
             Self::TextEmbedding => read_predictions(reply, progress),
             Self::FileBatch => batch::read_status(reply, progress),
             Self::MessageBatch => batch::read_result(reply, progress),
@@ -86,6 +89,13 @@ fn searches(body: &Object<'_>) -> Parsed<Usage> {
     let queries = commands.members().filter(|(name, _)| name.ends_with("_query"));
     let web_searches = queries.map(|(name, _)| count_of(&commands, name)).sum::<Parsed<u64>>()?.max(1);
     Ok(Usage { web_searches, ..Usage::default() })
+}
+
+/// Only gives an approval something to set aside.
+fn session(model: &str, demand: &mut Demand) -> Usage {
+    let why = "starts responses by itself, and its tool calls are not judged";
+    demand.cannot_bound("a realtime session with", model, why);
+    Usage { tokens: Tokens { audio_output: 1_000_000, ..Tokens::default() }, ..Usage::default() }
 }
 
 fn most_for_embedding(model: &str, body: &Object<'_>, demand: &mut Demand) -> Parsed<Usage> {

@@ -4,6 +4,7 @@
 mod calls;
 mod history;
 mod intake;
+mod realtime;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig
 
 use self::calls::SocketCalls;
 use self::intake::{Counted, Intake};
+use self::realtime::SessionMeter;
 use super::reply_tools::socket::SocketReplies;
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
@@ -46,8 +48,8 @@ pub async fn open(admitted: Admitted, client: OnUpgrade) -> Response<Body> {
         Err(refused) => return super::http::refuse(refused).await,
     };
     let (state, run) = (exchange.state.clone(), exchange.run.clone());
-    let is_read =
-        matches!(permit.billing, Billing::Socket(_)) || permit.settings().gets_keys(permit.target());
+    let is_read = matches!(permit.billing, Billing::Socket(_) | Billing::Model(_))
+        || permit.settings().gets_keys(permit.target());
     if let Err(refusal) = exchange.hold(RELAY_BYTES) {
         return exchange.refuse(refusal);
     }
@@ -81,6 +83,7 @@ pub async fn open(admitted: Admitted, client: OnUpgrade) -> Response<Body> {
     state.spawn(async move {
         let Ok((client, server)) = tokio::try_join!(client, server) else { return };
         let (client, server) = (watch.guard(TokioIo::new(client)), TokioIo::new(server));
+        let session = SessionMeter::new(&exchange, &permit);
         let relaying = async {
             if let Some((of_client, of_server)) = intakes {
                 let calls = SocketCalls::new(&exchange, &handshake, &permit);
@@ -89,6 +92,7 @@ pub async fn open(admitted: Admitted, client: OnUpgrade) -> Response<Body> {
                     socket(server, Role::Client, of_server).await,
                     &exchange,
                     calls,
+                    session.as_ref(),
                 )
                 .await;
             } else {
@@ -99,6 +103,9 @@ pub async fn open(admitted: Admitted, client: OnUpgrade) -> Response<Body> {
             () = relaying => {}
             () = cut_off(&run) => {}
             () = watch.withdrawn() => {}
+        }
+        if let Some(session) = session {
+            session.settle(&mut exchange);
         }
     });
     Response::from_parts(head, body::whole(""))
@@ -118,6 +125,7 @@ async fn relay(
     (server, of_server): (Socket<impl Duplex>, Intake),
     exchange: &Exchange,
     calls: Option<SocketCalls<'_>>,
+    session: Option<&SessionMeter<'_>>,
 ) {
     let ((to_client, mut from_client), (mut to_server, mut from_server)) = (client.split(), server.split());
     let to_client = tokio::sync::Mutex::new(to_client);
@@ -172,11 +180,17 @@ async fn relay(
                 }
                 _ => None,
             };
+            if let Some(session) = session {
+                exchange.compute(message.len(), || session.read(&message.clone().into_data())).await;
+            }
             let space = room.acquire_many((message.len() + QUEUED_MESSAGE_BYTES).min(most) as u32).await;
             let clean = exchange
                 .compute(message.len(), || scrubbed(&exchange.state.keyring.scrubber(), message))
                 .await;
             read.send((clean, observed, (space, waiting))).ok();
+            if session.and_then(SessionMeter::exhausted).is_some() {
+                break;
+            }
         }
         drop(read);
         std::future::pending().await
@@ -202,7 +216,8 @@ async fn relay(
         () = reading => {}
         () = inward => {}
     }
-    let farewell = of_client.refusal().or_else(|| of_server.refusal()).map(|limit| cut_by(exchange, limit));
+    let limit = of_client.refusal().or_else(|| of_server.refusal()).or_else(|| session?.exhausted());
+    let farewell = limit.map(|limit| cut_by(exchange, limit));
     let close_client = async {
         let mut to_client = to_client.lock().await;
         if let Some(farewell) = farewell {
@@ -227,8 +242,9 @@ async fn with_stand_ins(exchange: &Exchange, message: Message) -> (Message, bool
 fn cut_by(socket: &Exchange, refusal: Refusal) -> Message {
     let mut exchange = Exchange::open(socket.state.clone(), socket.run.clone());
     exchange.record.action = socket.record.action.clone();
+    let code = if refusal.reason == Reason::BudgetExhausted { CloseCode::Policy } else { CloseCode::Size };
     let reason = format!("Tollgate: {}", exchange.note(refusal).reason.code());
-    Message::Close(Some(CloseFrame { code: CloseCode::Size, reason: reason.into() }))
+    Message::Close(Some(CloseFrame { code, reason: reason.into() }))
 }
 
 fn scrubbed(scrubber: &Arc<Scrubber>, mut message: Message) -> Message {
