@@ -41,6 +41,7 @@ mod model_tools;
 mod onboarding;
 mod operations;
 mod policy;
+mod races;
 mod readings;
 mod reload;
 mod remote_run;

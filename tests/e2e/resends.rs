@@ -276,17 +276,3 @@ async fn short_lived_children_cannot_ask_without_end() {
 
     next.send(delete(1)).await.assert_refused(403, "limit_reached");
 }
-
-#[tokio::test]
-#[ignore = "waits 15 seconds for an approval to lapse"]
-async fn an_approval_that_nobody_came_back_for_lapses() {
-    let (gate, origin) = setup("approvals.expire = '15s'").await;
-    let id = send_and_give_up(&gate, 1).await;
-    gate.approve(&id).await;
-    tokio::time::sleep(std::time::Duration::from_secs(15)).await;
-
-    let _again = gate.agent.spawn(delete(2));
-
-    assert_ne!(gate.pending_approval().await, id);
-    assert_eq!(origin.connections(), 0);
-}

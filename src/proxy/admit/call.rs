@@ -145,6 +145,7 @@ impl Call {
         }
     }
 
+    /// The tunnel has checked that its TLS handshake names no other host.
     pub fn tcp(target: Target, account: Account) -> Self {
         let (mut head, empty) = Request::new(body::whole("")).into_parts();
         head.method = Method::CONNECT;

@@ -44,6 +44,7 @@ pub use self::price::{Billing, unbounded};
 pub use self::protocol::Protocol;
 pub use self::watch::{Watch, cut_off};
 use crate::base::refusal::{Reason, Refusal};
+use crate::proxy::exchange::Exchange;
 use crate::store::StoreError;
 
 /// Each round after the first takes a reload or a new mark.
@@ -106,7 +107,7 @@ async fn until_confirmed(candidate: &mut Candidate, waits: &Waits) -> Result<Con
 }
 
 /// For a request that is answered from memory. Nothing leaves, so it only must not be denied.
-pub async fn judge_only(mut candidate: Candidate) -> Result<crate::proxy::exchange::Exchange, Refused> {
+pub async fn judge_only(mut candidate: Candidate) -> Result<Exchange, Refused> {
     let waits = Waits::default();
     match judge::judge(candidate.round(&waits)).await.map(drop) {
         Ok(()) | Err(Stop::Stale) => Ok(candidate.withdraw()),

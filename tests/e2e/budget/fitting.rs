@@ -246,22 +246,3 @@ async fn setting_nothing_aside_does_not_outlast_the_budget() {
 
     gate.agent.send(searching(&gate.agent)).await.assert_refused(402, "budget_exhausted");
 }
-
-#[tokio::test]
-#[ignore = "waits out the 10 seconds for which a call would rather wait than be lowered"]
-async fn a_slow_top_up_does_not_cost_a_call_its_turn_to_wait() {
-    let (origin, switch) = held_provider().await;
-    let mut gate = start("limits = { budget_usd = 0.01, at_budget = 'ask' }", &origin).await;
-    let calls = [(); 2].map(|()| gate.agent.spawn(Api::Chat.call(&gate.agent, &asking_for(600))));
-    gate.pending_approval().await;
-    tokio::time::sleep(std::time::Duration::from_secs(11)).await;
-
-    let path = format!("/v1/runs/{}/top-up", gate.run);
-    gate.admin().await.post(&path, json!({ "amount_usd": 1 })).await.assert_ok();
-
-    until_queued(&gate, 1).await;
-    switch.send_replace(true);
-    for call in calls {
-        call.await.unwrap().assert_ok();
-    }
-}

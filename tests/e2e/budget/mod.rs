@@ -11,7 +11,7 @@ mod presets;
 mod pricing;
 mod recordings;
 mod routers;
-mod settling;
+pub mod settling;
 pub mod socket;
 mod tasks;
 

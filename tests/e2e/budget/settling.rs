@@ -49,18 +49,6 @@ async fn usage_is_still_read_after_the_client_hangs_up() {
 }
 
 #[tokio::test]
-#[ignore = "waits out the 30 seconds for which a reply is read after its client has gone"]
-async fn a_reply_that_nobody_reads_and_that_never_ends_is_given_up() {
-    let (origin, mut feeds) = streaming_provider().await;
-    let gate = start("", &origin).await;
-    drop(open_stream(&gate.agent, Http::One).await);
-
-    tokio::time::timeout(2 * PATIENCE, feeds.recv().await.unwrap().stall()).await.unwrap();
-
-    assert_eq!(gate.settled_run().await["flagged"]["estimated"], 1);
-}
-
-#[tokio::test]
 async fn a_broken_stream_and_a_gateway_timeout_are_charged_as_estimates() {
     let (origin, mut feeds) = streaming_provider().await;
     let broken = start("", &origin).await;

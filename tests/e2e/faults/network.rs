@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::io::AsyncReadExt;
 
 use super::cable::Cable;
 use super::*;
@@ -148,33 +147,4 @@ async fn a_call_that_comes_a_byte_at_a_time_may_outlast_the_idle_limit() {
 
     wire.reply().await.assert_ok();
     scene.assert_charged(2, 0).await;
-}
-
-#[tokio::test]
-#[ignore = "waits out the two minutes that a request's head may take"]
-async fn a_client_that_falls_silent_at_any_point_is_given_up() {
-    let scene = Scene::new("").await;
-    let (agent, target) = (&scene.gate.agent, "api.openai.com:443");
-    let call = written_call(agent);
-    let silences = [
-        (agent.dial().await, "CONNECT api.", ""),
-        (agent.tunnel(target).await, "", ""),
-        (agent.tunnel(target).await, "\x16\x03\x01", ""),
-        (agent.secure_tunnel(target, &["h2"]).await, "PRI * HTTP/2.0", ""),
-        (agent.secure_tunnel(target, &["h2"]).await, "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", ""),
-        (agent.secure_tunnel(target, &[]).await, &call[..50], ""),
-        (agent.secure_tunnel(target, &[]).await, call.trim_end_matches('}'), "none of it came for 60 s"),
-    ];
-    let endings = silences.map(async |(mut wire, start, last_words)| {
-        wire.send(start).await;
-        let mut answer = Vec::new();
-        let ended = tokio::time::timeout(6 * PATIENCE, wire.0.read_to_end(&mut answer)).await;
-        assert!(ended.is_ok(), "still open after {start:?}");
-        assert_contains(String::from_utf8_lossy(&answer), last_words);
-    });
-
-    tokio::join!(join_all(endings), scene.assert_the_other_run_works());
-
-    assert_eq!(scene.provider.begun.load(SeqCst), 1);
-    scene.assert_charged(1, 0).await;
 }

@@ -1,0 +1,8 @@
+//! The proxy inside the test's own process, where the clock can be stopped and a call can be paused at any wait.
+
+mod clock;
+mod every_wait;
+mod harness;
+
+use self::harness::*;
+use crate::support::*;
