@@ -76,7 +76,7 @@ impl<'a> Scan<'a> {
         match found {
             Ok((found, parent, name)) if kind_of(&found).is_dir() => {
                 let directory = parent.child(name)?;
-                let listed = directory.list()?;
+                let listed = list(&directory, &found, earlier)?;
                 Ok(Some(self.directory(&directory, listed, &found, root, earlier, Filter::Rules(None))))
             }
             Ok((_, parent, name)) => Ok(self.entry(&parent, root, name, earlier, Filter::KeepAll)),
@@ -114,7 +114,8 @@ impl<'a> Scan<'a> {
         let (below, files): (Vec<_>, Vec<_>) = listed.into_iter().partition(|(_, kind)| kind.is_dir());
         let mut entries: Vec<_> = files.into_par_iter().with_min_len(256).filter_map(read).collect();
         entries.par_extend(below.into_par_iter().filter_map(read));
-        Node::Directory { mode: mode_of(found), is_source, entries: entries.into_iter().collect() }
+        let stamp = Some(Stamp::of(found)).filter(|stamp| stamp.was_settled_at(self.started));
+        Node::Directory { mode: mode_of(found), is_source, stamp, entries: entries.into_iter().collect() }
     }
 
     fn entry(
@@ -125,7 +126,11 @@ impl<'a> Scan<'a> {
         earlier: Option<&Node>,
         filter: Filter<'_>,
     ) -> Option<Node> {
-        let found = parent.stat(name).ok()?;
+        let found = match parent.stat(name) {
+            Ok(found) => found,
+            // It keeps its place in the list, so that a later scan looks again.
+            Err(error) => return (error.kind() != ErrorKind::NotFound).then_some(Node::LeftOut),
+        };
         let earlier_scope = earlier.filter(|_| self.scope == Scope::AsEarlier);
         Some(match kind_of(&found) {
             FileType::Directory if earlier_scope == Some(&Node::LeftOut) => Node::LeftOut,
@@ -166,7 +171,7 @@ impl<'a> Scan<'a> {
             return None;
         }
         let directory = parent.child(name).ok()?;
-        let listed = directory.list().ok()?;
+        let listed = list(&directory, found, earlier).ok()?;
         let has = |wanted: &str| listed.iter().any(|(name, _)| name == wanted);
         let is_marked = BULK_MARKERS.into_iter().any(has);
         if !was_source && !is_repository && (is_marked || filter.ignores(path, true)) {
@@ -191,6 +196,17 @@ impl<'a> Scan<'a> {
             return earlier.clone();
         }
         File { mode, stamp, is_settled: stamp.was_settled_at(self.started), content: None }
+    }
+}
+
+fn list(directory: &Dir, found: &Stat, earlier: Option<&Node>) -> io::Result<Vec<(OsString, FileType)>> {
+    match earlier {
+        Some(Node::Directory { stamp, entries, .. }) if *stamp == Some(Stamp::of(found)) => {
+            let kind =
+                |node: &Node| if node.is_directory() { FileType::Directory } else { FileType::Unknown };
+            Ok(entries.iter().map(|(name, node)| (name.clone(), kind(node))).collect())
+        }
+        _ => directory.list(),
     }
 }
 

@@ -20,6 +20,8 @@ pub enum Node {
         /// Neither ignored nor marked as a cache when it was first seen. Such a directory stays in later checkpoints,
         /// so an agent cannot take it out of them by editing `.gitignore`.
         is_source: bool,
+        /// While it has this stamp, it has the same names and need not be listed. None if it had only just changed.
+        stamp: Option<Stamp>,
         entries: BTreeMap<OsString, Node>,
     },
     /// A socket, pipe or device.
