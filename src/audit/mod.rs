@@ -116,6 +116,9 @@ pub struct Record {
     /// The rates that were assumed for a model that is not listed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub provisional_price: Option<String>,
+    /// The most input tokens that the reservation allowed for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input_bound: Option<u64>,
     /// The output limit that Tollgate put in the request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_limit: Option<u64>,
@@ -141,7 +144,7 @@ pub struct ToolRecord {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Flag {
-    /// No usage came, so the whole reservation was charged.
+    /// No final usage came, so it was charged the most that it can have cost.
     Estimated,
     /// Its cost had no provable bound.
     Unbounded,

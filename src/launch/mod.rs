@@ -3,6 +3,7 @@
 pub mod ask;
 mod capture;
 mod changes;
+mod cut_short;
 mod dotenv_rewrite;
 mod env_files;
 mod environment;
@@ -34,18 +35,16 @@ use anyhow::{Context, Result};
 use self::env_files::EnvFiles;
 use self::setup::{Exit, LaunchSetup};
 use crate::base::money::Money;
-use crate::base::refusal::Reason;
 use crate::base::text::shorten;
 use crate::config::launch::Mode;
 use crate::config::source::Source;
 use crate::config::{Config, Options};
 use crate::control::Control;
 use crate::control::remote::{Remote, URL_VARIABLE};
-use crate::run::EndReason;
 use crate::run::create::MAX_COMMAND;
 use crate::run::status::RunStatus;
 
-/// The budget refused a call, or the deadline or `runs stop` ended the run.
+/// The budget, the deadline or `runs stop` ended the work.
 const CUT_SHORT: u8 = 124;
 
 pub struct Launch {
@@ -123,13 +122,7 @@ pub async fn run(mut launch: Launch) -> Result<u8> {
     changes::print(&changes, &status.id);
     printed?;
     changes.report.and_then(|report| report.failure).map_or(Ok(()), Err)?;
-    Ok(if was_cut_short(&status) { CUT_SHORT } else { code })
-}
-
-/// Some frameworks swallow a 402 and exit 0, so the command's own status cannot be relied on for this.
-fn was_cut_short(status: &RunStatus) -> bool {
-    status.end_reason != Some(EndReason::Exited)
-        || status.refusals.contains_key(Reason::BudgetExhausted.code())
+    Ok(if cut_short::was_cut_short(&control, &status, code).await? { CUT_SHORT } else { code })
 }
 
 /// Adds to `options.env` what a run would take from `.env` files, and asks about none.

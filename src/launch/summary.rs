@@ -90,7 +90,10 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
         (Flag::Observed, "would have been denied or held by the policy"),
         (Flag::Lowered, "had the output limit lowered to fit the budget"),
         (Flag::Cut, "had the reply cut by that lower limit"),
-        (Flag::Estimated, "reported no usage, so the whole reservation was charged as an estimate"),
+        (
+            Flag::Estimated,
+            "reported no final usage, so the most that it can have cost was charged as an estimate",
+        ),
         (Flag::Unbounded, "had no provable bound on the cost"),
         (
             Flag::Unpriced,

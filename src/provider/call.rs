@@ -4,11 +4,13 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 
+use super::content::COMPACTION_PROMPT_TOKENS;
 use super::demand::Demand;
 use super::endpoint::Route;
 use super::format::form_as_json;
 use super::json::{Object, Parsed};
 use super::reader::ReplyReader;
+use crate::config::meter::Api;
 
 /// Providers' token counts are estimates, so 5% plus this many tokens are added.
 const COUNT_MARGIN_TOKENS: u64 = 32;
@@ -20,6 +22,7 @@ const TIER_HEADERS: &[&str] = &[
 ];
 /// Substrings of the names of models that run tools or other models without being asked to.
 const AGENT_MODELS: &[&str] = &["compound", "deep-research", "multi-agent", "sonar", ":online", "@preset"];
+const AZURE_STREAM_OPTIONS_SINCE: &str = "2024-09-01";
 
 #[derive(Clone)]
 pub struct ModelCall {
@@ -72,15 +75,13 @@ impl ModelCall {
         &self.route
     }
 
-    /// The id of the stored response that this call continues.
-    pub fn continues(&self) -> Option<&str> {
-        self.demand.continues.as_deref()
-    }
-
-    /// Sets an upper bound on the input tokens that the continued response adds.
-    pub fn bound_history(&mut self, tokens: u64) {
-        self.demand.continues = None;
-        self.demand.supplied_tokens = self.demand.supplied_tokens.saturating_add(tokens);
+    /// Azure rejects `stream_options` under an older `api-version`. Such a stream then reports no usage.
+    pub fn read_query(&mut self, query: &str) {
+        let mut fields = form_urlencoded::parse(query.as_bytes());
+        let is_old = fields.any(|(name, version)| {
+            name == "api-version" && version.starts_with("20") && *version < *AZURE_STREAM_OPTIONS_SINCE
+        });
+        self.demand.ask_for_usage &= !(is_old && self.route.service.api == Api::Azure);
     }
 
     pub fn is_countable(&self) -> bool {
@@ -97,7 +98,9 @@ impl ModelCall {
     pub fn read_count(&self, reply: &[u8]) -> Option<u64> {
         let reply = Object::parse(reply).ok()?;
         let counted = reply.count(self.route.format().count_field()).ok()??;
-        Some(counted.saturating_add(counted / 20).saturating_add(COUNT_MARGIN_TOKENS))
+        // A count leaves out the instructions for a compaction.
+        let margin = COUNT_MARGIN_TOKENS + if self.demand.compacts { COMPACTION_PROMPT_TOKENS } else { 0 };
+        Some(counted.saturating_add(counted / 20).saturating_add(margin))
     }
 
     /// What to send. A limit is only ever lowered or added, never raised.

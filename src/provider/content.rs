@@ -26,13 +26,25 @@ const TEXT_BLOCKS: &[&str] = &[
     "local_shell_call", "local_shell_call_output", "apply_patch_call", "apply_patch_call_output",
     "additional_tools", "tool_search_call", "tool_search_output",
     "tool_search_tool_result", "tool_search_tool_search_result",
+    "shell_call", "computer_call", "computer_call_output", "program", "program_output", "agent_message",
+    "clock_call", "clock_call_output", "current_time_reminder", "reasoning_deadline", "encrypted_content",
+    "search_result", "browser_state", "mcp_tool_use", "mcp_tool_result",
 ];
 /// Lenient servers act on these whatever the block's type says.
 const MEDIA_KEYS: &[&str] =
     &["image_url", "images", "audio", "audio_url", "input_audio", "video_url", "file", "file_id", "uri"];
-const IMAGE_KEYS: &[&str] =
-    &["type", "image_url", "file_id", "detail", "cache_control", "prompt_cache_breakpoint"];
-const NESTING_KEYS: &[&str] = &["content", "output", "tool", "tool_references"];
+#[rustfmt::skip]
+const IMAGE_KEYS: &[&str] = &[
+    "type", "image_url", "file_id", "detail", "source", "transformations", "data", "mime_type", "resolution",
+    "cache_control", "prompt_cache_breakpoint",
+];
+/// Under any other type, a server may read the data as a document or a video.
+const IMAGE_TYPES: &[&str] = &["image/png", "image/jpeg", "image/webp", "image/gif"];
+/// OpenAI rejects a `compaction_trigger` with a lower output limit.
+const LEAST_COMPACTION_LIMIT: u64 = 20_000;
+/// Allowed for the provider's own instructions to summarise.
+pub(super) const COMPACTION_PROMPT_TOKENS: u64 = 4096;
+const NESTING_KEYS: &[&str] = &["content", "output", "tool", "tool_references", "tool_changes"];
 /// Run by the client, defined by the provider. A date may follow the name.
 const SUPPLIED_TOOLS: &[&str] = &[
     "bash",
@@ -43,6 +55,7 @@ const SUPPLIED_TOOLS: &[&str] = &[
     "computer_use_preview",
     "local_shell",
     "apply_patch",
+    "wait",
 ];
 
 pub fn read_blocks(holder: &Object<'_>, name: &str, demand: &mut Demand) -> Parsed<()> {
@@ -87,6 +100,11 @@ pub fn added_lists<'a>(update: &'a Object<'_>) -> Vec<&'a str> {
     update.members().map(|(key, _)| key).filter(|key| *key != "remove").collect()
 }
 
+/// Whether the client runs a `shell` tool, and not a container at the provider.
+pub fn runs_locally(shell: &Object<'_>) -> Parsed<bool> {
+    Ok(!shell.has("environment")? || shell.object("environment")?.name("type")?.as_deref() == Some("local"))
+}
+
 pub fn deeper(depth: u8) -> Parsed<u8> {
     if depth < MAX_DEPTH {
         Ok(depth + 1)
@@ -105,14 +123,37 @@ fn read_block(block: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> 
         // With neither a type nor a role, it refers to a stored item.
         None => demand.opaque_input |= !block.has("role")?,
         // Any key but an image's own might be other media to a lenient server.
-        Some("image_url" | "input_image") if block.members().all(|(key, _)| IMAGE_KEYS.contains(&key)) => {
-            return read_image(block, demand);
+        Some(kind @ ("image" | "image_url" | "input_image" | "computer_screenshot"))
+            if block.members().all(|(key, _)| IMAGE_KEYS.contains(&key)) =>
+        {
+            return read_image(kind, block, demand);
         }
+        // Without their content, these too refer to a stored item.
         Some("reasoning") => demand.opaque_input |= !block.has("encrypted_content")?,
-        Some("tool_reference") => demand.tool_references = demand.tool_references.saturating_add(1),
-        Some("configuration_update") => demand.uses_tool_prompt = true,
-        Some(kind @ "compaction_trigger") => {
-            demand.cannot_bound("the item", kind, "adds a pass of the model")
+        Some("compaction" | "context_compaction") => {
+            demand.opaque_input |= block.first_of(&["encrypted_content", "content"])?.is_none();
+        }
+        Some("document") => {
+            let source = block.object("source").unwrap_or_default();
+            demand.opaque_input |=
+                source.text("type").as_deref() != Some("text") || block.has("citations")?;
+        }
+        // Its results have no type.
+        Some("shell_call_output") => {
+            demand.opaque_by(block, MEDIA_KEYS)?;
+            return block.each("output", |result| {
+                let is_text = |(key, _)| ["stdout", "stderr", "outcome", "created_by"].contains(&key);
+                demand.opaque_input |= !result.members().all(is_text);
+                Ok(())
+            });
+        }
+        Some("tool_reference") => {
+            demand.extras.tool_references = demand.extras.tool_references.saturating_add(1)
+        }
+        Some("configuration_update") => demand.extras.uses_tool_prompt = true,
+        Some("compaction_trigger") => {
+            demand.least_limit = LEAST_COMPACTION_LIMIT;
+            note_compaction(demand);
         }
         Some(kind) => demand.opaque_input |= !TEXT_BLOCKS.contains(&kind),
     }
@@ -136,8 +177,7 @@ fn read_tool_update(update: &Object<'_>, demand: &mut Demand, depth: u8) -> Pars
         update.each(key, |tool| {
             // A bare name brings back a definition, from this request or from the one that it continues.
             if tool.members().all(|(key, _)| ["type", "name", "namespace"].contains(&key)) {
-                demand.tool_references = demand.tool_references.saturating_add(1);
-                demand.opaque_input |= demand.continues.is_some();
+                demand.extras.tool_references = demand.extras.tool_references.saturating_add(1);
             }
             read_tool(tool, demand, depth)
         })?;
@@ -145,10 +185,39 @@ fn read_tool_update(update: &Object<'_>, demand: &mut Demand, depth: u8) -> Pars
     Ok(())
 }
 
-fn read_image(block: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
-    demand.images = demand.images.saturating_add(1);
-    let bytes = block.get("image_url")?.map_or(0, |source| source.get().len() as u64);
-    demand.image_bytes = demand.image_bytes.saturating_add(bytes);
+/// The call writes a summary in place of a reply, in one pass of the model.
+pub fn note_compaction(demand: &mut Demand) {
+    demand.extras.supplied_tokens = demand.extras.supplied_tokens.saturating_add(COMPACTION_PROMPT_TOKENS);
+    (demand.compacts, demand.usage_omits_input) = (true, true);
+}
+
+pub fn is_image_type(media_type: Option<&str>) -> bool {
+    media_type.is_some_and(|media_type| IMAGE_TYPES.contains(&media_type))
+}
+
+fn read_image(kind: &str, block: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
+    let sources = ["image_url", "file_id", "source", "data"].map(|key| block.has(key).unwrap_or(true));
+    demand.opaque_input |= sources.iter().filter(|is_given| **is_given).count() > 1;
+    let data = if kind != "image" {
+        let url = match block.get("image_url")? {
+            Some(url) if url.get().starts_with('{') => Object::of(url)?.get("url")?,
+            url => url,
+        };
+        url.filter(|url| {
+            let data = url.get().strip_prefix("\"data:").and_then(|data| data.split_once(";base64,"));
+            is_image_type(data.map(|(media_type, _)| media_type))
+        })
+    } else if block.has("source")? {
+        let source = block.object("source").unwrap_or_default();
+        let is_inline = source.text("type").as_deref() == Some("base64");
+        source.get("data")?.filter(|_| is_inline && is_image_type(source.text("media_type").as_deref()))
+    } else {
+        block.get("data")?.filter(|_| is_image_type(block.text("mime_type").as_deref()))
+    };
+    match data {
+        Some(_) => demand.add_inline_image(data),
+        None => demand.linked_images += 1,
+    }
     read_cache_mark(block, "cache_control", demand)?;
     read_cache_mark(block, "prompt_cache_breakpoint", demand)
 }
@@ -157,7 +226,8 @@ fn read_tool(tool: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> {
     let depth = deeper(depth)?;
     let bytes: usize = tool.members().map(|(key, value)| key.len() + value.get().len()).sum();
     demand.largest_tool_bytes = demand.largest_tool_bytes.max(bytes as u64);
-    demand.uses_tool_prompt = true;
+    demand.deferred_tool_bytes += if tool.has("defer_loading")? { bytes as u64 } else { 0 };
+    demand.extras.uses_tool_prompt = true;
     read_cache_mark(tool, "cache_control", demand)?;
 
     let kind = tool.name("type")?;
@@ -166,9 +236,7 @@ fn read_tool(tool: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> {
         "function" | "custom" => 0,
         "namespace" => return tool.each("tools", |inner| read_tool(inner, demand, depth)),
         "computer_toolset" | "browser_toolset" => SUPPLIED_TOOLSET_TOKENS,
-        "shell" if tool.object("environment")?.name("type")?.as_deref() == Some("local") => {
-            SUPPLIED_TOOL_TOKENS
-        }
+        "shell" if runs_locally(tool)? => SUPPLIED_TOOL_TOKENS,
         "tool_search" if tool.name("execution")?.as_deref() == Some("client") => 0,
         "tool_search" if let Some(calls) = demand.max_tool_calls => {
             demand.tool_search =
@@ -185,6 +253,6 @@ fn read_tool(tool: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> {
             0
         }
     };
-    demand.supplied_tokens = demand.supplied_tokens.saturating_add(supplied);
+    demand.extras.supplied_tokens = demand.extras.supplied_tokens.saturating_add(supplied);
     Ok(())
 }

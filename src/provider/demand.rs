@@ -1,5 +1,10 @@
 //! Everything in a request that bears on its cost, in terms common to all wire formats.
 
+use std::sync::Arc;
+
+use serde_json::value::RawValue;
+
+use super::history::{Covered, Outline};
 use super::json::{Object, Parsed};
 use super::usage::Usage;
 
@@ -33,6 +38,39 @@ pub struct ToolSearch {
     pub limit_is_per_pass: bool,
 }
 
+/// Input that the provider adds to the text of the body.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Extras {
+    pub uses_tool_prompt: bool,
+    /// For things that the body only names, such as a tool that the provider defines.
+    pub supplied_tokens: u64,
+    /// Each is replaced by a tool's definition.
+    pub tool_references: u64,
+    /// Images whose data is in the body, and the bytes that the data takes up.
+    pub inline_images: u64,
+    pub image_bytes: u64,
+}
+
+impl Extras {
+    /// Apart from images.
+    pub fn added_tokens(self, largest_tool_bytes: u64) -> u64 {
+        let tool_prompt = if self.uses_tool_prompt { TOOL_PROMPT_TOKENS } else { 0 };
+        let expansions = self.tool_references.saturating_mul(largest_tool_bytes);
+        self.supplied_tokens.saturating_add(tool_prompt).saturating_add(expansions)
+    }
+
+    /// What a request adds to an earlier one that it repeats.
+    pub fn beyond(self, earlier: Self) -> Self {
+        Self {
+            uses_tool_prompt: self.uses_tool_prompt && !earlier.uses_tool_prompt,
+            supplied_tokens: self.supplied_tokens.saturating_sub(earlier.supplied_tokens),
+            tool_references: self.tool_references.saturating_sub(earlier.tool_references),
+            inline_images: self.inline_images.saturating_sub(earlier.inline_images),
+            image_bytes: self.image_bytes.saturating_sub(earlier.image_bytes),
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Demand {
     /// Empty where the limit cannot be set.
@@ -45,25 +83,35 @@ pub struct Demand {
     pub embedding: bool,
     pub choices: u64,
     pub thinking_budget: Option<u64>,
+    /// The provider rejects a lower output limit.
+    pub least_limit: u64,
     /// Billed as output but outside the limit.
     pub predicted_tokens: u64,
     /// Media or stored context: the size of the body says nothing about the size of the input.
     pub opaque_input: bool,
     /// The id of a stored response whose conversation comes first, and whose size is not known.
     pub continues: Option<String>,
-    /// Images in OpenAI's two block types, and the bytes of the body that their addresses or data take up.
-    pub images: u64,
-    pub image_bytes: u64,
+    /// The id of a stored conversation, which can change at any time.
+    pub conversation: Option<String>,
+    /// The provider may store the reply, for a later call to continue.
+    pub is_stored: bool,
+    /// The model reads the reasoning of all earlier turns, so the reported input includes it.
+    pub keeps_reasoning: bool,
+    /// The reported input may be less than the whole conversation.
+    pub usage_omits_input: bool,
+    pub(super) covered: Covered,
+    pub(super) outline: Option<Arc<Outline>>,
+    pub compacts: bool,
+    pub extras: Extras,
+    /// Images that are given by an address or a file id.
+    pub linked_images: u64,
     /// The provider's count would leave out some of the input.
     pub uncountable: bool,
     pub million_token_context: bool,
-    pub uses_tool_prompt: bool,
-    /// Tokens that the provider adds for things that the body only names: tool definitions, or an earlier response.
-    pub supplied_tokens: u64,
-    /// Each is replaced by a tool's definition.
-    pub tool_references: u64,
     pub blocks: u32,
     pub largest_tool_bytes: u64,
+    /// Of the tools that the model is shown only on demand.
+    pub deferred_tool_bytes: u64,
     pub max_tool_calls: Option<u64>,
     pub tool_search: Option<ToolSearch>,
     /// The model makes one web search, whose fee the reply does not report.
@@ -138,11 +186,18 @@ impl Demand {
         self.unbounded.get_or_insert_with(|| format!("{what} `{}` {why}", shown(name)));
     }
 
-    /// Input that the provider adds to what the body spells out.
-    pub fn added_tokens(&self) -> u64 {
-        let tool_prompt = if self.uses_tool_prompt { TOOL_PROMPT_TOKENS } else { 0 };
-        let expansions = self.tool_references.saturating_mul(self.largest_tool_bytes);
-        self.supplied_tokens.saturating_add(tool_prompt).saturating_add(expansions)
+    /// Notes the id of a stored response that the call continues, if `holder` has one under `name`.
+    pub fn read_continuation(&mut self, holder: &Object<'_>, name: &str) -> Parsed<()> {
+        self.is_stored = true;
+        if holder.has(name)? {
+            self.continues = Some(holder.text(name).unwrap_or_default());
+        }
+        Ok(())
+    }
+
+    pub fn add_inline_image(&mut self, data: Option<&RawValue>) {
+        self.extras.inline_images += 1;
+        self.extras.image_bytes += data.map_or(0, |data| data.get().len() as u64);
     }
 }
 

@@ -208,7 +208,10 @@ impl<'a> Request<'a> {
             ("POST", ["responses", "compact"]) => {
                 Endpoint::Model(self.route(Format::Responses).taking_no_limit())
             }
-            (WEBSOCKET, ["responses"]) => Endpoint::Socket(self.route(Format::Responses)),
+            (WEBSOCKET, ["responses"]) => {
+                let count_path = count_at(is_openai && !self.is_bare, "input_tokens");
+                Endpoint::Socket(Route { count_path, ..self.route(Format::Responses) })
+            }
             ("POST", ["messages"]) if self.path.ends_with("/v1/messages") => {
                 let offered = matches!(self.service.api, Api::Anthropic | Api::Azure);
                 let count_path = count_at(offered, "count_tokens");

@@ -11,6 +11,8 @@ pub struct Frame {
     pub raw: Bytes,
     /// The `:event-type` header. An exception has none.
     pub name: Option<String>,
+    /// The `:exception-type` header.
+    pub exception: Option<String>,
     pub payload: Bytes,
 }
 
@@ -49,9 +51,11 @@ impl Splitter {
         }
         let raw = self.buffer.split_to(length).freeze();
         let message = read_message_from(raw.clone()).map_err(|_| BadFrame)?;
-        let header = message.headers().iter().find(|header| header.name().as_str() == ":event-type");
-        let name =
-            header.and_then(|header| header.value().as_string().ok()).map(|name| name.as_str().to_owned());
-        Ok(Some(Frame { raw, name, payload: message.payload().clone() }))
+        let header = |name: &str| {
+            let header = message.headers().iter().find(|header| header.name().as_str() == name)?;
+            Some(header.value().as_string().ok()?.as_str().to_owned())
+        };
+        let (name, exception) = (header(":event-type"), header(":exception-type"));
+        Ok(Some(Frame { raw, name, exception, payload: message.payload().clone() }))
     }
 }

@@ -8,7 +8,6 @@ use serde_json::value::RawValue;
 
 use super::format::{Format, Progress, Task, invoke};
 use super::json::{Object, each_item};
-use super::opening::Opening;
 use super::usage::Outcome;
 use super::{eventstream, sse};
 
@@ -124,7 +123,8 @@ impl ReplyReader {
             Framing::Aws(_) => {}
             // What could not be read may have raised the counts.
             Framing::Unreadable => {
-                (self.events.progress.is_final, self.events.progress.opening) = (false, Opening::Begun);
+                self.events.progress.is_final = false;
+                self.events.progress.watch.read_unknown();
             }
         }
         (tail.into(), self.events.progress.into_outcome(self.background))
@@ -142,11 +142,12 @@ impl Events {
     fn read_event(&mut self, event: &sse::Event, shown: &mut Vec<u8>) {
         let data = event.data();
         self.progress.only_usage = false;
-        self.progress.opening.read(&data);
-        if data.trim_ascii() == b"[DONE]" {
-            self.progress.is_final |= self.format == Format::Chat;
-        } else {
-            self.read_json(&data);
+        match data.trim_ascii() {
+            b"[DONE]" => self.progress.is_final |= self.format == Format::Chat,
+            // Gemini ends a stream that fails with bare JSON.
+            b"" if event.raw.starts_with(b"{") => self.progress.watch.read(&event.raw),
+            b"" => {}
+            json => self.read_json(json),
         }
         if self.hide_usage && !self.progress.only_usage {
             shown.extend_from_slice(&event.raw);
@@ -159,7 +160,11 @@ impl Events {
             bytes: String,
         }
         while let Some(frame) = splitter.next_frame()? {
-            if frame.name.as_deref() != Some("chunk") {
+            if let Some(exception) = &frame.exception {
+                self.progress.watch.read_exception(exception);
+            } else if frame.name.as_deref() == Some("messageStart") {
+                // It only names the role.
+            } else if frame.name.as_deref() != Some("chunk") {
                 self.read_json(&frame.payload);
             } else if let Ok(Chunk { bytes }) = serde_json::from_slice(&frame.payload)
                 && let Ok(vendor_event) = BASE64_STANDARD.decode(bytes)
@@ -202,8 +207,8 @@ impl Events {
     }
 
     fn read_json(&mut self, json: &[u8]) {
-        if let Ok(object) = Object::parse(json) {
-            self.format.read_reply(&object, &mut self.progress);
-        }
+        let Ok(object) = Object::parse(json) else { return self.progress.watch.read_unknown() };
+        self.progress.watch.read_object(&object, json.len());
+        self.format.read_reply(&object, &mut self.progress);
     }
 }

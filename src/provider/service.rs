@@ -26,6 +26,8 @@ pub fn known_service(host: &str) -> Option<Service> {
 pub(super) enum ChatLimit {
     /// Obeys both, but some models refuse `max_tokens`.
     Either,
+    /// Both, but older versions of the API refuse `max_completion_tokens`.
+    PreferMaxTokens,
     /// `max_tokens`; the other may be ignored.
     OnlyMaxTokens,
     /// Not known, so `max_tokens` is used: nearly every server supports it.
@@ -59,6 +61,16 @@ impl Dialect {
             _ => (Unknown, false, false, 256),
         };
         Self { chat_limit, streams_usage, fills_context, prompt_overhead }
+    }
+
+    /// On Azure the fields that Chat takes depend on the model. Only OpenAI's reasoning models refuse `max_tokens`.
+    pub fn on_azure(self, model: &str) -> Self {
+        let model = model.to_ascii_lowercase();
+        let is_one_of = |families: &[&str]| families.iter().any(|family| model.starts_with(family));
+        let reasons = is_one_of(&["gpt-", "o1", "o3", "o4", "codex", "model-router"])
+            && !is_one_of(&["gpt-3", "gpt-4", "gpt-oss"]);
+        let chat_limit = if reasons { ChatLimit::Either } else { ChatLimit::PreferMaxTokens };
+        Self { chat_limit, streams_usage: is_one_of(&["mistral", "ministral", "codestral"]), ..self }
     }
 }
 

@@ -12,6 +12,9 @@ use super::json::Object;
 use super::usage::Outcome;
 use crate::config::meter::Api;
 
+/// An event that clients skip. Codex gives up on a socket that has had no event for five minutes, pings aside.
+pub const KEEP_ALIVE_FRAME: &str = r#"{"type":"keepalive"}"#;
+
 /// A lane is a `stream_id`: calls in different lanes run at the same time.
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "nearly every frame is a call, and none is stored")]
@@ -60,7 +63,9 @@ pub fn client_frame(route: &Route, frame: Bytes) -> Result<ClientFrame, String> 
     let lane = object.name("stream_id")?.map(String::from);
     let why = match kind.as_ref() {
         "response.create" => {
-            let call = ModelCall::parse(route, &HeaderMap::new(), frame.clone())?;
+            let mut call = ModelCall::parse(route, &HeaderMap::new(), frame.clone())?;
+            // The count goes over HTTP, where a response that only this socket holds is not known.
+            call.demand.uncountable |= call.demand.continues.is_some();
             return Ok(ClientFrame::Call { call, lane });
         }
         "response.cancel" => return Ok(ClientFrame::Free),

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::failure::Failure;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Outcome {
     /// Only final usage: none if the reply broke off before it.
@@ -11,8 +13,8 @@ pub struct Outcome {
     pub unfinished: bool,
     /// The output limit cut the reply short.
     pub hit_limit: bool,
-    /// The stream held a provider error and no sign that work had started.
-    pub was_rejected: bool,
+    /// The stream ended in an error, with no final usage.
+    pub failure: Option<Failure>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

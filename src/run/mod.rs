@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use crate::base::clock::Timestamp;
 use crate::base::crypto::{Hash, hash};
 use crate::base::refusal::{Reason, Refusal};
+use crate::provider::History;
 use crate::store::sql::params;
 use crate::store::{Result, Tx};
 
@@ -41,6 +42,8 @@ pub struct Run {
     is_counted: bool,
     /// Marks that are known to be stored, and need not be written again.
     known_marks: parking_lot::Mutex<Vec<String>>,
+    /// The model calls that this process has seen it make.
+    pub history: History,
     pub(crate) ended: CancellationToken,
 }
 
@@ -143,6 +146,7 @@ impl Run {
             process,
             is_counted,
             known_marks: Vec::new().into(),
+            history: History::default(),
             ended,
         }))
     }

@@ -77,7 +77,7 @@ pub fn claim(tx: &mut Tx<'_>, claim: &Claim<'_>) -> Result<(Share, Tightest)> {
     let mut queues: Vec<String> = lineage.iter().cloned().chain(caps.iter().map(Cap::account)).collect();
     queues.dedup();
     let position = queue::position(tx, id, &queues)?;
-    let mut outcome = share(need, tightest.room, phase);
+    let mut outcome = share(need, tightest.room, tightest.budget, phase);
     let waits_for = match outcome {
         Share::Wait => budgets.iter().rev().min_by_key(|one| one.room.free).map(|one| one.run.as_str()),
         // First come, first served: a stream of small calls must not starve a large one.

@@ -16,10 +16,10 @@ use crate::base::refusal::Refusal;
 use crate::run::Run;
 use crate::store::{Store, Tx};
 
-/// How long a call waits for room for its own output limit before it takes a lower one.
-const FULL_LIMIT_WAIT: Duration = Duration::from_secs(10);
+/// See [`WaitPhase`].
+const EARLY_WAIT: Duration = Duration::from_secs(10);
 /// The longest total wait.
-const MAX_WAIT: Duration = Duration::from_secs(120);
+const MAX_WAIT: Duration = Duration::from_secs(300);
 /// Waiters are woken when they reach the head of the queue. They also poll, to move on to the next wait phase.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -71,8 +71,8 @@ pub async fn reserve(
     let mut wakeups = store.subscribe(&entry.id);
     loop {
         let phase = match since.elapsed() {
-            waited if waited < FULL_LIMIT_WAIT => WaitPhase::ForFullLimit,
-            waited if waited < MAX_WAIT => WaitPhase::ForLowestLimit,
+            waited if waited < EARLY_WAIT => WaitPhase::Early,
+            waited if waited < MAX_WAIT => WaitPhase::Late,
             _ => WaitPhase::TimedOut,
         };
         let (id, caller, caps, record) = (entry.id.clone(), run.clone(), caps.clone(), record.clone());

@@ -11,13 +11,13 @@ pub struct Need {
     pub comfortable: Money,
     /// At the limit that it asked for.
     pub full: Money,
-    /// Whether counting its input could still bring these down.
-    pub countable: bool,
+    /// The most that counting its input could take off these. None if it cannot be counted.
+    pub count_saves: Option<Money>,
 }
 
 impl Need {
     pub fn exactly(amount: Money) -> Self {
-        Self { least: amount, comfortable: amount, full: amount, countable: false }
+        Self { least: amount, comfortable: amount, full: amount, count_saves: None }
     }
 }
 
@@ -32,10 +32,10 @@ pub struct Room {
 /// How long a call has waited.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WaitPhase {
-    /// It waits for room for its own output limit.
-    ForFullLimit,
-    /// It accepts a lower output limit, and waits only if even that does not fit.
-    ForLowestLimit,
+    /// It would rather wait than take less than a comfortable limit.
+    Early,
+    /// It still would while half of the budget is unspent.
+    Late,
     TimedOut,
 }
 
@@ -47,29 +47,36 @@ pub enum Share {
     Refuse,
 }
 
-pub fn share(need: Need, room: Room, phase: WaitPhase) -> Share {
+pub fn share(need: Need, room: Room, budget: Money, phase: WaitPhase) -> Share {
     let others_in_flight = room.free < room.unspent;
-    if need.full <= room.free {
+    let part_of = |amount: Money, divisor| Money::from_nanos(amount.nanos() / divisor);
+    // In a run that is seen to work in parallel, one call leaves room for the next ones.
+    let is_small = need.full == need.comfortable || need.full <= part_of(room.free, 4);
+    if need.full <= room.free && (is_small || !others_in_flight) {
         return Share::Grant(need.full);
     }
-    if phase == WaitPhase::ForFullLimit && need.full <= room.unspent {
-        return Share::Wait;
+    let spare = room.free - need.least;
+    if need.comfortable <= room.free {
+        let fair = need.least + part_of(spare, if others_in_flight { 8 } else { 4 });
+        let amount = fair.clamp(need.comfortable, need.full.max(need.comfortable));
+        let is_worth_counting = need.count_saves.is_some_and(|saving| saving > part_of(amount, 4));
+        return if is_worth_counting { Share::Count } else { Share::Grant(amount) };
     }
-    if need.countable {
+    if need.count_saves.is_some() {
         return Share::Count;
     }
-    if need.least > room.free {
-        let could_fit = need.least <= room.unspent && phase != WaitPhase::TimedOut;
-        return if could_fit { Share::Wait } else { Share::Refuse };
+    if need.least > room.unspent {
+        return Share::Refuse;
     }
-    // A quarter of what is spare, or an eighth in a run that is seen to work in parallel, leaves room for its other
-    // calls. Up to half is taken to reach a comfortable limit.
-    let spare = (room.free - need.least).nanos();
-    let part = |divisor| need.least + Money::from_nanos(spare / divisor);
-    let amount = part(if others_in_flight { 8 } else { 4 }).max(need.comfortable.min(part(2)));
-    if amount < need.comfortable && others_in_flight && phase == WaitPhase::ForFullLimit {
-        Share::Wait
-    } else {
-        Share::Grant(amount)
+    if !others_in_flight {
+        return Share::Grant(room.free);
+    }
+    // What is left would cut an ordinary reply, and the calls in flight will give some back.
+    let must_not_cut = room.unspent >= part_of(budget, 2);
+    match phase {
+        WaitPhase::Early => Share::Wait,
+        _ if need.least <= room.free && !must_not_cut => Share::Grant(need.least + part_of(spare, 2)),
+        WaitPhase::Late => Share::Wait,
+        WaitPhase::TimedOut => Share::Refuse,
     }
 }

@@ -16,19 +16,33 @@ fn nanos(amount: i64) -> Money {
 }
 
 #[test]
-fn the_steps_come_in_order() {
-    let need = Need { least: nanos(10), comfortable: nanos(50), full: nanos(500), countable: true };
-    let counted = Need { countable: false, ..need };
-    let room = |free, unspent| Room { free: nanos(free), unspent: nanos(unspent) };
-    assert_eq!(share(need, room(500, 900), WaitPhase::ForFullLimit), Share::Grant(nanos(500)));
-    assert_eq!(share(need, room(410, 900), WaitPhase::ForFullLimit), Share::Wait);
-    assert_eq!(share(need, room(410, 410), WaitPhase::ForFullLimit), Share::Count);
-    assert_eq!(share(counted, room(410, 410), WaitPhase::ForFullLimit), Share::Grant(nanos(110)));
-    assert_eq!(share(counted, room(410, 900), WaitPhase::ForLowestLimit), Share::Grant(nanos(60)));
-    assert_eq!(share(counted, room(10, 10), WaitPhase::ForFullLimit), Share::Grant(nanos(10)));
-    assert_eq!(share(counted, room(9, 20), WaitPhase::ForLowestLimit), Share::Wait);
-    assert_eq!(share(counted, room(9, 20), WaitPhase::TimedOut), Share::Refuse);
-    assert_eq!(share(counted, room(9, 9), WaitPhase::ForFullLimit), Share::Refuse);
+fn a_call_is_counted_lowered_or_made_to_wait() {
+    use WaitPhase::{Early, Late, TimedOut};
+    let grant = |amount| Share::Grant(nanos(amount));
+    for (count_saves, free, unspent, phase, expected) in [
+        (Some(9), 500, 500, Early, grant(500)),
+        // Beside other calls it takes a part at once, even where all would fit.
+        (None, 810, 900, Early, grant(110)),
+        (None, 50, 900, Early, grant(50)),
+        (None, 410, 410, Early, grant(110)),
+        (Some(9), 410, 410, Early, grant(110)),
+        (Some(30), 410, 410, Early, Share::Count),
+        (Some(0), 49, 49, Early, Share::Count),
+        (None, 49, 49, Early, grant(49)),
+        // With half of the budget unspent, it never takes less than a comfortable limit beside other calls.
+        (None, 30, 500, Late, Share::Wait),
+        (None, 30, 500, TimedOut, Share::Refuse),
+        (None, 30, 499, Early, Share::Wait),
+        (None, 30, 499, Late, grant(20)),
+        (None, 9, 20, Late, Share::Wait),
+        (None, 9, 20, TimedOut, Share::Refuse),
+        (None, 9, 9, Early, Share::Refuse),
+    ] {
+        let count_saves = count_saves.map(nanos);
+        let need = Need { least: nanos(10), comfortable: nanos(50), full: nanos(500), count_saves };
+        let room = Room { free: nanos(free), unspent: nanos(unspent) };
+        assert_eq!(share(need, room, nanos(1000), phase), expected, "{count_saves:?} {room:?} {phase:?}");
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -48,8 +62,7 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let phase =
-        prop::sample::select(vec![WaitPhase::ForFullLimit, WaitPhase::ForLowestLimit, WaitPhase::TimedOut]);
+    let phase = prop::sample::select(vec![WaitPhase::Early, WaitPhase::Late, WaitPhase::TimedOut]);
     prop_oneof![
         8 => (0..3usize, 0..150i64, 0..600i64, phase).prop_map(|(run, least, extra, phase)| Step::Claim { run, least, extra, phase }),
         6 => (0..64usize, prop::option::weighted(0.9, 0..=100i64)).prop_map(|(which, percent)| Step::Settle { which, percent }),
@@ -79,7 +92,7 @@ fn play(tx: &mut Tx<'_>, steps: &[Step]) -> Result<Vec<String>> {
                     least: nanos(least),
                     comfortable: nanos(least + extra / 4),
                     full: nanos(least + extra),
-                    countable: false,
+                    count_saves: None,
                 };
                 let id = format!("{}-{index}", runs[0].id);
                 match ledger::claim(

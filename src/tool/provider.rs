@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use super::call::{ToolCall, ToolSource};
 use crate::base::crypto::{Hash, hash};
 use crate::base::json::{canonical, parse_unambiguous, parsed_size};
-use crate::provider::content::{added_lists, tool_update};
+use crate::provider::content::{added_lists, runs_locally, tool_update};
 use crate::provider::json::{Object, Parsed, each_item, looks_like};
 use crate::provider::{Format, Task};
 
@@ -339,10 +339,6 @@ fn deeper(depth: u8) -> Parsed<u8> {
     (depth < MAX_DEPTH)
         .then_some(depth + 1)
         .ok_or_else(|| format!("content is nested more than {MAX_DEPTH} deep"))
-}
-
-fn runs_locally(shell: &Object<'_>) -> Parsed<bool> {
-    Ok(!shell.has("environment")? || shell.object("environment")?.name("type")?.as_deref() == Some("local"))
 }
 
 /// The address if there is one, since the agent chooses the label.

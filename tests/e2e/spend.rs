@@ -223,3 +223,25 @@ async fn run_exits_124_when_the_budget_refused_a_call_that_the_agent_shrugged_of
     assert_usd(&report["budget_usd"], 0.11);
     assert_eq!(report["refusals"], json!({ "budget_exhausted": 1 }));
 }
+
+#[tokio::test]
+async fn run_does_not_exit_124_when_a_retry_succeeded() {
+    let origin = Origin::new(Transport::Plain, bill_the_limit).await;
+    let config = format!("meter = [{{ host = 'api.test', api = 'openai' }}]\n{TEST_PRICE}\n{ALLOW_API}");
+    let tollgate = Tollgate::new(&config).route("api.test:80", &origin);
+    let call = |model: &str, tokens: u64| {
+        let request = json!({ "model": model, "messages": [], "max_tokens": tokens });
+        format!("request POST http://api.test/v1/chat/completions '{request}'")
+    };
+    let refused = call("test-model", 200);
+
+    for (script, code) in [
+        (format!("{refused}; {}", call("test-model", 10)), 0),
+        (format!("{refused}; {}; exit 3", call("test-model", 10)), 3),
+        (format!("{refused}; {}", call("gpt-5-nano", 10)), 0),
+        (format!("{refused}; {}; exit 3", call("gpt-5-nano", 10)), 124),
+    ] {
+        let finished = tollgate.run(&["--budget", "0.11"], &script).finish().await.assert_code(code);
+        assert_eq!(finished.stdout, "402\n200\n");
+    }
+}

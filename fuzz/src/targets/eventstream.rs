@@ -33,7 +33,15 @@ fn framed(line: &[u8]) -> (Vec<u8>, Option<Frame>) {
         return (frame(head, payload), None);
     };
     let raw = event(name, payload);
-    (raw.clone(), Some(Frame { raw: raw.into(), name: Some(name.into()), payload: payload.to_vec().into() }))
+    (
+        raw.clone(),
+        Some(Frame {
+            raw: raw.into(),
+            name: Some(name.into()),
+            exception: None,
+            payload: payload.to_vec().into(),
+        }),
+    )
 }
 
 fn split(chunks: &[&[u8]]) -> (Vec<Frame>, Option<BadFrame>) {

@@ -23,18 +23,22 @@ pub fn read_request(dialect: Dialect, model: &str, body: &Object<'_>, demand: &m
         .max(budget(body, "thinking", "budget_tokens")?);
     demand.ask_for_usage = body.flag("stream")?
         && !body.object("stream_options")?.flag("include_usage")?
-        && !dialect.streams_usage;
+        && !dialect.streams_usage
+        // Azure rejects the two together.
+        && !body.has("data_sources")?;
     demand.read_tier(body, "service_tier")?;
     // xAI's, DashScope's and Azure's searches; vLLM's templates, which can repeat text without end.
     demand.unbounded_by(
         body,
         &["search_parameters", "enable_search", "enable_code_interpreter", "data_sources", "chat_template"],
     )?;
+    // OpenRouter can cut the middle out of a conversation.
+    demand.usage_omits_input = body.first_of(&["transforms", "truncate_prompt_tokens"])?.is_some();
     demand.searches_once = body.has("web_search_options")? || model.contains("-search-");
     demand.opaque_input |= demand.searches_once;
     // Gemini takes `cached_content` in here.
     demand.opaque_by(body, &["extra_body"])?;
-    demand.uses_tool_prompt = body.first_of(&["functions", "response_format"])?.is_some();
+    demand.extras.uses_tool_prompt = body.first_of(&["functions", "response_format"])?.is_some();
     read_cache_mark(body, "cache_control", demand)?;
     read_cache_mark(body, "prompt_cache_options", demand)?;
     read_tools(body, demand)?;
@@ -50,7 +54,7 @@ pub fn read_completion_request(
 ) -> Parsed<()> {
     read_request(Dialect { chat_limit: ChatLimit::OnlyMaxTokens, ..dialect }, model, body, demand)?;
     demand.unbounded_by(body, &["prompt_embeds"])?;
-    if demand.opaque_input || demand.images > 0 {
+    if demand.opaque_input || demand.extras.inline_images > 0 || demand.linked_images > 0 {
         demand.cannot_bound("the field", "prompt", "comes with media, and each prompt may fill the context");
     }
     let mut prompts = 0_u64;
@@ -65,7 +69,8 @@ pub fn read_completion_request(
         })?;
     }
     let suffix = body.get("suffix")?.map_or(0, |suffix| suffix.get().len() as u64);
-    demand.supplied_tokens = demand.supplied_tokens.saturating_add(suffix.saturating_mul(prompts));
+    demand.extras.supplied_tokens =
+        demand.extras.supplied_tokens.saturating_add(suffix.saturating_mul(prompts));
     demand.choices = demand.choices.max(1).saturating_mul(prompts.max(1));
     Ok(())
 }
@@ -87,9 +92,9 @@ fn read_limits(obeyed: ChatLimit, body: &Object<'_>, demand: &mut Demand) -> Par
     let gives = |path| demand.limit_fields.iter().any(|field| field.path == path);
     let missing = match obeyed {
         _ if gives(MAX_TOKENS) => return Ok(()),
-        ChatLimit::Either if gives(MAX_COMPLETION_TOKENS) => return Ok(()),
+        ChatLimit::Either | ChatLimit::PreferMaxTokens if gives(MAX_COMPLETION_TOKENS) => return Ok(()),
         ChatLimit::Either => MAX_COMPLETION_TOKENS,
-        ChatLimit::OnlyMaxTokens | ChatLimit::Unknown => MAX_TOKENS,
+        ChatLimit::PreferMaxTokens | ChatLimit::OnlyMaxTokens | ChatLimit::Unknown => MAX_TOKENS,
     };
     demand.copy_limit |= obeyed != ChatLimit::Unknown || !gives(MAX_COMPLETION_TOKENS);
     demand.read_limit(body, missing)
@@ -120,6 +125,9 @@ pub fn read_reply(reply: &Object<'_>, progress: &mut Progress) {
     let (usage, groq) = (reply.tree("usage"), reply.tree("x_groq"));
     let usage = if usage.is_object() { &usage } else { &groq["usage"] };
     progress.only_usage = usage.is_object() && !has_choices && reply.has("error") == Ok(false);
+    if has_choices {
+        progress.counts_as_it_goes = number(&usage["completion_tokens"]) > 0;
+    }
     // Some servers put zeros in every chunk.
     if let Some(tokens) = Some(tokens(usage)).filter(|tokens| *tokens != Tokens::default()) {
         progress.tokens = Some(tokens);

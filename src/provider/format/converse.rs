@@ -25,7 +25,7 @@ pub fn read_request(model: &str, body: &Object<'_>, demand: &mut Demand) -> Pars
     demand.opaque_by(&vendor, &["system", "messages"])?;
     demand.uncountable |=
         vendor.first_of(&["system", "messages", "tools"])?.is_some() || body.has("outputConfig")?;
-    demand.uses_tool_prompt |= body.first_of(&["toolConfig", "outputConfig"])?.is_some();
+    demand.extras.uses_tool_prompt |= body.first_of(&["toolConfig", "outputConfig"])?.is_some();
 
     body.object("toolConfig")?.each("tools", |tool| {
         for (kind, _) in tool.members().filter(|(kind, _)| !matches!(*kind, "toolSpec" | "cachePoint")) {
@@ -39,7 +39,13 @@ pub fn read_request(model: &str, body: &Object<'_>, demand: &mut Demand) -> Pars
 
 fn read_block(block: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> {
     let depth = deeper(depth)?;
-    demand.opaque_input |= block.members().any(|(key, _)| !TEXT_KEYS.contains(&key));
+    let image =
+        block.object("image").and_then(|image| image.object("source")?.get("bytes")).unwrap_or_default();
+    if image.is_some() {
+        demand.add_inline_image(image);
+    }
+    demand.opaque_input |=
+        !block.members().all(|(key, _)| TEXT_KEYS.contains(&key) || (key == "image" && image.is_some()));
     read_cache_mark(block, "cachePoint", demand)?;
     block.object("toolResult")?.each("content", |inner| read_block(inner, demand, depth))
 }

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::{Progress, for_each, items, number, total_where};
+use crate::provider::content::is_image_type;
 use crate::provider::demand::Demand;
 use crate::provider::endpoint::Route;
 use crate::provider::json::{Object, Parsed, looks_like};
@@ -14,6 +15,7 @@ const TEXT_KEYS: &[&str] = &[
     "text", "thought", "thoughtSignature", "functionCall", "functionResponse", "executableCode",
     "codeExecutionResult",
 ];
+const IMAGE_KEYS: &[&str] = &["inlineData", "mediaResolution"];
 /// The definitions that Google supplies for `computerUse`.
 const COMPUTER_USE_TOKENS: u64 = 16_384;
 
@@ -27,10 +29,11 @@ pub fn read_request(body: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
     demand.uncountable = body.has("continuationToken")?;
     demand.opaque_by(body, &["cachedContent", "continuationToken"])?;
     body.each("tools", |tool| {
-        demand.uses_tool_prompt = true;
+        demand.extras.uses_tool_prompt = true;
         for (kind, _) in tool.members().filter(|(kind, _)| !looks_like(kind, "functionDeclarations")) {
             if looks_like(kind, "computerUse") {
-                demand.supplied_tokens = demand.supplied_tokens.saturating_add(COMPUTER_USE_TOKENS);
+                demand.extras.supplied_tokens =
+                    demand.extras.supplied_tokens.saturating_add(COMPUTER_USE_TOKENS);
             } else {
                 demand.server_tool(kind);
             }
@@ -66,7 +69,13 @@ pub fn read_embedding_reply(reply: &Object<'_>, progress: &mut Progress) {
 }
 
 fn read_part(part: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
-    demand.opaque_input |= part.members().any(|(key, _)| !TEXT_KEYS.iter().any(|text| looks_like(key, text)));
+    let inline = part.object("inlineData").unwrap_or_default();
+    let is_image = is_image_type(inline.text("mimeType").as_deref()) && !demand.embedding;
+    if is_image {
+        demand.add_inline_image(inline.get("data")?);
+    }
+    let known = TEXT_KEYS.iter().chain(if is_image { IMAGE_KEYS } else { &[] });
+    demand.opaque_input |= part.members().any(|(key, _)| !known.clone().any(|known| looks_like(key, known)));
     demand.opaque_by(&part.object("functionResponse")?, &["parts"])
 }
 
@@ -94,6 +103,10 @@ pub fn read_reply(reply: &Object<'_>, progress: &mut Progress) {
     progress.usage.web_searches = progress.usage.web_searches.max(billed_searches(queries, progress));
 
     let usage = reply.tree("usageMetadata");
+    if reply.has("candidates") == Ok(true) {
+        progress.counts_as_it_goes =
+            usage["totalTokenCount"].is_number() && usage["candidatesTokenCount"].is_number();
+    }
     // A caller can filter the reply's fields. The total shows up any count that was left out.
     if usage["totalTokenCount"].is_number() {
         progress.tokens = Some(tokens(&usage));

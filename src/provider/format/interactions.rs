@@ -13,7 +13,8 @@ pub fn read_request(body: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
     demand.read_limit(&body.object("generation_config")?, &["generation_config", "max_output_tokens"])?;
     demand.read_tier(body, "service_tier")?;
     demand.background = body.flag("background")?;
-    demand.opaque_by(body, &["previous_interaction_id", "cached_content", "continuation_token"])?;
+    demand.read_continuation(body, "previous_interaction_id")?;
+    demand.opaque_by(body, &["cached_content", "continuation_token"])?;
     demand.unbounded_by(body, &["agent", "environment"])?;
     read_tools(body, demand)?;
     read_blocks(body, "system_instruction", demand)?;

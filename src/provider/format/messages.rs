@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Progress, items, number};
-use crate::provider::content::{read_blocks, read_cache_mark, read_tools};
+use crate::provider::content::{note_compaction, read_blocks, read_cache_mark, read_tools};
 use crate::provider::demand::{CacheWrite, Demand, LimitField};
 use crate::provider::endpoint::Route;
 use crate::provider::json::{Object, Parsed};
@@ -39,18 +39,33 @@ pub fn read_options(body: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
     // An escape could spell the name too.
     let betas = body.get("anthropic_beta")?.map_or("", |raw| raw.get());
     demand.million_token_context = betas.contains("context-1m") || betas.contains('\\');
-    demand.unbounded_by(body, &["mcp_servers", "fallbacks", "compaction"])?;
+    demand.unbounded_by(body, &["mcp_servers", "fallbacks"])?;
+    if body.has("compaction")? {
+        note_compaction(demand);
+    }
+    let mut edits = 0;
     body.object("context_management")?.each("edits", |edit| {
-        if let Some(kind) = edit.name("type")?.filter(|kind| !kind.starts_with("clear_")) {
+        let kind = edit.name("type")?.unwrap_or_default();
+        let clears_thinking = kind.starts_with("clear_thinking_");
+        edits += 1;
+        demand.keeps_reasoning = edits == 1 && clears_thinking && edit.text("keep").as_deref() == Some("all");
+        demand.usage_omits_input |= !clears_thinking;
+        if !kind.starts_with("clear_") {
             demand.cannot_bound("the context edit", &kind, "adds passes of the model");
         }
         Ok(())
     })?;
-    if body.first_of(&["thread", "resumption"])?.is_some() {
-        // The stored turns may carry cache marks of their own.
-        (demand.opaque_input, demand.uncountable, demand.cache_write) = (true, true, CacheWrite::Long);
+    if body.has("thread")? {
+        let thread = body.object("thread")?;
+        demand.read_continuation(&thread, "previous_message_id")?;
+        let is_new = thread.name("type")?.as_deref() == Some("create");
+        demand.opaque_input |= !is_new && demand.continues.is_none();
+        demand.uncountable |= !is_new || demand.continues.is_some();
     }
-    demand.uses_tool_prompt |= body.has("output_format")? || body.object("output_config")?.has("format")?;
+    // The token holds the unfinished output that the turn goes on from, so its bytes bound that.
+    demand.uncountable |= body.object("resumption")?.has("token")?;
+    demand.extras.uses_tool_prompt |=
+        body.has("output_format")? || body.object("output_config")?.has("format")?;
     read_cache_mark(body, "cache_control", demand)?;
     read_tools(body, demand)
 }

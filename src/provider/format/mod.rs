@@ -15,10 +15,11 @@ pub use self::task::Task;
 pub(super) use self::task::form_as_json;
 use super::demand::{Demand, tier_name};
 use super::endpoint::Route;
+use super::failure::StreamWatch;
 use super::json::{Object, Parsed};
-use super::opening::Opening;
 use super::usage::{Outcome, Pass, Tokens, Usage};
 use crate::base::json::items;
+use crate::config::meter::Api;
 
 /// Stands for the model of a call that names none.
 const UNNAMED_MODEL: &str = "unnamed";
@@ -77,6 +78,9 @@ impl Format {
             demand.unbounded_by(body, &["models", "plugins", "preset", "web_search_options"])?;
         }
         match self {
+            Self::Chat if route.service.api == Api::Azure => {
+                chat::read_request(route.dialect().on_azure(model), model, body, demand)
+            }
             Self::Chat => chat::read_request(route.dialect(), model, body, demand),
             Self::Completions => chat::read_completion_request(route.dialect(), model, body, demand),
             Self::EmbedContent => generate_content::read_embedding_request(body, demand),
@@ -153,7 +157,9 @@ pub(super) struct Progress {
     finished_choices: u128,
     pending: bool,
     hit_limit: bool,
-    pub opening: Opening,
+    /// The latest event with output also counted it.
+    counts_as_it_goes: bool,
+    pub watch: StreamWatch,
     pub is_final: bool,
     /// The last event held only usage, and no content for the client.
     pub only_usage: bool,
@@ -161,13 +167,19 @@ pub(super) struct Progress {
 
 impl Progress {
     pub fn into_outcome(self, background: bool) -> Outcome {
-        let tokens = self.tokens.filter(|_| self.is_final && !self.pending);
+        let so_far = self.tokens.map(|tokens| Usage { tokens, ..self.usage });
+        let (usage, failure) = if self.is_final && !self.pending && so_far.is_some() {
+            (so_far, None)
+        } else {
+            (None, self.watch.failure(so_far))
+        };
         Outcome {
-            usage: tokens.map(|tokens| Usage { tokens, ..self.usage }),
+            usage,
             id: self.id,
             unfinished: background && self.pending,
             hit_limit: self.hit_limit,
-            was_rejected: self.opening == Opening::Rejected,
+            failure: failure
+                .map(|failure| if self.counts_as_it_goes { failure.fully_reported() } else { failure }),
         }
     }
 

@@ -22,10 +22,16 @@ pub fn read_request(body: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
     demand.read_tier(body, "service_tier")?;
     demand.background = body.flag("background")?;
     demand.max_tool_calls = body.count("max_tool_calls")?.filter(|calls| *calls > 0);
-    demand.opaque_by(body, &["conversation"])?;
-    if body.has("previous_response_id")? {
-        demand.continues = Some(body.text("previous_response_id").unwrap_or_default());
+    if body.has("conversation")? {
+        let in_object = || body.object("conversation").ok()?.text("id");
+        (demand.opaque_input, demand.conversation) = (true, body.text("conversation").or_else(in_object));
     }
+    demand.read_continuation(body, "previous_response_id")?;
+    demand.keeps_reasoning = body.object("reasoning")?.text("context").as_deref() == Some("all_turns");
+    // A call that only warms up may report none of its input.
+    demand.usage_omits_input = body.get("generate")?.is_some()
+        || body.object("prompt_cache_options")?.has("prewarm")?
+        || body.name("truncation")?.is_some_and(|truncation| truncation != "disabled");
     // A stored prompt can bring tools of its own.
     demand.unbounded_by(body, &["prompt", "multi_agent", "context_management", "search_parameters"])?;
     demand.unbounded_by(&body.object("background_options")?, &["continuation_id"])?;
@@ -34,7 +40,7 @@ pub fn read_request(body: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
     }
     // The count takes no option for how images are compressed.
     demand.uncountable = body.has("image")?;
-    demand.uses_tool_prompt = body.object("text")?.has("format")?;
+    demand.extras.uses_tool_prompt = body.object("text")?.has("format")?;
     read_cache_mark(body, "cache_control", demand)?;
     read_cache_mark(body, "prompt_cache_options", demand)?;
     read_tools(body, demand)?;

@@ -8,19 +8,20 @@ use super::{CardKey, Catalog};
 use crate::base::money::Money;
 use crate::provider::call::ModelCall;
 use crate::provider::demand::{CacheWrite, Demand, shown};
+use crate::provider::failure::Failure;
+use crate::provider::format::Format;
 use crate::provider::usage::Usage;
 
 /// A reply shorter than this is seldom worth paying for.
 const USEFUL_OUTPUT_TOKENS: u64 = 256;
+/// Few replies are longer, reasoning included.
+const ORDINARY_OUTPUT_TOKENS: u64 = 8192;
 /// The limit given to a request that has none, for a model whose maximum is unknown.
 const DEFAULT_OUTPUT_TOKENS: u64 = 8192;
 /// Reserved for reasoning that no field limits. An allowance, not a proof.
 const UNLIMITED_REASONING_TOKENS: u64 = 32_768;
 /// What Anthropic's `context-1m` beta raises the window to.
 const MILLION_TOKENS: u64 = 1_000_000;
-/// The most that OpenAI bills for an image: gpt-4o-mini's eight tiles are 48,169 tokens, and the 30,000 patches
-/// above which newer models reject an image are 36,000.
-const OPENAI_IMAGE_TOKENS: u64 = 50_000;
 /// OpenAI's fees, also used for a model whose own are not listed.
 const WEB_SEARCH_USD: f64 = 0.01;
 const FILE_SEARCH_USD: f64 = 0.0025;
@@ -38,6 +39,8 @@ pub struct Quote {
     demand: Demand,
     context: Option<u64>,
     input_tokens: u64,
+    /// The part of them that has been reported or counted.
+    measured_tokens: u64,
     /// The call has media or stored context, and neither a count nor a context window to go by.
     input_is_unknown: bool,
     body_bytes: u64,
@@ -47,23 +50,21 @@ pub struct Quote {
 
 impl Quote {
     pub(super) fn new(call: &ModelCall, card: Arc<Card>, catalog: Arc<Catalog>, key: CardKey) -> Self {
-        let (mut demand, dialect) = (call.demand.clone(), call.route.dialect());
-        demand.opaque_input |= demand.continues.is_some();
+        let (mut demand, bound) = (call.demand.clone(), call.input_bound());
+        demand.opaque_input = bound.is_opaque;
+        if demand.continues.is_some() && call.route.format() == Format::Messages {
+            // The stored turns may carry cache marks of their own.
+            demand.cache_write = CacheWrite::Long;
+        }
         let context = card.context.max(demand.million_token_context.then_some(MILLION_TOKENS));
 
-        // No tokeniser makes more than one token of a byte.
         let body_bytes = call.original.len() as u64;
-        let mut visible_tokens =
-            body_bytes.saturating_add(dialect.prompt_overhead).saturating_add(demand.added_tokens());
         let window = context.or(card.widest_context).filter(|_| !demand.embedding);
-        if demand.images > 0 && is_openai_model(&key) {
-            let images = demand.images.saturating_mul(OPENAI_IMAGE_TOKENS);
-            visible_tokens = visible_tokens.saturating_sub(demand.image_bytes).saturating_add(images);
-            visible_tokens = visible_tokens.min(window.unwrap_or(u64::MAX));
-        } else {
-            demand.opaque_input |= demand.images > 0;
-        }
-        let input_tokens = window.filter(|_| demand.opaque_input).unwrap_or(visible_tokens);
+        let input_tokens = match window {
+            Some(window) if bound.is_opaque => window,
+            Some(window) if bound.has_new_images => bound.tokens.min(window),
+            _ => bound.tokens,
+        };
         let input_is_unknown = demand.opaque_input && window.is_none() && !card.is_free();
 
         let has_no_reply = demand.embedding || demand.most_usage.is_some();
@@ -91,6 +92,7 @@ impl Quote {
             catalog,
             key,
             card,
+            measured_tokens: demand.covered.tokens,
             demand,
             context,
             input_tokens,
@@ -114,15 +116,17 @@ impl Quote {
 
     /// The same call with the provider's own count of its input.
     pub fn with_input_tokens(&self, counted: u64) -> Self {
-        Self { input_tokens: counted, input_is_unknown: false, ..self.clone() }
+        Self { input_tokens: counted, measured_tokens: counted, input_is_unknown: false, ..self.clone() }
     }
 
-    /// The most that this call and its reply add to the input of a call that continues them.
-    pub fn history_tokens(&self, usage: &Usage) -> Option<u64> {
-        // The reported input is not enough: it may leave out reasoning that a later turn takes in again.
-        let input = self.input_tokens.max(usage.tokens.prompt());
-        let is_known = !self.demand.opaque_input && self.unbounded().is_none();
-        is_known.then(|| input.saturating_add(usage.tokens.output))
+    /// The most that counting the input could take off the worst case.
+    pub fn unmeasured_cost(&self) -> Money {
+        let measured = Self { input_tokens: self.measured_tokens.min(self.input_tokens), ..self.clone() };
+        self.worst_case(0) - measured.worst_case(0)
+    }
+
+    pub(in crate::provider) fn demand(&self) -> &Demand {
+        &self.demand
     }
 
     /// For each choice: the request's limit, else the model's maximum.
@@ -140,7 +144,36 @@ impl Quote {
         if self.demand.limit_fields.is_empty() {
             return self.output_tokens;
         }
-        self.demand.thinking_budget.unwrap_or(0).saturating_add(USEFUL_OUTPUT_TOKENS).min(self.output_tokens)
+        self.limit_that_leaves(USEFUL_OUTPUT_TOKENS)
+    }
+
+    /// A limit that cuts no reply of ordinary length.
+    pub fn ordinary_output_tokens(&self) -> u64 {
+        self.limit_that_leaves(ORDINARY_OUTPUT_TOKENS).max(self.least_output_tokens())
+    }
+
+    /// False if the call has a reply whose length cannot be limited.
+    pub fn takes_limit(&self) -> bool {
+        !self.demand.limit_fields.is_empty() || self.output_tokens == 0
+    }
+
+    fn limit_that_leaves(&self, reply_tokens: u64) -> u64 {
+        let limit = self.demand.thinking_budget.unwrap_or(0).saturating_add(reply_tokens);
+        limit.max(self.demand.least_limit).min(self.output_tokens)
+    }
+
+    /// The most that a call can have cost whose stream ended in an error, if it was sent with this limit.
+    pub fn cost_of_failure(&self, failure: &Failure, limit: u64) -> Money {
+        let output = failure.unreported_output.map_or(limit, |tokens| tokens.min(limit));
+        match &failure.reported {
+            _ if failure.was_rejected => Money::ZERO,
+            Some(usage) => {
+                let with_reported_input = self.with_input_tokens(usage.tokens.prompt());
+                self.cost(usage)
+                    + (with_reported_input.worst_case(output) - with_reported_input.worst_case(0))
+            }
+            None => self.worst_case(output),
+        }
     }
 
     pub fn worst_case(&self, output_tokens: u64) -> Money {
@@ -274,15 +307,6 @@ impl Quote {
             + usage.containers as f64 * CONTAINER_USD
             + usage.characters as f64 * card.character_usd
             + usage.seconds as f64 * card.second_usd
-    }
-}
-
-/// Azure also serves other vendors' models, which count images in their own ways.
-fn is_openai_model(key: &CardKey) -> bool {
-    match key.provider.as_deref() {
-        Some("openai") => true,
-        Some("azure") => ["gpt-", "o1", "o3", "o4"].iter().any(|family| key.model.starts_with(family)),
-        _ => false,
     }
 }
 

@@ -39,8 +39,8 @@ fn what_raises_the_price_raises_the_bound() {
 
 #[test]
 fn media_and_stored_context_are_bounded_by_the_window_or_a_count() {
-    let image = json!({"type": "image", "source": {"type": "url", "url": "https://example.org/a.png"}});
-    let in_result = json!([{"role": "user", "content": [{"type": "tool_result", "content": [image]}]}]);
+    let document = json!({"type": "document", "source": {"type": "url", "url": "https://example.org/a.pdf"}});
+    let in_result = json!([{"role": "user", "content": [{"type": "tool_result", "content": [document]}]}]);
     let in_reply = json!({"function_response": {"parts": [{"file_data": {}}]}});
     for (url, body) in [
         (RESPONSES, json!({"model": "gpt-4o", "previous_response_id": "resp_1"})),

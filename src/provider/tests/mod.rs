@@ -3,6 +3,8 @@
 mod bounds;
 mod costs;
 mod endpoints;
+mod failures;
+mod inputs;
 mod prices;
 mod properties;
 mod recordings;

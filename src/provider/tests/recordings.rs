@@ -22,18 +22,22 @@ fn recordings_are_priced_and_within_their_bounds() {
     let prices = Prices::new(Vec::new(), None).unwrap();
     let (mut rows, mut exact, mut close) = (0, 0, 0);
     let mut unbounded = BTreeMap::<String, u32>::new();
+    let (history, mut continued) = (History::default(), 0);
     let mut faults = Vec::new();
 
     for line in std::fs::read_to_string(path).unwrap().lines() {
         let Exchange { id, url, request, content_type, reply, usd, usd_is } =
             serde_json::from_str(line).unwrap();
         rows += 1;
-        let call = parse(&url, &request.to_string()).unwrap_or_else(|why| panic!("{id}: {why}"));
+        let mut call = parse(&url, &request.to_string()).unwrap_or_else(|why| panic!("{id}: {why}"));
+        history.recall(&url, "/", &mut call);
+        continued += u32::from(call.demand.covered.tokens > 0);
         let outcome = read(&call, &content_type, reply.as_bytes(), 97).1;
-        let (Ok(quote), Some(usage)) = (prices.quote_at(&call, priced_on()), outcome.usage) else {
+        let (Ok(quote), Some(usage)) = (prices.quote_at(&call, priced_on()), outcome.usage.clone()) else {
             faults.push(format!("{id}: no price for {}, or no usage", call.model()));
             continue;
         };
+        history.remember(&quote, &outcome);
         let cost = quote.cost(&usage);
         if usd_is == "exact" {
             exact += 1;
@@ -49,6 +53,7 @@ fn recordings_are_priced_and_within_their_bounds() {
             *unbounded.entry(why.to_owned()).or_default() += 1;
             continue;
         }
+        let quote = call.tokenize().map_or(quote.clone(), |tokens| quote.with_input_tokens(tokens));
         // The bound must hold even had the limit been just what the reply needed.
         let least_bound = quote.worst_case(quote.output_tokens().min(usage.tokens.output));
         if cost > least_bound || usage.tokens.prompt() > quote.input_tokens() {
@@ -56,7 +61,9 @@ fn recordings_are_priced_and_within_their_bounds() {
         }
     }
 
-    println!("{rows} rows; {close} of {exact} exact ones within 1%; unbounded: {unbounded:#?}");
+    println!(
+        "{rows} rows, {continued} bounded by an earlier one; {close} of {exact} exact ones within 1%; unbounded: {unbounded:#?}"
+    );
     assert!(faults.is_empty(), "{faults:#?}");
     assert!(close * 100 >= exact * 97);
     assert!(unbounded.values().sum::<u32>() * 100 <= rows * 15);

@@ -99,7 +99,7 @@ impl Candidate {
         let record = &mut exchange.record;
         record.flags.retain(|flag| *flag == Flag::SecretLeak);
         (record.credential, record.model, record.reserved_usd, record.output_limit) = Default::default();
-        record.provisional_price = None;
+        (record.provisional_price, record.input_bound) = (None, None);
         if !exchange.state.is_current(&self.inspected.snapshot().settings) {
             self.inspected = inspect::inspect(exchange, call).await?;
         }

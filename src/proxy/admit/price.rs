@@ -74,7 +74,7 @@ async fn billing(judged: &mut Judged<'_>) -> Result<Billing, Refusal> {
     let (call, decision) = (&mut judged.round.call, &judged.ruling.decision);
     // Every profile must give a price, or a child could open an endpoint by pricing it at nothing.
     let agreed = decision.price.filter(|_| decision.amount(|rule| rule.price_usd).is_some());
-    let model_call = match (&call.endpoint, &call.carrier) {
+    let mut model_call = match (&call.endpoint, &call.carrier) {
         (_, Carrier::Socket(message)) => message.model_call.clone(),
         (None, _) => return Ok(decision.price.map_or(Billing::Free, Billing::Flat)),
         (Some(endpoint), _) if let Some(price) = agreed.filter(|_| endpoint.takes_flat_price()) => {
@@ -108,6 +108,12 @@ async fn billing(judged: &mut Judged<'_>) -> Result<Billing, Refusal> {
             judged.round.exchange.compute(content.len(), parse).await.map_err(unbounded)?
         }
     };
+    let (exchange, uri) = (&judged.round.exchange, &call.head.uri);
+    model_call.read_query(uri.query().unwrap_or_default());
+    let bytes = call.body.content().map_or(0, |content| content.len());
+    exchange
+        .compute(bytes, || exchange.run.history.recall(&call.target.authority(), uri.path(), &mut model_call))
+        .await;
     let metered = quote(judged, model_call)?;
     Ok(match metered.quote.fixed_cost().filter(|_| metered.unless_internal.is_none()) {
         Some(_) if judged.round.exchange.is_uncapped() => Billing::Free,

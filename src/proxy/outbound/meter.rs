@@ -21,10 +21,9 @@ use super::job;
 use super::reply::{self, Outgoing};
 use crate::audit::Flag;
 use crate::base::body::{Body, BodyError};
-use crate::base::money::Money;
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
-use crate::provider::{Outcome, Quote, ReplyReader};
+use crate::provider::{Failure, Outcome, Quote, ReplyReader};
 use crate::proxy::admit::{Billing, Outbound, Permit};
 use crate::proxy::exchange::Exchange;
 use crate::proxy::state::ProxyState;
@@ -186,6 +185,7 @@ impl Reading {
                     body.exchange.charge = Charge::Later(job::name(&permit, id));
                 }
                 account(&mut body.exchange, &metered.quote, &outcome);
+                body.exchange.run.history.remember(&metered.quote, &outcome);
             }
             (Billing::Job { id, route }, Some(outcome)) => {
                 job::settle(&body.exchange, &permit, id, route, outcome)
@@ -206,10 +206,26 @@ pub fn account(exchange: &mut Exchange, quote: &Quote, outcome: &Outcome) {
         exchange.charge = Charge::Exactly(quote.cost(usage));
         exchange.record.notional_usd = exchange.is_notional.then(|| quote.cost(usage));
         exchange.record.usage = serde_json::to_value(usage).ok();
-    } else if outcome.was_rejected {
-        exchange.charge = Charge::Exactly(Money::ZERO);
+    } else if let Some(failure) = outcome.failure.as_ref().filter(|_| !outcome.unfinished) {
+        account_failure(exchange, quote, failure);
     }
     if outcome.hit_limit && exchange.record.flags.contains(&Flag::Lowered) {
         exchange.flag(Flag::Cut);
+    }
+}
+
+fn account_failure(exchange: &mut Exchange, quote: &Quote, failure: &Failure) {
+    // What the provider ran for a call with no bound need not show in its stream.
+    if quote.unbounded().is_some() && !failure.was_rejected {
+        return;
+    }
+    let cost = quote.cost_of_failure(failure, exchange.record.output_limit.unwrap_or(quote.output_tokens()));
+    exchange.record.usage = failure.reported.as_ref().and_then(|usage| serde_json::to_value(usage).ok());
+    if failure.is_exact() {
+        exchange.charge = Charge::Exactly(cost);
+        exchange.record.notional_usd = exchange.is_notional.then_some(cost);
+    } else if let Some(reservation) = &exchange.reservation {
+        exchange.charge = Charge::Exactly(cost.min(reservation.amount));
+        exchange.flag(Flag::Estimated);
     }
 }

@@ -27,6 +27,9 @@ pub trait Blocks: Sync {
     /// JSON pointers to the stop reason; what it says when the client is to run a tool; what it says otherwise.
     const STOP_REASON: (&[&str], &str, &str);
 
+    /// What the block of a call is known as in a [`crate::provider::DeniedCall`].
+    const CALL_KIND: &str = "tool_use";
+
     fn part(event: &Value) -> Part<'_>;
     /// The text that an event of a stream adds.
     fn streamed_text(event: &mut Value) -> Vec<&mut String>;
@@ -99,7 +102,7 @@ fn rewrite_list<B: Blocks>(
     for (index, block) in blocks.iter_mut().enumerate() {
         let Some((name, args)) = B::call(block) else { continue };
         let call = Call::new(name.as_str().unwrap_or_default(), args).in_toolset(B::toolset(block));
-        if let Some(notice) = review.call(0, index as u64, call)? {
+        if let Some(notice) = review.call(0, index as u64, call.with_id(B::CALL_KIND, &block["id"]))? {
             *block = B::text_block(&notice);
         }
     }
@@ -107,6 +110,7 @@ fn rewrite_list<B: Blocks>(
 }
 
 struct Draft<'a> {
+    id: &'a Value,
     name: &'a Value,
     toolset: Option<&'a str>,
     given: &'a Value,
@@ -140,7 +144,14 @@ fn rewrite_stream<B: Blocks>(span: &mut Vec<Event>, review: &mut Review<'_>) -> 
                     let toolset = B::toolset(block);
                     drafts.insert(
                         index,
-                        Draft { name, toolset, given, streamed: String::new(), events: vec![position] },
+                        Draft {
+                            id: &block["id"],
+                            name,
+                            toolset,
+                            given,
+                            streamed: String::new(),
+                            events: vec![position],
+                        },
                     );
                 }
                 None => drop(review.tallies.other_blocks.insert(index)),
@@ -159,7 +170,10 @@ fn rewrite_stream<B: Blocks>(span: &mut Vec<Event>, review: &mut Review<'_>) -> 
             Part::Stop(index) => {
                 review.tallies.other_blocks.remove(&index);
                 let Some(draft) = drafts.remove(&index) else { continue };
-                let Some(notice) = review.call(0, index, draft.call())? else { continue };
+                let Some(notice) = review.call(0, index, draft.call().with_id(B::CALL_KIND, draft.id))?
+                else {
+                    continue;
+                };
                 let mut text = B::text_events(index, &notice);
                 for position in draft.events.into_iter().chain([position]) {
                     replacements.insert(position, std::mem::take(&mut text));

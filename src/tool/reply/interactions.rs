@@ -11,6 +11,7 @@ impl Blocks for Interactions {
     const LISTS: &[&str] = &["/steps", "/interaction/steps", "/outputs", "/interaction/outputs"];
     const STOP_REASON: (&[&str], &str, &str) =
         (&["/status", "/interaction/status"], "requires_action", "completed");
+    const CALL_KIND: &str = "function_step";
 
     fn part(event: &Value) -> Part<'_> {
         let (index, delta) = (event["index"].as_u64().unwrap_or_default(), &event["delta"]);

@@ -31,7 +31,7 @@ use self::review::{CallOutcomes, Review, Tallies};
 use crate::base::json::items;
 use crate::base::text::byte_size;
 use crate::config::tool_server::ReplyTool;
-use crate::provider::Format;
+use crate::provider::{Denied, Format};
 
 /// For all of a reply, which may carry images.
 const MAX_REPLY_BYTES: usize = 64 << 20;
@@ -46,6 +46,16 @@ impl From<&str> for Unreadable {
         Self(why.to_owned())
     }
 }
+
+/// Where a reply or its first event has an id by which the provider may store it.
+const STORED_IDS: [&str; 6] = [
+    "/id",
+    "/conversation/id",
+    "/response/id",
+    "/response/conversation/id",
+    "/message/id",
+    "/interaction/id",
+];
 
 const UNFINISHED: &str = "it ends in the middle of a tool call";
 
@@ -84,6 +94,8 @@ pub struct ReplyFilter {
     has_ended: bool,
     verdicts: CallOutcomes,
     tallies: Tallies,
+    /// The first value at each of [`STORED_IDS`].
+    stored_as: [Option<String>; STORED_IDS.len()],
 }
 
 impl ReplyFilter {
@@ -119,6 +131,7 @@ impl ReplyFilter {
             has_ended: false,
             verdicts: CallOutcomes::new(),
             tallies: Tallies::default(),
+            stored_as: Default::default(),
         }
     }
 
@@ -146,6 +159,10 @@ impl ReplyFilter {
         while !self.span_is_whole {
             match self.framing.next_event(self.has_ended)? {
                 Some(mut event) => {
+                    let needs_id = self.stored_as.iter().all(Option::is_none);
+                    for (pointer, id) in STORED_IDS.iter().zip(&mut self.stored_as).filter(|_| needs_id) {
+                        *id = event.json.pointer(pointer).and_then(word).map(str::to_owned);
+                    }
                     self.wire.watch(&mut event.json, &mut self.open);
                     self.span.push(event);
                     self.span_is_whole = !self.open.has_call() && !self.open.has_text();
@@ -167,6 +184,12 @@ impl ReplyFilter {
         (self.tallies, self.span_is_whole, self.passed) = (tallies, false, self.size);
         self.span.clear();
         span.iter().map(|event| self.framing.write(event)).collect::<Result<_, _>>().map(Step::Send)
+    }
+
+    /// The calls that were denied in what has been sent since this was last called.
+    pub fn take_denied(&mut self) -> Option<Denied> {
+        let calls = Some(std::mem::take(&mut self.tallies.denied)).filter(|calls| !calls.is_empty())?;
+        Some(Denied { stored_as: self.stored_as.iter().flatten().cloned().collect(), calls })
     }
 
     /// Bytes that clients ignore between two events. A plain reply has none.

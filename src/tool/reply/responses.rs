@@ -99,7 +99,9 @@ fn call_of(item: &Value) -> Option<Call> {
 /// The notice for a denied call, the same for each copy of it. Clients show each message on its own.
 fn notice(index: u64, item: &Value, review: &mut Review<'_>) -> Result<Option<String>, Unreadable> {
     let Some(call) = call_of(item) else { return Ok(None) };
-    Ok(review.call(0, index, call)?.map(|notice| notice.trim_start().to_owned()))
+    Ok(review
+        .call(0, index, call.with_id(kind(item), &item["call_id"]))?
+        .map(|notice| notice.trim_start().to_owned()))
 }
 
 fn rewrite_response(response: &mut Value, review: &mut Review<'_>) -> Result<(), Unreadable> {

@@ -9,6 +9,7 @@ use super::{Unreadable, text};
 use crate::base::crypto::{Hash, hash};
 use crate::base::json::parse_unambiguous;
 use crate::config::tool_server::ReplyTool;
+use crate::provider::DeniedCall;
 
 /// In one reply.
 pub const MAX_CALLS: usize = 1024;
@@ -50,6 +51,8 @@ pub struct Tallies {
     pub other_blocks: BTreeSet<u64>,
     /// The least number that the next event may have.
     pub sequence: u64,
+    /// The denied calls that have an id, until they are taken.
+    pub denied: Vec<DeniedCall>,
 }
 
 #[derive(Clone, Default)]
@@ -94,7 +97,11 @@ impl<'a> Review<'a> {
         if call.name.is_empty() {
             return Err("a tool call has no name".into());
         }
+        let (origin, name) = (call.origin.clone(), call.name.clone());
         let notice = self.notice(&format!("call {choice} {place}"), call);
+        if let Some(((kind, id), notice)) = origin.zip(notice.clone()) {
+            self.tallies.denied.push(DeniedCall { kind, id, name, notice });
+        }
         let tally = self.tally(choice);
         if notice.is_none() {
             tally.kept += 1;
@@ -131,7 +138,7 @@ impl<'a> Review<'a> {
         !text::blocks(self.tools, text).is_empty()
     }
 
-    fn notice(&mut self, place: &str, Call { name, toolset, args }: Call) -> Option<String> {
+    fn notice(&mut self, place: &str, Call { name, toolset, args, .. }: Call) -> Option<String> {
         let key = CallKey(hash(
             [place, &name, toolset.as_deref().unwrap_or_default(), &args.to_string()].map(str::as_bytes),
         ));
@@ -151,6 +158,8 @@ pub struct Call {
     pub name: String,
     pub toolset: Option<String>,
     pub args: Value,
+    /// The type and id of its item or block, by which a later request answers it.
+    origin: Option<(String, String)>,
 }
 
 impl Call {
@@ -166,12 +175,16 @@ impl Call {
     }
 
     pub fn with_args(name: &str, args: Value) -> Self {
-        Self { name: name.to_owned(), toolset: None, args }
+        Self { name: name.to_owned(), toolset: None, args, origin: None }
     }
 
     /// For a tool that takes free text.
     pub fn with_text(name: &str, text: &str) -> Self {
         Self::with_args(name, json!({ "text": text }))
+    }
+
+    pub fn with_id(self, kind: &str, id: &Value) -> Self {
+        Self { origin: id.as_str().map(|id| (kind.to_owned(), id.to_owned())), ..self }
     }
 
     pub fn in_toolset(self, toolset: Option<&str>) -> Self {

@@ -70,17 +70,56 @@ async fn lowered_calls_leave_room_for_each_other() {
     let gate = start("limits.budget_usd = 1", &origin).await;
     let request = with(asking_for(128_000), json!({ "model": "gpt-5" }));
 
-    let calls: Vec<_> = (0..10).map(|_| gate.agent.spawn(Api::Chat.call(&gate.agent, &request))).collect();
+    let calls: Vec<_> = (0..8).map(|_| gate.agent.spawn(Api::Chat.call(&gate.agent, &request))).collect();
 
-    until("all to be in flight at once", || origin.requests().len() == 10).await;
-    assert!(origin.requests().iter().all(|seen| (4000..128_000).contains(&chat_limit(seen))));
+    until("all to be in flight at once", || origin.requests().len() == 8).await;
+    assert!(origin.requests().iter().all(|seen| (8192..128_000).contains(&chat_limit(seen))));
     switch.send_replace(true);
     for call in calls {
         call.await.unwrap().assert_ok();
     }
     assert!(usd(&gate.settled_run().await["spent_usd"]) <= 1.0);
-    for record in gate.audited_requests(10).await {
+    for record in gate.audited_requests(8).await {
         assert!(has_flag(&record, "lowered") && record["output_limit"].is_u64(), "{record}");
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_fits_alone_does_not_hold_up_the_next_ones() {
+    let (origin, switch) = held_provider().await;
+    let gate = start("", &origin).await;
+    // With no limit, each could cost a quarter of the budget.
+    let request =
+        json!({ "model": "gpt-5", "messages": [{ "role": "user", "content": "word ".repeat(20_000) }] });
+
+    let calls = [(); 8].map(|()| gate.agent.spawn(Api::Chat.call(&gate.agent, &request)));
+
+    until("all to be in flight at once", || origin.requests().len() == 8).await;
+    assert!(origin.requests()[1..].iter().any(|seen| seen.json()["max_completion_tokens"].is_u64()));
+    switch.send_replace(true);
+    for call in calls {
+        call.await.unwrap().assert_ok();
+    }
+}
+
+#[tokio::test]
+async fn a_call_waits_rather_than_take_a_limit_that_would_cut_an_ordinary_reply() {
+    let (origin, switch) = held_provider().await;
+    let gate = start("limits.budget_usd = 0.3", &origin).await;
+    let send = |tokens| {
+        let request = with(asking_for(tokens), json!({ "model": "gpt-5" }));
+        gate.agent.spawn(Api::Chat.call(&gate.agent, &request))
+    };
+    let first = send(25_000);
+    until("the first call", || origin.requests().len() == 1).await;
+
+    let second = send(128_000);
+
+    until_queued(&gate, 1).await;
+    assert_eq!(origin.requests().len(), 1);
+    switch.send_replace(true);
+    for call in [first, second] {
+        call.await.unwrap().assert_ok();
     }
 }
 
@@ -227,9 +266,9 @@ async fn an_image_on_chat_is_bounded_by_itself_and_other_media_by_the_window() {
 
     gate.agent.send(showing(image.clone())).await.assert_ok();
 
-    // 50,000 tokens at $5 a million, and a little text.
+    // 36,000 tokens at $5 a million, and a little text.
     let reserved = usd(&gate.audited_requests(1).await[0]["reserved_usd"]);
-    assert!((0.25..0.27).contains(&reserved), "{reserved}");
+    assert!((0.18..0.2).contains(&reserved), "{reserved}");
     let file = json!({ "file": { "file_id": "file-1" } });
     for part in [with(file.clone(), json!({ "type": "file" })), with(image, file)] {
         gate.agent.send(showing(part)).await.assert_refused(402, "budget_exhausted");

@@ -1,5 +1,6 @@
 //! The spend cap in depth: every provider, every way of fitting and settling a call, limits and the kill switch.
 
+mod bounds;
 mod cap;
 mod ending;
 mod families;

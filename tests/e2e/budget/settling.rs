@@ -143,7 +143,7 @@ async fn a_stream_that_only_turns_the_call_away_costs_nothing() {
         (Api::Responses, json!([created, no_quota, text]), false),
         (Api::Responses, json!([created, failed("server_error")]), false),
         (Api::Responses, json!([created]), false),
-        (Api::Messages, json!([{ "type": "message_start", "message": {} }, overloaded]), false),
+        (Api::Messages, json!([{ "type": "message_start", "message": {} }, overloaded]), true),
     ];
 
     for (api, events, _) in &cases {
@@ -157,5 +157,38 @@ async fn a_stream_that_only_turns_the_call_away_costs_nothing() {
             (*is_free, !is_free),
             "{events}"
         );
+    }
+}
+
+#[tokio::test]
+async fn an_error_in_a_stream_is_charged_the_usage_so_far_and_output_only_if_it_had_begun() {
+    let origin = Origin::new(Transport::Tls, async |seen: Seen| {
+        let events = sse(seen.json()["metadata"].as_array().unwrap());
+        respond(200, &[("content-type", "text/event-stream")], full(events))
+    });
+    let gate = start("", &origin.await).await;
+    let usage = json!({ "input_tokens": 100, "cache_read_input_tokens": 50_000, "output_tokens": 1 });
+    let begin = json!({ "type": "message_start", "message": { "usage": usage } });
+    let block = |kind| json!({ "type": "content_block_start", "content_block": { "type": kind } });
+    let error = json!({ "type": "error", "error": { "type": "overloaded_error" } });
+    // Each token of output costs $0.000025.
+    let (input, text) = (0.025_525, block("text").to_string().len() as f64 * 25e-6);
+    let cases = [
+        (json!([begin, error]), input),
+        (json!([begin, block("text"), error]), input + text),
+        (json!([begin, block("thinking"), error]), input + 0.8),
+    ];
+
+    for (events, _) in &cases {
+        let changes = json!({ "model": "claude-opus-4-5", "max_tokens": 32_000, "metadata": events, "system": "word".repeat(50_000) });
+        gate.agent
+            .send(Api::Messages.call(&gate.agent, &with(Api::Messages.request(true), changes)))
+            .await
+            .assert_ok();
+    }
+
+    for ((_, cost), record) in cases.iter().zip(gate.audited_requests(cases.len()).await) {
+        assert_usd(&record["cost_usd"], *cost);
+        assert_eq!(has_flag(&record, "estimated"), *cost > input);
     }
 }

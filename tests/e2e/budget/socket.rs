@@ -21,7 +21,17 @@ impl End {
         self.0.send(Message::text(event.to_string())).await.unwrap();
     }
 
+    /// The next event but for keep-alives.
     pub async fn next(&mut self) -> Value {
+        loop {
+            match self.next_of_any_kind().await {
+                event if event["type"] == "keepalive" => {}
+                event => return event,
+            }
+        }
+    }
+
+    pub async fn next_of_any_kind(&mut self) -> Value {
         serde_json::from_slice(&patiently("an event", self.0.next()).await.unwrap().unwrap().into_data())
             .unwrap()
     }
@@ -93,7 +103,7 @@ async fn a_call_that_continues_one_on_its_socket_reserves_that_history_and_not_t
     server.tell(&mut agent, completed()).await;
 
     for (id, model, range) in
-        [("resp_1", "gpt-4", 0.07..0.12), ("resp_0", "gpt-4", 0.25..0.26), ("resp_1", "gpt-4o", 0.32..0.33)]
+        [("resp_1", "gpt-4", 0.02..0.03), ("resp_0", "gpt-4", 0.25..0.26), ("resp_1", "gpt-4o", 0.32..0.33)]
     {
         agent.tell(&mut server, after(id, model)).await;
         let amount = reserved().await;
@@ -113,6 +123,18 @@ async fn a_rejected_call_is_free_and_one_that_is_cut_off_is_estimated() {
     drop(server);
 
     assert_eq!(gate.settled_run().await["flagged"]["estimated"], 1);
+}
+
+#[tokio::test]
+async fn an_error_that_ends_the_only_open_call_settles_it_without_output() {
+    let (gate, mut agent, mut server) = connect("").await;
+    agent.tell(&mut server, create(json!({}))).await;
+    server.tell(&mut agent, created()).await;
+
+    server.tell(&mut agent, json!({ "type": "error", "error": { "type": "server_error" } })).await;
+
+    let spent = usd(&gate.settled_run().await["spent_usd"]);
+    assert!(spent > 0.0 && spent < 0.001, "{spent}");
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@ mod agentverse;
 mod coding_agents;
 mod learning;
 mod logins;
+mod long_task;
 mod model;
 mod praisonai;
 mod registries;

@@ -23,6 +23,8 @@ pub enum Turn {
     Say(String),
     /// Arguments that are a string make it a call to a custom tool.
     Call(&'static str, Value),
+    /// The answer to a `compaction_trigger`, in Responses only.
+    Compact(String),
 }
 
 pub fn say(text: impl ToString) -> Turn {
@@ -42,8 +44,35 @@ pub struct Billed {
     pub written: u64,
 }
 
+/// What a call is billed for.
+#[derive(Clone, Copy)]
+pub struct Tokens {
+    pub input: u64,
+    pub cache_read: u64,
+    pub cache_write: u64,
+    pub output: u64,
+}
+
+/// Works out the usage that the provider reports.
+pub trait Meter: Send + Sync + 'static {
+    /// For a call that is given the response id `id`, if its limit allows all of the reply.
+    fn bill(&self, _request: &Value, _id: &str) -> Tokens {
+        Tokens { input: TOKENS_READ, cache_read: 0, cache_write: 0, output: TOKENS_WRITTEN }
+    }
+
+    /// The answer of the endpoint that counts tokens, if there is one.
+    fn count(&self, _request: &Value) -> Option<u64> {
+        None
+    }
+}
+
+struct Flat;
+
+impl Meter for Flat {}
+
 #[derive(Clone)]
 struct Script {
+    meter: Arc<dyn Meter>,
     next: Arc<dyn Fn(&Value) -> Turn + Send + Sync>,
     billed: Journal<Billed>,
 }
@@ -59,8 +88,16 @@ impl Model {
     }
 
     pub async fn over(transport: Transport, script: impl Fn(&Value) -> Turn + Send + Sync + 'static) -> Self {
+        Self::metered(transport, Flat, script).await
+    }
+
+    pub async fn metered(
+        transport: Transport,
+        meter: impl Meter,
+        script: impl Fn(&Value) -> Turn + Send + Sync + 'static,
+    ) -> Self {
         let billed = Journal::default();
-        let script = Script { next: Arc::new(script), billed: billed.clone() };
+        let script = Script { meter: Arc::new(meter), next: Arc::new(script), billed: billed.clone() };
         let origin = Origin::streaming(transport, move |request| script.clone().answer(request)).await;
         Self { origin, billed }
     }
@@ -90,6 +127,13 @@ impl Script {
             "/v1/chat/completions" => chat,
             "/v1/responses" => responses,
             "/v1/messages" => messages,
+            "/v1/messages/count_tokens" | "/v1/responses/input_tokens" => {
+                let (head, body) = request.into_parts();
+                return match self.meter.count(&Content::collect(head.headers, body).await.unwrap().json()) {
+                    Some(tokens) => ok(json!({ "input_tokens": tokens }).to_string()),
+                    None => respond(404, &[], full("")),
+                };
+            }
             "/backend-api/wham/accounts/check" => {
                 let account = json!({
                     "id": "acme", "plan_type": "plus", "workspace_backend_origin": "https://chatgpt.com",
@@ -138,14 +182,15 @@ impl Script {
 
     fn reply(&self, headers: &HeaderMap, request: &Value) -> Answer {
         let limits = ["max_completion_tokens", "max_output_tokens", "max_tokens"];
-        let written =
-            limits.iter().filter_map(|limit| request[limit].as_u64()).fold(TOKENS_WRITTEN, u64::min);
+        let id = self.billed.all().len() + 1;
+        let tokens = self.meter.bill(request, &format!("resp_{id}"));
+        let written = limits.iter().filter_map(|limit| request[limit].as_u64()).fold(tokens.output, u64::min);
         let key = headers.get("x-api-key").or(headers.get("authorization")).unwrap().to_str().unwrap();
         let key = key.trim_start_matches("Bearer ").to_owned();
         self.billed.push(Billed { key, request: request.clone(), written });
         // A request that only warms the cache takes no turn.
         let turn = if request["generate"] == false { say("") } else { (self.next)(request) };
-        Answer { turn, id: self.billed.all().len(), written }
+        Answer { turn, id: self.billed.all().len(), written, tokens }
     }
 }
 
@@ -153,13 +198,14 @@ struct Answer {
     turn: Turn,
     id: usize,
     written: u64,
+    tokens: Tokens,
 }
 
 /// Like the other formats, gives the whole reply and its events.
-fn chat(Answer { turn, id, written }: &Answer, request: &Value) -> (Value, Vec<Value>) {
+fn chat(Answer { turn, id, written, .. }: &Answer, request: &Value) -> (Value, Vec<Value>) {
     let mut message = json!({ "role": "assistant", "content": null });
     let (field, value, end) = match turn {
-        Turn::Say(text) => ("content", json!(text), "stop"),
+        Turn::Say(text) | Turn::Compact(text) => ("content", json!(text), "stop"),
         Turn::Call(name, args) => {
             let function = json!({ "name": name, "arguments": args.to_string() });
             if request["functions"].is_array() {
@@ -186,13 +232,14 @@ fn chat(Answer { turn, id, written }: &Answer, request: &Value) -> (Value, Vec<V
     )
 }
 
-fn responses(Answer { turn, id, written }: &Answer, request: &Value) -> (Value, Vec<Value>) {
+fn responses(Answer { turn, id, written, tokens }: &Answer, request: &Value) -> (Value, Vec<Value>) {
     let call_id = format!("call_{id}");
     let mut item = match turn {
         Turn::Say(text) => {
             let part = json!({ "type": "output_text", "text": text, "annotations": [] });
             json!({ "type": "message", "role": "assistant", "content": [part] })
         }
+        Turn::Compact(summary) => json!({ "type": "compaction", "encrypted_content": summary }),
         Turn::Call(name, Value::String(input)) => {
             json!({ "type": "custom_tool_call", "call_id": call_id, "name": name, "input": input })
         }
@@ -207,7 +254,11 @@ fn responses(Answer { turn, id, written }: &Answer, request: &Value) -> (Value, 
             "status": status, "output": output, "usage": usage,
         })
     };
-    let usage = json!({ "input_tokens": TOKENS_READ, "output_tokens": written, "total_tokens": TOKENS_READ + written });
+    let read = tokens.input + tokens.cache_read + tokens.cache_write;
+    let usage = json!({
+        "input_tokens": read, "output_tokens": written, "total_tokens": read + written,
+        "input_tokens_details": { "cached_tokens": tokens.cache_read, "cache_write_tokens": tokens.cache_write },
+    });
     let whole = response("completed", json!([item]), usage);
     let events = vec![
         json!({ "type": "response.created", "response": response("in_progress", json!([]), Value::Null) }),
@@ -218,9 +269,9 @@ fn responses(Answer { turn, id, written }: &Answer, request: &Value) -> (Value, 
     (whole, events)
 }
 
-fn messages(Answer { turn, id, written }: &Answer, request: &Value) -> (Value, Vec<Value>) {
+fn messages(Answer { turn, id, written, tokens }: &Answer, request: &Value) -> (Value, Vec<Value>) {
     let (empty, delta, block, end) = match turn {
-        Turn::Say(text) => {
+        Turn::Say(text) | Turn::Compact(text) => {
             let block = |text: &str| json!({ "type": "text", "text": text });
             (block(""), json!({ "type": "text_delta", "text": text }), block(text), "end_turn")
         }
@@ -234,7 +285,10 @@ fn messages(Answer { turn, id, written }: &Answer, request: &Value) -> (Value, V
         json!({
             "id": format!("msg_{id}"), "type": "message", "role": "assistant", "model": request["model"],
             "content": content, "stop_reason": end,
-            "usage": { "input_tokens": TOKENS_READ, "output_tokens": written },
+            "usage": {
+                "input_tokens": tokens.input, "output_tokens": written,
+                "cache_read_input_tokens": tokens.cache_read, "cache_creation_input_tokens": tokens.cache_write,
+            },
         })
     };
     let events = vec![

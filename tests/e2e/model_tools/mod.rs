@@ -5,6 +5,7 @@ mod provider;
 mod replies;
 mod sdks;
 mod socket;
+mod stored;
 
 use serde_json::{Value, json};
 

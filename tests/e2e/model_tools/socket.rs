@@ -46,3 +46,38 @@ async fn a_provider_tool_on_a_socket_is_judged() {
     let input = update(json!({ "add": [{ "type": "function", "name": "ls" }] }));
     agent.tell(&mut server, create(json!({ "input": input }))).await;
 }
+
+#[tokio::test]
+async fn a_socket_is_kept_alive_while_a_tool_call_waits_for_a_person() {
+    let (gate, mut agent, mut server) = connect(RULES).await;
+    agent.tell(&mut server, create(json!({}))).await;
+    for event in replies::responses(&["deploy"], &json!({})).events() {
+        server.send(event.clone()).await;
+    }
+    let id = gate.pending_approval().await;
+
+    while agent.next_of_any_kind().await["type"] != "keepalive" {}
+
+    gate.approve(&id).await;
+    assert_contains(response(&mut agent).await, r#""name":"deploy""#);
+}
+
+#[tokio::test]
+async fn the_next_turn_on_a_socket_carries_the_denial_as_the_calls_output() {
+    let (_gate, mut agent, mut server) = connect(RULES).await;
+    agent.tell(&mut server, create(json!({}))).await;
+    let call = json!({ "type": "custom_tool_call", "call_id": "call_9", "name": "rm", "input": "-r /" });
+    let usage = json!({ "input_tokens": 10, "output_tokens": 1 });
+    server.tell(&mut agent, crate::budget::socket::created()).await;
+    server.send(json!({ "type": "response.output_item.done", "output_index": 0, "item": call })).await;
+    let done = json!({ "id": "resp_1", "status": "completed", "output": [call], "usage": usage });
+    server.send(json!({ "type": "response.completed", "response": done })).await;
+    response(&mut agent).await;
+
+    let sent = agent.tell(&mut server, create(json!({ "previous_response_id": "resp_1" }))).await;
+
+    let [output, message] = &sent["input"].as_array().unwrap()[..] else { panic!("{sent}") };
+    assert_eq!((&output["type"], &output["call_id"]), (&json!("custom_tool_call_output"), &json!("call_9")));
+    assert_contains(output["output"].to_string(), "was not run");
+    assert_eq!(*message, json!({ "role": "user", "content": "Hi" }));
+}

@@ -63,13 +63,19 @@ fn most_for_one(params: &Object<'_>, bytes: u64, batch: &mut Demand) -> Parsed<T
     if one.tool_search.is_some() || one.tier.is_some() {
         batch.cannot_bound("the field", "params", "asks for a tool search or a service tier");
     }
-    let is_opaque = one.opaque_input || one.continues.is_some() || one.images > 0;
-    let prompt =
-        if is_opaque { WINDOW_TOKENS } else { (bytes + PROMPT_OVERHEAD).saturating_add(one.added_tokens()) };
+    let has_images = one.extras.inline_images > 0 || one.linked_images > 0;
+    let is_opaque = one.opaque_input || one.continues.is_some() || has_images;
+    let prompt = if is_opaque {
+        WINDOW_TOKENS
+    } else {
+        (bytes + PROMPT_OVERHEAD).saturating_add(one.extras.added_tokens(one.largest_tool_bytes))
+    };
     batch.regional |= one.regional;
     batch.unbounded = batch.unbounded.take().or(one.unbounded);
     let tokens = Tokens { output, ..Tokens::default() };
     Ok(match one.cache_write {
+        // The stored turns may carry cache marks of their own.
+        _ if one.continues.is_some() => Tokens { cache_write_long: prompt, ..tokens },
         CacheWrite::Never => Tokens { input: prompt, ..tokens },
         CacheWrite::Short => Tokens { cache_write: prompt, ..tokens },
         CacheWrite::Long => Tokens { cache_write_long: prompt, ..tokens },

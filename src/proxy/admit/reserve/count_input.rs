@@ -5,7 +5,10 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HeaderValue};
+use http::header::{
+    ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HeaderValue, SEC_WEBSOCKET_KEY,
+    SEC_WEBSOCKET_VERSION,
+};
 use http::request::Parts;
 use http_body_util::{BodyExt, Limited};
 use tokio::time::{Instant, timeout_at};
@@ -79,7 +82,7 @@ fn request_for(metered: &Metered, mut head: Parts) -> Option<(Parts, Bytes)> {
         .filter(|field| !field.is_empty() && !field.starts_with("alt="));
     let query = query.collect::<Vec<_>>().join("&");
     head.uri = if query.is_empty() { count.path } else { format!("{}?{query}", count.path) }.parse().ok()?;
-    for name in [CONTENT_ENCODING, ACCEPT_ENCODING, EXPECT] {
+    for name in [CONTENT_ENCODING, ACCEPT_ENCODING, EXPECT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION] {
         head.headers.remove(name);
     }
     head.headers.insert(CONTENT_LENGTH, count.body.len().into());

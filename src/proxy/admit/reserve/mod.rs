@@ -1,6 +1,6 @@
 //! Reserving: committing a call's worst case against the budget, in one transaction of the store.
 //!
-//! A call that does not fit waits for those in flight, has its input counted, and gets a lower output limit. Only
+//! A call that does not fit has its input counted, gets a lower output limit, or waits for those in flight. Only
 //! then is it refused, or a person asked for more money. The reservation stays with the exchange, which settles it.
 
 mod count_input;
@@ -21,9 +21,6 @@ use crate::spend::reservation::{self, Admission, Reservation};
 use crate::spend::share::Need;
 use crate::upstream::route::Addresses;
 
-/// Few replies are longer. A lowered limit goes under this only when little is left.
-const COMFORTABLE_OUTPUT: u64 = 4096;
-
 /// Proof that the call is free, or that the most it can cost is set aside.
 pub(super) struct Reserved<'a> {
     pub priced: Priced<'a>,
@@ -36,17 +33,33 @@ pub(super) struct Reserved<'a> {
 pub(super) struct Claim {
     /// When it began to wait for money.
     since: Option<Instant>,
-    /// Set once the provider has been asked to count its input, with the count if one came.
-    input_tokens: Option<Option<u64>>,
+    /// The latest count of its input.
+    input_tokens: Option<u64>,
+    is_tokenized: bool,
+    has_asked_provider: bool,
     /// What its latest reservation was made for.
     terms: Option<(Need, Arc<[Cap]>)>,
     /// That reservation, between rounds. If the terms stay the same, the call need not queue again.
     kept: Option<Reservation>,
 }
 
+enum Counter {
+    Tokenizer,
+    Provider,
+}
+
 impl Claim {
     pub fn keep(&mut self, reservation: Option<Reservation>) {
         self.kept = reservation;
+    }
+
+    /// How the input can still be counted. The tokenizer comes first, since it sends nothing.
+    fn next_count(&self, Metered { call, bound, .. }: &Metered) -> Option<Counter> {
+        match bound {
+            Bound::Proven if !self.is_tokenized && call.has_tokenizer() => Some(Counter::Tokenizer),
+            Bound::Proven if !self.has_asked_provider && call.is_countable() => Some(Counter::Provider),
+            _ => None,
+        }
     }
 }
 
@@ -85,30 +98,48 @@ async fn fit_into_budget(priced: &mut Priced<'_>, addresses: Option<&Addresses>)
                 (exchange.record, exchange.reservation, claim.terms) = (record, Some(reservation), terms);
                 break;
             }
-            Admission::Count => {
-                let tokens = Box::pin(count_input::count(priced, addresses)).await?;
-                priced.judged.round.history.claim.input_tokens = Some(tokens);
-            }
+            Admission::Count => Box::pin(count(priced, addresses)).await?,
             Admission::Refused(tightest) => {
                 // The time that a person takes must not use up the call's wait for those in flight.
                 claim.since = None;
-                Box::pin(top_up::ask(&mut priced.judged, &tightest, need)).await?;
+                let takes_no_limit =
+                    matches!(&priced.billing, Billing::Model(metered) if !metered.quote.takes_limit());
+                Box::pin(top_up::ask(&mut priced.judged, &tightest, need, takes_no_limit)).await?;
             }
         }
     }
     Ok(())
 }
 
+async fn count(priced: &mut Priced<'_>, addresses: Option<&Addresses>) -> Result<(), Stop> {
+    let (Billing::Model(metered), round) = (&priced.billing, &mut priced.judged.round) else { return Ok(()) };
+    let tokens = match round.history.claim.next_count(metered) {
+        Some(Counter::Tokenizer) => {
+            round.history.claim.is_tokenized = true;
+            // Slow even for a small body, since the tokenizer may have to be loaded.
+            round.exchange.compute(usize::MAX, || metered.call.tokenize()).await
+        }
+        _ => {
+            let tokens = count_input::count(priced, addresses).await?;
+            priced.judged.round.history.claim.has_asked_provider = true;
+            tokens
+        }
+    };
+    let claim = &mut priced.judged.round.history.claim;
+    claim.input_tokens = tokens.or(claim.input_tokens);
+    Ok(())
+}
+
 /// None if the call costs nothing, or no budget applies to it.
 fn need_of(Priced { judged, billing, .. }: &mut Priced<'_>) -> Option<Need> {
-    let counted = judged.round.history.claim.input_tokens;
+    let claim = &judged.round.history.claim;
     match billing {
         Billing::Flat(price) => Some(Need::exactly(*price)),
         Billing::Model(metered) if !matches!(metered.bound, Bound::Needless) => {
-            if let Some(Some(tokens)) = counted {
+            if let Some(tokens) = claim.input_tokens {
                 metered.quote = metered.quote.with_input_tokens(tokens);
             }
-            Some(need(metered, counted.is_none()))
+            Some(need(metered, claim.next_count(metered).is_some()))
         }
         _ => None,
     }
@@ -126,9 +157,9 @@ fn need(metered: &Metered, may_count: bool) -> Need {
     let at = |tokens| quote.worst_case(tokens).min(most);
     Need {
         least: at(least),
-        comfortable: at(COMFORTABLE_OUTPUT.max(least).min(asked)),
+        comfortable: at(quote.ordinary_output_tokens()),
         full: at(asked),
-        countable: may_count && matches!(metered.bound, Bound::Proven) && metered.call.is_countable(),
+        count_saves: may_count.then(|| quote.unmeasured_cost()),
     }
 }
 
@@ -140,6 +171,7 @@ fn limit_output(Metered { quote, bound, .. }: &Metered, amount: Money, record: &
         Bound::ByApproval(most) if amount == most => asked,
         _ => quote.affordable_output(amount).unwrap_or(quote.least_output_tokens()),
     };
+    record.input_bound = Some(quote.input_tokens());
     record.flags.extend((limit < asked).then_some(Flag::Lowered));
     record.output_limit = (limit < asked || quote.needs_limit()).then_some(limit);
 }

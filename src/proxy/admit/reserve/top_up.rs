@@ -18,7 +18,12 @@ use crate::spend::share::Need;
 const RAISE: &str = "To allow it, raise `--budget` or `limits.budget_usd`.";
 
 /// Returns once a person has raised the budget. That approves the money, and answers no rule about the call.
-pub(super) async fn ask(judged: &mut Judged<'_>, tightest: &Tightest, need: Need) -> Result<(), Stop> {
+pub(super) async fn ask(
+    judged: &mut Judged<'_>,
+    tightest: &Tightest,
+    need: Need,
+    takes_no_limit: bool,
+) -> Result<(), Stop> {
     confirm::recheck(judged).await?;
     let Tightest { run, cap, budget, room, .. } = tightest;
     let in_flight = room.unspent - room.free;
@@ -38,11 +43,19 @@ pub(super) async fn ask(judged: &mut Judged<'_>, tightest: &Tightest, need: Need
             .remedy(format!("To allow it, raise `budget.{key}`."))
             .into());
     }
-    let facts = format!(
+    let mut facts = format!(
         "The run {run} has {} left of its {budget} budget{held}. This call could cost {}.",
         room.unspent, need.least
     );
-    let exhausted = |more: &str| Reason::BudgetExhausted.because(format!("{facts}{more}")).remedy(RAISE);
+    let mut remedy = RAISE.to_owned();
+    if takes_no_limit {
+        facts += " Its server takes no output limit, so each call needs room for the model's longest reply.";
+        let enough = (tightest.first_budget + need.least).usd().ceil();
+        remedy +=
+            &format!(" `--budget {enough}` leaves {} to spend beside that room.", tightest.first_budget);
+    }
+    let exhausted =
+        |more: &str| Reason::BudgetExhausted.because(format!("{facts}{more}")).remedy(remedy.clone());
 
     let round = &mut judged.round;
     let owner = round.exchange.run.lineage.iter().zip(&round.snapshot.profiles).find(|(id, _)| *id == run);

@@ -19,6 +19,7 @@ use crate::proxy::exchange::Exchange;
 use crate::proxy::state::ProxyState;
 use crate::run::Run;
 use crate::tool::call::{ToolCall, ToolSource};
+use crate::tool::reply::ReplyFilter;
 
 /// The request that the reply answers, as the agent sent it: rules on its tool calls see it as `request`.
 #[derive(Clone)]
@@ -36,6 +37,13 @@ impl ReplyContext {
     /// `call` still has its stand-ins.
     pub fn new(exchange: &Exchange, call: &Call) -> Self {
         Self::of(exchange, call.target.clone(), call.head.clone(), call.body.content().unwrap_or_default())
+    }
+
+    /// A request that continues this reply at the provider must answer its denied calls.
+    pub fn remember_denied(&self, filter: &mut ReplyFilter) {
+        if let Some(denied) = filter.take_denied() {
+            self.run.history.denials.record(&self.target.authority(), denied);
+        }
     }
 
     pub fn of(exchange: &Exchange, target: Target, head: Parts, content: Bytes) -> Self {

@@ -34,7 +34,7 @@ use crate::tool::call::{ToolCall, ToolSource};
 use crate::tool::reply::{CallKey, CallOutcome, Found, ReplyFilter, Step};
 
 /// Well under the shortest read timeout of an official SDK, which is botocore's 60 s.
-const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(2);
+pub const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(2);
 /// Lets the event that says why a stream is cut leave before the connection is reset.
 const BEFORE_CUTTING: Duration = Duration::from_millis(100);
 
@@ -158,6 +158,7 @@ impl Delivery {
                 }
                 Step::Send(events) => {
                     self.recording.claim(self.approved.drain(..))?;
+                    self.request.tools.remember_denied(&mut self.filter);
                     return Ok(Some(events.concat().into()));
                 }
                 Step::Done => {

@@ -77,6 +77,7 @@ async fn filtered(
                 }
             }
             Step::Send(events) => {
+                tools.remember_denied(filter);
                 passed.extend(
                     events.iter().map(|event| Message::text(String::from_utf8_lossy(event).into_owned())),
                 );

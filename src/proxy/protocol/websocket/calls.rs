@@ -8,11 +8,10 @@ use http::request::Parts;
 use tokio::sync::watch;
 use tokio_tungstenite::tungstenite::Message;
 
-use super::history::History;
 use crate::audit::Flag;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
-use crate::provider::{self, ClientFrame, ModelCall, Opening, Outcome, Quote, Route, ServerFrame};
+use crate::provider::{self, ClientFrame, ModelCall, Outcome, Quote, Route, ServerFrame, StreamWatch};
 use crate::proxy::admit::{self, Billing, Call, Candidate, Permit, Refused, admit};
 use crate::proxy::exchange::{Exchange, error_format};
 use crate::proxy::outbound::meter;
@@ -38,7 +37,6 @@ struct Open {
     calls: VecDeque<OpenCall>,
     /// Events that are not calls, each of which the server may yet answer with an error.
     free_events: u64,
-    history: History,
 }
 
 struct OpenCall {
@@ -47,7 +45,7 @@ struct OpenCall {
     id: Option<String>,
     /// An error came that may have been this call's, so a later call's reply may be taken for its own.
     in_doubt: bool,
-    opening: Opening,
+    watch: StreamWatch,
     quote: Quote,
     tools: ReplyContext,
     /// For the request, which `tools` keeps.
@@ -110,10 +108,8 @@ impl<'a> SocketCalls<'a> {
     ) -> Result<Message, Refusal> {
         let account = exchange.account();
         let normalised = account.for_body().and_then(|allowance| {
-            let mut model_call = model_call?;
-            self.open.borrow().history.bound(&mut model_call);
             let (head, addresses) = (self.handshake.clone(), self.permit.addresses());
-            Ok((Call::on_socket(head, addresses, content, model_call, account)?, allowance))
+            Ok((Call::on_socket(head, addresses, content, model_call?, account)?, allowance))
         });
         let (call, _allowance) = normalised.map_err(|refusal| exchange.note(refusal))?;
 
@@ -122,8 +118,8 @@ impl<'a> SocketCalls<'a> {
         let tools = ReplyContext::new(admitted.exchange(), admitted.call());
         let (mut exchange, content, quote) = admitted.into_message().map_err(Refused::note)?;
         exchange.sending();
-        let opening = Opening::Nothing;
-        let call = OpenCall { lane, id: None, in_doubt: false, opening, quote, tools, _allowance, exchange };
+        let watch = StreamWatch::default();
+        let call = OpenCall { lane, id: None, in_doubt: false, watch, quote, tools, _allowance, exchange };
         self.open.send_modify(|open| open.calls.push_back(call));
         Ok(Message::text(String::from_utf8_lossy(&content).into_owned()))
     }
@@ -136,7 +132,7 @@ impl<'a> SocketCalls<'a> {
             let may_be_its = |call: &&mut OpenCall| {
                 call.id.is_some() && (event.lane().is_none() || call.lane.as_ref() == event.lane())
             };
-            open.calls.iter_mut().filter(may_be_its).for_each(|call| call.opening.read(frame));
+            open.calls.iter_mut().filter(may_be_its).for_each(|call| call.watch.read(frame));
             open.close_by(&event).is_some()
         });
         if has_closed {
@@ -189,12 +185,13 @@ impl Open {
                 }
             }
         }
-        if let Some(model) = call.exchange.record.model.as_ref().filter(|_| !call.in_doubt) {
-            self.history.remember(model, quote, outcome);
-        }
         call.exchange.record.status = Some(200);
-        let was_rejected = call.opening == Opening::Rejected && !call.in_doubt;
-        meter::account(&mut call.exchange, quote, &Outcome { was_rejected, ..outcome.clone() });
+        let outcome =
+            Outcome { failure: call.watch.failure(None).filter(|_| !call.in_doubt), ..outcome.clone() };
+        meter::account(&mut call.exchange, quote, &outcome);
+        if !call.in_doubt {
+            call.exchange.run.history.remember(quote, &outcome);
+        }
         Some(())
     }
 
@@ -210,7 +207,12 @@ impl Open {
             .iter_mut()
             .filter(|call| is_suspect(call))
             .for_each(|call| call.in_doubt |= call.id.is_none());
-        let mut call = self.calls.remove(self.unstarted(lane).filter(|_| is_certain)?)?;
+        let index = self.calls.iter().position(|call| is_certain && call.lane == *lane)?;
+        if let Some(id) = self.calls[index].id.clone() {
+            let has_failed = !self.calls[index].in_doubt;
+            return has_failed.then(|| self.finish(lane, &Outcome { id: Some(id), ..Outcome::default() }))?;
+        }
+        let mut call = self.calls.remove(index)?;
         (call.exchange.record.status, call.exchange.charge) = (Some(400), Charge::Exactly(Money::ZERO));
         Some(())
     }

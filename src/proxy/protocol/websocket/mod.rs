@@ -2,14 +2,13 @@
 //! host gets real keys or is metered: then whole messages are.
 
 mod calls;
-mod history;
 mod intake;
 mod realtime;
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use futures_util::{SinkExt, StreamExt};
+use futures_util::{Sink, SinkExt, StreamExt};
 use http::header::SEC_WEBSOCKET_EXTENSIONS;
 use http::{Response, StatusCode};
 use hyper::upgrade::OnUpgrade;
@@ -23,10 +22,12 @@ use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig
 use self::calls::SocketCalls;
 use self::intake::{Counted, Intake};
 use self::realtime::SessionMeter;
+use super::reply_tools::KEEP_ALIVE_EVERY;
 use super::reply_tools::socket::SocketReplies;
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::credential::scrub::Scrubber;
+use crate::provider::KEEP_ALIVE_FRAME;
 use crate::proxy::admit::{Admitted, Billing, Outbound, cut_off};
 use crate::proxy::body::buffer::MAX_BODY;
 use crate::proxy::body::{frame_guard, keys};
@@ -148,7 +149,7 @@ async fn relay(
                 break;
             }
             let admitted = match metered {
-                Some(calls) => calls.admit(message, had_key).await,
+                Some(calls) => keeping_alive(&to_client, calls.admit(message, had_key)).await,
                 None => Ok(message),
             };
             let message = match admitted {
@@ -199,7 +200,7 @@ async fn relay(
         let mut replies = SocketReplies::default();
         while let Some((message, observed, _space)) = unsent.recv().await {
             let passed = match observed {
-                Some(observed) => replies.pass(message, observed).await,
+                Some(observed) => keeping_alive(&to_client, replies.pass(message, observed)).await,
                 None => Ok(vec![message]),
             };
             let must_close = passed.is_err();
@@ -235,6 +236,24 @@ async fn with_stand_ins(exchange: &Exchange, message: Message) -> (Message, bool
     match exchange.compute(data.len(), || keys::replaced(exchange, &data)).await {
         Some(clean) => (Message::text(String::from_utf8_lossy(&clean).as_ref()), true),
         None => (message, false),
+    }
+}
+
+/// Keeps the client from timing out while a call waits for a person or for money. It would send the call again.
+async fn keeping_alive<T>(
+    client: &tokio::sync::Mutex<impl Sink<Message> + Unpin>,
+    wait: impl Future<Output = T>,
+) -> T {
+    let reminding = async {
+        loop {
+            tokio::time::sleep(KEEP_ALIVE_EVERY).await;
+            client.lock().await.send(Message::text(KEEP_ALIVE_FRAME)).await.ok();
+        }
+    };
+    tokio::select! {
+        biased;
+        output = wait => output,
+        output = reminding => output,
     }
 }
 
