@@ -35,7 +35,7 @@ pub enum Protocol {
     Graphql,
 }
 
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum NameAt {
     /// A JSON pointer into the body.
@@ -45,7 +45,7 @@ pub enum NameAt {
     Query(String),
 }
 
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ArgsAt {
     Json(String),
@@ -63,6 +63,12 @@ pub enum ToolSource {
 }
 
 impl ToolServer {
+    /// Whether both find the same tool call in a request.
+    pub fn reads_like(&self, other: &Self) -> bool {
+        (&self.name, self.protocol, &self.tool, &self.args)
+            == (&other.name, other.protocol, &other.tool, &other.args)
+    }
+
     pub fn validate(&self) -> Result<(), &'static str> {
         let is_pointer = |pointer: &String| pointer.is_empty() || pointer.starts_with('/');
         if (self.protocol == Protocol::Http) != self.tool.is_some()

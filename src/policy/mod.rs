@@ -81,9 +81,13 @@ impl Decision {
 
     /// Whether something admitted under `earlier` may continue: it is not denied now, and not held for a new reason.
     pub fn upholds(&self, earlier: &Self) -> bool {
-        let name = |rule: &Option<Arc<Rule>>| rule.as_ref().map(|rule| rule.name.clone());
-        let is_answered = |rule| earlier.asking.iter().any(|asked| name(asked) == name(rule));
-        self.verdict != Verdict::Deny && self.asking.iter().all(is_answered)
+        let answered = earlier.asking_digests();
+        self.verdict != Verdict::Deny && self.asking_digests().iter().all(|rule| answered.contains(rule))
+    }
+
+    /// What an approval is tied to. A digest covers the whole rule, with its approvers; the default's is empty.
+    pub fn asking_digests(&self) -> Vec<String> {
+        self.asking.iter().map(|rule| rule.as_deref().map(Rule::digest).unwrap_or_default()).collect()
     }
 
     /// Whether it has the same effect as another decision under the same config.

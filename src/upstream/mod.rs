@@ -24,7 +24,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::dial::{Dialler, Duplex};
 use self::lease::Lease;
 pub use self::lease::MemoryOwner;
-use self::pool::{Connection, Pool, Sender};
+use self::pool::{Connection, Pool, Sender, Streams};
 use self::route::{Addresses, Router};
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
@@ -92,12 +92,13 @@ impl Upstream {
         let sender = if link.is_h2 {
             let mut builder = http2::Builder::new(TokioExecutor::new());
             builder.timer(TokioTimer::new()).max_header_list_size(MAX_REPLY_HEAD as u32);
+            // The connection is not shared until the server has said how many streams it takes.
             builder
+                .initial_max_send_streams(1)
                 .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW);
             let (sender, connection) = builder.handshake(stream).await.map_err(failed)?;
-            tokio::spawn(connection);
-            Sender::H2(sender, Arc::default())
+            Sender::H2(sender, Streams::spawn(connection))
         } else {
             let mut builder = http1::Builder::new();
             builder.preserve_header_case(true).max_buf_size(MAX_REPLY_HEAD).max_headers(MAX_REPLY_HEADERS);
@@ -125,9 +126,11 @@ impl Upstream {
         let (target, buffers) = (&vetted.target, &memory_owner.buffers.clone());
         let is_plain_read = request.method().is_safe() && request.body().is_end_stream();
         let (head, mut content) = request.into_parts();
-        if matches!(line.connection.sender, Sender::H2(..)) && !content.is_end_stream() {
+        if let Sender::H2(_, stream) = &line.connection.sender
+            && !content.is_end_stream()
+        {
             // A task of hyper's sends it, and may outlast the reply.
-            content = body::holding(content, memory_owner.slot.clone());
+            content = body::holding(content, (memory_owner.slot.clone(), stream.clone()));
         }
         let spare = (line.is_reused && may_repeat && is_plain_read)
             .then(|| Request::from_parts(head.clone(), body::whole("")));

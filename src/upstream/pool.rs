@@ -2,14 +2,18 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::dial::Duplex;
 use super::route::Addresses;
 use crate::base::body::Body;
 use crate::base::files::Descriptors;
@@ -21,7 +25,7 @@ use crate::quota::socket_buffers::BufferAccount;
 /// Well under the minute after which most servers close, so that a request seldom meets a closing socket.
 const KEEP_IDLE: Duration = Duration::from_secs(20);
 const MAX_IDLE_PER_TARGET: usize = 256;
-/// Servers commonly allow a hundred streams on a connection and queue the rest behind them.
+/// On one HTTP/2 connection, unless its server allows fewer.
 const MAX_STREAMS: usize = 64;
 
 pub enum Sender {
@@ -29,7 +33,34 @@ pub enum Sender {
     /// buffered request.
     H1(http1::SendRequest<Body>, Arc<BufferAccount>, AbortOnDropHandle<hyper::Result<()>>),
     /// The count of the `Arc` is the number of streams in use, plus one for the pool.
-    H2(http2::SendRequest<Body>, Arc<()>),
+    H2(http2::SendRequest<Body>, Arc<Streams>),
+}
+
+type Driver = http2::Connection<TokioIo<Box<dyn Duplex>>, Body, TokioExecutor>;
+
+/// How many streams an HTTP/2 server allows. hyper tells that only through the future that drives the connection.
+pub struct Streams {
+    driver: Weak<Mutex<Driver>>,
+    /// For the moments when the driver is running.
+    last_known: AtomicUsize,
+}
+
+impl Streams {
+    /// Drives the connection until it closes.
+    pub fn spawn(driver: Driver) -> Arc<Self> {
+        let driver = Arc::new(Mutex::new(driver));
+        let streams = Self { driver: Arc::downgrade(&driver), last_known: 1.into() };
+        tokio::spawn(std::future::poll_fn(move |cx| Pin::new(&mut *driver.lock()).poll(cx)));
+        streams.into()
+    }
+
+    fn limit(&self) -> usize {
+        let Some(driver) = self.driver.upgrade() else { return 0 };
+        if let Some(driver) = driver.try_lock() {
+            self.last_known.store(driver.current_max_send_streams().min(MAX_STREAMS), Relaxed);
+        }
+        self.last_known.load(Relaxed)
+    }
 }
 
 pub struct Connection {
@@ -76,8 +107,9 @@ impl Pool {
             is_vetted
                 && match &connection.sender {
                     Sender::H1(sender, ..) => sender.is_ready() && connection.offered_h2 == wants_h2,
+                    // Past the server's limit a request would queue inside hyper, where no policy reaches it.
                     Sender::H2(sender, streams) => {
-                        wants_h2 && !sender.is_closed() && Arc::strong_count(streams) <= MAX_STREAMS
+                        wants_h2 && !sender.is_closed() && Arc::strong_count(streams) <= streams.limit()
                     }
                 }
         })?;

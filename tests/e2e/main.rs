@@ -65,4 +65,5 @@ mod tunnels;
 mod undo;
 mod upgrade;
 mod upstream;
+mod watched;
 mod webhook;

@@ -197,3 +197,41 @@ async fn a_push_is_judged_by_its_refs_while_its_pack_streams() {
     gate.agent.send(compressed).await.assert_refused(403, "policy_denied");
     gate.agent.send(post(URL, "not packets")).await.assert_refused(400, "bad_request");
 }
+
+#[tokio::test]
+async fn a_method_override_hides_no_tool_call() {
+    let config = "rule = [
+        { name = 'posts', action = 'deny', tool = 'wipe', method = 'POST' },
+        { name = 'tools', action = 'allow', tool = '*' },
+        { name = 'api', action = 'allow', host = 'api.test' },
+    ]
+    tool_server = [
+        { name = 'box', host = 'api.test', method = 'POST', path = '/execute', tool.json = '/name' },
+        { name = 'gets', host = 'api.test', method = 'GET', tool.segment = -1 },
+    ]";
+    let origin = Origin::ok().await;
+    let gate = Gateway::with(config, &origin).await;
+    let send = async |method: &str, path: &str, other: &str, body: &serde_json::Value| {
+        let request = call(method, &format!("https://api.test{path}")).body(full(body.to_string()));
+        gate.agent.send(request.header("x-http-method-override", other)).await
+    };
+    let mcp = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "wipe"}});
+
+    send("PUT", "/execute", "POST", &json!({"name": "wipe"})).await.assert_refused(403, "policy_denied");
+    send("PUT", "/mcp", "POST", &mcp).await.assert_refused(200, "policy_denied");
+    for (path, body) in [("/execute", &json!({"name": "wipe"})), ("/other", &mcp)] {
+        assert_eq!(send("POST", path, "GET", body).await.reason(), Some("bad_request"));
+    }
+    assert_eq!(origin.connections(), 0);
+    send("PUT", "/execute", "POST", &json!({"name": "list"})).await.assert_ok();
+}
+
+#[tokio::test]
+async fn a_method_override_makes_no_unmetered_model_call() {
+    let origin = Origin::ok().await;
+    let gate = Tollgate::with_providers("", &origin).start().await;
+    let mut hello = Api::Chat.hello(&gate.agent).header("x-http-method-override", "POST");
+    *hello.0.method_mut() = http::Method::GET;
+
+    gate.agent.send(hello).await.assert_refused(400, "bad_request");
+}

@@ -4,9 +4,10 @@ use bytes::Bytes;
 use http::header::{IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, RANGE};
 use http::{Method, Request};
 
-use super::confirm::Confirmed;
+use super::confirm::{self, Confirmed, Terms};
 use super::connect::Link;
-use super::{Billing, Call, Candidate, Refused, Watch, judge, watch};
+use super::watch::{Flow, Seen};
+use super::{Billing, Call, Candidate, Refused, Watch, judge};
 use crate::base::body::Body;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
@@ -38,8 +39,22 @@ pub struct Permit {
     snapshot: Snapshot,
     addresses: Addresses,
     is_approved: bool,
-    /// The marks that it was judged by, with its own, if a rule read them.
-    marks: Option<Vec<String>>,
+    seen: Option<Seen>,
+    pinned_tools: Vec<(String, String)>,
+}
+
+/// A line that may go to an MCP server on stdio: it was admitted, or it has no tool call.
+pub struct PassedLine(Exchange);
+
+impl PassedLine {
+    /// Gives back a line that has a tool call, which must be admitted.
+    pub fn without_tools(candidate: Candidate) -> Result<Self, Candidate> {
+        if candidate.call().tools.is_empty() { Ok(Self(candidate.into_exchange())) } else { Err(candidate) }
+    }
+
+    pub fn into_exchange(self) -> Exchange {
+        self.0
+    }
 }
 
 impl Admitted {
@@ -68,7 +83,8 @@ impl Admitted {
             Link::Existing => None,
         };
         let (call, settings) = (self.call().without_body(), self.candidate.snapshot().settings.clone());
-        Watch::new(self.exchange(), call, settings, &self.confirmed.ruling, addresses)
+        let flow = Flow::of(self.call(), &self.confirmed.billing);
+        Watch::new(self.exchange(), call, settings, &self.confirmed.ruling, addresses, flow)
     }
 
     /// For [`super::Protocol::Http`].
@@ -91,20 +107,22 @@ impl Admitted {
         let swapped =
             self.confirmed.swaps.apply(&exchange.state.broker, &call.target, &mut call.head, call.body.raw());
 
-        let Confirmed { ruling, billing, link, is_approved, .. } = self.confirmed;
+        let pinned_tools = confirm::pinned_tools(call);
+        let Terms { ruling, billing, link, is_approved, .. } = self.confirmed.into_terms();
         let (line, addresses) = match (swapped, link) {
             (Ok(()), Link::Http(line, addresses)) => (line, addresses),
             (swapped, _) => return Err(self.candidate.refused(swapped.err().unwrap_or_else(wrong_protocol))),
         };
         let (exchange, Call { head, body, .. }, snapshot) = self.candidate.into_parts();
-        let permit = Permit { billing, snapshot, addresses, is_approved, marks: watch::known_marks(&ruling) };
+        let seen = Seen::by(&ruling, Flow::OneWay);
+        let permit = Permit { billing, snapshot, addresses, is_approved, seen, pinned_tools };
         Ok(Outbound { exchange, request: Request::from_parts(head, body.into_stream()), line, permit })
     }
 
     /// For [`super::Protocol::SocketCall`]: the message to send, and its price.
     pub fn into_message(mut self) -> Result<(Exchange, Bytes, Quote), Refused> {
         self.write_output_limit();
-        let Billing::Model(metered) = self.confirmed.billing else {
+        let Billing::Model(metered) = self.confirmed.into_terms().billing else {
             return Err(self.candidate.refused(wrong_protocol()));
         };
         let (exchange, call, _) = self.candidate.into_parts();
@@ -113,8 +131,8 @@ impl Admitted {
 
     /// For [`super::Protocol::Tcp`]: the connection to the server.
     pub fn into_connection(self) -> Result<(Exchange, Box<dyn Duplex>), Refused> {
-        match self.confirmed.link {
-            Link::Tcp(server, _) => Ok((self.candidate.withdraw(), server)),
+        match self.confirmed.into_terms().link {
+            Link::Tcp(server, _) => Ok((self.candidate.into_exchange(), server)),
             _ => Err(self.candidate.refused(wrong_protocol())),
         }
     }
@@ -122,13 +140,14 @@ impl Admitted {
     /// For [`super::Protocol::ReplyTool`]. The call may yet wait for the others in its reply, so it is watched.
     pub fn into_watch(self) -> (Exchange, Watch) {
         let (exchange, call, snapshot) = self.candidate.into_parts();
-        let watch = Watch::new(&exchange, call, snapshot.settings, &self.confirmed.ruling, None);
+        let watch =
+            Watch::new(&exchange, call, snapshot.settings, &self.confirmed.ruling, None, Flow::OneWay);
         (exchange, watch)
     }
 
     /// For [`super::Protocol::McpStdio`], whose line passes as it is.
-    pub fn into_exchange(self) -> Exchange {
-        self.candidate.withdraw()
+    pub fn into_line(self) -> PassedLine {
+        PassedLine(self.candidate.into_exchange())
     }
 
     /// Makes a model call ask for its usage, and for no more output than was reserved.
@@ -170,14 +189,19 @@ impl Permit {
     /// A pooled connection can turn out to be dead, and dialling another is a wait after `confirm`. The request has
     /// its real keys by then and cannot go round again, so any change stops it.
     pub async fn confirm_again(&self, Exchange { state, run, .. }: &Exchange) -> Result<(), Refusal> {
-        let is_marked_anew = match &self.marks {
-            Some(known) => judge::read_progress(state, run, known).await.map(|now| !now.marks.is_empty())?,
-            None => false,
-        };
+        state.store.ready().await?;
+        confirm::refuse_changed_tools(&state.store, self.pinned_tools.clone()).await?;
+        let mut has_changed = false;
+        if let Some(seen) = &self.seen {
+            let now = judge::read_progress(state, run, &seen.marks).await?;
+            let mut rules = self.snapshot.profiles.iter().flat_map(|profile| &profile.rules);
+            let reads_spend =
+                rules.any(|rule| rule.when.as_ref().is_some_and(|when| when.reads("run.spent_usd")));
+            has_changed = !now.marks.is_empty() || (reads_spend && now.spent != seen.progress.spent);
+        }
         run.check_active()?;
-        if is_marked_anew || !state.is_current(self.settings()) {
-            let why =
-                "The connection was lost, and the policy or the run's marks changed meanwhile. Try again.";
+        if has_changed || !state.is_current(self.settings()) {
+            let why = "The connection was lost, and the policy or the run's marks or spend changed meanwhile. Try again.";
             return Err(Reason::UpstreamFailed.because(why));
         }
         Ok(())

@@ -12,6 +12,7 @@ use super::Protocol;
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::{Target, split_port};
+use crate::matcher::scope::methods_of;
 use crate::provider::{Endpoint, ModelCall};
 use crate::proxy::body::RequestBody;
 use crate::proxy::exchange::headers;
@@ -185,6 +186,11 @@ impl Call {
 
     pub fn protocol(&self) -> Protocol {
         self.protocol
+    }
+
+    /// Whether a server may take it for this method, which a method override can name.
+    pub(super) fn may_be(&self, method: &Method) -> bool {
+        self.head.method == method || methods_of(&self.head).is_ok_and(|all| all.contains(method))
     }
 
     pub fn mcp(&self) -> Option<&McpMessage> {

@@ -76,8 +76,8 @@ impl Candidate {
         &self.draft.exchange
     }
 
-    /// For a call that is not sent after all.
-    pub fn withdraw(self) -> Exchange {
+    /// Drops the call and keeps its record. This says nothing about admission, so no protocol can call it.
+    pub(super) fn into_exchange(self) -> Exchange {
         self.draft.exchange
     }
 

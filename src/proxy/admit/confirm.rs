@@ -4,21 +4,39 @@
 //! those sends it round again. [`confirm`] is what guarantees that. Steps that tell the outside world anything, such as
 //! a DNS query or a question to a person, call [`recheck`] first as well.
 
-use super::Stop;
 use super::connect::{Connected, Link};
 use super::judge::{self, Judged, NotDenied};
 use super::price::{Billing, Priced};
+use super::{Call, Stop};
+use crate::base::refusal::Refusal;
 use crate::credential::swap::Swaps;
 use crate::pin;
+use crate::store::Store;
 
 /// Proof that the call has passed every step, under the policy and the marks that are in force now.
-pub(super) struct Confirmed {
+pub(super) struct Confirmed(Terms);
+
+/// What the steps have settled. Behind a [`Confirmed`] it can only be read.
+pub(super) struct Terms {
     pub ruling: NotDenied,
     pub swaps: Swaps,
     pub billing: Billing,
     pub link: Link,
     pub is_approved: bool,
-    _proof: (),
+}
+
+impl Confirmed {
+    pub fn into_terms(self) -> Terms {
+        self.0
+    }
+}
+
+impl std::ops::Deref for Confirmed {
+    type Target = Terms;
+
+    fn deref(&self) -> &Terms {
+        &self.0
+    }
 }
 
 pub(super) async fn confirm(Connected { priced, link, .. }: Connected<'_>) -> Result<Confirmed, Stop> {
@@ -26,14 +44,14 @@ pub(super) async fn confirm(Connected { priced, link, .. }: Connected<'_>) -> Re
     recheck(&mut judged).await?;
     judged.round.exchange.run.check_active()?;
     let is_approved = !judged.round.history.answered.is_empty();
-    Ok(Confirmed { ruling: judged.ruling, swaps, billing, link, is_approved, _proof: () })
+    Ok(Confirmed(Terms { ruling: judged.ruling, swaps, billing, link, is_approved }))
 }
 
 /// Stops a round whose ruling is out of date. Without a wait since the last look, it only compares two pointers.
 pub(super) async fn recheck(judged: &mut Judged<'_>) -> Result<(), Stop> {
     if judged.round.waits.any() {
         judged.round.exchange.state.store.ready().await?;
-        refuse_changed_tools(judged).await?;
+        refuse_changed_tools(&judged.round.exchange.state.store, pinned_tools(&judged.round.call)).await?;
         compare_progress(judged).await?;
         judged.round.exchange.run.check_active()?;
         judged.round.waits.clear();
@@ -44,24 +62,24 @@ pub(super) async fn recheck(judged: &mut Judged<'_>) -> Result<(), Stop> {
 
 /// The first look at the pins of a call's MCP tools.
 pub(super) async fn check_pins(judged: &mut Judged<'_>) -> Result<(), Stop> {
-    if has_pinned_tools(judged) {
+    if !pinned_tools(&judged.round.call).is_empty() {
         judged.round.waits.note();
         Box::pin(recheck(judged)).await?;
     }
     Ok(())
 }
 
-fn has_pinned_tools(judged: &Judged<'_>) -> bool {
-    judged.round.call.mcp().is_some() && !judged.round.call.tools.is_empty()
+/// The server and the name of each MCP tool that it calls.
+pub(super) fn pinned_tools(call: &Call) -> Vec<(String, String)> {
+    let tools = call.tools.iter().filter(|_| call.mcp().is_some());
+    tools.map(|tool| (tool.server.clone(), tool.name.clone())).collect()
 }
 
-async fn refuse_changed_tools(judged: &Judged<'_>) -> Result<(), Stop> {
-    if !has_pinned_tools(judged) {
+pub(super) async fn refuse_changed_tools(store: &Store, tools: Vec<(String, String)>) -> Result<(), Refusal> {
+    if tools.is_empty() {
         return Ok(());
     }
-    let tools = judged.round.call.tools.iter().map(|tool| (tool.server.clone(), tool.name.clone()));
-    let tools: Vec<_> = tools.collect();
-    let withheld = judged.round.exchange.state.store.read(move |tx| {
+    let withheld = store.read(move |tx| {
         for (server, name) in tools {
             if pin::is_withheld(tx, &server, &name)? {
                 return Ok(Some(pin::changed(&format!("The tool {name:?} is new or has changed"), &server)));
@@ -69,10 +87,10 @@ async fn refuse_changed_tools(judged: &Judged<'_>) -> Result<(), Stop> {
         }
         Ok(None)
     });
-    withheld.await?.map_or(Ok(()), |refusal| Err(refusal.into()))
+    withheld.await?.map_or(Ok(()), Err)
 }
 
-async fn compare_progress(Judged { round, ruling }: &Judged<'_>) -> Result<(), Stop> {
+async fn compare_progress(Judged { round, ruling, .. }: &Judged<'_>) -> Result<(), Stop> {
     let Some(then) = &ruling.progress else { return Ok(()) };
     let run = &round.exchange.run;
     let now = judge::read_progress(&round.exchange.state, run, &round.history.own_marks).await?;

@@ -3,6 +3,7 @@
 
 use super::price::Priced;
 use super::reserve::Reserved;
+use super::watch::Flow;
 use super::{Stop, confirm};
 use crate::base::refusal::Refusal;
 use crate::base::text::shorten;
@@ -25,11 +26,18 @@ pub(super) async fn mark(Reserved { mut priced, addresses, .. }: Reserved<'_>) -
         // After this, the same mark from another call could not be told from this call's own.
         confirm::recheck(judged).await?;
         let marks = &judged.ruling.decision.marks;
-        if let Some(before) = &judged.ruling.progress {
+        // The agent can send on a two-way connection what it has read there. So its own marks count against it,
+        // and `confirm` sends it round again to be judged under them.
+        let counts_own = Flow::of(&judged.round.call, &priced.billing) == Flow::TwoWay;
+        if let Some(before) = judged.ruling.progress.as_ref().filter(|_| !counts_own) {
             let new = marks.iter().filter(|mark| !before.marks.contains_key(*mark));
             judged.round.history.own_marks.extend(new.cloned());
         }
         commit(judged.round.exchange, marks).await?;
+        if counts_own {
+            // A quick commit may be done before it is awaited, and the marks must be read again all the same.
+            judged.round.waits.note();
+        }
     }
     Ok(Marked { priced, addresses, _proof: () })
 }
@@ -43,9 +51,13 @@ pub(super) async fn for_denial(exchange: &Exchange, decision: &Decision) -> Resu
 }
 
 async fn commit(exchange: &Exchange, new: &[String]) -> Result<(), Refusal> {
-    let cause = match exchange.record.tools.as_slice() {
+    Ok(marks::add(&exchange.state.store, &exchange.run, new, &cause(exchange)).await?)
+}
+
+/// What an approver is told has marked the run.
+pub(super) fn cause(exchange: &Exchange) -> String {
+    match exchange.record.tools.as_slice() {
         [tool] => format!("the tool {} on {}", tool.name, tool.server),
         _ => shorten(exchange.record.action.as_deref().unwrap_or_default(), 300).into_owned(),
-    };
-    Ok(marks::add(&exchange.state.store, &exchange.run, new, &cause).await?)
+    }
 }

@@ -1,7 +1,8 @@
 //! The admission pipeline. Whatever an agent sends, by any [`Protocol`], passes [`admit`].
 //!
 //! Each step has a file of its name. It consumes the proof that the step before it returned, and returns one that
-//! no other file can make. So a step cannot be left out or moved, and a call that is denied gets no further.
+//! no other file can make. So a step cannot be left out or moved, and a call that is denied gets no further. The
+//! call and its ruling are read-only. The price, the keys and the addresses are fields that later steps could change.
 //!
 //! | Step | What holds after it |
 //! |---|---|
@@ -35,14 +36,14 @@ mod reserve;
 mod vet;
 mod watch;
 
-pub use self::admitted::{Admitted, Outbound, Permit};
+pub use self::admitted::{Admitted, Outbound, PassedLine, Permit};
 pub use self::call::Call;
 pub use self::candidate::{Candidate, Refused};
 use self::candidate::{Round, Waits};
 use self::confirm::Confirmed;
 pub use self::price::{Billing, unbounded};
 pub use self::protocol::Protocol;
-pub use self::watch::{Watch, cut_off};
+pub use self::watch::{Preview, Watch, cut_off};
 use crate::base::refusal::{Reason, Refusal};
 use crate::proxy::exchange::Exchange;
 use crate::store::StoreError;
@@ -110,7 +111,7 @@ async fn until_confirmed(candidate: &mut Candidate, waits: &Waits) -> Result<Con
 pub async fn judge_only(mut candidate: Candidate) -> Result<Exchange, Refused> {
     let waits = Waits::default();
     match judge::judge(candidate.round(&waits)).await.map(drop) {
-        Ok(()) | Err(Stop::Stale) => Ok(candidate.withdraw()),
+        Ok(()) | Err(Stop::Stale) => Ok(candidate.into_exchange()),
         Err(Stop::Refused(refusal)) => Err(candidate.refused(refusal)),
     }
 }

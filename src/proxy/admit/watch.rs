@@ -1,9 +1,10 @@
 //! The one watcher for whatever stays open after admission: an upload that is still streaming, a WebSocket, an unread
 //! connection, and a tool call that waits for the rest of its reply.
 //!
-//! After a reload or a new mark the call is judged again. It goes on unless it would now be denied, or held for a
-//! reason that nobody has answered. The check comes after the agent's bytes are read and before they are passed on. A
-//! mark is committed before the agent sees what caused it, so nothing that it has read can get ahead of the check.
+//! After a reload, a new mark or spend that changes its ruling, the call is judged again. It goes on unless it would
+//! now be denied, be held by a rule that nobody has answered, or be read in another way. The check comes after the
+//! agent's bytes are read and before they are passed on. A mark is committed before the agent sees what caused it, so
+//! nothing that it has read can get ahead of the check.
 
 use std::io;
 use std::pin::Pin;
@@ -15,17 +16,21 @@ use bytes::{Buf, Bytes};
 use futures_util::future::BoxFuture;
 use tokio::io::{AsyncRead, ReadBuf};
 
-use super::Call;
 use super::candidate::{ReadOnly, Waits};
 use super::judge::{self, Ruling};
+use super::{Billing, Call, Protocol, inspect, mark};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::stream::write_through;
+use crate::config::values::Verdict;
 use crate::policy::Decision;
+use crate::policy::action::Progress;
 use crate::proxy::body::{Check, RequestBody};
 use crate::proxy::exchange::{Alarm, Exchange};
 use crate::proxy::state::ProxyState;
+use crate::proxy::state::held_replies::Recording;
 use crate::proxy::state::settings::{Settings, Snapshot};
-use crate::run::Run;
+use crate::run::{Run, marks};
+use crate::tool::reply::{CallKey, CallOutcome};
 use crate::upstream::route::Addresses;
 
 /// Between a run's end and the cut, so that its held calls can be told.
@@ -42,6 +47,9 @@ struct Watched {
     /// What it was let through by.
     decision: Decision,
     addresses: Option<Addresses>,
+    flow: Flow,
+    /// For a mark that it sets later.
+    cause: String,
     latest: tokio::sync::Mutex<Latest>,
 }
 
@@ -49,13 +57,87 @@ struct Watched {
 struct Latest {
     call: Call,
     settings: Arc<Settings>,
-    /// None if no rule read them.
-    marks: Option<Vec<String>>,
+    seen: Option<Seen>,
 }
 
-/// The marks that a ruling has taken into account: those that it read, and those that it sets.
-pub(super) fn known_marks(ruling: &Ruling) -> Option<Vec<String>> {
-    Some(ruling.progress.as_ref()?.marks.keys().chain(&ruling.decision.marks).cloned().collect())
+/// How much the agent can send once it has read the answer.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Flow {
+    /// One request or tool call. Its own marks do not count against it.
+    OneWay,
+    /// A WebSocket or an unread connection, whose messages no rule sees. Its own marks count.
+    TwoWay,
+    /// A model's WebSocket. Each call on it is judged, under the marks and the spend of its own time.
+    Calls,
+}
+
+impl Flow {
+    pub fn of(call: &Call, billing: &Billing) -> Self {
+        match billing {
+            Billing::Socket(_) => Self::Calls,
+            _ if call.upgrade.is_some() || call.protocol == Protocol::Tcp => Self::TwoWay,
+            _ => Self::OneWay,
+        }
+    }
+}
+
+/// The state of the run that a ruling has taken into account.
+pub(super) struct Seen {
+    pub progress: Progress,
+    /// Those in `progress`, and the call's own where they do not count against it.
+    pub marks: Vec<String>,
+}
+
+impl Seen {
+    /// None if no rule read the marks or the spend.
+    pub fn by(ruling: &Ruling, flow: Flow) -> Option<Self> {
+        let Progress { marks, spent } = ruling.progress.as_ref()?;
+        let own = ruling.decision.marks.iter().filter(|_| flow != Flow::TwoWay);
+        let progress = Progress { marks: marks.clone(), spent: *spent };
+        Some(Self { progress, marks: marks.keys().chain(own).cloned().collect() })
+    }
+}
+
+/// A tool call in a reply that the policy would put before a person. It permits nothing.
+pub struct Preview(Watch);
+
+impl Preview {
+    pub async fn if_asking(state: &Arc<ProxyState>, run: &Arc<Run>, mut call: Call) -> Option<Self> {
+        let (snapshot, ruling) = rule_on(state, run, &mut call).await.ok()?;
+        let latest = Latest { call, settings: snapshot.settings, seen: Seen::by(&ruling, Flow::OneWay) };
+        (ruling.decision.verdict == Verdict::Ask).then(|| {
+            Self(Watch(Arc::new(Watched {
+                state: state.clone(),
+                run: run.clone(),
+                decision: ruling.decision,
+                addresses: None,
+                flow: Flow::OneWay,
+                cause: "a tool call in a resent reply".into(),
+                latest: latest.into(),
+            })))
+        })
+    }
+
+    /// The digests of the rules that ask.
+    pub fn rules(&self) -> Vec<String> {
+        self.0.0.decision.asking_digests()
+    }
+
+    /// The answer that this call got in an earlier pass over its reply. It comes with a watch if that pass admitted it
+    /// under every rule that asks now.
+    pub async fn earlier_answer(
+        self,
+        reply: &Recording,
+        key: CallKey,
+    ) -> Result<Option<(CallOutcome, Option<Watch>)>, Refusal> {
+        let Some(outcome) = reply.answer(key, &self.rules()) else { return Ok(None) };
+        if outcome != CallOutcome::Allow {
+            return Ok(Some((outcome, None)));
+        }
+        let Self(watch) = self;
+        watch.0.commit_marks(&watch.0.decision).await?;
+        Ok(Some((outcome, Some(watch))))
+    }
 }
 
 impl Watch {
@@ -65,35 +147,17 @@ impl Watch {
         settings: Arc<Settings>,
         ruling: &Ruling,
         addresses: Option<Addresses>,
+        flow: Flow,
     ) -> Self {
-        Self::of(
-            &exchange.state,
-            &exchange.run,
-            Latest { call, settings, marks: known_marks(ruling) },
-            ruling,
+        Self(Arc::new(Watched {
+            state: exchange.state.clone(),
+            run: exchange.run.clone(),
+            decision: ruling.decision.clone(),
             addresses,
-        )
-    }
-
-    /// Watches the policy's present decision on a call, without admitting the call.
-    pub async fn preview(state: &Arc<ProxyState>, run: &Arc<Run>, mut call: Call) -> Result<Self, Refusal> {
-        let (settings, ruling) = rule_on(state, run, &mut call).await?;
-        Ok(Self::of(state, run, Latest { call, settings, marks: known_marks(&ruling) }, &ruling, None))
-    }
-
-    fn of(
-        state: &Arc<ProxyState>,
-        run: &Arc<Run>,
-        latest: Latest,
-        ruling: &Ruling,
-        addresses: Option<Addresses>,
-    ) -> Self {
-        let (state, run, decision) = (state.clone(), run.clone(), ruling.decision.clone());
-        Self(Arc::new(Watched { state, run, decision, addresses, latest: latest.into() }))
-    }
-
-    pub fn decision(&self) -> &Decision {
-        &self.0.decision
+            flow,
+            cause: mark::cause(exchange),
+            latest: Latest { call, settings, seen: Seen::by(ruling, flow) }.into(),
+        }))
     }
 
     /// Refuses if the call may no longer go on.
@@ -103,27 +167,27 @@ impl Watch {
     }
 
     async fn check_policy(&self) -> Result<(), Refusal> {
-        let (Watched { state, run, .. }, latest) = (&*self.0, &mut *self.0.latest.lock().await);
-        loop {
-            let is_marked_anew = match &latest.marks {
-                Some(known) => !judge::read_progress(state, run, known).await?.marks.is_empty(),
-                None => false,
-            };
-            if !is_marked_anew && state.is_current(&latest.settings) {
-                return Ok(());
-            }
-            let (settings, ruling) = Box::pin(rule_on(state, run, &mut latest.call)).await?;
-            self.0.upholds(&ruling.decision, &settings, latest)?;
-            let marks = ruling.progress.map(|progress| progress.marks.into_keys().collect());
-            (latest.settings, latest.marks) = (settings, marks);
+        let (Watched { state, run, flow, .. }, latest) = (&*self.0, &mut *self.0.latest.lock().await);
+        let mut with_spend = *flow != Flow::Calls;
+        while self.0.has_progressed(latest, with_spend).await? || !state.is_current(&latest.settings) {
+            let (snapshot, ruling) = Box::pin(rule_on(state, run, &mut latest.call)).await?;
+            self.0.upholds(&ruling.decision, &snapshot, latest)?;
+            Box::pin(self.0.commit_marks(&ruling.decision)).await?;
+            (latest.settings, latest.seen) = (snapshot.settings, Seen::by(&ruling, *flow));
+            // It changes all the time, and has just been read.
+            with_spend = false;
         }
+        Ok(())
     }
 
     /// Whether [`Self::check`] would pass without a look at the store.
     fn is_surely_current(&self) -> bool {
-        let is_current =
-            |latest: &Latest| latest.marks.is_none() && self.0.state.is_current(&latest.settings);
+        let is_current = |latest: &Latest| latest.seen.is_none() && self.0.state.is_current(&latest.settings);
         self.0.latest.try_lock().is_ok_and(|latest| is_current(&latest)) && !self.0.run.has_ended()
+    }
+
+    fn has_current_settings(&self) -> bool {
+        self.0.latest.try_lock().is_ok_and(|latest| self.0.state.is_current(&latest.settings))
     }
 
     /// Returns once the policy no longer lets the call go on, so that an idle connection is closed too.
@@ -144,7 +208,7 @@ impl Watch {
     pub async fn first_withdrawn(together: &[Self]) -> Option<(usize, Refusal)> {
         let marks: Vec<_> = together.iter().flat_map(|watch| &watch.0.decision.marks).collect();
         for (index, watch) in together.iter().enumerate() {
-            if let Some(known) = &mut watch.0.latest.lock().await.marks {
+            if let Some(Seen { marks: known, .. }) = &mut watch.0.latest.lock().await.seen {
                 let new: Vec<_> =
                     marks.iter().filter(|mark| !known.contains(mark)).map(|mark| (*mark).clone()).collect();
                 known.extend(new);
@@ -163,12 +227,23 @@ impl Watch {
 
     /// Checks what is read from the agent's side of a connection.
     pub fn guard<S>(&self, stream: S) -> Guarded<S> {
-        Guarded { stream, watch: self.clone(), unchecked: Bytes::new(), checking: None }
+        Guarded {
+            stream,
+            watch: self.clone(),
+            is_from_server: false,
+            unchecked: Bytes::new(),
+            checking: None,
+        }
+    }
+
+    /// Holds back what the server sends after a reload, until the marks of the new rules are committed.
+    pub fn guard_server<S>(&self, stream: S) -> Guarded<S> {
+        Guarded { is_from_server: true, ..self.guard(stream) }
     }
 }
 
 impl Watched {
-    fn upholds(&self, now: &Decision, settings: &Settings, before: &Latest) -> Result<(), Refusal> {
+    fn upholds(&self, now: &Decision, snapshot: &Snapshot, before: &Latest) -> Result<(), Refusal> {
         let stopped =
             |by: &str| Reason::PolicyDenied.because(format!("It was under way when {by} began to stop it."));
         if !now.upholds(&self.decision) {
@@ -176,21 +251,48 @@ impl Watched {
         }
         let target = &before.call.target;
         // Its messages are not being metered, and only a new connection could be.
-        if settings.service(target).is_some() && before.settings.service(target).is_none() {
+        if snapshot.settings.service(target).is_some() && before.settings.service(target).is_none() {
             return Err(stopped("a new meter"));
+        }
+        // What has left of its body cannot be searched for that server's tool calls.
+        if before.call.protocol == Protocol::Http
+            && let Some(server) = inspect::declared(snapshot, &before.call)?.server
+        {
+            let then = Snapshot::of(before.settings.clone(), &self.run)?;
+            if !inspect::declared(&then, &before.call)?.server.is_some_and(|old| old.reads_like(server)) {
+                return Err(stopped("a new [[tool_server]]"));
+            }
         }
         self.addresses.as_ref().map_or(Ok(()), |addresses| addresses.check_again(|ip| now.opens(ip)))
     }
+
+    /// Whether the run has a new mark or, `with_spend`, has spent enough to change the ruling.
+    async fn has_progressed(&self, latest: &mut Latest, with_spend: bool) -> Result<bool, Refusal> {
+        let Latest { call, settings, seen: Some(seen) } = latest else { return Ok(false) };
+        let now = judge::read_progress(&self.state, &self.run, &seen.marks).await?;
+        if !now.marks.is_empty() || !with_spend || now.spent == seen.progress.spent {
+            return Ok(!now.marks.is_empty());
+        }
+        let snapshot = Snapshot::of(settings.clone(), &self.run)?;
+        let progress = Progress { marks: seen.progress.marks.clone(), spent: now.spent };
+        let before = Box::pin(judge::evaluate(&self.run, &snapshot, call, Some(&seen.progress))).await;
+        let after = Box::pin(judge::evaluate(&self.run, &snapshot, call, Some(&progress))).await;
+        let stands = matches!((before, after), (Ok(before), Ok(after)) if before.is_same_as(&after));
+        if stands {
+            seen.progress = progress;
+        }
+        Ok(!stands)
+    }
+
+    async fn commit_marks(&self, decision: &Decision) -> Result<(), Refusal> {
+        Ok(marks::add(&self.state.store, &self.run, &decision.marks, &self.cause).await?)
+    }
 }
 
-async fn rule_on(
-    state: &ProxyState,
-    run: &Arc<Run>,
-    call: &mut Call,
-) -> Result<(Arc<Settings>, Ruling), Refusal> {
+async fn rule_on(state: &ProxyState, run: &Arc<Run>, call: &mut Call) -> Result<(Snapshot, Ruling), Refusal> {
     let (snapshot, waits) = (Snapshot::of(state.settings(), run)?, Waits::default());
     let ruling = judge::decide(state, run, &snapshot, &mut ReadOnly::new(call, &waits), &[], &waits).await?;
-    Ok((snapshot.settings, ruling))
+    Ok((snapshot, ruling))
 }
 
 /// Returns when a connection must be cut because its run has ended.
@@ -210,6 +312,7 @@ impl Check for Watch {
 pub struct Guarded<S> {
     stream: S,
     watch: Watch,
+    is_from_server: bool,
     unchecked: Bytes,
     checking: Option<BoxFuture<'static, Result<(), Refusal>>>,
 }
@@ -220,17 +323,22 @@ impl<S: AsyncRead + Unpin> AsyncRead for Guarded<S> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self { stream, watch, unchecked, checking } = &mut *self;
+        let Self { stream, watch, is_from_server, unchecked, checking } = &mut *self;
         if unchecked.is_empty() {
             let before = buf.filled().len();
             ready!(Pin::new(stream).poll_read(cx, buf))?;
-            if buf.filled().len() == before || watch.is_surely_current() {
+            let is_current =
+                if *is_from_server { watch.has_current_settings() } else { watch.is_surely_current() };
+            if buf.filled().len() == before || is_current {
                 return Poll::Ready(Ok(()));
             }
             *unchecked = Bytes::copy_from_slice(&buf.filled()[before..]);
             buf.set_filled(before);
-            let watch = watch.clone();
-            *checking = Some(Box::pin(async move { watch.check().await }));
+            let (watch, is_from_server) = (watch.clone(), *is_from_server);
+            // An ended run's connection is left to `cut_off`, so that the usage in a last reply is still read.
+            *checking = Some(Box::pin(async move {
+                if is_from_server { watch.check_policy().await } else { watch.check().await }
+            }));
         }
         if let Some(check) = checking {
             let checked = ready!(check.as_mut().poll(cx));

@@ -56,10 +56,10 @@ async fn open(state: &Arc<ProxyState>, run: &Arc<Run>, target: &Target) -> Resul
 
 impl Passthrough {
     /// Ends when either side closes, or when a reload or a new mark takes the permission away.
-    pub async fn relay(mut self, client: impl Duplex) {
-        let mut client = self.watch.guard(client);
+    pub async fn relay(self, client: impl Duplex) {
+        let (mut client, mut server) = (self.watch.guard(client), self.watch.guard_server(self.server));
         tokio::select! {
-            _ = tokio::io::copy_bidirectional(&mut client, &mut self.server) => {}
+            _ = tokio::io::copy_bidirectional(&mut client, &mut server) => {}
             () = self.watch.withdrawn() => {}
         }
     }

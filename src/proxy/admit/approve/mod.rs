@@ -142,6 +142,7 @@ pub(super) async fn ask(round: &mut Round<'_>, asking: Asking) -> Result<Release
     round.history.claim.keep(None);
     let Asking { fingerprint, question, request: Shown { request, allowance }, remedy, patience } = asking;
     let (attended, config) = (is_attended(round), &round.snapshot.settings.config.approvals);
+    let keeps_own_approval = question.top_up.is_some() && !round.history.answered.is_empty();
     let exchange = &mut *round.exchange;
     let store = exchange.state.store.clone();
     let written = exchange.compute(request.body.len(), move || serde_json::to_vec(&request)).await;
@@ -172,7 +173,9 @@ pub(super) async fn ask(round: &mut Round<'_>, asking: Asking) -> Result<Release
         HoldState::Waiting(ticket) => {
             let id = &ticket.id;
             tracing::info!(target: WAITING_HINT, "a call is waiting: `tollgate approvals show {id}`, then `approve` or `deny` it");
-            exchange.record.approval = Some(id.clone());
+            if !keeps_own_approval {
+                exchange.record.approval = Some(id.clone());
+            }
             exchange.on_hold.iter().for_each(|waiter| waiter.notify_one());
             ticket.wait(&store, patience).await
         }

@@ -88,10 +88,10 @@ pub async fn read(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusa
 
 /// Where that cannot be told from the start of the body, the rest gets a [`ToolCallGuard`].
 async fn starts_as_mcp(exchange: &Exchange, call: &mut Call) -> Result<bool, Refusal> {
-    let (headers, body) = (&call.head.headers, &mut call.body);
-    if call.head.method != Method::POST || body.is_empty() {
+    if call.body.is_empty() || !call.may_be(&Method::POST) {
         return Ok(false);
     }
+    let (headers, body) = (&call.head.headers, &mut call.body);
     if let Some(content) = body.content() {
         return Ok(exchange.compute(content.len(), || mcp::is_recognised_in(&content)).await);
     }

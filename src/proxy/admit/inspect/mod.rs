@@ -4,7 +4,10 @@ mod keys;
 mod mcp;
 mod tool_calls;
 
-use super::{Call, Protocol};
+use http::Method;
+
+pub(super) use self::tool_calls::declared;
+use super::{Call, Protocol, judge};
 use crate::base::refusal::{Reason, Refusal};
 use crate::provider::PossibleCall;
 use crate::proxy::exchange::Exchange;
@@ -25,6 +28,10 @@ pub(super) async fn inspect(exchange: &mut Exchange, call: &mut Call) -> Result<
         call.endpoint =
             service.map(|service| service.endpoint(host, &head.method, head.uri.path(), is_socket));
         call.is_metered = call.endpoint.is_some();
+        // The meter goes by the request's own method.
+        if call.endpoint.is_some() && call.head.method != Method::POST && call.may_be(&Method::POST) {
+            return Err(judge::ambiguous("its method override makes it a POST to a model API"));
+        }
     }
     let snapshot = Snapshot::of(settings, &exchange.run)?;
     match call.protocol {
@@ -45,7 +52,7 @@ pub(super) async fn inspect(exchange: &mut Exchange, call: &mut Call) -> Result<
             forget_earlier_round(call);
             Box::pin(mcp::read(exchange, call)).await?;
         }
-        // The one is a tool call already, and the other is not read.
+        // A reply's tool call was found by `protocol::reply_tools`, and an unread connection shows nothing to inspect.
         Protocol::ReplyTool | Protocol::Tcp => {}
     }
     Ok(Inspected(snapshot))

@@ -11,7 +11,7 @@ use super::{mcp, unreadable};
 use crate::base::json::parse_unambiguous;
 use crate::base::refusal::{Reason, Refusal};
 use crate::config::tool_server::{Protocol, ToolServer};
-use crate::matcher::scope::{PathReadings, host_matches, method_matches};
+use crate::matcher::scope::{PathReadings, host_matches, method_matches, methods_of};
 use crate::provider::Endpoint;
 use crate::proxy::admit::call::Carrier;
 use crate::proxy::admit::{Call, judge};
@@ -23,16 +23,25 @@ use crate::tool::graphql::PathKind;
 use crate::tool::{git, graphql, http_server, provider};
 
 const MAX_TOOLS: usize = 256;
+const TWO_READINGS: &str = "its method override makes it another tool call";
+
+/// The `[[tool_server]]` that a request goes to, under its own method or an override.
+pub struct Declared<'a> {
+    pub server: Option<&'a ToolServer>,
+    is_for_every_method: bool,
+}
 
 /// Leaves them in `call.tools`.
 pub async fn find(exchange: &mut Exchange, call: &mut Call, snapshot: &Snapshot) -> Result<(), Refusal> {
-    // The root's declarations first, so that a child's profile cannot put another reading in their place.
-    let servers = snapshot.profiles.iter().rev().flat_map(|profile| &profile.tool_servers);
-    let declared = servers
-        .filter_map(|server| is_declared_for(server, call).map(|is| is.then_some(server)).transpose())
-        .next()
-        .transpose()?;
+    let Declared { server: declared, is_for_every_method } = declared(snapshot, call)?;
     call.carrier = Carrier::Request;
+    // An override must not pass a push or an MCP call off as a call to a declared server.
+    if !is_for_every_method && declared.is_some_and(|server| server.protocol != Protocol::Mcp) {
+        Box::pin(add_undeclared(exchange, call)).await?;
+        if !call.tools.is_empty() || call.mcp().is_some() {
+            return Err(judge::ambiguous(TWO_READINGS));
+        }
+    }
     match declared.map(|server| (server, server.protocol)) {
         Some((server, Protocol::Http)) => Box::pin(add_http_tool(call, server)).await?,
         Some((server, Protocol::Mcp)) => mcp::recognise(exchange, call, Some(server.name.clone())).await?,
@@ -55,7 +64,7 @@ async fn add_undeclared(exchange: &mut Exchange, call: &mut Call) -> Result<(), 
     let path = decoded_path(call);
     let is_push = path.split(['/', ';']).any(|segment| segment.eq_ignore_ascii_case(git::SERVICE));
     let graphql = PathKind::of(&path);
-    if is_push && call.head.method != Method::GET && !call.body.is_empty() {
+    if is_push && (call.head.method != Method::GET || call.may_be(&Method::POST)) && !call.body.is_empty() {
         return Box::pin(add_push(exchange, call)).await;
     }
     mcp::recognise(exchange, call, None).await?;
@@ -93,12 +102,33 @@ pub async fn add_provider_tools(call: &mut Call) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn is_declared_for(server: &ToolServer, call: &Call) -> Result<bool, Refusal> {
+pub fn declared<'a>(snapshot: &'a Snapshot, call: &Call) -> Result<Declared<'a>, Refusal> {
+    // The root's declarations first, so that a child's profile cannot put another reading in their place.
+    let servers = snapshot.profiles.iter().rev().flat_map(|profile| &profile.tool_servers);
+    let servers = servers.map(|server| &**server).filter(|server| host_matches(&server.host, &call.target));
+    let mut found = Declared { server: None, is_for_every_method: true };
+    if servers.clone().next().is_none() {
+        return Ok(found);
+    }
+    for method in methods_of(&call.head).map_err(|why| judge::ambiguous(&why))? {
+        let matching = servers.clone().find_map(|server| {
+            is_declared_for(server, call, &method).map(|is| is.then_some(server)).transpose()
+        });
+        match (matching.transpose()?, found.server) {
+            (None, _) => found.is_for_every_method = false,
+            (Some(server), Some(other)) if !server.reads_like(other) => {
+                return Err(judge::ambiguous(TWO_READINGS));
+            }
+            (server, _) => found.server = server,
+        }
+    }
+    Ok(found)
+}
+
+fn is_declared_for(server: &ToolServer, call: &Call, method: &Method) -> Result<bool, Refusal> {
     // Web frameworks answer HEAD by running the handler for GET.
-    let as_get = call.head.method == Method::HEAD && method_matches(server.method.as_ref(), &Method::GET);
-    if !host_matches(&server.host, &call.target)
-        || !(as_get || method_matches(server.method.as_ref(), &call.head.method))
-    {
+    let as_get = method == Method::HEAD && method_matches(server.method.as_ref(), &Method::GET);
+    if !(as_get || method_matches(server.method.as_ref(), method)) {
         return Ok(false);
     }
     let path = PathReadings::of(call.head.uri.path());
@@ -183,7 +213,7 @@ async fn add_mutations(call: &mut Call, server: &str, place: PathKind) -> Result
         });
     }
     // What is sent on a socket is not read, and a POST with no document may name a persisted one in its URL.
-    let is_bare_post = place == PathKind::Endpoint && call.head.method == Method::POST && requests.is_empty();
+    let is_bare_post = place == PathKind::Endpoint && call.may_be(&Method::POST) && requests.is_empty();
     if call.upgrade.is_some() || is_bare_post {
         requests.push(Value::Null);
     }

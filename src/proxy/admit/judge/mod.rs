@@ -23,6 +23,7 @@ use crate::upstream::route::Router;
 pub(super) struct Judged<'a> {
     pub round: Round<'a>,
     pub ruling: NotDenied,
+    _proof: (),
 }
 
 /// A ruling that is `allow` or `ask`. Only [`judge`] makes one, and nothing can change it.
@@ -49,7 +50,7 @@ pub(super) async fn judge(mut round: Round<'_>) -> Result<Judged<'_>, Stop> {
         return Err(refusal.into());
     }
 
-    let mut judged = Judged { round, ruling: NotDenied(ruling) };
+    let mut judged = Judged { round, ruling: NotDenied(ruling), _proof: () };
     confirm::check_pins(&mut judged).await?;
     let (exchange, decision) = (&mut *judged.round.exchange, &judged.ruling.decision);
     exchange.record.verdict = Some(decision.verdict_on_record().as_str().to_owned());

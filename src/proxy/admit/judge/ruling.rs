@@ -108,12 +108,15 @@ fn each_action(
         policy::judge(&snapshot.profiles, &Action { request, tool, run: facts(run, progress) })
     };
     // A header such as X-HTTP-Method-Override gives a request a second method.
-    let under_each_method = || {
-        let mut overrides = methods_of(head).map_err(Undecided::Ambiguous)?.into_iter().skip(1);
-        overrides.try_fold(under(&head.method, None)?, |so_far, method| Ok(so_far.and(under(&method, None)?)))
+    let methods = methods_of(head).map_err(Undecided::Ambiguous)?;
+    let under_each_method = |tool: Option<&ToolCall>| {
+        let mut overrides = methods.iter().skip(1);
+        overrides.try_fold(under(&head.method, tool)?, |so_far, method| {
+            Ok::<_, Undecided>(so_far.and(under(method, tool)?))
+        })
     };
-    let of_request = protocol.checks().request_rules.then(under_each_method).transpose()?;
-    Ok((of_request, tools.iter().map(|tool| under(&head.method, Some(tool))).collect::<Result<_, _>>()?))
+    let of_request = protocol.checks().request_rules.then(|| under_each_method(None)).transpose()?;
+    Ok((of_request, tools.iter().map(|tool| under_each_method(Some(tool))).collect::<Result<_, _>>()?))
 }
 
 /// Whether a connection to this target goes through the pipeline unread. If not, each request in it does.

@@ -148,7 +148,7 @@ fn need_of(Priced { judged, billing, .. }: &mut Priced<'_>) -> Option<Need> {
 fn need(metered: &Metered, may_count: bool) -> Need {
     let quote: &Quote = &metered.quote;
     let most = match metered.bound {
-        // Nothing would always fit, even in a budget that such calls have long passed.
+        // At least a nanodollar: a reservation of zero would fit even a budget that is already overspent.
         Bound::ByRule(amount) => return Need::exactly(amount.max(Money::from_nanos(1))),
         Bound::ByApproval(amount) => amount,
         Bound::Proven | Bound::Needless => Money::MAX,

@@ -91,7 +91,9 @@ pub(super) async fn ask(
     match approve::ask(round, Asking { fingerprint, question, request, remedy: RAISE.into(), patience: None })
         .await
     {
-        Ok(release) => round.exchange.released_by(&release),
+        Ok(release) if round.history.answered.is_empty() => round.exchange.released_by(&release),
+        // The record names who approved the call itself. The top-up has records of its own.
+        Ok(_) => {}
         Err(refusal) if matches!(refusal.reason, Reason::ApprovalDenied | Reason::ApprovalExpired) => {
             return Err(exhausted(&format!(" No top-up was given. {}", refusal.message)).into());
         }

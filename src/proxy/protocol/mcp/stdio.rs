@@ -13,7 +13,7 @@ use super::ServerFilter;
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::shorten;
-use crate::proxy::admit::{Call, Candidate, Refused, admit};
+use crate::proxy::admit::{Call, Candidate, PassedLine, Refused, admit};
 use crate::proxy::exchange::Exchange;
 use crate::run::variables::{self, Variables};
 
@@ -65,7 +65,7 @@ async fn decide(mut exchange: Exchange, call: Call) -> Response<Body> {
         Some("to-client") => to_client(&exchange, call).await,
         Some("to-server") => {
             return match to_server(exchange, call).await {
-                Ok(exchange) => reply(exchange, None),
+                Ok(passed) => reply(passed.into_exchange(), None),
                 Err(refused) => {
                     let (exchange, _, refusal) = refused.into_parts();
                     exchange.refuse(refusal)
@@ -119,18 +119,18 @@ fn environment(exchange: &Exchange, server: &str) -> Result<Bytes, Refusal> {
 }
 
 /// A line with no tool call passes unjudged.
-async fn to_server(exchange: Exchange, call: Call) -> Result<Exchange, Refused> {
-    let candidate = Candidate::inspect(exchange, call).await?;
-    if candidate.call().tools.is_empty() {
-        return Ok(candidate.withdraw());
-    }
+async fn to_server(exchange: Exchange, call: Call) -> Result<PassedLine, Refused> {
+    let candidate = match PassedLine::without_tools(Candidate::inspect(exchange, call).await?) {
+        Ok(passed) => return Ok(passed),
+        Err(candidate) => candidate,
+    };
     let admitted = admit(candidate).await?;
     let (Exchange { state, run, record, .. }, call) = (admitted.exchange(), admitted.call());
     if let (Some(messages), [tool], Some(approval)) = (call.mcp_messages(), &call.tools[..], &record.approval)
     {
         state.mcp.expect_answer(run, messages, tool, approval);
     }
-    Ok(admitted.into_exchange())
+    Ok(admitted.into_line())
 }
 
 async fn to_client(exchange: &Exchange, mut call: Call) -> Result<Option<Bytes>, Refusal> {

@@ -11,10 +11,9 @@ use crate::base::refusal::Refusal;
 use crate::base::target::Target;
 use crate::base::text::shorten;
 use crate::config::tool_server::ReplyTool;
-use crate::config::values::Verdict;
 use crate::policy::action::{Action, Request};
 use crate::policy::precheck;
-use crate::proxy::admit::{Call, Candidate, Refused, Watch, admit, judge};
+use crate::proxy::admit::{Call, Candidate, Preview, Refused, Watch, admit, judge};
 use crate::proxy::exchange::Exchange;
 use crate::proxy::state::ProxyState;
 use crate::run::Run;
@@ -132,9 +131,8 @@ impl ReplyContext {
     }
 
     /// None unless [`Self::pass`] would put this call before a person.
-    pub async fn would_ask(&self, tool: &ToolCall) -> Option<Watch> {
-        let preview = Watch::preview(&self.state, &self.run, self.carrying(tool.clone())).await;
-        preview.ok().filter(|watch| watch.decision().verdict == Verdict::Ask)
+    pub async fn would_ask(&self, tool: &ToolCall) -> Option<Preview> {
+        Preview::if_asking(&self.state, &self.run, self.carrying(tool.clone())).await
     }
 
     /// Records why the rest of a reply is withheld.

@@ -179,12 +179,9 @@ impl Delivery {
             self.filter.decide(key, outcome);
             return Ok(watch);
         };
-        let rules = asking.decision().asking.iter();
-        let rules: Vec<_> =
-            rules.map(|rule| rule.as_ref().map(|rule| rule.name.clone()).unwrap_or_default()).collect();
-        let (outcome, watch) = match self.recording.answer(key, &rules) {
-            Some(CallOutcome::Allow) => (CallOutcome::Allow, Some(asking)),
-            Some(denied) => (denied, None),
+        let rules = asking.rules();
+        let (outcome, watch) = match asking.earlier_answer(&self.recording, key).await? {
+            Some(answer) => answer,
             None => {
                 held_replies::keep(&tools.state, &tools.run, self.request.identity(), &self.recording);
                 let (outcome, watch) = verdict(tools, call, || self.recording.was_answered(key)).await?;

@@ -83,7 +83,7 @@ pub async fn open(admitted: Admitted, client: OnUpgrade) -> Response<Body> {
     headers::set_websocket(&mut head.headers);
     state.spawn(async move {
         let Ok((client, server)) = tokio::try_join!(client, server) else { return };
-        let (client, server) = (watch.guard(TokioIo::new(client)), TokioIo::new(server));
+        let (client, server) = (watch.guard(TokioIo::new(client)), watch.guard_server(TokioIo::new(server)));
         let session = SessionMeter::new(&exchange, &permit);
         let relaying = async {
             if let Some((of_client, of_server)) = intakes {
