@@ -10,7 +10,7 @@ use super::scrub::{FILLER, Scrubber};
 use crate::base::crypto::{Hash, hash};
 
 /// Anything shorter is likely a word that stands for "no key", such as `not-needed`.
-pub(super) const SHORTEST_KEY: usize = 12;
+pub(super) const SHORTEST_KEY: usize = crate::base::redact::SHORTEST_KEY;
 /// How many bytes of a key's prefix decide what a stream holds back. The agent can observe that, and so learn them.
 const PREFIX_BYTES: usize = 3;
 

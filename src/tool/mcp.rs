@@ -44,10 +44,11 @@ pub fn is_recognised_in(body: &[u8]) -> bool {
         let spellings = METHODS.iter().flat_map(|&method| [method.to_owned(), method.replace('/', "\\/")]);
         AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostFirst)
-            .build(spellings.chain(["\\u00".into(), "\0".into()]))
+            .build(spellings.chain(["\\u00".into()]))
             .ok()
     });
-    if SIGNS.as_ref().is_some_and(|signs| !signs.is_match(body)) {
+    // UTF-16 has zero bytes. As one of the signs, a single byte would cost the search its SIMD.
+    if SIGNS.as_ref().is_some_and(|signs| !signs.is_match(body)) && memchr::memchr(0, body).is_none() {
         return false;
     }
     let mut scanner = Scanner::for_any_method();

@@ -17,6 +17,9 @@ pub use self::names::is_secret_name;
 /// The start of the label that replaces a stand-in. The label is no secret, and tells a reader which key was used.
 pub const STAND_IN_LABEL: &str = "[stand-in";
 
+/// A shorter key may be an ordinary word, and is not looked for.
+pub const SHORTEST_KEY: usize = 12;
+
 /// Real keys that this process has read.
 pub trait KnownKeys: Send + Sync {
     /// None if `text` has no key.
@@ -57,7 +60,11 @@ impl RedactedJson {
         while let Some(start) = rest.find('"') {
             let (before, from_quote) = rest.split_at(start);
             let (literal, after) = from_quote.split_at(fields::quoted_length(from_quote));
-            masked.extend([before, &fields::map_string(literal, text)]);
+            // Most strings of a record are short words, and every request makes one.
+            let is_word = literal.len() < SHORTEST_KEY
+                && literal.bytes().all(|it| it.is_ascii_alphanumeric() || b"_\"".contains(&it));
+            masked
+                .extend([before, &if is_word { literal.into() } else { fields::map_string(literal, text) }]);
             rest = after;
         }
         Ok(Self(masked + rest))
