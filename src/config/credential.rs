@@ -85,6 +85,10 @@ impl Credential {
             || self.base_url.as_ref().is_some_and(|base| base.target == *target)
     }
 
+    pub fn is_base_url(&self, target: &Target) -> bool {
+        self.base_url.as_ref().is_some_and(|base| base.target.host == target.host)
+    }
+
     /// Adds the user's base URL to the scope. One that cannot be followed safely is left out.
     pub(super) fn follow_base_url(&mut self, env: &Environment) -> Option<()> {
         let url: http::Uri = self.base_url_env.iter().find_map(|name| env.get(name))?.parse().ok()?;

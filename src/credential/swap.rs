@@ -254,6 +254,11 @@ impl Swaps {
         !self.0.is_empty() && self.0.iter().all(|(_, credential)| credential.is_login())
     }
 
+    /// Whether a model provider's key goes to the user's router.
+    pub fn follow_base_url(&self, target: &Target) -> bool {
+        self.0.iter().any(|(_, credential)| credential.is_base_url(target))
+    }
+
     /// Whether another request could carry the same keys.
     pub fn cover(&self, target: &Target, head: &Parts) -> bool {
         self.0.iter().all(|(_, credential)| credential.covers(target, head))

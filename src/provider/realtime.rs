@@ -37,6 +37,9 @@ pub struct Session {
     pub cost: Money,
     /// Responses that have begun, and whose usage has not come.
     unreported: u64,
+    /// Responses that the client has asked for, and that have not begun.
+    requested: u64,
+    dearest_response: Money,
 }
 
 impl Session {
@@ -45,6 +48,7 @@ impl Session {
         let usage = match event.text("type").as_deref() {
             Some("response.created") => {
                 self.unreported = self.unreported.saturating_add(1);
+                self.requested = self.requested.saturating_sub(1);
                 return;
             }
             Some("response.done") => {
@@ -57,12 +61,26 @@ impl Session {
             _ => return,
         };
         let tokens = tokens(&usage);
-        self.cost = self.cost + quote.cost(&Usage { tokens, ..Usage::default() });
+        let cost = quote.cost(&Usage { tokens, ..Usage::default() });
+        (self.cost, self.dearest_response) = (self.cost + cost, self.dearest_response.max(cost));
         self.usage.tokens = self.usage.tokens.plus(tokens);
     }
 
+    /// An event of the client's. One that cannot be read may ask for a response too.
+    pub fn read_sent(&mut self, event: &[u8]) {
+        let kind = Object::parse(event).ok().and_then(|event| event.text("type").map(String::from));
+        let asks = kind.is_none_or(|kind| kind.trim().eq_ignore_ascii_case("response.create"));
+        self.requested = self.requested.saturating_add(asks.into());
+    }
+
     pub fn is_fully_reported(&self) -> bool {
-        self.unreported == 0
+        self.unreported == 0 && self.requested == 0
+    }
+
+    /// With each response that is still open counted as the dearest so far.
+    pub fn estimated_cost(&self) -> Money {
+        let open = i64::try_from(self.unreported.saturating_add(self.requested)).unwrap_or(i64::MAX);
+        self.cost + Money::from_nanos(self.dearest_response.nanos().saturating_mul(open))
     }
 }
 

@@ -116,7 +116,13 @@ impl PossibleCall {
             }
             [.., "model", id, "invoke" | "invoke-with-response-stream"] => {
                 let format = if id.contains("claude") { Format::Messages } else { Format::Invoke };
-                named(id, Api::Bedrock, format, Kind::Call)
+                // Bedrock's names have a vendor before a dot, or are ARNs. Other model servers have this path too.
+                named(
+                    id,
+                    Api::Bedrock,
+                    format,
+                    if id.contains(['.', ':']) { Kind::Call } else { Kind::CommonPath },
+                )
             }
             [.., last] => {
                 let (model, verb) = last.rsplit_once(':')?;
@@ -158,7 +164,7 @@ impl PossibleCall {
         let has =
             |names: &[&str]| object.members().any(|(key, _)| names.iter().any(|name| looks_like(key, name)));
         if is_common {
-            has(&["model", "agent"]) && has(INPUT_KEYS)
+            (has(&["model"]) || (self.format == Format::Interactions && has(&["agent"]))) && has(INPUT_KEYS)
         } else {
             has(&["model"]) || has(INPUT_KEYS)
         }

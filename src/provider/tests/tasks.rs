@@ -110,3 +110,11 @@ fn a_batch_from_a_file_has_no_bound_and_costs_half_at_the_rates_of_its_mean_prom
     let usage = read(&batch, JSON, done.to_string().as_bytes(), 9).1.usage.unwrap();
     assert_eq!(quote(&batch).cost(&usage), Money::from_usd((2.5 + 1.5) / 2.0));
 }
+
+#[test]
+fn a_transcript_that_reports_no_usage_has_no_bound() {
+    let of = |format| {
+        upload("audio/transcriptions", &[("model", "whisper-1"), ("response_format", format)], 100).unwrap()
+    };
+    assert_eq!(["srt", "verbose_json"].map(|format| quote(&of(format)).unbounded().is_some()), [true, false]);
+}

@@ -65,17 +65,25 @@ pub(super) async fn price(mut judged: Judged<'_>) -> Result<Priced<'_>, Refusal>
         call.read_body("to sign it").await?;
     }
     exchange.is_notional = swaps.are_logins();
-    let billing = if checks.budget { billing(&mut judged).await? } else { Billing::Free };
+    let billing = if checks.budget { billing(&mut judged, &swaps).await? } else { Billing::Free };
     Ok(Priced { judged, swaps, billing, _proof: () })
 }
 
 /// A call to a model API is metered whichever rule allowed it.
-async fn billing(judged: &mut Judged<'_>) -> Result<Billing, Refusal> {
+async fn billing(judged: &mut Judged<'_>, swaps: &Swaps) -> Result<Billing, Refusal> {
     let (call, decision) = (&mut judged.round.call, &judged.ruling.decision);
     // Every profile must give a price, or a child could open an endpoint by pricing it at nothing.
     let agreed = decision.price.filter(|_| decision.amount(|rule| rule.price_usd).is_some());
     let mut model_call = match (&call.endpoint, &call.carrier) {
         (_, Carrier::Socket(message)) => message.model_call.clone(),
+        // With a provider's key, a router is held to what that provider's own host is.
+        (None, _)
+            if agreed.is_none()
+                && swaps.follow_base_url(&call.target)
+                && !is_free_at_a_router(&call.head) =>
+        {
+            return Err(unmetered(call));
+        }
         (None, _) => return Ok(decision.price.map_or(Billing::Free, Billing::Flat)),
         (Some(endpoint), _) if let Some(price) = agreed.filter(|_| endpoint.takes_flat_price()) => {
             return Ok(Billing::Flat(price));
@@ -132,7 +140,11 @@ fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
         let refusal = Reason::UnpricedModel.because(Unpriced { model: call.model().to_owned() }.to_string());
         let (bound, unless_internal) = match () {
             () if exchange.is_uncapped() => (Bound::Needless, None),
-            () if may_assume && !call.route().has_provider() && decision.opens_any() => {
+            () if may_assume
+                && !call.route().has_provider()
+                && decision.opens_any()
+                && !is_hosted_model(call.model()) =>
+            {
                 (Bound::Proven, Some(refusal))
             }
             () => return Err(refusal),
@@ -151,6 +163,18 @@ fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
         (Some(_), None) => Bound::ByApproval(quote.worst_case(quote.output_tokens()).min(APPROVED_RESERVE)),
     };
     Ok(Metered { call, quote, bound, unless_internal: None })
+}
+
+fn is_free_at_a_router(head: &http::request::Parts) -> bool {
+    const FREE: [&str; 5] = ["/count_tokens", "/input_tokens", ":countTokens", "/files", "/conversations"];
+    let is_read = head.method.is_safe() && !head.headers.contains_key(http::header::UPGRADE);
+    is_read || head.method == http::Method::DELETE || FREE.iter().any(|end| head.uri.path().ends_with(end))
+}
+
+/// Nobody runs these on their own machine, so an internal address that serves one is a router, and is billed.
+fn is_hosted_model(name: &str) -> bool {
+    let name = name.to_ascii_lowercase().replace("gpt-oss", "");
+    ["gpt-", "claude", "gemini", "grok", "openrouter/"].iter().any(|family| name.contains(family))
 }
 
 fn unmetered(call: &super::Call) -> Refusal {

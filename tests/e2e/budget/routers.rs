@@ -60,10 +60,12 @@ async fn at_an_internal_address_a_model_with_no_price_counts_as_nothing() {
 
     let mut run = tollgate.run(
         &["--allow-internal", &host, "--report", "report.json"],
-        &(call("llama3.2:3b") + &call("test-model")),
+        &(call("llama3.2:3b") + &call("test-model") + &call("x/claude-zz,x")),
     );
 
-    assert_contains(run.finish().await.assert_success().stderr, "at an internal address");
+    let finished = run.finish().await;
+    assert_eq!(finished.stdout, "200\n200\n402\n");
+    assert_contains(finished.stderr, "at an internal address");
     assert_eq!(tollgate.report()["flagged"], json!({ "unpriced": 1 }));
     assert_usd(&tollgate.report()["spent_usd"], CALL_USD);
     assert_eq!(origin.requests()[0].json(), chat("llama3.2:3b"));
@@ -133,6 +135,11 @@ async fn a_key_follows_the_base_url_and_goes_no_further() {
 
     send("/acme/v1").await.assert_ok();
     send("/stranger/v1").await.assert_refused(403, "credential_scope");
+    let video = post_json("https://api.test/acme/v1/videos", json!({ "prompt": "A cat" }));
+    gate.agent
+        .send(video.bearer(&gate.agent.env["OPENAI_API_KEY"]))
+        .await
+        .assert_refused(402, "unpriced_model");
 
     assert_contains(origin.only_request().header("authorization").unwrap(), OPENAI_KEY);
 }
@@ -151,4 +158,16 @@ async fn a_base_url_in_a_file_that_was_not_named_is_not_followed() {
 
     tollgate.run(&flags, &script).finish().await.assert_success();
     assert_contains(origin.only_request().header("authorization").unwrap(), OPENAI_KEY);
+}
+
+#[tokio::test]
+async fn other_apis_with_such_paths_are_not_taken_for_models() {
+    let origin = Origin::ok().await;
+    let gate = Gateway::with(ALLOW_API, &origin).await;
+    for (path, body) in [
+        ("v1/messages", json!({ "agent": "bob", "content": "hi" })),
+        ("model/churn/invoke", json!({ "instances": [1] })),
+    ] {
+        gate.agent.send(post_json(&format!("https://api.test/{path}"), body)).await.assert_ok();
+    }
 }

@@ -153,3 +153,16 @@ async fn a_realtime_session_is_charged_its_usage_and_closed_when_its_reservation
         assert_eq!(run["refusals"]["budget_exhausted"].is_u64(), events == 4, "{run}");
     }
 }
+
+#[tokio::test]
+async fn a_realtime_response_that_was_asked_for_is_charged_although_the_agent_hangs_up() {
+    let rule =
+        "rule = [{ action = 'allow', host = 'api.openai.com', path = '/v1/realtime', reserve_usd = 0.1 }]";
+    let (gate, mut agent, mut provider) =
+        super::socket::connect_to("wss://api.openai.com/v1/realtime?model=gpt-realtime", rule).await;
+
+    agent.tell(&mut provider, json!({ "type": "response.create" })).await;
+    drop(agent);
+
+    assert_usd(&gate.settled_run().await["spent_usd"], 0.1);
+}

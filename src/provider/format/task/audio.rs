@@ -1,6 +1,7 @@
 //! Speech and transcription. A model bills by the token, the character or the second, so usage is given in each.
 
 use super::bytes_of;
+use crate::provider::demand::Demand;
 use crate::provider::format::{Progress, number};
 use crate::provider::json::{Object, Parsed};
 use crate::provider::usage::{Tokens, Usage};
@@ -29,7 +30,11 @@ pub fn most_for_speech(body: &Object<'_>) -> Parsed<Usage> {
 }
 
 /// `body` was made by [`super::form_as_json`].
-pub fn most_for_transcription(body: &Object<'_>) -> Parsed<Usage> {
+pub fn most_for_transcription(body: &Object<'_>, demand: &mut Demand) -> Parsed<Usage> {
+    // Silence can be packed tighter than any bit rate, and only the reply's usage would show that.
+    if let Some(format) = body.name("response_format")?.filter(|format| !format.ends_with("json")) {
+        demand.cannot_bound("the response format", &format, "does not report how long the audio was");
+    }
     let seconds = (body.count("bytes")?.unwrap_or(0) / LEAST_BYTES_PER_SECOND).max(LEAST_SECONDS);
     let tokens = Tokens {
         audio_input: seconds * HEARD_TOKENS_PER_SECOND,

@@ -13,7 +13,7 @@ use crate::provider::format::Format;
 use crate::provider::json::{Parsed, looks_like};
 
 /// Those that the cost depends on.
-const FIELDS: &[&str] = &["model", "n", "quality", "partial_images", "output_format"];
+const FIELDS: &[&str] = &["model", "n", "quality", "partial_images", "output_format", "response_format"];
 const MAX_PARTS: usize = 256;
 const MAX_FIELD_BYTES: usize = 2048;
 

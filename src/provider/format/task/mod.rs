@@ -44,7 +44,7 @@ impl Task {
         let most = match self {
             Self::Images => images::most_usage(body, demand)?,
             Self::Speech => audio::most_for_speech(body)?,
-            Self::Transcription => audio::most_for_transcription(body)?,
+            Self::Transcription => audio::most_for_transcription(body, demand)?,
             Self::Search => searches(body)?,
             Self::TextEmbedding => most_for_embedding(model, body, demand)?,
             Self::FileBatch => batch::most_for_file(body, demand)?,

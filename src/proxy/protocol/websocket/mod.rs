@@ -159,6 +159,9 @@ async fn relay(
                     continue;
                 }
             };
+            if let Some(session) = session.filter(|_| message.is_text() || message.is_binary()) {
+                session.read_sent(&data);
+            }
             if to_server.send(message).await.is_err() {
                 break;
             }

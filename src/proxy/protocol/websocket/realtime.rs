@@ -31,6 +31,10 @@ impl<'a> SessionMeter<'a> {
         self.session.lock().read(self.quote, event);
     }
 
+    pub fn read_sent(&self, event: &[u8]) {
+        self.session.lock().read_sent(event);
+    }
+
     /// Why the session must end, if it must.
     pub fn exhausted(&self) -> Option<Refusal> {
         let cost = self.session.lock().cost;
@@ -43,12 +47,12 @@ impl<'a> SessionMeter<'a> {
         )
     }
 
-    /// A session that ended within a response is charged its reservation, unless it has already cost more.
+    /// A session that ended within a response is charged its reservation, unless it has likely cost more.
     pub fn settle(self, exchange: &mut Exchange) {
-        let is_exhausted = self.exhausted().is_some();
         let session = self.session.into_inner();
-        if session.is_fully_reported() || is_exhausted {
-            exchange.charge = Charge::Exactly(session.cost);
+        let estimate = session.estimated_cost();
+        if session.is_fully_reported() || self.reserved.is_some_and(|reserved| estimate >= reserved) {
+            exchange.charge = Charge::Exactly(estimate);
         }
         exchange.record.notional_usd = exchange.is_notional.then_some(session.cost);
         exchange.record.usage = serde_json::to_value(session.usage).ok();
