@@ -17,6 +17,7 @@ use super::price::bundled::seller_at;
 use super::service::Service;
 use crate::base::target::Target;
 use crate::config::meter::Api;
+use crate::matcher::scope::methods_of;
 
 /// Keys under which a call has what the model is to work on.
 #[rustfmt::skip]
@@ -50,7 +51,9 @@ enum Kind {
 
 impl PossibleCall {
     pub fn of(head: &Parts, websocket: bool) -> Option<Self> {
-        let (method, path) = (&head.method, head.uri.path());
+        let may_be_post =
+            head.method == Method::POST || methods_of(head).is_ok_and(|all| all.contains(&Method::POST));
+        let (method, path) = (if may_be_post { &Method::POST } else { &head.method }, head.uri.path());
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().to_ascii_lowercase();
         let matching = |segments: &[String]| {
             let segments = resolved(segments);

@@ -171,3 +171,12 @@ async fn other_apis_with_such_paths_are_not_taken_for_models() {
         gate.agent.send(post_json(&format!("https://api.test/{path}"), body)).await.assert_ok();
     }
 }
+
+#[tokio::test]
+async fn a_method_override_does_not_hide_a_call_to_a_router() {
+    let origin = router(Transport::Tls).await;
+    let gate = Gateway::with(ALLOW_API, &origin).await;
+    let put = call("PUT", "https://api.test/v1/chat/completions").header("x-http-method-override", "POST");
+
+    gate.agent.send(put.body(full(chat("ours").to_string()))).await.assert_refused(402, "unpriced_model");
+}

@@ -138,7 +138,7 @@ async fn a_realtime_session_is_charged_its_usage_and_closed_when_its_reservation
         json!({ "type": "response.created" }),
         json!({ "type": "response.done", "response": { "usage": usage } }),
     );
-    for (events, spent) in [(2, each), (3, 0.1), (4, 2.0 * each)] {
+    for (events, spent) in [(1, 0.1), (2, each), (3, 2.0 * each), (4, 2.0 * each)] {
         let url = "wss://api.openai.com/v1/realtime?model=gpt-realtime";
         let (gate, mut agent, mut provider) = super::socket::connect_to(url, rule).await;
         for event in [&created, &done].into_iter().cycle().take(events) {
