@@ -71,7 +71,11 @@ impl ModelCall {
         let name = model.rsplit('/').next().unwrap_or_default().trim_start_matches("ft:");
         let name =
             name.split_once("anthropic.").or(name.split_once("openai.")).map_or(name, |(_, name)| name);
-        IMAGE_TOKENS.iter().find(|(family, _)| name.starts_with(family)).map(|(_, tokens)| *tokens)
+        let of_family = IMAGE_TOKENS.iter().find(|(family, _)| name.starts_with(family));
+        // At OpenAI, a model of no known family is given the dearest image there is.
+        let dearest = || IMAGE_TOKENS.iter().max_by_key(|(_, tokens)| tokens);
+        let is_openais = matches!(self.route.provider(), Some("openai" | "azure"));
+        of_family.or_else(|| dearest().filter(|_| is_openais)).map(|(_, tokens)| *tokens)
     }
 
     pub fn has_tokenizer(&self) -> bool {

@@ -104,10 +104,11 @@ async fn the_provider_presets_allow_only_what_is_metered_or_free() {
         ("GET https://api.openai.com/v1/models", "allow", None),
         ("POST https://api.anthropic.com/v1/messages?beta=true", "allow", None),
         ("POST https://api.anthropic.com/v1/messages/count_tokens", "allow", None),
-        ("POST https://api.openai.com/v1/batches", "deny", None),
+        ("POST https://api.openai.com/v1/batches", "allow", None),
         ("POST https://api.openai.com/v1/fine_tuning/jobs", "deny", None),
-        ("POST https://api.openai.com/v1/images/generations", "deny", None),
-        ("POST https://api.anthropic.com/v1/messages/batches", "deny", None),
+        ("POST https://api.openai.com/v1/videos", "deny", None),
+        ("POST https://api.openai.com/v1/images/generations", "allow", None),
+        ("POST https://api.anthropic.com/v1/messages/batches", "allow", None),
     ];
     assert_verdicts(&tollgate, &cases).await;
 }

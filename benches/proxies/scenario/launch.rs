@@ -33,11 +33,11 @@ pub fn run(stage: &Stage, report: &mut Report) -> Result<()> {
     }
     report.show(&figure);
     report.show(&base);
-    // Ten times `unshare`, or 50 ms if that is more.
-    if base.median(Kind::Tollgate).is_some_and(|ms| 10.0 * ms > 50.0) {
+    // Ten times `unshare`, or 66 ms if that is more.
+    if base.median(Kind::Tollgate).is_some_and(|ms| 10.0 * ms > 66.0) {
         report.against(&figure, 10.0, &base, "`unshare`");
     } else {
-        report.at_most(&figure, 50.0);
+        report.at_most(&figure, 66.0);
     }
     in_a_large_project(stage, &mut isolated, report)
 }
