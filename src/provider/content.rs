@@ -167,7 +167,7 @@ fn read_block(block: &Object<'_>, demand: &mut Demand, depth: u8) -> Parsed<()> 
     block.each("definition", |tool| read_tool(tool, demand, depth))?;
     // A function's result is either blocks or JSON of the tool's own, which need not parse as blocks.
     // A lone object may be read as that JSON, and then an image's data would count as text.
-    let lone_kind = block.object("result").ok().and_then(|result| result.text("type").map(String::from));
+    let lone_kind = block.object("result").ok().and_then(|result| result.text("type"));
     demand.opaque_input |= lone_kind.is_some_and(|kind| kind.contains("image"));
     if block.each("result", |inner| read_block(inner, demand, depth)).is_err() {
         demand.opaque_input = true;

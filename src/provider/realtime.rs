@@ -68,7 +68,7 @@ impl Session {
 
     /// An event of the client's. One that cannot be read may ask for a response too.
     pub fn read_sent(&mut self, event: &[u8]) {
-        let kind = Object::parse(event).ok().and_then(|event| event.text("type").map(String::from));
+        let kind = Object::parse(event).ok().and_then(|event| event.text("type"));
         let asks = kind.is_none_or(|kind| kind.trim().eq_ignore_ascii_case("response.create"));
         self.requested = self.requested.saturating_add(asks.into());
     }

@@ -29,6 +29,7 @@ pub enum ClientFrame {
 }
 
 #[derive(Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "a box would cost an allocation for each finished call")]
 pub enum ServerFrame {
     Started {
         lane: Option<String>,

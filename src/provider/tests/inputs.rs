@@ -120,7 +120,8 @@ fn a_stored_response_is_bounded_by_its_usage_and_an_unknown_one_by_the_window() 
     let response = |id: &str| json!({"previous_response_id": id, "input": "Go on"});
     let interaction = |id: &str| json!({"previous_interaction_id": id, "input": "Go on"});
     let big = text(100_000);
-    let cases: [(_, _, &dyn Fn(&str) -> Value); 3] = [
+    type Build<'a> = &'a dyn Fn(&str) -> Value;
+    let cases: [(_, _, Build<'_>); 3] = [
         (RESPONSES, json!({"model": "gpt-5", "input": big}), &response),
         (INTERACTIONS, json!({"model": "gemini-2.5-pro", "input": big}), &interaction),
         (

@@ -27,7 +27,8 @@ async fn a_call_that_continues_a_stored_reply_gets_the_denial_as_an_output() {
     let shell = json!({ "type": "shell_call", "call_id": "rm", "action": { "commands": ["rm"] } });
     let tool_use = json!({ "type": "tool_use", "id": "rm", "name": "rm", "input": {} });
     let thread = json!({ "type": "continue", "previous_message_id": "c" });
-    let cases: [(&dyn Fn(&Value) -> Call, _, _, _, _); 4] = [
+    type Build<'a> = &'a dyn Fn(&Value) -> Call;
+    let cases: [(Build<'_>, _, _, _, _); 4] = [
         (
             &responses,
             json!({ "id": "a", "output": [function("ls"), function("rm")] }),
