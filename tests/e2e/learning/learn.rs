@@ -107,7 +107,8 @@ price_usd = 0.01    # their list price
     let (kept, learned) = policy.split_once("# Learned from 4 calls").unwrap();
     let expected = original
         .replace("allow_observe = true\n", "allow_observe = true\ndefault = \"deny\"\n")
-        .replace("\"api.key\"", &format!("{:?}", gate.path("api.key")));
+        .replace("\"api.key\"", &format!("{:?}", gate.path("api.key")))
+        .replace("\"shared.key\"", &format!("{:?}", gate.path("shared.key")));
     assert_eq!(kept.trim(), expected.trim());
     assert_contains(learned, "# Saw 2 calls under no-export (deny).\n# Saw 1 call under search (allow).\n");
     assert_eq!(learned.matches("[[rule]]").count(), 1);
@@ -204,7 +205,8 @@ async fn a_run_at_a_gateway_warns_that_local_rules_do_not_apply() {
 #[tokio::test]
 async fn learn_adds_to_the_config_that_the_run_had() {
     let origin = Origin::ok_over(Transport::Plain).await;
-    let tollgate = Tollgate::new("limits.budget_usd = 0.5").route("api.test:80", &origin);
+    // Without the config, only SQLite's store is found.
+    let tollgate = Tollgate::on_sqlite("limits.budget_usd = 0.5").route("api.test:80", &origin);
     tollgate.put("work/policy.toml", "");
     let summary = tollgate.run(&["--observe"], "request GET http://api.test/").finish().await.stderr;
 
