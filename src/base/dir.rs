@@ -224,9 +224,13 @@ impl Stamp {
     /// Whether any change from `time` on gives another stamp.
     pub fn was_settled_at(&self, time: Timestamp) -> bool {
         // Some file systems count whole seconds, or two. The others go by the kernel's tick.
+        let margin = if self.changed.1 == 0 { 2_000 } else { 20 };
+        self.changed_millis().saturating_add(margin) < time.millis()
+    }
+
+    pub fn changed_millis(&self) -> i64 {
         let (seconds, nanos) = self.changed;
-        let margin = if nanos == 0 { 2_000 } else { 20 };
-        seconds.saturating_mul(1000).saturating_add(i64::from(nanos / 1_000_000) + margin) < time.millis()
+        seconds.saturating_mul(1000).saturating_add(i64::from(nanos / 1_000_000))
     }
 }
 

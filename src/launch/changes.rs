@@ -52,6 +52,15 @@ fn print_report(report: &Report, project: Option<&Path>) {
             names(&report.set_aside, project)
         );
     }
+    if !report.not_removed.is_empty() {
+        tracing::info!(
+            "  removed only for the run, since it runs outside: {}",
+            names(&report.not_removed, project)
+        );
+    }
+    if !report.committed.is_empty() {
+        tracing::warn!("new commits change files that run outside: {}", names(&report.committed, project));
+    }
     if !report.dropped_git_settings.is_empty() {
         tracing::info!(
             "  git settings that lasted only for the run: {}",

@@ -8,9 +8,9 @@ use anyhow::{Context, Result};
 use rustix::process::Pid;
 use tokio_util::sync::CancellationToken;
 
-use super::git::Git;
 use super::git::private_config::{Changes, PrivateConfig};
-use super::guard::Guard;
+use super::git::{Git, exclude};
+use super::guard::{Guard, VersionLog};
 use super::home::PrivateHome;
 use super::leftovers::{self, Leftovers};
 use super::project::Project;
@@ -26,12 +26,14 @@ pub struct Inspected {
     pub(super) project: Arc<Project>,
     pub(super) survey: Survey,
     pub(super) git: Git,
+    pub(super) version_log: Option<VersionLog>,
 }
 
 pub struct Confinement {
     project: Arc<Project>,
     git: Git,
     guard: Guard,
+    version_log: Option<VersionLog>,
     alarm: CancellationToken,
     home: PrivateHome,
     scratch: Dir,
@@ -44,6 +46,10 @@ pub struct Confinement {
 pub struct Report {
     /// Files that would have run outside, by their new names.
     pub set_aside: Vec<PathBuf>,
+    /// Such files that the agent has removed, and that stay.
+    pub not_removed: Vec<PathBuf>,
+    /// Such files that new commits on a local branch change.
+    pub committed: Vec<PathBuf>,
     pub changed_instructions: Vec<PathBuf>,
     pub dropped_git_settings: Vec<String>,
     pub changed_remotes: Vec<String>,
@@ -59,8 +65,9 @@ impl Inspected {
         // The isolated process has been started, so the command keeps the limit that it was given.
         raise_open_file_limit();
         let survey = Survey::take(&project.roots, &project.excluded)?;
-        view::secrets::make_exclude_files(&survey);
-        Ok(Self { git: Git::find(&project), project, survey })
+        exclude::make_missing(&survey);
+        let git = Git::find(&project);
+        Ok(Self { version_log: VersionLog::open(&project, &git)?, git, project, survey })
     }
 }
 
@@ -73,7 +80,7 @@ impl Confinement {
     ) -> Result<(Self, view::Outline)> {
         let View { outline, home, baseline, git_configs, mount_points, remembered } =
             view::build(&mut inspected, scene, &scratch)?;
-        let Inspected { project, survey, git } = inspected;
+        let Inspected { project, survey, git, version_log } = inspected;
         let alarm = CancellationToken::new();
         let guard = Guard::start((project.clone(), git.clone()), (survey, baseline), init, alarm.clone())?;
         let started = Timestamp::now();
@@ -82,6 +89,7 @@ impl Confinement {
                 project,
                 git,
                 guard,
+                version_log,
                 alarm,
                 home,
                 scratch,
@@ -112,11 +120,14 @@ impl Confinement {
                 tracing::warn!("the agent's changes to {} are not kept: {error:#}", config.real().display());
             }
         }
-        let mut skipped = self.mount_points.clone();
+        let committed = self.version_log.and_then(|log| log.finish().ok()).unwrap_or_default();
+        let mut skipped = &self.mount_points - &findings.unread_mirrors;
         skipped.extend(["/run", "/dev"].map(PathBuf::from));
         let temporary = leftovers::find(&self.scratch, Path::new("/"), Timestamp::default(), &skipped);
         Report {
             set_aside: findings.set_aside.into_iter().collect(),
+            not_removed: findings.not_removed,
+            committed,
             changed_instructions: findings.instructions,
             dropped_git_settings: changes.dropped.into_iter().collect(),
             changed_remotes: changes.remotes.into_iter().collect(),

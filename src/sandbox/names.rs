@@ -7,7 +7,7 @@ pub const DEPENDENCIES: [&str; 2] = ["node_modules", "site-packages"];
 
 /// A shell, an editor, git or an agent runs what these say, unasked. All but the first row are files.
 #[rustfmt::skip]
-const AUTORUN: &[&str] = &[
+pub const AUTORUN: &[&str] = &[
     ".vscode", ".idea", ".zed", ".devcontainer", ".husky", ".claude", ".codex", ".cursor", ".gemini", ".opencode", ".windsurf", ".kiro",
     ".envrc", ".mcp.json", "opencode.json", "opencode.jsonc", ".devcontainer.json", ".aider.conf.yml", ".dir-locals.el", ".nvim.lua", ".exrc",
     ".pre-commit-config.yaml", "lefthook.yml", "lefthook.yaml", ".lefthook.yml", "lefthook-local.yml", "mise.toml", ".mise.toml", "mise.local.toml",

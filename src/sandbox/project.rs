@@ -21,7 +21,7 @@ const SYSTEM: &[&str] = &[
     "/proc", "/sys", "/dev",
 ];
 const NOT_FILES: [&str; 4] = ["/proc", "/sys", "/dev", "/run"];
-pub const MAX_POINTER: u64 = 16 << 10;
+const MAX_POINTER: u64 = 16 << 10;
 
 /// No path here has a link in it.
 #[derive(Default)]
@@ -115,7 +115,8 @@ pub fn target_of(pointer: &Path, content: &[u8]) -> PathBuf {
     pointer.with_file_name("").join(OsStr::from_bytes(text))
 }
 
-fn follow(pointer: &Path) -> Option<PathBuf> {
+/// The real path that such a file points to.
+pub fn follow(pointer: &Path) -> Option<PathBuf> {
     target_of(pointer, &dir::read(pointer, MAX_POINTER).ok()?).canonicalize().ok()
 }
 

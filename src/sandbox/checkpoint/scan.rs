@@ -218,8 +218,7 @@ fn mode_of(found: &Stat) -> u32 {
 /// Whether anything in a directory that no checkpoint holds has changed since `time`.
 pub fn has_changed_since(parent: &Dir, name: &OsStr, time: Timestamp, depth: usize) -> bool {
     let Ok(found) = parent.stat(name) else { return false };
-    let (seconds, nanos) = Stamp::of(&found).changed;
-    let is_newer = seconds.saturating_mul(1000).saturating_add(i64::from(nanos / 1_000_000)) > time.millis();
+    let is_newer = Stamp::of(&found).changed_millis() > time.millis();
     if !kind_of(&found).is_dir() || depth > MAX_DEPTH {
         return is_newer;
     }

@@ -1,6 +1,8 @@
 //! Asking the user's git about files that an agent may have written.
 
 pub mod config;
+pub mod exclude;
+pub mod history;
 pub mod private_config;
 pub mod safe_keys;
 
@@ -62,6 +64,7 @@ impl Git {
         let mut command = Command::new(self.program.as_ref().context("git is not installed")?);
         command.args(["--no-pager", "-c", "core.fsmonitor="]).args(arguments).current_dir(directory);
         command.env_clear().envs([("GIT_ALLOW_PROTOCOL", "none"), ("GIT_NO_LAZY_FETCH", "1")]);
+        command.env("GIT_NO_REPLACE_OBJECTS", "1");
         command.envs(["HOME", "XDG_CONFIG_HOME"].iter().filter_map(|it| Some((it, std::env::var_os(it)?))));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let answer = async {

@@ -4,6 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::Mode;
+
+use super::mirror::{Content, Mirror};
+use super::versions::Tracked;
 use crate::base::crypto::{Hash, hash};
 use crate::base::dir::{self, Dir};
 use crate::sandbox::git::config::MAX_CONFIG;
@@ -17,12 +21,16 @@ pub struct Baseline {
     /// git's own files, which may stay as they were.
     pub(super) contents: HashMap<PathBuf, Vec<u8>>,
     /// A new file may be a copy of one of these, as in a new worktree.
-    pub(super) autorun: Vec<PathBuf>,
+    pub autorun: Vec<PathBuf>,
     pub(super) instructions: BTreeMap<PathBuf, Option<Hash>>,
     /// What the user has let the agent write to, or what it only has a copy of.
     pub unguarded: Vec<PathBuf>,
     /// The files that are covered, and must be again if they are replaced.
     pub covered: BTreeSet<PathBuf>,
+    pub tracked: Tracked,
+    pub mirrors: Vec<Mirror>,
+    /// The files that git may switch, each as it last passed.
+    pub(super) watched: HashMap<PathBuf, Content>,
 }
 
 impl Baseline {
@@ -45,6 +53,14 @@ impl Baseline {
     pub fn add_mounted(&mut self, path: &Path) -> std::io::Result<()> {
         let handle = Dir::holding(path).and_then(|(directory, name)| directory.handle(name))?;
         self.mounted.insert(identity_of(&rustix::fs::fstat(&handle)?), handle);
+        Ok(())
+    }
+
+    pub fn watch(&mut self, path: &Path) -> std::io::Result<()> {
+        let content = dir::read(path, MAX_CONFIG)?;
+        self.tracked.versions.add(path, &content);
+        let mode = Mode::from_raw_mode(rustix::fs::lstat(path)?.st_mode & 0o777);
+        self.watched.insert(path.to_owned(), Content::File(content, mode));
         Ok(())
     }
 

@@ -5,21 +5,24 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use super::Event;
 use super::baseline::{self, Baseline};
+use super::mirror::{self, Content};
 use crate::base::dir::Dir;
-use crate::sandbox::git::Git;
 use crate::sandbox::git::config::{self, MAX_CONFIG};
 use crate::sandbox::git::safe_keys::is_safe;
+use crate::sandbox::git::{Git, exclude};
 use crate::sandbox::names;
 use crate::sandbox::project::{Project, target_of};
 use crate::sandbox::survey::{Area, Kind, Survey, identity_of};
 
 /// Each is there for a moment. An agent that puts one back again and again is trying to hit that moment.
 const MAX_REPEATS: u32 = 50;
+const PAGE: usize = 4096;
 
 pub struct Checker {
     pub survey: Survey,
@@ -37,6 +40,9 @@ pub struct Checker {
 pub struct Findings {
     /// By their new names.
     pub set_aside: BTreeSet<PathBuf>,
+    pub not_removed: Vec<PathBuf>,
+    /// Those that were too large to read at the end.
+    pub unread_mirrors: BTreeSet<PathBuf>,
     pub instructions: Vec<PathBuf>,
 }
 
@@ -60,12 +66,50 @@ impl Checker {
 
     /// A file can be written without a change to its directory, so all are checked.
     pub fn sweep(&mut self) -> Result<Vec<PathBuf>> {
+        let Baseline { mirrors, tracked, .. } = &mut self.baseline;
+        for mirror in mirrors {
+            // One that is being written to is read again at the next sweep.
+            if mirror.sync(&mut tracked.versions, &tracked.optional).is_err() && self.has_ended {
+                self.findings.unread_mirrors.insert(mirror.top.clone());
+            }
+        }
         let listed = self.survey.changed().and_then(|changed| self.survey.list(changed));
         self.check_all(self.survey.files().collect()).and(listed)
     }
 
     pub fn agent_has_ended(&mut self) {
         self.has_ended = true;
+    }
+
+    /// Puts what the agent has written to a mirror beside the user's file, as if it had been set aside there.
+    pub fn keep_mirrored_changes(&mut self) -> Result<()> {
+        for mirror in std::mem::take(&mut self.baseline.mirrors) {
+            let top = Dir::open(&mirror.top)?;
+            for (path, content) in mirror.pending() {
+                let bytes = match content {
+                    Some(Content::File(bytes, _)) => bytes,
+                    Some(Content::Link(target)) => target.as_encoded_bytes(),
+                    None => {
+                        self.findings.not_removed.push(path);
+                        continue;
+                    }
+                };
+                exclude::ignore_set_aside(&path, &self.project).ok();
+                let (directory, name) =
+                    (top.make(path.with_file_name("").strip_prefix(&mirror.top)?)?, path.file_name());
+                let fits = |name: &OsString| match directory.read(name, bytes.len() as u64) {
+                    Ok(earlier) => earlier == bytes,
+                    Err(error) => error.kind() == ErrorKind::NotFound,
+                };
+                let other = names::set_aside_names(name.unwrap_or_default()).find(fits).unwrap_or_default();
+                match content {
+                    Some(Content::File(..)) => mirror::put(&directory, other.as_ref(), content)?,
+                    _ => directory.write(&other, bytes)?,
+                }
+                self.findings.set_aside.insert(path.with_file_name(other));
+            }
+        }
+        Ok(())
     }
 
     pub fn into_findings(self) -> Findings {
@@ -93,7 +137,13 @@ impl Checker {
             return Ok(());
         }
         let (directory, name) = Dir::holding(path)?;
-        let content = match directory.read(name, MAX_CONFIG) {
+        let mut read = directory.read(name, MAX_CONFIG);
+        if read.as_ref().is_ok_and(|content| !content.is_empty() && content.len().is_multiple_of(PAGE)) {
+            // It may have been caught in the middle of git's write.
+            std::thread::sleep(Duration::from_millis(2));
+            read = directory.read(name, MAX_CONFIG);
+        }
+        let content = match read {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             read => read.ok(),
         };
@@ -105,9 +155,23 @@ impl Checker {
             (Kind::GitConfig, Some(content)) => return self.check_git_config(path, content),
             (Kind::GitPointer, Some(content)) => self.project.holds_plainly(&target_of(path, content)),
             (Kind::RebaseList, Some(content)) => !has_command(content),
-            (_, Some(content)) => self.is_copy(name, content),
+            (_, Some(content)) => {
+                self.baseline.tracked.versions.has(path, content) || self.is_copy(name, content)
+            }
         };
-        if may_stay { Ok(()) } else { self.set_aside(path) }
+        if !may_stay {
+            let set_aside = self.set_aside(path);
+            if let Some(last) = self.baseline.watched.get(path) {
+                mirror::put(&directory.writable()?, name.as_ref(), Some(last))?;
+            }
+            return set_aside;
+        }
+        if let Some(Content::File(last, _)) = self.baseline.watched.get_mut(path)
+            && let Some(content) = content.filter(|content| !content.is_empty())
+        {
+            *last = content;
+        }
+        Ok(())
     }
 
     fn is_the_users(&self, path: &Path) -> io::Result<bool> {
@@ -157,6 +221,7 @@ impl Checker {
         let directory = directory.writable()?;
         let other = free_name(&directory, name);
         rustix::fs::renameat(&directory, name, &directory, &other).map_err(io::Error::from)?;
+        exclude::ignore_set_aside(path, &self.project).ok();
         // Under any name, a link can add a directory of commands.
         if let Ok(target) = directory.read_link(&other) {
             directory.write(&other, target.as_encoded_bytes())?;

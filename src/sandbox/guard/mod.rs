@@ -2,11 +2,16 @@
 //!
 //! Hooks, editor tasks and the like that exist are mounted read-only. A mount cannot forbid a name that is not there
 //! yet, and a placeholder would show in `git status`. So a new one is renamed as soon as it is seen.
+//!
+//! git must still be able to switch the ones that it tracks between the user's own [`versions`]. For that the agent gets
+//! a [`mirror`] of such a directory, and such a file is watched in place of being mounted.
 
 mod baseline;
 mod check;
 #[cfg_attr(not(target_os = "linux"), path = "no_events.rs")]
 mod events;
+mod mirror;
+mod versions;
 
 use std::io::{PipeReader, PipeWriter};
 use std::path::PathBuf;
@@ -22,6 +27,8 @@ pub use self::baseline::Baseline;
 use self::check::Checker;
 pub use self::check::Findings;
 use self::events::Events;
+pub use self::mirror::Mirror;
+pub use self::versions::VersionLog;
 use super::git::Git;
 use super::project::Project;
 use super::survey::Survey;
@@ -62,7 +69,8 @@ impl Guard {
         };
         checker.agent_has_ended();
         let swept = checker.sweep().map(drop);
-        (checker.into_findings(), watched.and(swept))
+        let kept = checker.keep_mirrored_changes();
+        (checker.into_findings(), watched.and(swept).and(kept))
     }
 }
 

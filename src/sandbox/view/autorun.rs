@@ -32,9 +32,18 @@ pub struct Protector<'a> {
     pub named: Vec<PathBuf>,
 }
 
+pub struct Protected {
+    pub baseline: Baseline,
+    pub git_configs: Vec<PrivateConfig>,
+    /// The uppermost paths that run outside, but for those that are read-only for another reason too.
+    pub tops: Vec<PathBuf>,
+}
+
 impl Protector<'_> {
     /// `users_config` is the git config of the home directory.
-    pub fn protect(mut self, users_config: &[Entry]) -> Result<(Baseline, Vec<PrivateConfig>)> {
+    pub fn protect(mut self, users_config: &[Entry]) -> Result<Protected> {
+        let asked_for = self.layout.steps().filter(|(_, step)| *step == Step::ReadOnly);
+        let asked_for: Vec<_> = asked_for.map(|(path, _)| path.clone()).collect();
         for path in self.named_by_git(users_config).into_iter().chain(self.link_targets()) {
             let real = resolve(&path);
             if self.inspected.project.holds(&real) && !self.inspected.project.roots.contains(&real) {
@@ -47,14 +56,16 @@ impl Protector<'_> {
         let mut baseline = Baseline::of(&self.inspected.survey);
         baseline.unguarded = self.named.iter().filter(|path| self.is_guarded(path)).cloned().collect();
         let configs = self.git_files(&baseline)?;
-        for path in self.tops() {
+        let mut tops = self.tops();
+        for path in &tops {
             if !baseline.unguarded.iter().any(|named| path.starts_with(named)) {
-                self.layout.make_read_only_exactly(&path);
+                self.layout.make_read_only_exactly(path);
             }
-            self.leave_room_in(&path)?;
+            self.leave_room_in(path)?;
         }
         baseline.unguarded.iter().for_each(|path| self.layout.make_writable(path));
-        Ok((baseline, configs))
+        tops.retain(|path| !asked_for.contains(path));
+        Ok(Protected { baseline, git_configs: configs, tops })
     }
 
     /// Naming the whole project does not name its hooks.

@@ -230,6 +230,13 @@ impl Layout {
         is_needed
     }
 
+    /// Takes back [`Self::make_read_only_exactly`], and has `step` mount something else there.
+    pub fn replace_read_only(&mut self, path: &Path, step: Option<Step>) {
+        self.steps.retain(|(at, _)| at != path);
+        self.steps.extend(step.map(|step| (path.to_owned(), step)));
+        self.zones.remove(path);
+    }
+
     /// Opens a directory again inside one that has been made read-only.
     pub fn make_writable(&mut self, path: &Path) {
         if self.zone_of(path) == Zone::Shown(Access::Read) {

@@ -8,6 +8,7 @@ mod places;
 pub(super) mod remembered;
 pub(super) mod route;
 pub(super) mod secrets;
+mod switching;
 mod system;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,7 +17,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use self::autorun::Protector;
+use self::autorun::{Protected, Protector};
 use self::command::Needs;
 use self::layout::{Access, Layout, Over, Reason, Wishes};
 pub use self::own_files::directories as own_directories;
@@ -126,12 +127,19 @@ pub(super) fn build(inspected: &mut Inspected, mut scene: Scene<'_>, scratch: &D
     let (disguise, mut remembered) = (scene.disguise, Remembered::open()?);
     let protector =
         Protector { inspected, layout: &mut layout, disguise, scratch, remembered: &mut remembered, named };
-    let (mut baseline, git_configs) = protector.protect(&users_git_config)?;
+    let Protected { mut baseline, git_configs, tops } = protector.protect(&users_git_config)?;
 
     let mut secrets = Secrets::new(disguise, remembered);
     find_secrets(&mut secrets, &mut layout, &scene, inspected, needs.files)?;
     furnisher.copy_settings(&layout, &mut secrets, scene.disguise)?;
     let remembered = secrets.cover(&mut layout, &git);
+    if let Some(log) = &mut inspected.version_log {
+        // Without it all stays read-only, and no other version is accepted.
+        let tracked = log.begin(&tops, &baseline.autorun);
+        baseline.tracked =
+            tracked.inspect_err(|why| tracing::debug!("no history: {why:#}")).unwrap_or_default();
+        switching::open_to_git(&tops, &mut layout, &mut baseline, scratch);
+    }
     furnisher.copy_conversations(&layout, scene.disguise, &project, &directory);
     std::mem::take(&mut scene.logins)
         .into_iter()

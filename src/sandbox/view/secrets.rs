@@ -9,12 +9,11 @@ use anyhow::anyhow;
 
 use super::layout::Layout;
 use super::remembered::Remembered;
-use crate::base::dir::{self, Dir};
+use crate::base::dir;
 use crate::config::source::read_text;
-use crate::sandbox::git::Git;
+use crate::sandbox::git::{Git, exclude};
 use crate::sandbox::names::Format;
 use crate::sandbox::plan::OwnFile;
-use crate::sandbox::project::{MAX_POINTER, target_of};
 use crate::sandbox::survey::{Kind, Survey};
 use crate::sandbox::{Disguise, Rewritten};
 
@@ -101,7 +100,7 @@ impl<'a> Secrets<'a> {
     pub fn cover(mut self, layout: &mut Layout, git: &Git) -> Remembered {
         let mut repositories: BTreeMap<Option<PathBuf>, Vec<PathBuf>> = BTreeMap::new();
         for path in self.found.keys() {
-            let top = top_of(path).filter(|top| !layout.is_free(top)).map(Path::to_owned);
+            let top = exclude::top_of(path).filter(|top| !layout.is_free(top)).map(Path::to_owned);
             repositories.entry(top).or_default().push(path.clone());
         }
         let mut ignored: BTreeMap<PathBuf, Vec<u8>> = BTreeMap::new();
@@ -134,12 +133,12 @@ impl<'a> Secrets<'a> {
                         self.disguise.covered(&path, &shown);
                         layout.cover(&path, OwnFile::Bytes(shown.text.into()));
                         if let Some((top, file)) =
-                            top.as_ref().and_then(|top| Some((top, exclude_file(top)?)))
+                            top.as_ref().and_then(|top| Some((top, exclude::file_of(top)?)))
                         {
                             ignored
                                 .entry(file)
                                 .or_default()
-                                .extend(pattern(path.strip_prefix(top).unwrap_or(&path)));
+                                .extend(exclude::pattern(path.strip_prefix(top).unwrap_or(&path)));
                         }
                     }
                 }
@@ -147,7 +146,7 @@ impl<'a> Secrets<'a> {
         }
         for (file, patterns) in ignored {
             if let Ok(own) = dir::read(&file, MAX_SETTINGS) {
-                layout.cover(&file, OwnFile::Bytes([own, patterns].concat()));
+                layout.cover(&file, OwnFile::Bytes([&own, &patterns, exclude::SET_ASIDE].concat()));
             }
         }
         self.remembered
@@ -156,45 +155,7 @@ impl<'a> Secrets<'a> {
 
 /// With a link for an index, an agent could have git fetch another repository's files for it.
 fn has_own_index(top: &Path, layout: &Layout) -> bool {
-    let index = git_directory(top).map(|own| own.join("index")).filter(|index| layout.may_cover(index));
+    let index =
+        exclude::git_directory(top).map(|own| own.join("index")).filter(|index| layout.may_cover(index));
     index.is_some_and(|index| index.symlink_metadata().is_ok_and(|found| found.is_file()))
-}
-
-/// A cover needs a file to go on, and a repository that was made without templates has none.
-pub fn make_exclude_files(survey: &Survey) {
-    let secrets = survey.files().filter(|(_, kind)| matches!(kind, Kind::Secret(_)));
-    for file in secrets.filter_map(|(path, _)| exclude_file(top_of(&path)?)) {
-        let git_directory =
-            file.ancestors().nth(2).filter(|it| survey.get(it).is_some_and(|it| it.is_git_directory));
-        if let Some(directory) = git_directory.filter(|_| file.symlink_metadata().is_err()) {
-            Dir::open(directory).and_then(|it| it.make("info".as_ref())?.write("exclude".as_ref(), b"")).ok();
-        }
-    }
-}
-
-fn top_of(path: &Path) -> Option<&Path> {
-    path.ancestors().skip(1).find(|above| above.join(".git").exists())
-}
-
-fn follow(pointer: PathBuf) -> Option<PathBuf> {
-    dir::read(&pointer, MAX_POINTER).ok().map(|text| target_of(&pointer, &text))
-}
-
-fn git_directory(top: &Path) -> Option<PathBuf> {
-    follow(top.join(".git")).unwrap_or_else(|| top.join(".git")).canonicalize().ok()
-}
-
-fn exclude_file(top: &Path) -> Option<PathBuf> {
-    let own = git_directory(top)?;
-    Some(follow(own.join("commondir")).unwrap_or(own).canonicalize().ok()?.join("info/exclude"))
-}
-
-/// A line of an exclude file that matches this path from the top.
-fn pattern(relative: &Path) -> Vec<u8> {
-    let escape = |byte: &u8| match byte {
-        b'\n' | b'\r' => vec![b'?'],
-        b'*' | b'?' | b'[' | b'\\' | b' ' => vec![b'\\', *byte],
-        _ => vec![*byte],
-    };
-    b"\n/".iter().copied().chain(relative.as_os_str().as_encoded_bytes().iter().flat_map(escape)).collect()
 }

@@ -8,6 +8,7 @@ mod git;
 mod home;
 mod network;
 mod processes;
+mod switching;
 mod unavailable;
 
 use std::fs;

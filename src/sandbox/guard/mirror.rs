@@ -1,0 +1,195 @@
+//! The agent's own copy of a directory that git tracks and that runs outside, such as `.vscode`.
+//!
+//! git must be able to write there, or no checkout could change a file in it. The user's changes flow into the copy.
+//! Of the changes to the copy, only the user's own versions flow out.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FileType, Mode};
+
+use super::versions::{Tracked, Versions};
+use crate::base::clock::Timestamp;
+use crate::base::dir::{Dir, Stamp, kind_of};
+use crate::sandbox::git::history::blob_ids;
+use crate::sandbox::names::before_it_was_set_aside;
+
+/// A larger directory is read-only instead.
+const MAX_ENTRIES: usize = 2000;
+const MAX_BYTES: u64 = 16 << 20;
+
+#[derive(Clone, PartialEq)]
+pub enum Content {
+    File(Vec<u8>, Mode),
+    Link(OsString),
+}
+
+pub struct Mirror {
+    pub top: PathBuf,
+    real: Side,
+    copy: Side,
+    /// What the agent has something else mounted on, such as a file with secrets.
+    skipped: BTreeSet<PathBuf>,
+    /// What the agent has changed, and only it sees.
+    pending: BTreeSet<PathBuf>,
+}
+
+/// The files in a directory as they were last read, by their paths in it.
+struct Side {
+    top: Dir,
+    files: BTreeMap<PathBuf, (Option<Stamp>, Content)>,
+}
+
+impl Mirror {
+    /// Fills `copy`. The paths in `skipped` start at `top`.
+    pub fn new(top: &Path, copy: Dir, skipped: BTreeSet<PathBuf>, tracked: &Tracked) -> io::Result<Self> {
+        let [mut real, copy] = [Dir::open(top)?, copy].map(|top| Side { top, files: BTreeMap::new() });
+        let names = real.refresh(&skipped)?;
+        let mut mirror = Self { top: top.to_owned(), real, copy, skipped, pending: BTreeSet::new() };
+        for path in &mirror.skipped {
+            let placeholder = Content::File(Vec::new(), Mode::RUSR);
+            match top.join(path).symlink_metadata().ok().is_none_or(|found| found.is_dir()) {
+                true => mirror.copy.top.make(path).map(drop)?,
+                false => put(&mirror.copy.top, path, Some(&placeholder))?,
+            }
+        }
+        for path in names {
+            // A version that an earlier run has checked out and left set aside is still what git expects to find.
+            let earlier = path.with_file_name(before_it_was_set_aside(path.file_name().unwrap_or_default()));
+            let is_at_head = |bytes| {
+                tracked.at_head.get(&top.join(&earlier)).is_some_and(|id| blob_ids(bytes).contains(id))
+            };
+            match mirror.real.get(&path) {
+                content if earlier == path => mirror.copy.put(&path, content)?,
+                content @ Some(Content::File(bytes, _))
+                    if is_at_head(bytes) && !mirror.skipped.contains(&earlier) =>
+                {
+                    mirror.copy.put(&earlier, content)?;
+                    mirror.pending.insert(earlier);
+                }
+                _ => {}
+            }
+        }
+        Ok(mirror)
+    }
+
+    pub fn sync(&mut self, versions: &mut Versions, optional: &BTreeSet<PathBuf>) -> io::Result<()> {
+        self.pending.extend(self.copy.refresh(&self.skipped)?);
+        for path in self.real.refresh(&self.skipped)?.into_iter().filter(|path| !is_set_aside(path)) {
+            let content = self.real.get(&path);
+            if let Some(Content::File(bytes, _)) = content {
+                versions.add(&self.top.join(&path), bytes);
+            }
+            if !self.pending.contains(&path) {
+                self.copy.put(&path, content)?;
+            }
+        }
+        for path in self.pending.clone() {
+            let (content, whole) = (self.copy.get(&path), self.top.join(&path));
+            let is_the_users = match content {
+                _ if is_same(content, self.real.get(&path)) => {
+                    self.pending.remove(&path);
+                    continue;
+                }
+                Some(Content::File(bytes, _)) => versions.has(&whole, bytes),
+                Some(Content::Link(_)) => false,
+                None => optional.contains(&whole),
+            };
+            if is_the_users {
+                self.real.put(&path, content)?;
+                self.pending.remove(&path);
+            }
+        }
+        Ok(())
+    }
+
+    /// The changes that only the agent has seen, by their whole paths. None for a file that it has removed.
+    pub fn pending(&self) -> impl Iterator<Item = (PathBuf, Option<&Content>)> {
+        self.pending.iter().map(|path| (self.top.join(path), self.copy.get(path)))
+    }
+}
+
+impl Side {
+    fn get(&self, path: &Path) -> Option<&Content> {
+        self.files.get(path).map(|(_, content)| content)
+    }
+
+    fn put(&mut self, path: &Path, content: Option<&Content>) -> io::Result<()> {
+        put(&self.top, path, content)?;
+        match content {
+            Some(content) => self.files.insert(path.to_owned(), (None, content.clone())),
+            None => self.files.remove(path),
+        };
+        Ok(())
+    }
+
+    /// Returns the paths that have changed.
+    fn refresh(&mut self, skipped: &BTreeSet<PathBuf>) -> io::Result<BTreeSet<PathBuf>> {
+        let (started, mut room) = (Timestamp::now(), MAX_BYTES);
+        let (mut unread, mut entries, mut found) = (vec![PathBuf::new()], 0, BTreeMap::new());
+        let too_large =
+            || io::Error::other(format!("it has over {MAX_ENTRIES} entries or {} MiB", MAX_BYTES >> 20));
+        while let Some(relative) = unread.pop() {
+            let directory = self.top.descend(&relative)?;
+            for (name, _) in directory.list()? {
+                let (path, stat) = (relative.join(&name), directory.stat(&name)?);
+                if skipped.contains(&path) {
+                    continue;
+                }
+                let stamp = Stamp::of(&stat);
+                entries += 1;
+                room =
+                    room.checked_sub(stamp.size).filter(|_| entries <= MAX_ENTRIES).ok_or_else(too_large)?;
+                let content = match kind_of(&stat) {
+                    _ if self.files.get(&path).is_some_and(|(known, _)| *known == Some(stamp)) => None,
+                    FileType::RegularFile => Some(Content::File(
+                        directory.read(&name, stamp.size)?,
+                        Mode::from_raw_mode(stat.st_mode & 0o777),
+                    )),
+                    FileType::Symlink => Some(Content::Link(directory.read_link(&name)?)),
+                    kind => {
+                        unread.extend(kind.is_dir().then_some(path));
+                        continue;
+                    }
+                };
+                found.insert(path, content.map(|it| (stamp.was_settled_at(started).then_some(stamp), it)));
+            }
+        }
+        let gone = self.files.extract_if(.., |path, _| !found.contains_key(path));
+        let mut changed: BTreeSet<_> = gone.map(|(path, _)| path).collect();
+        for (path, read) in found.into_iter().filter_map(|(path, read)| Some((path, read?))) {
+            changed.extend((self.get(&path) != Some(&read.1)).then(|| path.clone()));
+            self.files.insert(path, read);
+        }
+        Ok(changed)
+    }
+}
+
+/// Writes or removes a file below `top`.
+pub fn put(top: &Dir, path: &Path, content: Option<&Content>) -> io::Result<()> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
+    match content {
+        Some(Content::File(bytes, mode)) => top.make(parent)?.replace(name, *mode, |to| to.write_all(bytes)),
+        Some(Content::Link(target)) => top.make(parent)?.link(name, target),
+        None => match top.descend(parent).and_then(|directory| directory.remove(name)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        },
+    }
+}
+
+/// Of a mode, git keeps only whether the file can be run.
+fn is_same(one: Option<&Content>, other: Option<&Content>) -> bool {
+    match (one, other) {
+        (Some(Content::File(one, mode)), Some(Content::File(other, other_mode))) => {
+            one == other && mode.contains(Mode::XUSR) == other_mode.contains(Mode::XUSR)
+        }
+        _ => one == other,
+    }
+}
+
+fn is_set_aside(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| before_it_was_set_aside(name) != name)
+}
