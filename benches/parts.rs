@@ -73,6 +73,7 @@ fn judging() -> Result<()> {
         query: None,
         headers: &HeaderMap::new(),
         json: None,
+        form: None,
         is_metered: false,
     };
     let run = RunFacts { profile: DEFAULT_PROFILE, owner: "bench", is_contained: false, progress: None };

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use http::{HeaderMap, Method, Uri};
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue, Method, Uri};
 use serde::Serialize;
 
 use crate::base::refusal::{Reason, Refusal};
@@ -15,6 +16,7 @@ use crate::config::tool_server::Protocol;
 use crate::config::values::Verdict;
 use crate::matcher::scope::host_matches;
 use crate::policy::action::{Action, Progress, Request, RunFacts};
+use crate::policy::form::{self, Form};
 use crate::policy::trace::{self, Step};
 use crate::policy::{self, Decision, Undecided};
 use crate::provider::Endpoint;
@@ -92,6 +94,8 @@ fn decide(
     let target = Target::from_url(url).map_err(|why| Reason::BadRequest.because(format!("{why}.")))?;
     let (headers, json, is_metered) =
         (HeaderMap::new(), judge::as_json(case.body.as_bytes())?, service_at(config, &target).is_some());
+    let as_form = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(form::MEDIA_TYPE))]);
+    let form = Form::parse(method, &as_form, case.body.as_bytes());
     let request = Request {
         method,
         target: &target,
@@ -99,6 +103,7 @@ fn decide(
         query: url.query(),
         headers: &headers,
         json: Some(&json),
+        form: Some(&form),
         is_metered,
     };
     let marks = case.marks.iter().chain(&profile.marks).map(|mark| (mark.clone(), String::new())).collect();
@@ -112,7 +117,7 @@ fn decide(
         policy::judge(std::slice::from_ref(profile), &Action { request, tool, run }).map_err(|undecided| {
             match undecided {
                 Undecided::Ambiguous(why) => judge::ambiguous(&why),
-                Undecided::NeedsBody | Undecided::NeedsProgress => {
+                Undecided::NeedsBody | Undecided::NeedsForm | Undecided::NeedsProgress => {
                     Reason::Unavailable.because("A rule needs more than was given.")
                 }
             }

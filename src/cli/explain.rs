@@ -16,8 +16,8 @@ use crate::tool::call::ToolSource;
 pub struct Args {
     method: String,
     url: String,
-    /// The request's body, for rules that read `request.json`
-    #[arg(long, value_name = "JSON", default_value = "", hide_default_value = true)]
+    /// The request's body, for rules that read `request.json` or `request.form`
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     body: String,
     /// Also judge a call of this tool
     #[arg(long, value_name = "NAME")]

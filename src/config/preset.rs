@@ -45,6 +45,18 @@ pub fn for_keys_in(env: &Environment) -> Vec<String> {
         .collect()
 }
 
+/// The preset that swaps the key in this variable. An agent's preset may do so too, but brings more than the key.
+pub fn for_variable(variable: &str, env: &Environment) -> Option<&'static str> {
+    let quoted = format!("\"{variable}\"");
+    let candidates = PRESETS.iter().filter(|(_, text)| text.contains(&quoted));
+    let swapping = candidates.filter_map(|(name, _)| {
+        let preset = load(name, env).ok()?;
+        let mut sources = preset.credential.iter().flat_map(|it| it.get_ref().secret.variables());
+        sources.any(|source| source == variable).then_some((preset.policy.presets.is_some(), *name))
+    });
+    swapping.min().map(|(_, name)| name)
+}
+
 /// Replaces `"${NAME}"` with the host of the URL in that variable, for services where each customer has a host.
 fn fill_hosts(text: &str, env: &Environment) -> Result<String> {
     let mut parts = text.split("\"${");

@@ -125,20 +125,22 @@ impl Broker {
     pub async fn learn(self: &Arc<Self>, credentials: &[Arc<Credential>]) -> Vec<Result<Option<Secret>>> {
         // A user with a subscription login does not need the preset's API key.
         let has_login = credentials.iter().any(|credential| credential.is_login());
-        let learn = async |credential: &Arc<Credential>| {
-            let key = self.fetcher(credential).learn(&credential.secret).await;
-            key.inspect_err(|error| {
-                if !(has_login && credential.is_from_preset) {
-                    tracing::warn!(
-                        "the credential {:?} has no key: {}",
-                        credential.name,
-                        self.describe(error)
-                    );
-                }
-            })
-        };
+        let learn =
+            async |credential: &Arc<Credential>| self.fetcher(credential).learn(&credential.secret).await;
         let all: Vec<_> = credentials.iter().map(learn).collect();
-        join_all(all).await
+        let keys = join_all(all).await;
+        let outcomes = || credentials.iter().zip(&keys);
+        for (credential, key) in outcomes() {
+            // A preset may offer several kinds of key for one service, as Slack's does.
+            let has_other =
+                || outcomes().any(|(other, key)| key.is_ok() && other.host[..] == credential.host[..]);
+            if let Err(error) = key
+                && !(credential.is_from_preset && (has_login || has_other()))
+            {
+                tracing::warn!("the credential {:?} has no key: {}", credential.name, self.describe(error));
+            }
+        }
+        keys
     }
 
     pub fn fetcher(self: &Arc<Self>, credential: &Credential) -> Fetcher {

@@ -119,7 +119,14 @@ impl LaunchSetup {
         let mut prepared =
             environment::prepare(&options.env, variables, Secrets::new(config, keyring, &launch.pass_env))?;
         prepared.variables.extend(settings);
-        summary::announce(run, &prepared, &workspace, isolation_state.why_open(), launch.observe);
+        summary::announce(
+            run,
+            &prepared,
+            &options.env,
+            &workspace,
+            isolation_state.why_open(),
+            launch.observe,
+        );
         let Workspace { project, inspected, checkpoint } = workspace;
         let (IsolationState::Isolated(sandbox, pipes), Some(inspected)) = (isolation_state, inspected) else {
             let codex_home = CodexHome::make(run, &logins)?;

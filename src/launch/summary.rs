@@ -1,6 +1,7 @@
 //! What `run` says before and after the command.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::Result;
 
@@ -13,7 +14,10 @@ use crate::audit::{Flag, Record, name_of};
 use crate::base::clock::roughly;
 use crate::base::money::Money;
 use crate::base::text::{count, shorten};
+use crate::config::environment::Environment;
+use crate::config::preset;
 use crate::control::Control;
+use crate::control::remote::URL_VARIABLE;
 use crate::run::EndReason;
 use crate::run::status::RunStatus;
 
@@ -22,6 +26,7 @@ const MAX_REFUSALS_SHOWN: usize = 8;
 pub fn announce(
     run: &str,
     prepared: &Prepared,
+    env: &Environment,
     workspace: &Workspace,
     why_open: Option<&str>,
     is_observed: bool,
@@ -49,6 +54,7 @@ pub fn announce(
         tracing::warn!("{} has no checkpoint, so this run cannot be undone there: {why:#}", root.display());
     }
     name_withheld(&prepared.withheld);
+    name_presets(&prepared.withheld, None, env);
     if is_observed {
         tracing::warn!(
             "the run is observed, so the policy is not enforced: the agent can reach any public host and call any tool"
@@ -64,6 +70,18 @@ pub fn announce(
 pub fn name_withheld(withheld: &[String]) {
     if !withheld.is_empty() {
         tracing::info!("withheld as secrets: {} (--pass-env NAME passes one on)", withheld.join(", "));
+    }
+}
+
+/// `--pass-env` hands over the real key, so a preset is the better way. Its key comes from Tollgate's environment.
+pub fn name_presets(withheld: &[String], file: Option<&Path>, env: &Environment) {
+    for (name, preset) in withheld.iter().filter_map(|name| Some((name, preset::for_variable(name, env)?))) {
+        if env.get(URL_VARIABLE).is_some() {
+            tracing::info!("  for a stand-in in {name}, the gateway's profile needs the preset {preset}");
+        } else {
+            let source = file.map(|file| format!(" --env-file {}", file.display())).unwrap_or_default();
+            tracing::info!("  for a stand-in in {name}, add --preset {preset}{source}");
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::base::text::did_you_mean;
 const MAX_LENGTH: usize = 8192;
 
 /// Everything that a condition can see, apart from `args`.
-const FIELDS: [&str; 16] = [
+const FIELDS: [&str; 17] = [
     "request.method",
     "request.host",
     "request.port",
@@ -21,6 +21,7 @@ const FIELDS: [&str; 16] = [
     "request.query",
     "request.headers",
     "request.json",
+    "request.form",
     "request.metered",
     "tool.name",
     "tool.source",
@@ -50,12 +51,25 @@ pub struct Condition {
     reads: Vec<&'static str>,
     /// The keys that it looks up in a body or in arguments.
     keys: Vec<String>,
+    form_fields: Option<Vec<String>>,
 }
 
 #[derive(Default)]
 struct Names {
     fields: Vec<&'static str>,
     keys: Vec<String>,
+    /// One for each use of `request.form` that names a field.
+    form_fields: Vec<String>,
+}
+
+impl Names {
+    fn add_key(&mut self, holder: &Expr, key: &str) {
+        let is_request = |expr: &Expr| matches!(expr, Expr::Ident(root) if root == "request");
+        if matches!(holder, Expr::Select(it) if it.field == "form" && is_request(&it.operand.expr)) {
+            self.form_fields.push(key.to_owned());
+        }
+        self.keys.push(key.to_owned());
+    }
 }
 
 impl Condition {
@@ -78,6 +92,11 @@ impl Condition {
             if key.is_ascii() { own.eq_ignore_ascii_case(key) } else { folded(own) == folded(key) }
         };
         self.keys.iter().any(is_like) && !self.keys.iter().any(|own| own == key)
+    }
+
+    /// The fields of `request.form` that it reads. None if it could read any, as in a loop.
+    pub fn form_fields(&self) -> Option<&[String]> {
+        self.form_fields.as_deref()
     }
 
     pub fn fields(&self) -> &[&'static str] {
@@ -111,10 +130,12 @@ impl FromStr for Condition {
             LANGUAGE.compile(source).map_err(|error| format!("`when` is not valid CEL: {error}"))?;
         let mut names = Names::default();
         collect_reads(&program.expression().expr, &mut Vec::new(), &mut names)?;
-        let Names { fields: mut reads, keys } = names;
+        let Names { fields: mut reads, keys, form_fields } = names;
+        let form_uses = reads.iter().filter(|field| **field == "request.form").count();
+        let form_fields = (form_uses == form_fields.len()).then_some(form_fields);
         reads.sort_unstable();
         reads.dedup();
-        Ok(Self { source: source.to_owned(), program, reads, keys })
+        Ok(Self { source: source.to_owned(), program, reads, keys, form_fields })
     }
 }
 
@@ -141,7 +162,7 @@ fn collect_reads<'a>(expr: &'a Expr, bound: &mut Vec<&'a str>, reads: &mut Names
                     vec![]
                 }
                 operand => {
-                    reads.keys.push(select.field.clone());
+                    reads.add_key(operand, &select.field);
                     vec![operand]
                 }
             },
@@ -167,10 +188,10 @@ fn collect_reads<'a>(expr: &'a Expr, bound: &mut Vec<&'a str>, reads: &mut Names
                         did_you_mean(name, FUNCTIONS.split_whitespace())
                     ));
                 }
-                if let ("@in", [key, _]) | ("_[_]", [_, key]) = (name, call.args.as_slice())
+                if let ("@in", [key, holder]) | ("_[_]", [holder, key]) = (name, call.args.as_slice())
                     && let Expr::Literal(LiteralValue::String(key)) = &key.expr
                 {
-                    reads.keys.push(key.inner().to_owned());
+                    reads.add_key(&holder.expr, key.inner());
                 }
                 call.target.as_deref().into_iter().chain(&call.args).map(|e| &e.expr).collect()
             }

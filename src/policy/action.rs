@@ -3,6 +3,7 @@
 use http::{HeaderMap, Method};
 use serde_json::Value;
 
+use super::form::Form;
 use crate::base::money::Money;
 use crate::base::target::Target;
 pub use crate::tool::call::{ToolCall, ToolSource};
@@ -24,6 +25,8 @@ pub struct Request<'a> {
     pub headers: &'a HeaderMap,
     /// None until a rule needs it. Then the parsed body, or why the body is not JSON.
     pub json: Option<&'a Result<Value, String>>,
+    /// As `json`, for the body as a form.
+    pub form: Option<&'a Result<Form, String>>,
     /// Whether its host is a model API.
     pub is_metered: bool,
 }

@@ -1,6 +1,7 @@
 //! Rules and verdicts. No I/O: if a rule needs a body or the run's state, the caller is asked to fetch it.
 
 pub mod action;
+pub mod form;
 pub mod from_record;
 pub mod precheck;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use crate::matcher::scope::{PathReadings, host_matches, method_matches};
 #[derive(Debug, PartialEq)]
 pub enum Undecided {
     NeedsBody,
+    NeedsForm,
     NeedsProgress,
     /// A rule depends on a part of the request that servers read in different ways.
     Ambiguous(String),
@@ -332,6 +334,9 @@ fn matches(
     let (request, reads) = (&action.request, |field| condition.reads(field));
     if reads("request.json") && request.json.is_none() {
         return Err(Undecided::NeedsBody);
+    }
+    if reads("request.form") && request.form.is_none() {
+        return Err(Undecided::NeedsForm);
     }
     if (reads("run.marks") || reads("run.spent_usd")) && action.run.progress.is_none() {
         return Err(Undecided::NeedsProgress);

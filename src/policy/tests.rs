@@ -26,6 +26,7 @@ fn decide(
         query: url.query(),
         headers: &headers,
         json: json.as_ref(),
+        form: None,
         is_metered: false,
     };
     let run = RunFacts {

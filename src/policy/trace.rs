@@ -41,7 +41,7 @@ pub fn of(profile: &Profile, action: &Action<'_>) -> Vec<Step> {
             Ok(Match::Yes) => (Some(true), "matches".into()),
             Ok(Match::Uncertain(why)) => (None, format!("can only tighten: {why}")),
             Err(Undecided::Ambiguous(why)) => (None, format!("cannot judge the request: {why}")),
-            Err(Undecided::NeedsBody | Undecided::NeedsProgress) => {
+            Err(Undecided::NeedsBody | Undecided::NeedsForm | Undecided::NeedsProgress) => {
                 (None, "needs more than was given".into())
             }
         };

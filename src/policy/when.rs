@@ -41,6 +41,16 @@ fn evaluate_with(
     if let Some(key) = body.into_iter().chain(args).find_map(|json| lookalike_key(condition, json)) {
         return Err(format!("the key {key:?} differs only in letter case from one that it reads"));
     }
+    let form = action.request.form.filter(|_| condition.reads("request.form"));
+    let doubt = form.and_then(|form| match form {
+        Ok(form) => form.check(condition, action.request.query).err(),
+        Err(why) => Some(format!("it reads the body as a form, but {why}")),
+    });
+    let is_known = |name: &str| is_known(name) && (name != "request.form" || doubt.is_none());
+    // `has(request.form)` and a loop over `request` would take a form that is left out for one that is absent.
+    if let Some(doubt) = doubt.as_ref().filter(|_| condition.form_fields().is_none()) {
+        return Err(doubt.clone());
+    }
     let mut roots: HashMap<&str, HashMap<&str, Value>> = HashMap::new();
     for name in condition.fields() {
         if let Some((root, field)) = name.split_once('.') {
@@ -60,7 +70,7 @@ fn evaluate_with(
     let unreadable = action.request.json.and_then(|json| json.as_ref().err());
     match unreadable.filter(|_| condition.reads("request.json")) {
         Some(why) => condition.evaluate(variables).map_err(|_| format!("it reads the body, but {why}")),
-        None => condition.evaluate(variables),
+        None => condition.evaluate(variables).map_err(|error| doubt.unwrap_or(error)),
     }
 }
 
@@ -95,6 +105,7 @@ fn field_value(name: &str, action: &Action<'_>, path: &str) -> Option<Value> {
             )
         }
         "request.json" => from_json(request.json?.as_ref().ok()?),
+        "request.form" => request.form?.as_ref().ok()?.values().into(),
         "request.metered" => request.is_metered.into(),
         "tool.name" => tool.as_ref()?.name.as_str().into(),
         "tool.source" => cel::to_value(tool.as_ref()?.source).ok()?,

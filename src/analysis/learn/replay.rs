@@ -200,7 +200,7 @@ impl Judge<'_> {
 
 fn why_unjudged(gaps: &[Gap]) -> String {
     let missing = |field: &&str| match *field {
-        "request.json" => "the body, which was not kept",
+        "request.json" | "request.form" => "the body, which was not kept",
         "request.headers" => "the headers, which were not kept",
         "request.query" => "the query, which was not kept whole",
         "args" => "the tool's arguments, which were not kept",

@@ -147,13 +147,16 @@ impl SeenRequest {
 
     pub fn as_request<'a>(&'a self, headers: &'a HeaderMap, is_metered: bool) -> Request<'a> {
         let Self { method, target, path, query, .. } = self;
-        Request { method, target, path, query: query.as_deref(), headers, json: None, is_metered }
+        Request { method, target, path, query: query.as_deref(), headers, json: None, form: None, is_metered }
     }
 
     /// The fields of a `when` that no record has, or that this one lacks.
     pub fn unknown_fields(&self) -> Vec<&'static str> {
         let query = (!self.knows_query).then_some("request.query");
-        ["request.json", "request.headers", "args", "run.spent_usd"].into_iter().chain(query).collect()
+        ["request.json", "request.form", "request.headers", "args", "run.spent_usd"]
+            .into_iter()
+            .chain(query)
+            .collect()
     }
 }
 

@@ -6,7 +6,7 @@ mod settings;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
@@ -35,7 +35,7 @@ pub struct SecretRewriter<'a> {
     /// The run's, by the name of their credential.
     pub stand_ins: &'a BTreeMap<String, String>,
     /// For each covered file, the names whose stand-ins open nothing.
-    pub withheld: RefCell<Vec<String>>,
+    pub withheld: RefCell<Vec<(PathBuf, Vec<String>)>>,
 }
 
 impl Disguise for SecretRewriter<'_> {
@@ -56,8 +56,8 @@ impl Disguise for SecretRewriter<'_> {
     fn covered(&self, path: &Path, Rewritten { withheld, secrets, .. }: &Rewritten) {
         if !withheld.is_empty() {
             let here = std::env::current_dir().unwrap_or_default();
-            let name = path.strip_prefix(here).unwrap_or(path).display();
-            self.withheld.borrow_mut().push(format!("{name} ({})", some_of(withheld)));
+            let path = path.strip_prefix(here).unwrap_or(path);
+            self.withheld.borrow_mut().push((path.to_owned(), withheld.clone()));
         }
         let is_passed =
             |secret: &str| self.prepared.variables.values().any(|it| it.to_string_lossy().contains(secret));
@@ -84,7 +84,12 @@ impl SecretRewriter<'_> {
     pub fn announce(self) {
         let withheld = self.withheld.into_inner();
         if !withheld.is_empty() {
-            tracing::info!("withheld in {} (--pass-env NAME passes one on)", some_of(&withheld));
+            let files =
+                withheld.iter().map(|(path, names)| format!("{} ({})", path.display(), some_of(names)));
+            tracing::info!("withheld in {} (--pass-env NAME passes one on)", some_of(&Vec::from_iter(files)));
+        }
+        if let Some((path, names)) = withheld.iter().find(|(path, _)| path.as_os_str() == ".env") {
+            super::summary::name_presets(names, Some(path), self.outer);
         }
     }
 }

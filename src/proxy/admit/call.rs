@@ -13,6 +13,7 @@ use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::{Target, split_port};
 use crate::matcher::scope::methods_of;
+use crate::policy::form::Form;
 use crate::provider::{Endpoint, ModelCall};
 use crate::proxy::body::RequestBody;
 use crate::proxy::exchange::headers;
@@ -34,6 +35,8 @@ pub struct Call {
     pub(super) is_metered: bool,
     /// `request.json`, once a rule has asked for it: the body as JSON, or why it is not JSON.
     pub(super) json: Option<Result<serde_json::Value, String>>,
+    /// `request.form`, likewise.
+    pub(super) form: Option<Box<Result<Form, String>>>,
     pub tools: Vec<ToolCall>,
     pub carrier: Carrier,
 }
@@ -164,6 +167,7 @@ impl Call {
             endpoint: None,
             is_metered: false,
             json: None,
+            form: None,
             tools,
             carrier,
         }
@@ -171,14 +175,12 @@ impl Call {
 
     /// A copy for judging it again once it is under way. A rule on a body that is gone can only tighten the verdict.
     pub(super) fn without_body(&self) -> Self {
-        let json = match self.body.is_empty() {
-            true => Ok(serde_json::Value::Null),
-            false => Err("it is already being sent".into()),
-        };
+        let empty = if self.body.is_empty() { Ok(()) } else { Err("it is already being sent".to_owned()) };
         let body = RequestBody::new(body::whole(""), self.body.account().clone());
         Self {
             is_metered: self.is_metered,
-            json: Some(json),
+            json: Some(empty.clone().map(|()| serde_json::Value::Null)),
+            form: Some(Box::new(empty.map(|()| Form::default()))),
             tools: self.tools.clone(),
             ..Self::new(self.protocol, self.head.clone(), self.target.clone(), body)
         }

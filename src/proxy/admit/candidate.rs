@@ -13,6 +13,7 @@ use crate::approval::Concern;
 use crate::audit::Flag;
 use crate::base::refusal::Refusal;
 use crate::base::tasks::give_way;
+use crate::policy::form::Form;
 use crate::proxy::exchange::Exchange;
 use crate::proxy::state::mcp_directory::Cancellable;
 use crate::proxy::state::settings::Snapshot;
@@ -167,6 +168,16 @@ impl<'a> ReadOnly<'a> {
             true => Err("it is sent as a form".into()),
             false => call.body.with_parsed(|| super::judge::as_json(&content)).await?,
         });
+        Ok(())
+    }
+
+    /// Reads the body as the rules' `request.form`.
+    pub async fn read_form(&mut self) -> Result<(), Refusal> {
+        let content = self.read_body("for a rule").await?;
+        let Call { head, body, form, .. } = &mut *self.call;
+        // Two readings of it, and the copy that a condition gets.
+        body.charge_parsed(3 * content.len())?;
+        *form = Some(Box::new(body.with_parsed(|| Form::parse(&head.method, &head.headers, &content)).await));
         Ok(())
     }
 

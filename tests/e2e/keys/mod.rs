@@ -4,6 +4,7 @@ mod command;
 mod github_app;
 mod login;
 mod oauth;
+mod services;
 mod signer;
 mod vault;
 

@@ -77,7 +77,7 @@ async fn recognise_model_call(exchange: &mut Exchange, call: &mut Call) -> Resul
 }
 
 fn forget_earlier_round(call: &mut Call) {
-    (call.tools, call.json) = Default::default();
+    (call.tools, call.json, call.form) = Default::default();
     drop(call.body.take_parsed_charge());
 }
 

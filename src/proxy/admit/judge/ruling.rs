@@ -60,6 +60,7 @@ pub(in crate::proxy::admit) async fn decide(
         match evaluate(run, snapshot, call, progress.as_ref()).await {
             Ok(ruling) => return Ok(Ruling { progress, ..ruling }),
             Err(Undecided::NeedsBody) => call.read_json().await?,
+            Err(Undecided::NeedsForm) => Box::pin(call.read_form()).await?,
             Err(Undecided::NeedsProgress) => {
                 progress = Some(read_progress(state, run, own_marks).await?);
                 waits.clear();
@@ -96,15 +97,23 @@ fn each_action(
     call: &Call,
     progress: Option<&Progress>,
 ) -> Result<(Option<Decision>, Vec<Decision>), Undecided> {
-    let Call { protocol, head, target, json, tools, is_metered, .. } = call;
+    let Call { protocol, head, target, json, form, tools, is_metered, .. } = call;
     if *protocol == Protocol::Tcp {
         let decision = unread(run, snapshot, target, progress)?.unwrap_or_else(Decision::nothing_allowed);
         return Ok((Some(decision), Vec::new()));
     }
     let under = |method: &Method, tool: Option<&ToolCall>| {
         let (path, query, headers) = (head.uri.path(), head.uri.query(), &head.headers);
-        let request =
-            Request { method, target, path, query, headers, json: json.as_ref(), is_metered: *is_metered };
+        let request = Request {
+            method,
+            target,
+            path,
+            query,
+            headers,
+            json: json.as_ref(),
+            form: form.as_deref(),
+            is_metered: *is_metered,
+        };
         policy::judge(&snapshot.profiles, &Action { request, tool, run: facts(run, progress) })
     };
     // A header such as X-HTTP-Method-Override gives a request a second method.
@@ -143,7 +152,8 @@ fn unread(
         return Ok(None);
     }
     let (method, headers) = (&Method::CONNECT, &HeaderMap::new());
-    let request = Request { method, target, path: "", query: None, headers, json: None, is_metered: false };
+    let request =
+        Request { method, target, path: "", query: None, headers, json: None, form: None, is_metered: false };
     policy::judge_unread(profiles, &Action { request, tool: None, run: facts(run, progress) })
 }
 

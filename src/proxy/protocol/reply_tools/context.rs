@@ -103,6 +103,7 @@ impl ReplyContext {
             query: None,
             headers: &head.headers,
             json: None,
+            form: None,
             is_metered: false,
         };
         let action = Action { request, tool: Some(&tool), run: judge::facts(&self.run, None) };
