@@ -49,10 +49,19 @@ pub fn new_id(kind: &str) -> String {
 /// SHA-256 over the parts, each preceded by its length so that no two lists give the same input.
 pub fn hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Hash {
     let mut context = Context::new(&SHA256);
+    // Each call into the library costs as much as hashing a block, so short parts are gathered.
+    let mut gathered = Vec::with_capacity(256);
     for part in parts {
-        context.update(&(part.len() as u64).to_be_bytes());
-        context.update(part);
+        gathered.extend((part.len() as u64).to_be_bytes());
+        if part.len() <= 64 {
+            gathered.extend_from_slice(part);
+        } else {
+            context.update(&gathered);
+            context.update(part);
+            gathered.clear();
+        }
     }
+    context.update(&gathered);
     let mut hash = [0; 32];
     hash.copy_from_slice(context.finish().as_ref());
     hash

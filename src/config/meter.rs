@@ -1,6 +1,7 @@
 //! `[[meter]]`, and the hosts that are metered without one.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -84,10 +85,18 @@ const KNOWN_HOSTS: &[KnownHost] = &[
 ];
 
 pub fn known_host(host: &str) -> Option<&'static KnownHost> {
-    let matches = |name: &&str| match name.split_once('*') {
-        None => *name == host,
-        Some((start, end)) => (host.strip_prefix(start).and_then(|rest| rest.strip_suffix(end)))
+    /// Each name, split at its `*`.
+    type Pattern = (&'static str, Option<&'static str>, &'static KnownHost);
+    static PATTERNS: LazyLock<Vec<Pattern>> = LazyLock::new(|| {
+        let names = KNOWN_HOSTS.iter().flat_map(|known| known.names.iter().map(move |name| (*name, known)));
+        let split =
+            |name: &'static str| name.split_once('*').map_or((name, None), |(start, end)| (start, Some(end)));
+        names.map(|(name, known)| (split(name).0, split(name).1, known)).collect()
+    });
+    let matches = |(start, end, _): &&Pattern| match end {
+        None => *start == host,
+        Some(end) => (host.strip_suffix(end).and_then(|rest| rest.strip_prefix(start)))
             .is_some_and(|label| !label.is_empty() && !label.contains('.')),
     };
-    KNOWN_HOSTS.iter().find(|known| known.names.iter().any(matches))
+    PATTERNS.iter().find(matches).map(|(.., known)| *known)
 }

@@ -4,7 +4,7 @@
 //! same settings. Either way the URL and the model must be the same: an agent could have a server of its own
 //! report any usage.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -36,8 +36,16 @@ const UNREAD_FIELDS: &[&str] = &[
 
 #[derive(Default)]
 pub struct History {
-    calls: Mutex<VecDeque<Arc<Billed>>>,
+    calls: Mutex<Calls>,
     pub denials: Denials,
+}
+
+#[derive(Default)]
+struct Calls {
+    /// The newest first.
+    all: VecDeque<Arc<Billed>>,
+    /// The newest with a known input for each conversation.
+    by_conversation: BTreeMap<Hash, Arc<Billed>>,
 }
 
 /// A call that has been answered.
@@ -125,9 +133,7 @@ impl History {
                 least_tokens: outline.least_tokens,
             }
         });
-        let mut calls = self.calls.lock();
-        calls.truncate(MAX_CALLS - 1);
-        calls.push_front(Arc::new(Billed { outline: outline.clone(), input_tokens, stored }));
+        self.calls.lock().add(Arc::new(Billed { outline: outline.clone(), input_tokens, stored }));
     }
 
     fn cover(&self, scope: Hash, call: &mut ModelCall, answers: Option<Hash>) -> Parsed<()> {
@@ -139,8 +145,6 @@ impl History {
         let demand = &mut call.demand;
 
         // The longest earlier conversation that this one starts with.
-        let candidates =
-            if demand.continues.is_some() { HashMap::new() } else { self.conversations(&outline) };
         let (mut conversation, mut prefix) = (outline.settings, None);
         let (mut pieces, mut reported, mut unreported, mut is_temporary) = (0, 0, 0, false);
         each_piece(format, &body, |piece| {
@@ -151,8 +155,9 @@ impl History {
             let is_dropped = is_temporary || (piece.is_reasoning() && !demand.keeps_reasoning);
             *(if is_dropped { &mut unreported } else { &mut reported }) += piece.bytes;
             (conversation, pieces) = (piece.hash(&conversation), pieces + 1);
-            if let Some(billed) = candidates.get(&conversation) {
-                prefix = Some((billed, pieces, reported));
+            if let Some(billed) = self.calls.lock().by_conversation.get(&conversation) {
+                prefix =
+                    billed.input_tokens.map(|tokens| ((billed.outline.clone(), tokens), pieces, reported));
             }
         })?;
         outline.unreported_tokens = linked_images.saturating_add(unreported);
@@ -163,7 +168,7 @@ impl History {
             let id = hash([scope.as_slice(), id.as_bytes()]);
             let is_named =
                 |billed: &&Arc<Billed>| billed.stored.as_ref().is_some_and(|stored| stored.id == id);
-            let billed = self.calls.lock().iter().find(is_named).cloned();
+            let billed = self.calls.lock().all.iter().find(is_named).cloned();
             if let Some(Billed { outline: earlier, stored: Some(stored), .. }) = billed.as_deref() {
                 demand.covered = fields.covered_by(earlier, &outline, stored.tokens);
                 demand.continues = None;
@@ -175,7 +180,7 @@ impl History {
                 text_bytes = text_bytes.saturating_sub(demand.covered.bytes);
             }
         } else if let Some(((earlier, tokens), pieces, bytes)) = prefix {
-            let covered = fields.covered_by(earlier, &outline, *tokens);
+            let covered = fields.covered_by(&earlier, &outline, tokens);
             demand.covered =
                 Covered { bytes: covered.bytes + bytes, extras: earlier.extras, pieces, ..covered };
         }
@@ -185,16 +190,20 @@ impl History {
         demand.outline = Some(outline.into());
         Ok(())
     }
+}
 
-    /// The earlier calls with the same settings, and the input tokens of each.
-    fn conversations(&self, like: &Outline) -> HashMap<Hash, (Arc<Outline>, u64)> {
-        let calls = self.calls.lock();
-        let alike = calls.iter().rev().filter(|billed| billed.outline.settings == like.settings);
-        alike
-            .filter_map(|billed| {
-                Some((billed.outline.conversation?, (billed.outline.clone(), billed.input_tokens?)))
-            })
-            .collect()
+impl Calls {
+    fn add(&mut self, billed: Arc<Billed>) {
+        if self.all.len() == MAX_CALLS
+            && let Some(oldest) = self.all.pop_back()
+            && let Some(conversation) = &oldest.outline.conversation
+            && self.by_conversation.get(conversation).is_some_and(|newest| Arc::ptr_eq(newest, &oldest))
+        {
+            self.by_conversation.remove(conversation);
+        }
+        let conversation = billed.outline.conversation.filter(|_| billed.input_tokens.is_some());
+        self.by_conversation.extend(conversation.map(|conversation| (conversation, billed.clone())));
+        self.all.push_front(billed);
     }
 }
 

@@ -24,6 +24,8 @@ struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 #[derive(Debug, Default)]
 pub struct Object<'a> {
     members: Vec<(Cow<'a, str>, &'a RawValue)>,
+    /// The [`initial`] of each key. Most names that are asked for are absent, and this shows it at once.
+    initials: u32,
     /// Google's APIs take `max_output_tokens` for `maxOutputTokens`, and the reverse.
     either_case: bool,
 }
@@ -49,6 +51,9 @@ impl<'a> Object<'a> {
     }
 
     pub fn get(&self, name: &str) -> Parsed<Option<&'a RawValue>> {
+        if self.initials & initial(name) == 0 {
+            return Ok(None);
+        }
         let mut alike = self.members.iter().filter(|(key, _)| looks_like(key, name));
         let Some((key, value)) = alike.next() else { return Ok(None) };
         if alike.next().is_some() {
@@ -173,15 +178,21 @@ pub fn looks_like(key: &str, name: &str) -> bool {
             other => other.to_ascii_lowercase(),
         })
     }
-    // Fast path: nearly all keys differ in their first letter.
-    if let (Some(own), Some(wanted)) = (key.bytes().next(), name.bytes().next())
-        && own.is_ascii_alphabetic()
-        && wanted.is_ascii_alphabetic()
-        && !own.eq_ignore_ascii_case(&wanted)
-    {
+    // Nearly all keys differ in their first or last letter.
+    let differ = |own: Option<u8>, wanted: Option<u8>| letter_bit(own) & letter_bit(wanted) == 0;
+    if differ(key.bytes().next(), name.bytes().next()) || differ(key.bytes().last(), name.bytes().last()) {
         return false;
     }
     key == name || fold(key).eq(fold(name))
+}
+
+fn initial(key: &str) -> u32 {
+    letter_bit(key.bytes().next())
+}
+
+/// A bit for each letter, in either case. Anything else may stand for any letter.
+fn letter_bit(byte: Option<u8>) -> u32 {
+    byte.filter(u8::is_ascii_alphabetic).map_or(u32::MAX, |letter| 1 << (letter & 31))
 }
 
 fn snake_case(name: &str) -> String {
@@ -219,14 +230,15 @@ impl<'de> Visitor<'de> for Members {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let mut members = Vec::new();
+        let mut members = Vec::with_capacity(8);
         while let Some((Text(key), value)) = map.next_entry()? {
             if members.len() == MAX_MEMBERS || key.len() > MAX_NAME_BYTES {
                 return Err(de::Error::custom("too many keys, or too long a key"));
             }
             members.push((key, value));
         }
-        Ok(Object { members, either_case: false })
+        let initials = members.iter().fold(0, |all, (key, _)| all | initial(key));
+        Ok(Object { members, initials, either_case: false })
     }
 }
 

@@ -55,7 +55,7 @@ impl PossibleCall {
             head.method == Method::POST || methods_of(head).is_ok_and(|all| all.contains(&Method::POST));
         let (method, path) = (if may_be_post { &Method::POST } else { &head.method }, head.uri.path());
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().to_ascii_lowercase();
-        let matching = |segments: &[String]| {
+        let matching = |segments: &mut dyn Iterator<Item = &str>| {
             let segments = resolved(segments);
             if method == Method::POST {
                 Self::of_post(&segments)
@@ -68,8 +68,10 @@ impl PossibleCall {
             return None;
         }
         // An escaped slash is part of a Bedrock model's name, and to some servers a separator.
-        matching(&path.split('/').map(decode).collect::<Vec<_>>())
-            .or_else(|| matching(&decode(path).split(['/', '\\']).map(String::from).collect::<Vec<_>>()))
+        let whole_segments = path.contains(['%', '\\']).then(|| Vec::from_iter(path.split('/').map(decode)));
+        whole_segments
+            .and_then(|segments| matching(&mut segments.iter().map(String::as_str)))
+            .or_else(|| matching(&mut decode(path).split(['/', '\\'])))
     }
 
     fn new(api: Api, format: Format, kind: Kind) -> Self {
@@ -205,7 +207,7 @@ fn is_grpc(head: &Parts) -> bool {
 }
 
 /// Without empty and dot segments, and without parameters such as `;v=1`.
-fn resolved(segments: &[String]) -> Vec<&str> {
+fn resolved<'a>(segments: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
     let mut kept = Vec::new();
     for segment in segments {
         match segment.split(';').next().unwrap_or_default().trim() {

@@ -104,10 +104,9 @@ pub fn claim(tx: &mut Tx<'_>, claim: &Claim<'_>) -> Result<(Share, Tightest)> {
 /// Closes a reservation and writes the cost to `record`. With no cost, the whole reservation is charged as an
 /// estimate. Returns false, and does nothing, if it was closed before.
 pub fn settle(tx: &mut Tx<'_>, id: &str, cost: Option<Money>, record: &mut Record) -> Result<bool> {
-    let sql = "SELECT run, amount FROM reservations WHERE id = ?1";
-    let Some((run, reserved)) =
-        tx.first(sql, params![id], |row| Ok((row.take::<String>()?, row.take::<Money>()?)))?
-    else {
+    let sql = "SELECT run, amount, parent FROM reservations LEFT JOIN runs ON runs.id = run WHERE reservations.id = ?1";
+    let found = tx.first(sql, params![id], |row| Ok((row.take()?, row.take()?, row.take()?)))?;
+    let Some((run, reserved, parent)): Option<(String, Money, Option<String>)> = found else {
         return Ok(false);
     };
     tx.database.defer("DELETE FROM reservations WHERE id = ?1", params![id])?;
@@ -116,7 +115,7 @@ pub fn settle(tx: &mut Tx<'_>, id: &str, cost: Option<Money>, record: &mut Recor
     let overrun = cost - reserved;
     (record.reserved_usd, record.cost_usd) = (Some(reserved), Some(cost));
     record.overrun_usd = (overrun > Money::ZERO).then_some(overrun);
-    let lineage = run::lineage(tx, &run)?;
+    let lineage = if parent.is_some() { run::lineage(tx, &run)? } else { [run].into() };
     book_cost(tx, &lineage, reserved, cost)?;
     lineage.iter().try_for_each(|run| queue::wake(tx, run))?;
     Ok(true)

@@ -18,6 +18,10 @@ pub trait Job: Send {
     fn has_failed(&self) -> bool {
         false
     }
+    /// It only waits for the commit.
+    fn is_empty(&self) -> bool {
+        false
+    }
     /// Its transaction was committed: with its changes, or without them if it failed.
     fn finish(self: Box<Self>, outcome: Result<()>) -> Next;
     /// The whole transaction failed. Returns itself if it must be run again once the store works.
@@ -44,6 +48,10 @@ impl<F: FnOnce(&mut Tx<'_>) -> Result<T> + Send, T: Send> Job for Awaited<F, T> 
         let operation = self.operation.take().filter(|_| !self.reply.is_closed());
         self.value = operation.map(|operation| operation(tx)).transpose()?;
         Ok(())
+    }
+
+    fn is_empty(&self) -> bool {
+        self.operation.is_none()
     }
 
     fn finish(self: Box<Self>, outcome: Result<()>) -> Next {

@@ -186,8 +186,16 @@ impl Store {
         &self,
         operation: impl FnOnce(&mut Tx<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.commit(Some(operation), None).await
+    }
+
+    async fn commit<T: Send + 'static>(
+        &self,
+        operation: Option<impl FnOnce(&mut Tx<'_>) -> Result<T> + Send + 'static>,
+        value: Option<T>,
+    ) -> Result<T> {
         let (reply, outcome) = oneshot::channel();
-        self.0.jobs.send(Box::new(Awaited { operation: Some(operation), value: None, reply })).ok();
+        self.0.jobs.send(Box::new(Awaited { operation, value, reply })).ok();
         let outcome = tokio::time::timeout(WRITE_WITHIN, outcome).await.ok().and_then(|sent| sent.ok());
         outcome.unwrap_or_else(|| Err(StoreError::new("a commit was not confirmed in time")))
     }
@@ -253,7 +261,7 @@ impl Store {
 
     /// Returns once everything queued so far is committed.
     pub async fn flush(&self) -> Result<()> {
-        self.write(|_| Ok(())).await
+        self.commit(None::<fn(&mut Tx<'_>) -> Result<()>>, Some(())).await
     }
 
     /// Flushes, and gives up this process's claim on whatever it still holds.

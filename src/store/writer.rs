@@ -177,6 +177,10 @@ impl Writer {
             if !outcomes.is_empty() && began.elapsed() > MAX_TRANSACTION_TIME {
                 break;
             }
+            if job.is_empty() {
+                outcomes.push(Ok(()));
+                continue;
+            }
             let logged = tx.entries.len();
             tx.database.defer("SAVEPOINT job", &[])?;
             // A deferred statement that fails ends the transaction, so one bad job could keep the store down.

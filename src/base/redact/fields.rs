@@ -27,9 +27,18 @@ pub fn mask(text: &str) -> Cow<'_, str> {
     mask_at_depth(text, 0)
 }
 
+/// Each form that is masked has one of these in it.
+fn is_sign(byte: &u8) -> bool {
+    matches!(byte, b'=' | b'%' | b':' | b'"')
+}
+
+pub fn may_have_field(text: &str) -> bool {
+    text.as_bytes().iter().any(is_sign)
+}
+
 fn mask_at_depth(text: &str, depth: usize) -> Cow<'_, str> {
     let (mut masked, mut copied, mut at) = (String::new(), 0, 0);
-    while let Some(found) = text.as_bytes()[at..].iter().position(|byte| b"=%:\"".contains(byte)) {
+    while let Some(found) = text.as_bytes()[at..].iter().position(is_sign) {
         if depth > MAX_DEPTH {
             return MASK.into();
         }
@@ -91,7 +100,7 @@ fn percent_encoded<'a>(before: &str, rest: &'a str, depth: usize) -> Option<Edit
 }
 
 /// Each path segment and query field is masked by itself, so that an agent cannot use one to hide the others.
-fn web_url<'a>(before: &str, rest: &str, depth: usize) -> Option<Edit<'a>> {
+fn web_url<'a>(before: &str, rest: &'a str, depth: usize) -> Option<Edit<'a>> {
     let host = word(rest.strip_prefix("://")?, "/?");
     let (lead, scheme) = before.split_at(before.len() - name_ending(before).len());
     if !["http", "https", "ws", "wss"].contains(&scheme) || !(lead.is_empty() || lead.ends_with(' ')) {
@@ -99,6 +108,9 @@ fn web_url<'a>(before: &str, rest: &str, depth: usize) -> Option<Edit<'a>> {
     }
     let url = word(rest, "");
     let (authority, target) = url.split_at("://".len() + host.len());
+    if !may_have_field(host) && !may_have_field(target) {
+        return Some(Edit { kept: 0, length: url.len(), with: url.into() });
+    }
     let (path, query) = target.split_at(target.find('?').unwrap_or(target.len()));
     let each = |parts: &str, separator| {
         let masked: Vec<_> = parts.split(separator).map(|part| mask_at_depth(part, depth + 1)).collect();
@@ -205,9 +217,10 @@ fn unquote(literal: &str) -> Option<Cow<'_, str>> {
     literal.strip_prefix('"')?.strip_suffix('"').map(Cow::Borrowed)
 }
 
-/// Up to the first white space or character of `ends`.
+/// Up to the first white space or character of `ends`, which is ASCII.
 fn word<'a>(text: &'a str, ends: &str) -> &'a str {
-    &text[..text.find(|c: char| c.is_ascii_whitespace() || ends.contains(c)).unwrap_or(text.len())]
+    let is_end = |byte: u8| byte.is_ascii_whitespace() || ends.bytes().any(|end| end == byte);
+    &text[..text.bytes().position(is_end).unwrap_or(text.len())]
 }
 
 fn name_ending(text: &str) -> &str {

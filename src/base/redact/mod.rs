@@ -55,19 +55,26 @@ pub struct RedactedJson(String);
 
 impl RedactedJson {
     pub fn new(value: &impl Serialize) -> serde_json::Result<Self> {
-        let json = serde_json::to_string(value)?;
-        let (mut masked, mut rest) = (String::with_capacity(json.len()), json.as_str());
-        while let Some(start) = rest.find('"') {
-            let (before, from_quote) = rest.split_at(start);
-            let (literal, after) = from_quote.split_at(fields::quoted_length(from_quote));
-            // Most strings of a record are short words, and every request makes one.
-            let is_word = literal.len() < SHORTEST_KEY
-                && literal.bytes().all(|it| it.is_ascii_alphanumeric() || b"_\"".contains(&it));
-            masked
-                .extend([before, &if is_word { literal.into() } else { fields::map_string(literal, text) }]);
-            rest = after;
+        let mut json = Vec::with_capacity(512);
+        serde_json::to_writer(&mut json, value)?;
+        let json = String::from_utf8(json).map_err(serde::ser::Error::custom)?;
+        // Every request makes a record. Without escapes, one search shows that none of its strings has a key.
+        let has_no_key = !json.contains('\\') && overwrite_keys(&json).is_none();
+        let mask = if has_no_key { fields::mask } else { text };
+        let (mut masked, mut copied, mut at) = (String::new(), 0, 0);
+        while let Some(gap) = json.as_bytes()[at..].iter().position(|byte| *byte == b'"') {
+            let start = at + gap;
+            at = start + fields::quoted_length(&json[start..]);
+            let literal = &json[start..at];
+            if has_no_key && !fields::may_have_field(literal.trim_matches('"')) {
+                continue;
+            }
+            if let Cow::Owned(changed) = fields::map_string(literal, mask) {
+                masked.extend([&json[copied..start], &changed]);
+                copied = at;
+            }
         }
-        Ok(Self(masked + rest))
+        Ok(Self(if copied == 0 { json } else { masked + &json[copied..] }))
     }
 
     pub fn as_str(&self) -> &str {

@@ -36,8 +36,12 @@ pub(super) fn is_secret_field(name: &str) -> bool {
         "objectkey", "cachekey", "publickey", "pagetoken", "continuationtoken", "signatureversion",
         "signaturemethod",
     ];
+    // Such as the hour in a time.
+    if !name.contains('%') && name.bytes().filter(u8::is_ascii_alphabetic).count() < 3 {
+        return false;
+    }
     // `dbPass2` has the words `db` and `pass`.
-    let (mut spaced, mut was_small) = (String::new(), false);
+    let (mut spaced, mut was_small) = (String::with_capacity(2 * name.len()), false);
     for c in percent_decode_str(name).decode_utf8_lossy().chars() {
         spaced.extend((was_small && c.is_ascii_uppercase()).then_some('_'));
         spaced.push(c.to_ascii_lowercase());
@@ -45,6 +49,6 @@ pub(super) fn is_secret_field(name: &str) -> bool {
     }
     let words: Vec<_> = spaced.split(|c: char| !c.is_ascii_alphabetic()).collect();
     let joined = words.concat();
-    (joined == "pwd" || is_secret_name(&words.join("_")) || is_secret_name(&joined))
+    (joined == "pwd" || is_secret_name(&joined) || (words.len() > 1 && is_secret_name(&words.join("_"))))
         && !IDENTIFIERS.contains(&joined.as_str())
 }

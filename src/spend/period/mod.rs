@@ -85,12 +85,12 @@ impl Cap {
 /// Spend is recorded even with no budget, so that a budget added later counts what was spent before.
 pub(super) fn charge(tx: &mut Tx<'_>, lineage: &[String], cost: Money) -> Result<()> {
     let Some(root) = lineage.last().filter(|_| cost > Money::ZERO) else { return Ok(()) };
+    // Spelt out, since SQLite would make a temporary table for a join of two lists.
     let sql = "INSERT INTO period_spend
-               SELECT account, period, ?4
-               FROM (SELECT 'owner ' || owner AS account FROM runs WHERE id = ?1
-                     UNION ALL SELECT 'profile ' || profile FROM runs WHERE id = ?1) AS accounts,
-                    (SELECT ?2 AS period UNION ALL SELECT ?3) AS periods
-               WHERE TRUE
+               SELECT 'owner ' || owner, ?2, ?4 FROM runs WHERE id = ?1
+               UNION ALL SELECT 'owner ' || owner, ?3, ?4 FROM runs WHERE id = ?1
+               UNION ALL SELECT 'profile ' || profile, ?2, ?4 FROM runs WHERE id = ?1
+               UNION ALL SELECT 'profile ' || profile, ?3, ?4 FROM runs WHERE id = ?1
                ON CONFLICT (account, period) DO UPDATE
                SET spent = CASE WHEN period_spend.spent < ?5 - ?4 THEN period_spend.spent + ?4 ELSE ?5 END";
     let now = Timestamp::now();
