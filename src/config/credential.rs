@@ -12,6 +12,8 @@ use crate::matcher::pattern::{HostPattern, PathPattern};
 use crate::matcher::scope::MethodName;
 use crate::matcher::scope::{PathReadings, host_matches, method_matches, methods_of};
 
+const KEY_IN_PATH: &str = "{key}";
+
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Credential {
@@ -28,6 +30,11 @@ pub struct Credential {
     pub path: Option<List<PathPattern>>,
     header: Option<List<Header>>,
     pub query: Option<String>,
+    /// How a path begins that has the key in it, such as `/bot{key}`.
+    #[serde(default)]
+    path_key: List<String>,
+    /// The paths whose replies issue tokens that the run may send back. By default logins are recognised.
+    pub token_path: Option<List<PathPattern>>,
     /// How stand-ins begin where the real key cannot be looked at.
     pub prefix: Option<String>,
     #[serde(default)]
@@ -108,11 +115,16 @@ impl Credential {
     /// The headers in which the key is swapped: Authorization, unless the credential names another place.
     pub fn headers(&self) -> &[Header] {
         static AUTHORIZATION: [Header; 1] = [Header(http::header::AUTHORIZATION)];
-        match (&self.header, &self.query) {
-            (Some(headers), _) => headers,
-            (None, Some(_)) => &[],
-            (None, None) => &AUTHORIZATION,
+        match &self.header {
+            Some(headers) => headers,
+            None if self.query.is_some() || !self.path_key.is_empty() => &[],
+            None => &AUTHORIZATION,
         }
+    }
+
+    /// What may stand before the key in a path. The key ends with its segment.
+    pub fn path_starts(&self) -> impl Iterator<Item = &str> {
+        self.path_key.iter().filter_map(|start| start.strip_suffix(KEY_IN_PATH))
     }
 
     /// AWS's clients need both variables, so naming one or none of them means both.
@@ -125,11 +137,17 @@ impl Credential {
 
     pub(super) fn validate(&self) -> Result<(), String> {
         let is_name = |name: &String| !name.is_empty() && !name.contains(['=', '\0', ' ', '$']);
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.:".contains(c);
+        let is_start = |text: &String| {
+            let start = text.strip_suffix(KEY_IN_PATH).filter(|start| start.starts_with('/'));
+            start.is_some_and(|start| start.chars().all(|c| is_plain(c) || c == '/'))
+        };
         if (self.env.is_empty() && !self.is_login()) || !self.env.iter().all(is_name) {
             Err("`env` must name the variable in which the agent finds its stand-in".into())
         } else if self.prefix.as_ref().is_some_and(|prefix| !prefix.chars().all(is_plain)) {
-            Err("`prefix` may hold only letters, digits, '-', '_' and '.'".into())
+            Err("`prefix` may hold only letters, digits, '-', '_', ':' and '.'".into())
+        } else if !self.path_key.iter().all(is_start) {
+            Err("`path_key` is the start of a path, with no wildcard, up to and with `{key}`, as in \"/bot{key}\"".into())
         } else {
             Ok(())
         }

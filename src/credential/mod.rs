@@ -3,6 +3,7 @@
 pub mod broker;
 pub mod cache;
 mod forms;
+pub mod issued;
 pub mod keyring;
 pub mod leak;
 pub mod objects_with_keys;

@@ -52,10 +52,14 @@ pub fn looks_like_one(text: &str) -> bool {
 
 /// Stricter than [`looks_like_one`]: a URL or a name may well have the marker in it.
 pub fn occurs_in(text: &str) -> bool {
+    count_in(text) > 0
+}
+
+pub fn count_in(text: &str) -> usize {
     let is_random = |rest: &str| {
         rest.as_bytes().get(..RANDOM_LENGTH).is_some_and(|it| it.iter().all(u8::is_ascii_alphanumeric))
     };
-    text.split(MARKER).skip(1).any(is_random)
+    text.split(MARKER).skip(1).filter(|rest| is_random(rest)).count()
 }
 
 /// Whether a value is a key by its own look: a known prefix, a private key, or a URL with a password.

@@ -7,10 +7,11 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
 use http::request::Parts;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use secrecy::ExposeSecret;
 
 use super::broker::Broker;
+use super::issued::{self, Issuer};
 use super::keyring::Secret;
 use super::sigv4::{self, Signing};
 use super::stand_in;
@@ -19,7 +20,9 @@ use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::config::credential::{Credential, SecretSource};
 use crate::config::profile::Profile;
+use crate::matcher::scope::PathReadings;
 use crate::run::Run;
+use crate::store::Store;
 
 /// Besides a credential's own place, where services commonly take a key.
 const KEY_HEADERS: [&str; 5] = ["authorization", "x-api-key", "api-key", "x-goog-api-key", "private-token"];
@@ -27,12 +30,34 @@ const KEY_HEADERS: [&str; 5] = ["authorization", "x-api-key", "api-key", "x-goog
 const KEY_FIELDS: [&str; 8] = [
     "key", "api_key", "api-key", "apikey", "access_token", "private_token", sigv4::QUERY_CREDENTIAL, "AWSAccessKeyId",
 ];
+/// Also an ordinary word, as in `gh cache list --key`.
+const VAGUE_FIELD: &str = "key";
 /// What git and its helpers send as the password when the token is the user name.
 const DUMMY_PASSWORDS: [&str; 4] = ["", "x-oauth-basic", "x", "X"];
 
-/// Proof that each key in a request is a stand-in of this run, in its own place and scope.
+/// Proof that each key in a request is a stand-in of this run, in its own place and scope, or a token that the host
+/// has issued to this run.
 #[derive(Default)]
-pub struct Swaps(Vec<(Presented, Arc<Credential>)>);
+pub struct Swaps {
+    keys: Vec<(Presented, Arc<Credential>)>,
+    /// Whether the request also has a token that its host issued to this run.
+    has_issued_token: bool,
+    /// None if the host has no credential, or none of its paths issues tokens.
+    issuer: Option<Issuer>,
+}
+
+/// The stand-ins of a request, and the other keys in it, which may yet turn out to be tokens of this run.
+pub struct Claim {
+    swaps: Swaps,
+    others: Vec<(Presented, Arc<Credential>)>,
+}
+
+/// A request with a key that is not this run's.
+pub struct Foreign {
+    pub refusal: Refusal,
+    /// Set if the key is in the path, where masking by a field's name does not find it.
+    pub key_in_path: Option<String>,
+}
 
 struct Presented {
     place: KeyLocation,
@@ -61,6 +86,8 @@ impl Presented {
 enum KeyLocation {
     Header(HeaderName),
     Query(String),
+    /// Holds what stands before it.
+    Path(String),
 }
 
 impl std::fmt::Display for KeyLocation {
@@ -68,16 +95,20 @@ impl std::fmt::Display for KeyLocation {
         match self {
             Self::Header(name) => write!(f, "the header `{name}`"),
             Self::Query(name) => write!(f, "the query field `{name}`"),
+            Self::Path(start) => write!(f, "the path after `{start}`"),
         }
     }
 }
 
 /// `profiles` are the run's own and then its ancestors'.
-pub fn claim(run: &Run, profiles: &[Arc<Profile>], target: &Target, head: &Parts) -> Result<Swaps, Refusal> {
+pub fn claim(run: &Run, profiles: &[Arc<Profile>], target: &Target, head: &Parts) -> Result<Claim, Refusal> {
     let all = || profiles.iter().flat_map(|profile| &profile.credentials);
     let guardian = all().find(|credential| credential.is_for_host(target));
     let mut swaps: Vec<(Presented, Arc<Credential>)> = Vec::new();
-    for presented in presented_keys(head, all().filter(|credential| credential.is_for_host(target))) {
+    let mut others = Vec::new();
+    let here = all().filter(|credential| credential.is_for_host(target));
+    let in_path = key_in_path(head, here.clone())?;
+    for presented in presented_keys(head, here.clone()).into_iter().chain(in_path) {
         let owner = run
             .keys
             .stand_ins
@@ -97,11 +128,78 @@ pub fn claim(run: &Run, profiles: &[Arc<Profile>], target: &Target, head: &Parts
                 }
                 swaps.push((presented, credential));
             }
-            (None, Some(credential)) => return Err(foreign(credential, target, &presented)),
+            (None, Some(credential)) => others.push((presented, credential.clone())),
             (None, None) => {}
         }
     }
-    Ok(Swaps(swaps))
+    let is_own_field = here.clone().any(|credential| credential.query.as_deref() == Some(VAGUE_FIELD));
+    others.retain(|(presented, _): &(Presented, _)| {
+        let is_vague = matches!(&presented.place, KeyLocation::Query(name) if name == VAGUE_FIELD);
+        !is_vague || is_own_field || looks_like_a_key(&presented.key, !swaps.is_empty())
+    });
+    let issuer = guardian.and_then(|_| Issuer::of(here, head.uri.path()));
+    Ok(Claim { swaps: Swaps { keys: swaps, has_issued_token: false, issuer }, others })
+}
+
+/// Beside a stand-in, a digest is more likely to name an object than to be a second key.
+fn looks_like_a_key(value: &str, is_beside_stand_in: bool) -> bool {
+    const SHORTEST: usize = 20;
+    let is_hex = |text: &str| text.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
+    let mut words = value.split(|c: char| !c.is_ascii_alphanumeric());
+    stand_in::is_secret_value(value)
+        || words.any(|word| word.len() >= SHORTEST && !is_hex(word))
+        || (!is_beside_stand_in && value.len() >= SHORTEST && is_hex(value))
+}
+
+impl Claim {
+    /// The store is read only for a request that has another key than a stand-in.
+    pub async fn confirm(self, store: &Store, run: &Run, target: &Target) -> Result<Swaps, Box<Foreign>> {
+        let Self { mut swaps, others } = self;
+        for (presented, credential) in others {
+            let refusal = match Box::pin(issued::is_known(store, run, target, &presented.key)).await {
+                Ok(true) => {
+                    swaps.has_issued_token = true;
+                    continue;
+                }
+                Ok(false) => foreign(&credential, target, &presented),
+                Err(error) => error.into(),
+            };
+            let key_in_path = matches!(presented.place, KeyLocation::Path(_)).then_some(presented.key);
+            return Err(Box::new(Foreign { refusal, key_in_path }));
+        }
+        Ok(swaps)
+    }
+}
+
+/// The key in the value of a header such as `Authorization`.
+pub(super) fn key_in(value: &str) -> Option<String> {
+    Some(in_header(&AUTHORIZATION, &value.parse().ok()?).key)
+}
+
+/// What stands where a credential of this host has its key in the path, however a server reads that path.
+fn key_in_path<'a>(
+    head: &Parts,
+    credentials: impl Iterator<Item = &'a Arc<Credential>>,
+) -> Result<Option<Presented>, Refusal> {
+    let mut starts: Vec<&str> = credentials.flat_map(|credential| credential.path_starts()).collect();
+    if starts.is_empty() {
+        return Ok(None);
+    }
+    let readings = PathReadings::of(head.uri.path());
+    if let Some(what) = readings.ambiguity {
+        return Err(Reason::BadRequest.because(format!(
+            "This request was not sent: its path has {what}, and its host takes a key in the path."
+        )));
+    }
+    let path = readings.second().unwrap_or(readings.first());
+    starts.sort_by_key(|start| std::cmp::Reverse(start.len()));
+    let found = starts.into_iter().find_map(|start| {
+        let (given, rest) = path.split_at_checked(start.len())?;
+        let key =
+            rest.split('/').next().filter(|key| !key.is_empty() && given.eq_ignore_ascii_case(start))?;
+        Some(Presented::bare(KeyLocation::Path(start.to_owned()), (key.to_owned(), None)))
+    });
+    Ok(found)
 }
 
 fn foreign(credential: &Credential, target: &Target, presented: &Presented) -> Refusal {
@@ -116,7 +214,8 @@ fn foreign(credential: &Credential, target: &Target, presented: &Presented) -> R
             "The request has {what} in {}, and {} takes only this run's stand-in for the credential {:?}.",
             presented.place, target.host, credential.name
         ))
-        .remedy(format!("Use the value of {variable} that the run was given. If the key is in a .env file, name that with --env-file."))
+        .remedy(format!("Use the value of {variable} that the run was given. If the key is in a .env file, name that with --env-file. \
+            If this host issued it, name the path that did in the credential's `token_path`."))
 }
 
 /// The credential, if the run and each of its ancestors have it and may use it for this request.
@@ -125,7 +224,7 @@ fn in_scope(
     profiles: &[Arc<Profile>],
     target: &Target,
     head: &Parts,
-    Presented { place, signing, .. }: &Presented,
+    Presented { place, key, signing, .. }: &Presented,
 ) -> Result<Arc<Credential>, Refusal> {
     let refuse = |why: String| {
         Reason::CredentialScope.because(format!("The stand-in for the credential {name:?} {why}"))
@@ -144,6 +243,9 @@ fn in_scope(
             }
             KeyLocation::Query(name) => {
                 (credential.query.as_ref() == Some(name), format!("query = {name:?}"))
+            }
+            KeyLocation::Path(start) => {
+                (credential.path_starts().any(|own| own == start), format!("path_key = \"{start}{{key}}\""))
             }
         };
         if !credential.covers(target, head) {
@@ -164,6 +266,11 @@ fn in_scope(
                 );
             }
             (_, None) => {}
+        }
+        if let KeyLocation::Path(start) = place
+            && with_key_in_path(head, start, key, "").is_none()
+        {
+            return Err(refuse(format!("is swapped only right after `{start}`, spelt exactly so.")));
         }
         if !is_own_place && signing.is_none() {
             return Err(refuse(format!("is not swapped in {place}."))
@@ -246,27 +353,52 @@ fn in_header(name: &HeaderName, value: &HeaderValue) -> Presented {
 
 impl Swaps {
     pub fn credential(&self) -> Option<&str> {
-        self.0.first().map(|(_, credential)| credential.name.as_str())
+        self.keys.first().map(|(_, credential)| credential.name.as_str())
+    }
+
+    /// Refuses a stand-in that would go out in the URL as it is. The call would fail with no hint why.
+    pub fn refuse_stray(&self, target: &Target, head: &Parts) -> Result<(), Refusal> {
+        let url =
+            percent_decode_str(head.uri.path_and_query().map_or("", |it| it.as_str())).decode_utf8_lossy();
+        let swapped = self.keys.iter().filter(|(it, _)| !matches!(it.place, KeyLocation::Header(_))).count();
+        if stand_in::count_in(&url) + stand_in::count_in(target.host.as_str()) <= swapped {
+            return Ok(());
+        }
+        Err(Reason::CredentialScope
+            .because("This request has a stand-in in its URL, in a place where no key is swapped.")
+            .remedy(
+                "Send the key in its usual header. If the service takes it in the URL, give the credential that \
+                 place, as in `query = \"key\"` or `path_key = \"/bot{key}\"`.",
+            ))
+    }
+
+    pub fn issuer(&self) -> Option<Issuer> {
+        self.issuer
+    }
+
+    /// Whether the host will take the request as one from the user's own account. AWS hands out no bearer tokens.
+    pub fn is_signed_in(&self) -> bool {
+        self.has_issued_token || self.keys.iter().any(|(presented, _)| presented.signing.is_none())
     }
 
     /// Whether a subscription pays for the call. With an API key beside the login, that might be billed.
     pub fn are_logins(&self) -> bool {
-        !self.0.is_empty() && self.0.iter().all(|(_, credential)| credential.is_login())
+        !self.keys.is_empty() && self.keys.iter().all(|(_, credential)| credential.is_login())
     }
 
     /// Whether a model provider's key goes to the user's router.
     pub fn follow_base_url(&self, target: &Target) -> bool {
-        self.0.iter().any(|(_, credential)| credential.is_base_url(target))
+        self.keys.iter().any(|(_, credential)| credential.is_base_url(target))
     }
 
     /// Whether another request could carry the same keys.
     pub fn cover(&self, target: &Target, head: &Parts) -> bool {
-        self.0.iter().all(|(_, credential)| credential.covers(target, head))
+        self.keys.iter().all(|(_, credential)| credential.covers(target, head))
     }
 
     /// Whether a signature needs the whole body.
     pub fn need_body(&self, head: &Parts) -> bool {
-        self.0
+        self.keys
             .iter()
             .filter_map(|(presented, _)| presented.signing.as_ref())
             .any(|signing| signing.needs_body(head))
@@ -274,7 +406,7 @@ impl Swaps {
 
     /// Gets the real keys, which may take a call to their source.
     pub async fn fetch(&mut self, broker: &Arc<Broker>, run: &Arc<Run>) -> Result<(), Refusal> {
-        for (presented, credential) in &mut self.0 {
+        for (presented, credential) in &mut self.keys {
             presented.real = Some(match &credential.secret {
                 SecretSource::Aws(config) => {
                     RealKey::Aws(broker.aws_keys_for(credential, config, run).await?.into())
@@ -295,7 +427,7 @@ impl Swaps {
         body: Option<&[u8]>,
     ) -> Result<(), Refusal> {
         self.put_keys(head)?;
-        for (presented, credential) in &self.0 {
+        for (presented, credential) in &self.keys {
             if let (Some(signing), Some(RealKey::Aws(keys))) = (&presented.signing, &presented.real) {
                 let signed = signing.sign(head, &target.authority(), body, keys, SystemTime::now());
                 signed.map_err(|error| broker.unavailable(credential, &error))?;
@@ -305,7 +437,7 @@ impl Swaps {
     }
 
     fn put_keys(&self, head: &mut Parts) -> Result<(), Refusal> {
-        for (presented, credential) in &self.0 {
+        for (presented, credential) in &self.keys {
             let Some(RealKey::Secret(secret)) = &presented.real else { continue };
             let unusable = || {
                 Reason::Unavailable.because(format!(
@@ -325,14 +457,31 @@ impl Swaps {
                 }
                 KeyLocation::Query(name) => {
                     let path = with_field(head, name, secret.expose_secret());
-                    let mut url = std::mem::take(&mut head.uri).into_parts();
-                    url.path_and_query = Some(path.parse().map_err(|_| unusable())?);
-                    head.uri = url.try_into().map_err(|_| unusable())?;
+                    set_path_and_query(head, &path).ok_or_else(unusable)?;
+                }
+                KeyLocation::Path(start) => {
+                    let path = with_key_in_path(head, start, &presented.key, secret.expose_secret());
+                    path.and_then(|path| set_path_and_query(head, &path)).ok_or_else(unusable)?;
                 }
             }
         }
         Ok(())
     }
+}
+
+fn set_path_and_query(head: &mut Parts, text: &str) -> Option<()> {
+    let mut url = head.uri.clone().into_parts();
+    url.path_and_query = Some(text.parse().ok()?);
+    head.uri = url.try_into().ok()?;
+    Some(())
+}
+
+/// The key goes in unescaped, which is a form that replies are searched for. None if it would need escaping.
+fn with_key_in_path(head: &Parts, start: &str, stand_in: &str, key: &str) -> Option<String> {
+    let rest = head.uri.path_and_query()?.as_str().strip_prefix(start)?;
+    let (given, after) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+    let fits = key.chars().all(|c| c.is_ascii_alphanumeric() || "-._~:@/+=,!$*".contains(c));
+    (fits && percent_decode_str(given).eq(stand_in.bytes())).then(|| [start, key, after].concat())
 }
 
 /// The path and query with one field's value replaced, and every other byte as it was.

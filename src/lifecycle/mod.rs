@@ -29,6 +29,7 @@ pub fn end(tx: &mut Tx<'_>, id: &str, reason: EndReason, by: Option<&str>) -> Re
     let runs = lineage(tx, id)?;
     tx.log(record.entry(runs.clone()));
     decide::void_all(tx, id)?;
+    tx.execute("DELETE FROM issued_tokens WHERE run = ?1", params![id])?;
     tx.signal(id)?;
     tx.signal(RUNS_CHANGED)?;
     let sql = "SELECT id FROM runs WHERE root = ?1 AND parent = ?2";

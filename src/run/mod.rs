@@ -4,6 +4,7 @@ pub mod create;
 pub mod limits;
 pub mod marks;
 pub mod retention;
+mod sent_words;
 pub mod status;
 pub mod variables;
 
@@ -44,6 +45,8 @@ pub struct Run {
     known_marks: parking_lot::Mutex<Vec<String>>,
     /// The model calls that this process has seen it make.
     pub history: History,
+    /// Those that this process has seen it send.
+    pub sent_words: sent_words::SentWords,
     pub(crate) ended: CancellationToken,
 }
 
@@ -147,6 +150,7 @@ impl Run {
             is_counted,
             known_marks: Vec::new().into(),
             history: History::default(),
+            sent_words: Default::default(),
             ended,
         }))
     }

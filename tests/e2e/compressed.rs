@@ -191,3 +191,20 @@ async fn a_key_in_bytes_that_decompress_to_nothing_is_found() {
         assert_eq!(gate.agent.send(get(URL)).await.text(), "text");
     }
 }
+
+#[tokio::test]
+async fn zeros_after_gzip_data_pass_and_hide_no_key() {
+    let (gate, replies) = puppet().await;
+    let fetch = async |parts: &[&[u8]]| {
+        replies.send(respond(200, &[("content-encoding", "gzip")], full(parts.concat()))).unwrap();
+        gate.agent.send(get(URL)).await
+    };
+    let (clean, with_key) = (gzip(b"clean "), gzip(KEY.as_bytes()));
+
+    for padding in [1, 9, 512, 100_000].map(|size| vec![0; size]) {
+        let parts: [&[u8]; 4] = [&clean, &padding, &clean, &padding];
+        assert_eq!(fetch(&parts).await.assert_ok().body, parts.concat());
+        let scrubbed = fetch(&[&clean, &padding, &with_key, &padding]).await;
+        assert_eq!(scrubbed.text(), format!("clean {}", "x".repeat(KEY.len())));
+    }
+}

@@ -12,6 +12,8 @@ use crate::base::body::Body;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::config::credential::Credential;
+use crate::credential::issued::Login;
+use crate::credential::swap::Swaps;
 use crate::provider::Quote;
 use crate::proxy::exchange::Exchange;
 use crate::proxy::state::settings::{Settings, Snapshot};
@@ -36,6 +38,8 @@ pub struct Outbound {
 /// The terms on which a request was admitted. They travel with its reply.
 pub struct Permit {
     pub billing: Billing,
+    /// Set if its reply may issue tokens.
+    pub login: Option<std::sync::Arc<Login>>,
     snapshot: Snapshot,
     addresses: Addresses,
     is_approved: bool,
@@ -103,6 +107,7 @@ impl Admitted {
             }
         }
         exchange.note_admitted(call.body.take_parsed_charge());
+        let login = login_in(&self.confirmed.swaps, exchange, call).map(Into::into);
         // Last, since a signature covers the request as it is sent.
         let swapped =
             self.confirmed.swaps.apply(&exchange.state.broker, &call.target, &mut call.head, call.body.raw());
@@ -115,7 +120,7 @@ impl Admitted {
         };
         let (exchange, Call { head, body, .. }, snapshot) = self.candidate.into_parts();
         let seen = Seen::by(&ruling, Flow::OneWay);
-        let permit = Permit { billing, snapshot, addresses, is_approved, seen, pinned_tools };
+        let permit = Permit { billing, login, snapshot, addresses, is_approved, seen, pinned_tools };
         Ok(Outbound { exchange, request: Request::from_parts(head, body.into_stream()), line, permit })
     }
 
@@ -157,6 +162,14 @@ impl Admitted {
             call.body.rewrite(&mut call.head.headers, metered.call.body(exchange.record.output_limit));
         }
     }
+}
+
+/// What a model or a tool answers is not the host's own word.
+fn login_in(swaps: &Swaps, exchange: &Exchange, call: &Call) -> Option<Login> {
+    if swaps.issuer().is_none() || call.endpoint.is_some() || call.mcp().is_some() || !call.tools.is_empty() {
+        return None;
+    }
+    Login::of(swaps, &exchange.run, &call.head, call.body.at_hand(&call.head.headers))
 }
 
 fn wrong_protocol() -> Refusal {

@@ -1,16 +1,20 @@
 //! Pricing: whose key a call uses, and what it can cost. This comes before approval, so that nobody is asked about
 //! a call that its key or its price would stop.
 
+use percent_encoding::percent_decode_str;
+
 use super::call::Carrier;
 use super::candidate::Round;
 use super::judge::Judged;
+use super::{Call, Protocol};
 use crate::audit::Flag;
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::shorten;
 use crate::config::price::UnlistedModels;
-use crate::credential::swap::{self, Swaps};
+use crate::credential::swap::{self, Foreign, Swaps};
 use crate::provider::{Endpoint, ModelCall, Quote, Route, Unpriced};
+use crate::proxy::exchange::Exchange;
 
 /// Proof that each key in the call is a stand-in of this run within its scope, and that the call has a price.
 pub(super) struct Priced<'a> {
@@ -58,15 +62,34 @@ pub(super) async fn price(mut judged: Judged<'_>) -> Result<Priced<'_>, Refusal>
     let Round { call, snapshot, exchange, .. } = &mut judged.round;
     let checks = call.protocol.checks();
     let swaps = match checks.credentials {
-        true => swap::claim(&exchange.run, &snapshot.profiles, &call.target, &call.head)?,
+        true => {
+            let claim = swap::claim(&exchange.run, &snapshot.profiles, &call.target, &call.head)?;
+            let confirmed = claim.confirm(&exchange.state.store, &exchange.run, &call.target).await;
+            confirmed.map_err(|foreign| refuse_foreign(exchange, call, *foreign))?
+        }
         false => Swaps::default(),
     };
+    // In a model call, Tollgate itself may have put a stand-in where the agent had a real key.
+    if call.protocol == Protocol::Http && !exchange.record.flags.contains(&Flag::SecretLeak) {
+        swaps.refuse_stray(&call.target, &call.head)?;
+    }
     if swaps.need_body(&call.head) {
         call.read_body("to sign it").await?;
     }
     exchange.is_notional = swaps.are_logins();
     let billing = if checks.budget { billing(&mut judged, &swaps).await? } else { Billing::Free };
     Ok(Priced { judged, swaps, billing, _proof: () })
+}
+
+fn refuse_foreign(exchange: &mut Exchange, call: &Call, foreign: Foreign) -> Refusal {
+    if let Some(key) = foreign.key_in_path {
+        let path = percent_decode_str(call.head.uri.path()).decode_utf8_lossy().replace(&key, "***");
+        exchange.describe(
+            &call.head.method,
+            &format!("{}://{}{path}", call.target.scheme(), call.target.authority()),
+        );
+    }
+    foreign.refusal
 }
 
 /// A call to a model API is metered whichever rule allowed it.
@@ -177,7 +200,7 @@ fn is_hosted_model(name: &str) -> bool {
     ["gpt-", "claude", "gemini", "grok", "openrouter/"].iter().any(|family| name.contains(family))
 }
 
-fn unmetered(call: &super::Call) -> Refusal {
+fn unmetered(call: &Call) -> Refusal {
     let (method, path, host) =
         (&call.head.method, shorten(call.head.uri.path(), 200), call.target.host.as_str());
     Reason::UnpricedModel

@@ -4,7 +4,7 @@ use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 
 use async_compression::tokio::bufread::{
     BrotliDecoder, DeflateDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder,
@@ -16,7 +16,7 @@ use http::header::CONTENT_ENCODING;
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use parking_lot::Mutex;
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, ReadBuf};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use crate::base::body::{Body, BodyError};
@@ -30,6 +30,7 @@ const ALLOWANCE: u64 = 64 << 20;
 const MAX_LAYERS: usize = 2;
 const CHUNK: usize = 16 << 10;
 
+type Packed = Pin<Box<dyn AsyncBufRead + Send>>;
 type Reader = Pin<Box<dyn AsyncRead + Send>>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -187,13 +188,9 @@ fn bounded(
     })
 }
 
-fn unwrap(reader: Pin<Box<dyn AsyncBufRead + Send>>, encoding: Encoding, first: u8) -> Reader {
+fn unwrap(reader: Packed, encoding: Encoding, first: u8) -> Reader {
     match encoding {
-        Encoding::Gzip => {
-            let mut decoder = GzipDecoder::new(reader);
-            decoder.multiple_members(true);
-            Box::pin(decoder)
-        }
+        Encoding::Gzip => Box::pin(GzipMembers(GzipDecoder::new(reader))),
         Encoding::Zstd => {
             let mut decoder = ZstdDecoder::new_for_http(reader);
             decoder.multiple_members(true);
@@ -203,5 +200,31 @@ fn unwrap(reader: Pin<Box<dyn AsyncBufRead + Send>>, encoding: Encoding, first: 
         Encoding::Deflate if first & 0x8f == 0x08 => Box::pin(ZlibDecoder::new(reader)),
         Encoding::Deflate => Box::pin(DeflateDecoder::new(reader)),
         Encoding::Brotli => Box::pin(BrotliDecoder::new(reader)),
+    }
+}
+
+/// Every member of a gzip stream. Zeros may pad one, and some clients read on behind them.
+struct GzipMembers(GzipDecoder<Packed>);
+
+impl AsyncRead for GzipMembers {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        output: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let room = output.remaining();
+        loop {
+            ready!(Pin::new(&mut self.0).poll_read(cx, output))?;
+            if room == 0 || output.remaining() < room {
+                return Poll::Ready(Ok(()));
+            }
+            let packed = self.0.get_mut();
+            let rest = ready!(packed.as_mut().poll_fill_buf(cx))?;
+            match rest.iter().take_while(|byte| **byte == 0).count() {
+                0 if rest.is_empty() => return Poll::Ready(Ok(())),
+                0 => self.0 = GzipDecoder::new(std::mem::replace(packed, Box::pin(tokio::io::empty()))),
+                zeros => packed.as_mut().consume(zeros),
+            }
+        }
     }
 }

@@ -97,6 +97,15 @@ impl RequestBody {
         self.buffered.as_ref().map(|buffered| buffered.content.clone())
     }
 
+    /// All of its content, if that is known without waiting or decompressing.
+    pub fn at_hand(&self, headers: &HeaderMap) -> Option<&[u8]> {
+        match (&self.buffered, &self.peeked) {
+            (Some(buffered), _) => Some(&buffered.content),
+            (None, Some(all)) if !headers.contains_key(CONTENT_ENCODING) => Some(all),
+            _ => self.is_empty().then_some(&[]),
+        }
+    }
+
     /// As it will be sent, if it has been read.
     pub fn raw(&self) -> Option<&[u8]> {
         self.buffered.as_ref().map(|buffered| &buffered.raw[..])

@@ -1,6 +1,7 @@
 //! Sending an admitted request, and passing on its reply: scrubbed of real keys, metered and settled.
 
 mod compressed;
+mod issued;
 mod job;
 pub mod meter;
 pub mod pinned;

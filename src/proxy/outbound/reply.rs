@@ -37,8 +37,11 @@ pub async fn pass_on(
     permit: &Permit,
     is_head: bool,
 ) -> Response<Body> {
-    let (mut head, body) = response.into_parts();
+    let (mut head, mut body) = response.into_parts();
     let mut scrubbing = prepare(&mut exchange, &mut head, permit);
+    if let Some(login) = permit.login.clone() {
+        body = super::issued::watched(login, &exchange, permit.target(), &head, body).await;
+    }
     let is_encoded = !is_head && !body.is_end_stream() && head.headers.contains_key(CONTENT_ENCODING);
     let checked = match scrubbing.as_mut().filter(|_| is_encoded) {
         Some(scrubbing) => match Box::pin(compressed::check(&exchange, &head, body)).await {

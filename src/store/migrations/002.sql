@@ -5,3 +5,7 @@ ALTER TABLE runs ADD COLUMN config TEXT;
 
 -- Compressed objects that hold a real key, by a hash of their URL and ETag.
 CREATE TABLE objects_with_keys (id TEXT PRIMARY KEY, found_at BIGINT NOT NULL);
+
+-- Tokens that hosts have issued to active runs, by a hash of the run's token, the host and the token.
+CREATE TABLE issued_tokens (id TEXT PRIMARY KEY, run TEXT NOT NULL, issued_at BIGINT NOT NULL);
+CREATE INDEX issued_tokens_by_run ON issued_tokens (run, issued_at);

@@ -2,10 +2,12 @@
 
 mod command;
 mod github_app;
+mod issued;
 mod login;
 mod oauth;
 mod services;
 mod signer;
+mod url;
 mod vault;
 
 use crate::support::*;

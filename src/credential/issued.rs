@@ -1,0 +1,294 @@
+//! Tokens that a host issues to a run, as in a two-step login. The run may send them back to that host.
+//!
+//! A stranger's key must not become one by appearing in a reply. So a reply counts only if it answers a login with
+//! the user's own key, and a token only if the run did not bring it along. The store has their hashes.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, LazyLock};
+
+use aho_corasick::AhoCorasick;
+use bytes::Bytes;
+use http::header::{ACCEPT_RANGES, CONTENT_DISPOSITION, CONTENT_TYPE, LAST_MODIFIED};
+use http::request::Parts;
+use http::{HeaderMap, Method, Uri};
+use percent_encoding::percent_decode;
+use serde_json::Value;
+
+use super::scrub::Scrubber;
+use super::stand_in;
+use super::swap::{self, Swaps};
+use crate::base::clock::Timestamp;
+use crate::base::crypto::hash;
+use crate::base::json::{items, parse_unambiguous};
+use crate::base::target::Target;
+use crate::config::credential::Credential;
+use crate::matcher::scope::PathReadings;
+use crate::run::Run;
+use crate::store::sql::params;
+use crate::store::{Result, Store};
+
+/// Of a login's body. A larger request is something else.
+pub const MAX_REQUEST: usize = 64 << 10;
+const MAX_PER_RUN: i64 = 1000;
+const MAX_PER_REPLY: usize = 16;
+const LENGTHS: std::ops::RangeInclusive<usize> = 8..=8192;
+/// Tokens are at the top of a reply, or in an envelope such as `data.session`.
+const MAX_DEPTH: usize = 3;
+/// How the name of a field or header ends that holds a token.
+const TOKEN_NAMES: [&str; 8] =
+    ["token", "jwt", "session", "sessionid", "sessionkey", "ticket", "apikey", "authorization"];
+/// Likewise for one with which a request could sign in to another account.
+const LOGIN_NAMES: [&str; 7] = ["password", "passwd", "secret", "assertion", "token", "jwt", "apikey"];
+/// Objects whose fields anybody may have written.
+const USER_DATA: [&str; 7] = ["metadata", "meta", "properties", "fields", "variables", "env", "_source"];
+/// A GET mostly reads what somebody has stored, so its path must end in one of these.
+const LOGIN_PATHS: [&str; 5] = ["token", "auth", "authenticate", "login", "session"];
+
+/// Why the reply to a request may hold tokens.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Issuer {
+    /// Its path is in a credential's `token_path`.
+    Named,
+    /// No credential of its host has a `token_path`, so it depends on the request.
+    IfLogin,
+}
+
+impl Issuer {
+    pub(super) fn of<'a>(credentials: impl Iterator<Item = &'a Arc<Credential>>, path: &str) -> Option<Self> {
+        let mut lists = credentials.filter_map(|credential| credential.token_path.as_ref()).peekable();
+        if lists.peek().is_none() {
+            return Some(Self::IfLogin);
+        }
+        let path = PathReadings::of(path);
+        let is_named = lists.all(|list| list.iter().any(|pattern| pattern.matches(path.first())));
+        (is_named && path.ambiguity.is_none() && path.second().is_none()).then_some(Self::Named)
+    }
+}
+
+/// A request whose reply may issue tokens, as the agent sent it.
+pub struct Login {
+    issuer: Issuer,
+    is_read: bool,
+    url: Uri,
+    headers: HeaderMap,
+    body: Bytes,
+}
+
+impl Login {
+    /// `body` is None if it is not all at hand, and then it could hold anything.
+    pub fn of(swaps: &Swaps, run: &Run, head: &Parts, body: Option<&[u8]>) -> Option<Self> {
+        let (issuer, body) = (swaps.issuer()?, body.filter(|body| body.len() <= MAX_REQUEST)?);
+        if !head.method.is_safe() {
+            run.sent_words.add(head.uri.query().unwrap_or_default().as_bytes());
+            run.sent_words.add(body);
+        }
+        let last = head.uri.path().trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        let is_login = match head.method {
+            Method::POST => true,
+            Method::GET => LOGIN_PATHS.iter().any(|end| last.ends_with(end)),
+            _ => false,
+        };
+        (issuer == Issuer::Named || (is_login && swaps.is_signed_in())).then(|| Self {
+            issuer,
+            is_read: head.method != Method::POST,
+            url: head.uri.clone(),
+            headers: head.headers.clone(),
+            body: Bytes::copy_from_slice(body),
+        })
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.issuer == Issuer::Named
+    }
+
+    /// False for a stored file, which only looks like the answer to a login.
+    pub fn may_be_answered_by(&self, reply: &HeaderMap) -> bool {
+        let is_file =
+            || [LAST_MODIFIED, ACCEPT_RANGES, CONTENT_DISPOSITION].iter().any(|it| reply.contains_key(it));
+        self.is_named() || !is_file()
+    }
+
+    /// Whether a body of this type is searched.
+    pub fn reads_body_of(&self, reply: &HeaderMap) -> bool {
+        let kind = reply.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
+        let kind = kind.split(';').next().unwrap_or_default().trim();
+        ["application/json", "application/x-www-form-urlencoded"]
+            .iter()
+            .any(|it| kind.eq_ignore_ascii_case(it))
+            || (kind.ends_with("+json") && (self.is_named() || !self.is_read))
+    }
+
+    /// Stores those of the tokens that are the host's own.
+    pub async fn remember(
+        &self,
+        store: &Store,
+        run: &Run,
+        target: &Target,
+        found: BTreeSet<String>,
+    ) -> Result<()> {
+        let is_issued = |token: &String| {
+            // Such a key outlasts a session, so a read that shows one did not make it.
+            let is_stored_key = self.is_read && !self.is_named() && stand_in::is_secret_value(token);
+            LENGTHS.contains(&token.len())
+                && !is_stored_key
+                && !stand_in::occurs_in(token)
+                && !run.sent_words.has_all_of(token.as_bytes())
+                && !self.has(token)
+        };
+        let id = |token: String| id_of(run, target, &token);
+        let tokens: Vec<_> = found.into_iter().take(MAX_PER_REPLY).filter(is_issued).map(id).collect();
+        let Some(logins) = self.other_logins().filter(|_| !tokens.is_empty()) else { return Ok(()) };
+        let (logins, run): (Vec<_>, _) = (logins.into_iter().map(id).collect(), run.id.clone());
+        let writing = store.write(move |tx| {
+            // A refresh token that this host issued is the user's own login.
+            for login in &logins {
+                if tx.value::<i64>(IS_KNOWN, params![login])?.is_none() {
+                    return Ok(());
+                }
+            }
+            for token in &tokens {
+                let sql = "INSERT INTO issued_tokens VALUES (?1, ?2, ?3) ON CONFLICT (id) DO UPDATE SET issued_at = ?3";
+                tx.execute(sql, params![token, run, Timestamp::now()])?;
+            }
+            let sql = "DELETE FROM issued_tokens WHERE run = ?1
+                       AND id NOT IN (SELECT id FROM issued_tokens WHERE run = ?1 ORDER BY issued_at DESC LIMIT ?2)";
+            tx.execute(sql, params![run, MAX_PER_RUN]).map(drop)
+        });
+        writing.await
+    }
+
+    /// Whether the request has the token, in any form that a server would readily undo.
+    fn has(&self, token: &str) -> bool {
+        let Ok(forms) = Scrubber::new([token].into_iter()) else { return true };
+        // Written anew, it has no needless escapes.
+        let json = parse_unambiguous(&self.body).map(|json| json.to_string()).unwrap_or_default();
+        let url = self.url.path_and_query().map_or("", |it| it.as_str()).as_bytes();
+        let headers =
+            self.headers.iter().flat_map(|(name, value)| [name.as_str().as_bytes(), value.as_bytes()]);
+        let letters = letters_of(token.as_bytes());
+        [url, &self.body, json.as_bytes()].into_iter().chain(headers).any(|text| {
+            let decoded: Vec<u8> = percent_decode(text).collect();
+            forms.leaks(&decoded).next().is_some() || letters_of(&decoded).contains(&letters)
+        })
+    }
+
+    /// The secrets in the request's query and body that are no stand-ins. None if they cannot be told.
+    fn other_logins(&self) -> Option<Vec<String>> {
+        if self.is_named() {
+            return Some(Vec::new());
+        }
+        // GraphQL's aliases give any field any name.
+        if letters_of(&percent_decode(self.url.path().as_bytes()).collect::<Vec<_>>()).contains("graphql") {
+            return None;
+        }
+        let is_form =
+            self.headers.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/x-www"));
+        let body = match parse_unambiguous(&self.body) {
+            Ok(json) if !(is_form && self.body.contains(&b'=')) => json,
+            _ if is_form || self.body.is_empty() => each_field(&self.body),
+            _ => return None,
+        };
+        let mut found = Vec::new();
+        gather_logins(&each_field(self.url.query().unwrap_or_default().as_bytes()), false, &mut found);
+        gather_logins(&body, false, &mut found);
+        Some(found).filter(|found| found.len() <= MAX_PER_REPLY)
+    }
+}
+
+/// A form as a list, since a field may repeat.
+fn each_field(form: &[u8]) -> Value {
+    form_urlencoded::parse(form).map(|(name, value)| serde_json::json!({ name: value })).collect()
+}
+
+fn gather_logins(value: &Value, is_login: bool, found: &mut Vec<String>) {
+    match value {
+        Value::String(text) if is_login && !text.is_empty() && !stand_in::occurs_in(text) => {
+            found.push(text.clone())
+        }
+        Value::Number(number) if is_login => found.push(number.to_string()),
+        Value::Array(items) => items.iter().for_each(|item| gather_logins(item, is_login, found)),
+        Value::Object(fields) => {
+            fields.iter().for_each(|(name, value)| gather_logins(value, ends_in(name, &LOGIN_NAMES), found));
+        }
+        _ => {}
+    }
+}
+
+fn letters_of(text: &[u8]) -> String {
+    text.iter()
+        .filter(|byte| byte.is_ascii_alphanumeric())
+        .map(|byte| char::from(byte.to_ascii_lowercase()))
+        .collect()
+}
+
+fn ends_in(name: &str, ends: &[&str]) -> bool {
+    let backwards =
+        || name.bytes().rev().filter(u8::is_ascii_alphanumeric).map(|byte| byte.to_ascii_lowercase());
+    ends.iter().any(|end| backwards().take(end.len()).eq(end.bytes().rev()))
+}
+
+pub fn in_headers(headers: &HeaderMap) -> BTreeSet<String> {
+    let named = headers.iter().filter(|(name, _)| ends_in(name.as_str(), &["token", "authorization"]));
+    named.filter_map(|(_, value)| swap::key_in(value.to_str().ok()?)).collect()
+}
+
+/// A quick look that rules out most replies.
+pub fn may_be_in(body: &[u8]) -> bool {
+    static SIGNS: LazyLock<Option<AhoCorasick>> = LazyLock::new(|| {
+        AhoCorasick::new([
+            "oken",
+            "OKEN",
+            "jwt",
+            "Jwt",
+            "JWT",
+            "ession",
+            "icket",
+            "_key",
+            "iKey",
+            "ikey",
+            "orization",
+        ])
+        .ok()
+    });
+    SIGNS.as_ref().is_some_and(|signs| signs.is_match(body))
+}
+
+/// In a body of JSON, or a form.
+pub fn in_body(body: &[u8]) -> BTreeSet<String> {
+    let mut found = BTreeSet::new();
+    match parse_unambiguous(body) {
+        Ok(json) => {
+            gather_tokens(&json, MAX_DEPTH, &mut found);
+            // Git LFS gives each object the headers with which to transfer it.
+            let actions = items(&json["objects"]).filter_map(|object| object["actions"].as_object());
+            actions.flatten().for_each(|(_, action)| gather_tokens(&action["header"], 1, &mut found));
+        }
+        Err(_) if body.first().is_some_and(u8::is_ascii_alphabetic) => {
+            items(&each_field(body)).for_each(|field| gather_tokens(field, 1, &mut found));
+        }
+        Err(_) => {}
+    }
+    found
+}
+
+fn gather_tokens(object: &Value, depth: usize, found: &mut BTreeSet<String>) {
+    for (name, value) in object.as_object().into_iter().flatten() {
+        match value {
+            Value::String(text) if ends_in(name, &TOKEN_NAMES) => found.extend(swap::key_in(text)),
+            _ if depth > 1 && !USER_DATA.contains(&name.as_str()) => gather_tokens(value, depth - 1, found),
+            _ => {}
+        }
+    }
+}
+
+const IS_KNOWN: &str = "SELECT 1 FROM issued_tokens WHERE id = ?1";
+
+/// The scheme counts, so that a token from HTTPS does not go back in the clear.
+fn id_of(run: &Run, target: &Target, token: &str) -> String {
+    hex::encode(hash([&run.keys.token, target.scheme(), &target.authority(), token].map(str::as_bytes)))
+}
+
+pub(super) async fn is_known(store: &Store, run: &Run, target: &Target, token: &str) -> Result<bool> {
+    let id = id_of(run, target, token);
+    store.read(move |tx| Ok(tx.value::<i64>(IS_KNOWN, params![id])?.is_some())).await
+}
