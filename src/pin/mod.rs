@@ -1,6 +1,8 @@
 //! Pinning what a server says about its tools. A description is a prompt, so a changed one is withheld from the
 //! agent until a person has seen the change.
 
+mod meaning;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -56,8 +58,10 @@ pub fn observe(tx: &mut Tx<'_>, sighting: &Sighting) -> Result<HashSet<String>> 
         let before = known.clone().unwrap_or_default();
         let trusted = known.map_or(is_first_sight.then(|| definition.clone()), |(trusted, _)| trusted);
         // A list that names one tool twice stays withheld, even if the second definition is the trusted one.
-        let offered = if trusted.as_ref() != Some(definition) {
-            Some(definition.clone())
+        let is_same = |known: &String| meaning::is_same(name, known, definition);
+        let offered = if !trusted.as_ref().is_some_and(is_same) {
+            // A new spelling of a change is no new change, so the digest that a person has seen stays good.
+            before.1.clone().filter(is_same).or_else(|| Some(definition.clone()))
         } else {
             before.1.clone().filter(|_| withheld.contains(name))
         };

@@ -8,14 +8,18 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use serde_json::{Value, json};
 
 use super::call::{ToolCall, ToolSource};
+use super::mcp_outline;
 use super::mcp_scan::{Finding, Scanner};
-use crate::base::json::{canonical, field};
+use crate::base::clock::Timestamp;
+use crate::base::json::{canonical, field, parse_unambiguous};
 
 /// The TypeScript SDK's own limit.
 const MAX_BATCH: usize = 100;
 const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 /// Outside the range that JSON-RPC keeps for itself.
 pub(super) const REFUSED: i64 = -31000;
+/// How every refusal begins.
+const OWN_TASK: &str = "Tollgate: ";
 const HEADER_MISMATCH: i64 = -32020;
 pub const HEADERS: [&str; 4] = ["mcp-session-id", "mcp-protocol-version", "mcp-method", "mcp-name"];
 pub(super) const METHODS: [&str; 9] = [
@@ -89,6 +93,18 @@ impl Messages {
         Ok(Self { all, is_batch })
     }
 
+    /// For answering tool calls whose arguments cannot be read. None if anything else is wrong with the text.
+    pub fn without_arguments(text: &[u8]) -> Option<Self> {
+        let (mut rest, mut from) = (Vec::new(), 0);
+        for place in mcp_outline::of(text).into_iter().filter_map(|message| message.arguments) {
+            rest.extend_from_slice(text.get(from..place.start)?);
+            rest.extend_from_slice(b"{}");
+            from = place.end;
+        }
+        rest.extend_from_slice(text.get(from..)?);
+        Self::new(parse_unambiguous(&rest).ok()?).ok().filter(Self::has_call_to_answer)
+    }
+
     pub fn tool_calls(&self, server: &str) -> Vec<ToolCall> {
         let call = |message: &Value| ToolCall {
             name: param(message, "name").and_then(Value::as_str).unwrap_or_default().to_owned(),
@@ -107,8 +123,12 @@ impl Messages {
             .filter_map(|message| Some((field(message, "id")?, message)))
     }
 
+    pub fn ids(&self) -> impl Iterator<Item = &Value> {
+        self.requests().map(|(id, _)| id)
+    }
+
     pub fn request_ids(&self) -> Vec<String> {
-        self.requests().map(|(id, _)| id.to_string()).collect()
+        self.ids().map(Value::to_string).collect()
     }
 
     pub fn cancelled_ids(&self) -> Vec<String> {
@@ -177,13 +197,49 @@ impl Messages {
     pub fn refusal(&self, text: &str, is_malformed: bool) -> Option<Value> {
         let answer = |(id, message): (&Value, &Value)| {
             if is_call(message) && !is_malformed {
-                return json!({"jsonrpc": "2.0", "id": id, "result": error_result(text, version(message).is_some())});
+                let mut result = error_result(text, version(message).is_some());
+                if version(message).is_none() && param(message, "task").is_some() {
+                    result["task"] = failed_task(text);
+                }
+                return json!({"jsonrpc": "2.0", "id": id, "result": result});
             }
             error_answer(id, text)
         };
         let mut answers: Vec<Value> = self.requests().map(answer).collect();
         if self.is_batch && !answers.is_empty() { Some(answers.into()) } else { answers.pop() }
     }
+
+    /// The answer to a request about a [`failed_task`], of which the server has never heard.
+    pub fn answer_about_own_task(&self) -> Option<Value> {
+        let [request] = self.all.as_slice() else { return None };
+        let text = param(request, "taskId")?.as_str().filter(|task| task.starts_with(OWN_TASK))?;
+        let id = field(request, "id").filter(|_| !self.is_batch)?;
+        let result = match method(request)? {
+            "tasks/get" | "tasks/cancel" => failed_task(text),
+            "tasks/result" => {
+                let mut result = error_result(text, false);
+                result["_meta"] = json!({"io.modelcontextprotocol/related-task": {"taskId": text}});
+                result
+            }
+            _ => return None,
+        };
+        Some(json!({"jsonrpc": "2.0", "id": id, "result": result}))
+    }
+}
+
+/// Under 2025-11-25 a call with `task` must be answered with one. Its id is the refusal itself: the TypeScript SDK's
+/// error names only the id, and any process can then answer for the task.
+fn failed_task(refusal: &str) -> Value {
+    let now = Timestamp::now();
+    json!({
+        "taskId": refusal, "status": "failed", "statusMessage": refusal,
+        "createdAt": now, "lastUpdatedAt": now, "ttl": null,
+    })
+}
+
+/// Whether the refusal is one that the protocol wants as an error, and not as a tool's result.
+pub fn is_header_mismatch(refusal: &str) -> bool {
+    refusal.contains("disagrees with its body")
 }
 
 /// From 2026-07-28 on, each request names its revision and each result its type.
@@ -192,7 +248,7 @@ fn version(message: &Value) -> Option<&str> {
 }
 
 pub fn error_answer(id: &Value, text: &str) -> Value {
-    let code = if text.contains("disagrees with its body") { HEADER_MISMATCH } else { REFUSED };
+    let code = if is_header_mismatch(text) { HEADER_MISMATCH } else { REFUSED };
     json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": text}})
 }
 

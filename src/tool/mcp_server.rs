@@ -4,7 +4,8 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::call::{ToolCall, ToolSource};
-use super::mcp::REFUSED;
+use super::mcp::{REFUSED, error_answer};
+use super::mcp_outline::Outline;
 use crate::base::json::{Entries, field, folded, items, parse_lenient};
 use crate::provider::json::each_item;
 
@@ -39,14 +40,17 @@ pub fn split(text: &[u8]) -> Option<Vec<&RawValue>> {
     gathered.ok().map(|()| messages)
 }
 
-/// The ids of the client's requests that this message or batch answers.
-pub fn answered_ids(text: &[u8]) -> Vec<Value> {
-    let id = |message: &RawValue| {
-        let entries: Entries<'_> = serde_json::from_str(message.get()).ok()?;
-        let id = entries.all("id").next().filter(|_| entries.all("method").next().is_none())?;
-        parse_lenient(id.as_bytes()).ok()
+/// What the client gets in place of messages that cannot be passed on, so that nobody is left waiting: an error for
+/// each answer, and for each request one that the client will answer with an error.
+pub fn in_place_of(messages: &[Outline], why: &str) -> Vec<Value> {
+    let instead = |message: &Outline| {
+        let id = message.id.as_ref()?;
+        Some(match message.method {
+            Some(_) => json!({"jsonrpc": "2.0", "id": id, "method": "tollgate/requestRefused"}),
+            None => error_answer(id, why),
+        })
     };
-    split(text).unwrap_or_default().into_iter().filter_map(id).collect()
+    messages.iter().filter_map(instead).collect()
 }
 
 pub fn classify(message: &RawValue) -> Result<FromServer, String> {
@@ -187,7 +191,17 @@ fn with_status(message: &Value, mut status: Value) -> Value {
     copy(
         task,
         &mut status,
-        &["resultType", "taskId", "createdAt", "lastUpdatedAt", "ttlMs", "pollIntervalMs", "_meta"],
+        &[
+            "resultType",
+            "taskId",
+            "createdAt",
+            "lastUpdatedAt",
+            "ttlMs",
+            "pollIntervalMs",
+            "ttl",
+            "pollInterval",
+            "_meta",
+        ],
     );
     let mut instead = json!({"jsonrpc": "2.0", key: status});
     copy(message, &mut instead, &["id", "method"]);

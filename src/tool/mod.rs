@@ -5,6 +5,7 @@ pub mod git;
 pub mod graphql;
 pub mod http_server;
 pub mod mcp;
+pub mod mcp_outline;
 pub mod mcp_scan;
 pub mod mcp_server;
 pub mod provider;

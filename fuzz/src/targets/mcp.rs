@@ -6,13 +6,15 @@ use tollgate::approval::card::formatted;
 use tollgate::approval::fingerprint;
 use tollgate::base::json::parse_unambiguous;
 use tollgate::tool::mcp::{Messages, is_recognised_in};
+use tollgate::tool::mcp_outline;
 use tollgate::tool::mcp_server::{self, FromServer};
 
 use super::json::read_plainly;
 
 pub fn check(input: &[u8]) {
     let is_recognised = is_recognised_in(input);
-    mcp_server::answered_ids(input);
+    mcp_server::in_place_of(&mcp_outline::of(input), "no");
+    Messages::without_arguments(input);
     let identity = |body| fingerprint::of_request(&Method::POST, "", &HeaderMap::new(), body);
     let padded = [input, b" "].concat();
     assert_ne!(identity(input), identity(&padded));

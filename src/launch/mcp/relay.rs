@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::io::{self, AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, Stdout};
 use tokio::net::unix::pipe;
 use tokio::sync::Mutex;
@@ -17,6 +17,7 @@ use super::link::{LineOutcome, Link, Submitted};
 use crate::base::text::byte_size;
 use crate::proxy::body::buffer::MAX_BODY;
 use crate::tool::mcp::{Messages, error_answer};
+use crate::tool::mcp_outline::{self, Outliner};
 use crate::tool::mcp_server;
 
 /// Standard output, which both directions write to.
@@ -79,8 +80,7 @@ pub async fn to_client(link: Link, server: pipe::Receiver, client: Client) -> io
             LineOutcome::Pass => client.send(&line).await?,
             LineOutcome::Instead(message) => client.send(&message).await?,
             LineOutcome::Refused(why) => {
-                let ids = mcp_server::answered_ids(&line);
-                client.answer(&why, ids.iter().map(|id| error_answer(id, &why)).collect::<Vec<_>>()).await?;
+                client.answer(&why, mcp_server::in_place_of(&mcp_outline::of(&line), &why)).await?;
             }
         }
     }
@@ -93,10 +93,23 @@ fn parse(line: &[u8]) -> Option<Messages> {
 
 fn refusal_of(line: &[u8], why: &str) -> Option<Value> {
     let malformed = || {
-        let message: Value = serde_json::from_slice(line).unwrap_or_default();
-        Some(error_answer(&message["id"], why))
+        let id = mcp_outline::of(line).into_iter().find_map(|message| message.id);
+        Some(error_answer(&id.unwrap_or_default(), why))
     };
     parse(line).map_or_else(malformed, |messages| messages.refusal(why, false))
+}
+
+/// A short line in place of one that is too long to keep, with only what it takes to answer it.
+fn abridged(outliner: Outliner) -> Vec<u8> {
+    let messages = outliner.finish().into_iter().filter(|message| message.id.is_some());
+    let mut short: Vec<Value> = messages
+        .map(|message| match message.method {
+            Some(method) => json!({"id": message.id, "method": method, "params": {"name": ""}}),
+            None => json!({"id": message.id, "result": {}}),
+        })
+        .collect();
+    let line = if short.len() > 1 { short.into() } else { short.pop().unwrap_or_default() };
+    line.to_string().into()
 }
 
 async fn write_line(to: &mut (impl AsyncWrite + Unpin), line: &[u8]) -> io::Result<()> {
@@ -114,7 +127,8 @@ struct Judged<R> {
 
 impl<R: AsyncRead + Unpin> Judged<R> {
     fn new(from: R, link: Link, step: &'static str) -> Self {
-        let lines = Lines { from: BufReader::with_capacity(64 << 10, from), start: Vec::new() };
+        let lines =
+            Lines { from: BufReader::with_capacity(64 << 10, from), start: Vec::new(), too_long: None };
         Self { lines, link, step, held: FuturesUnordered::new() }
     }
 
@@ -124,11 +138,14 @@ impl<R: AsyncRead + Unpin> Judged<R> {
                 Some(decided) = self.held.next() => return Ok(Some(decided)),
                 line = self.lines.next() => line?,
             };
-            let Some(line) = line else { return Ok(None) };
-            if line.len() > MAX_BODY {
-                let why = format!("Tollgate: an MCP message may hold {}.", byte_size(MAX_BODY));
-                return Ok(Some((Bytes::new(), LineOutcome::Refused(why))));
-            }
+            let line = match line {
+                None => return Ok(None),
+                Some(Line::Whole(line)) => line,
+                Some(Line::TooLong(outliner)) => {
+                    let why = format!("Tollgate: an MCP message may hold {}.", byte_size(MAX_BODY));
+                    return Ok(Some((abridged(*outliner).into(), LineOutcome::Refused(why))));
+                }
+            };
             match self.link.submit(self.step, line.clone()).await {
                 Submitted::Decided(verdict) => return Ok(Some((line, verdict))),
                 Submitted::Held(verdict) => self.held.push(verdict.map(|verdict| (line, verdict)).boxed()),
@@ -140,23 +157,35 @@ impl<R: AsyncRead + Unpin> Judged<R> {
 struct Lines<R> {
     from: BufReader<R>,
     start: Vec<u8>,
+    /// Takes the place of `start` past the limit, since the id may come last.
+    too_long: Option<Box<Outliner>>,
+}
+
+enum Line {
+    Whole(Bytes),
+    TooLong(Box<Outliner>),
 }
 
 impl<R: AsyncRead + Unpin> Lines<R> {
-    /// The next that is not blank. One that is too long is cut a byte past the limit. It is safe to cancel.
-    async fn next(&mut self) -> io::Result<Option<Bytes>> {
+    /// The next that is not blank. It is safe to cancel.
+    async fn next(&mut self) -> io::Result<Option<Line>> {
         loop {
             let chunk = self.from.fill_buf().await?;
             let (end, is_last) = (memchr::memchr(b'\n', chunk), chunk.is_empty());
             let length = end.unwrap_or(chunk.len());
             // To JSON a carriage return is a space. To Python it ends the line, and so could hide a second message.
             let part = chunk.iter().map(|&byte| if byte == b'\r' { b' ' } else { byte });
-            self.start.extend(part.take(length.min(MAX_BODY + 1 - self.start.len())));
+            self.start.extend(part.take(length));
+            if self.too_long.is_some() || self.start.len() > MAX_BODY {
+                self.too_long.get_or_insert_default().push(&std::mem::take(&mut self.start));
+            }
             self.from.consume(length + usize::from(end.is_some()));
             if end.is_some() || is_last {
                 let line = std::mem::take(&mut self.start);
-                if !line.trim_ascii().is_empty() {
-                    return Ok(Some(line.into()));
+                if let Some(outliner) = self.too_long.take() {
+                    return Ok(Some(Line::TooLong(outliner)));
+                } else if !line.trim_ascii().is_empty() {
+                    return Ok(Some(Line::Whole(line.into())));
                 } else if is_last {
                     return Ok(None);
                 }

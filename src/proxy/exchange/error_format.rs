@@ -16,7 +16,7 @@ use crate::credential::sigv4;
 use crate::provider::{Api, error_frame};
 use crate::proxy::state::mcp_directory::Session;
 use crate::tool::git::Push;
-use crate::tool::mcp::Messages;
+use crate::tool::mcp::{Messages, is_header_mismatch};
 
 #[derive(Clone, Default)]
 pub enum ErrorFormat {
@@ -64,7 +64,7 @@ pub fn as_frame(refusal: &Refusal, lane: Option<&str>) -> String {
 fn content(refusal: &Refusal, format: &ErrorFormat) -> (StatusCode, &'static str, Vec<u8>) {
     const JSON: &str = "application/json";
     let (status, message) = (refusal.reason.status(), message(refusal));
-    let is_malformed = refusal.reason == Reason::BadRequest;
+    let is_malformed = refusal.reason == Reason::BadRequest && is_header_mismatch(&message);
     match format {
         ErrorFormat::Provider(api) => (
             status,

@@ -13,7 +13,7 @@ use crate::base::body::Body;
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
 use crate::base::tasks::give_way;
-use crate::proxy::admit::{Admitted, Billing, Call, Candidate, Outbound, Refused, admit};
+use crate::proxy::admit::{Admitted, Billing, Call, Candidate, Outbound, Refused, admit, judge_only};
 use crate::proxy::body::buffer;
 use crate::proxy::exchange::error_format::ErrorFormat;
 use crate::proxy::exchange::{Exchange, headers};
@@ -46,6 +46,12 @@ pub async fn handle(
         Err(refused) => return Box::pin(refuse(refused)).await,
     };
     let response = match candidate.exchange().error_format.clone() {
+        ErrorFormat::Mcp(messages, session) if let Some(answer) = messages.answer_about_own_task() => {
+            match Box::pin(judge_only(candidate)).await {
+                Ok(exchange) => mcp::answer_locally(exchange, session, &answer),
+                Err(refused) => Box::pin(refuse(refused)).await,
+            }
+        }
         ErrorFormat::Mcp(messages, Some(session)) => {
             let state = candidate.exchange().state.clone();
             mcp::accept_early(&state, session, Box::pin(pass(candidate)), messages).await

@@ -7,6 +7,7 @@ mod legacy;
 mod memory;
 mod official;
 mod pins;
+mod quirks;
 mod stdio;
 mod tasks;
 

@@ -35,7 +35,7 @@ impl Client {
         self.0.type_in(&(message.to_string() + "\n")).await;
     }
 
-    async fn receive(&mut self) -> Value {
+    pub async fn receive(&mut self) -> Value {
         serde_json::from_str(&self.0.stdout.wait_for("").await).unwrap()
     }
 

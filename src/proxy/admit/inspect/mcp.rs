@@ -10,10 +10,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::Method;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE, EXPECT};
+use serde_json::Value;
 
 use super::unreadable;
-use crate::base::json::parse_unambiguous;
+use crate::base::json::{field, parse_unambiguous};
 use crate::base::refusal::{Reason, Refusal};
+use crate::policy::form::Form;
 use crate::proxy::admit::Call;
 use crate::proxy::admit::call::Carrier;
 use crate::proxy::body::Check;
@@ -33,6 +35,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 const LONG_PAUSE: Duration = Duration::from_secs(5);
 /// Of a body that is too large to be read ahead. Most clients put the method first.
 const START: usize = 4 << 10;
+const MAX_OAUTH: usize = 64 << 10;
 
 /// Reads the call as MCP, if it is. `declared` is the name of the `[[tool_server]]` that it matches.
 pub async fn recognise(
@@ -44,11 +47,14 @@ pub async fn recognise(
     let session =
         (!call.body.is_empty()).then(|| directory.session_for(&exchange.run, &call.target, &call.head.uri));
     let (legacy_server, legacy) = session.flatten().unzip();
-    let is_known = declared.is_some()
-        || legacy_server.is_some()
-        || call.head.headers.keys().any(|name| mcp::HEADERS.contains(&name.as_str()))
-        || directory.is_known_endpoint(&call.target, path);
+    let has_answered = legacy_server.is_some() || directory.is_known_endpoint(&call.target, path);
+    let is_known = has_answered
+        || declared.is_some()
+        || call.head.headers.keys().any(|name| mcp::HEADERS.contains(&name.as_str()));
     if !is_known && !starts_as_mcp(exchange, call).await? {
+        return Ok(());
+    }
+    if !has_answered && Box::pin(is_oauth(call)).await? {
         return Ok(());
     }
     if call.upgrade.is_some() {
@@ -72,6 +78,16 @@ pub async fn read(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusa
     let content = call.read_body_to_parse("because it goes to an MCP server").await?;
     let (Carrier::Mcp(message), false) = (&mut call.carrier, content.is_empty()) else { return Ok(()) };
     let json = call.body.with_parsed(|| parse_unambiguous(&content)).await.map_err(|why| why.to_string());
+    if let Err(why) = &json
+        && let Some(calls) = call.body.with_parsed(|| Messages::without_arguments(&content)).await
+    {
+        exchange.error_format = ErrorFormat::Mcp(calls.into(), message.legacy.clone());
+        return Err(Reason::BadRequest
+            .because(format!("The arguments of this call cannot be judged, so it was not sent: {why}."))
+            .remedy(
+                "Call again with plain JSON, in which no two keys of an object differ only in letter case.",
+            ));
+    }
     let messages = Arc::new(json.and_then(Messages::new).map_err(|why| unreadable("MCP message", why))?);
     exchange.error_format = ErrorFormat::Mcp(messages.clone(), message.legacy.clone());
     messages.check_headers(&call.head.headers).map_err(|why| unreadable("MCP message", why))?;
@@ -84,6 +100,31 @@ pub async fn read(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusa
     call.tools = messages.tool_calls(&message.server);
     message.content = Some(messages);
     Ok(())
+}
+
+/// Whether this is a request to the server's own OAuth endpoints, in which no server could find a message.
+async fn is_oauth(call: &mut Call) -> Result<bool, Refusal> {
+    const PATHS: [&str; 9] =
+        ["auth", "token", "regist", "revo", "introspect", "oidc", "connect", "client", "device"];
+    const FIELDS: [&str; 6] =
+        ["grant_type", "token", "client_id", "client_name", "redirect_uris", "grant_types"];
+    let path = call.head.uri.path().to_ascii_lowercase();
+    if call.upgrade.is_some() || !PATHS.iter().any(|word| path.contains(word)) {
+        return Ok(false);
+    }
+    let content = call.read_body("because it goes to an MCP server").await?;
+    if content.len() > MAX_OAUTH {
+        return Ok(false);
+    }
+    let fields = match Form::parse(&call.head.method, &call.head.headers, &content) {
+        Ok(form) => form.values().into_iter().map(|(name, value)| (name, Value::from(value))).collect(),
+        Err(_) if call.may_be_form(&content) => Value::Null,
+        Err(_) => parse_unambiguous(&content).unwrap_or_default(),
+    };
+    let has = |name: &&str| field(&fields, name).is_some();
+    Ok(FIELDS.iter().any(has)
+        && !["method", "jsonrpc", "params"].iter().any(has)
+        && !fields.to_string().contains("tools/call"))
 }
 
 /// Where that cannot be told from the start of the body, the rest gets a [`ToolCallGuard`].

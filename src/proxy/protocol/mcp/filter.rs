@@ -13,7 +13,8 @@ use crate::proxy::protocol::reply_tools::context::ReplyContext;
 use crate::proxy::state::mcp_directory::endpoint_at;
 use crate::proxy::state::mcp_tasks::{self, Progress};
 use crate::tool::call::ToolCall;
-use crate::tool::mcp::error_result;
+use crate::tool::mcp::{error_answer, error_result};
+use crate::tool::mcp_outline;
 use crate::tool::mcp_server::{self, FromServer, Sampling};
 
 pub struct ServerFilter {
@@ -22,6 +23,8 @@ pub struct ServerFilter {
     /// False for a stream that has yet to show whether it is MCP.
     pub(super) is_mcp: bool,
     is_stdio: bool,
+    /// Those of the requests that this is the reply to.
+    request_ids: Vec<Value>,
     /// The call that this answers, and the approval that released it.
     approved: Option<(ToolCall, String)>,
 }
@@ -48,6 +51,7 @@ impl ServerFilter {
             ),
             is_mcp: message.is_some(),
             is_stdio: call.protocol() == Protocol::McpStdio,
+            request_ids: call.mcp_messages().map(|it| it.ids().cloned().collect()).unwrap_or_default(),
             approved: only_call.cloned().zip(exchange.record.approval.clone()),
         })
     }
@@ -75,6 +79,24 @@ impl ServerFilter {
         }
         let is_batch = text.iter().find(|byte| b"[{".contains(byte)) == Some(&b'[');
         Ok(differs.then(|| if is_batch { format!("[{}]", filtered.join(",")) } else { filtered.concat() }))
+    }
+
+    /// What the client gets for an event that was refused. A client does not end a call when its stream breaks, so
+    /// that is the last resort, for when nothing shows who waits.
+    pub async fn in_place_of(&self, text: &[u8], refusal: Refusal) -> Result<Vec<String>, Refusal> {
+        let outlines = self.tools.compute(text.len(), || mcp_outline::of(text)).await;
+        let why = error_format::message(&refusal);
+        let mut instead = mcp_server::in_place_of(&outlines, &why);
+        if outlines.is_empty() || outlines.iter().any(|it| it.id.is_none() && it.method.is_none()) {
+            let answered: Vec<_> = instead.iter().map(|answer| answer["id"].clone()).collect();
+            let open = self.request_ids.iter().filter(|id| !answered.contains(id));
+            instead.extend(open.map(|id| error_answer(id, &why)));
+            if instead.is_empty() {
+                return Err(refusal);
+            }
+        }
+        tracing::warn!("{}", refusal.message);
+        Ok(instead.iter().map(Value::to_string).collect())
     }
 
     fn unreadable(&self, why: &str) -> Refusal {

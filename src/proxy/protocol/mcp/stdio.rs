@@ -65,7 +65,7 @@ async fn decide(mut exchange: Exchange, call: Call) -> Response<Body> {
         Some("to-client") => to_client(&exchange, call).await,
         Some("to-server") => {
             return match to_server(exchange, call).await {
-                Ok(passed) => reply(passed.into_exchange(), None),
+                Ok((passed, answer)) => reply(passed.into_exchange(), answer),
                 Err(refused) => {
                     let (exchange, _, refusal) = refused.into_parts();
                     exchange.refuse(refusal)
@@ -118,10 +118,12 @@ fn environment(exchange: &Exchange, server: &str) -> Result<Bytes, Refusal> {
     Ok(serde_json::to_vec(&given).unwrap_or_default().into())
 }
 
-/// A line with no tool call passes unjudged.
-async fn to_server(exchange: Exchange, call: Call) -> Result<PassedLine, Refused> {
-    let candidate = match PassedLine::without_tools(Candidate::inspect(exchange, call).await?) {
-        Ok(passed) => return Ok(passed),
+/// A line with no tool call passes unjudged, unless it is not for the server and comes back with its answer.
+async fn to_server(exchange: Exchange, call: Call) -> Result<(PassedLine, Option<Bytes>), Refused> {
+    let candidate = Candidate::inspect(exchange, call).await?;
+    let answer = candidate.call().mcp_messages().and_then(|messages| messages.answer_about_own_task());
+    let candidate = match PassedLine::without_tools(candidate) {
+        Ok(passed) => return Ok((passed, answer.map(|answer| answer.to_string().into()))),
         Err(candidate) => candidate,
     };
     let admitted = admit(candidate).await?;
@@ -130,7 +132,7 @@ async fn to_server(exchange: Exchange, call: Call) -> Result<PassedLine, Refused
     {
         state.mcp.expect_answer(run, messages, tool, approval);
     }
-    Ok(admitted.into_line())
+    Ok((admitted.into_line(), None))
 }
 
 async fn to_client(exchange: &Exchange, mut call: Call) -> Result<Option<Bytes>, Refusal> {

@@ -191,15 +191,24 @@ impl Events {
         if self.register(&event).await? {
             return Ok(event.raw);
         }
-        let Some(instead) = self.filter.clone().filter(&event.data()).await.map_err(BodyError::other)? else {
-            return Ok(event.raw);
+        let (filter, data) = (self.filter.clone(), event.data());
+        let instead = match filter.filter(&data).await {
+            Ok(None) => return Ok(event.raw.clone()),
+            Ok(Some(instead)) => vec![instead],
+            Err(refusal) => filter.in_place_of(&data, refusal).await.map_err(BodyError::other)?,
         };
         // The id stays, since a client resumes from it.
         let text = String::from_utf8_lossy(&event.raw);
         let kept = text
             .split(['\r', '\n'])
             .filter(|line| ["event:", "id:", "retry:"].iter().any(|field| line.starts_with(field)));
-        let lines = kept.map(str::to_owned).chain(instead.lines().map(|line| format!("data: {line}")));
-        Ok(lines.map(|line| line + "\n").chain(["\n".into()]).collect::<String>().into())
+        let mut events: String = kept.flat_map(|line| [line, "\n"]).collect();
+        for message in &instead {
+            events.extend(message.lines().flat_map(|line| ["data: ", line, "\n"]).chain(["\n"]));
+        }
+        if instead.is_empty() {
+            events.push('\n');
+        }
+        Ok(events.into())
     }
 }
