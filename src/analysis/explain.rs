@@ -52,8 +52,9 @@ pub fn explain(config: &Config, profile: &Arc<Profile>, case: &Test, owner: &str
         .with_context(|| format!("{:?} needs a method and a URL", case.request))?;
     let method: Method =
         method.to_uppercase().parse().map_err(|_| anyhow!("{method:?} is not an HTTP method"))?;
+    let scheme = if matches!(method.as_str(), "CONNECT" | "TCP") { "tcp" } else { "https" };
     let url =
-        if given.contains("://") { given.trim().to_owned() } else { format!("https://{}", given.trim()) };
+        if given.contains("://") { given.trim().to_owned() } else { format!("{scheme}://{}", given.trim()) };
     let url: Uri = url.parse().with_context(|| format!("{given:?} is not a URL"))?;
     let mut findings = Findings::default();
     let decided = decide(config, profile, case, owner, (&method, &url), &mut findings);
@@ -91,7 +92,13 @@ fn decide(
     (method, url): (&Method, &Uri),
     findings: &mut Findings,
 ) -> Result<Decision, Refusal> {
-    let target = Target::from_url(url).map_err(|why| Reason::BadRequest.because(format!("{why}.")))?;
+    let is_tcp = url.scheme_str() == Some("tcp");
+    let target = match url.authority().filter(|_| is_tcp) {
+        Some(authority) if authority.port().is_none() => Err("A TCP connection needs a port".into()),
+        Some(authority) => Target::parse(authority.as_str(), true),
+        None => Target::from_url(url),
+    };
+    let target = target.map_err(|why| Reason::BadRequest.because(format!("{why}.")))?;
     let (headers, json, is_metered) =
         (HeaderMap::new(), judge::as_json(case.body.as_bytes())?, service_at(config, &target).is_some());
     let as_form = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(form::MEDIA_TYPE))]);
@@ -113,26 +120,33 @@ fn decide(
         is_contained: case.contained,
         progress: Some(&Progress { marks, ..Progress::default() }),
     };
-    let decide = |tool| {
-        policy::judge(std::slice::from_ref(profile), &Action { request, tool, run }).map_err(|undecided| {
-            match undecided {
-                Undecided::Ambiguous(why) => judge::ambiguous(&why),
-                Undecided::NeedsBody | Undecided::NeedsForm | Undecided::NeedsProgress => {
-                    Reason::Unavailable.because("A rule needs more than was given.")
-                }
-            }
-        })
-    };
+    let router = Router::new(config.upstream.clone(), vec![config.proxy.listen.0, config.admin.listen.0]);
+    let profiles = std::slice::from_ref(profile);
+    if is_tcp {
+        findings.trace = trace::of_tcp(profile, &Action::unread(&target, run));
+        let decision = judge::tcp::decide(config, profiles, &target, run).map_err(undecided)?;
+        findings.rule = decision.rule_name().map(str::to_owned);
+        return judge::tcp::check(&decision, config, &router, &target).map(|()| decision);
+    }
+    let decide = |tool| policy::judge(profiles, &Action { request, tool, run }).map_err(undecided);
     let tool = tool_call(profile, case, &request);
     let actions = [None].into_iter().chain(tool.as_ref().map(Some));
     findings.trace = actions.flat_map(|tool| trace::of(profile, &Action { request, tool, run })).collect();
     let (of_request, of_tool) = (decide(None)?, tool.as_ref().map(|tool| decide(Some(tool))).transpose()?);
     let decision = of_tool.iter().cloned().fold(of_request.clone(), Decision::with_tool);
     findings.rule = decision.rule_name().map(str::to_owned);
-    let router = Router::new(config.upstream.clone(), vec![config.proxy.listen.0, config.admin.listen.0]);
     judge::check(&of_request, &router, method, &target, None)?;
     of_tool.iter().try_for_each(|of_tool| judge::check(of_tool, &router, method, &target, tool.as_ref()))?;
     Ok(decision)
+}
+
+fn undecided(why: Undecided) -> Refusal {
+    match why {
+        Undecided::Ambiguous(why) => judge::ambiguous(&why),
+        Undecided::NeedsBody | Undecided::NeedsForm | Undecided::NeedsProgress => {
+            Reason::Unavailable.because("A rule needs more than was given.")
+        }
+    }
 }
 
 /// Where the case does not say, the source and server are those that such a call at this host would have.

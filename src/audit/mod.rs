@@ -35,6 +35,7 @@ pub enum Kind {
     RunStarted,
     RunEnded,
     Marked,
+    PortPublished,
     ToppedUp,
     ApprovalAsked,
     /// One person's yes, under a rule that restricts who approves.
@@ -126,6 +127,11 @@ pub struct Record {
     pub flags: Vec<Flag>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_ms: Option<u64>,
+    /// On an unread connection: from the agent, and to it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes_sent: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes_received: Option<u64>,
 }
 
 /// The decision on one tool call. Its arguments are not recorded.

@@ -26,6 +26,11 @@ impl Host {
     pub fn ip(&self) -> Option<IpAddr> {
         self.ip
     }
+
+    /// `localhost`, or a name under it.
+    pub fn is_localhost(&self) -> bool {
+        &*self.text == "localhost" || self.text.ends_with(".localhost")
+    }
 }
 
 impl From<IpAddr> for Host {
@@ -99,6 +104,20 @@ impl Target {
         // Some clients leave `user:password@` in the URL. It has no part in where the request goes.
         let authority = url.authority().map_or("", |authority| authority.as_str());
         Self::parse(authority.rsplit('@').next().unwrap_or_default(), tls)
+    }
+
+    /// With the port, whichever it is.
+    pub fn host_and_port(&self) -> String {
+        format!("{}:{}", self.host, self.port)
+    }
+
+    /// How a TCP connection to it is written in records and questions.
+    pub fn tcp_url(&self) -> String {
+        format!("tcp://{}", self.host_and_port())
+    }
+
+    pub fn has_web_port(&self) -> bool {
+        matches!(self.port, 80 | 443)
     }
 
     pub fn scheme(&self) -> &'static str {

@@ -104,6 +104,8 @@ fn line(Numbered { seq, record }: &Numbered) -> String {
         record.rule.as_ref().map(|rule| format!("rule={rule}")),
         record.approver.as_ref().map(|approver| format!("by={approver}")),
         record.cost_usd.map(|cost| format!("cost={cost}")),
+        record.bytes_sent.map(|bytes| format!("sent={bytes}")),
+        record.bytes_received.map(|bytes| format!("received={bytes}")),
         record.message.clone().filter(|_| record.reason.is_none()),
         record.observed.map(|_| "observed".to_owned()),
     ];

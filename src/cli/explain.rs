@@ -14,6 +14,7 @@ use crate::tool::call::ToolSource;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tollgate explain DELETE https://api.github.com/repos/acme/site")]
 pub struct Args {
+    /// An HTTP method, or TCP for a connection to HOST:PORT
     method: String,
     url: String,
     /// The request's body, for rules that read `request.json` or `request.form`

@@ -8,8 +8,9 @@ use anyhow::Result;
 use crate::base::money::Money;
 use crate::config::Options;
 use crate::config::values::Span;
+use crate::launch::publish::Mapping;
 use crate::launch::{self, Boundary, Launch};
-use crate::matcher::pattern::HostPattern;
+use crate::matcher::pattern::{HostPattern, Ports};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tollgate run --allow api.github.com --budget 2 -- python agent.py")]
@@ -34,6 +35,9 @@ pub struct Args {
     /// Write the run's totals to this file as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// Put a port of the agent's on this machine's loopback, such as 5173 or 8080:3000
+    #[arg(long, value_name = "[OUTER:]PORT", value_delimiter = ',')]
+    publish: Vec<Mapping>,
     #[command(flatten)]
     boundary: Boundary,
     /// The command and its arguments
@@ -56,6 +60,17 @@ pub struct PolicyFlags {
     /// Allow a host even if its address is internal, such as localhost:11434
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
     allow_internal: Vec<HostPattern>,
+    /// Allow unread TCP, such as SSH or a database's, to a host and port, such as localhost:5432
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', value_parser = host_with_port)]
+    allow_tcp: Vec<HostPattern>,
+}
+
+fn host_with_port(text: &str) -> Result<HostPattern, String> {
+    let host: HostPattern = text.parse()?;
+    match host.ports() {
+        Ports::Only(_) => Ok(host),
+        _ => Err("give the host with its port, such as db.example.com:5432".into()),
+    }
 }
 
 impl PolicyFlags {
@@ -65,6 +80,7 @@ impl PolicyFlags {
             presets: self.preset,
             allow: self.allow,
             allow_internal: self.allow_internal,
+            allow_tcp: self.allow_tcp,
             ..options
         }
     }
@@ -75,7 +91,7 @@ pub async fn execute(args: Args, options: Options) -> Result<u8> {
         super::outside_run("start an observed run")?;
     }
     let options = Options { for_run: true, ..args.policy.onto(options) };
-    let Args { budget, ttl, observe, boundary, env_file, pass_env, report, command, .. } = args;
+    let Args { budget, ttl, observe, boundary, env_file, pass_env, report, publish, command, .. } = args;
     launch::run(Launch {
         options,
         owner: super::user(),
@@ -86,6 +102,7 @@ pub async fn execute(args: Args, options: Options) -> Result<u8> {
         env_files: env_file,
         pass_env,
         report,
+        publish,
         may_use_terminal: true,
         command,
     })

@@ -14,6 +14,7 @@ use crate::control::create_run::{Issued, RunCreator, RunRequest};
 use crate::control::remote;
 use crate::control::{Control, proxy_address};
 use crate::credential::keyring::Keyring;
+use crate::launch::publish::{self, Mapping};
 use crate::run::status::RunStatus;
 use crate::spend::remaining::RunDetails;
 use crate::tls;
@@ -36,6 +37,13 @@ pub enum Command {
     /// End a run and its children: cut their connections and void their keys
     #[command(after_help = "Example:\n  tollgate runs stop RUN")]
     Stop { id: String },
+    /// Put a port of a running agent's on this machine's loopback
+    #[command(after_help = "Example:\n  tollgate runs publish last 5173")]
+    Publish {
+        id: String,
+        #[arg(value_name = "[OUTER:]PORT")]
+        port: Mapping,
+    },
 }
 
 #[derive(clap::Args)]
@@ -58,6 +66,9 @@ pub struct Create {
 }
 
 pub async fn execute(command: Command, options: Options, output: Output) -> Result<u8> {
+    if matches!(command, Command::Publish { .. }) {
+        super::outside_run("publish a port")?;
+    }
     let config = options.load()?;
     let control = Control::open(&options, &config).await?;
     match command {
@@ -73,6 +84,13 @@ pub async fn execute(command: Command, options: Options, output: Output) -> Resu
         Command::List { limit } => output.show(&control.runs(limit).await?, |runs| list(runs)),
         Command::Show { id } => {
             output.show(&control.run_details(&resolve(id, &control).await?, config).await?, describe)
+        }
+        Command::Publish { id, port } => {
+            let run = control.run(&resolve(id, &control).await?).await?;
+            ensure!(run.end_reason.is_none(), "{} has ended", run.id);
+            publish::request(&run.id, port).await?;
+            let published = json!({"id": run.id, "port": port.inner, "outer_port": port.outer});
+            output.show(&published, |_| format!("{}: {port}", run.id))
         }
         Command::Stop { id } => output
             .show(&control.stop(&resolve(id, &control).await?, &super::user()).await?, |run| {

@@ -52,11 +52,12 @@ pub struct Options {
     pub env: Environment,
     /// `run` has friendlier defaults than `serve`.
     pub for_run: bool,
-    /// The profile that the next three add to.
+    /// The profile that the next four add to.
     pub profile: Option<String>,
     pub presets: Vec<String>,
     pub allow: Vec<HostPattern>,
     pub allow_internal: Vec<HostPattern>,
+    pub allow_tcp: Vec<HostPattern>,
 }
 
 impl Options {

@@ -53,7 +53,16 @@ impl Profile {
 
     /// The hosts named by rules that can let a request through.
     pub fn reachable_hosts(&self) -> impl Iterator<Item = &HostPattern> {
-        let rules = self.rules.iter().filter(|rule| rule.action != Verdict::Deny && !rule.always);
+        self.admitted_hosts(false)
+    }
+
+    /// The hosts named by rules that can let a TCP connection through.
+    pub fn tcp_hosts(&self) -> impl Iterator<Item = &HostPattern> {
+        self.admitted_hosts(true)
+    }
+
+    fn admitted_hosts(&self, is_tcp: bool) -> impl Iterator<Item = &HostPattern> {
+        let rules = self.rules.iter().filter(move |rule| rule.can_admit() && rule.is_tcp() == is_tcp);
         rules.flat_map(|rule| rule.host.iter().flat_map(|hosts| hosts.iter()))
     }
 
@@ -130,6 +139,9 @@ impl Profile {
             };
             profile.rules.extend(allow(&options.allow_internal, Opened::Everything));
             profile.rules.extend(allow(&options.allow, Opened::Nothing));
+            let tcp =
+                |host: &HostPattern| Arc::new(Rule::allowing_tcp(host.clone(), &options.allow_internal));
+            profile.rules.extend(options.allow_tcp.iter().map(tcp));
         }
         if let Some(names) = file.policy.disable {
             profile

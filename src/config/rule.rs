@@ -11,7 +11,7 @@ use super::access::Member;
 use super::values::{List, Verdict};
 use crate::base::money::Money;
 use crate::matcher::condition::Condition;
-use crate::matcher::pattern::{HostPattern, NamePattern, PathPattern};
+use crate::matcher::pattern::{HostPattern, NamePattern, PathPattern, Ports};
 use crate::matcher::scope::MethodName;
 
 /// A filter that is left out matches everything; an empty list matches nothing.
@@ -22,6 +22,8 @@ pub struct Rule {
     pub name: String,
     pub action: Verdict,
     pub host: Option<List<HostPattern>>,
+    /// Without it the rule is for HTTP, and if it asks or denies, it restricts TCP too.
+    pub protocol: Option<RuleProtocol>,
     pub method: Option<List<MethodName>>,
     pub path: Option<List<PathPattern>>,
     pub tool: Option<List<NamePattern>>,
@@ -48,6 +50,15 @@ pub struct Rule {
     pub exclude_owner: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum RuleProtocol {
+    /// HTTP and what it carries, and no TCP connection
+    Http,
+    /// Connections whose bytes pass unread
+    Tcp,
+}
+
 fn yes() -> bool {
     true
 }
@@ -60,6 +71,7 @@ impl Rule {
             name: format!("{flag} {host}"),
             action: Verdict::Allow,
             host: Some(List(vec![host])),
+            protocol: None,
             method: None,
             path: None,
             tool: None,
@@ -75,6 +87,32 @@ impl Rule {
             min_approvers: None,
             exclude_owner: false,
         }
+    }
+
+    /// The rule that `--allow-tcp` stands for. Whoever types an address or `localhost` knows where it leads. A name
+    /// could lead anywhere, so it must also be among those of `--allow-internal` to lead to an internal address.
+    pub fn allowing_tcp(host: HostPattern, allow_internal: &[HostPattern]) -> Self {
+        let is_literal = host.is_for_addresses()
+            || host.host().is_some_and(|host| host.ip().is_some() || host.is_localhost());
+        let is_opened = allow_internal.iter().any(|opened| opened.covers(&host));
+        let name = format!("{}--allow-tcp {host}", if is_opened { "--allow-internal " } else { "" });
+        let internal = if is_literal || is_opened { Opened::Everything } else { Opened::Nothing };
+        Self { name, protocol: Some(RuleProtocol::Tcp), ..Self::allowing(host, internal) }
+    }
+
+    pub fn is_tcp(&self) -> bool {
+        self.protocol == Some(RuleProtocol::Tcp)
+    }
+
+    /// Whether it can let a request or a connection through.
+    pub fn can_admit(&self) -> bool {
+        self.action != Verdict::Deny && !self.always
+    }
+
+    /// Whether it depends on more of a request than its host and port.
+    pub fn reads_request(&self) -> bool {
+        let mut fields = self.when.iter().flat_map(|when| when.fields());
+        self.method.is_some() || self.path.is_some() || fields.any(|field| !is_known_unread(field))
     }
 
     /// One with no name is named by its place in the file.
@@ -98,6 +136,23 @@ impl Rule {
         })
     }
 
+    fn tcp_problem(&self) -> Option<&'static str> {
+        let has = |ports| self.host.iter().flat_map(|hosts| hosts.iter()).any(|host| host.ports() == ports);
+        let is_priced = self.reserve_usd.is_some() || self.price_usd.is_some();
+        if !self.is_tcp() {
+            None
+        } else if self.reads_request() || self.tool.is_some() || self.pin || !self.intercept || is_priced {
+            Some(
+                "with `protocol = \"tcp\"` only the host and port are seen: give no `method`, `path`, `tool`, `pin`, \
+                 `intercept` or price, and no `when` that reads more of a request",
+            )
+        } else if has(Ports::Default) || (self.can_admit() && (self.host.is_none() || has(Ports::Any))) {
+            Some("with `protocol = \"tcp\"`, give each `host` with its port, such as \"db.example.com:5432\"")
+        } else {
+            None
+        }
+    }
+
     /// Refuses combinations in which a key would silently do nothing.
     pub fn validate(&self) -> Result<(), &'static str> {
         let loosens = self.internal != Opened::Nothing
@@ -107,7 +162,9 @@ impl Rule {
         let reads_tool =
             |when: &Condition| when.fields().iter().any(|f| *f == "args" || f.starts_with("tool."));
         let looks_inside = self.method.is_some() || self.path.is_some() || self.when.is_some();
-        if loosens && (self.always || self.tool.is_some()) {
+        if let Some(problem) = self.tcp_problem() {
+            Err(problem)
+        } else if loosens && (self.always || self.tool.is_some()) {
             Err("`internal`, `intercept`, `reserve_usd` and `price_usd` do not go with `always` or `tool`")
         } else if self.pin && (self.tool.is_some() || !self.intercept) {
             Err(
@@ -130,6 +187,11 @@ impl Rule {
             Ok(())
         }
     }
+}
+
+/// Whether a condition can read this field of a connection whose bytes are not read.
+pub fn is_known_unread(field: &str) -> bool {
+    field.starts_with("run.") || matches!(field, "request.host" | "request.port" | "request.metered")
 }
 
 /// The internal addresses that a rule opens.

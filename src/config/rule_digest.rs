@@ -4,7 +4,7 @@
 //! spelled out here, and must stay the same for every rule that a released version accepts.
 
 use super::access::Member;
-use super::rule::{Opened, Rule};
+use super::rule::{Opened, Rule, RuleProtocol};
 use super::values::{List, Verdict};
 use crate::base::crypto::hash;
 use crate::base::money::Money;
@@ -22,6 +22,7 @@ impl Rule {
             name,
             action,
             host,
+            protocol,
             method,
             path,
             tool,
@@ -37,7 +38,7 @@ impl Rule {
             min_approvers,
             exclude_owner,
         } = self;
-        let fields = [
+        let mut fields = vec![
             ("name", quoted(name)),
             ("action", verdict(*action).into()),
             ("host", optional_list(host, host_pattern)),
@@ -56,6 +57,10 @@ impl Rule {
             ("min_approvers", optional(min_approvers.map(|least| least.to_string()))),
             ("exclude_owner", exclude_owner.to_string()),
         ];
+        fields.extend(protocol.map(|protocol| match protocol {
+            RuleProtocol::Http => ("protocol", "Http".into()),
+            RuleProtocol::Tcp => ("protocol", "Tcp".into()),
+        }));
         format!("Rule {{ {} }}", joined(&fields, |(name, value)| format!("{name}: {value}")))
     }
 }

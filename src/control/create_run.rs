@@ -44,6 +44,9 @@ pub struct Issued {
     pub env: Variables,
     /// The hosts in the profile's rules, so that a launcher knows which ports to capture.
     pub hosts: Vec<String>,
+    /// Those of its TCP rules, whose connections a launcher passes on without waiting for the client to speak.
+    #[serde(default)]
+    pub tcp_hosts: Vec<String>,
 }
 
 impl Issued {
@@ -101,6 +104,7 @@ impl RunCreator<'_> {
         let hosts: BTreeSet<_> = profile.reachable_hosts().map(ToString::to_string).collect();
         Ok(Issued {
             hosts: hosts.into_iter().collect(),
+            tcp_hosts: profile.tcp_hosts().map(ToString::to_string).collect(),
             env: variables::of_run(&run, profile, self.proxy),
             id: run.id,
         })

@@ -142,8 +142,7 @@ fn start_agent(
                 .as_ref()
                 .map(|it| reload::Enclosed { config_is_in_reach: it.config_is_in_reach });
             reload::follow(gate, launch.options.clone(), source, enclosed)?;
-            sandbox_handles
-                .map_or(Ok(()), |sandbox_handles| local_egress::join(gate, run, sandbox_handles.network))
+            sandbox_handles.map(|handles| local_egress::join(gate, run, handles.network)).transpose()
         },
     )
 }

@@ -1,5 +1,6 @@
 //! `tollgate run`: one agent, behind a gate of its own or a gateway.
 
+mod agent_network;
 pub mod ask;
 mod capture;
 mod changes;
@@ -12,7 +13,10 @@ mod local;
 mod local_egress;
 mod logins;
 pub mod mcp;
+mod port_watch;
+mod ports;
 mod process;
+pub mod publish;
 mod remote;
 mod remote_egress;
 mod resolver;
@@ -57,6 +61,7 @@ pub struct Launch {
     pub env_files: Vec<PathBuf>,
     pub pass_env: Vec<String>,
     pub report: Option<PathBuf>,
+    pub publish: Vec<publish::Mapping>,
     /// False where the terminal, if there is one, belongs to another program.
     pub may_use_terminal: bool,
     pub command: Vec<OsString>,
@@ -117,8 +122,9 @@ pub async fn run(mut launch: Launch) -> Result<u8> {
     if let Some(mut report) = report {
         writeln!(report, "{}", serde_json::to_string_pretty(&status)?).context("cannot write the report")?;
     }
-    let Exit { code, changes } = exit?;
+    let Exit { code, changes, listened } = exit?;
     let printed = summary::print(&control, &status).await;
+    listened.print();
     changes::print(&changes, &status.id);
     printed?;
     changes.report.and_then(|report| report.failure).map_or(Ok(()), Err)?;

@@ -33,9 +33,10 @@ const LAST_RECORDS: Duration = Duration::from_millis(100);
 
 pub fn check_flags(options: &Options) -> Result<()> {
     ensure!(
-        options.presets.is_empty() && options.allow.is_empty() && options.allow_internal.is_empty(),
-        "{URL_VARIABLE} is set, so the policy is the gateway's, and --preset, --allow and --allow-internal cannot \
-         add to it. Choose one of its profiles with --profile"
+        options.presets.is_empty()
+            && [&options.allow, &options.allow_internal, &options.allow_tcp].iter().all(|it| it.is_empty()),
+        "{URL_VARIABLE} is set, so the policy is the gateway's, and --preset, --allow, --allow-internal and --allow-tcp \
+         cannot add to it. Choose one of its profiles with --profile"
     );
     Ok(())
 }
@@ -90,13 +91,13 @@ async fn supervise(
     api: &Arc<Remote>,
     (issued, certificate): (Issued, String),
 ) -> Result<Exit> {
-    let (proxy, Issued { id, mut env, hosts }) = (issued.proxy()?, issued);
+    let (proxy, Issued { id, mut env, hosts, tcp_hosts }) = (issued.proxy()?, issued);
     // The variables of a child run name the gateway itself.
     let certificates = certificate + &tls::proxy_issuers(proxy.target.tls, &config.upstream)?;
     let control = Control::Remote(api.clone());
     let deadline = control.run(&id).await?.deadline;
     let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on loopback")?;
-    let gateway = Gateway::behind(socket.local_addr()?, proxy, &mut env, config)?;
+    let gateway = Gateway::behind(socket.local_addr()?, proxy, &mut env, config, &tcp_hosts)?;
     let trust = (&*certificates, remote::trust_directory(&certificates)?);
     let (stand_ins, logins, settings) = Default::default();
     let inputs = AgentInputs { run: &id, variables: env, trust, stand_ins, logins, settings };

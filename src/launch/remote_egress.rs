@@ -6,10 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::future::BoxFuture;
+use http::StatusCode;
 use tokio::io::{AsyncWriteExt, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::capture::{Capture, Exit};
+use super::agent_network::AgentNetwork;
+use super::capture::{Capture, Exit, Routes};
+use super::publish::Mapping;
 use super::run_proxy::RunProxy;
 use crate::base::target::Target;
 use crate::config::Config;
@@ -19,13 +23,15 @@ use crate::proxy::inbound::listener::accept_each;
 use crate::proxy::inbound::sniff;
 use crate::run::variables::{PROXY, Variables};
 use crate::sandbox::Network;
-use crate::upstream::dial::Duplex;
+use crate::upstream::dial::{Duplex, TunnelRefused};
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(15);
 
 pub struct Gateway {
     proxy: RunProxy,
     is_failing: AtomicBool,
+    /// Of the gateway's TCP rules.
+    tcp_hosts: Vec<HostPattern>,
 }
 
 impl Gateway {
@@ -35,6 +41,7 @@ impl Gateway {
         url: Url,
         variables: &mut Variables,
         config: &Config,
+        tcp_hosts: &[String],
     ) -> Result<Arc<Self>> {
         let login = url.login.context("the gateway gave no token")?;
         for (name, value) in variables {
@@ -46,7 +53,8 @@ impl Gateway {
             }
         }
         let proxy = RunProxy::new(url.target, login, &config.upstream.ca_files)?;
-        Ok(Arc::new(Self { proxy, is_failing: false.into() }))
+        let tcp_hosts = tcp_hosts.iter().filter_map(|host| host.parse().ok()).collect();
+        Ok(Arc::new(Self { proxy, is_failing: false.into(), tcp_hosts }))
     }
 
     /// Listens on `relay`, or at the same address in an isolated agent's network. `hosts` are those of the rules.
@@ -55,20 +63,18 @@ impl Gateway {
         relay: TcpListener,
         network: Option<Arc<Network>>,
         hosts: &[String],
-    ) -> Result<()> {
+    ) -> Result<Option<Arc<Capture>>> {
         // The variables of a child run name the gateway itself.
         let own = format!("{}:{}", self.proxy.target.host, self.proxy.target.port);
-        let exit: Arc<dyn Exit> = Arc::new(self);
-        if let Some(network) = network {
-            let capture = Capture::new(network);
-            capture.open(&exit, relay.local_addr()?)?;
-            let hosts: Vec<HostPattern> =
-                hosts.iter().chain([&own]).filter_map(|host| host.parse().ok()).collect();
-            capture.add(&exit, hosts.iter());
-        } else {
-            tokio::spawn(accept_each(relay, move |socket| exit.proxy(socket)));
-        }
-        Ok(())
+        let Some(network) = network else {
+            tokio::spawn(accept_each(relay, move |socket| self.proxy(socket)));
+            return Ok(None);
+        };
+        let http = hosts.iter().chain([&own]).filter_map(|host| host.parse().ok()).collect();
+        let routes = Routes { http, tcp: self.tcp_hosts.clone() };
+        let capture = Capture::open(AgentNetwork::new(network), Arc::new(self), relay.local_addr()?)?;
+        capture.set_routes(routes);
+        Ok(Some(capture))
     }
 
     /// `early` is what the client has sent so far.
@@ -80,6 +86,11 @@ impl Gateway {
     ) {
         let opened =
             tokio::time::timeout(CONNECT_WITHIN, opening).await.unwrap_or_else(|late| Err(late.into()));
+        // The gateway has refused a TCP connection and recorded why. A 407 is for a token that it does not know.
+        let status = opened.as_ref().err().and_then(|error| error.downcast_ref::<TunnelRefused>());
+        if status.is_some_and(|refused| refused.0 != StatusCode::PROXY_AUTHENTICATION_REQUIRED) {
+            return;
+        }
         let was_failing = self.is_failing.swap(opened.is_err(), Relaxed);
         match opened {
             Ok(mut gateway) => {
@@ -109,10 +120,25 @@ impl Exit for Arc<Gateway> {
             // A client of a plain proxy names the server beyond it. Over TLS it names the proxy, like any other host.
             let is_for_proxy = !proxy.tls && target.port == proxy.port && ![80, 443].contains(&target.port);
             target.host = match is_for_proxy {
+                // Its client may be waiting for the server to speak.
+                _ if gateway.tcp_hosts.iter().any(|host| host.matches(&target)) => target.host,
                 true => proxy.host.clone(),
                 false => sniff::named_host(&mut socket, &mut early).await.unwrap_or(target.host),
             };
             gateway.relay(socket, &early, gateway.proxy.tunnel(&target)).await;
         });
+    }
+
+    fn no_route(&self, target: Target) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            drop(tokio::time::timeout(CONNECT_WITHIN, self.proxy.report_no_route(&target)).await)
+        })
+    }
+
+    /// A gateway is not told: the port is on the launcher's machine, and no part of its policy.
+    fn published(&self, _: Mapping) {}
+
+    fn is_local(&self) -> bool {
+        false
     }
 }

@@ -3,9 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use crate::base::basic;
 use crate::base::target::Target;
+use crate::proxy::inbound::tcp::NO_ROUTE_HEADER;
 use crate::upstream::dial::{self, Dialler, Duplex};
 
 pub struct RunProxy {
@@ -35,6 +38,16 @@ impl RunProxy {
             return self.dial_bare().await;
         }
         dial::tunnel(self.dial().await?, Some(&self.login), &format!("{}:{}", target.host, target.port)).await
+    }
+
+    /// Returns once the proxy has recorded it.
+    pub async fn report_no_route(&self, target: &Target) -> Result<()> {
+        let (mut stream, name, login) =
+            (self.dial().await?, target.host_and_port(), basic::header(&self.login));
+        let head = format!("CONNECT {name} HTTP/1.1\r\nhost: {name}\r\nproxy-authorization: {login}\r\n");
+        stream.write_all(format!("{head}{NO_ROUTE_HEADER}: 1\r\n\r\n").as_bytes()).await?;
+        stream.flush().await?;
+        Ok(stream.read_u8().await.map(drop)?)
     }
 
     async fn dial_bare(&self) -> Result<Box<dyn Duplex>> {

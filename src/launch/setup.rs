@@ -8,11 +8,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
 
+use super::capture::Capture;
 use super::dotenv_rewrite::SecretRewriter;
 use super::env_files::EnvFiles;
 use super::environment::{self, OsVariables, Secrets};
 use super::isolation::IsolationState;
 use super::logins::{self, CodexHome, CodexLoginGuard};
+use super::ports::{Listened, Ports};
 use super::process::{Agent, Ending};
 use super::terminal::pipe::Pipes;
 use super::terminal::relay::{Asking, Relay};
@@ -64,6 +66,7 @@ pub struct Running {
     agent: Agent,
     relay: Option<Relay>,
     pipes: Pipes,
+    ports: Ports,
     workspace: InUse,
     _codex: (Option<CodexHome>, Option<CodexLoginGuard>),
 }
@@ -72,6 +75,7 @@ pub struct Exit {
     /// The command's exit status.
     pub code: u8,
     pub changes: Changes,
+    pub listened: Listened,
 }
 
 impl LaunchSetup {
@@ -93,7 +97,7 @@ impl LaunchSetup {
         launch: &Launch,
         (config, keyring): (&Config, &Keyring),
         inputs: AgentInputs<'_>,
-        wire: impl FnOnce(Option<SandboxHandles>) -> Result<()>,
+        wire: impl FnOnce(Option<SandboxHandles>) -> Result<Option<Arc<Capture>>>,
     ) -> Result<Running> {
         let (Self { isolation_state, workspace, mut relay, env_files }, Launch { options, command, .. }) =
             (self, launch);
@@ -136,7 +140,7 @@ impl LaunchSetup {
                 .extend(codex_home.iter().map(|home| ("CODEX_HOME".into(), home.0.clone().into())));
             let workspace =
                 InUse { project, confinement: None, checkpoint: checkpoint.assign(run, Vec::new())? };
-            wire(None)?;
+            let ports = Ports::open(run, wire(None)?, &launch.publish)?;
             let agent = Agent::start(command, prepared.variables, relay.as_mut())?;
             // Only now, since the command should start with the limit that it was given.
             raise_open_file_limit();
@@ -144,6 +148,7 @@ impl LaunchSetup {
                 agent,
                 relay,
                 pipes: Pipes::default(),
+                ports,
                 workspace,
                 _codex: (codex_home, codex_login),
             });
@@ -175,12 +180,13 @@ impl LaunchSetup {
             confinement: Some(confinement),
             checkpoint: checkpoint.assign(run, outline.writable)?,
         };
-        wire(Some(SandboxHandles {
+        let capture = wire(Some(SandboxHandles {
             network: sandbox.network(),
             config_is_in_reach: outline.config_is_in_reach,
         }))?;
+        let ports = Ports::open(run, capture, &launch.publish)?;
         let agent = Agent::start_isolated(sandbox, &outline.plan, relay.is_some())?;
-        Ok(Running { agent, relay, pipes, workspace, _codex: (None, None) })
+        Ok(Running { agent, relay, pipes, ports, workspace, _codex: (None, None) })
     }
 }
 
@@ -206,7 +212,7 @@ impl Running {
         ended: impl Future<Output = ()>,
         settled: impl Future<Output = ()>,
     ) -> Result<Exit> {
-        let Self { mut agent, relay, pipes, workspace, _codex } = self;
+        let Self { mut agent, relay, pipes, ports, workspace, _codex } = self;
         let (stops, done) = (agent.stops(), CancellationToken::new());
         // A person at the terminal can top the run up, or end it.
         let is_unattended = relay.is_none();
@@ -226,6 +232,7 @@ impl Running {
         let (Ending { code, was_interrupted }, relayed) = tokio::join!(waiting, relaying);
         let changes = tasks::run_blocking(|| workspace.finish());
         pipes.finish().await;
+        let listened = ports.close().await;
         relayed.context("cannot relay the terminal")?;
         let patience = if was_interrupted { Duration::from_secs(1) } else { SETTLE_WITHIN };
         let notice = async {
@@ -239,6 +246,6 @@ impl Running {
             _ = tokio::time::timeout(patience, settled) => {}
             () = notice => {}
         }
-        Ok(Exit { code, changes })
+        Ok(Exit { code, changes, listened })
     }
 }

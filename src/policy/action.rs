@@ -1,5 +1,7 @@
 //! What a rule judges.
 
+use std::sync::LazyLock;
+
 use http::{HeaderMap, Method};
 use serde_json::Value;
 
@@ -14,6 +16,25 @@ pub struct Action<'a> {
     pub request: Request<'a>,
     pub tool: Option<&'a ToolCall>,
     pub run: RunFacts<'a>,
+}
+
+impl<'a> Action<'a> {
+    /// A connection of which only the target is known.
+    pub fn unread(target: &'a Target, run: RunFacts<'a>) -> Self {
+        static NO_HEADERS: LazyLock<HeaderMap> = LazyLock::new(HeaderMap::new);
+        let (method, headers) = (&Method::CONNECT, &*NO_HEADERS);
+        let request = Request {
+            method,
+            target,
+            path: "",
+            query: None,
+            headers,
+            json: None,
+            form: None,
+            is_metered: false,
+        };
+        Self { request, tool: None, run }
+    }
 }
 
 #[derive(Clone, Copy)]

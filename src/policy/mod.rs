@@ -4,6 +4,7 @@ pub mod action;
 pub mod form;
 pub mod from_record;
 pub mod precheck;
+pub mod tcp;
 #[cfg(test)]
 mod tests;
 pub mod trace;
@@ -192,6 +193,8 @@ enum Match {
     /// Holds the name of the rule's key that does not match.
     No(&'static str),
     Yes,
+    /// It matches, but is for another protocol. So it can tighten the verdict but never loosen it.
+    Tightens,
     /// The match cannot be determined, for this reason. Such a rule can tighten the verdict but never loosen it.
     Uncertain(String),
 }
@@ -211,16 +214,17 @@ fn judge_under(
         if !can_decide && rule.marks.is_empty() && !rule.pin {
             continue;
         }
-        let doubt = match matches(rule)? {
+        let (may_loosen, doubt) = match matches(rule)? {
             Match::No(_) => continue,
-            Match::Yes => None,
-            Match::Uncertain(why) => Some(why),
+            Match::Yes => (true, None),
+            Match::Tightens => (false, None),
+            Match::Uncertain(why) => (false, Some(why)),
         };
         marks.extend(rule.marks.iter().cloned());
         pins |= rule.pin;
         price = price.max(rule.price_usd.filter(|_| can_decide));
         asking.extend((can_decide && rule.action == Verdict::Ask).then(|| Some(rule.clone())));
-        if can_decide && !rule.always && doubt.is_none() {
+        if can_decide && !rule.always && may_loosen {
             first = Some(rule);
         } else if can_decide && strictest_other.as_ref().is_none_or(|(other, _)| rule.action > other.action) {
             strictest_other = Some((rule, doubt));
@@ -293,6 +297,9 @@ fn matches_scope(
     path: &str,
     ambiguity: Option<&str>,
 ) -> Result<Match, Undecided> {
+    if rule.is_tcp() {
+        return Ok(Match::No("protocol"));
+    }
     let request = &action.request;
     let tightens =
         rule.action != Verdict::Allow || !rule.marks.is_empty() || rule.pin || rule.price_usd.is_some();
@@ -329,8 +336,14 @@ fn matches(
     path: &str,
     ambiguity: Option<&str>,
 ) -> Result<Match, Undecided> {
-    let found = matches_scope(rule, action, path, ambiguity)?;
-    let (Some(condition), Match::Yes | Match::Uncertain(_)) = (&rule.when, &found) else { return Ok(found) };
+    with_condition(rule, action, path, matches_scope(rule, action, path, ambiguity)?)
+}
+
+/// `found` is how the rule matches apart from its `when`.
+fn with_condition(rule: &Rule, action: &Action<'_>, path: &str, found: Match) -> Result<Match, Undecided> {
+    let Some(condition) = rule.when.as_ref().filter(|_| !matches!(found, Match::No(_))) else {
+        return Ok(found);
+    };
     let (request, reads) = (&action.request, |field| condition.reads(field));
     if reads("request.json") && request.json.is_none() {
         return Err(Undecided::NeedsBody);
@@ -367,13 +380,7 @@ pub fn judge_unread(profiles: &[Arc<Profile>], action: &Action<'_>) -> Result<Op
         return Ok(None);
     }
     let blind = |rule: &Rule| {
-        let reads_request = rule.when.as_ref().is_some_and(|when| {
-            when.fields().iter().any(|field| {
-                !field.starts_with("run.")
-                    && !matches!(*field, "request.host" | "request.port" | "request.metered")
-            })
-        });
-        if matches_host(rule, target) && (rule.method.is_some() || rule.path.is_some() || reads_request) {
+        if matches_host(rule, target) && rule.reads_request() {
             return Ok(Match::Uncertain("it needs to see each request".into()));
         }
         matches(rule, action, "", None)

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::action::Action;
-use super::{Match, Undecided, default_for, matches};
+use super::{Match, Undecided, default_for, matches, tcp};
 use crate::config::profile::Profile;
 use crate::config::rule::Rule;
 use crate::config::values::Verdict;
@@ -30,15 +30,32 @@ pub struct Step {
 /// The rules up to the first match, those after it that apply all the same, and the default if none matched.
 pub fn of(profile: &Profile, action: &Action<'_>) -> Vec<Step> {
     let path = PathReadings::of(action.request.path);
+    let matches = |rule: &Rule| matches(rule, action, path.first(), path.ambiguity);
+    steps(profile, action, matches, default_for(profile, action))
+}
+
+/// As [`of`], for a TCP connection.
+pub fn of_tcp(profile: &Profile, action: &Action<'_>) -> Vec<Step> {
+    steps(profile, action, |rule| tcp::matches(rule, action), Verdict::Deny)
+}
+
+fn steps(
+    profile: &Profile,
+    action: &Action<'_>,
+    matches: impl Fn(&Rule) -> Result<Match, Undecided>,
+    default: Verdict,
+) -> Vec<Step> {
+    let path = PathReadings::of(action.request.path);
     let about = if action.tool.is_some() { About::Tool } else { About::Request };
     let (mut steps, mut is_decided) = (Vec::new(), false);
     for rule in profile.rules.iter().filter(|rule| rule.tool.is_some() == action.tool.is_some()) {
-        let found = matches(rule, action, path.first(), path.ambiguity);
-        let ends_here = found.is_err();
+        let found = matches(rule);
+        let (ends_here, decides) = (found.is_err(), matches!(found, Ok(Match::Yes)) && !rule.always);
         let (matched, why) = match found {
             Ok(Match::No(key)) => (Some(false), miss(rule, key, action, path.first())),
             Ok(Match::Yes) if rule.always => (Some(true), "matches, and applies in any order".into()),
             Ok(Match::Yes) => (Some(true), "matches".into()),
+            Ok(Match::Tightens) => (Some(true), "matches, and can only tighten".into()),
             Ok(Match::Uncertain(why)) => (None, format!("can only tighten: {why}")),
             Err(Undecided::Ambiguous(why)) => (None, format!("cannot judge the request: {why}")),
             Err(Undecided::NeedsBody | Undecided::NeedsForm | Undecided::NeedsProgress) => {
@@ -52,11 +69,11 @@ pub fn of(profile: &Profile, action: &Action<'_>) -> Vec<Step> {
         if ends_here {
             return steps;
         }
-        is_decided |= matched == Some(true) && !rule.always;
+        is_decided |= decides;
     }
     if !is_decided {
-        let (action, why) = (default_for(profile, action), "applies, since no rule took its place".into());
-        steps.push(Step { about, rule: None, action, matched: Some(true), why });
+        let why = "applies, since no rule took its place".into();
+        steps.push(Step { about, rule: None, action: default, matched: Some(true), why });
     }
     steps
 }
@@ -70,6 +87,7 @@ fn miss(rule: &Rule, key: &str, action: &Action<'_>, path: &str) -> String {
     };
     let given = match key {
         "when" => return "no: `when` is false".into(),
+        "protocol" => return format!("no: it is for {}", if rule.is_tcp() { "TCP" } else { "HTTP" }),
         "host" if fits_but_for_port() => format!("port {}", request.target.port),
         "host" => request.target.host.to_string(),
         "method" => request.method.to_string(),

@@ -45,6 +45,18 @@ impl Network {
         match *self {}
     }
 
+    pub fn take_every_address(&self) -> io::Result<()> {
+        match *self {}
+    }
+
+    pub fn handshake_socket(&self) -> io::Result<OwnedFd> {
+        match *self {}
+    }
+
+    pub fn init(&self) -> Pid {
+        match *self {}
+    }
+
     pub fn add_address(&self, _: Ipv4Addr) -> io::Result<()> {
         match *self {}
     }

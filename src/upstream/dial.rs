@@ -15,6 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
+use super::dns::ChosenBy;
 use super::idle::IdleLimited;
 use super::reading::{BULK, Coalescing, ReadAhead};
 use super::route::{Addresses, Router};
@@ -27,9 +28,25 @@ use crate::quota::socket_buffers::BufferAccount;
 
 /// How long a connection attempt runs before the next address is tried in parallel (RFC 8305).
 const STAGGER: Duration = Duration::from_millis(250);
+/// Short enough for the NAT gateways of clouds, which forget a silent connection after a few minutes.
+#[cfg(target_os = "linux")]
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
 
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+/// Whether `upstream.idle_timeout` ends a connection on which neither side sends.
+#[derive(Clone, Copy)]
+pub enum Idle {
+    Limited,
+    /// A server that has vanished is found by TCP's keepalive.
+    Allowed,
+}
+
+/// A proxy's answer to CONNECT, other than a success.
+#[derive(Debug, thiserror::Error)]
+#[error("it answered {0}")]
+pub struct TunnelRefused(pub http::StatusCode);
 
 pub struct Link {
     pub stream: Box<dyn Duplex>,
@@ -79,7 +96,7 @@ impl Dialler {
     ) -> Result<Link, Refusal> {
         let target = &vetted.target;
         in_time(router, vetted, async {
-            let link = self.reach(router, vetted).await?;
+            let link = self.reach(router, vetted, Idle::Limited).await?;
             if !target.tls {
                 // A client that speaks HTTP/2 in the clear knows that the server does.
                 return Ok(Link { is_h2: offer_h2, ..link });
@@ -90,15 +107,20 @@ impl Dialler {
         .await
     }
 
-    /// A bare connection, for a client that does its own TLS.
-    pub async fn connect_raw(&self, router: &Router, vetted: &Addresses) -> Result<Link, Refusal> {
-        in_time(router, vetted, self.reach(router, vetted)).await
+    /// A bare connection, for a client that speaks to the server by itself.
+    pub async fn connect_raw(
+        &self,
+        router: &Router,
+        vetted: &Addresses,
+        idle: Idle,
+    ) -> Result<Link, Refusal> {
+        in_time(router, vetted, self.reach(router, vetted, idle)).await
     }
 
-    async fn reach(&self, router: &Router, vetted: &Addresses) -> Result<Link, Refusal> {
+    async fn reach(&self, router: &Router, vetted: &Addresses, idle: Idle) -> Result<Link, Refusal> {
         let Some(proxy) = router.config.proxy.as_ref().filter(|_| router.goes_through_proxy(&vetted.target))
         else {
-            return first_to_answer(router, &vetted.addresses).await.map_err(|why| {
+            return first_to_answer(router, &vetted.addresses, idle).await.map_err(|why| {
                 Reason::UpstreamFailed
                     .because(format!("Cannot connect to {}: {why}.", vetted.target.authority()))
             });
@@ -111,9 +133,10 @@ impl Dialler {
             let (proxy, target) = (proxy.target.authority(), vetted.target.authority());
             Reason::UpstreamFailed.because(format!("Cannot reach {target} through the proxy {proxy}: {why}."))
         };
-        let ips = router.resolve(&proxy.target.host).await?;
+        let ips = router.resolve(&proxy.target.host, ChosenBy::Operator).await?;
         let addresses: Vec<_> = ips.into_iter().map(|ip| SocketAddr::new(ip, proxy.target.port)).collect();
-        let Link { mut stream, account, .. } = first_to_answer(router, &addresses).await.map_err(failed)?;
+        let Link { mut stream, account, .. } =
+            first_to_answer(router, &addresses, idle).await.map_err(failed)?;
         if proxy.target.tls {
             stream = self.secure(stream, &proxy.target.host, false).await?.0;
         }
@@ -169,7 +192,7 @@ async fn in_time(
     })
 }
 
-async fn first_to_answer(router: &Router, addresses: &[SocketAddr]) -> Result<Link, String> {
+async fn first_to_answer(router: &Router, addresses: &[SocketAddr], idle: Idle) -> Result<Link, String> {
     let (mut waiting, mut attempts) = (addresses.iter().copied(), FuturesUnordered::new());
     let mut failure = None;
     loop {
@@ -178,7 +201,11 @@ async fn first_to_answer(router: &Router, addresses: &[SocketAddr]) -> Result<Li
         );
         match tokio::time::timeout(STAGGER, attempts.next()).await {
             Ok(Some((Ok(socket), address))) => {
-                let socket = IdleLimited::both_ways(socket, router.config.idle_timeout.0);
+                let limit = router.config.idle_timeout.0;
+                let socket = match idle {
+                    Idle::Limited => IdleLimited::both_ways(socket, limit),
+                    Idle::Allowed => IdleLimited::for_writes(kept_alive(socket), limit),
+                };
                 let account = BufferAccount::new(super::MAX_REPLY_HEAD, None);
                 let stream = Box::new(ReadAhead::new(socket, BULK, account.clone()));
                 return Ok(Link { stream, address: Some(address), is_h2: false, account });
@@ -188,6 +215,13 @@ async fn first_to_answer(router: &Router, addresses: &[SocketAddr]) -> Result<Li
             Err(_) => {}
         }
     }
+}
+
+fn kept_alive(socket: TcpStream) -> TcpStream {
+    rustix::net::sockopt::set_socket_keepalive(&socket, true).ok();
+    #[cfg(target_os = "linux")]
+    rustix::net::sockopt::set_tcp_keepidle(&socket, KEEPALIVE_AFTER).ok();
+    socket
 }
 
 /// Asks the proxy at the other end of `stream` for a tunnel.
@@ -203,6 +237,6 @@ pub async fn tunnel(
         request = request.header(http::header::PROXY_AUTHORIZATION, basic::header(login));
     }
     let response = sender.send_request(request.body(http_body_util::Empty::<bytes::Bytes>::new())?).await?;
-    anyhow::ensure!(response.status().is_success(), "it answered {}", response.status());
+    anyhow::ensure!(response.status().is_success(), TunnelRefused(response.status()));
     Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
 }

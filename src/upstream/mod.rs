@@ -1,6 +1,7 @@
 //! Connections to servers: the address guard, DNS, and a pool with verified certificates.
 
 pub mod dial;
+mod dns;
 pub mod guard;
 pub mod idle;
 mod lease;
@@ -21,7 +22,7 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::dial::{Dialler, Duplex};
+use self::dial::{Dialler, Duplex, Idle};
 use self::lease::Lease;
 pub use self::lease::MemoryOwner;
 use self::pool::{Connection, Pool, Sender, Streams};
@@ -67,8 +68,8 @@ impl Upstream {
         })
     }
 
-    pub async fn connect_raw(&self, vetted: &Addresses) -> Result<Box<dyn Duplex>, Refusal> {
-        Ok(self.dialler.connect_raw(&self.router, vetted).await?.stream)
+    pub async fn connect_raw(&self, vetted: &Addresses, idle: Idle) -> Result<Box<dyn Duplex>, Refusal> {
+        Ok(self.dialler.connect_raw(&self.router, vetted, idle).await?.stream)
     }
 
     /// With TLS if the target has it, for a protocol that starts as HTTP/1.

@@ -25,7 +25,7 @@ impl Upstream {
         let agent = HeaderValue::from_static(concat!("tollgate/", env!("CARGO_PKG_VERSION")));
         request.headers_mut().entry(USER_AGENT).or_insert(agent);
         let call = async {
-            let vetted = self.router.vet(target, |_| true).await?;
+            let vetted = self.router.vet_own(target).await?;
             let line = self.line(&vetted, Version::HTTP_11).await?;
             let (request, owner) = (request.map(body::whole), MemoryOwner::tollgate());
             let reply = self.send(line, &vetted, request, true, owner, async { Ok(()) }).await;

@@ -2,11 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
-use hickory_resolver::TokioResolver;
-use hickory_resolver::config::{NameServerConfig, ResolverConfig};
-use hickory_resolver::net::runtime::TokioRuntimeProvider;
-use tokio::sync::OnceCell;
-
+use super::dns::{ChosenBy, Dns};
 use super::guard::{Class, address_of, classify, unwrapped};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::{Host, Target};
@@ -49,12 +45,12 @@ pub struct Router {
     pub(super) config: Upstream,
     /// Tollgate's own listeners.
     listeners: Vec<SocketAddr>,
-    resolver: OnceCell<TokioResolver>,
+    dns: Dns,
 }
 
 impl Router {
     pub fn new(config: Upstream, listeners: Vec<SocketAddr>) -> Self {
-        Self { config, listeners, resolver: OnceCell::new() }
+        Self { config, listeners, dns: Dns::default() }
     }
 
     /// The guard's check as far as it needs no DNS or socket. `opens` says whether the rule opens an internal address.
@@ -66,13 +62,28 @@ impl Router {
 
     /// Resolves once and keeps the addresses that pass.
     pub async fn vet(&self, target: &Target, opens: impl Fn(IpAddr) -> bool) -> Result<Addresses, Refusal> {
+        self.vet_as(ChosenBy::Agent, target, opens).await
+    }
+
+    /// For a URL from the config, which may be internal.
+    pub(super) async fn vet_own(&self, target: &Target) -> Result<Addresses, Refusal> {
+        self.vet_as(ChosenBy::Operator, target, |_| true).await
+    }
+
+    async fn vet_as(
+        &self,
+        chosen_by: ChosenBy,
+        target: &Target,
+        opens: impl Fn(IpAddr) -> bool,
+    ) -> Result<Addresses, Refusal> {
         let (host, port, by_operator) = self.redirected(target);
+        let chosen_by = if by_operator { ChosenBy::Operator } else { chosen_by };
         let by_name = self.config.proxy_by_name && self.goes_through_proxy(target) && !by_operator;
         if by_name && address_of(host).is_none() {
             return Ok(Addresses { target: target.clone(), addresses: Vec::new(), by_operator });
         }
         let (mut addresses, mut refusal) = (Vec::new(), None);
-        for ip in self.resolve(host).await? {
+        for ip in self.resolve(host, chosen_by).await? {
             let address = SocketAddr::new(ip, port);
             match self.check(target, address, by_operator || opens(unwrapped(ip)), is_on_this_machine) {
                 Ok(()) => addresses.push(address),
@@ -126,7 +137,7 @@ impl Router {
         }
     }
 
-    pub(super) async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, Refusal> {
+    pub(super) async fn resolve(&self, host: &Host, chosen_by: ChosenBy) -> Result<Vec<IpAddr>, Refusal> {
         match address_of(host) {
             Some(ip) if ip == Ipv4Addr::LOCALHOST && host.ip().is_none() => {
                 return Ok(vec![ip, Ipv6Addr::LOCALHOST.into()]);
@@ -134,41 +145,10 @@ impl Router {
             Some(ip) => return Ok(vec![ip]),
             None => {}
         }
-        let failed = |why: String| {
+        let found = self.dns.lookup(&self.config, host, chosen_by).await;
+        found.map_err(|why| {
             Reason::UpstreamFailed.because(format!("The name {host} could not be resolved: {why}."))
-        };
-        let resolver = self
-            .resolver
-            .get_or_try_init(|| std::future::ready(self.make_resolver()))
-            .await
-            .map_err(failed)?;
-        // Only a bare name goes through the search list: `api.example.com.corp.lan` is not what was judged.
-        let name = if host.as_str().contains('.') { format!("{host}.") } else { host.to_string() };
-        match tokio::time::timeout(self.config.connect_timeout.0, resolver.lookup_ip(name)).await {
-            Ok(Ok(found)) => Ok(found.iter().collect()),
-            Ok(Err(error)) if error.is_no_records_found() => Err(failed("DNS has no address for it".into())),
-            Ok(Err(error)) => Err(failed(error.to_string())),
-            Err(_) => Err(failed("DNS did not answer in time".into())),
-        }
-    }
-
-    fn make_resolver(&self) -> Result<TokioResolver, String> {
-        let server = |address: SocketAddr| {
-            let mut server = NameServerConfig::udp_and_tcp(address.ip());
-            server.connections.iter_mut().for_each(|connection| connection.port = address.port());
-            server
-        };
-        let builder = if self.config.dns.is_empty() {
-            TokioResolver::builder_tokio()
-                .map_err(|error| format!("the system's DNS settings cannot be read ({error})"))?
-        } else {
-            let servers = self.config.dns.iter().map(|address| server(address.0)).collect();
-            TokioResolver::builder_with_config(
-                ResolverConfig::from_name_servers(servers),
-                TokioRuntimeProvider::default(),
-            )
-        };
-        builder.build().map_err(|error| error.to_string())
+        })
     }
 }
 

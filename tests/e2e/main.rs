@@ -58,6 +58,7 @@ mod slack;
 mod spend;
 mod stale;
 mod streaming;
+mod tcp;
 mod terminal;
 mod tool_servers;
 mod traffic;

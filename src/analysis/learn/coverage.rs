@@ -11,7 +11,7 @@ use crate::config::profile::Profile;
 use crate::config::rule::Rule;
 use crate::config::values::Verdict;
 use crate::policy::action::{Action, RunFacts, ToolCall};
-use crate::policy::from_record;
+use crate::policy::{from_record, matches_host};
 use crate::proxy::state::settings::service_at;
 
 #[derive(Default)]
@@ -40,7 +40,15 @@ impl Coverage {
             tool,
             run: RunFacts { profile: &profile.name, owner: "", is_contained: false, progress: None },
         };
-        let could_match = from_record::could_match(profile, &action, &unknown);
+        let could_match = match place.is_tcp {
+            true => {
+                let restricts = |rule: &Rule| rule.action != Verdict::Allow;
+                let near = profile.rules_near(&place.target.host, None, false);
+                near.filter(|rule| (rule.is_tcp() || restricts(rule)) && matches_host(rule, &place.target))
+                    .collect()
+            }
+            false => from_record::could_match(profile, &action, &unknown),
+        };
         let mut coverage = Self::default();
         for (met, calls) in &tally.0 {
             let same = could_match.iter().find(|rule| match &met.rule {
@@ -52,7 +60,11 @@ impl Coverage {
             });
             match (same, &met.rule) {
                 // A safeguard that asks stays in force, but lets nothing through by itself.
-                (Some(rule), _) if rule.always && rule.action != Verdict::Deny => coverage.open += calls,
+                (Some(rule), _)
+                    if (rule.always || rule.is_tcp() != place.is_tcp) && rule.action != Verdict::Deny =>
+                {
+                    coverage.open += calls
+                }
                 (Some(rule), _) => coverage.by_config.push((Arc::clone(rule), *calls)),
                 (None, name) => {
                     coverage.open += calls;
@@ -67,9 +79,13 @@ impl Coverage {
         // Learned rules stand after the user's and before the presets', so only a preset's can be tightened.
         let least = coverage.floor.as_ref().map_or(Verdict::Allow, |(verdict, _)| *verdict);
         let suffices = |rule: &Arc<Rule>| rule.action >= least || !is_from_preset(profile, rule);
-        if let Some(rule) = from_record::sure_rule(profile, &action, &unknown)
-            .filter(|rule| coverage.open > 0 && suffices(rule))
-        {
+        let sure_rule = match place.is_tcp {
+            true => {
+                could_match.iter().find(|rule| rule.is_tcp() && !rule.always).map(|rule| Arc::clone(rule))
+            }
+            false => from_record::sure_rule(profile, &action, &unknown),
+        };
+        if let Some(rule) = sure_rule.filter(|rule| coverage.open > 0 && suffices(rule)) {
             coverage.by_config.push((rule, std::mem::take(&mut coverage.open)));
         }
         coverage

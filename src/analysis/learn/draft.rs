@@ -38,8 +38,9 @@ pub struct Group {
     pub purpose: Purpose,
     /// A host, or a tool's source.
     pub subject: String,
-    /// None for reads, which share a rule, and for tools.
+    /// None for reads, which share a rule, and for tools and TCP.
     pub method: Option<String>,
+    pub is_tcp: bool,
 }
 
 /// The stricter ones come first, since the first match decides.
@@ -162,6 +163,15 @@ impl Draft {
             "POST" | "DELETE" if is_mcp && (place.is_named_mcp() || like.was_allowed) => Purpose::Mcp,
             _ => Purpose::Write,
         });
+        if place.is_tcp {
+            let subject = place.target.host_and_port();
+            let group = Group { is_tool: false, purpose, subject, method: None, is_tcp: true };
+            let covered = self.rules.entry(group).or_default();
+            covered.count(coverage);
+            covered.is_internal |= like.is_internal && purpose != Purpose::WasDenied;
+            covered.example = Some((place.to_string(), None));
+            return;
+        }
         let exact = if purpose == Purpose::Unread { Some(Vec::new()) } else { paths::exactly(&place.path) };
         let is_plain = place.knows_path && method.bytes().all(|byte| byte.is_ascii_uppercase());
         let Some(exact) = exact.filter(|_| is_plain) else {
@@ -172,7 +182,13 @@ impl Draft {
             );
         };
         let own_method = (purpose != Purpose::Read).then(|| method.to_owned());
-        let group = Group { is_tool: false, purpose, subject: place.target.authority(), method: own_method };
+        let group = Group {
+            is_tool: false,
+            purpose,
+            subject: place.target.authority(),
+            method: own_method,
+            is_tcp: false,
+        };
         let covered = self.rules.entry(group).or_default();
         covered.count(coverage);
         covered.is_internal |= like.is_internal && purpose != Purpose::WasDenied;
@@ -218,7 +234,8 @@ impl Draft {
         } else {
             Purpose::UnknownTool
         });
-        let group = Group { is_tool: true, purpose, subject: name_of(&call.source), method: None };
+        let group =
+            Group { is_tool: true, purpose, subject: name_of(&call.source), method: None, is_tcp: false };
         let covered = self.rules.entry(group).or_default();
         covered.count(&coverage);
         covered.patterns.insert(name);

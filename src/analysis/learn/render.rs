@@ -103,9 +103,10 @@ fn notes_on(run: &str, draft: &Draft) -> String {
     text
 }
 
-fn name_for(Group { is_tool, purpose, subject, method }: &Group) -> String {
+fn name_for(Group { is_tool, purpose, subject, method, is_tcp }: &Group) -> String {
     match (purpose, method) {
         _ if *is_tool => format!("{}-{subject}-tools", purpose.verdict().as_str()),
+        _ if *is_tcp => format!("tcp-{subject}"),
         (Purpose::Unread, _) => format!("unread-{subject}"),
         (_, Some(method)) => format!("{}-{subject}", method.to_lowercase()),
         (_, None) => format!("read-{subject}"),
@@ -146,6 +147,7 @@ fn rule(group: &Group, covered: &Covered) -> Entry {
     }
     keys += &key("host", [&group.subject]);
     keys += &match group.purpose {
+        _ if group.is_tcp => "protocol = \"tcp\"\n".to_owned(),
         Purpose::Unread => "intercept = false\n".to_owned(),
         _ => key("method", &covered.methods) + &key("path", &covered.patterns),
     };

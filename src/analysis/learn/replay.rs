@@ -16,6 +16,7 @@ use crate::config::values::Verdict;
 use crate::policy::action::{Action, Progress, RunFacts};
 use crate::policy::from_record::{self, Gap, Range};
 use crate::policy::{self, Decision, Undecided};
+use crate::proxy::admit::judge::tcp;
 use crate::proxy::state::settings::service_at;
 use crate::upstream::route::Router;
 
@@ -171,7 +172,10 @@ impl Judge<'_> {
             progress: Some(&self.progress),
         };
         if seen.place.is_unread() {
-            let decision = policy::judge_unread(profiles, &Action { request, tool: None, run })?;
+            let decision = match seen.place.is_tcp {
+                true => Some(tcp::decide(self.config, profiles, &seen.place.target, run)?),
+                false => policy::judge_unread(profiles, &Action { request, tool: None, run })?,
+            };
             return Ok(decision.map(|one| Range { mildest: one.clone(), strictest: one, gaps: Vec::new() }));
         }
         let mut parts = Vec::new();

@@ -50,6 +50,7 @@ pub struct SeenRequest {
     /// Whether the record has all of it: nothing was masked or cut off.
     pub knows_path: bool,
     pub knows_query: bool,
+    pub is_tcp: bool,
 }
 
 impl Seen {
@@ -131,10 +132,11 @@ impl SeenRequest {
             query: query.map(str::to_owned),
             knows_path: is_whole(path),
             knows_query: is_whole(query.unwrap_or(path)),
+            is_tcp: scheme == "tcp",
         })
     }
 
-    /// A connection that `intercept = false` passed through.
+    /// A connection that was passed through, as TCP or under `intercept = false`.
     pub fn is_unread(&self) -> bool {
         self.method == Method::CONNECT
     }
@@ -162,6 +164,9 @@ impl SeenRequest {
 
 impl std::fmt::Display for SeenRequest {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if self.is_tcp {
+            return write!(f, "{} {}", self.method, self.target.tcp_url());
+        }
         write!(f, "{} {}{}", self.method, self.target, self.path)
     }
 }

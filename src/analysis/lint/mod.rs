@@ -4,6 +4,7 @@
 mod metering;
 mod reach;
 mod scope;
+mod tcp;
 
 use anyhow::Result;
 
@@ -23,7 +24,10 @@ pub fn warnings(source: &Source, config: &Config) -> Result<Vec<String>> {
         rules.iter_mut().enumerate().for_each(|(index, rule)| rule.get_mut().complete_name(index));
         for (index, spanned) in rules.iter().enumerate() {
             let (rule, earlier) = (spanned.get_ref(), rules[..index].iter().map(toml::Spanned::get_ref));
-            let problem = reach::problem(rule, earlier).or_else(|| metering::problem(rule, config));
+            let problem = reach::problem(rule, earlier).or_else(|| match rule.is_tcp() {
+                true => tcp::problem(rule, config),
+                false => metering::problem(rule, config),
+            });
             found.extend(problem.map(|why| (spanned.span(), format!("rule {:?} {why}", rule.name))));
         }
         for spanned in &credentials {

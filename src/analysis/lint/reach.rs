@@ -1,6 +1,6 @@
 //! Rules that can never match.
 
-use crate::config::rule::Rule;
+use crate::config::rule::{Rule, RuleProtocol};
 use crate::config::values::{List, Verdict};
 use crate::matcher::pattern::{HostPattern, NamePattern, PathPattern};
 use crate::matcher::scope::MethodName;
@@ -49,7 +49,13 @@ fn empty_filter(rule: &Rule) -> Option<&'static str> {
 
 fn shadows(first: &Rule, later: &Rule) -> bool {
     let same_method = |wide: &MethodName, narrow: &MethodName| wide == narrow || wide.0 == "*";
+    let covers_protocol = match (first.protocol, later.protocol) {
+        (None, Some(RuleProtocol::Tcp)) => first.action == Verdict::Deny,
+        (None, _) => true,
+        (own, other) => own == other,
+    };
     !first.always
+        && covers_protocol
         && first.when.is_none()
         && first.tool.is_some() == later.tool.is_some()
         && covers(&first.method, &later.method, "*", same_method)

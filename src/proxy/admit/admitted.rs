@@ -134,7 +134,7 @@ impl Admitted {
         Ok((exchange, call.body.content().unwrap_or_default(), metered.quote))
     }
 
-    /// For [`super::Protocol::Tcp`]: the connection to the server.
+    /// For an unread connection: the connection to the server.
     pub fn into_connection(self) -> Result<(Exchange, Box<dyn Duplex>), Refused> {
         match self.confirmed.into_terms().link {
             Link::Tcp(server, _) => Ok((self.candidate.into_exchange(), server)),

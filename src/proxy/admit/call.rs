@@ -150,6 +150,10 @@ impl Call {
     }
 
     /// The tunnel has checked that its TLS handshake names no other host.
+    pub fn tls(target: Target, account: Account) -> Self {
+        Self { protocol: Protocol::Tls, ..Self::tcp(target, account) }
+    }
+
     pub fn tcp(target: Target, account: Account) -> Self {
         let (mut head, empty) = Request::new(body::whole("")).into_parts();
         head.method = Method::CONNECT;
@@ -208,6 +212,9 @@ impl Call {
     }
 
     pub fn url(&self) -> String {
+        if self.protocol == Protocol::Tcp {
+            return self.target.tcp_url();
+        }
         [self.target.scheme(), "://", &self.target.authority(), self.path_and_query()].concat()
     }
 

@@ -6,7 +6,7 @@ use super::price::Priced;
 use super::{Protocol, Stop, confirm};
 use crate::base::refusal::Refusal;
 use crate::upstream::Line;
-use crate::upstream::dial::Duplex;
+use crate::upstream::dial::{Duplex, Idle};
 use crate::upstream::route::Addresses;
 
 /// Proof that nothing is left to wait for.
@@ -40,7 +40,11 @@ pub(super) async fn connect(Marked { mut priced, addresses, .. }: Marked<'_>) ->
     let (upstream, run) = (&round.snapshot.settings.upstream, &round.exchange.run);
     let connecting = async {
         Ok::<_, Refusal>(match protocol {
-            Protocol::Tcp => Link::Tcp(Box::pin(upstream.connect_raw(&addresses)).await?, addresses),
+            Protocol::Tls | Protocol::Tcp => {
+                // A database's or a shell's connection may rightly be silent for hours.
+                let idle = if protocol == Protocol::Tcp { Idle::Allowed } else { Idle::Limited };
+                Link::Tcp(Box::pin(upstream.connect_raw(&addresses, idle)).await?, addresses)
+            }
             _ => Link::Http(upstream.line(&addresses, round.call.head.version).await?, addresses),
         })
     };

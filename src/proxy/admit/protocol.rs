@@ -1,4 +1,4 @@
-//! The five ways in which a call reaches the pipeline, and which checks apply to each.
+//! The six ways in which a call reaches the pipeline, and which checks apply to each.
 //!
 //! All of them are judged, held for approval, marked, confirmed and recorded. The other steps ask the table below.
 
@@ -12,7 +12,9 @@ pub enum Protocol {
     McpStdio,
     /// A tool call in a model's reply, or an MCP server's request for sampling. It goes to the agent.
     ReplyTool,
-    /// A connection whose bytes pass unread, under `intercept = false`.
+    /// A TLS connection whose bytes pass unread, under `intercept = false`.
+    Tls,
+    /// Any connection whose bytes pass unread, under `protocol = "tcp"`.
     Tcp,
 }
 
@@ -30,6 +32,10 @@ pub struct Checks {
 }
 
 impl Protocol {
+    pub fn is_unread(self) -> bool {
+        matches!(self, Self::Tls | Self::Tcp)
+    }
+
     pub fn checks(self) -> Checks {
         #[rustfmt::skip]
         let (request_rules, credentials, budget, request_limits, address_guard) = match self {
@@ -41,6 +47,7 @@ impl Protocol {
             // The request that it answers has been through the pipeline.
             Self::ReplyTool =>  (false, false, false, false, false),
             // `judge` never lets a host go unread that has a credential or a meter.
+            Self::Tls =>        (true,  false, false, true,  true),
             Self::Tcp =>        (true,  false, false, true,  true),
         };
         Checks { request_rules, credentials, budget, request_limits, address_guard }

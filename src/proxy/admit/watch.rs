@@ -75,7 +75,7 @@ impl Flow {
     pub fn of(call: &Call, billing: &Billing) -> Self {
         match billing {
             Billing::Socket(_) => Self::Calls,
-            _ if call.upgrade.is_some() || call.protocol == Protocol::Tcp => Self::TwoWay,
+            _ if call.upgrade.is_some() || call.protocol.is_unread() => Self::TwoWay,
             _ => Self::OneWay,
         }
     }

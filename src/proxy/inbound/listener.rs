@@ -153,7 +153,7 @@ async fn answer(
     }
     owner.send_if_modified(|owner| owner.replace(run.clone()).is_none_or(|old| old.id != run.id));
     if request.method() == Method::CONNECT && fault.is_none() {
-        return tunnel::accept(state, run, request);
+        return tunnel::accept(state, run, request).await;
     }
     Box::pin(protocol::http::handle(state, run, None, request, fault)).await
 }

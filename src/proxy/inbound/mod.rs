@@ -8,4 +8,5 @@ pub mod listener;
 mod replay;
 pub mod sandbox;
 pub mod sniff;
+pub mod tcp;
 mod tunnel;

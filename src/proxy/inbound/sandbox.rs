@@ -11,12 +11,18 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::copy_bidirectional;
 use tokio::net::TcpStream;
+use tokio::time::Instant;
 
 use super::client::Client;
+use super::tcp::Opening;
 use super::{connection, listener, sniff, tunnel};
 use crate::base::body::{self, Body};
 use crate::base::refusal::Reason;
 use crate::base::target::Target;
+use crate::config::file::HostPort;
+use crate::config::rule::{Opened, Rule};
+use crate::policy::matches_host;
+use crate::proxy::admit::judge;
 use crate::proxy::exchange::error_format::{self, ErrorFormat};
 use crate::proxy::state::ProxyState;
 use crate::quota::body::charged;
@@ -28,7 +34,15 @@ pub struct SandboxListener {
     pub state: Arc<ProxyState>,
     pub run: Arc<Run>,
     /// Connects to a server that the agent itself runs, if there is one at the target.
-    pub own_server: Box<dyn Fn(Target) -> BoxFuture<'static, Option<TcpStream>> + Send + Sync>,
+    pub own_server: Box<dyn Fn(Target) -> BoxFuture<'static, LocalPort> + Send + Sync>,
+}
+
+/// What is at a port of the agent's loopback.
+pub enum LocalPort {
+    Own(TcpStream),
+    /// Tollgate listens there.
+    Captured,
+    Closed,
 }
 
 impl SandboxListener {
@@ -43,23 +57,29 @@ impl SandboxListener {
         listener::plain(&self.state, socket, slot)
     }
 
-    /// It is served as a tunnel to the host that the client names.
+    /// Unless a rule opens `target` as TCP, it is served as a tunnel to the host that the client names.
     pub fn serve_captured(&self, mut target: Target, socket: TcpStream) {
         let (state, run, mut socket) = (self.state.clone(), self.run.clone(), self.with_slot(socket));
         self.state.spawn(async move {
             let slot = socket.slot.clone();
             let serving = async {
-                let mut early = Vec::new();
+                let (mut early, since) = (Vec::new(), Instant::now());
+                if judge::tcp::applies(&state, &run, &target) {
+                    if let Ok(opening) = Opening::begin(&state, &run, target).await {
+                        Box::pin(opening.relay(socket, early)).await;
+                    }
+                    return;
+                }
                 let named = state.draining.run_until_cancelled(sniff::named_host(&mut socket, &mut early));
                 target.host = named.await.flatten().unwrap_or(target.host);
-                tunnel::serve(&state, &run, target, socket, early).await;
+                tunnel::serve(&state, &run, target, socket, early, since).await;
             };
             connection::until_cut_off(&run, &slot, pin!(serving)).await;
         });
     }
 
     /// Clients send even their calls to localhost to the proxy. One for the agent's own server goes back
-    /// to it unjudged, as it leaves nothing. Any other is returned.
+    /// to it unjudged, as it leaves nothing. One that a rule may lead out of the run is returned.
     pub(super) async fn relay_to_agent(
         &self,
         slot: &ConnectionSlot,
@@ -70,7 +90,15 @@ impl SandboxListener {
         let Ok(held) = slot.claim(root).and_then(|()| slots.take(root, RELAY_BYTES)) else {
             return Err(request);
         };
-        let Some(mut server) = (self.own_server)(target).await else { return Err(request) };
+        let mut server = match (self.own_server)(target.clone()).await {
+            LocalPort::Own(server) => server,
+            // Not a 403, which test runners take to mean that their server is up.
+            LocalPort::Closed if !self.may_lead_out(&target) => {
+                let why = format!("Nothing listens on {} in this run.", target.host_and_port());
+                return Ok(error_format::reply(&Reason::UpstreamFailed.because(why), ErrorFormat::Json));
+            }
+            LocalPort::Closed | LocalPort::Captured => return Err(request),
+        };
         server.set_nodelay(true).ok();
         let client = hyper::upgrade::on(&mut request);
         if request.method() == Method::CONNECT {
@@ -86,6 +114,14 @@ impl SandboxListener {
             let refusal = Reason::UpstreamFailed.because(format!("The agent's own server failed: {error}."));
             error_format::reply(&refusal, ErrorFormat::Json)
         }))
+    }
+
+    /// For a port that is not captured, as under a rule for `localhost:*`.
+    fn may_lead_out(&self, target: &Target) -> bool {
+        let config = &self.state.settings().config;
+        let opens = |rule: &Arc<Rule>| rule.internal != Opened::Nothing && matches_host(rule, target);
+        config.upstream.connect_to.contains_key(&HostPort { host: target.host.clone(), port: target.port })
+            || config.profile(self.run.profile()).is_ok_and(|profile| profile.rules.iter().any(opens))
     }
 
     async fn relay(

@@ -1,7 +1,7 @@
 //! The first bytes from a client that believes it has reached a server: what it speaks, and whom it wants.
 
 use std::io::Cursor;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use rustls::server::Acceptor;
@@ -10,9 +10,9 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use crate::base::target::{Host, split_port};
 use crate::tls::listener::TLS_HANDSHAKE;
 
-/// What an isolated agent is told for any name. The range is retired, so it leads nowhere, yet clients that
-/// refuse private addresses take it for a public one.
-pub const EVERY_NAME: Ipv4Addr = Ipv4Addr::new(192, 88, 99, 1);
+/// An isolated agent is given an address in this /24 for each name, and this one once there is no other. The range is
+/// retired, so it leads nowhere, yet clients that refuse private addresses take it for a public one.
+pub const SHARED_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 88, 99, 1);
 pub const HANDSHAKE_WITHIN: Duration = Duration::from_secs(30);
 const MAX_HELLO: usize = 64 << 10;
 const HTTP2_PREFACE: &[u8] = b"PRI ";
@@ -21,6 +21,11 @@ pub enum Sniffed {
     Tls { server_name: Option<Host> },
     Http1,
     Http2,
+}
+
+/// Whether the address is one that an isolated agent is given for a name.
+pub fn stands_for_a_name(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V4(ip) if ip.octets()[..3] == SHARED_ADDRESS.octets()[..3])
 }
 
 /// `early` holds what the client has sent so far, and gets what is read here.

@@ -1,29 +1,37 @@
 //! A CONNECT tunnel. It is accepted unjudged and TLS is ended here, so that each request in it is judged
-//! and a refusal is a reply that the client can read.
+//! and a refusal is a reply that the client can read. Only a tunnel that a rule opens as TCP is judged first.
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
+use tokio::time::Instant;
 use tokio_rustls::TlsAcceptor;
 
 use super::client::Client;
 use super::connection;
 use super::http1_sniffer::Http1Sniffer;
 use super::replay::Replay;
-use super::sniff::{self, EVERY_NAME, HANDSHAKE_WITHIN, Sniffed};
+use super::sniff::{self, HANDSHAKE_WITHIN, Sniffed};
+use super::tcp::{NO_ROUTE_HEADER, Opening};
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
+use crate::proxy::admit::judge;
 use crate::proxy::exchange::Exchange;
+use crate::proxy::exchange::error_format::{self, ErrorFormat};
 use crate::proxy::protocol::{self, tcp};
 use crate::proxy::state::ProxyState;
 use crate::quota::slots::ConnectionSlot;
 use crate::run::Run;
 use crate::upstream::dial::Duplex;
 
-pub fn accept(state: Arc<ProxyState>, run: Arc<Run>, mut request: Request<Body>) -> Response<Body> {
+/// A client that is silent for this long is waiting for the server to speak, which none does in HTTP.
+const WAITS_FOR_GREETING: Duration = Duration::from_secs(2);
+
+pub async fn accept(state: Arc<ProxyState>, run: Arc<Run>, mut request: Request<Body>) -> Response<Body> {
     let authority = request.uri().authority().map_or("", |authority| authority.as_str());
     // RFC 9110, section 9.3.6: CONNECT has no default port.
     let parsed = Target::parse(authority, true)
@@ -36,6 +44,16 @@ pub fn accept(state: Arc<ProxyState>, run: Arc<Run>, mut request: Request<Body>)
             return exchange.refuse(Reason::BadRequest.because(format!("No tunnel was opened: {why}.")));
         }
     };
+    if request.headers().contains_key(NO_ROUTE_HEADER) {
+        return error_format::reply(&tcp::record_no_route(&state, &run, &target), ErrorFormat::Json);
+    }
+    let mut opening = None;
+    if judge::tcp::applies(&state, &run, &target) {
+        match Opening::begin(&state, &run, target.clone()).await {
+            Ok(begun) => opening = Some(begun),
+            Err(refusal) => return error_format::reply(&refusal, ErrorFormat::Json),
+        }
+    }
     let upgrade = hyper::upgrade::on(&mut request);
     state.clone().spawn(async move {
         // Taking the socket back out of hyper frees the buffers of the outer connection.
@@ -47,21 +65,36 @@ pub fn accept(state: Arc<ProxyState>, run: Arc<Run>, mut request: Request<Body>)
         let (socket, early) = (parts.io.into_inner().stream, parts.read_buf.to_vec());
         drop(parts.read_buf);
         let slot = socket.slot.clone();
-        connection::until_cut_off(&run, &slot, pin!(serve(&state, &run, target, socket, early))).await;
+        let serving = async {
+            match opening {
+                Some(opening) => Box::pin(opening.relay(socket, early)).await,
+                None => serve(&state, &run, target, socket, early, Instant::now()).await,
+            }
+        };
+        connection::until_cut_off(&run, &slot, pin!(serving)).await;
     });
     Response::new(body::whole(""))
 }
 
-/// `early` holds what the client has sent so far.
+/// `early` holds what the client has sent since it connected, at `since`.
 pub async fn serve(
     state: &Arc<ProxyState>,
     run: &Arc<Run>,
     mut target: Target,
     mut socket: Client,
     mut early: Vec<u8>,
+    since: Instant,
 ) {
-    let sniffed = tokio::time::timeout(HANDSHAKE_WITHIN, Box::pin(sniff::read(&mut socket, &mut early)));
+    let sniffed =
+        tokio::time::timeout_at(since + HANDSHAKE_WITHIN, Box::pin(sniff::read(&mut socket, &mut early)));
     let Some(Ok(Some(sniffed))) = state.draining.child_token().run_until_cancelled(sniffed).await else {
+        // A client that only tests whether an allowed port is open leaves at once.
+        if early.is_empty()
+            && !target.has_web_port()
+            && (since.elapsed() >= WAITS_FOR_GREETING || !is_reachable(state, run, &target))
+        {
+            tcp::record_no_route(state, run, &target);
+        }
         return;
     };
     let (slot, stream) = (socket.slot.clone(), Replay::new(early, socket));
@@ -71,7 +104,7 @@ pub async fn serve(
         return serve_requests(state, run, target, None, stream, &slot, is_h2).await;
     };
     // An isolated client that looks a name up itself, to check the address, and then asks the proxy for that.
-    if let Some(named) = named.as_ref().filter(|_| target.host.ip() == Some(EVERY_NAME.into())) {
+    if let Some(named) = named.as_ref().filter(|_| target.host.ip().is_some_and(sniff::stands_for_a_name)) {
         target.host = named.clone();
     }
     let mut fault = named.as_ref().filter(|named| **named != target.host).map(|named| {
@@ -81,7 +114,7 @@ pub async fn serve(
         ))
     });
     if fault.is_none() {
-        match Box::pin(tcp::connect(state, run, &target)).await {
+        match Box::pin(tcp::connect_tls(state, run, &target)).await {
             Ok(Some(passthrough)) => return Box::pin(passthrough.relay(stream)).await,
             Ok(None) => {}
             Err(refusal) => fault = Some(refusal),
@@ -127,7 +160,18 @@ async fn serve_requests(
     } else {
         Box::pin(connection::serve_http1(state, stream, slot, answer)).await
     };
-    failure.into_iter().for_each(|refusal| record_failure(state, run, &target, refusal));
+    let Some(mut refusal) = failure else { return };
+    // It may be another protocol, such as SSH.
+    if refusal.reason == Reason::BadRequest && !(target.tls && target.has_web_port()) {
+        refusal.remedy = tcp::no_route(state, &target).remedy;
+    }
+    record_failure(state, run, &target, refusal);
+}
+
+fn is_reachable(state: &ProxyState, run: &Run, target: &Target) -> bool {
+    let settings = state.settings();
+    let profile = settings.config.profile(run.profile());
+    profile.is_ok_and(|profile| profile.reachable_hosts().any(|host| host.matches(target)))
 }
 
 fn record_failure(state: &Arc<ProxyState>, run: &Arc<Run>, target: &Target, refusal: Refusal) {

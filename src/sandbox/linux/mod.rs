@@ -72,7 +72,7 @@ impl Sandbox {
         }
         let scratch =
             channel::receive_descriptor(&control)?.context("the agent has no temporary directory")?;
-        Ok(Ok(Self { init, control, network: Network::new(sockets).into(), scratch }))
+        Ok(Ok(Self { init, control, network: Network::new(sockets, init).into(), scratch }))
     }
 
     /// The first process in the namespaces, and the file system that has the run's temporary files.

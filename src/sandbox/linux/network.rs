@@ -7,47 +7,127 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use parking_lot::Mutex;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, ipproto, socket_with};
+use rustix::process::Pid;
 
 use super::{channel, sys};
 
-pub struct Network(Mutex<UnixStream>);
+/// Of all TCP packets, keeps the two answers to a new connection: SYN+ACK, and RST+ACK with no sequence number.
+const HANDSHAKE_ANSWERS: [(u16, u8, u8, u32); 8] = [
+    (0xb1, 0, 0, 0),    // x = the length of the IP header
+    (0x50, 0, 0, 13),   // load the TCP flags
+    (0x15, 3, 0, 0x12), // SYN+ACK: keep
+    (0x15, 0, 3, 0x14), // not RST+ACK: drop
+    (0x40, 0, 0, 4),    // load the sequence number
+    (0x15, 0, 1, 0),    // not zero: drop
+    (0x06, 0, 0, 80),   // keep the headers
+    (0x06, 0, 0, 0),    // drop
+];
+
+/// The kinds of socket that `init` makes, as the byte that asks for each.
+mod order {
+    pub const TCP: u8 = 0;
+    pub const TCP6: u8 = 1;
+    pub const UDP: u8 = 2;
+    pub const UDP6: u8 = 3;
+    pub const RAW_TCP: u8 = 4;
+    pub const ROUTES: u8 = 5;
+}
+
+pub struct Network {
+    to_init: Mutex<UnixStream>,
+    init: Pid,
+}
 
 impl Network {
-    pub(super) fn new(to_init: UnixStream) -> Self {
-        Self(to_init.into())
+    pub(super) fn new(to_init: UnixStream, init: Pid) -> Self {
+        Self { to_init: to_init.into(), init }
+    }
+
+    /// A process that is in this network.
+    pub fn init(&self) -> Pid {
+        self.init
     }
 
     /// A non-blocking socket that can be bound or connected to this address.
     pub fn socket(&self, address: SocketAddr, kind: SocketType) -> io::Result<OwnedFd> {
-        let mut init = self.0.lock();
-        init.write_all(&[address.is_ipv6().into(), (kind == SocketType::DGRAM).into()])?;
-        let socket = channel::receive_descriptor(&init)?;
-        socket.ok_or_else(|| io::Error::other("no such socket can be made in the agent's network"))
+        self.fetch(match (kind == SocketType::DGRAM, address.is_ipv6()) {
+            (false, false) => order::TCP,
+            (false, true) => order::TCP6,
+            (true, false) => order::UDP,
+            (true, true) => order::UDP6,
+        })
+    }
+
+    /// A non-blocking socket that gets a copy of the IPv4 packet with which each new connection is accepted or refused.
+    pub fn handshake_socket(&self) -> io::Result<OwnedFd> {
+        let socket = self.fetch(order::RAW_TCP)?;
+        sys::attach_filter(socket.as_fd(), &HANDSHAKE_ANSWERS).map(|()| socket)
     }
 
     /// The owner of a user namespace has every capability in it, so this works from outside.
     pub fn add_address(&self, address: Ipv4Addr) -> io::Result<()> {
-        sys::add_to_loopback(self.socket((address, 0).into(), SocketType::DGRAM)?.as_fd(), address)
+        sys::add_to_loopback(self.fetch(order::UDP)?.as_fd(), address)
+    }
+
+    /// `ip route add local 0.0.0.0/0 dev lo`. A connection to any IPv4 address then ends on loopback, where it is seen.
+    pub fn take_every_address(&self) -> io::Result<()> {
+        const LOOPBACK_INDEX: u32 = 1;
+        let (table, scope) = (libc::RT_TABLE_LOCAL, libc::RT_SCOPE_HOST);
+        let flags = (libc::NLM_F_REQUEST | libc::NLM_F_ACK | libc::NLM_F_CREATE) as u16;
+        // An `nlmsghdr`, an `rtmsg` and one `rtattr`, as in rtnetlink(7).
+        let message = [
+            &36u32.to_ne_bytes()[..],
+            &libc::RTM_NEWROUTE.to_ne_bytes(),
+            &flags.to_ne_bytes(),
+            &[0; 8],
+            &[libc::AF_INET as u8, 0, 0, 0, table, libc::RTPROT_STATIC, scope, libc::RTN_LOCAL, 0, 0, 0, 0],
+            &8u16.to_ne_bytes(),
+            &libc::RTA_OIF.to_ne_bytes(),
+            &LOOPBACK_INDEX.to_ne_bytes(),
+        ];
+        let (socket, mut reply) = (self.fetch(order::ROUTES)?, [0; 20]);
+        rustix::net::send(&socket, &message.concat(), SendFlags::empty())?;
+        // The kernel has answered by the time that the call returns.
+        rustix::net::recv(&socket, &mut reply, RecvFlags::empty())?;
+        let [.., a, b, c, d] = reply;
+        match i32::from_ne_bytes([a, b, c, d]) {
+            0 => Ok(()),
+            error => Err(io::Error::from_raw_os_error(error.saturating_neg())),
+        }
+    }
+
+    fn fetch(&self, order: u8) -> io::Result<OwnedFd> {
+        let mut init = self.to_init.lock();
+        init.write_all(&[order])?;
+        let socket = channel::receive_descriptor(&init)?;
+        socket.ok_or_else(|| io::Error::other("no such socket can be made in the agent's network"))
     }
 }
 
-fn make(is_ipv6: bool, is_datagram: bool) -> io::Result<OwnedFd> {
-    let family = if is_ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
-    let kind = if is_datagram { SocketType::DGRAM } else { SocketType::STREAM };
-    Ok(socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
+fn make(order: u8) -> io::Result<OwnedFd> {
+    let (family, kind, protocol) = match order {
+        order::TCP => (AddressFamily::INET, SocketType::STREAM, None),
+        order::TCP6 => (AddressFamily::INET6, SocketType::STREAM, None),
+        order::UDP => (AddressFamily::INET, SocketType::DGRAM, None),
+        order::UDP6 => (AddressFamily::INET6, SocketType::DGRAM, None),
+        order::RAW_TCP => (AddressFamily::INET, SocketType::RAW, Some(ipproto::TCP)),
+        order::ROUTES => (AddressFamily::NETLINK, SocketType::RAW, None),
+        _ => return Err(io::ErrorKind::InvalidInput.into()),
+    };
+    Ok(socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, protocol)?)
 }
 
 pub fn raise_loopback() -> io::Result<()> {
-    sys::raise_loopback(make(false, true)?.as_fd())
+    sys::raise_loopback(make(order::UDP)?.as_fd())
 }
 
 /// `init`'s side. Returns when `run` has gone.
 pub fn supply(mut run: UnixStream) -> io::Result<()> {
-    let mut order = [0; 2];
+    let mut order = [0];
     loop {
         run.read_exact(&mut order)?;
-        let socket = make(order[0] != 0, order[1] != 0);
+        let socket = make(order[0]);
         channel::send_descriptor(&run, socket.as_ref().ok().map(AsFd::as_fd))?;
     }
 }

@@ -126,6 +126,20 @@ pub fn raise_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
     configure(socket, libc::SIOCSIFFLAGS, &request)
 }
 
+/// Has the kernel run this classic BPF program on each packet for the socket. An instruction is its code, the two
+/// jumps and its constant.
+pub fn attach_filter(socket: BorrowedFd<'_>, program: &[(u16, u8, u8, u32)]) -> io::Result<()> {
+    let mut filter: Vec<_> =
+        program.iter().map(|&(code, jt, jf, k)| libc::sock_filter { code, jt, jf, k }).collect();
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    let (value, size) = ((&raw const program).cast(), size_of_val(&program) as libc::socklen_t);
+    // SAFETY: it copies that many instructions, which outlive the call.
+    checked(unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, value, size)
+    })
+    .map(drop)
+}
+
 /// Gives loopback one more address, in the network namespace that the socket belongs to.
 pub fn add_to_loopback(socket: BorrowedFd<'_>, address: Ipv4Addr) -> io::Result<()> {
     let mut request = interface(&format!("lo:{:x}", address.to_bits()));

@@ -61,7 +61,8 @@ fn names(layout: &mut Layout) {
     let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let hosts = format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {machine}\n");
     layout.place("/etc/hosts".as_ref(), hosts);
-    layout.place("/etc/resolv.conf".as_ref(), "nameserver 127.0.0.1\n".into());
+    // Without `ndots:0`, a bare name would get the domain of the machine's own name.
+    layout.place("/etc/resolv.conf".as_ref(), "nameserver 127.0.0.1\noptions ndots:0\n".into());
     let switch = Path::new("/etc/nsswitch.conf");
     let old = fs::read_to_string(switch).unwrap_or_default();
     let others = old.lines().filter(|line| !line.trim_start().starts_with("hosts:"));

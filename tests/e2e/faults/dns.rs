@@ -16,13 +16,13 @@ enum Fault {
     Garbles,
 }
 
-/// Knows `named.test` as 127.0.0.1, unless it has a fault.
+/// Knows `named.test` and `otel.svc.test` as 127.0.0.1, unless it has a fault.
 async fn name_server(at: &str) -> (SocketAddr, watch::Sender<Fault>) {
     let (socket, onward) =
         (UdpSocket::bind(at).await.unwrap(), UdpSocket::bind("127.0.0.1:0").await.unwrap());
     let (address, (switch, fault), sound) =
         (socket.local_addr().unwrap(), watch::channel(Fault::None), Dns::start());
-    sound.answer("named.test", &["127.0.0.1"]);
+    ["named.test", "otel.svc.test"].iter().for_each(|name| sound.answer(name, &["127.0.0.1"]));
     tokio::spawn(async move {
         let mut packet = [0; 1500];
         while let Ok((length, peer)) = socket.recv_from(&mut packet).await {
@@ -102,6 +102,53 @@ async fn a_system_without_a_name_server_works_once_it_has_one() {
 
         call_by_name(&scene).await.assert_ok();
         scene.assert_charged(3, 0).await;
+    })
+    .await;
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_change_of_name_servers_is_followed() {
+    use super::namespace::{in_namespaces, shell};
+    in_namespaces(async {
+        let settings = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&settings, "nameserver 127.0.0.1\n").unwrap();
+        shell(&format!("mount --bind {:?} /etc/resolv.conf", settings.path())).await;
+        let ((_, old), _new) = (name_server("127.0.0.1:53").await, name_server("127.0.0.2:53").await);
+        let scene = scene_with("").await;
+        call_by_name(&scene).await.assert_ok();
+
+        old.send_replace(Fault::Fails(5));
+        std::fs::write(&settings, "nameserver 127.0.0.2\n").unwrap();
+
+        call_by_name(&scene).await.assert_ok();
+    })
+    .await;
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn the_search_list_completes_the_operators_names_and_not_the_agents() {
+    use super::namespace::{in_namespaces, shell};
+    in_namespaces(async {
+        let settings = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&settings, "nameserver 127.0.0.1\nsearch test\noptions ndots:5\n").unwrap();
+        shell(&format!("mount --bind {:?} /etc/resolv.conf", settings.path())).await;
+        let (_server, collector) =
+            (name_server("127.0.0.1:53").await, Origin::ok_over(Transport::Plain).await);
+        let url = format!("http://otel.svc:{}/v1/logs", collector.port());
+        let config = format!(
+            "upstream.dns = []
+             audit.otlp.url = '{url}'
+             rule = [{{ action = 'allow', host = '*:*', internal = true }}]"
+        );
+        let gate = Tollgate::new(&config).start().await;
+
+        gate.agent.send(get(&url)).await.assert_refused(502, "upstream_failed");
+
+        until("an export", || !collector.requests().is_empty()).await;
     })
     .await;
 }

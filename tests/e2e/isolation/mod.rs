@@ -7,6 +7,7 @@ mod files;
 mod git;
 mod home;
 mod network;
+mod ports;
 mod processes;
 mod switching;
 mod unavailable;

@@ -45,7 +45,7 @@ async fn clients_that_ignore_the_variables_meet_the_same_policy() {
     let script = format!("for url in {urls}; do {CURL} $url; done; getent ahostsv4 anything.test | head -1");
     let output = tollgate.isolated_output(&["--allow", "api.test,api.test:8443"], &script).await;
 
-    assert!(output.starts_with("200 200 200 403 403 192.88.99.1 "), "{output}");
+    assert!(output.starts_with("200 200 200 403 403 192.88.99."), "{output}");
     assert_eq!((secure.targets(), plain.targets()), (vec!["/a".into(), "/c".into()], vec!["/b".into()]));
     assert_eq!(tollgate.dns.queries(), [""; 0]);
     let requests = tollgate.audited_requests(5).await;
@@ -103,6 +103,6 @@ async fn other_loopback_ports_are_the_agents_own_with_or_without_the_proxy() {
     let runtimes = tool("runtimes", "python").replace("/bin/python", "");
     let finished = tollgate.run(&["--isolation", "required", "--read", &runtimes], &script).finish().await;
 
-    assert_eq!(finished.stdout, "403\nown own own ");
+    assert_eq!(finished.stdout, "502\nown own own ");
     assert_eq!(outside.connections(), 0);
 }

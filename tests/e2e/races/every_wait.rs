@@ -150,7 +150,7 @@ impl Trial {
                 admit::Call::in_reply(tool, request.head, request.target, Bytes::new(), account)
             }
             Scene::Tcp => {
-                admit::Call::tcp(Target::parse(&format!("unread.test:{port}"), true).unwrap(), account)
+                admit::Call::tls(Target::parse(&format!("unread.test:{port}"), true).unwrap(), account)
             }
         }
     }

@@ -87,6 +87,12 @@ fn what_happens(exchange: &Exchange, call: &Call, size: usize) -> String {
         shorten(&redact::text(&shorten(&exchange.mask(text), MAX_SUMMARISED)), limit).into_owned()
     };
     match call.tools.as_slice() {
+        [] if call.protocol == Protocol::Tcp => {
+            format!(
+                "Open a TCP connection to {}, whose bytes pass unread",
+                brief(&call.target.host_and_port(), 300)
+            )
+        }
         [] if call.upgrade.is_some() => format!("Open a WebSocket to {}", brief(&call.url(), 300)),
         [] if size == 0 => format!("Send {} to {}", call.head.method, brief(&call.url(), 300)),
         [] => format!(

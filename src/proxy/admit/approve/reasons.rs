@@ -5,9 +5,9 @@ use crate::approval::quorum::Quorum;
 use crate::config::rule::Rule;
 use crate::config::values::Verdict;
 use crate::policy::Decision;
-use crate::proxy::admit::Call;
 use crate::proxy::admit::judge::{self, Ruling};
 use crate::proxy::admit::price::{Billing, Bound, Priced};
+use crate::proxy::admit::{Call, Protocol};
 use crate::tool::call::ToolCall;
 
 #[derive(Clone)]
@@ -92,7 +92,8 @@ impl ApprovalReason {
         let concern = Concern {
             rule: rule.to_owned(),
             rule_digest: String::new(),
-            subject: call.target.authority(),
+            // A grant for requests to a host must not cover an unread connection to it.
+            subject: if call.protocol == Protocol::Tcp { call.url() } else { call.target.authority() },
             quorum: None,
         };
         Self { concern, note, remedy, is_about_tool: false, marked: String::new() }

@@ -53,7 +53,7 @@ pub(super) async fn inspect(exchange: &mut Exchange, call: &mut Call) -> Result<
             Box::pin(mcp::read(exchange, call)).await?;
         }
         // A reply's tool call was found by `protocol::reply_tools`, and an unread connection shows nothing to inspect.
-        Protocol::ReplyTool | Protocol::Tcp => {}
+        Protocol::ReplyTool | Protocol::Tls | Protocol::Tcp => {}
     }
     Ok(Inspected(snapshot))
 }

@@ -1,13 +1,14 @@
 //! Judging: the policy's verdict on a call. A denial ends here.
 
 mod ruling;
+pub mod tcp;
 
 use http::Method;
 
 pub(super) use self::ruling::{Ruling, decide, evaluate, read_progress};
 pub use self::ruling::{ambiguous, as_json, facts, passes_unread};
 use super::candidate::Round;
-use super::{Stop, confirm, mark};
+use super::{Protocol, Stop, confirm, mark};
 use crate::audit::{Flag, ToolRecord, name_of};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
@@ -41,9 +42,10 @@ pub(super) async fn judge(mut round: Round<'_>) -> Result<Judged<'_>, Stop> {
     exchange.record.rule = ruling.decision.rule_name().map(str::to_owned);
 
     let router = &snapshot.settings.upstream.router;
-    let checked = ruling
-        .parts(call)
-        .try_for_each(|(tool, decision)| check(decision, router, &call.head.method, &call.target, tool));
+    let checked = ruling.parts(call).try_for_each(|(tool, decision)| match call.protocol {
+        Protocol::Tcp => tcp::check(decision, &snapshot.settings.config, router, &call.target),
+        _ => check(decision, router, &call.head.method, &call.target, tool),
+    });
     if let Err(refusal) = checked {
         Box::pin(mark::for_denial(exchange, &ruling.decision)).await?;
         exchange.record.verdict = Some(Verdict::Deny.as_str().to_owned());

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use http::{HeaderMap, Method};
+use http::Method;
 
+use super::tcp;
 use crate::base::json::{JsonError, parse_unambiguous};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
@@ -13,8 +14,8 @@ use crate::policy::{self, Decision, Undecided};
 use crate::proxy::admit::candidate::{ReadOnly, Waits};
 use crate::proxy::admit::{Call, Protocol};
 use crate::proxy::body::size_of_arguments;
+use crate::proxy::state::ProxyState;
 use crate::proxy::state::settings::Snapshot;
-use crate::proxy::state::{OWN_HOST, ProxyState};
 use crate::run::{Run, marks};
 use crate::store::sql::params;
 
@@ -85,7 +86,7 @@ pub async fn evaluate(
     let mut decision =
         all.next().map_or_else(Decision::nothing_allowed, |first| all.fold(first, Decision::with_tool));
     // An observed run is let through, but it is observed by reading its requests.
-    if run.is_observed && call.protocol != Protocol::Tcp {
+    if run.is_observed && !call.protocol.is_unread() {
         of_request.iter_mut().chain(&mut of_tools).chain([&mut decision]).for_each(Decision::waive);
     }
     Ok(Ruling { decision, progress: None, of_request, of_tools })
@@ -99,6 +100,13 @@ fn each_action(
 ) -> Result<(Option<Decision>, Vec<Decision>), Undecided> {
     let Call { protocol, head, target, json, form, tools, is_metered, .. } = call;
     if *protocol == Protocol::Tcp {
+        let Snapshot { settings, profiles } = snapshot;
+        return Ok((
+            Some(tcp::decide(&settings.config, profiles, target, facts(run, progress))?),
+            Vec::new(),
+        ));
+    }
+    if *protocol == Protocol::Tls {
         let decision = unread(run, snapshot, target, progress)?.unwrap_or_else(Decision::nothing_allowed);
         return Ok((Some(decision), Vec::new()));
     }
@@ -147,14 +155,10 @@ fn unread(
     target: &Target,
     progress: Option<&Progress>,
 ) -> Result<Option<Decision>, Undecided> {
-    // An unread connection could carry somebody else's key, or spend without a meter.
-    if settings.gets_keys(target) || settings.service(target).is_some() || target.host.as_str() == OWN_HOST {
+    if tcp::why_always_read(&settings.config, target).is_some() {
         return Ok(None);
     }
-    let (method, headers) = (&Method::CONNECT, &HeaderMap::new());
-    let request =
-        Request { method, target, path: "", query: None, headers, json: None, form: None, is_metered: false };
-    policy::judge_unread(profiles, &Action { request, tool: None, run: facts(run, progress) })
+    policy::judge_unread(profiles, &Action::unread(target, facts(run, progress)))
 }
 
 /// From the store, so that it has what other processes have committed. `own_marks` are left out.
