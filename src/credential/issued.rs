@@ -28,17 +28,20 @@ use crate::store::sql::params;
 use crate::store::{Result, Store};
 
 /// Of a login's body. A larger request is something else.
-pub const MAX_REQUEST: usize = 64 << 10;
+const MAX_REQUEST: usize = 64 << 10;
 const MAX_PER_RUN: i64 = 1000;
 const MAX_PER_REPLY: usize = 16;
 const LENGTHS: std::ops::RangeInclusive<usize> = 8..=8192;
 /// Tokens are at the top of a reply, or in an envelope such as `data.session`.
 const MAX_DEPTH: usize = 3;
 /// How the name of a field or header ends that holds a token.
-const TOKEN_NAMES: [&str; 8] =
-    ["token", "jwt", "session", "sessionid", "sessionkey", "ticket", "apikey", "authorization"];
+const TOKEN_NAMES: [&str; 9] =
+    ["token", "jwt", "session", "sessionid", "sessionkey", "ticket", "secret", "apikey", "authorization"];
+/// These count only as the whole name, or `success` and `release` would too.
+const SHORT_TOKEN_NAMES: [&str; 4] = ["access", "refresh", "lease", "lease_id"];
 /// Likewise for one with which a request could sign in to another account.
-const LOGIN_NAMES: [&str; 7] = ["password", "passwd", "secret", "assertion", "token", "jwt", "apikey"];
+const LOGIN_NAMES: [&str; 8] =
+    ["refresh", "password", "passwd", "secret", "assertion", "token", "jwt", "apikey"];
 /// Objects whose fields anybody may have written.
 const USER_DATA: [&str; 7] = ["metadata", "meta", "properties", "fields", "variables", "env", "_source"];
 /// A GET mostly reads what somebody has stored, so its path must end in one of these.
@@ -234,22 +237,12 @@ pub fn in_headers(headers: &HeaderMap) -> BTreeSet<String> {
 
 /// A quick look that rules out most replies.
 pub fn may_be_in(body: &[u8]) -> bool {
-    static SIGNS: LazyLock<Option<AhoCorasick>> = LazyLock::new(|| {
-        AhoCorasick::new([
-            "oken",
-            "OKEN",
-            "jwt",
-            "Jwt",
-            "JWT",
-            "ession",
-            "icket",
-            "_key",
-            "iKey",
-            "ikey",
-            "orization",
-        ])
-        .ok()
-    });
+    #[rustfmt::skip]
+    const PARTS_OF_NAMES: [&str; 15] = [
+        "oken", "OKEN", "jwt", "Jwt", "JWT", "ession", "icket", "ecret", "_key", "iKey", "ikey", "orization",
+        "\"access\"", "\"refresh\"", "\"lease",
+    ];
+    static SIGNS: LazyLock<Option<AhoCorasick>> = LazyLock::new(|| AhoCorasick::new(PARTS_OF_NAMES).ok());
     SIGNS.as_ref().is_some_and(|signs| signs.is_match(body))
 }
 
@@ -274,7 +267,11 @@ pub fn in_body(body: &[u8]) -> BTreeSet<String> {
 fn gather_tokens(object: &Value, depth: usize, found: &mut BTreeSet<String>) {
     for (name, value) in object.as_object().into_iter().flatten() {
         match value {
-            Value::String(text) if ends_in(name, &TOKEN_NAMES) => found.extend(swap::key_in(text)),
+            Value::String(text)
+                if ends_in(name, &TOKEN_NAMES) || SHORT_TOKEN_NAMES.contains(&name.as_str()) =>
+            {
+                found.extend(swap::key_in(text))
+            }
             _ if depth > 1 && !USER_DATA.contains(&name.as_str()) => gather_tokens(value, depth - 1, found),
             _ => {}
         }

@@ -23,6 +23,7 @@ async fn answer(seen: Seen) -> http::Response<Body> {
         "/nested" => {
             respond(201, &[JSON], full(json!({"data": {"job": {"accessToken": token}}}).to_string()))
         }
+        "/pair" => respond(200, &[JSON], full(json!({"access": token}).to_string())),
         "/header" => respond(204, &[("x-auth-token", &token)], full("")),
         "/gzip" => respond(200, &[JSON, ("content-encoding", "gzip")], full(gzip(plain.as_bytes()))),
         "/form" => respond(
@@ -85,14 +86,16 @@ async fn a_token_goes_back_only_from_its_run_to_its_host_through_any_replica() {
     let (stand_in, replica) = (&gate.agent.env["API_TOKEN"], gate.serve().await);
     let (_, other_run) = gate.create_run(&gate.server, &[]).await;
 
-    for (number, path) in
-        ["/jobs", "/nested", "/header", "/gzip", "/form", "/chunks"].repeat(2).into_iter().enumerate()
+    for (number, path) in ["/jobs", "/pair", "/nested", "/header", "/gzip", "/form", "/chunks"]
+        .repeat(2)
+        .into_iter()
+        .enumerate()
     {
         let (login, token) =
             (post_json(&url(&format!("{path}?mint={number}")), "{}").bearer(stand_in), minted(number));
         assert!(!takes(&gate.agent, &token).await);
 
-        gate.agent.send_over(BOTH_VERSIONS[number / 6], login).await;
+        gate.agent.send_over(BOTH_VERSIONS[number / 7], login).await;
 
         assert!(takes(&gate.agent.via(&replica), &token).await, "{path}");
         assert!(!takes(&other_run, &token).await);
