@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::client::{self, Client};
 use super::sandbox::{self, SandboxListener};
-use super::{connection, tunnel};
+use super::{closed_port, connection, tunnel};
 use crate::base::body::Body;
 use crate::base::metrics::METRICS;
 use crate::base::refusal::{Reason, Refusal};
@@ -135,6 +135,7 @@ async fn answer(
             Err(request) => request,
         };
     }
+    let shares_loopback = state.is_attached && sandbox.is_none();
     let identified = match (token(request.headers()), sandbox) {
         (None, Some(sandbox)) => Ok(sandbox.run.clone()),
         (token, _) => identify(&state, token).await,
@@ -152,6 +153,13 @@ async fn answer(
         return exchange.refuse(refusal);
     }
     owner.send_if_modified(|owner| owner.replace(run.clone()).is_none_or(|old| old.id != run.id));
+    if shares_loopback
+        && fault.is_none()
+        && let Some(target) = sandbox::on_loopback(&request).filter(closed_port::is_closed_here)
+        && let Some(reply) = closed_port::reply(&state, &run, &target)
+    {
+        return reply;
+    }
     if request.method() == Method::CONNECT && fault.is_none() {
         return tunnel::accept(state, run, request).await;
     }

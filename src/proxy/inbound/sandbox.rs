@@ -15,13 +15,10 @@ use tokio::time::Instant;
 
 use super::client::Client;
 use super::tcp::Opening;
-use super::{connection, listener, sniff, tunnel};
+use super::{closed_port, connection, listener, sniff, tunnel};
 use crate::base::body::{self, Body};
 use crate::base::refusal::Reason;
 use crate::base::target::Target;
-use crate::config::file::HostPort;
-use crate::config::rule::{Opened, Rule};
-use crate::policy::matches_host;
 use crate::proxy::admit::judge;
 use crate::proxy::exchange::error_format::{self, ErrorFormat};
 use crate::proxy::state::ProxyState;
@@ -92,12 +89,8 @@ impl SandboxListener {
         };
         let mut server = match (self.own_server)(target.clone()).await {
             LocalPort::Own(server) => server,
-            // Not a 403, which test runners take to mean that their server is up.
-            LocalPort::Closed if !self.may_lead_out(&target) => {
-                let why = format!("Nothing listens on {} in this run.", target.host_and_port());
-                return Ok(error_format::reply(&Reason::UpstreamFailed.because(why), ErrorFormat::Json));
-            }
-            LocalPort::Closed | LocalPort::Captured => return Err(request),
+            LocalPort::Closed => return closed_port::reply(&self.state, &self.run, &target).ok_or(request),
+            LocalPort::Captured => return Err(request),
         };
         server.set_nodelay(true).ok();
         let client = hyper::upgrade::on(&mut request);
@@ -114,14 +107,6 @@ impl SandboxListener {
             let refusal = Reason::UpstreamFailed.because(format!("The agent's own server failed: {error}."));
             error_format::reply(&refusal, ErrorFormat::Json)
         }))
-    }
-
-    /// For a port that is not captured, as under a rule for `localhost:*`.
-    fn may_lead_out(&self, target: &Target) -> bool {
-        let config = &self.state.settings().config;
-        let opens = |rule: &Arc<Rule>| rule.internal != Opened::Nothing && matches_host(rule, target);
-        config.upstream.connect_to.contains_key(&HostPort { host: target.host.clone(), port: target.port })
-            || config.profile(self.run.profile()).is_ok_and(|profile| profile.rules.iter().any(opens))
     }
 
     async fn relay(

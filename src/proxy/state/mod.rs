@@ -60,6 +60,8 @@ pub struct ProxyState {
     pub(super) bad_tokens: BadTokenLog,
     /// False under `run` with no terminal: nobody is looking at this process.
     pub(super) is_watched: bool,
+    /// Under `run`, whose agent is on this machine.
+    pub(super) is_attached: bool,
     listeners: Vec<SocketAddr>,
     settings: ArcSwap<Settings>,
     reloads: watch::Sender<()>,
@@ -105,6 +107,7 @@ impl ProxyState {
             held_replies: Default::default(),
             bad_tokens: Default::default(),
             is_watched,
+            is_attached: attached,
             listeners,
             reloads: watch::Sender::new(()),
             tasks: TaskTracker::new(),

@@ -128,3 +128,14 @@ async fn a_vite_dev_server_is_opened_from_outside_and_reloads() {
     run.signal(Signal::TERM);
     assert_contains(run.finish().await.stderr, &format!("listened on port {port} (published)"));
 }
+
+#[tokio::test]
+async fn without_isolation_a_closed_port_looks_closed_and_an_open_one_is_refused() {
+    let (origin, tollgate) = (Origin::ok_over(Transport::Plain).await, Tollgate::new(""));
+    let script =
+        [free_port(), origin.port()].map(|port| format!("request GET http://localhost:{port}/\n")).concat();
+
+    let finished = tollgate.run(&["--isolation", "off"], &script).finish().await;
+
+    assert_eq!((finished.stdout.as_str(), origin.connections()), ("502\n403\n", 0));
+}

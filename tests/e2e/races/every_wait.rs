@@ -43,6 +43,7 @@ enum Scene {
     McpOverHttp,
     McpStdio,
     ReplyTool,
+    UnreadTls,
     Tcp,
 }
 
@@ -88,6 +89,7 @@ impl Trial {
                  {{ name = 'new-tools', action = '{action}', tool = '*', when = {when} }},
                  {{ name = 'tools', action = 'ask', tool = '*', marks = 'own' }},
                  {{ name = 'unread', action = 'allow', host = 'unread.test:{port}', internal = true, intercept = false, marks = 'own' }},
+                 {{ name = 'tcp', action = 'allow', host = 'tcp.test:{port}', internal = true, protocol = 'tcp', marks = 'own' }},
                  {{ name = 'upload', action = 'allow', host = 'named.test:{port}', internal = true, when = 'request.json.n == 1', price_usd = {price}, marks = 'own' }},
                  {{ name = 'held', action = 'ask', host = 'api.test', path = '/held' }},
                  {{ name = 'rest', action = 'allow', host = ['api.test', 'api.openai.com'] }},
@@ -150,6 +152,9 @@ impl Trial {
                 admit::Call::in_reply(tool, request.head, request.target, Bytes::new(), account)
             }
             Scene::Tcp => {
+                admit::Call::tcp(Target::parse(&format!("tcp.test:{port}"), true).unwrap(), account)
+            }
+            Scene::UnreadTls => {
                 admit::Call::tls(Target::parse(&format!("unread.test:{port}"), true).unwrap(), account)
             }
         }
@@ -175,7 +180,7 @@ impl Trial {
     /// Why the call must be refused, if it has not left when the change comes.
     fn refusal(&self) -> Option<Reason> {
         match self.change {
-            Change::Reload("ask") | Change::Mark("ask") if self.scene != Scene::Tcp => {
+            Change::Reload("ask") | Change::Mark("ask") if self.scene != Scene::UnreadTls => {
                 Some(Reason::ApprovalDenied)
             }
             Change::Reload(_) | Change::Mark(_) => Some(Reason::PolicyDenied),
@@ -270,7 +275,7 @@ fn changes(scene: Scene, wait: usize) -> [Change; 3] {
 async fn change_something_at_every_wait(scene: Scene) {
     let origin = Origin::new(Transport::Tls, bill_the_limit).await;
     let mut proxy = InProcess::start("", &origin).await;
-    for name in ["named.test", "unread.test"] {
+    for name in ["named.test", "unread.test", "tcp.test"] {
         proxy.files.dns.answer(name, &["127.0.0.1"]);
     }
     let mut number = 0;
@@ -307,5 +312,6 @@ scenes! {
     an_mcp_call_over_http: McpOverHttp,
     an_mcp_call_on_stdio: McpStdio,
     a_tool_call_in_a_reply: ReplyTool,
-    an_unread_connection: Tcp,
+    an_unread_connection: UnreadTls,
+    a_tcp_connection: Tcp,
 }
