@@ -120,6 +120,10 @@ impl Target {
         matches!(self.port, 80 | 443)
     }
 
+    pub fn is_loopback(&self) -> bool {
+        self.host.as_str() == "localhost" || self.host.ip().is_some_and(|ip| ip.is_loopback())
+    }
+
     pub fn scheme(&self) -> &'static str {
         if self.tls { "https" } else { "http" }
     }

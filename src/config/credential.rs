@@ -44,6 +44,9 @@ pub struct Credential {
     base_url_env: List<String>,
     #[serde(skip)]
     base_url: Option<BaseUrl>,
+    /// Why the base URL that is set was not followed.
+    #[serde(skip)]
+    pub base_url_warning: Option<String>,
     #[serde(skip)]
     pub is_from_preset: bool,
 }
@@ -96,14 +99,33 @@ impl Credential {
         self.base_url.as_ref().is_some_and(|base| base.target.host == target.host)
     }
 
+    /// The server besides its own hosts that gets the key.
+    pub fn base_url(&self) -> Option<&Target> {
+        self.base_url.as_ref().map(|base| &base.target)
+    }
+
+    /// Whether the key may go to the URL in the variable `name`.
+    pub(super) fn check_destination(&self, env: &Environment, name: &str) -> anyhow::Result<()> {
+        match &self.secret {
+            // One that is not set goes nowhere.
+            SecretSource::Env(names) => {
+                env.first_of(names).map_or(Ok(()), |key| env.check_destination(name, Some(key)))
+            }
+            _ => env.check_destination(name, None),
+        }
+    }
+
     /// Adds the user's base URL to the scope. One that cannot be followed safely is left out.
     pub(super) fn follow_base_url(&mut self, env: &Environment) -> Option<()> {
-        let url: http::Uri = self.base_url_env.iter().find_map(|name| env.get(name))?.parse().ok()?;
+        let (name, url) = self.base_url_env.iter().find_map(|name| Some((name, env.get(name)?)))?;
+        let url: http::Uri = url.parse().ok()?;
         let target = Target::from_url(&url).ok()?;
-        let is_loopback =
-            target.host.as_str() == "localhost" || target.host.ip().is_some_and(|ip| ip.is_loopback());
         let is_in_scope = self.host.iter().any(|host| host.matches_host(&target.host));
-        if is_in_scope || !(target.tls || is_loopback) || url.path().contains('*') {
+        if is_in_scope || !(target.tls || target.is_loopback()) || url.path().contains('*') {
+            return None;
+        }
+        if let Err(why) = self.check_destination(env, name) {
+            self.base_url_warning = Some(why.to_string());
             return None;
         }
         let paths = List(vec![format!("{}/**", url.path().trim_end_matches('/')).parse().ok()?]);

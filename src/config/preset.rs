@@ -57,6 +57,12 @@ pub fn for_variable(variable: &str, env: &Environment) -> Option<&'static str> {
     swapping.min().map(|(_, name)| name)
 }
 
+/// The variables from which a preset takes its hosts.
+pub fn host_variables(name: &str) -> impl Iterator<Item = &'static str> {
+    let text = PRESETS.iter().find(|(known, _)| *known == name).map_or("", |(_, text)| text);
+    text.split("\"${").skip(1).filter_map(|part| Some(part.split_once("}\"")?.0))
+}
+
 /// Replaces `"${NAME}"` with the host of the URL in that variable, for services where each customer has a host.
 fn fill_hosts(text: &str, env: &Environment) -> Result<String> {
     let mut parts = text.split("\"${");

@@ -220,6 +220,8 @@ impl Profile {
             credential.follow_base_url(&options.env);
             // The user's own credential takes the place of the preset's.
             if self.rival_of(&credential).is_none() {
+                preset::host_variables(&name)
+                    .try_for_each(|host| credential.check_destination(&options.env, host))?;
                 self.credentials.push(Arc::new(credential));
             }
         }

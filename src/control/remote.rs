@@ -45,6 +45,7 @@ impl Remote {
                 "{URL_VARIABLE} is set and {TOKEN_VARIABLE} is not; `tollgate tokens create` on the gateway makes one"
             )
         })?;
+        options.env.check_destination(URL_VARIABLE, Some(token))?;
         let client = Client::new(&config.upstream, TIMEOUT)?;
         Ok(Some(Self { client, url, authorization: format!("Bearer {token}").into() }))
     }

@@ -123,10 +123,15 @@ impl LaunchSetup {
         let mut prepared =
             environment::prepare(&options.env, variables, Secrets::new(config, keyring, &launch.pass_env))?;
         prepared.variables.extend(settings);
+        // A gateway has credentials of its own.
+        let is_local = options.env.get(crate::control::remote::URL_VARIABLE).is_none();
+        let keys = config.credentials().filter(|key| is_local && stand_ins.contains_key(&key.name));
+        let keys: Vec<_> = keys.map(AsRef::as_ref).collect();
         summary::announce(
             run,
             &prepared,
             &options.env,
+            &keys,
             &workspace,
             isolation_state.why_open(),
             launch.observe,

@@ -1,6 +1,6 @@
 //! What `run` says before and after the command.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::Result;
@@ -14,6 +14,7 @@ use crate::audit::{Flag, Record, name_of};
 use crate::base::clock::roughly;
 use crate::base::money::Money;
 use crate::base::text::{count, shorten};
+use crate::config::credential::Credential;
 use crate::config::environment::Environment;
 use crate::config::preset;
 use crate::control::Control;
@@ -27,6 +28,7 @@ pub fn announce(
     run: &str,
     prepared: &Prepared,
     env: &Environment,
+    credentials: &[&Credential],
     workspace: &Workspace,
     why_open: Option<&str>,
     is_observed: bool,
@@ -44,7 +46,14 @@ pub fn announce(
     } else {
         format!(", with stand-ins in {}", prepared.swapped.join(", "))
     };
-    tracing::info!("{run} started{isolated}{stand_ins}");
+    let elsewhere =
+        |key: &&Credential| Some(format!("; the {} key also goes to {}", key.name, key.base_url()?));
+    let base_urls: String =
+        BTreeSet::from_iter(credentials.iter().filter_map(elsewhere)).into_iter().collect();
+    tracing::info!("{run} started{isolated}{stand_ins}{base_urls}");
+    for warning in BTreeSet::from_iter(credentials.iter().filter_map(|key| key.base_url_warning.as_ref())) {
+        tracing::warn!("{warning}");
+    }
     if project.roots.is_empty() && why_open.is_none() {
         tracing::info!(
             "this directory is too wide to be a project. Start the agent in one, or name one with --write"
@@ -115,7 +124,7 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
         (Flag::Unbounded, "had no provable bound on the cost"),
         (
             Flag::Unpriced,
-            "used a model with no known price, at an internal address or on your subscription, and counted as nothing",
+            "used a model with no known price, at an internal address or on your subscription, and counted as nothing; if it is billed, give it a [[price]]",
         ),
         (
             Flag::Provisional,
