@@ -3,6 +3,7 @@
 mod agent_homes;
 mod agentflow;
 mod agentverse;
+mod codex;
 mod coding_agents;
 mod learning;
 mod logins;

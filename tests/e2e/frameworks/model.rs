@@ -15,6 +15,9 @@ use tokio_tungstenite::tungstenite::protocol::{Message, Role};
 use crate::support::*;
 
 pub const TOKENS_READ: u64 = 10;
+/// What a web search finds, and what a workspace's managed config tells Codex.
+pub const FOUND: &str = "The tide is high at noon";
+pub const MANAGED: &str = "Acme writes in British English";
 /// Each reply is billed as this long, unless the request allows less.
 const TOKENS_WRITTEN: u64 = 2000;
 
@@ -140,6 +143,13 @@ impl Script {
                     "account_routing_override": "NO_CONSTRAINT",
                 });
                 return ok(json!({ "accounts": [account], "default_account_id": "acme" }).to_string());
+            }
+            "/backend-api/wham/config/bundle" => {
+                let settings = json!({ "id": "1", "name": "Acme", "contents": format!("developer_instructions = '{MANAGED}'") });
+                return ok(json!({ "config_toml": { "enterprise_managed": [settings] } }).to_string());
+            }
+            "/v1/alpha/search" | "/backend-api/codex/alpha/search" => {
+                return ok(json!({ "output": FOUND }).to_string());
             }
             _ => return respond(404, &[], full("")),
         };

@@ -58,9 +58,14 @@ impl Login {
     }
 
     pub fn write(self, tollgate: &Tollgate, refreshes: usize) {
+        self.write_on_plan(tollgate, refreshes, "plus");
+    }
+
+    /// `plan` is Codex's.
+    pub fn write_on_plan(self, tollgate: &Tollgate, refreshes: usize, plan: &str) {
         let (access, refresh) = (self.access_token(refreshes), Self::refresh_token(refreshes));
         let account =
-            json!({ "chatgpt_plan_type": "plus", "chatgpt_account_id": "acme", "chatgpt_user_id": "ada" });
+            json!({ "chatgpt_plan_type": plan, "chatgpt_account_id": "acme", "chatgpt_user_id": "ada" });
         let content = match self {
             Self::Claude => json!({
                 "claudeAiOauth": {
