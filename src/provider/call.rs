@@ -29,7 +29,7 @@ pub struct ModelCall {
     pub(super) route: Route,
     pub(super) demand: Demand,
     pub(super) original: Bytes,
-    model: String,
+    pub(super) model: String,
 }
 
 /// A POST to the free token-count endpoint on the call's own host.
@@ -56,6 +56,7 @@ impl ModelCall {
         if form.is_none() {
             read_headers(headers, &mut demand)?;
         }
+        demand.compacts |= route.is_compaction;
         if route.is_bare {
             demand.limit_fields.clear();
         }

@@ -7,6 +7,7 @@ use serde_json::value::RawValue;
 use super::history::{Covered, Outline};
 use super::json::{Object, Parsed};
 use super::usage::Usage;
+use crate::base::crypto::Hash;
 
 /// The instructions that providers add for tools or a reply schema. The most recorded is under 700.
 const TOOL_PROMPT_TOKENS: u64 = 1024;
@@ -36,6 +37,15 @@ pub struct ToolSearch {
     pub passes: u64,
     /// Otherwise the output limit covers all passes together.
     pub limit_is_per_pass: bool,
+}
+
+/// What a model that bills by the image goes by.
+#[derive(Clone, Copy, Debug)]
+pub struct ImageOrder {
+    pub count: u64,
+    /// None if the model chooses.
+    pub pixels: Option<u64>,
+    pub is_hd: bool,
 }
 
 /// Input that the provider adds to the text of the body.
@@ -122,6 +132,11 @@ pub struct Demand {
     pub unbounded: Option<String>,
     /// The whole bound of a call that is not a turn of a conversation.
     pub most_usage: Option<Box<Usage>>,
+    pub images: Option<ImageOrder>,
+    /// The id of the file that has a batch's requests.
+    pub input_file: Option<String>,
+    /// Names the host and the model, where the reply may show that name to be a router's alias.
+    pub(super) alias: Option<Hash>,
 }
 
 impl Demand {

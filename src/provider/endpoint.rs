@@ -18,6 +18,8 @@ pub enum Endpoint {
     Free,
     /// Free, and its body is a file or a log, which is not read.
     Storage,
+    /// Free, and its body may be the input of a batch.
+    Upload(Route),
     Model(Route),
     /// Responses over a WebSocket: each frame is judged by [`super::client_frame`].
     Socket(Route),
@@ -36,7 +38,7 @@ impl Endpoint {
     /// Whether a rule's `price_usd` takes the place of metering. It never does for a conversation with a known provider.
     pub fn takes_flat_price(&self) -> bool {
         match self {
-            Self::Free | Self::Storage => false,
+            Self::Free | Self::Storage | Self::Upload(_) => false,
             Self::Model(route) => route.is_recognised || matches!(route.format, Format::Task(_)),
             Self::Socket(route) | Self::Stored { route, .. } => route.is_recognised,
             Self::Realtime(_) | Self::Unmetered => true,
@@ -54,6 +56,7 @@ pub struct Route {
     pub(super) count_path: Option<String>,
     pub(super) regional: bool,
     pub(super) is_bare: bool,
+    pub is_compaction: bool,
     /// Its host is neither a provider's nor in a `[[meter]]`, so it may be anybody's.
     pub is_recognised: bool,
 }
@@ -68,12 +71,14 @@ impl Route {
             count_path: None,
             regional: false,
             is_bare: false,
+            is_compaction: false,
             is_recognised: false,
         }
     }
 
-    pub(super) fn taking_no_limit(self) -> Self {
-        Self { is_bare: true, ..self }
+    /// `responses/compact`, which takes no output limit.
+    pub(super) fn for_compaction(self) -> Self {
+        Self { is_bare: true, is_compaction: true, ..self }
     }
 
     pub(super) fn counted_at(self, path: String) -> Self {
@@ -206,7 +211,9 @@ impl<'a> Request<'a> {
                 Endpoint::Model(Route { count_path, ..self.route(Format::Responses) })
             }
             ("POST", ["responses", "compact"]) => {
-                Endpoint::Model(self.route(Format::Responses).taking_no_limit())
+                let base = self.path.strip_suffix("compact").filter(|_| is_openai && !self.is_bare);
+                let count_path = base.map(|base| format!("{base}input_tokens"));
+                Endpoint::Model(Route { count_path, ..self.route(Format::Responses).for_compaction() })
             }
             (WEBSOCKET, ["responses"]) => {
                 let count_path = count_at(is_openai && !self.is_bare, "input_tokens");
@@ -241,6 +248,7 @@ impl<'a> Request<'a> {
             _ if !segments.iter().all(|segment| is_name(segment)) => return None,
             (WEBSOCKET, ["realtime"]) => Endpoint::Realtime(self.route(Format::Task(Task::Realtime))),
             ("POST", ["alpha", "search"]) => Endpoint::Model(self.route(Format::Task(Task::Search))),
+            ("POST", ["files"]) => Endpoint::Upload(batch()),
             ("POST", ["batches"]) => Endpoint::Model(batch()),
             ("GET", ["batches", id]) | ("POST", ["batches", id, "cancel"]) => {
                 Endpoint::Stored { id: (*id).to_owned(), route: batch() }

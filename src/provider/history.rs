@@ -13,6 +13,7 @@ use super::call::ModelCall;
 use super::demand::{CacheWrite, Extras};
 use super::denials::Denials;
 use super::json::{Object, Parsed, looks_like};
+use super::learned::Learned;
 use super::pieces::{self, each_block, each_piece};
 use super::price::Quote;
 use super::usage::Outcome;
@@ -38,6 +39,7 @@ const UNREAD_FIELDS: &[&str] = &[
 pub struct History {
     calls: Mutex<Calls>,
     pub denials: Denials,
+    pub learned: Learned,
 }
 
 #[derive(Default)]
@@ -106,6 +108,7 @@ struct Fields {
 impl History {
     /// Gives `call` what is known of its conversation: its size, and the outputs for calls that were denied.
     pub fn recall(&self, host: &str, path: &str, call: &mut ModelCall) {
+        self.learned.apply(host, call);
         let answers = self.denials.supply(host, call);
         if call.demand.is_stored || call.original.len() >= MIN_PREFIX_BYTES {
             // A request that cannot be outlined keeps the bound that its bytes give.
@@ -115,6 +118,11 @@ impl History {
 
     pub fn remember(&self, quote: &Quote, outcome: &Outcome) {
         let demand = quote.demand();
+        if let Some((alias, model)) =
+            demand.alias.zip(outcome.usage.as_ref().and_then(|usage| quote.revealed(usage)))
+        {
+            self.learned.add_alias(alias, model);
+        }
         let (Some(outline), Some(usage)) = (&demand.outline, &outcome.usage) else { return };
         outline.answers.iter().for_each(|conversation| self.denials.forget(conversation));
         if demand.opaque_input || quote.unbounded().is_some() {

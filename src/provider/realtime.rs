@@ -56,6 +56,10 @@ impl Session {
                 self.unreported = self.unreported.saturating_sub(usage.is_object().into());
                 usage
             }
+            Some("error") if event.tree("error")["code"] == "conversation_already_has_active_response" => {
+                self.requested = self.requested.saturating_sub(1);
+                return;
+            }
             // Another model transcribes, at lower rates than the session's, which are used for it.
             Some("conversation.item.input_audio_transcription.completed") => event.tree("usage"),
             _ => return,

@@ -187,7 +187,7 @@ impl PossibleCall {
                 let as_sent = path.split('/').find(|segment| segment.eq_ignore_ascii_case(&id));
                 Endpoint::Stored { id: as_sent.map_or(id, String::from), route }
             }
-            Kind::Compaction => Endpoint::Model(route.taking_no_limit()),
+            Kind::Compaction => Endpoint::Model(route.for_compaction()),
             _ if path.ends_with("/v1/messages") => {
                 Endpoint::Model(route.counted_at(format!("{path}/count_tokens")))
             }

@@ -13,7 +13,7 @@ use crate::base::crypto::{Hash, hash};
 use crate::base::json::{canonical, parse_unambiguous, parsed_size};
 use crate::provider::content::{added_lists, runs_locally, tool_update};
 use crate::provider::json::{Object, Parsed, each_item, looks_like};
-use crate::provider::{Format, Task};
+use crate::provider::{BatchFile, Format, Task};
 
 /// Above the 600 images that Anthropic takes in one request.
 const MAX_FOUND: usize = 1024;
@@ -95,24 +95,7 @@ pub fn find(format: Format, host: &str, model_in_path: Option<&str>, body: &[u8]
         }
         parsed => parsed?.in_either_case(true),
     };
-    if format.is_conversation() {
-        search.model(model_in_path.unwrap_or(&body.name("model")?.unwrap_or_default()))?;
-    }
-    search.request(&body)?;
-    match format {
-        // Code Assist wraps the call.
-        Format::GenerateContent => search.request(&body.object("request")?)?,
-        Format::Task(Task::MessageBatch) => {
-            body.each("requests", |one| search.request(&one.object("params")?))?
-        }
-        Format::Task(Task::Images) => {
-            ["images", "mask"]
-                .iter()
-                .try_for_each(|key| for_blocks(&body, key, |image| search.block(image, 0)))?;
-        }
-        Format::Task(Task::Search) => search.commands(&body)?,
-        _ => {}
-    }
+    search.call(model_in_path, &body)?;
     Ok(search.found)
 }
 
@@ -129,6 +112,24 @@ pub fn find_in_free_call(host: &str, body: &[u8]) -> Parsed<Vec<ToolCall>> {
     Ok(search.found)
 }
 
+/// For the input file of an OpenAI batch.
+pub fn find_in_batch_file(host: &str, file: &[u8]) -> Parsed<Vec<ToolCall>> {
+    let mut search = Search::new(Format::Chat, host);
+    BatchFile::each_request(file, |format, body| {
+        // Moderations, which take an image's URL as Chat does.
+        search.format = format.unwrap_or(Format::Chat);
+        search.call(None, &Object::parse(body)?.in_either_case(true))
+    })?;
+    Ok(search.found)
+}
+
+/// For an event that the client of a realtime session sends.
+pub fn find_in_session(host: &str, event: &[u8]) -> Parsed<Vec<ToolCall>> {
+    let (mut search, event) = (Search::new(Format::Responses, host), Object::parse(event)?);
+    ["session", "response", "item"].iter().try_for_each(|key| search.request(&event.object(key)?))?;
+    Ok(search.found)
+}
+
 struct Search<'a> {
     format: Format,
     host: &'a str,
@@ -140,6 +141,25 @@ struct Search<'a> {
 impl<'a> Search<'a> {
     fn new(format: Format, host: &'a str) -> Self {
         Self { format, host, found: Vec::new(), seen: HashSet::new(), parsed_bytes: 0 }
+    }
+
+    fn call(&mut self, model_in_path: Option<&str>, body: &Object<'_>) -> Parsed<()> {
+        if self.format.is_conversation() {
+            self.model(model_in_path.unwrap_or(&body.name("model")?.unwrap_or_default()))?;
+        }
+        self.request(body)?;
+        match self.format {
+            // Code Assist wraps the call.
+            Format::GenerateContent => self.request(&body.object("request")?),
+            Format::Task(Task::MessageBatch) => {
+                body.each("requests", |one| self.request(&one.object("params")?))
+            }
+            Format::Task(Task::Images) => ["images", "mask"]
+                .iter()
+                .try_for_each(|key| for_blocks(body, key, |image| self.block(image, 0))),
+            Format::Task(Task::Search) => self.commands(body),
+            _ => Ok(()),
+        }
     }
 
     fn request(&mut self, body: &Object<'_>) -> Parsed<()> {

@@ -11,8 +11,8 @@ mod task;
 
 use serde_json::Value;
 
-pub use self::task::Task;
 pub(super) use self::task::form_as_json;
+pub use self::task::{BatchFile, Task};
 use super::demand::{Demand, tier_name};
 use super::endpoint::Route;
 use super::failure::StreamWatch;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
+use super::per_image::ImagePrices;
 use crate::provider::usage::Tokens;
 
 /// US dollars per million tokens, for prompts of more than `above` tokens.
@@ -52,6 +53,8 @@ pub struct Card {
     /// For speech and transcription models that do not bill by the token.
     pub character_usd: f64,
     pub second_usd: f64,
+    /// Empty unless the model bills by the image.
+    pub image_prices: ImagePrices,
     pub web_search_usd: Option<f64>,
     pub file_search_usd: Option<f64>,
     pub context: Option<u64>,
@@ -63,6 +66,8 @@ pub struct Card {
     pub overridden: bool,
     /// The model is not listed, and these are the rates of its relatives.
     pub is_provisional: bool,
+    /// The model has no price, and counts as nothing.
+    pub is_unpriced: bool,
 }
 
 /// For a model too new to be in the table: every listed regional surcharge is 10%.
@@ -80,6 +85,7 @@ impl Card {
             request_usd: 0.0,
             character_usd: 0.0,
             second_usd: 0.0,
+            image_prices: &[],
             web_search_usd: None,
             file_search_usd: None,
             context: None,
@@ -88,6 +94,7 @@ impl Card {
             reasons_past_limit: false,
             overridden: false,
             is_provisional: false,
+            is_unpriced: false,
         }
     }
 
@@ -108,6 +115,7 @@ impl Card {
 
     pub fn is_free(&self) -> bool {
         self.character_usd + self.second_usd == 0.0
+            && self.image_prices.is_empty()
             && self.bands.iter().all(|band| band.input == 0.0 && band.highest_output_rate() == 0.0)
     }
 

@@ -6,6 +6,7 @@ mod card;
 mod list;
 mod names;
 mod overrides;
+mod per_image;
 mod provisional;
 mod quote;
 mod table;
@@ -23,6 +24,7 @@ use super::service::Dialect;
 use crate::config::price::PriceOverride;
 use card::Card;
 use list::PriceList;
+pub use names::{is_hosted_model, is_open_weights};
 use provisional::Kinship;
 pub use quote::Quote;
 use table::Mode;
@@ -96,7 +98,7 @@ impl Prices {
     /// For a model with no price, where no budget needs one.
     pub fn quote_as_free(&self, call: &ModelCall) -> Quote {
         let key = CardKey { provider: None, model: call.model().to_owned(), mode: Mode::Text, period: 0 };
-        let card = Card { overridden: true, ..Card::new(vec![card::Rates::default()]) };
+        let card = Card { overridden: true, is_unpriced: true, ..Card::new(vec![card::Rates::default()]) };
         Quote::new(call, card.into(), Arc::clone(&self.0), key)
     }
 }
@@ -137,6 +139,7 @@ impl Catalog {
         let listed_as = |name: &str| self.listed(key.provider.as_deref(), name, time);
         let plain = names::without_suffix(&model);
         let listed = (names::of_fine_tune(&model).and_then(|name| listed_as(&name)))
+            .or_else(|| per_image::card(key.provider.as_deref(), &model).filter(|_| key.mode == Mode::Image))
             .or_else(|| listed_as(&model))
             .or_else(|| listed_as(plain?));
         let own = own(&model).or_else(|| own(plain.filter(|_| listed.is_none())?));

@@ -57,3 +57,23 @@ pub fn has_local_tag(model: &str) -> bool {
         tag == "latest" || (size.len() < tag.len() && size.starts_with(['b', 'm']))
     })
 }
+
+/// Nobody runs these on their own machine, so an internal address that serves one is a router, and is billed.
+pub fn is_hosted_model(name: &str) -> bool {
+    let name = name.to_ascii_lowercase().replace("gpt-oss", "");
+    ["gpt-", "claude", "gemini", "grok", "openrouter/"].iter().any(|family| name.contains(family))
+}
+
+/// Whether it is a bare name under which local servers offer open weights that a price list also has. Their makers'
+/// own APIs use longer names, such as `deepseek-reasoner` and `mistral-small-latest`.
+pub fn is_open_weights(name: &str) -> bool {
+    #[rustfmt::skip]
+    const FAMILIES: &[&str] = &[
+        "deepseek-r", "deepseek-v", "deepseek-coder", "deepseek-coder-v", "deepseek-llm", "gpt-oss", "mistral",
+        "mistral-nemo", "mistral-small", "mixtral", "codestral", "devstral", "devstral-small", "magistral",
+        "ministral", "command-r", "gemma", "llama", "qwen", "qwen3-coder", "qwen2.5-coder", "qwq", "phi", "glm",
+    ];
+    let name = name.to_ascii_lowercase();
+    // A version or a size may follow, as in `llama3.2` and `gpt-oss-20b`.
+    FAMILIES.contains(&name.trim_end_matches(|c: char| c.is_ascii_digit() || ".-b".contains(c)))
+}

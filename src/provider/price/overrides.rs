@@ -28,6 +28,7 @@ impl PriceOverride {
             headroom: 1.0,
             character_usd: unit(limited.character_usd),
             second_usd: unit(limited.second_usd),
+            image_prices: if is_free { &[] } else { limited.image_prices },
             overridden: true,
             is_provisional: limited.is_provisional && !is_whole,
             ..limited

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::card::{Card, Factors, Rates};
-use super::{CardKey, Catalog};
+use super::{CardKey, Catalog, is_hosted_model, per_image};
 use crate::base::money::Money;
 use crate::provider::call::ModelCall;
 use crate::provider::demand::{CacheWrite, Demand, shown};
@@ -238,15 +238,30 @@ impl Quote {
         }
         // The user's price for a name also covers the dated name that the reply gives. Bedrock's
         // replies give the vendor's name, which leaves out the region and its price.
-        let keeps_card = self.card.overridden || self.key.provider.as_deref() == Some("aws");
+        let is_own_price = self.card.overridden && self.revealed(usage).is_none();
+        let keeps_card = is_own_price || self.key.provider.as_deref() == Some("aws");
         let served = self.card_of(usage.model.as_deref()).filter(|served| served.overridden || !keeps_card);
         Money::from_usd(self.usd(served.as_ref().unwrap_or(&self.card), usage))
+    }
+
+    /// The paid model that answered a call which was taken to be free, as behind a router's alias.
+    pub(in crate::provider) fn revealed<'a>(&self, usage: &'a Usage) -> Option<&'a str> {
+        let served =
+            usage.model.as_deref().filter(|model| self.card.is_unpriced && is_hosted_model(model))?;
+        self.card_of(Some(served)).map(|_| served)
+    }
+
+    /// Whether the rates are from a `[[price]]`.
+    pub fn is_own_price(&self) -> bool {
+        self.card.overridden
     }
 
     /// The cost of a call whose request shows all that it is billed for. Its reply has no usage.
     pub fn fixed_cost(&self) -> Option<Money> {
         let most = self.demand.most_usage.as_ref()?;
-        let is_fixed = most.web_searches > 0 || (most.characters > 0 && self.card.character_usd > 0.0);
+        let is_fixed = most.web_searches > 0
+            || !self.card.image_prices.is_empty()
+            || (most.characters > 0 && self.card.character_usd > 0.0);
         is_fixed.then(|| self.cost(most))
     }
 
@@ -307,6 +322,7 @@ impl Quote {
             + usage.containers as f64 * CONTAINER_USD
             + usage.characters as f64 * card.character_usd
             + usage.seconds as f64 * card.second_usd
+            + self.demand.images.as_ref().map_or(0.0, |order| per_image::usd(card.image_prices, order))
     }
 }
 

@@ -8,6 +8,7 @@ fn kind(endpoint: &Endpoint) -> String {
         Endpoint::Stored { id, .. } => format!("Stored {id}"),
         Endpoint::Socket(_) => "Socket".to_owned(),
         Endpoint::Realtime(_) => "Realtime".to_owned(),
+        Endpoint::Upload(_) => "Upload".to_owned(),
         other => format!("{other:?}"),
     }
 }
@@ -23,7 +24,7 @@ fn paths_are_matched_exactly() {
         POST api.openai.com/v1/responses/compact Responses
         POST api.openai.com/v1/batches Task(FileBatch)
         GET api.openai.com/v1/batches/batch_1 Stored batch_1
-        POST api.openai.com/v1/files Storage
+        POST api.openai.com/v1/files Upload
         POST api.openai.com/v1/conversations Free
         POST api.openai.com/v1/traces/ingest Storage
         POST api.openai.com/v1/videos Unmetered

@@ -33,7 +33,7 @@ fn images_are_priced_by_their_tokens() {
         assert_costs(&edit, &reply, (10.0 * 5.0 + 1000.0 * 8.0 + 4000.0 * 30.0) / 1e6);
     }
     let of = |extra| quote(&call(&format!("{OPENAI}/images/generations"), &small("gpt-image-2", extra)));
-    assert_eq!(of(json!({ "n": 10, "quality": "low" })).worst_case(0), Money::from_usd(0.3072));
+    assert_eq!(of(json!({ "n": 10, "quality": "low" })).worst_case(0), Money::from_usd(0.8307));
     assert!(of(json!({ "output_format": "svg" })).unbounded().is_some());
 }
 
@@ -53,7 +53,7 @@ fn a_form_that_could_be_read_in_two_ways_or_names_a_url_is_refused() {
         assert!(upload("audio/transcriptions", &[("model", "whisper-1"), second], 1).is_err(), "{second:?}");
     }
     assert!(
-        parse(&format!("{OPENAI}/audio/transcriptions"), r#"{"model": "whisper-1", "bytes": 1}"#).is_err()
+        parse(&format!("{OPENAI}/audio/transcriptions"), r#"{"model": "whisper-1", "seconds": 1}"#).is_err()
     );
 }
 
@@ -109,12 +109,4 @@ fn a_batch_from_a_file_has_no_bound_and_costs_half_at_the_rates_of_its_mean_prom
     let done = json!({ "status": "completed", "model": "gpt-5.4", "usage": usage, "request_counts": { "completed": 100 } });
     let usage = read(&batch, JSON, done.to_string().as_bytes(), 9).1.usage.unwrap();
     assert_eq!(quote(&batch).cost(&usage), Money::from_usd((2.5 + 1.5) / 2.0));
-}
-
-#[test]
-fn a_transcript_that_reports_no_usage_has_no_bound() {
-    let of = |format| {
-        upload("audio/transcriptions", &[("model", "whisper-1"), ("response_format", format)], 100).unwrap()
-    };
-    assert_eq!(["srt", "verbose_json"].map(|format| quote(&of(format)).unbounded().is_some()), [true, false]);
 }

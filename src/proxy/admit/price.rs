@@ -1,6 +1,8 @@
 //! Pricing: whose key a call uses, and what it can cost. This comes before approval, so that nobody is asked about
 //! a call that its key or its price would stop.
 
+use std::sync::Arc;
+
 use percent_encoding::percent_decode_str;
 
 use super::call::Carrier;
@@ -13,7 +15,9 @@ use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::shorten;
 use crate::config::price::UnlistedModels;
 use crate::credential::swap::{self, Foreign, Swaps};
-use crate::provider::{Endpoint, ModelCall, Quote, Route, Unpriced};
+use crate::provider::{
+    BatchFile, Endpoint, ModelCall, Quote, Route, Unpriced, is_hosted_model, is_open_weights,
+};
 use crate::proxy::exchange::Exchange;
 
 /// Proof that each key in the call is a stand-in of this run within its scope, and that the call has a price.
@@ -26,6 +30,7 @@ pub(super) struct Priced<'a> {
 
 /// The most that an approval of an unbounded call sets aside.
 const APPROVED_RESERVE: Money = Money::from_nanos(1_000_000_000);
+const OLLAMA_PORT: u16 = 11_434;
 
 pub enum Billing {
     Free,
@@ -36,6 +41,8 @@ pub enum Billing {
         id: String,
         route: Route,
     },
+    /// The upload of a batch's requests, whose reply has the id by which a batch will name them.
+    BatchFile(Arc<BatchFile>, Route),
     /// A WebSocket on which each call is metered.
     Socket(Route),
 }
@@ -54,6 +61,9 @@ pub enum Bound {
     Needless,
     /// There is none, and a rule says what to set aside.
     ByRule(Money),
+    /// There is one, but the call takes no output limit. If the budget cannot hold it, a rule says what to set aside
+    /// for the output.
+    ProvenOrByRule(Money),
     /// There is none, and a person must agree to that.
     ByApproval(Money),
 }
@@ -112,6 +122,15 @@ async fn billing(judged: &mut Judged<'_>, swaps: &Swaps) -> Result<Billing, Refu
             return Ok(Billing::Flat(price));
         }
         (Some(Endpoint::Free | Endpoint::Storage), _) => return Ok(Billing::Free),
+        (Some(Endpoint::Upload(route)), _) => {
+            // `inspect` has read it, unless it is too large.
+            let (upload, prices) =
+                (call.body.content().unwrap_or_default(), &judged.round.snapshot.settings.prices);
+            let read =
+                || Some(BatchFile::read(route, prices, &BatchFile::content_in(&call.head.headers, &upload)?));
+            let file = judged.round.exchange.compute(upload.len(), read).await;
+            return Ok(file.map_or(Billing::Free, |file| Billing::BatchFile(file.into(), route.clone())));
+        }
         (Some(Endpoint::Socket(route)), _) => return Ok(Billing::Socket(route.clone())),
         (Some(Endpoint::Stored { id, route }), _) => {
             return Ok(Billing::Job { id: id.clone(), route: route.clone() });
@@ -154,22 +173,22 @@ async fn billing(judged: &mut Judged<'_>, swaps: &Swaps) -> Result<Billing, Refu
 }
 
 fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
+    let target = &judged.round.call.target;
+    let is_local_server = target.is_loopback() || target.port == OLLAMA_PORT;
     let (exchange, settings) = (&mut *judged.round.exchange, &judged.round.snapshot.settings);
     exchange.record.model = Some(shorten(&exchange.mask(call.model()), 200).into_owned());
     let (decision, may_assume) =
         (&judged.ruling.decision, settings.config.spend.unlisted_models == UnlistedModels::Assume);
-    let quoted = settings.prices.quote(&call).ok();
+    let may_be_free = || {
+        may_assume && !call.route().has_provider() && decision.opens_any() && !is_hosted_model(call.model())
+    };
+    let runs_locally = is_local_server && is_open_weights(call.model()) && may_be_free();
+    let quoted = settings.prices.quote(&call).ok().filter(|quote| !runs_locally || quote.is_own_price());
     let Some(quote) = quoted.filter(|quote| may_assume || quote.provisional_price().is_none()) else {
         let refusal = Reason::UnpricedModel.because(Unpriced { model: call.model().to_owned() }.to_string());
         let (bound, unless_internal) = match () {
             () if exchange.is_uncapped() => (Bound::Needless, None),
-            () if may_assume
-                && !call.route().has_provider()
-                && decision.opens_any()
-                && !is_hosted_model(call.model()) =>
-            {
-                (Bound::Proven, Some(refusal))
-            }
+            () if may_be_free() => (Bound::Proven, Some(refusal)),
             () => return Err(refusal),
         };
         exchange.flag(Flag::Unpriced);
@@ -181,6 +200,7 @@ fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
     }
     let bound = match (quote.unbounded(), decision.amount(|rule| rule.reserve_usd)) {
         _ if exchange.is_uncapped() => Bound::Needless,
+        (None, Some(amount)) if call.route().is_compaction => Bound::ProvenOrByRule(amount),
         (None, _) => Bound::Proven,
         (Some(_), Some(amount)) => Bound::ByRule(amount),
         (Some(_), None) => Bound::ByApproval(quote.worst_case(quote.output_tokens()).min(APPROVED_RESERVE)),
@@ -192,12 +212,6 @@ fn is_free_at_a_router(head: &http::request::Parts) -> bool {
     const FREE: [&str; 5] = ["/count_tokens", "/input_tokens", ":countTokens", "/files", "/conversations"];
     let is_read = head.method.is_safe() && !head.headers.contains_key(http::header::UPGRADE);
     is_read || head.method == http::Method::DELETE || FREE.iter().any(|end| head.uri.path().ends_with(end))
-}
-
-/// Nobody runs these on their own machine, so an internal address that serves one is a router, and is billed.
-fn is_hosted_model(name: &str) -> bool {
-    let name = name.to_ascii_lowercase().replace("gpt-oss", "");
-    ["gpt-", "claude", "gemini", "grok", "openrouter/"].iter().any(|family| name.contains(family))
 }
 
 fn unmetered(call: &Call) -> Refusal {

@@ -112,7 +112,7 @@ async fn begin(Outbound { mut exchange, request, line, permit }: Outbound) -> An
     let scrubbing = reply::prepare(&mut exchange, &mut head, &permit);
     let mut reader = match &permit.billing {
         Billing::Model(metered) => Some(metered.call.reader(&head.headers)),
-        Billing::Job { route, .. } => Some(route.reader(&head.headers)),
+        Billing::Job { route, .. } | Billing::BatchFile(_, route) => Some(route.reader(&head.headers)),
         _ => None,
     };
     reader = reader.filter(|_| head.status.is_success());
@@ -186,6 +186,13 @@ impl Reading {
                 }
                 account(&mut body.exchange, &metered.quote, &outcome);
                 body.exchange.run.history.remember(&metered.quote, &outcome);
+            }
+            (Billing::BatchFile(file, _), Some(Outcome { id: Some(id), .. })) => {
+                body.exchange.run.history.learned.add_batch_file(
+                    &permit.target().authority(),
+                    &id,
+                    file.clone(),
+                );
             }
             (Billing::Job { id, route }, Some(outcome)) => {
                 job::settle(&body.exchange, &permit, id, route, outcome)

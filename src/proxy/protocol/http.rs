@@ -7,6 +7,7 @@ use http::header::EXPECT;
 use http::{Method, Request, Response};
 
 use super::mcp::{self, ServerFilter};
+use super::reply_tools::batch::ResultsRequest;
 use super::reply_tools::{self, ModelRequest};
 use super::{self_service, websocket};
 use crate::base::body::Body;
@@ -96,10 +97,12 @@ async fn pass(candidate: Candidate) -> Response<Body> {
         return Box::pin(websocket::open(admitted, client)).await;
     }
     let model_request = ModelRequest::of(admitted.exchange(), admitted.call());
+    let results_request = ResultsRequest::of(admitted.exchange(), admitted.call());
     let response = deliver(admitted).await;
-    match model_request {
-        Some(request) => request.filter(response).await,
-        None => response,
+    match (model_request, results_request) {
+        (Some(request), _) => request.filter(response).await,
+        (None, Some(request)) => request.filter(response),
+        (None, None) => response,
     }
 }
 
@@ -108,7 +111,12 @@ async fn deliver(admitted: Admitted) -> Response<Body> {
     let mcp_filter = ServerFilter::for_reply_to(exchange, call).map(Box::new);
     let pinned = admitted.pins_reply().then(|| Document::fetched_by(exchange, call));
     let Outbound { mut exchange, request, line, permit } = match admitted.into_request() {
-        Ok(outbound) if matches!(outbound.permit.billing, Billing::Model(_) | Billing::Job { .. }) => {
+        Ok(outbound)
+            if matches!(
+                outbound.permit.billing,
+                Billing::Model(_) | Billing::Job { .. } | Billing::BatchFile(..)
+            ) =>
+        {
             return meter::deliver(outbound).await;
         }
         Ok(outbound) => outbound,

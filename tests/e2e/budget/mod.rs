@@ -1,15 +1,18 @@
 //! The spend cap in depth: every provider, every way of fitting and settling a call, limits and the kill switch.
 
+mod batches;
 mod bounds;
 mod cap;
 mod ending;
 mod families;
 mod fitting;
 mod limits;
+mod media;
 mod new_models;
 mod periods;
 mod presets;
 mod pricing;
+mod realtime;
 mod recordings;
 mod routers;
 pub mod settling;
@@ -48,6 +51,23 @@ async fn held_provider() -> (Origin, watch::Sender<bool>) {
 
 fn json_reply(body: &Value) -> Response<Body> {
     respond(200, &[("content-type", "application/json")], full(body.to_string()))
+}
+
+fn openai(gate: &Gateway, path: &str, body: Value) -> Call {
+    post_json(&format!("https://api.openai.com/v1/{path}"), body).bearer(&gate.agent.env["OPENAI_API_KEY"])
+}
+
+/// A form with these fields and a file, for OpenAI.
+fn upload(path: &str, fields: &[(&str, &str)], file: &[u8]) -> Call {
+    let part = "--boundary\r\nContent-Disposition: form-data; name=";
+    let fields: String =
+        fields.iter().map(|(name, value)| format!("{part}\"{name}\"\r\n\r\n{value}\r\n")).collect();
+    let start = format!("{fields}{part}\"file\"; filename=\"a\"\r\n\r\n");
+    post(
+        &format!("https://api.openai.com/v1/{path}"),
+        [start.as_bytes(), file, b"\r\n--boundary--\r\n"].concat(),
+    )
+    .header("content-type", "multipart/form-data; boundary=boundary")
 }
 
 fn sse(events: &[Value]) -> String {

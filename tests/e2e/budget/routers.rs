@@ -145,19 +145,67 @@ async fn a_key_follows_the_base_url_and_goes_no_further() {
 }
 
 #[tokio::test]
-async fn a_base_url_in_a_file_that_was_not_named_is_not_followed() {
+async fn a_base_url_in_a_file_is_followed_only_by_a_key_that_the_file_holds() {
     let origin = router(Transport::Plain).await;
-    let url = format!("http://127.0.0.1:{}/v1", origin.port());
+    let host = format!("http://127.0.0.1:{}", origin.port());
     let tollgate = Tollgate::new("").env("OPENAI_API_KEY", OPENAI_KEY);
-    tollgate.put("work/.env", &format!("OPENAI_BASE_URL={url}\n"));
-    let script = format!("BEARER=$OPENAI_API_KEY request GET {url}/models");
     let flags = ["--allow-internal", "127.0.0.1:*", "--env-file", ".env"];
+    let run = async |flags: &[&str], preset: &str, key: &str| {
+        tollgate.put("work/.env", &format!("{preset}_BASE_URL={host}/v1\n{preset}_API_KEY={key}\n"));
+        let script = format!("BEARER=${preset}_API_KEY request GET {host}/v1/models");
+        tollgate.run(flags, &script).finish().await.stderr
+    };
 
-    tollgate.run(&flags[..2], &script).finish().await;
+    run(&flags[..2], "OPENAI", OPENAI_KEY).await;
+    for (preset, key) in [("OPENAI", ""), ("OPENAI", "sk-other"), ("GROQ", "${OPENAI_API_KEY}")] {
+        assert_contains(run(&flags, preset, key).await, &format!("set {preset}_BASE_URL in your shell"));
+    }
     assert!(origin.requests().is_empty());
 
-    tollgate.run(&flags, &script).finish().await.assert_success();
+    assert_contains(run(&flags, "OPENAI", OPENAI_KEY).await, &format!("the openai key also goes to {host}"));
     assert_contains(origin.only_request().header("authorization").unwrap(), OPENAI_KEY);
+}
+
+#[tokio::test]
+async fn a_file_does_not_choose_where_the_shells_azure_key_or_gateway_token_goes() {
+    let origin = router(Transport::Plain).await;
+    for (url, key) in [("AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_API_KEY"), ("TOLLGATE_URL", "TOLLGATE_TOKEN")]
+    {
+        let tollgate = Tollgate::new("").env(key, OPENAI_KEY);
+        tollgate.put("work/.env", &format!("{url}=http://127.0.0.1:{}\n", origin.port()));
+        let preset: &[&str] = if url == "TOLLGATE_URL" { &[] } else { &["--preset", "azure-openai"] };
+
+        let finished = tollgate.run(&[&["--env-file", ".env"], preset].concat(), "echo ran").finish().await;
+
+        assert_contains(finished.stderr, &format!("set {url} in your shell"));
+        assert!(finished.stdout.is_empty() && origin.requests().is_empty());
+    }
+}
+
+#[tokio::test]
+async fn open_weights_are_free_on_this_machine_and_an_alias_costs_what_its_reply_names() {
+    let origin = Origin::new(Transport::Plain, async |seen: Seen| {
+        let model = seen.json()["model"].as_str().unwrap().replace("prod", "gpt-4o-2024-08-06");
+        json_reply(&json!({ "model": model, "usage": { "prompt_tokens": 10, "completion_tokens": 1000 } }))
+    });
+    let origin = origin.await;
+    let host = format!("127.0.0.1:{}", origin.port());
+    let call = |model| {
+        let body = with(chat(model), json!({ "max_tokens": 1000 }));
+        format!("request POST http://{host}/v1/chat/completions '{body}'\n")
+    };
+    let tollgate = Tollgate::new("");
+    let flags = ["--allow-internal", &host, "--report", "report.json", "--budget", "0.012"];
+
+    let local = ["deepseek-r1", "gpt-oss-20b", "mistral", "deepseek-r1:8b"].map(call).concat();
+    let finished = tollgate.run(&flags, &local).finish().await.assert_success();
+    assert_contains(finished.stderr, "4 calls used a model with no known price");
+    assert_usd(&tollgate.report()["spent_usd"], 0.0);
+
+    assert_eq!(tollgate.run(&flags, &call("prod").repeat(2)).finish().await.stdout, "200\n402\n");
+    assert_usd(&tollgate.report()["spent_usd"], 0.010_025);
+    tollgate.run(&flags, &call("deepseek-reasoner")).finish().await.assert_success();
+    assert!(usd(&tollgate.report()["spent_usd"]) > 0.0);
 }
 
 #[tokio::test]

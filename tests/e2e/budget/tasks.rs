@@ -17,6 +17,7 @@ async fn platform() -> Origin {
         let message = json!({ "model": "claude-haiku-4-5", "usage": tokens });
         json_reply(&match seen.target.trim_start_matches("/v1/") {
             "images/generations" | "responses/compact" => json!({ "usage": tokens }),
+            "responses/input_tokens" => json!({ "input_tokens": 120_000 }),
             "audio/transcriptions" => json!({ "usage": { "type": "duration", "seconds": 10 } }),
             "batches" | "messages/batches" => json!({ "id": "b1", "status": "validating" }),
             "batches/b1" => json!({ "id": "b1", "status": "completed", "model": "gpt-4o", "usage": tokens }),
@@ -25,10 +26,6 @@ async fn platform() -> Origin {
         })
     })
     .await
-}
-
-fn openai(gate: &Gateway, path: &str, body: Value) -> Call {
-    post_json(&format!("https://api.openai.com/v1/{path}"), body).bearer(&gate.agent.env["OPENAI_API_KEY"])
 }
 
 #[tokio::test]
@@ -54,6 +51,30 @@ async fn images_audio_and_compaction_are_priced() {
     }
     let many = json!({ "model": "gpt-image-2", "prompt": "Cats", "n": 10 });
     gate.agent.send(openai(&gate, "images/generations", many)).await.assert_refused(402, "budget_exhausted");
+}
+
+#[tokio::test]
+async fn a_compaction_whose_longest_reply_does_not_fit_sets_aside_what_its_rule_says() {
+    for (budget, is_bounded) in [(5, false), (50, true)] {
+        let gate = start(&format!("limits.budget_usd = {budget}"), &platform().await).await;
+        let compact = |input: &str| {
+            openai(&gate, "responses/compact", json!({ "model": "gpt-6.3-astra", "input": input }))
+        };
+
+        gate.agent.send(compact("Hi")).await.assert_ok();
+
+        let record = &gate.audited_requests(1).await[0];
+        assert_usd(&record["cost_usd"], (100.0 * 8.0 + 1000.0 * 40.0) / 1e6);
+        assert_eq!(
+            (usd(&record["reserved_usd"]) > 5.12, has_flag(record, "unbounded")),
+            (is_bounded, !is_bounded)
+        );
+        // By its bytes this would cost $12, so it is counted.
+        gate.agent.send(compact(&"word ".repeat(120_000))).await.assert_ok();
+    }
+    let gate = start("limits.budget_usd = 0.9", &platform().await).await;
+    let compact = openai(&gate, "responses/compact", json!({ "model": "gpt-6.3-astra", "input": "Hi" }));
+    gate.agent.send(compact).await.assert_refused(402, "budget_exhausted");
 }
 
 #[tokio::test]
@@ -123,46 +144,4 @@ async fn what_the_provider_would_fetch_for_these_calls_is_judged() {
 
     assert_eq!(origin.requests().len(), 1);
     assert_usd(&gate.settled_run().await["spent_usd"], 0.01);
-}
-
-#[tokio::test]
-async fn a_realtime_session_is_charged_its_usage_and_closed_when_its_reservation_is_spent() {
-    let rule =
-        "rule = [{ action = 'allow', host = 'api.openai.com', path = '/v1/realtime', reserve_usd = 0.1 }]";
-    let usage = json!({
-        "input_tokens": 1100, "input_token_details": { "audio_tokens": 1000 },
-        "output_tokens": 500, "output_token_details": { "audio_tokens": 500 },
-    });
-    let each = (100.0 * 4.0 + 1000.0 * 32.0 + 500.0 * 64.0) / 1e6;
-    let (created, done) = (
-        json!({ "type": "response.created" }),
-        json!({ "type": "response.done", "response": { "usage": usage } }),
-    );
-    for (events, spent) in [(1, 0.1), (2, each), (3, 2.0 * each), (4, 2.0 * each)] {
-        let url = "wss://api.openai.com/v1/realtime?model=gpt-realtime";
-        let (gate, mut agent, mut provider) = super::socket::connect_to(url, rule).await;
-        for event in [&created, &done].into_iter().cycle().take(events) {
-            assert_eq!(&provider.tell(&mut agent, event.clone()).await, event);
-        }
-
-        // The last session is left for Tollgate to close.
-        let _open = (events == 4).then_some(agent);
-
-        let run = gate.settled_run().await;
-        assert_usd(&run["spent_usd"], spent);
-        assert_eq!(run["refusals"]["budget_exhausted"].is_u64(), events == 4, "{run}");
-    }
-}
-
-#[tokio::test]
-async fn a_realtime_response_that_was_asked_for_is_charged_although_the_agent_hangs_up() {
-    let rule =
-        "rule = [{ action = 'allow', host = 'api.openai.com', path = '/v1/realtime', reserve_usd = 0.1 }]";
-    let (gate, mut agent, mut provider) =
-        super::socket::connect_to("wss://api.openai.com/v1/realtime?model=gpt-realtime", rule).await;
-
-    agent.tell(&mut provider, json!({ "type": "response.create" })).await;
-    drop(agent);
-
-    assert_usd(&gate.settled_run().await["spent_usd"], 0.1);
 }

@@ -9,13 +9,16 @@ use crate::provider::usage::{Tokens, Usage};
 /// An allowance: English at an ordinary pace takes about 1.3.
 const AUDIO_TOKENS_PER_BYTE: f64 = 2.0;
 const SLOWEST_SPEED: f64 = 0.25;
-/// 6 kbit/s, the lowest bit rate of Opus.
-const LEAST_BYTES_PER_SECOND: u64 = 750;
+/// Only gives an approval something to set aside.
+const UNMEASURED_SECONDS: u64 = 3600;
 /// Groq bills no less.
 const LEAST_SECONDS: u64 = 10;
-/// Allowances for what a second of audio is billed as, and for its transcript.
+/// Above the 1,000 a minute that OpenAI's price for a minute implies.
 const HEARD_TOKENS_PER_SECOND: u64 = 20;
-const WRITTEN_TOKENS_PER_SECOND: u64 = 10;
+/// The most that OpenAI's models write for one block of audio.
+const WRITTEN_TOKENS_PER_BLOCK: u64 = 2000;
+/// For audio that the provider cuts into blocks. Fast speech takes about six.
+const WRITTEN_TOKENS_PER_SECOND: u64 = 20;
 
 pub fn most_for_speech(body: &Object<'_>) -> Parsed<Usage> {
     let text = body.get("input")?.and_then(|raw| serde_json::from_str::<String>(raw.get()).ok());
@@ -31,14 +34,19 @@ pub fn most_for_speech(body: &Object<'_>) -> Parsed<Usage> {
 
 /// `body` was made by [`super::form_as_json`].
 pub fn most_for_transcription(body: &Object<'_>, demand: &mut Demand) -> Parsed<Usage> {
-    // Silence can be packed tighter than any bit rate, and only the reply's usage would show that.
-    if let Some(format) = body.name("response_format")?.filter(|format| !format.ends_with("json")) {
-        demand.cannot_bound("the response format", &format, "does not report how long the audio was");
+    let measured = body.count("seconds")?;
+    if measured.is_none() {
+        demand.cannot_bound(
+            "the audio in",
+            "file",
+            "has a codec or a layout whose length cannot be measured",
+        );
     }
-    let seconds = (body.count("bytes")?.unwrap_or(0) / LEAST_BYTES_PER_SECOND).max(LEAST_SECONDS);
+    let seconds = measured.unwrap_or(UNMEASURED_SECONDS).max(LEAST_SECONDS);
     let tokens = Tokens {
+        input: body.count("text_bytes")?.unwrap_or(0),
         audio_input: seconds * HEARD_TOKENS_PER_SECOND,
-        output: seconds * WRITTEN_TOKENS_PER_SECOND,
+        output: WRITTEN_TOKENS_PER_BLOCK + seconds * WRITTEN_TOKENS_PER_SECOND,
         ..Tokens::default()
     };
     Ok(Usage { tokens, seconds, ..Usage::default() })

@@ -8,18 +8,20 @@ use crate::provider::usage::{Tokens, Usage};
 /// The service tier whose rates apply.
 const TIER: &str = "batch";
 /// Anthropic's own limit.
-const MAX_REQUESTS: u64 = 100_000;
+pub const MAX_REQUESTS: u64 = 100_000;
 /// Room for the chat template.
 const PROMPT_OVERHEAD: u64 = 256;
 /// For each request with media or stored context: the widest window of any Claude model.
 const WINDOW_TOKENS: u64 = 1_000_000;
 
-/// The requests are not seen, so this only gives an approval something to set aside.
+/// Unless the file was read as it was uploaded, this only gives an approval something to set aside.
 pub fn most_for_file(body: &Object<'_>, demand: &mut Demand) -> Parsed<Usage> {
     demand.background = true;
+    let file = body.name("input_file_id")?.unwrap_or_default();
+    demand.input_file = Some(file.to_string());
     demand.cannot_bound(
         "the batch in the file",
-        &body.name("input_file_id")?.unwrap_or_default(),
+        &file,
         "may hold 50,000 requests that Tollgate has not seen, with any model and any of the provider's tools",
     );
     Ok(usage(Tokens { input: WINDOW_TOKENS, ..Tokens::default() }, 1))
@@ -82,7 +84,7 @@ fn most_for_one(params: &Object<'_>, bytes: u64, batch: &mut Demand) -> Parsed<T
     })
 }
 
-fn usage(tokens: Tokens, requests: u64) -> Usage {
+pub fn usage(tokens: Tokens, requests: u64) -> Usage {
     Usage { tokens, requests, tier: Some(TIER.to_owned()), ..Usage::default() }
 }
 

@@ -1,11 +1,14 @@
-//! Billed calls that are not a turn of a conversation. None takes an output limit, and no reply is searched for tool
-//! calls. So each request gives the most usage that it can have, and that is priced as a reply's would be.
+//! Billed calls that are not a turn of a conversation. None takes an output limit, so each request gives the most
+//! usage that it can have, and that is priced as a reply's would be.
 
 mod audio;
 mod batch;
+mod batch_file;
+mod duration;
 mod form;
 mod images;
 
+pub use self::batch_file::BatchFile;
 pub use self::form::form_as_json;
 use super::{Progress, for_each, number};
 use crate::provider::demand::Demand;
@@ -93,7 +96,7 @@ fn searches(body: &Object<'_>) -> Parsed<Usage> {
 
 /// Only gives an approval something to set aside.
 fn session(model: &str, demand: &mut Demand) -> Usage {
-    let why = "starts responses by itself, and its tool calls are not judged";
+    let why = "starts responses by itself";
     demand.cannot_bound("a realtime session with", model, why);
     Usage { tokens: Tokens { audio_output: 1_000_000, ..Tokens::default() }, ..Usage::default() }
 }

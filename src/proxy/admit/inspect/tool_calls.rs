@@ -12,7 +12,7 @@ use crate::base::json::parse_unambiguous;
 use crate::base::refusal::{Reason, Refusal};
 use crate::config::tool_server::{Protocol, ToolServer};
 use crate::matcher::scope::{PathReadings, host_matches, method_matches, methods_of};
-use crate::provider::Endpoint;
+use crate::provider::{BatchFile, Endpoint};
 use crate::proxy::admit::call::Carrier;
 use crate::proxy::admit::{Call, judge};
 use crate::proxy::body::size_of_arguments;
@@ -84,6 +84,12 @@ pub async fn add_provider_tools(call: &mut Call) -> Result<(), Refusal> {
     let (why, what) = match call.endpoint {
         Some(Endpoint::Model(_)) => ("to bound its cost", "model call"),
         Some(Endpoint::Free) if !call.body.is_empty() => ("to find the URLs in it", "call to a model API"),
+        Some(Endpoint::Upload(_)) => {
+            if !Box::pin(is_small_upload(call)).await? {
+                return Ok(());
+            }
+            ("to find the requests of a batch in it", "input file of a batch")
+        }
         _ => return Ok(()),
     };
     let (content, host) = (call.read_body(why).await?, call.target.authority());
@@ -91,6 +97,8 @@ pub async fn add_provider_tools(call: &mut Call) -> Result<(), Refusal> {
         Some(Endpoint::Model(route)) => {
             provider::find(route.format(), &host, route.model_in_path(), &content)
         }
+        Some(Endpoint::Upload(_)) => BatchFile::content_in(&call.head.headers, &content)
+            .map_or(Ok(Vec::new()), |file| provider::find_in_batch_file(&host, &file)),
         _ => provider::find_in_free_call(&host, &content),
     };
     let tools =
@@ -100,6 +108,16 @@ pub async fn add_provider_tools(call: &mut Call) -> Result<(), Refusal> {
         call.tools.extend(tools);
     }
     Ok(())
+}
+
+/// A large or slow upload streams.
+async fn is_small_upload(call: &mut Call) -> Result<bool, Refusal> {
+    if call.body.content().is_some() {
+        return Ok(true);
+    } else if call.body.size().is_some_and(|size| size > BatchFile::MAX_BYTES as u64) {
+        return Ok(false);
+    }
+    Ok(call.body.peek(|_| Duration::from_secs(5), |start| start.len() > BatchFile::MAX_BYTES).await?.1)
 }
 
 pub fn declared<'a>(snapshot: &'a Snapshot, call: &Call) -> Result<Declared<'a>, Refusal> {

@@ -56,8 +56,9 @@ impl Claim {
     /// How the input can still be counted. The tokenizer comes first, since it sends nothing.
     fn next_count(&self, Metered { call, bound, .. }: &Metered) -> Option<Counter> {
         match bound {
-            Bound::Proven if !self.is_tokenized && call.has_tokenizer() => Some(Counter::Tokenizer),
-            Bound::Proven if !self.has_asked_provider && call.is_countable() => Some(Counter::Provider),
+            Bound::Needless | Bound::ByRule(_) | Bound::ByApproval(_) => None,
+            _ if !self.is_tokenized && call.has_tokenizer() => Some(Counter::Tokenizer),
+            _ if !self.has_asked_provider && call.is_countable() => Some(Counter::Provider),
             _ => None,
         }
     }
@@ -77,7 +78,8 @@ async fn fit_into_budget(priced: &mut Priced<'_>, addresses: Option<&Addresses>)
         let caps: Arc<[Cap]> = period::caps(&round.snapshot.settings.config.budgets, &exchange.run).into();
         // Only a call that is made counts as unbounded, so the flag goes on a copy.
         let mut record = exchange.record.clone();
-        if matches!(&priced.billing, Billing::Model(metered) if !matches!(metered.bound, Bound::Proven)) {
+        if matches!(&priced.billing, Billing::Model(metered) if matches!(metered.bound, Bound::ByRule(_) | Bound::ByApproval(_)))
+        {
             record.flags.push(Flag::Unbounded);
         }
         let terms = Some((need, caps.clone()));
@@ -151,6 +153,16 @@ fn need(metered: &Metered, may_count: bool) -> Need {
         // At least a nanodollar: a reservation of zero would fit even a budget that is already overspent.
         Bound::ByRule(amount) => return Need::exactly(amount.max(Money::from_nanos(1))),
         Bound::ByApproval(amount) => amount,
+        Bound::ProvenOrByRule(for_output) => {
+            let full = quote.worst_case(quote.output_tokens());
+            let least = full.min(quote.worst_case(0) + for_output);
+            return Need {
+                least,
+                comfortable: least,
+                full,
+                count_saves: may_count.then(|| quote.unmeasured_cost()),
+            };
+        }
         Bound::Proven | Bound::Needless => Money::MAX,
     };
     let (least, asked) = (quote.least_output_tokens(), quote.output_tokens());
@@ -168,6 +180,10 @@ fn limit_output(Metered { quote, bound, .. }: &Metered, amount: Money, record: &
     let asked = quote.output_tokens();
     let limit = match *bound {
         Bound::ByRule(_) => asked,
+        Bound::ProvenOrByRule(_) => {
+            record.flags.extend((amount < quote.worst_case(asked)).then_some(Flag::Unbounded));
+            asked
+        }
         Bound::ByApproval(most) if amount == most => asked,
         _ => quote.affordable_output(amount).unwrap_or(quote.least_output_tokens()),
     };

@@ -117,6 +117,7 @@ impl ReplyContext {
     pub async fn pass(&self, tool: ToolCall) -> Result<Watch, Refusal> {
         let exchange = self.exchange(&format!("{} from {}", shorten(&tool.full_name(), 200), tool.server));
         let follow_up = (tool.source == ToolSource::Model).then(|| tool.as_seen_in_reply(&tool.name));
+        let receiver = if tool.source == ToolSource::Provider { "provider" } else { "agent" };
         let candidate =
             Box::pin(Candidate::inspect(exchange, self.carrying(tool))).await.map_err(Refused::note)?;
         let (mut exchange, watch) = Box::pin(admit(candidate)).await.map_err(Refused::note)?.into_watch();
@@ -127,7 +128,7 @@ impl ReplyContext {
                 self.state.store.write(move |tx| hold::cover_follow_up(tx, &run.id, key, &approval));
             covered.await.map_err(|error| exchange.note(error.into()))?;
         }
-        exchange.record.message = Some("It was passed to the agent.".into());
+        exchange.record.message = Some(format!("It was passed to the {receiver}."));
         Ok(watch)
     }
 

@@ -3,7 +3,9 @@
 //! This stands between the meter and the client, so a reply is read and billed at the provider's pace however
 //! long a person takes.
 
+pub mod batch;
 pub mod context;
+pub mod realtime;
 pub mod socket;
 mod together;
 

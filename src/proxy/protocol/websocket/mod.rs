@@ -23,15 +23,17 @@ use self::calls::SocketCalls;
 use self::intake::{Counted, Intake};
 use self::realtime::SessionMeter;
 use super::reply_tools::KEEP_ALIVE_EVERY;
+use super::reply_tools::context::ReplyContext;
+use super::reply_tools::realtime::{self as session_tools, SessionReplies};
 use super::reply_tools::socket::SocketReplies;
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::credential::scrub::Scrubber;
-use crate::provider::KEEP_ALIVE_FRAME;
+use crate::provider::{Endpoint, KEEP_ALIVE_FRAME};
 use crate::proxy::admit::{Admitted, Billing, Outbound, cut_off};
 use crate::proxy::body::buffer::MAX_BODY;
 use crate::proxy::body::{frame_guard, keys};
-use crate::proxy::exchange::{Alarm, Exchange, headers};
+use crate::proxy::exchange::{Alarm, Exchange, error_format, headers};
 use crate::proxy::outbound::{self, meter, reply};
 use crate::quota::slots::RELAY_BYTES;
 use crate::upstream::dial::Duplex;
@@ -44,12 +46,15 @@ type Socket<S> = WebSocketStream<Counted<S>>;
 
 pub async fn open(admitted: Admitted, client: OnUpgrade) -> Response<Body> {
     let (handshake, watch) = (admitted.call().head.clone(), admitted.watch());
+    let is_realtime = matches!(admitted.call().endpoint, Some(Endpoint::Realtime(_)));
+    let tools = is_realtime.then(|| ReplyContext::new(admitted.exchange(), admitted.call()));
     let Outbound { mut exchange, mut request, line, permit } = match admitted.into_request() {
         Ok(outbound) => outbound,
         Err(refused) => return super::http::refuse(refused).await,
     };
     let (state, run) = (exchange.state.clone(), exchange.run.clone());
-    let is_read = matches!(permit.billing, Billing::Socket(_) | Billing::Model(_))
+    let is_read = is_realtime
+        || matches!(permit.billing, Billing::Socket(_))
         || permit.settings().gets_keys(permit.target());
     if let Err(refusal) = exchange.hold(RELAY_BYTES) {
         return exchange.refuse(refusal);
@@ -94,6 +99,7 @@ pub async fn open(admitted: Admitted, client: OnUpgrade) -> Response<Body> {
                     &exchange,
                     calls,
                     session.as_ref(),
+                    tools.as_ref(),
                 )
                 .await;
             } else {
@@ -120,13 +126,14 @@ async fn socket<S: Duplex>(stream: S, role: Role, intake: Intake) -> (Socket<S>,
     (WebSocketStream::from_raw_socket(intake.counting(stream), role, Some(config)).await, intake)
 }
 
-/// Each side's pings are answered here, so pongs are not passed on.
+/// Each side's pings are answered here, so pongs are not passed on. `session` and `tools` are a realtime session's.
 async fn relay(
     (client, of_client): (Socket<impl Duplex>, Intake),
     (server, of_server): (Socket<impl Duplex>, Intake),
     exchange: &Exchange,
     calls: Option<SocketCalls<'_>>,
     session: Option<&SessionMeter<'_>>,
+    tools: Option<&ReplyContext>,
 ) {
     let ((to_client, mut from_client), (mut to_server, mut from_server)) = (client.split(), server.split());
     let to_client = tokio::sync::Mutex::new(to_client);
@@ -148,9 +155,12 @@ async fn relay(
                 to_client.lock().await.send(Message::Close(Some(close))).await.ok();
                 break;
             }
-            let admitted = match metered {
-                Some(calls) => keeping_alive(&to_client, calls.admit(message, had_key)).await,
-                None => Ok(message),
+            let admitted = match (metered, tools.filter(|_| message.is_text() || message.is_binary())) {
+                (Some(calls), _) => keeping_alive(&to_client, calls.admit(message, had_key)).await,
+                (None, Some(tools)) => {
+                    session_tools::admit(tools, &data).await.map(|()| message).map_err(as_event)
+                }
+                (None, None) => Ok(message),
             };
             let message = match admitted {
                 Ok(message) => message,
@@ -172,7 +182,7 @@ async fn relay(
         }
     };
     // Reading runs ahead of a tool call that waits for a person, so that its response is settled meanwhile.
-    let room = Semaphore::new(if calls.is_some() { READ_AHEAD_BYTES } else { 1 });
+    let room = Semaphore::new(if calls.is_some() || tools.is_some() { READ_AHEAD_BYTES } else { 1 });
     let (read, mut unsent) = mpsc::unbounded_channel();
     let reading = async {
         let (read, most) = (read, room.available_permits());
@@ -200,11 +210,12 @@ async fn relay(
         std::future::pending().await
     };
     let inward = async {
-        let mut replies = SocketReplies::default();
+        let (mut replies, mut session_replies) = (SocketReplies::default(), SessionReplies::default());
         while let Some((message, observed, _space)) = unsent.recv().await {
-            let passed = match observed {
-                Some(observed) => keeping_alive(&to_client, replies.pass(message, observed)).await,
-                None => Ok(vec![message]),
+            let passed = match (observed, tools) {
+                (Some(observed), _) => keeping_alive(&to_client, replies.pass(message, observed)).await,
+                (None, Some(tools)) => session_replies.pass(tools, message).await.map_err(as_event),
+                (None, None) => Ok(vec![message]),
             };
             let must_close = passed.is_err();
             for message in passed.unwrap_or_else(|error| vec![Message::text(error)]) {
@@ -231,6 +242,10 @@ async fn relay(
     };
     let closing = async { tokio::join!(to_server.close(), close_client) };
     tokio::time::timeout(std::time::Duration::from_secs(2), closing).await.ok();
+}
+
+fn as_event(refusal: Refusal) -> String {
+    error_format::as_frame(&refusal, None)
 }
 
 /// A message to a model with stand-ins for the real keys in it, and whether it had any.
