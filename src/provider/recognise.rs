@@ -88,6 +88,10 @@ impl PossibleCall {
             }
             [.., "v1" | "codex" | "openai", "responses"] | ["responses"] if websocket => Kind::Socket,
             [.., "responses", id] if id.starts_with("resp_") && !websocket => Kind::Stored((*id).to_owned()),
+            [.., "v1", "messages", "batches", id, "results"] if !websocket => {
+                let kind = Kind::Stored((*id).to_owned());
+                return Some(Self::new(Api::Anthropic, Format::Task(Task::MessageBatch), kind));
+            }
             _ => return None,
         };
         Some(Self::new(Api::OpenAi, Format::Responses, kind))
@@ -112,6 +116,12 @@ impl PossibleCall {
         Some(match segments {
             [.., "responses"] => Self::new(Api::OpenAi, Format::Responses, Kind::CommonPath),
             [.., "responses", "compact"] => Self::new(Api::OpenAi, Format::Responses, Kind::Compaction),
+            [.., "v1", "messages", "batches"] => {
+                Self::new(Api::Anthropic, Format::Task(Task::MessageBatch), Kind::Call)
+            }
+            [.., "v1" | "openai", "batches"] | ["batches"] => {
+                Self::new(Api::OpenAi, Format::Task(Task::FileBatch), Kind::CommonPath)
+            }
             [.., "v1", "messages"] => Self::new(Api::Anthropic, Format::Messages, Kind::CommonPath),
             [.., "v1" | "v1beta" | "v1alpha", "interactions"] => {
                 Self::new(Api::Gemini, Format::Interactions, Kind::CommonPath)
@@ -163,12 +173,14 @@ impl PossibleCall {
         let Ok(object) = Object::parse(body) else {
             // Python also reads JSON after a byte order mark, and in UTF-16.
             let first = body.iter().find(|byte| byte.is_ascii_graphic());
-            let may_be_form = matches!(self.format, Format::Task(_)) && !body.is_empty();
+            let may_be_form = matches!(self.format, Format::Task(_)) && !is_common && !body.is_empty();
             return first == Some(&b'{') || may_be_form;
         };
         let has =
             |names: &[&str]| object.members().any(|(key, _)| names.iter().any(|name| looks_like(key, name)));
-        if is_common {
+        if self.format == Format::Task(Task::FileBatch) {
+            has(&["input_file_id", "input_files"])
+        } else if is_common {
             (has(&["model"]) || (self.format == Format::Interactions && has(&["agent"]))) && has(INPUT_KEYS)
         } else {
             has(&["model"]) || has(INPUT_KEYS)

@@ -71,9 +71,10 @@ pub fn is_open_weights(name: &str) -> bool {
     const FAMILIES: &[&str] = &[
         "deepseek-r", "deepseek-v", "deepseek-coder", "deepseek-coder-v", "deepseek-llm", "gpt-oss", "mistral",
         "mistral-nemo", "mistral-small", "mixtral", "codestral", "devstral", "devstral-small", "magistral",
-        "ministral", "command-r", "gemma", "llama", "qwen", "qwen3-coder", "qwen2.5-coder", "qwq", "phi", "glm",
+        "ministral", "command-r", "gemma", "llama", "qwen", "qwen3-coder", "qwen2.5-coder", "qwq", "phi",
     ];
     let name = name.to_ascii_lowercase();
-    // A version or a size may follow, as in `llama3.2` and `gpt-oss-20b`.
-    FAMILIES.contains(&name.trim_end_matches(|c: char| c.is_ascii_digit() || ".-b".contains(c)))
+    // A version or a size may follow, as in `llama3.2` and `gpt-oss-20b`. A date, as in `codestral-2508`, is an API's.
+    let is_dated = name.rsplit('-').next().is_some_and(|last| last.len() == 4 && last.parse::<u16>().is_ok());
+    !is_dated && FAMILIES.contains(&name.trim_end_matches(|c: char| c.is_ascii_digit() || ".-b".contains(c)))
 }

@@ -248,7 +248,8 @@ impl Quote {
     pub(in crate::provider) fn revealed<'a>(&self, usage: &'a Usage) -> Option<&'a str> {
         let served =
             usage.model.as_deref().filter(|model| self.card.is_unpriced && is_hosted_model(model))?;
-        self.card_of(Some(served)).map(|_| served)
+        // llama.cpp answers with this name if the request had none.
+        self.card_of(Some(served)).map(|_| served).filter(|served| *served != "gpt-3.5-turbo")
     }
 
     /// Whether the rates are from a `[[price]]`.

@@ -33,7 +33,8 @@ fn images_are_priced_by_their_tokens() {
         assert_costs(&edit, &reply, (10.0 * 5.0 + 1000.0 * 8.0 + 4000.0 * 30.0) / 1e6);
     }
     let of = |extra| quote(&call(&format!("{OPENAI}/images/generations"), &small("gpt-image-2", extra)));
-    assert_eq!(of(json!({ "n": 10, "quality": "low" })).worst_case(0), Money::from_usd(0.8307));
+    // Ten of the largest size at 2,770 tokens, and 2,048 to plan each.
+    assert_eq!(of(json!({ "n": 10, "quality": "low" })).worst_case(0), Money::from_usd(1.4454));
     assert!(of(json!({ "output_format": "svg" })).unbounded().is_some());
 }
 

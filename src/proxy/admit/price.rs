@@ -16,7 +16,7 @@ use crate::base::text::shorten;
 use crate::config::price::UnlistedModels;
 use crate::credential::swap::{self, Foreign, Swaps};
 use crate::provider::{
-    BatchFile, Endpoint, ModelCall, Quote, Route, Unpriced, is_hosted_model, is_open_weights,
+    BatchFile, Endpoint, Format, ModelCall, Quote, Route, Task, Unpriced, is_hosted_model, is_open_weights,
 };
 use crate::proxy::exchange::Exchange;
 
@@ -136,6 +136,12 @@ async fn billing(judged: &mut Judged<'_>, swaps: &Swaps) -> Result<Billing, Refu
             return Ok(Billing::Job { id: id.clone(), route: route.clone() });
         }
         (Some(Endpoint::Unmetered), _) => return Err(unmetered(call)),
+        // Its file was not read, and not even the provider is known.
+        (Some(Endpoint::Model(route)), _)
+            if route.is_recognised && route.format() == Format::Task(Task::FileBatch) =>
+        {
+            return Err(unmetered(call));
+        }
         (Some(Endpoint::Realtime(route)), _) => {
             let query = call.head.uri.query().unwrap_or_default();
             let (session, refusal) =

@@ -56,9 +56,12 @@ async fn a_batch_with_no_bound_asks_and_the_providers_tools_in_its_file_are_judg
     let searching = input_file(2, json!({ "tools": [{ "type": "web_search" }] }));
     gate.agent.send(searching).await.assert_refused(403, "policy_denied");
     let unbounded = batch_of(&gate, input_file(2, json!({ "reasoning": { "mode": "pro" } }))).await;
+    let garbled = batch_of(&gate, upload("files", &[("purpose", "batch")], b"Hi")).await;
     let unseen = openai(&gate, "batches", json!({ "input_file_id": "file-0" }));
 
-    for (batch, why) in [(unbounded, "request 1: the reasoning mode"), (unseen, "has not seen")] {
+    for (batch, why) in
+        [(unbounded, "request 1: the reasoning mode"), (garbled, "not a call"), (unseen, "has not seen")]
+    {
         let deny = async {
             let id = gate.pending_approval().await;
             assert_contains(gate.approvals().await[0].to_string(), why);
@@ -66,7 +69,7 @@ async fn a_batch_with_no_bound_asks_and_the_providers_tools_in_its_file_are_judg
         };
         tokio::join!(gate.agent.send(batch), deny).0.assert_refused(403, "approval_denied");
     }
-    assert_eq!(origin.requests().len(), 1);
+    assert_eq!(origin.requests().len(), 2);
 }
 
 #[tokio::test]

@@ -204,8 +204,10 @@ async fn open_weights_are_free_on_this_machine_and_an_alias_costs_what_its_reply
 
     assert_eq!(tollgate.run(&flags, &call("prod").repeat(2)).finish().await.stdout, "200\n402\n");
     assert_usd(&tollgate.report()["spent_usd"], 0.010_025);
-    tollgate.run(&flags, &call("deepseek-reasoner")).finish().await.assert_success();
-    assert!(usd(&tollgate.report()["spent_usd"]) > 0.0);
+    for hosted in ["deepseek-reasoner", "codestral-2508"] {
+        tollgate.run(&flags, &call(hosted)).finish().await.assert_success();
+        assert!(usd(&tollgate.report()["spent_usd"]) > 0.0, "{hosted}");
+    }
 }
 
 #[tokio::test]
@@ -218,6 +220,17 @@ async fn other_apis_with_such_paths_are_not_taken_for_models() {
     ] {
         gate.agent.send(post_json(&format!("https://api.test/{path}"), body)).await.assert_ok();
     }
+}
+
+#[tokio::test]
+async fn a_routers_batches_are_capped_or_refused() {
+    let gate = Gateway::with(&format!("{TEST_PRICE}\n{ROUTER}"), &Origin::ok().await).await;
+    let send = |path: &str, body| gate.agent.send(post_json(&format!("https://api.test/v1/{path}"), body));
+    let requests = vec![json!({ "custom_id": "a", "params": chat("test-model") }); 200];
+
+    send("messages/batches", json!({ "requests": requests })).await.assert_refused(402, "budget_exhausted");
+    send("batches", json!({ "input_file_id": "file-1" })).await.assert_refused(402, "unpriced_model");
+    send("batches", json!({ "requests": [{ "method": "GET" }] })).await.assert_ok();
 }
 
 #[tokio::test]

@@ -63,7 +63,8 @@ async fn a_compaction_whose_longest_reply_does_not_fit_sets_aside_what_its_rule_
 
         gate.agent.send(compact("Hi")).await.assert_ok();
 
-        let record = &gate.audited_requests(1).await[0];
+        // On the smaller budget its input is counted first.
+        let record = &gate.audited_requests(if is_bounded { 1 } else { 2 }).await.pop().unwrap();
         assert_usd(&record["cost_usd"], (100.0 * 8.0 + 1000.0 * 40.0) / 1e6);
         assert_eq!(
             (usd(&record["reserved_usd"]) > 5.12, has_flag(record, "unbounded")),

@@ -30,7 +30,7 @@ impl BatchFile {
         batch_input(headers, upload)
     }
 
-    /// Visits the body of each request, with its format if that is one with a bound.
+    /// Visits the body of each request, with its format if that is metered. A line that is no request has an empty body.
     pub fn each_request(
         content: &[u8],
         mut visit: impl FnMut(Option<Format>, &[u8]) -> Parsed<()>,
@@ -41,12 +41,12 @@ impl BatchFile {
                 return Err(format!("a batch may have {MAX_REQUESTS} requests"));
             }
             let mut read = || {
-                let request = Object::parse(line)?;
+                let request = Object::parse(line).unwrap_or_default();
                 let url = request.name("url")?.unwrap_or_default();
                 let path: Vec<_> = url.trim_start_matches("/v1").split('/').skip(1).collect();
                 let format =
                     if path == ["responses"] { Some(Format::Responses) } else { openai_format(&path) };
-                visit(format, request.get("body")?.ok_or("it has no `body`")?.get().as_bytes())
+                visit(format, request.get("body")?.map_or("{}", |body| body.get()).as_bytes())
             };
             read().map_err(|why| format!("request {number}: {why}"))
         })
@@ -56,7 +56,8 @@ impl BatchFile {
     pub fn read(route: &Route, prices: &Prices, content: &Bytes) -> Self {
         let (mut model, mut total, mut longest) = (None, Tokens::default(), 1);
         let read = Self::each_request(content, |format, body| {
-            let route = Route { format: format.ok_or("its `url` is not metered")?, ..route.clone() };
+            let route =
+                Route { format: format.ok_or("it is not a call that can be metered")?, ..route.clone() };
             let call = ModelCall::parse(&route, &HeaderMap::new(), content.slice_ref(body))?;
             if model.get_or_insert_with(|| call.model().to_owned()).as_str() != call.model() {
                 return Err(format!("it names a second model, `{}`", shown(call.model())));
@@ -66,6 +67,8 @@ impl BatchFile {
             Ok(())
         });
         // A band is chosen by the mean prompt, so this count puts all of them in the band of the longest.
+        let read =
+            read.and_then(|()| model.as_ref().map(drop).ok_or_else(|| "there is no request".to_owned()));
         let most_usage = read.map(|()| batch::usage(total, total.prompt() / longest));
         Self { model: model.unwrap_or_default(), most_usage }
     }

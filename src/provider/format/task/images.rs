@@ -11,12 +11,13 @@ const LOW_QUALITY_CELLS: u64 = 1076;
 const MEDIUM_QUALITY_CELLS: u64 = 48 * 48;
 const ANY_QUALITY_CELLS: u64 = 96 * 96;
 const MAX_PIXELS: u64 = 3840 * 2160;
+const MAX_PIXELS_OF_GPT_IMAGE_1: u64 = 1536 * 1024;
 /// Some models also write text as they plan an image.
 const PLANNING_TOKENS: u64 = 2048;
 const PARTIAL_IMAGE_TOKENS: u64 = 100;
 const INPUT_IMAGE_TOKENS: u64 = 8192;
 
-pub fn most_usage(body: &Object<'_>, demand: &mut Demand) -> Parsed<Usage> {
+pub fn most_usage(model: &str, body: &Object<'_>, demand: &mut Demand) -> Parsed<Usage> {
     if let Some(format) = body.name("output_format")?.filter(|format| matches!(&**format, "gif" | "svg")) {
         demand.cannot_bound("the output format", &format, "takes several images or a second model");
     }
@@ -28,8 +29,11 @@ pub fn most_usage(body: &Object<'_>, demand: &mut Demand) -> Parsed<Usage> {
     };
     let size = body.name("size")?.filter(|size| size != "auto");
     let pixels = size.map(|size| pixels(&size).unwrap_or(MAX_PIXELS));
+    let is_version_1 =
+        model.strip_prefix("gpt-image-1").is_some_and(|rest| !rest.starts_with(char::is_numeric));
+    let largest = if is_version_1 { MAX_PIXELS_OF_GPT_IMAGE_1 } else { MAX_PIXELS };
     let per_image =
-        cells.saturating_mul(pixels.unwrap_or(MAX_PIXELS).saturating_add(2_000_000)).div_ceil(4_000_000);
+        cells.saturating_mul(pixels.unwrap_or(largest).saturating_add(2_000_000)).div_ceil(4_000_000);
     let count = body.count("n")?.unwrap_or(1).max(1);
     let is_hd = quality.is_some_and(|quality| !matches!(&*quality, "standard" | "auto"));
     demand.images = Some(ImageOrder { count, pixels, is_hd });

@@ -45,7 +45,7 @@ impl Task {
 
     pub(super) fn read_request(self, model: &str, body: &Object<'_>, demand: &mut Demand) -> Parsed<()> {
         let most = match self {
-            Self::Images => images::most_usage(body, demand)?,
+            Self::Images => images::most_usage(model, body, demand)?,
             Self::Speech => audio::most_for_speech(body)?,
             Self::Transcription => audio::most_for_transcription(body, demand)?,
             Self::Search => searches(body)?,

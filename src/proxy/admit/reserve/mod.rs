@@ -158,7 +158,7 @@ fn need(metered: &Metered, may_count: bool) -> Need {
             let least = full.min(quote.worst_case(0) + for_output);
             return Need {
                 least,
-                comfortable: least,
+                comfortable: full,
                 full,
                 count_saves: may_count.then(|| quote.unmeasured_cost()),
             };
