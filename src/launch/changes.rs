@@ -58,8 +58,14 @@ fn print_report(report: &Report, project: Option<&Path>) {
             names(&report.not_removed, project)
         );
     }
+    if !report.removed.is_empty() {
+        tracing::info!("  hooks and settings that are gone: {}", names(&report.removed, project));
+    }
     if !report.committed.is_empty() {
-        tracing::warn!("new commits change files that run outside: {}", names(&report.committed, project));
+        tracing::warn!(
+            "git now has changes to files that run outside: {}",
+            names(&report.committed, project)
+        );
     }
     if !report.dropped_git_settings.is_empty() {
         tracing::info!(

@@ -48,7 +48,9 @@ pub struct Report {
     pub set_aside: Vec<PathBuf>,
     /// Such files that the agent has removed, and that stay.
     pub not_removed: Vec<PathBuf>,
-    /// Such files that new commits on a local branch change.
+    /// Such files that are gone, as after a checkout.
+    pub removed: Vec<PathBuf>,
+    /// Such files that are staged, or that new commits on a local branch change.
     pub committed: Vec<PathBuf>,
     pub changed_instructions: Vec<PathBuf>,
     pub dropped_git_settings: Vec<String>,
@@ -127,7 +129,8 @@ impl Confinement {
         Report {
             set_aside: findings.set_aside.into_iter().collect(),
             not_removed: findings.not_removed,
-            committed,
+            committed: committed.into_iter().collect(),
+            removed: findings.removed,
             changed_instructions: findings.instructions,
             dropped_git_settings: changes.dropped.into_iter().collect(),
             changed_remotes: changes.remotes.into_iter().collect(),

@@ -34,6 +34,8 @@ pub struct Project {
     pub named: Vec<PathBuf>,
     /// The git directories of `main`: its own, and the one that its worktrees share.
     pub git_directories: Vec<PathBuf>,
+    /// The tops of that repository's work trees, `main` first.
+    pub work_trees: Vec<PathBuf>,
     /// Places inside the roots that are no part of the project, such as Tollgate's state.
     pub excluded: Vec<PathBuf>,
 }
@@ -69,7 +71,10 @@ impl Project {
         // What is named inside a closed directory is walked by itself.
         let is_cut_off = |path: &&PathBuf| excluded.iter().any(|above| is_below(path, above));
         roots.extend(main.iter().chain(&named).filter(is_cut_off).cloned());
-        Ok(Self { main, roots, named, git_directories, excluded })
+        worktrees.retain(|path| Some(path) != main.as_ref());
+        let work_trees =
+            main.iter().filter(|_| !git_directories.is_empty()).cloned().chain(worktrees).collect();
+        Ok(Self { main, roots, named, git_directories, work_trees, excluded })
     }
 
     pub fn holds(&self, path: &Path) -> bool {

@@ -60,7 +60,17 @@ impl Git {
         // For a merge, `-c` lists only what no parent has. It prints more columns, and the result's still comes last.
         let words = ["diff-tree", "--stdin", "--no-commit-id", "-r", "-c", "--raw", "--root", "-z", "--"];
         let words: Vec<_> = words.iter().map(OsString::from).chain(pathspecs.iter().cloned()).collect();
-        let output = self.run(top, &words, (pairs.join("\n") + "\n").as_bytes())?;
+        self.raw_diff(top, &words, (pairs.join("\n") + "\n").as_bytes())
+    }
+
+    /// How the index differs from HEAD.
+    pub fn staged_changes(&self, top: &Path, pathspecs: &[OsString]) -> Result<Vec<Change>> {
+        let words = ["diff-index", "--cached", "--raw", "-z", "HEAD", "--"].map(OsString::from);
+        self.raw_diff(top, &[&words, pathspecs].concat(), &[])
+    }
+
+    fn raw_diff(&self, top: &Path, words: &[OsString], input: &[u8]) -> Result<Vec<Change>> {
+        let output = self.run(top, words, input)?;
         let fields: Vec<_> = output.split(|byte| *byte == 0).collect();
         let change = |pair: &[&[u8]]| {
             // The modes, then as many ids, then a status.

@@ -4,8 +4,6 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::Mode;
-
 use super::mirror::{Content, Mirror};
 use super::versions::Tracked;
 use crate::base::crypto::{Hash, hash};
@@ -59,8 +57,8 @@ impl Baseline {
     pub fn watch(&mut self, path: &Path) -> std::io::Result<()> {
         let content = dir::read(path, MAX_CONFIG)?;
         self.tracked.versions.add(path, &content);
-        let mode = Mode::from_raw_mode(rustix::fs::lstat(path)?.st_mode & 0o777);
-        self.watched.insert(path.to_owned(), Content::File(content, mode));
+        let is_executable = rustix::fs::lstat(path)?.st_mode & 0o100 != 0;
+        self.watched.insert(path.to_owned(), Content::File(content, is_executable));
         Ok(())
     }
 

@@ -40,6 +40,7 @@ pub struct Checker {
 pub struct Findings {
     /// By their new names.
     pub set_aside: BTreeSet<PathBuf>,
+    pub removed: Vec<PathBuf>,
     pub not_removed: Vec<PathBuf>,
     /// Those that were too large to read at the end.
     pub unread_mirrors: BTreeSet<PathBuf>,
@@ -116,7 +117,13 @@ impl Checker {
         let (before, after) = (&self.baseline.instructions, baseline::instructions(&self.survey));
         let all: BTreeSet<_> = before.keys().chain(after.keys()).collect();
         let changed = all.into_iter().filter(|path| before.get(*path) != after.get(*path));
-        Findings { instructions: changed.cloned().collect(), ..self.findings }
+        let is_gone = |path: &&PathBuf| self.baseline.tracked.at_head.contains_key(*path) && !path.exists();
+        let removed = BTreeSet::from_iter(self.baseline.autorun.iter().filter(is_gone).cloned());
+        Findings {
+            instructions: changed.cloned().collect(),
+            removed: removed.into_iter().collect(),
+            ..self.findings
+        }
     }
 
     /// A failure with one does not spare the others.

@@ -22,7 +22,8 @@ const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, PartialEq)]
 pub enum Content {
-    File(Vec<u8>, Mode),
+    /// With whether it can be run, which is all that git keeps of a mode.
+    File(Vec<u8>, bool),
     Link(OsString),
 }
 
@@ -34,6 +35,8 @@ pub struct Mirror {
     skipped: BTreeSet<PathBuf>,
     /// What the agent has changed, and only it sees.
     pending: BTreeSet<PathBuf>,
+    /// Of those, the ones that the user has changed meanwhile. Nothing of the agent's may replace them.
+    unseen: BTreeSet<PathBuf>,
 }
 
 /// The files in a directory as they were last read, by their paths in it.
@@ -47,9 +50,16 @@ impl Mirror {
     pub fn new(top: &Path, copy: Dir, skipped: BTreeSet<PathBuf>, tracked: &Tracked) -> io::Result<Self> {
         let [mut real, copy] = [Dir::open(top)?, copy].map(|top| Side { top, files: BTreeMap::new() });
         let names = real.refresh(&skipped)?;
-        let mut mirror = Self { top: top.to_owned(), real, copy, skipped, pending: BTreeSet::new() };
+        let mut mirror = Self {
+            top: top.to_owned(),
+            real,
+            copy,
+            skipped,
+            pending: BTreeSet::new(),
+            unseen: BTreeSet::new(),
+        };
         for path in &mirror.skipped {
-            let placeholder = Content::File(Vec::new(), Mode::RUSR);
+            let placeholder = Content::File(Vec::new(), false);
             match top.join(path).symlink_metadata().ok().is_none_or(|found| found.is_dir()) {
                 true => mirror.copy.top.make(path).map(drop)?,
                 false => put(&mirror.copy.top, path, Some(&placeholder))?,
@@ -61,7 +71,9 @@ impl Mirror {
             let is_at_head = |bytes| {
                 tracked.at_head.get(&top.join(&earlier)).is_some_and(|id| blob_ids(bytes).contains(id))
             };
+            let written = |path: &Path| top.join(path).metadata().and_then(|found| found.modified()).ok();
             match mirror.real.get(&path) {
+                _ if written(&earlier) > written(&path) => {}
                 content if earlier == path => mirror.copy.put(&path, content)?,
                 content @ Some(Content::File(bytes, _))
                     if is_at_head(bytes) && !mirror.skipped.contains(&earlier) =>
@@ -82,25 +94,29 @@ impl Mirror {
             if let Some(Content::File(bytes, _)) = content {
                 versions.add(&self.top.join(&path), bytes);
             }
-            if !self.pending.contains(&path) {
+            if self.pending.contains(&path) {
+                self.unseen.insert(path);
+            } else {
                 self.copy.put(&path, content)?;
             }
         }
         for path in self.pending.clone() {
-            let (content, whole) = (self.copy.get(&path), self.top.join(&path));
-            let is_the_users = match content {
-                _ if is_same(content, self.real.get(&path)) => {
-                    self.pending.remove(&path);
-                    continue;
-                }
-                Some(Content::File(bytes, _)) => versions.has(&whole, bytes),
-                Some(Content::Link(_)) => false,
-                None => optional.contains(&whole),
+            let (content, real, whole) = (self.copy.get(&path), self.real.get(&path), self.top.join(&path));
+            let is_the_users = match (content, real) {
+                // git skips a hook that cannot be run, which is how people turn one off.
+                (Some(Content::File(_, true)), Some(Content::File(_, false))) => false,
+                (Some(Content::File(bytes, _)), _) => versions.has(&whole, bytes),
+                (Some(Content::Link(_)), _) => false,
+                (None, _) => optional.contains(&whole),
             };
-            if is_the_users {
-                self.real.put(&path, content)?;
-                self.pending.remove(&path);
+            match () {
+                () if content == real => {}
+                () if !is_the_users => continue,
+                () if self.unseen.contains(&path) => self.copy.put(&path, real)?,
+                () => self.real.put(&path, content)?,
             }
+            self.pending.remove(&path);
+            self.unseen.remove(&path);
         }
         Ok(())
     }
@@ -144,10 +160,9 @@ impl Side {
                     room.checked_sub(stamp.size).filter(|_| entries <= MAX_ENTRIES).ok_or_else(too_large)?;
                 let content = match kind_of(&stat) {
                     _ if self.files.get(&path).is_some_and(|(known, _)| *known == Some(stamp)) => None,
-                    FileType::RegularFile => Some(Content::File(
-                        directory.read(&name, stamp.size)?,
-                        Mode::from_raw_mode(stat.st_mode & 0o777),
-                    )),
+                    FileType::RegularFile => {
+                        Some(Content::File(directory.read(&name, stamp.size)?, stat.st_mode & 0o100 != 0))
+                    }
                     FileType::Symlink => Some(Content::Link(directory.read_link(&name)?)),
                     kind => {
                         unread.extend(kind.is_dir().then_some(path));
@@ -171,22 +186,19 @@ impl Side {
 pub fn put(top: &Dir, path: &Path, content: Option<&Content>) -> io::Result<()> {
     let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
     match content {
-        Some(Content::File(bytes, mode)) => top.make(parent)?.replace(name, *mode, |to| to.write_all(bytes)),
+        Some(Content::File(bytes, is_executable)) => {
+            let directory = top.make(parent)?;
+            // A file that only its owner may read stays so.
+            let earlier = directory.stat(name).ok().filter(|found| kind_of(found).is_file());
+            let mode = earlier.map_or(0o644, |found| found.st_mode & 0o666);
+            let mode = Mode::from_raw_mode(if *is_executable { mode | (mode & 0o444) >> 2 } else { mode });
+            directory.replace(name, mode, |to| to.write_all(bytes))
+        }
         Some(Content::Link(target)) => top.make(parent)?.link(name, target),
         None => match top.descend(parent).and_then(|directory| directory.remove(name)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             removed => removed,
         },
-    }
-}
-
-/// Of a mode, git keeps only whether the file can be run.
-fn is_same(one: Option<&Content>, other: Option<&Content>) -> bool {
-    match (one, other) {
-        (Some(Content::File(one, mode)), Some(Content::File(other, other_mode))) => {
-            one == other && mode.contains(Mode::XUSR) == other_mode.contains(Mode::XUSR)
-        }
-        _ => one == other,
     }
 }
 

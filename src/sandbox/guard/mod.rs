@@ -11,6 +11,7 @@ mod check;
 #[cfg_attr(not(target_os = "linux"), path = "no_events.rs")]
 mod events;
 mod mirror;
+mod version_log;
 mod versions;
 
 use std::io::{PipeReader, PipeWriter};
@@ -28,7 +29,7 @@ use self::check::Checker;
 pub use self::check::Findings;
 use self::events::Events;
 pub use self::mirror::Mirror;
-pub use self::versions::VersionLog;
+pub use self::version_log::VersionLog;
 use super::git::Git;
 use super::project::Project;
 use super::survey::Survey;

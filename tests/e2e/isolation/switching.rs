@@ -102,7 +102,7 @@ async fn a_commit_of_an_earlier_run_is_not_the_users_even_if_that_run_was_killed
         if !is_killed {
             assert_contains(
                 summary,
-                "new commits change files that run outside: .mcp.json, .vscode/tasks.json",
+                "git now has changes to files that run outside: .mcp.json, .vscode/tasks.json",
             );
         }
 
@@ -133,4 +133,57 @@ async fn a_pull_may_change_a_directory_of_settings_and_no_later_run_reverts_that
     assert_eq!(tollgate.isolated_output(&[], commit).await, "third\n\na\n");
 
     assert_eq!(tollgate.outside("cd .claude/commands; ls; cat *").await, "test.md\ntest.md.held\n1\n2\n");
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn what_a_run_has_staged_or_committed_does_not_become_the_users_by_their_commit() {
+    let stage =
+        "git update-index --cacheinfo 100644,$(echo planted | git hash-object -w --stdin),.vscode/tasks.json";
+    for (script, then) in [
+        (stage.to_owned(), "git commit -qm mine"),
+        (format!("{stage}; git commit -qm planted"), "git commit -q --amend -m mine"),
+        (format!("{stage}; git commit -qm planted"), "rm ../state/versions/????????????"),
+    ] {
+        let tollgate = behind_main().await;
+        let summary = tollgate.isolated_as(USERS[0], &[], &script).finish().await.stderr;
+        assert_contains(summary, "git now has changes to files that run outside: .vscode/tasks.json");
+        tollgate.outside(then).await;
+
+        tollgate.isolated_as(USERS[0], &[], "git checkout -- .vscode").finish().await.assert_success();
+
+        assert_eq!(tollgate.outside("cat .vscode/tasks.json*").await, "1\nplanted\n");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn the_agent_cannot_undo_an_edit_that_it_never_saw_or_turn_a_hook_on() {
+    let tollgate = behind_main().await;
+    let script = "echo agent >.vscode/tasks.json; echo ready; until [ -e .vscode/z ]; do sleep 0.01; done; git stash -q";
+    let mut run = tollgate.isolated_as(USERS[0], &[], script);
+    run.stdout.wait_for("ready").await;
+    tollgate.outside("echo mine >.vscode/tasks.json; touch .vscode/z").await;
+    run.finish().await.assert_success();
+
+    tollgate.isolated_as(USERS[0], &[], "chmod 777 .vscode/tasks.json").finish().await.assert_success();
+
+    assert_eq!(
+        tollgate.outside("cat .vscode/tasks.json; find .vscode/tasks.json -perm /113").await,
+        "mine\n"
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_linked_worktree_switches_them_too() {
+    let tollgate = behind_main().await;
+    tollgate.outside("git worktree add -q ../side -b side").await;
+
+    tollgate.isolated_as(USERS[0], &[], "cd ../side; git rebase -q main").finish().await.assert_success();
+
+    assert_eq!(
+        tollgate.outside(&format!("cd ../side; git status --short; tail -qn1 {FILES}")).await,
+        "2000\n2000\n"
+    );
 }
