@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, MatchKind};
 use bytes::Bytes;
 use http::header::{ACCEPT_RANGES, CONTENT_DISPOSITION, CONTENT_TYPE, LAST_MODIFIED};
 use http::request::Parts;
@@ -82,8 +82,8 @@ impl Login {
     pub fn of(swaps: &Swaps, run: &Run, head: &Parts, body: Option<&[u8]>) -> Option<Self> {
         let (issuer, body) = (swaps.issuer()?, body.filter(|body| body.len() <= MAX_REQUEST)?);
         if !head.method.is_safe() {
-            run.sent_words.add(head.uri.query().unwrap_or_default().as_bytes());
-            run.sent_words.add(body);
+            run.written.add(head.uri.query().unwrap_or_default().as_bytes());
+            run.written.add(body);
         }
         let last = head.uri.path().trim_end_matches('/').rsplit('/').next().unwrap_or_default();
         let is_login = match head.method {
@@ -135,7 +135,7 @@ impl Login {
             LENGTHS.contains(&token.len())
                 && !is_stored_key
                 && !stand_in::occurs_in(token)
-                && !run.sent_words.has_all_of(token.as_bytes())
+                && !run.written.has(token)
                 && !self.has(token)
         };
         let id = |token: String| id_of(run, target, &token);
@@ -242,7 +242,9 @@ pub fn may_be_in(body: &[u8]) -> bool {
         "oken", "OKEN", "jwt", "Jwt", "JWT", "ession", "icket", "ecret", "_key", "iKey", "ikey", "orization",
         "\"access\"", "\"refresh\"", "\"lease",
     ];
-    static SIGNS: LazyLock<Option<AhoCorasick>> = LazyLock::new(|| AhoCorasick::new(PARTS_OF_NAMES).ok());
+    static SIGNS: LazyLock<Option<AhoCorasick>> = LazyLock::new(|| {
+        AhoCorasick::builder().match_kind(MatchKind::LeftmostFirst).build(PARTS_OF_NAMES).ok()
+    });
     SIGNS.as_ref().is_some_and(|signs| signs.is_match(body))
 }
 

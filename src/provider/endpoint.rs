@@ -39,8 +39,10 @@ impl Endpoint {
     pub fn takes_flat_price(&self) -> bool {
         match self {
             Self::Free | Self::Storage | Self::Upload(_) => false,
-            Self::Model(route) => route.is_recognised || matches!(route.format, Format::Task(_)),
-            Self::Socket(route) | Self::Stored { route, .. } => route.is_recognised,
+            Self::Model(route) => route.is_at_undeclared_host || matches!(route.format, Format::Task(_)),
+            // One price would buy any number of calls.
+            Self::Socket(_) => false,
+            Self::Stored { route, .. } => route.is_at_undeclared_host,
             Self::Realtime(_) | Self::Unmetered => true,
         }
     }
@@ -58,7 +60,7 @@ pub struct Route {
     pub(super) is_bare: bool,
     pub is_compaction: bool,
     /// Its host is neither a provider's nor in a `[[meter]]`, so it may be anybody's.
-    pub is_recognised: bool,
+    pub is_at_undeclared_host: bool,
 }
 
 impl Route {
@@ -72,7 +74,7 @@ impl Route {
             regional: false,
             is_bare: false,
             is_compaction: false,
-            is_recognised: false,
+            is_at_undeclared_host: false,
         }
     }
 

@@ -190,7 +190,7 @@ impl PossibleCall {
     /// `path` is as sent.
     pub fn into_endpoint(self, target: &Target, path: &str) -> Endpoint {
         let service = Service { api: self.api, provider: seller(target, path), models: BTreeMap::new() };
-        let route = Route { is_recognised: true, ..Route::new(service, self.format, self.model) };
+        let route = Route { is_at_undeclared_host: true, ..Route::new(service, self.format, self.model) };
         match self.kind {
             Kind::Socket => Endpoint::Socket(route),
             Kind::Realtime => Endpoint::Realtime(route),

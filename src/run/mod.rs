@@ -4,9 +4,9 @@ pub mod create;
 pub mod limits;
 pub mod marks;
 pub mod retention;
-mod sent_words;
 pub mod status;
 pub mod variables;
+mod written;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -46,7 +46,7 @@ pub struct Run {
     /// The model calls that this process has seen it make.
     pub history: History,
     /// Those that this process has seen it send.
-    pub sent_words: sent_words::SentWords,
+    pub written: written::Written,
     pub(crate) ended: CancellationToken,
 }
 
@@ -150,7 +150,7 @@ impl Run {
             is_counted,
             known_marks: Vec::new().into(),
             history: History::default(),
-            sent_words: Default::default(),
+            written: Default::default(),
             ended,
         }))
     }

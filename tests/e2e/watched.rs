@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 
+use futures_util::{SinkExt, StreamExt};
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -219,4 +220,68 @@ async fn a_top_up_leaves_the_calls_own_approval_in_its_record() {
     let records = gate.audit().await;
     let closing = records.iter().rfind(|record| record["kind"] == "request" && record["rule"] == "model");
     assert_eq!(closing.unwrap()["approval"], own.as_str());
+}
+
+#[tokio::test]
+async fn an_approval_of_a_websocket_ends_with_a_mark_that_it_did_not_show() {
+    let rules = r#"rule = [
+        { name = 'a', action = 'allow', host = 'api.test', path = '/a', marks = 'a' },
+        { name = 'b', action = 'allow', host = 'api.test', path = '/b', marks = 'b' },
+        { name = 'marked', action = 'ask', host = 'api.test', when = '"a" in run.marks' },
+    ]"#;
+    let gate = Gateway::with(rules, &echo().await).await;
+    gate.agent.send(get("https://api.test/a")).await.assert_ok();
+    let mut wire = request_socket(&gate).await;
+    gate.approve(&gate.pending_approval().await).await;
+    assert_opens(&mut wire).await;
+
+    gate.agent.send(get("https://api.test/b")).await.assert_ok();
+
+    assert!(!carries(&mut wire).await);
+}
+
+#[tokio::test]
+async fn a_higher_price_closes_a_websocket() {
+    let rule = |usd| format!("rule = [{{ action = 'allow', host = 'api.test', price_usd = {usd} }}]");
+    let mut gate = Gateway::with(&rule(0.2), &echo().await).await;
+    let mut wire = request_socket(&gate).await;
+    assert_opens(&mut wire).await;
+    gate.reconfigure(&rule(0.1)).await;
+    assert!(carries(&mut wire).await);
+
+    gate.reconfigure(&rule(0.3)).await;
+
+    assert!(!carries(&mut wire).await);
+}
+
+#[tokio::test]
+async fn a_models_websocket_is_metered_whatever_flat_price_its_rule_has_and_ends_with_its_meter() {
+    use crate::budget::socket::create;
+    let (sender, mut accepted) = tokio::sync::mpsc::unbounded_channel();
+    let origin = Origin::raw(Transport::TlsHttp1Only, move |wire| {
+        let sender = sender.clone();
+        async move { drop(sender.send(tokio_tungstenite::accept_async(wire.0).await.unwrap())) }
+    });
+    let origin = origin.await;
+    let config = |meter: &str| {
+        format!(
+            "{TEST_PRICE}\n{meter}\nrule = [{{ action = 'allow', host = 'api.test', price_usd = 0.0001 }}]"
+        )
+    };
+    let meter =
+        |model| format!("meter = [{{ host = 'api.test', api = 'openai', models = {{ a = '{model}' }} }}]");
+    for (before, after) in [(String::new(), meter("test-model")), (meter("test-model"), meter("gpt-4o"))] {
+        let mut gate = Gateway::with(&config(&before), &origin).await;
+        let wire = gate.agent.secure_tunnel("api.test:443", &["http/1.1"]).await;
+        let (mut agent, _) =
+            tokio_tungstenite::client_async("wss://api.test/v1/responses", wire.0).await.unwrap();
+        let mut server = accepted.recv().await.unwrap();
+
+        agent.send(create(json!({})).to_string().into()).await.unwrap();
+        patiently("the call", server.next()).await.unwrap().unwrap();
+        assert!(gate.show_run().await["reserved_usd"].as_f64().unwrap() > 0.1);
+
+        gate.reconfigure(&config(&after)).await;
+        assert!(!patiently("the end", agent.next()).await.is_some_and(|it| it.is_ok_and(|it| it.is_text())));
+    }
 }

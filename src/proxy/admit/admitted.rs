@@ -164,7 +164,7 @@ impl Admitted {
     }
 }
 
-/// What a model or a tool answers is not the host's own word.
+/// A token in the reply of a model or a tool never counts as issued, since the agent can steer those.
 fn login_in(swaps: &Swaps, exchange: &Exchange, call: &Call) -> Option<Login> {
     if swaps.issuer().is_none() || call.endpoint.is_some() || call.mcp().is_some() || !call.tools.is_empty() {
         return None;

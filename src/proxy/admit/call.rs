@@ -118,7 +118,7 @@ impl Call {
         Ok(Self {
             protocol: Protocol::SocketCall,
             endpoint: Some(Endpoint::Model(model_call.route().clone())),
-            is_metered: !model_call.route().is_recognised,
+            is_metered: !model_call.route().is_at_undeclared_host,
             carrier: Carrier::Socket(Box::new(SocketMessage { model_call, addresses: addresses.clone() })),
             ..Self::http(request, Some(addresses.target()), account)?
         })

@@ -37,8 +37,7 @@ pub(super) struct History {
     pub is_counted: bool,
     /// The reasons to ask that a person has answered.
     pub answered: Vec<Concern>,
-    /// Marks that the call itself has put on the run. Nothing has been read under them yet, so they do not count
-    /// against it.
+    /// Marks that the call itself has put on the run. They are ignored when this call is judged again.
     pub own_marks: Vec<String>,
     pub claim: Claim,
 }

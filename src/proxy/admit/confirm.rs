@@ -52,7 +52,7 @@ pub(super) async fn recheck(judged: &mut Judged<'_>) -> Result<(), Stop> {
     if judged.round.waits.any() {
         judged.round.exchange.state.store.ready().await?;
         refuse_changed_tools(&judged.round.exchange.state.store, pinned_tools(&judged.round.call)).await?;
-        compare_progress(judged).await?;
+        recheck_marks_and_spend(judged).await?;
         judged.round.exchange.run.check_active()?;
         judged.round.waits.clear();
     }
@@ -90,7 +90,7 @@ pub(super) async fn refuse_changed_tools(store: &Store, tools: Vec<(String, Stri
     withheld.await?.map_or(Ok(()), Err)
 }
 
-async fn compare_progress(Judged { round, ruling, .. }: &Judged<'_>) -> Result<(), Stop> {
+async fn recheck_marks_and_spend(Judged { round, ruling, .. }: &Judged<'_>) -> Result<(), Stop> {
     let Some(then) = &ruling.progress else { return Ok(()) };
     let run = &round.exchange.run;
     let now = judge::read_progress(&round.exchange.state, run, &round.history.own_marks).await?;

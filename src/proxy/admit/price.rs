@@ -52,13 +52,13 @@ pub struct Metered {
     pub quote: Quote,
     pub bound: Bound,
     /// Set if its model has no price. It is then free at an internal address, and refused in this way at any other.
-    pub unless_internal: Option<Refusal>,
+    pub refusal_if_public: Option<Refusal>,
 }
 
 pub enum Bound {
     Proven,
     /// No budget applies.
-    Needless,
+    NoBudget,
     /// There is none, and a rule says what to set aside.
     ByRule(Money),
     /// There is one, but the call takes no output limit. If the budget cannot hold it, a rule says what to set aside
@@ -109,7 +109,7 @@ async fn billing(judged: &mut Judged<'_>, swaps: &Swaps) -> Result<Billing, Refu
     let agreed = decision.price.filter(|_| decision.amount(|rule| rule.price_usd).is_some());
     let mut model_call = match (&call.endpoint, &call.carrier) {
         (_, Carrier::Socket(message)) => message.model_call.clone(),
-        // With a provider's key, a router is held to what that provider's own host is.
+        // A router that gets a provider's key may not be sent what cannot be metered, as the provider may not.
         (None, _)
             if agreed.is_none()
                 && swaps.follow_base_url(&call.target)
@@ -138,7 +138,7 @@ async fn billing(judged: &mut Judged<'_>, swaps: &Swaps) -> Result<Billing, Refu
         (Some(Endpoint::Unmetered), _) => return Err(unmetered(call)),
         // Its file was not read, and not even the provider is known.
         (Some(Endpoint::Model(route)), _)
-            if route.is_recognised && route.format() == Format::Task(Task::FileBatch) =>
+            if route.is_at_undeclared_host && route.format() == Format::Task(Task::FileBatch) =>
         {
             return Err(unmetered(call));
         }
@@ -171,7 +171,7 @@ async fn billing(judged: &mut Judged<'_>, swaps: &Swaps) -> Result<Billing, Refu
         .compute(bytes, || exchange.run.history.recall(&call.target.authority(), uri.path(), &mut model_call))
         .await;
     let metered = quote(judged, model_call)?;
-    Ok(match metered.quote.fixed_cost().filter(|_| metered.unless_internal.is_none()) {
+    Ok(match metered.quote.fixed_cost().filter(|_| metered.refusal_if_public.is_none()) {
         Some(_) if judged.round.exchange.is_uncapped() => Billing::Free,
         Some(cost) => Billing::Flat(cost),
         None => Billing::Model(Box::new(metered)),
@@ -192,26 +192,26 @@ fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
     let quoted = settings.prices.quote(&call).ok().filter(|quote| !runs_locally || quote.is_own_price());
     let Some(quote) = quoted.filter(|quote| may_assume || quote.provisional_price().is_none()) else {
         let refusal = Reason::UnpricedModel.because(Unpriced { model: call.model().to_owned() }.to_string());
-        let (bound, unless_internal) = match () {
-            () if exchange.is_uncapped() => (Bound::Needless, None),
+        let (bound, refusal_if_public) = match () {
+            () if exchange.is_uncapped() => (Bound::NoBudget, None),
             () if may_be_free() => (Bound::Proven, Some(refusal)),
             () => return Err(refusal),
         };
         exchange.flag(Flag::Unpriced);
-        return Ok(Metered { quote: settings.prices.quote_as_free(&call), call, bound, unless_internal });
+        return Ok(Metered { quote: settings.prices.quote_as_free(&call), call, bound, refusal_if_public });
     };
     exchange.record.provisional_price = quote.provisional_price();
     if exchange.record.provisional_price.is_some() {
         exchange.flag(Flag::Provisional);
     }
     let bound = match (quote.unbounded(), decision.amount(|rule| rule.reserve_usd)) {
-        _ if exchange.is_uncapped() => Bound::Needless,
+        _ if exchange.is_uncapped() => Bound::NoBudget,
         (None, Some(amount)) if call.route().is_compaction => Bound::ProvenOrByRule(amount),
         (None, _) => Bound::Proven,
         (Some(_), Some(amount)) => Bound::ByRule(amount),
         (Some(_), None) => Bound::ByApproval(quote.worst_case(quote.output_tokens()).min(APPROVED_RESERVE)),
     };
-    Ok(Metered { call, quote, bound, unless_internal: None })
+    Ok(Metered { call, quote, bound, refusal_if_public: None })
 }
 
 fn is_free_at_a_router(head: &http::request::Parts) -> bool {

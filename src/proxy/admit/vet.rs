@@ -30,7 +30,7 @@ pub(super) async fn vet(Approved { mut priced, .. }: Approved<'_>) -> Result<Vet
         _ => None,
     };
     if let Billing::Model(metered) = &mut priced.billing
-        && let Some(refusal) = metered.unless_internal.take()
+        && let Some(refusal) = metered.refusal_if_public.take()
         && !addresses.as_ref().is_some_and(Addresses::are_internal)
     {
         priced.judged.round.exchange.record.flags.retain(|flag| *flag != Flag::Unpriced);

@@ -2,7 +2,7 @@
 //! connection, and a tool call that waits for the rest of its reply.
 //!
 //! After a reload, a new mark or spend that changes its ruling, the call is judged again. It goes on unless it would
-//! now be denied, be held by a rule that nobody has answered, or be read in another way. The check comes after the
+//! now be denied, be held for a reason that nobody has answered, cost more, or be read in another way. The check comes after the
 //! agent's bytes are read and before they are passed on. A mark is committed before the agent sees what caused it, so
 //! nothing that it has read can get ahead of the check.
 
@@ -99,44 +99,57 @@ impl Seen {
 }
 
 /// A tool call in a reply that the policy would put before a person. It permits nothing.
-pub struct Preview(Watch);
+pub struct Preview {
+    watch: Watch,
+    reasons: Vec<String>,
+}
 
 impl Preview {
     pub async fn if_asking(state: &Arc<ProxyState>, run: &Arc<Run>, mut call: Call) -> Option<Self> {
         let (snapshot, ruling) = rule_on(state, run, &mut call).await.ok()?;
         let latest = Latest { call, settings: snapshot.settings, seen: Seen::by(&ruling, Flow::OneWay) };
+        let mut reasons = ruling.decision.asking_digests();
+        reasons.extend(marks_shown(&ruling).map(|mark| format!("marked {mark}")));
         (ruling.decision.verdict == Verdict::Ask).then(|| {
-            Self(Watch(Arc::new(Watched {
+            let watch = Watch(Arc::new(Watched {
                 state: state.clone(),
                 run: run.clone(),
                 decision: ruling.decision,
                 addresses: None,
                 flow: Flow::OneWay,
-                cause: "a tool call in a resent reply".into(),
+                cause: "a tool call that was approved earlier".into(),
                 latest: latest.into(),
-            })))
+            }));
+            Self { watch, reasons }
         })
     }
 
-    /// The digests of the rules that ask.
-    pub fn rules(&self) -> Vec<String> {
-        self.0.0.decision.asking_digests()
+    /// What an answer to it is tied to: each rule that asks, with the marks that such a rule would show.
+    pub fn reasons(&self) -> Vec<String> {
+        self.reasons.clone()
     }
 
-    /// The answer that this call got in an earlier pass over its reply. It comes with a watch if that pass admitted it
-    /// under every rule that asks now.
+    /// For a call that was admitted before, for `answered`. None if there is now another reason to ask.
+    pub async fn admit_again(self, answered: &[String]) -> Result<Option<Watch>, Refusal> {
+        if !self.reasons.iter().all(|reason| answered.contains(reason)) {
+            return Ok(None);
+        }
+        self.watch.0.commit_marks(&self.watch.0.decision).await?;
+        Ok(Some(self.watch))
+    }
+
+    /// The answer that this call got in an earlier pass over its reply, with a watch if that was a yes that still stands.
     pub async fn earlier_answer(
         self,
         reply: &Recording,
         key: CallKey,
     ) -> Result<Option<(CallOutcome, Option<Watch>)>, Refusal> {
-        let Some(outcome) = reply.answer(key, &self.rules()) else { return Ok(None) };
-        if outcome != CallOutcome::Allow {
-            return Ok(Some((outcome, None)));
-        }
-        let Self(watch) = self;
-        watch.0.commit_marks(&watch.0.decision).await?;
-        Ok(Some((outcome, Some(watch))))
+        Ok(match reply.answer(key) {
+            Some((CallOutcome::Allow, answered)) => {
+                self.admit_again(&answered).await?.map(|watch| (CallOutcome::Allow, Some(watch)))
+            }
+            other => other.map(|(outcome, _)| (outcome, None)),
+        })
     }
 }
 
@@ -171,10 +184,10 @@ impl Watch {
         let mut with_spend = *flow != Flow::Calls;
         while self.0.has_progressed(latest, with_spend).await? || !state.is_current(&latest.settings) {
             let (snapshot, ruling) = Box::pin(rule_on(state, run, &mut latest.call)).await?;
-            self.0.upholds(&ruling.decision, &snapshot, latest)?;
+            self.0.upholds(&ruling, &snapshot, latest)?;
             Box::pin(self.0.commit_marks(&ruling.decision)).await?;
             (latest.settings, latest.seen) = (snapshot.settings, Seen::by(&ruling, *flow));
-            // It changes all the time, and has just been read.
+            // The spend was just read. Looking at it again could go on for ever.
             with_spend = false;
         }
         Ok(())
@@ -243,15 +256,26 @@ impl Watch {
 }
 
 impl Watched {
-    fn upholds(&self, now: &Decision, snapshot: &Snapshot, before: &Latest) -> Result<(), Refusal> {
+    fn upholds(&self, ruling: &Ruling, snapshot: &Snapshot, before: &Latest) -> Result<(), Refusal> {
         let stopped =
-            |by: &str| Reason::PolicyDenied.because(format!("It was under way when {by} began to stop it."));
+            |by: &str| Reason::PolicyDenied.because(format!("It was under way, and was cut off by {by}."));
+        let (now, target) = (&ruling.decision, &before.call.target);
         if !now.upholds(&self.decision) {
             return Err(stopped(&now.author()));
         }
-        let target = &before.call.target;
-        // Its messages are not being metered, and only a new connection could be.
-        if snapshot.settings.service(target).is_some() && before.settings.service(target).is_none() {
+        if self.flow != Flow::Calls {
+            // An approval is for the marks that it showed.
+            let is_new = |mark: &String| before.seen.as_ref().is_none_or(|seen| !seen.marks.contains(mark));
+            if marks_shown(ruling).any(is_new) {
+                return Err(stopped(&now.author()));
+            }
+            if now.price > self.decision.price && before.call.protocol != Protocol::ReplyTool {
+                return Err(stopped("a higher price"));
+            }
+        }
+        // It is metered as it was when it began, and only a new connection could be metered otherwise.
+        let service = snapshot.settings.service(target);
+        if service.is_some() && service != before.settings.service(target) {
             return Err(stopped("a new meter"));
         }
         // What has left of its body cannot be searched for that server's tool calls.
@@ -287,6 +311,19 @@ impl Watched {
     async fn commit_marks(&self, decision: &Decision) -> Result<(), Refusal> {
         Ok(marks::add(&self.state.store, &self.run, &decision.marks, &self.cause).await?)
     }
+}
+
+/// The marks that a question about this ruling would show, but for the call's own.
+fn marks_shown(ruling: &Ruling) -> impl Iterator<Item = &String> {
+    let decision = &ruling.decision;
+    let reads_marks = decision.verdict == Verdict::Ask
+        && decision
+            .asking
+            .iter()
+            .flatten()
+            .any(|rule| rule.when.as_ref().is_some_and(|when| when.reads("run.marks")));
+    let all = ruling.progress.iter().filter(move |_| reads_marks).flat_map(|progress| progress.marks.keys());
+    all.filter(|mark| !decision.marks.contains(mark))
 }
 
 async fn rule_on(state: &ProxyState, run: &Arc<Run>, call: &mut Call) -> Result<(Snapshot, Ruling), Refusal> {

@@ -68,8 +68,8 @@ pub struct Recording {
 
 struct Answer {
     outcome: CallOutcome,
-    /// The rules that asked. It answers no others.
-    rules: Vec<String>,
+    /// It answers no others.
+    reasons: Vec<String>,
 }
 
 #[derive(Default)]
@@ -97,21 +97,18 @@ impl Recording {
         Reader { recorded: self.recorded.clone(), position: 0 }
     }
 
-    /// What a person has said, if they were asked for each of these rules.
-    pub fn answer(&self, call: CallKey, rules: &[String]) -> Option<CallOutcome> {
+    /// What a person has said, and the reasons for which they were asked.
+    pub fn answer(&self, call: CallKey) -> Option<(CallOutcome, Vec<String>)> {
         let answers = self.answers.lock();
-        let answer = answers.get(&call)?.as_ref()?;
-        let stands =
-            answer.outcome != CallOutcome::Allow || rules.iter().all(|rule| answer.rules.contains(rule));
-        stands.then(|| answer.outcome.clone())
+        answers.get(&call)?.as_ref().map(|answer| (answer.outcome.clone(), answer.reasons.clone()))
     }
 
     pub fn was_answered(&self, call: CallKey) -> bool {
         self.answers.lock().contains_key(&call)
     }
 
-    pub fn remember(&self, call: CallKey, outcome: CallOutcome, rules: Vec<String>) {
-        self.answers.lock().insert(call, Some(Answer { outcome, rules }));
+    pub fn remember(&self, call: CallKey, outcome: CallOutcome, reasons: Vec<String>) {
+        self.answers.lock().insert(call, Some(Answer { outcome, reasons }));
     }
 
     /// Uses up the approvals of calls that are about to be sent, so that each reaches one client.

@@ -11,9 +11,10 @@ use crate::tool::call::ToolCall;
 
 const MAX_REMEMBERED: usize = 1024;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Progress {
-    Approved,
+    /// For these reasons to ask.
+    Approved(Vec<String>),
     /// The client has sent its answer.
     Answered,
 }
@@ -43,11 +44,11 @@ impl Tasks {
             .lock()
             .iter()
             .find(|known| known.input == input && known.args == args)
-            .map(|known| known.progress)
+            .map(|known| known.progress.clone())
     }
 
-    pub fn approved(&self, input: Hash, call: &ToolCall) {
-        let request = Request { input, args: digest(call), progress: Progress::Approved };
+    pub fn approved(&self, input: Hash, call: &ToolCall, reasons: Vec<String>) {
+        let request = Request { input, args: digest(call), progress: Progress::Approved(reasons) };
         let mut all = self.0.lock();
         all.push_front(request);
         all.truncate(MAX_REMEMBERED);

@@ -163,7 +163,7 @@ async fn the_agent_cannot_undo_an_edit_that_it_never_saw_or_turn_a_hook_on() {
     let script = "echo agent >.vscode/tasks.json; echo ready; until [ -e .vscode/z ]; do sleep 0.01; done; git stash -q";
     let mut run = tollgate.isolated_as(USERS[0], &[], script);
     run.stdout.wait_for("ready").await;
-    tollgate.outside("echo mine >.vscode/tasks.json; touch .vscode/z").await;
+    tollgate.outside("echo mine >.vscode/tasks.json; chmod 644 .vscode/tasks.json; touch .vscode/z").await;
     run.finish().await.assert_success();
 
     tollgate.isolated_as(USERS[0], &[], "chmod 777 .vscode/tasks.json").finish().await.assert_success();

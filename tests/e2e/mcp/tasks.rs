@@ -133,3 +133,18 @@ async fn one_approval_covers_a_request_until_it_is_answered() {
     gate.reconfigure(&POLICY.replace("> 100", "> 10")).await;
     assert_failed(&poll(&gate, &other).await, &other, "result");
 }
+
+#[tokio::test]
+async fn an_approval_of_a_request_does_not_answer_a_rule_that_comes_later() {
+    let wait = "approvals.mcp_wait = '1s'";
+    let (mut gate, message) = (echoing(wait).await, polled(task(50)));
+    poll(&gate, &message).await;
+    gate.approve(&gate.pending_approval().await).await;
+    assert_eq!(poll(&gate, &message).await, message);
+
+    let later = "rule = [{ name = 'later', action = 'ask', tool = 'mcp.sampling' },";
+    gate.reconfigure(&format!("{}\n{wait}", POLICY.replace("rule = [", later))).await;
+
+    assert_eq!(poll(&gate, &message).await["result"]["status"], "working");
+    gate.pending_approval().await;
+}

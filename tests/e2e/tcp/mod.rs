@@ -143,7 +143,7 @@ async fn a_reload_and_the_kill_switch_cut_it_and_it_keeps_its_record() {
     assert_eq!(wire.rest().await, b"");
 
     let records = gate.audited_requests(2).await;
-    assert_contains(records[0]["message"].as_str().unwrap(), "began to stop it");
+    assert_contains(records[0]["message"].as_str().unwrap(), "was cut off");
     assert_eq!([&records[0]["bytes_received"], &records[1]["bytes_received"]], [6, 6]);
     connect(&gate, DB).await.assert_refused(403, "run_ended");
 }

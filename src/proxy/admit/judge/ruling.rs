@@ -85,7 +85,7 @@ pub async fn evaluate(
     let mut all = of_request.iter().chain(&of_tools).cloned();
     let mut decision =
         all.next().map_or_else(Decision::nothing_allowed, |first| all.fold(first, Decision::with_tool));
-    // An observed run is let through, but it is observed by reading its requests.
+    // An observed run has its verdicts waived, except on an unread connection, where nothing could be observed.
     if run.is_observed && !call.protocol.is_unread() {
         of_request.iter_mut().chain(&mut of_tools).chain([&mut decision]).for_each(Decision::waive);
     }

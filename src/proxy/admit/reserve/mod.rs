@@ -56,7 +56,7 @@ impl Claim {
     /// How the input can still be counted. The tokenizer comes first, since it sends nothing.
     fn next_count(&self, Metered { call, bound, .. }: &Metered) -> Option<Counter> {
         match bound {
-            Bound::Needless | Bound::ByRule(_) | Bound::ByApproval(_) => None,
+            Bound::NoBudget | Bound::ByRule(_) | Bound::ByApproval(_) => None,
             _ if !self.is_tokenized && call.has_tokenizer() => Some(Counter::Tokenizer),
             _ if !self.has_asked_provider && call.is_countable() => Some(Counter::Provider),
             _ => None,
@@ -137,7 +137,7 @@ fn need_of(Priced { judged, billing, .. }: &mut Priced<'_>) -> Option<Need> {
     let claim = &judged.round.history.claim;
     match billing {
         Billing::Flat(price) => Some(Need::exactly(*price)),
-        Billing::Model(metered) if !matches!(metered.bound, Bound::Needless) => {
+        Billing::Model(metered) if !matches!(metered.bound, Bound::NoBudget) => {
             if let Some(tokens) = claim.input_tokens {
                 metered.quote = metered.quote.with_input_tokens(tokens);
             }
@@ -163,7 +163,7 @@ fn need(metered: &Metered, may_count: bool) -> Need {
                 count_saves: may_count.then(|| quote.unmeasured_cost()),
             };
         }
-        Bound::Proven | Bound::Needless => Money::MAX,
+        Bound::Proven | Bound::NoBudget => Money::MAX,
     };
     let (least, asked) = (quote.least_output_tokens(), quote.output_tokens());
     let at = |tokens| quote.worst_case(tokens).min(most);

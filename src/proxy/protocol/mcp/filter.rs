@@ -7,7 +7,7 @@ use crate::approval::hold;
 use crate::base::json::sorted;
 use crate::base::refusal::{Reason, Refusal};
 use crate::pin::{self, Sighting};
-use crate::proxy::admit::{Call, Protocol, Watch};
+use crate::proxy::admit::{Call, Preview, Protocol, Watch};
 use crate::proxy::exchange::{Exchange, error_format};
 use crate::proxy::protocol::reply_tools::context::ReplyContext;
 use crate::proxy::state::mcp_directory::endpoint_at;
@@ -196,11 +196,17 @@ impl ServerFilter {
         let task = mcp_server::task_id(&message);
         for Sampling { key, call } in self.sampling_in(&message)? {
             let input = mcp_tasks::input(run, &self.server, task, key);
-            let needs_person = self.tools.would_ask(&call).await.is_some();
-            match state.mcp.tasks.progress(input, &call).filter(|_| needs_person) {
-                Some(Progress::Approved) => continue,
+            let asking = self.tools.would_ask(&call).await;
+            let reasons = asking.as_ref().map(Preview::reasons);
+            match asking.zip(state.mcp.tasks.progress(input, &call)) {
+                Some((asking, Progress::Approved(answered))) => {
+                    if let Some(watch) = asking.admit_again(&answered).await? {
+                        passed.push(watch);
+                        continue;
+                    }
+                }
                 // The server may be slow to see the answer. Passing it again could run the model twice.
-                Some(Progress::Answered) => {
+                Some((_, Progress::Answered)) => {
                     return Ok(mcp_server::task_working(
                         &message,
                         "Tollgate: the task's request has been answered.",
@@ -211,8 +217,8 @@ impl ServerFilter {
             match self.tools.pass(call.clone()).await {
                 Ok(watch) => {
                     passed.push(watch);
-                    if needs_person {
-                        state.mcp.tasks.approved(input, &call);
+                    if let Some(reasons) = reasons {
+                        state.mcp.tasks.approved(input, &call, reasons);
                     }
                 }
                 Err(refused) => {

@@ -181,13 +181,13 @@ impl Delivery {
             self.filter.decide(key, outcome);
             return Ok(watch);
         };
-        let rules = asking.rules();
+        let reasons = asking.reasons();
         let (outcome, watch) = match asking.earlier_answer(&self.recording, key).await? {
             Some(answer) => answer,
             None => {
                 held_replies::keep(&tools.state, &tools.run, self.request.identity(), &self.recording);
                 let (outcome, watch) = verdict(tools, call, || self.recording.was_answered(key)).await?;
-                self.recording.remember(key, outcome.clone(), rules);
+                self.recording.remember(key, outcome.clone(), reasons);
                 (outcome, watch)
             }
         };
