@@ -23,11 +23,10 @@ pub fn text(approval: &Approval) -> String {
     text
 }
 
-/// What approving for the rest of the run would cover, where that is on offer.
+/// What a wider approval would cover, where one is on offer.
 pub fn covered(approval: &Approval) -> Option<String> {
-    let concerns = approval.question.concerns.iter();
-    let each: Vec<_> = concerns.map(|one| format!("the rule \"{}\" on {}", one.rule, one.subject)).collect();
-    (!each.is_empty()).then(|| visible(&each.join(" and ")).into_owned())
+    let covers = &approval.question.covers;
+    (!covers.is_empty()).then(|| visible(&covers.join(" and ")).into_owned())
 }
 
 pub fn request_text(request: &HeldRequest) -> String {

@@ -154,6 +154,9 @@ pub fn decide(
         Answer::Approve { scope: Scope::Run } if approval.question.concerns.is_empty() => {
             return Ok(Err(DecideError::Invalid("this one can only be approved once".into())));
         }
+        Answer::Approve { scope: Scope::Always } => {
+            return Ok(Err(DecideError::Invalid("this one cannot be approved for always".into())));
+        }
         Answer::Deny { reason } => (State::Denied, reason.clone()),
         Answer::Approve { scope: Scope::Once } => (State::Approved, Some("once".into())),
         Answer::Approve { scope: Scope::Run } => {

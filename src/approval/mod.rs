@@ -23,14 +23,20 @@ pub const QUEUE_CHANGED: &str = "approvals";
 pub const WAITING_HINT: &str = "tollgate::waiting";
 
 /// What a person is asked. All of its text may come from the agent.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Question {
     /// One plain sentence on what would happen.
     pub summary: String,
     /// Why it is asked, and whatever else the person should weigh.
     pub notes: Vec<String>,
-    /// What approving "for the rest of the run" would cover. Empty where that is not on offer.
+    /// The rules that ask.
     pub concerns: Vec<Concern>,
+    /// What a wider approval would cover, in plain phrases. Empty where none is on offer.
+    #[serde(default)]
+    pub covers: Vec<String>,
+    /// Whether [`Scope::Always`] is on offer too.
+    #[serde(default)]
+    pub offers_always: bool,
     /// Set if approving raises a budget rather than releases a call.
     pub top_up: Option<TopUp>,
 }
@@ -89,8 +95,10 @@ pub enum State {
 pub enum Scope {
     #[default]
     Once,
-    /// This rule on this host or tool, for the rest of the run.
+    /// What the question says that it covers, for the rest of the run.
     Run,
+    /// The same, in every run that this owner starts in this project.
+    Always,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -126,7 +126,8 @@ fn asking_about(round: &Round<'_>, presented: Presented, reasons: Vec<ApprovalRe
         hash(shown.chain(quorums.iter().map(String::as_bytes)).chain([&presented.fingerprint[..]]));
 
     let notes = reasons.iter().map(|reason| round.exchange.mask(&reason.note)).collect();
-    let question = Question { summary: presented.summary, notes, concerns, top_up: None };
+    let covers = concerns.iter().map(|one| format!("the rule \"{}\" on {}", one.rule, one.subject)).collect();
+    let question = Question { summary: presented.summary, notes, concerns, covers, ..Question::default() };
     let mut remedies: Vec<_> = reasons.into_iter().map(|reason| reason.remedy).collect();
     remedies.dedup();
     // MCP clients give up after a minute, and then the model is told nothing.

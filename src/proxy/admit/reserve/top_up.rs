@@ -72,8 +72,8 @@ pub(super) async fn ask(
             *budget + amount_usd
         ),
         notes: vec![facts.clone()],
-        concerns: Vec::new(),
         top_up: Some(TopUp { run: run.clone(), amount_usd }),
+        ..Question::default()
     };
     // Every call that finds this budget used up joins the one question.
     let fingerprint = hash([b"top up", run.as_bytes(), &budget.nanos().to_be_bytes()]);
