@@ -10,3 +10,4 @@ pub mod mcp_scan;
 pub mod mcp_server;
 pub mod provider;
 pub mod reply;
+pub mod shell;

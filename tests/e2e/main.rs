@@ -53,6 +53,7 @@ mod scrubbing;
 mod sdks;
 mod secrecy;
 mod shares;
+mod shell_scripts;
 mod sidecar;
 mod slack;
 mod spend;

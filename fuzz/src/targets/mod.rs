@@ -14,6 +14,7 @@ mod path;
 mod reply_tools;
 mod request;
 mod scrub;
+mod shell;
 mod sse;
 mod text;
 mod usage;
@@ -34,6 +35,7 @@ pub const ALL: &[(&str, Check)] = &[
     ("reply_tools", reply_tools::check),
     ("request", request::check),
     ("scrub", scrub::check),
+    ("shell", shell::check),
     ("sse", sse::check),
     ("text", text::check),
     ("usage", usage::check),
