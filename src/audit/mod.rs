@@ -205,7 +205,9 @@ impl Record {
             names.push(tally::REQUESTS.to_owned());
         }
         if matches!(self.kind, Kind::Request | Kind::ToolCall) {
-            names.extend(self.reason.iter().map(|code| format!("{}{code}", tally::REFUSED)));
+            // The agent did not ask for those, and does not miss them.
+            let counts = |code: &&String| *code != crate::base::refusal::Reason::BrowserBackground.code();
+            names.extend(self.reason.iter().filter(counts).map(|code| format!("{}{code}", tally::REFUSED)));
         }
         if matches!(self.kind, Kind::Request | Kind::Settled | Kind::ToolCall) {
             let was_billed = self.model.is_some()

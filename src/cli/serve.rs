@@ -27,7 +27,7 @@ pub async fn execute(options: Options, sidecar: Option<PathBuf>) -> Result<u8> {
     #[cfg(target_os = "linux")]
     rustix::thread::disable_transparent_huge_pages(true).ok();
     // They are read only once, so not later, when no descriptor may be free.
-    std::sync::LazyLock::force(&crate::upstream::dial::SYSTEM_ROOTS);
+    std::sync::LazyLock::force(&crate::upstream::roots::SYSTEM_ROOTS);
     let source = options.read()?;
     let config = Config::parse(&source, &options)?;
     config.check_listeners()?;

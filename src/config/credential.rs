@@ -49,6 +49,9 @@ pub struct Credential {
     pub base_url_warning: Option<String>,
     #[serde(skip)]
     pub is_from_preset: bool,
+    /// In a preset, the hosts that it has a rule on pushes for. Otherwise any of `host` may serve git.
+    #[serde(skip)]
+    pub git_hosts: Option<Vec<HostPattern>>,
 }
 
 #[derive(Debug)]

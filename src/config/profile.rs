@@ -187,6 +187,7 @@ impl Profile {
             if let Some(problem) = credential.validate().err().or(repeated) {
                 return Err(source.error(span, &format!("credential {:?}: {problem}", credential.name)));
             }
+            credential.secret.prefer_variables(&options.env, true);
             credential.secret.resolve(source);
             self.credentials.push(Arc::new(credential));
         }
@@ -205,7 +206,11 @@ impl Profile {
             return Ok(());
         }
         let preset = preset::load(&name, &options.env)?;
+        let mut git_hosts = Vec::new();
         for mut rule in preset.rule.into_iter().map(Spanned::into_inner) {
+            if rule.tool.iter().flat_map(|tools| tools.iter()).any(|tool| tool.text() == "git.push") {
+                git_hosts.extend(rule.host.iter().flat_map(|hosts| hosts.iter().cloned()));
+            }
             rule.name = format!("{name}/{}", rule.name);
             self.rules.push(Arc::new(rule));
         }
@@ -216,7 +221,10 @@ impl Profile {
             {
                 continue;
             }
+            credential.secret.prefer_variables(&options.env, options.for_run);
+            credential.secret.resolve(&Source::default());
             credential.is_from_preset = true;
+            credential.git_hosts = Some(git_hosts.clone());
             credential.follow_base_url(&options.env);
             // The user's own credential takes the place of the preset's.
             if self.rival_of(&credential).is_none() {

@@ -16,6 +16,7 @@ use crate::config::{Config, DEFAULT_PROFILE};
 use crate::credential::keyring::Keyring;
 use crate::credential::stand_in;
 use crate::run::create::{MAX_COMMAND, NewRun, create};
+use crate::run::git::{self, GitHost};
 use crate::run::variables::{self, PROXY, Variables};
 use crate::store::Store;
 
@@ -47,6 +48,8 @@ pub struct Issued {
     /// Those of its TCP rules, whose connections a launcher passes on without waiting for the client to speak.
     #[serde(default)]
     pub tcp_hosts: Vec<String>,
+    #[serde(default)]
+    pub git_hosts: Vec<GitHost>,
 }
 
 impl Issued {
@@ -105,6 +108,7 @@ impl RunCreator<'_> {
         Ok(Issued {
             hosts: hosts.into_iter().collect(),
             tcp_hosts: profile.tcp_hosts().map(ToString::to_string).collect(),
+            git_hosts: git::hosts(&run, profile),
             env: variables::of_run(&run, profile, self.proxy),
             id: run.id,
         })

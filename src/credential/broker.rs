@@ -16,7 +16,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::cache::{Cache, Lease};
 use super::keyring::{Keyring, Secret};
 use super::sigv4;
-use super::source::{aws, command, github_app, login, oauth, vault};
+use super::source::{aws, command, git, github_app, login, oauth, vault};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::config::credential::{Credential, SecretSource};
@@ -216,6 +216,9 @@ impl Fetcher {
                 SecretSource::Aws(_) => bail!("`aws` signs requests, and gives no secret to another source"),
                 SecretSource::Command(config) => {
                     cache.get(&key, || async move { fetcher.keep(&command::run(&config).await?) }).await
+                }
+                SecretSource::Git(login) => {
+                    cache.get(&key, || async move { fetcher.keep(&git::token(&login).await?) }).await
                 }
                 SecretSource::Oauth(config) => {
                     cache.get(&key, || async move { oauth::mint(&fetcher, &config).await }).await

@@ -12,6 +12,7 @@ use crate::config::{Config, aws_clients};
 use crate::credential::keyring::Keyring;
 use crate::credential::scrub::Scrubber;
 use crate::credential::stand_in::is_secret_value;
+use crate::run::git::{self, GitHost};
 use crate::run::variables::{self, Variables};
 
 /// These would let an agent act as its own operator.
@@ -41,6 +42,20 @@ pub struct Prepared {
     /// The names of those that hold a stand-in.
     pub swapped: Vec<String>,
     pub withheld: Vec<String>,
+}
+
+impl Prepared {
+    /// Has git log in at these hosts with the run's stand-ins, and reach them over HTTPS.
+    pub fn configure_git(&mut self, hosts: &[GitHost]) {
+        let of_hosts = hosts.iter().filter_map(|host| host.settings(self.own.get(&host.variable)?));
+        // git hands the proxy's login to the credential helpers too, which would save it or complain.
+        let proxy = self.own.get(variables::PROXY[0]).and_then(|url| url.rsplit_once('@'));
+        let of_proxy =
+            proxy.map(|(_, address)| (format!("credential.http://{address}.helper"), String::new()));
+        let settings: Vec<_> = of_hosts.flatten().chain(of_proxy).collect();
+        let value = self.variables.entry(git::SETTINGS_VARIABLE.into()).or_default();
+        *value = format!("{} {}", value.display(), git::quote(&settings)).trim().into();
+    }
 }
 
 /// Tells which variables an agent does not get.

@@ -23,7 +23,7 @@ use crate::notify::Notifier;
 use crate::proxy::inbound::listener;
 use crate::proxy::state::{ProxyState, Setup, reload};
 use crate::run::create::{NewRun, create};
-use crate::run::{EndReason, Run, variables};
+use crate::run::{EndReason, Run, git, variables};
 use crate::store::Store;
 
 pub async fn run(launch: &Launch, source: Source, config: Config, setup: LaunchSetup) -> Result<Ended> {
@@ -131,6 +131,7 @@ fn start_agent(
         trust: (&certificate, Options::state_directory()?),
         stand_ins: run.keys.stand_ins.clone(),
         logins: logins::files(run, profile),
+        git_hosts: git::hosts(run, profile),
         settings: logins::variables(run, profile),
     };
     setup.start(

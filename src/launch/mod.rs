@@ -15,6 +15,7 @@ mod logins;
 pub mod mcp;
 mod port_watch;
 mod ports;
+mod preload;
 mod process;
 pub mod publish;
 mod remote;
@@ -27,6 +28,7 @@ mod setup;
 mod summary;
 pub mod terminal;
 mod tree;
+mod untrusted;
 mod workspace;
 
 use std::ffi::OsString;

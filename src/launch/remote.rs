@@ -91,7 +91,7 @@ async fn supervise(
     api: &Arc<Remote>,
     (issued, certificate): (Issued, String),
 ) -> Result<Exit> {
-    let (proxy, Issued { id, mut env, hosts, tcp_hosts }) = (issued.proxy()?, issued);
+    let (proxy, Issued { id, mut env, hosts, tcp_hosts, git_hosts }) = (issued.proxy()?, issued);
     // The variables of a child run name the gateway itself.
     let certificates = certificate + &tls::proxy_issuers(proxy.target.tls, &config.upstream)?;
     let control = Control::Remote(api.clone());
@@ -100,7 +100,7 @@ async fn supervise(
     let gateway = Gateway::behind(socket.local_addr()?, proxy, &mut env, config, &tcp_hosts)?;
     let trust = (&*certificates, remote::trust_directory(&certificates)?);
     let (stand_ins, logins, settings) = Default::default();
-    let inputs = AgentInputs { run: &id, variables: env, trust, stand_ins, logins, settings };
+    let inputs = AgentInputs { run: &id, variables: env, trust, stand_ins, logins, git_hosts, settings };
     // So that the token is found in any variable or file, under whatever name.
     let keyring = Keyring::new(launch.options.env.clone());
     keyring.remember(api.token())?;

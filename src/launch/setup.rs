@@ -19,13 +19,14 @@ use super::process::{Agent, Ending};
 use super::terminal::pipe::Pipes;
 use super::terminal::relay::{Asking, Relay};
 use super::workspace::{Changes, InUse, Workspace};
-use super::{Launch, runaway, summary};
+use super::{Launch, preload, runaway, summary};
 use crate::base::files::raise_open_file_limit;
 use crate::base::tasks;
 use crate::config::Config;
 use crate::config::program::Program;
 use crate::control::Control;
 use crate::credential::keyring::Keyring;
+use crate::run::git::GitHost;
 use crate::run::variables::Variables;
 use crate::sandbox::view::{self, Scene};
 use crate::sandbox::{Confinement, Network};
@@ -52,6 +53,7 @@ pub struct AgentInputs<'a> {
     pub stand_ins: BTreeMap<String, String>,
     /// Login files, each with what the agent reads there.
     pub logins: Vec<(PathBuf, String)>,
+    pub git_hosts: Vec<GitHost>,
     /// Further variables, which hold no stand-in.
     pub settings: OsVariables,
 }
@@ -107,6 +109,7 @@ impl LaunchSetup {
             trust: (certificate, directory),
             stand_ins,
             mut logins,
+            git_hosts,
             settings,
         } = inputs;
         let programs = programs(launch, config);
@@ -115,7 +118,9 @@ impl LaunchSetup {
             logins::add_codex_key(&mut logins, &variables);
         }
         let trust = if isolation_state.why_open().is_some() {
-            tls::publish(certificate, &directory)?
+            let files = tls::publish(certificate, &directory)?;
+            preload::publish(&directory)?;
+            files
         } else {
             view::trust_files()
         };
@@ -127,6 +132,9 @@ impl LaunchSetup {
         let is_local = options.env.get(crate::control::remote::URL_VARIABLE).is_none();
         let keys = config.credentials().filter(|key| is_local && stand_ins.contains_key(&key.name));
         let keys: Vec<_> = keys.map(AsRef::as_ref).collect();
+        preload::add_variables(&mut prepared.variables, trust.ca.parent().unwrap_or(&directory), command);
+        prepared.configure_git(&git_hosts);
+        let has_git_login = !git_hosts.is_empty();
         summary::announce(
             run,
             &prepared,
@@ -143,8 +151,12 @@ impl LaunchSetup {
             prepared
                 .variables
                 .extend(codex_home.iter().map(|home| ("CODEX_HOME".into(), home.0.clone().into())));
-            let workspace =
-                InUse { project, confinement: None, checkpoint: checkpoint.assign(run, Vec::new())? };
+            let workspace = InUse {
+                project,
+                has_git_login,
+                confinement: None,
+                checkpoint: checkpoint.assign(run, Vec::new())?,
+            };
             let ports = Ports::open(run, wire(None)?, &launch.publish)?;
             let agent = Agent::start(command, prepared.variables, relay.as_mut())?;
             // Only now, since the command should start with the limit that it was given.
@@ -171,6 +183,8 @@ impl LaunchSetup {
             command,
             variables: prepared.variables.clone(),
             certificate,
+            scripts: &preload::SCRIPTS,
+            git_hosts: &git_hosts,
             readable: [&launch.boundary.read[..], &config.isolation.read].concat(),
             programs,
             logins,
@@ -182,6 +196,7 @@ impl LaunchSetup {
         rewriter.announce();
         let workspace = InUse {
             project,
+            has_git_login,
             confinement: Some(confinement),
             checkpoint: checkpoint.assign(run, outline.writable)?,
         };

@@ -13,6 +13,7 @@ use crate::audit::query::Filter;
 use crate::audit::{Flag, Record, name_of};
 use crate::base::clock::roughly;
 use crate::base::money::Money;
+use crate::base::refusal::Reason;
 use crate::base::text::{count, shorten};
 use crate::config::credential::Credential;
 use crate::config::environment::Environment;
@@ -188,13 +189,14 @@ async fn print_refusals(control: &Control, run: &str, total: u64) -> Result<()> 
     let filter =
         Filter { run: Some(run.to_owned()), search: Some("\"reason\":".into()), ..Filter::default() };
     let mut groups: Vec<(Record, u64)> = Vec::new();
-    for record in control
-        .audit(filter)
-        .await?
-        .iter()
-        .map(|stored| stored.parsed().record)
-        .filter(|record| record.reason.is_some())
-    {
+    let mut refusals: Vec<_> =
+        control.audit(filter).await?.iter().map(|stored| stored.parsed().record).collect();
+    refusals
+        .retain(|record| record.reason.as_ref().is_some_and(|code| code != Reason::BrowserBackground.code()));
+    let found = refusals.len();
+    let refusals = super::untrusted::print(refusals);
+    let total = total.saturating_sub((found - refusals.len()) as u64);
+    for record in refusals {
         let advice =
             |record: &Record| (record.reason.clone(), record.remedy.clone().or(record.message.clone()));
         match groups.iter_mut().find(|(first, _)| advice(first) == advice(&record)) {

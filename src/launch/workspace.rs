@@ -10,7 +10,7 @@ use crate::config::{Config, Options};
 use crate::sandbox::checkpoint::{Active, Checkpoint, Checkpoints, Tally};
 use crate::sandbox::project::Project;
 use crate::sandbox::view::own_directories;
-use crate::sandbox::{Confinement, Inspected, Report};
+use crate::sandbox::{Confinement, Inspected, Report, remove_stand_ins};
 
 /// Before the command starts.
 pub struct Workspace {
@@ -23,6 +23,8 @@ pub struct Workspace {
 /// While the command runs.
 pub struct InUse {
     pub project: Arc<Project>,
+    /// Whether the agent has a stand-in that it may have put in a remote's URL.
+    pub has_git_login: bool,
     pub confinement: Option<Confinement>,
     pub checkpoint: Active,
 }
@@ -65,6 +67,11 @@ impl InUse {
 
     pub fn finish(self) -> Changes {
         let report = self.confinement.map(|confinement| confinement.finish(self.checkpoint.kept_files()));
+        if self.has_git_login
+            && let Err(error) = remove_stand_ins(&self.project)
+        {
+            tracing::warn!("a stand-in may be left in the URL of a git remote: {error:#}");
+        }
         let tally = self.checkpoint.finish(report.as_ref().map_or(0, |report| report.in_scratch.kept_bytes));
         let tally =
             tally.inspect_err(|error| tracing::warn!("cannot note what the run has changed: {error:#}"));

@@ -10,8 +10,16 @@ use crate::tls::TrustFiles;
 pub type Variables = BTreeMap<String, String>;
 
 /// Clients disagree on letter case, so each is set in both.
-pub const PROXY: [&str; 6] =
-    ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "GRPC_PROXY", "NPM_CONFIG_PROXY", "NPM_CONFIG_HTTPS_PROXY"];
+pub const PROXY: [&str; 8] = [
+    "HTTPS_PROXY",
+    "HTTP_PROXY",
+    "ALL_PROXY",
+    "GRPC_PROXY",
+    "NPM_CONFIG_PROXY",
+    "NPM_CONFIG_HTTPS_PROXY",
+    "YARN_HTTP_PROXY",
+    "YARN_HTTPS_PROXY",
+];
 /// Set to nothing rather than unset: a `.env` file fills in only what is unset.
 const NO_PROXY: [&str; 3] = ["NO_PROXY", "NO_GRPC_PROXY", "NPM_CONFIG_NOPROXY"];
 

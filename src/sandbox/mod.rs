@@ -26,6 +26,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 pub use self::confinement::{Confinement, Inspected, Report};
+pub use self::git::remotes::remove_stand_ins;
 pub use self::leftovers::Leftovers;
 use self::names::Format;
 pub use self::plan::{Bounds, OWN_DIRECTORY, Plan};

@@ -2,6 +2,7 @@
 
 pub mod keys;
 pub mod listener;
+pub mod stores;
 mod trust_files;
 
 use std::collections::HashMap;
@@ -30,7 +31,8 @@ use crate::base::files::make_private_directory;
 use crate::base::target::Host;
 use crate::config::file::Upstream;
 use crate::store::Store;
-use crate::upstream::dial::{SYSTEM_ROOTS, read_roots};
+use crate::upstream::dial::read_roots;
+use crate::upstream::roots::{self, SYSTEM_ROOTS};
 
 const CA_LIFE: Duration = Duration::days(3650);
 const LEAF_LIFE: Duration = Duration::days(30);
@@ -38,6 +40,11 @@ const LEAF_REUSE: Duration = Duration::days(1);
 /// For clients whose clock is behind.
 const BACKDATE: Duration = Duration::days(1);
 const MAX_LEAVES: usize = 4096;
+
+/// The name and text of the script that makes Python trust the CA. It goes beside the CA's files.
+pub const PYTHON_HOOK: (&str, &str) = ("sitecustomize.py", include_str!("sitecustomize.py"));
+/// The remedy for a handshake that a client broke off.
+pub const IF_UNTRUSTED: &str = "It may not trust Tollgate's CA (`tollgate ca`). If it pins certificates, give a rule for that host `intercept = false`.";
 
 pub struct Authority {
     /// The oldest first.
@@ -148,7 +155,8 @@ pub fn publish(certificate: &str, directory: &Path) -> anyhow::Result<TrustFiles
 pub fn contents<'a>(certificate: &str, files: &'a TrustFiles) -> [(&'a Path, String); 3] {
     let bundle = certificate.to_owned() + &as_pem(&SYSTEM_ROOTS);
     let wgetrc = format!("ca_certificate = {}\n", files.bundle.display());
-    [(&files.ca, certificate.to_owned()), (&files.bundle, bundle), (&files.wgetrc, wgetrc)]
+    let for_node = certificate.to_owned() + &as_pem(&roots::of_node());
+    [(&files.ca, for_node), (&files.bundle, bundle), (&files.wgetrc, wgetrc)]
 }
 
 /// The extra roots that an agent needs to reach a proxy with TLS. Tollgate's variables replace the agent's own roots,

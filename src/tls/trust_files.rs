@@ -3,27 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-/// These replace a client's roots, so they get the system's as well.
-const BUNDLE: [&str; 14] = [
-    "SSL_CERT_FILE",
-    "REQUESTS_CA_BUNDLE",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "PIP_CERT",
-    "DENO_CERT",
-    "CARGO_HTTP_CAINFO",
-    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
-    "AWS_CA_BUNDLE",
-    "CODEX_CA_CERTIFICATE",
-    "HTTPLIB2_CA_CERTS",
-    "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE",
-    "NIX_SSL_CERT_FILE",
-    "GIT_PROXY_SSL_CAINFO",
-];
+use crate::upstream::roots::{BUNDLE_VARIABLES, NODE_VARIABLE};
 
 /// Where a client finds the CA.
 pub struct TrustFiles {
     pub ca: PathBuf,
+    /// For the variables that replace a client's roots, so it has the system's as well.
     pub bundle: PathBuf,
     /// wget has no variable for its roots.
     pub wgetrc: PathBuf,
@@ -39,7 +24,7 @@ impl TrustFiles {
     }
 
     pub fn names() -> impl Iterator<Item = &'static str> {
-        ["NODE_EXTRA_CA_CERTS", "WGETRC"].into_iter().chain(BUNDLE)
+        [NODE_VARIABLE, "WGETRC"].into_iter().chain(BUNDLE_VARIABLES)
     }
 
     pub fn variables(&self) -> BTreeMap<String, String> {

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -18,6 +18,7 @@ use tokio_rustls::TlsConnector;
 use super::dns::ChosenBy;
 use super::idle::IdleLimited;
 use super::reading::{BULK, Coalescing, ReadAhead};
+use super::roots::SYSTEM_ROOTS;
 use super::route::{Addresses, Router};
 use crate::base::basic;
 use crate::base::crypto::tls_provider;
@@ -55,9 +56,6 @@ pub struct Link {
     pub is_h2: bool,
     pub account: Arc<BufferAccount>,
 }
-
-pub static SYSTEM_ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
-    LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
 
 /// The certificates in `upstream.ca_files`, and nothing else that those files hold.
 pub fn read_roots(ca_files: &[PathBuf]) -> anyhow::Result<Vec<CertificateDer<'static>>> {

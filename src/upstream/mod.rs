@@ -8,6 +8,7 @@ mod lease;
 mod own;
 mod pool;
 pub mod reading;
+pub mod roots;
 pub mod route;
 
 use std::error::Error;

@@ -1,6 +1,6 @@
 """usage: make_registries.py DIRECTORY
 
-Writes what PyPI, npm and crates.io would serve for the packages `greeting` and `farewell`, each file at the
+Writes what the public registries would serve for the packages `greeting` and `farewell`, each file at the
 path of its URL.
 """
 
@@ -46,7 +46,8 @@ def npm(name, word):
     files = {"package.json": json.dumps(package), "index.js": f"console.log('{word}')"}
     serve(path, tarball("package", files))
     versions = {"1.0.0": package | {"dist": {"tarball": f"https://registry.npmjs.org/{path}"}}}
-    serve(name, json.dumps({"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": versions}))
+    history = {"dist-tags": {"latest": "1.0.0"}, "time": {"1.0.0": "2020-01-01T00:00:00Z"}}
+    serve(name, json.dumps({"name": name, "versions": versions} | history))
 
 
 def crates(name, word):
@@ -58,6 +59,32 @@ def crates(name, word):
     serve(f"{name[:2]}/{name[2:4]}/{name}", json.dumps(entry | {"cksum": hashlib.sha256(crate).hexdigest()}))
 
 
-for registry in pypi, npm, crates:
+def go(name, word):
+    packed, module = io.BytesIO(), f"example.com/{name}"
+    with zipfile.ZipFile(packed, "w") as archive:
+        archive.writestr(f"{module}@v1.0.0/word", f"{word}\n")
+        archive.writestr(f"{module}@v1.0.0/main.go", f"package {name}\n")
+    files = {"zip": packed.getvalue(), "mod": f"module {module}\n", "info": '{"Version": "v1.0.0"}'}
+    for ending, content in files.items():
+        serve(f"{module}/@v/v1.0.0.{ending}", content)
+    serve(f"{module}/@v/list", "v1.0.0\n")
+
+
+def maven(name, _):
+    fields = f"<groupId>example</groupId><artifactId>{name}</artifactId><version>1.0.0</version>"
+    pom = f"<project><modelVersion>4.0.0</modelVersion>{fields}<packaging>pom</packaging></project>"
+    path = f"maven2/example/{name}/1.0.0/{name}-1.0.0.pom"
+    serve(path, pom)
+    serve(f"{path}.sha1", hashlib.sha1(pom.encode()).hexdigest())
+
+
+def rubygems(name, _):
+    info = "---\n1.0.0 |\n"
+    serve(f"info/{name}", info)
+    digest = hashlib.md5(info.encode()).hexdigest()
+    serve("versions", f"---\ngreeting 1.0.0 {digest}\nfarewell 1.0.0 {digest}\n")
+
+
+for registry in pypi, npm, crates, go, maven, rubygems:
     registry("greeting", "hello")
     registry("farewell", "goodbye")

@@ -107,6 +107,10 @@ async fn git_backend(root: PathBuf, seen: Seen) -> Response<Body> {
     if seen.header("authorization") != Some(&basic(&format!("git:{KEY}"))) {
         return respond(401, &[("www-authenticate", "Basic realm=\"git\"")], full(""));
     }
+    git_http_backend(root, seen).await
+}
+
+pub async fn git_http_backend(root: PathBuf, seen: Seen) -> Response<Body> {
     let (path, query) = seen.target.split_once('?').unwrap_or((&seen.target, ""));
     let upload = root.join("request-body");
     std::fs::write(&upload, &seen.body).unwrap();

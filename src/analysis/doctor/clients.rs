@@ -14,7 +14,7 @@ use crate::base::text::shorten;
 use crate::config::secret::find_program;
 use crate::run::variables::{self, Variables};
 use crate::store::Store;
-use crate::tls::Authority;
+use crate::tls::{Authority, PYTHON_HOOK};
 
 struct Client {
     name: &'static str,
@@ -25,12 +25,22 @@ struct Client {
 }
 
 /// curl and git are kept from their own config files, which could name a proxy beyond loopback.
-const CLIENTS: [Client; 4] = [
+const CLIENTS: [Client; 5] = [
     Client {
         name: "python",
         programs: &["python3", "python"],
         arguments: &["-I", "-c", "import sys, urllib.request as r; r.urlopen(sys.argv[1])"],
         fix: "Use a Python whose `ssl` module is built on OpenSSL and reads SSL_CERT_FILE, as from python.org or uv",
+    },
+    // As an SDK that brings its own roots does it.
+    Client {
+        name: "python bundles",
+        programs: &["python3", "python"],
+        arguments: &[
+            "-c",
+            "import ssl, sys, urllib.request as r; r.urlopen(sys.argv[1], context=ssl.create_default_context(capath='.'))",
+        ],
+        fix: "Use a Python 3 that reads PYTHONPATH, or give the SDK the file in SSL_CERT_FILE",
     },
     Client {
         name: "node",
@@ -60,8 +70,11 @@ pub async fn check(scratch: &Path, is_isolated: bool) -> Result<Vec<Check>> {
     let authority = Authority::open(&store).await?;
     store.close().await?;
     let tls = TlsAcceptor::from(authority.server_for(&IpAddr::from(Ipv4Addr::LOCALHOST).into())?);
+    std::fs::write(scratch.join(PYTHON_HOOK.0), PYTHON_HOOK.1)?;
     let trial = Trial { tls, trust: authority.publish(scratch)?.variables(), scratch, is_isolated };
-    Ok(futures_util::future::join_all(CLIENTS.iter().map(|client| trial.check(client))).await)
+    let mut checks = futures_util::future::join_all(CLIENTS.iter().map(|client| trial.check(client))).await;
+    checks.extend(super::stores::check(scratch, &authority, is_isolated).await);
+    Ok(checks)
 }
 
 struct Trial<'a> {
@@ -101,6 +114,7 @@ impl Trial<'_> {
         let mut command = bare_command(program);
         command.args(arguments).arg(format!("https://{address}/")).current_dir(self.scratch);
         command.envs(&self.trust).envs(variables::of_proxy(&format!("http://{address}")));
+        command.env("PYTHONPATH", self.scratch);
         command.env("GIT_CONFIG_GLOBAL", "/dev/null").env("GIT_CONFIG_NOSYSTEM", "1");
         let output = tokio::select! {
             output = finish(&mut command) => output?,

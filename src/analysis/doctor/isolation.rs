@@ -9,6 +9,8 @@ use super::{Check, Status, bare_command, finish};
 use crate::base::files::own_binary;
 
 const NAME: &str = "isolation";
+/// The working directory of a trial run, in the scratch directory.
+pub const PROJECT: &str = "project";
 
 pub async fn check(scratch: &Path) -> Check {
     let Err(error) = start(scratch).await else {
@@ -24,22 +26,26 @@ pub async fn check(scratch: &Path) -> Check {
     Check::new(NAME, status, format!("{cause}, so an agent's code could go round the proxy")).fix(fix)
 }
 
-async fn start(scratch: &Path) -> Result<()> {
-    let binary = own_binary()?;
+/// `tollgate run --isolation required --` with this config, to which the command is still to be added.
+pub fn isolated(scratch: &Path, config: &str) -> Result<tokio::process::Command> {
     // The user's own config could have the run call Slack or a collector.
-    let config = scratch.join("empty.toml");
-    std::fs::write(&config, "")?;
-    let mut command = bare_command(&binary);
+    let path = scratch.join("trial.toml");
+    std::fs::write(&path, config)?;
     // In the user's own directory, the run would take a checkpoint of all that is there.
-    let project = scratch.join("project");
-    std::fs::create_dir(&project)?;
+    let project = scratch.join(PROJECT);
+    std::fs::create_dir_all(&project)?;
+    let mut command = bare_command(&own_binary()?);
     command
         .current_dir(project)
-        .env("TOLLGATE_CONFIG", config)
+        .env("TOLLGATE_CONFIG", path)
         .env("TOLLGATE_STATE_DIR", scratch)
-        .env("TOLLGATE_LOG_FORMAT", "json");
-    let output =
-        finish(command.args(["run", "--isolation", "required", "--"]).arg(&binary).arg("--version")).await?;
+        .env("TOLLGATE_LOG_FORMAT", "json")
+        .args(["run", "--isolation", "required", "--"]);
+    Ok(command)
+}
+
+async fn start(scratch: &Path) -> Result<()> {
+    let output = finish(isolated(scratch, "")?.arg(own_binary()?).arg("--version")).await?;
     if output.status.success() {
         return Ok(());
     }

@@ -63,6 +63,9 @@ fn origin(source: &SecretSource) -> String {
         SecretSource::File(path) => format!("read from {}", path.display()),
         SecretSource::Command(command) => format!("printed by `{}`", command.name),
         SecretSource::Vault(vault) => format!("read from Vault, at {}", vault.path),
+        SecretSource::Git(login) => {
+            format!("your login at {}, from `gh` or git's credential helper", login.host)
+        }
         SecretSource::Oauth(_) => "an access token was issued".into(),
         _ => "what it is made from was read; the service itself was not asked".into(),
     }
@@ -82,6 +85,9 @@ fn fix_for(source: &SecretSource) -> String {
                 "Check the address and the token, until `vault kv get -field={} {}` works",
                 vault.field, vault.path
             )
+        }
+        SecretSource::Git(login) => {
+            format!("Run `gh auth login --hostname {}`, or give git a credential helper", login.host)
         }
         _ => "Sign in again, or correct what this credential's `secret` names".into(),
     }

@@ -4,6 +4,7 @@ mod clients;
 mod isolation;
 mod keys;
 mod listener;
+mod stores;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};

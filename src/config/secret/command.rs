@@ -77,7 +77,7 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
     trusted_search_path().iter().map(|directory| directory.join(name)).find(|path| is_trusted_program(path))
 }
 
-/// `PATH` without what leads into the working directory, such as `.` or a project's `.venv/bin`.
+/// `PATH` without what leads into the project, such as `.` or a project's `.venv/bin`.
 pub fn trusted_search_path() -> Vec<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&path).filter(|entry| entry.is_absolute() && !is_in_project(entry)).collect()
@@ -92,7 +92,10 @@ fn is_trusted_program(path: &Path) -> bool {
 fn is_in_project(path: &Path) -> bool {
     let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
     let home = real(&std::env::home_dir().unwrap_or_else(|| "/".into()));
-    std::env::current_dir().is_ok_and(|here| {
-        !home.starts_with(&here) && path.ancestors().any(|part| real(part).starts_with(&here))
-    })
+    let Ok(here) = std::env::current_dir() else { return false };
+    // A run's project is the whole repository, wherever in it the run starts.
+    let mut candidates = here.ancestors().take_while(|directory| !home.starts_with(directory));
+    let nearest = candidates.clone().next();
+    let top = candidates.find(|directory| directory.join(".git").exists()).or(nearest);
+    top.is_some_and(|top| path.ancestors().any(|part| real(part).starts_with(top)))
 }

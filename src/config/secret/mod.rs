@@ -2,6 +2,7 @@
 
 mod aws;
 mod command;
+mod git;
 mod github_app;
 mod login;
 mod oauth;
@@ -14,10 +15,12 @@ use serde::{Deserialize, Deserializer, de};
 
 pub use self::aws::{AWS_VARIABLES, Aws, AwsKeys, AwsRole};
 pub use self::command::{Command, find_program, trusted_search_path};
+pub use self::git::GitLogin;
 pub use self::github_app::GithubApp;
 pub use self::login::{Cli, Login};
 pub use self::oauth::{Client, ClientAuth, Grant, Oauth};
 pub use self::vault::Vault;
+use super::environment::Environment;
 use super::file::Url;
 use super::schema::written_as;
 use super::source::Source;
@@ -36,6 +39,7 @@ pub enum SecretSource {
     GithubApp(Box<GithubApp>),
     Aws(Box<Aws>),
     Login(Login),
+    Git(Box<GitLogin>),
 }
 
 impl SecretSource {
@@ -43,6 +47,7 @@ impl SecretSource {
     pub fn variables(&self) -> Vec<&String> {
         match self {
             Self::Env(names) => names.iter().collect(),
+            Self::Git(login) => login.env.iter().collect(),
             Self::Login(login) => login.variable.iter().collect(),
             _ => self.inputs().into_iter().flat_map(Self::variables).collect(),
         }
@@ -61,6 +66,7 @@ impl SecretSource {
     pub fn programs(&self) -> Vec<&Path> {
         match self {
             Self::Command(command) => command.programs(),
+            Self::Git(login) => [login.gh.programs(), login.git.programs()].concat(),
             _ => self.inputs().into_iter().flat_map(Self::programs).collect(),
         }
     }
@@ -69,6 +75,7 @@ impl SecretSource {
     pub fn searched(&self) -> Vec<&Path> {
         match self {
             Self::Command(command) => command.searched(),
+            Self::Git(login) => [login.gh.searched(), login.git.searched()].concat(),
             _ => self.inputs().into_iter().flat_map(Self::searched).collect(),
         }
     }
@@ -76,11 +83,20 @@ impl SecretSource {
     /// The secrets that it needs in order to fetch its own.
     pub fn inputs(&self) -> Vec<&Self> {
         match self {
-            Self::Env(_) | Self::File(_) | Self::Command(_) | Self::Login(_) => Vec::new(),
+            Self::Env(_) | Self::File(_) | Self::Command(_) | Self::Login(_) | Self::Git(_) => Vec::new(),
             Self::Vault(vault) => vec![&vault.token],
             Self::Oauth(oauth) => oauth.inputs(),
             Self::GithubApp(app) => vec![&app.private_key],
             Self::Aws(aws) => aws.inputs(),
+        }
+    }
+
+    /// Makes a `git` source read its variables, if one is set or if it may not use the user's login.
+    pub(super) fn prefer_variables(&mut self, env: &Environment, may_use_login: bool) {
+        if let Self::Git(login) = self
+            && (!may_use_login || env.first_of(&login.env).is_ok())
+        {
+            *self = Self::Env(login.env.clone());
         }
     }
 
@@ -90,6 +106,7 @@ impl SecretSource {
             Self::Env(_) | Self::Login(_) => {}
             Self::File(path) => config.resolve(path),
             Self::Command(command) => command.resolve(config),
+            Self::Git(login) => [&mut login.gh, &mut login.git].into_iter().for_each(|it| it.resolve(config)),
             Self::Vault(vault) => vault.token.resolve(config),
             Self::Oauth(oauth) => oauth.resolve(config),
             Self::GithubApp(app) => app.private_key.resolve(config),
@@ -98,7 +115,7 @@ impl SecretSource {
     }
 }
 
-written_as!(Command => List<String>, github_app::Repositories => List<String>, Login => Cli, Endpoint => String);
+written_as!(Command => List<String>, github_app::Repositories => List<String>, Login => Cli, GitLogin => git::Written, Endpoint => String);
 
 /// A URL to which secrets are sent.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

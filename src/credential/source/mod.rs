@@ -2,6 +2,7 @@
 
 pub mod aws;
 pub mod command;
+pub mod git;
 pub mod github_app;
 mod jwt;
 pub mod login;

@@ -65,6 +65,13 @@ pub async fn named_host(socket: &mut (impl AsyncRead + Unpin), early: &mut Vec<u
     tokio::time::timeout(HANDSHAKE_WITHIN, reading).await.ok()?
 }
 
+/// Whether a TLS hello has a GREASE value (RFC 8701) as its first cipher suite, as Chromium's does.
+pub fn is_chromium(hello: &[u8]) -> bool {
+    const SESSION_ID: usize = 43;
+    let suites = hello.get(SESSION_ID).and_then(|length| hello.get(SESSION_ID + 3 + usize::from(*length)..));
+    matches!(suites, Some([high, low, ..]) if high == low && low & 0x0f == 0x0a)
+}
+
 /// None while the head is incomplete.
 fn host_header(head: &[u8]) -> Option<Option<Host>> {
     let mut headers = [httparse::EMPTY_HEADER; super::connection::MAX_HEADERS];

@@ -97,6 +97,7 @@ pub async fn serve(
         }
         return;
     };
+    let is_chromium = sniff::is_chromium(&early);
     let (slot, stream) = (socket.slot.clone(), Replay::new(early, socket));
     let Sniffed::Tls { server_name: named } = sniffed else {
         target.tls = false;
@@ -129,10 +130,12 @@ pub async fn serve(
             let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
             serve_requests(state, run, target, fault, stream, &slot, is_h2).await;
         }
+        // Chromium opens connections ahead of need and drops them. When it rejects a certificate, it says so.
+        Err(error) if is_chromium && fault.is_none() && !error.to_string().contains("alert") => {}
         Err(error) => {
             let refusal = Reason::BadRequest
                 .because(format!("The client's TLS handshake for {} failed: {error:#}.", target.host))
-                .remedy("It may not trust Tollgate's CA (`tollgate ca`). If it pins certificates, give a rule for that host `intercept = false`.");
+                .remedy(crate::tls::IF_UNTRUSTED);
             record_failure(state, run, &target, fault.unwrap_or(refusal));
         }
     }

@@ -4,6 +4,7 @@ pub mod config;
 pub mod exclude;
 pub mod history;
 pub mod private_config;
+pub mod remotes;
 pub mod safe_keys;
 
 use std::ffi::OsStr;

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 
 use super::Git;
 use super::config::{Entry, MAX_CONFIG};
+use super::remotes::without_stand_ins;
 use super::safe_keys::is_safe;
 use crate::base::dir::{self, Dir};
 use crate::credential::stand_in;
@@ -62,7 +63,12 @@ impl PrivateConfig {
         if last_text == self.first_text.as_bytes() {
             return Ok(());
         }
-        let (first, last) = (git.parse(self.first_text.as_bytes())?, git.parse(&last_text)?);
+        let (first, mut last) = (git.parse(self.first_text.as_bytes())?, git.parse(&last_text)?);
+        // Where the agent's copy began with a stand-in, the real URL has the user's token, which must stay.
+        let had_stand_in = |key: &str| with_key(&first, key).iter().any(|it| stand_in::occurs_in(&it.value));
+        for entry in last.iter_mut().filter(|it| stand_in::occurs_in(&it.value) && !had_stand_in(&it.key)) {
+            entry.value = without_stand_ins(&entry.value).into_owned();
+        }
         // Read without following a link, since git will follow one.
         let real = git.parse(&dir::read(&self.real, MAX_CONFIG)?)?;
         let keys: BTreeSet<_> = first.iter().chain(&last).map(|entry| &entry.key).collect();

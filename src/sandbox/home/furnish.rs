@@ -10,6 +10,7 @@ use super::merge::{self, Syntax};
 use super::{PrivateHome, agent_settings, conversations, toolchains};
 use crate::config::program::Program;
 use crate::config::source::read_text;
+use crate::run::git::GitHost;
 use crate::sandbox::Disguise;
 use crate::sandbox::git::Git;
 use crate::sandbox::git::config::{self, Entry};
@@ -83,7 +84,13 @@ impl<'a> Furnisher<'a> {
     }
 
     /// The agent gets one file, with what the user's would include in this project. Returns all of the user's settings.
-    pub fn wish_for_git(&mut self, wishes: &mut Wishes, git: &Git, directory: &Path) -> Vec<Entry> {
+    pub fn wish_for_git(
+        &mut self,
+        wishes: &mut Wishes,
+        git: &Git,
+        directory: &Path,
+        hosts: &[GitHost],
+    ) -> Vec<Entry> {
         let chosen =
             std::env::var_os("GIT_CONFIG_GLOBAL").map(PathBuf::from).filter(|path| path.is_absolute());
         let files = chosen
@@ -101,11 +108,8 @@ impl<'a> Furnisher<'a> {
                 .any(|left_out| *left_out == (section, name) || *left_out == (section, "*"))
         };
         if let Some(file) = files.last().filter(|_| !entries.is_empty()) {
-            self.settings.push((
-                in_real_directory(file),
-                Format::GitConfig,
-                config::to_text(entries.iter().filter(is_kept)),
-            ));
+            let kept: Vec<_> = entries.iter().filter(is_kept).map(|entry| over_https(entry, hosts)).collect();
+            self.settings.push((in_real_directory(file), Format::GitConfig, config::to_text(&kept)));
         }
         entries
     }
@@ -215,6 +219,16 @@ impl<'a> Furnisher<'a> {
             .find_map(|(usual, now)| Some(now.join(Path::new(name).strip_prefix(usual).ok()?)));
         moved.unwrap_or_else(|| self.home.path.join(name))
     }
+}
+
+/// Many users have git rewrite a host's URLs to SSH. git rewrites a URL only once, so theirs must lead to HTTPS too.
+fn over_https(entry: &Entry, hosts: &[GitHost]) -> Entry {
+    let ("url", Some(base), name) = entry.parts() else { return entry.clone() };
+    let rewritten = hosts.iter().find_map(|host| {
+        let rest = host.other_urls().iter().find_map(|start| base.strip_prefix(start.as_str()))?;
+        Some(format!("url.{}{rest}.{name}", host.url()))
+    });
+    Entry { key: rewritten.unwrap_or_else(|| entry.key.clone()), value: entry.value.clone() }
 }
 
 fn named(variables: &Variables, name: &str) -> Option<PathBuf> {

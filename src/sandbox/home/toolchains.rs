@@ -6,7 +6,7 @@ pub const TOOLCHAINS: &[&str] = &[
     ".pyenv", ".virtualenvs", ".local/share/virtualenvs", ".local/share/pipx", ".local/pipx", ".python-version",
     "miniconda3", "anaconda3", "miniforge3", "mambaforge", "micromamba", ".conda/envs", ".local/share/mamba/envs", ".pixi/envs",
     ".nvm", ".nvmrc", ".volta", ".local/share/fnm", ".bun/install/global", ".deno/bin",
-    ".rustup", ".cargo/bin", "go/bin", "sdk", ".sdkman/candidates", ".rbenv", ".rvm",
+    ".rustup", ".cargo/bin", "go/bin", "sdk", ".sdkman/candidates", ".jdks", ".rbenv", ".rvm",
     ".asdf", ".tool-versions", ".local/share/mise", ".terminfo", ".config/git/ignore", ".config/git/attributes",
 ];
 
@@ -25,12 +25,15 @@ pub const CACHES: &[&str] = &[
     ".conda/pkgs", ".npm/_cacache", ".npm/_npx", ".cache/yarn", ".yarn/berry/cache", ".cache/pnpm", ".local/share/pnpm/store",
     ".cache/node", ".cache/node-gyp", ".bun/install/cache", ".cache/deno", ".cache/ms-playwright", ".cache/puppeteer",
     ".cargo/registry", ".cargo/git", "go/pkg/mod", ".cache/go-build", ".m2/repository", ".gradle/caches", ".gradle/wrapper",
-    ".cache/huggingface/hub",
+    ".gradle/jdks", ".m2/wrapper", ".cache/huggingface/hub",
 ];
 
 /// What tools write for themselves outside their usual caches. The summary does not name it.
-pub const BOOKKEEPING: [&str; 6] =
-    ["go/pkg", ".config/go/telemetry", ".local/share/uv", ".local/share/pnpm", ".local/state/pnpm", ".mamba"];
+#[rustfmt::skip]
+pub const BOOKKEEPING: &[&str] = &[
+    "go/pkg", ".config/go/telemetry", ".local/share/uv", ".local/share/pnpm", ".local/state/pnpm", ".mamba", ".local/share/mamba",
+    ".local/state/gh", ".config/chromium", ".config/chromium-headless", ".config/google-chrome", ".bundle",
+];
 
 /// Variables that name a cache.
 pub const CACHE_VARIABLES: [&str; 5] =

@@ -282,8 +282,8 @@ impl Layout {
     }
 
     /// Puts a file in the agent's directory of Tollgate's files.
-    pub fn add_file(&mut self, name: &str, text: String) {
-        self.files.insert(name.into(), OwnFile::Bytes(text.into()));
+    pub fn add_file(&mut self, name: &str, content: impl Into<Vec<u8>>) {
+        self.files.insert(name.into(), OwnFile::Bytes(content.into()));
     }
 
     pub fn step(&mut self, path: &Path, step: Step) {

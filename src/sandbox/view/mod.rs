@@ -10,6 +10,7 @@ pub(super) mod route;
 pub(super) mod secrets;
 mod switching;
 mod system;
+mod trust;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
@@ -36,6 +37,7 @@ use crate::base::dir::Dir;
 use crate::config::program::Program;
 use crate::config::secret::{Cli, Login};
 use crate::config::{Config, Options};
+use crate::run::git::GitHost;
 use crate::tls::TrustFiles;
 
 /// The kernel allows 100,000 mounts, and each makes the start slower.
@@ -50,6 +52,9 @@ pub struct Scene<'a> {
     pub variables: Variables,
     /// The CA's certificate.
     pub certificate: &'a str,
+    /// Files to put beside the CA's, each with its name.
+    pub scripts: &'a [(&'a str, &'a str)],
+    pub git_hosts: &'a [GitHost],
     /// What `--read` and `isolation.read` name.
     pub readable: Vec<PathBuf>,
     pub programs: Vec<Program>,
@@ -93,7 +98,7 @@ pub(super) fn build(inspected: &mut Inspected, mut scene: Scene<'_>, scratch: &D
     system::wish(&mut wishes);
     let mut furnisher = Furnisher::new(&mut home, &mut wishes, &mut scene.variables)?;
     furnisher.wish_for_toolchains(&mut wishes, &scene.variables)?;
-    let users_git_config = furnisher.wish_for_git(&mut wishes, &git, &directory);
+    let users_git_config = furnisher.wish_for_git(&mut wishes, &git, &directory, scene.git_hosts);
     for program in &scene.programs {
         furnisher.wish_for_program(&mut wishes, program, &project, &mut needs)?;
     }
@@ -108,7 +113,7 @@ pub(super) fn build(inspected: &mut Inspected, mut scene: Scene<'_>, scratch: &D
     needs.packages.iter().for_each(|path| wishes.show(path, Access::CopyOnWrite, Reason::Needed));
 
     let mut layout = wishes.settle();
-    system::arrange(&mut layout, scene.certificate);
+    system::arrange(&mut layout);
     own_files::arrange(&mut layout, &scene)?;
     let start_up = start_up_files();
     for path in
@@ -141,6 +146,8 @@ pub(super) fn build(inspected: &mut Inspected, mut scene: Scene<'_>, scratch: &D
         switching::open_to_git(&tops, &mut layout, &mut baseline, scratch);
     }
     furnisher.copy_conversations(&layout, scene.disguise, &project, &directory);
+    trust::arrange(&mut layout, &mut scene, &project, &needs.toolchains);
+    trust::add_nss_database(&mut layout, &scene, scratch, &home.layers().join("cert9.db"))?;
     std::mem::take(&mut scene.logins)
         .into_iter()
         .for_each(|(path, text)| layout.place(&in_real_directory(&path), text));

@@ -62,6 +62,8 @@ pub fn arrange(layout: &mut Layout, scene: &Scene<'_>) -> Result<()> {
     let certificates: Vec<_> = config.listener_tls().map(|(_, tls)| &tls.cert_file).collect();
     let files = config.upstream.ca_files.iter().chain(&config.spend.price_file).chain(certificates);
     let files = files.chain([&binary]).chain(scene.fixed.iter().filter(|path| path.is_file()));
+    let roots = crate::upstream::roots::named_paths();
+    let files = files.chain(&roots);
     let programs = config.secrets().flat_map(|source| [source.programs(), source.searched()].concat());
     for path in files.map(PathBuf::as_path).chain(programs).collect::<Vec<&Path>>() {
         layout.make_read_only(path);

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use super::layout::{Access, Layout, Over, Reason, Wishes};
 use super::places;
 use crate::sandbox::plan::{OwnFile, Step};
-use crate::tls;
 
 pub fn wish(wishes: &mut Wishes) {
     places::SCRATCH.iter().for_each(|path| wishes.make_private(path.as_ref(), Step::Scratch, Over::Shown));
@@ -41,7 +40,7 @@ fn hide_what_only_root_reads(wishes: &mut Wishes, directory: &Path) {
     }
 }
 
-pub fn arrange(layout: &mut Layout, certificate: &str) {
+pub fn arrange(layout: &mut Layout) {
     if layout.is_private("/dev".as_ref()) {
         for (link, text) in places::DEVICE_LINKS {
             layout.step(link.as_ref(), Step::Link(text.into()));
@@ -51,7 +50,6 @@ pub fn arrange(layout: &mut Layout, certificate: &str) {
         places::KERNEL.iter().for_each(|path| layout.step(path.as_ref(), Step::ReadOnly));
     }
     names(layout);
-    trust(layout, certificate);
     // A read-only mount does not stop a connection.
     bound_sockets().iter().for_each(|socket| layout.cover(socket, OwnFile::Bytes(Vec::new())));
 }
@@ -67,18 +65,6 @@ fn names(layout: &mut Layout) {
     let old = fs::read_to_string(switch).unwrap_or_default();
     let others = old.lines().filter(|line| !line.trim_start().starts_with("hosts:"));
     layout.place(switch, others.chain(["hosts: files dns\n"]).collect::<Vec<_>>().join("\n"));
-}
-
-/// The system's own bundle has the CA too, for clients that are started without the variables.
-fn trust(layout: &mut Layout, certificate: &str) {
-    let files = super::trust_files();
-    let name_of = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    for (path, text) in tls::contents(certificate, &files) {
-        layout.add_file(&name_of(path), text);
-    }
-    for bundle in places::ROOT_BUNDLES.iter().filter_map(|path| Path::new(path).canonicalize().ok()) {
-        layout.step(&bundle, Step::Replace(name_of(&files.bundle)));
-    }
 }
 
 /// The Unix sockets that are bound now, wherever they are.

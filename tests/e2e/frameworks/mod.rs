@@ -5,6 +5,7 @@ mod agentflow;
 mod agentverse;
 mod codex;
 mod coding_agents;
+mod github;
 mod learning;
 mod logins;
 mod long_task;
@@ -13,6 +14,7 @@ mod praisonai;
 mod registries;
 mod swarms;
 mod toolchains;
+mod trust;
 mod unproxied;
 
 use std::collections::BTreeSet;

@@ -179,7 +179,7 @@ async fn tmp_is_private_but_for_the_working_directory_and_the_command() {
     let command = tollgate.unprivileged(&["run", "--isolation", "required", "--", &agent, &script]);
     let output = Process::spawn(command).finish().await.assert_success().stdout;
 
-    assert_eq!(output, "module\nbin\nhome\nproject\nvenv\nwork\ntollgate\n");
+    assert_eq!(output, "module\nbin\nhome\nproject\nvenv\nwork\ntollgate\ntollgate-nss\n");
     assert_eq!(tollgate.text_of("work/result"), "kept\n");
     assert!(!tollgate.path("stray").exists());
 }

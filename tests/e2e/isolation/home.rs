@@ -10,7 +10,7 @@ async fn a_private_home_lasts_for_its_project() {
     tollgate.isolated_output(&[], "echo remembered >~/note").await;
     tollgate.put("second/file", "");
     let mut elsewhere =
-        tollgate.unprivileged(&["run", "--isolation", "required", "--", "sh", "-c", "ls -A ~"]);
+        tollgate.unprivileged(&["run", "--isolation", "required", "--", "sh", "-c", "find ~ -type f"]);
     elsewhere.current_dir(tollgate.path("second"));
 
     assert_eq!(Process::spawn(elsewhere).finish().await.assert_success().stdout, "");

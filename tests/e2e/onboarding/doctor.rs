@@ -89,21 +89,26 @@ async fn a_bad_config_is_reported_and_no_program_of_the_project_is_run() {
 }
 
 #[tokio::test]
-#[ignore = "needs Python, Node, curl, git and user namespaces"]
+#[ignore = "needs Python, Node, curl, git, Java, Chromium and user namespaces"]
 async fn real_clients_trust_the_ca_whatever_proxy_the_user_has() {
     let corporate = Origin::ok().await;
-    let path = format!("{}:{}", tool("runtimes", "."), std::env::var("PATH").unwrap());
+    let path = ["runtimes", "languages", "chromium"].map(|set| tool(set, ".")).join(":")
+        + ":"
+        + &std::env::var("PATH").unwrap();
     let proxy = format!("http://{}", corporate.address);
     let tollgate = Tollgate::new("").env("PATH", &path).env("https_proxy", &proxy).env("OPENAI_API_KEY", KEY);
     fs::write(tollgate.path("home/.curlrc"), format!("proxy = {proxy}\n")).unwrap();
     fs::write(tollgate.path("home/.gitconfig"), format!("[http]\nproxy = {proxy}\n")).unwrap();
 
-    let report = tollgate.json(&["doctor"]).await;
+    let mut doctor = tollgate.spawn(&["doctor", "--json"]);
+    let report = doctor.finish_within(Duration::from_secs(120)).await.assert_success().json();
 
     check(&report, "isolation", "ok");
-    for name in ["python", "node", "curl", "git"] {
+    for name in ["python", "python bundles", "node", "curl", "git"] {
         assert_contains(check(&report, name, "ok")["detail"].to_string(), "uses the proxy");
     }
+    check(&report, "java", "ok");
+    check(&report, "chromium", "ok");
     assert_eq!(corporate.connections(), 0);
 }
 

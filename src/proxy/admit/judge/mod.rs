@@ -1,5 +1,6 @@
 //! Judging: the policy's verdict on a call. A denial ends here.
 
+mod browser;
 mod ruling;
 pub mod tcp;
 
@@ -41,6 +42,9 @@ pub(super) async fn judge(mut round: Round<'_>) -> Result<Judged<'_>, Stop> {
     exchange.record.tools = tools;
     exchange.record.rule = ruling.decision.rule_name().map(str::to_owned);
 
+    if ruling.decision.rule.is_none() || ruling.decision.verdict == Verdict::Ask {
+        browser::refuse_background(&call.target, &call.head)?;
+    }
     let router = &snapshot.settings.upstream.router;
     let checked = ruling.parts(call).try_for_each(|(tool, decision)| match call.protocol {
         Protocol::Tcp => tcp::check(decision, &snapshot.settings.config, router, &call.target),
