@@ -53,6 +53,10 @@ impl Prepared {
         let of_proxy =
             proxy.map(|(_, address)| (format!("credential.http://{address}.helper"), String::new()));
         let settings: Vec<_> = of_hosts.flatten().chain(of_proxy).collect();
+        if hosts.iter().any(|it| it.host == "github.com") {
+            // Else each `gh` command would add a refusal to the summary.
+            self.variables.entry("GH_TELEMETRY".into()).or_insert("false".into());
+        }
         let value = self.variables.entry(git::SETTINGS_VARIABLE.into()).or_default();
         *value = format!("{} {}", value.display(), git::quote(&settings)).trim().into();
     }

@@ -54,7 +54,7 @@ pub fn signed_in_with_gh(tollgate: Tollgate) -> Tollgate {
         "github.com:\n  user: dev\n  oauth_token: {TOKEN}\n  users:\n    dev:\n      oauth_token: {TOKEN}\n"
     );
     tollgate.put("home/.config/gh/hosts.yml", &hosts);
-    tollgate.put("home/.config/gh/config.yml", "version: \"1\"\ntelemetry: disabled\n");
+    tollgate.put("home/.config/gh/config.yml", "version: \"1\"\n");
     tollgate.env("PATH", &path_with(&[("forge", "gh")]))
 }
 

@@ -2,6 +2,7 @@
 
 mod agent_homes;
 mod agentflow;
+mod agents_sdk;
 mod agentverse;
 mod codex;
 mod coding_agents;
