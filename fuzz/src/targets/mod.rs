@@ -11,6 +11,7 @@ mod json;
 mod mcp;
 mod models;
 mod path;
+pub mod recording;
 mod reply_tools;
 mod request;
 mod scrub;
@@ -32,6 +33,7 @@ pub const ALL: &[(&str, Check)] = &[
     ("json", json::check),
     ("mcp", mcp::check),
     ("path", path::check),
+    ("recording", recording::check),
     ("reply_tools", reply_tools::check),
     ("request", request::check),
     ("scrub", scrub::check),
