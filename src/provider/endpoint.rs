@@ -39,7 +39,9 @@ impl Endpoint {
     pub fn takes_flat_price(&self) -> bool {
         match self {
             Self::Free | Self::Storage | Self::Upload(_) => false,
-            Self::Model(route) => route.is_at_undeclared_host || matches!(route.format, Format::Task(_)),
+            Self::Model(route) => {
+                route.is_at_undeclared_host || matches!(route.format, Format::Task(_) | Format::Ollama)
+            }
             // One price would buy any number of calls.
             Self::Socket(_) => false,
             Self::Stored { route, .. } => route.is_at_undeclared_host,
@@ -206,6 +208,9 @@ impl<'a> Request<'a> {
         let count_at = |offered: bool, suffix: &str| offered.then(|| format!("{}/{suffix}", self.path));
         Some(match (self.method, segments) {
             ("POST", operation) if let Some(format) = openai_format(operation) => {
+                Endpoint::Model(self.route(format))
+            }
+            ("POST", ["api", name]) if let (None, Some(format)) = (self.bases, ollama_format(name)) => {
                 Endpoint::Model(self.route(format))
             }
             ("POST", ["responses"]) => {
@@ -393,6 +398,15 @@ pub(super) fn openai_format(operation: &[&str]) -> Option<Format> {
         ["audio", "transcriptions" | "translations"] => Format::Task(Task::Transcription),
         _ => return None,
     })
+}
+
+/// The operations under Ollama's `/api/`.
+pub(super) fn ollama_format(operation: &str) -> Option<Format> {
+    match operation {
+        "chat" | "generate" => Some(Format::Ollama),
+        "embed" => Some(Format::Embeddings),
+        _ => None,
+    }
 }
 
 /// How many leading segments could be a base path.

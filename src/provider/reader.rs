@@ -188,6 +188,10 @@ impl Events {
                 .all(|result| result.map(|one| self.format.read_reply(&one, &mut self.progress)).is_ok());
             return;
         }
+        if self.format == Format::Ollama {
+            let lines = body.split(|byte| *byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
+            return lines.for_each(|line| self.read_json(line));
+        }
         let Ok(json) = serde_json::from_slice::<&RawValue>(body) else {
             // Some servers send events under another content type.
             let mut splitter = sse::Splitter::new(MAX_HELD_BYTES);

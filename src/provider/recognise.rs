@@ -10,7 +10,7 @@ use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use percent_encoding::percent_decode_str;
 
-use super::endpoint::{Endpoint, Route, openai_format};
+use super::endpoint::{Endpoint, Route, ollama_format, openai_format};
 use super::format::{Format, Task};
 use super::json::{Object, looks_like};
 use super::price::bundled::seller_at;
@@ -114,6 +114,9 @@ impl PossibleCall {
             });
         }
         Some(match segments {
+            [.., "api", name] if let Some(format) = ollama_format(name) => {
+                Self::new(Api::OpenAi, format, Kind::CommonPath)
+            }
             [.., "responses"] => Self::new(Api::OpenAi, Format::Responses, Kind::CommonPath),
             [.., "responses", "compact"] => Self::new(Api::OpenAi, Format::Responses, Kind::Compaction),
             [.., "v1", "messages", "batches"] => {

@@ -6,6 +6,7 @@ mod generate_content;
 mod interactions;
 pub(super) mod invoke;
 mod messages;
+mod ollama;
 mod responses;
 mod task;
 
@@ -40,6 +41,8 @@ pub enum Format {
     Converse,
     /// Bedrock's Invoke with the body of any vendor but Anthropic.
     Invoke,
+    /// Ollama's own `/api/chat` and `/api/generate`.
+    Ollama,
     Task(Task),
 }
 
@@ -94,6 +97,7 @@ impl Format {
             Self::Interactions => interactions::read_request(body, demand),
             Self::Converse => converse::read_request(model, body, demand),
             Self::Invoke => invoke::read_request(model, body, demand),
+            Self::Ollama => ollama::read_request(body, demand),
             Self::Task(task) => task.read_request(model, body, demand),
         }
     }
@@ -110,6 +114,7 @@ impl Format {
             | Self::EmbedContent
             | Self::Interactions
             | Self::Invoke
+            | Self::Ollama
             | Self::Task(_) => Ok(None),
         }
     }
@@ -125,6 +130,10 @@ impl Format {
     /// Reads a whole reply or one event of a stream.
     pub(super) fn read_reply(self, reply: &Object<'_>, progress: &mut Progress) {
         match self {
+            Self::Ollama => ollama::read_reply(reply, progress),
+            Self::Embeddings if reply.has("prompt_eval_count") == Ok(true) => {
+                ollama::read_reply(reply, progress)
+            }
             Self::Chat | Self::Completions | Self::Embeddings => chat::read_reply(reply, progress),
             Self::EmbedContent => generate_content::read_embedding_reply(reply, progress),
             Self::Responses => responses::read_reply(reply, progress),

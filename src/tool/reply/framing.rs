@@ -33,6 +33,12 @@ impl Event {
         Self { source: Some(Arc::new((raw, json.clone()))), json }
     }
 
+    /// A client that reads by the line would take an inner object on a line of its own for an event.
+    fn on_one_line(self) -> Self {
+        let is_broken = self.source.as_deref().is_some_and(|(raw, _)| raw.contains(&b'\n'));
+        if is_broken && self.json.is_object() { Self::new(self.json) } else { self }
+    }
+
     /// JSON with a repeated key is written anew, so that the client reads the value that was judged.
     fn parse(raw: Bytes, json: &[u8]) -> Result<Self, Unreadable> {
         let unreadable = |error: JsonError| Unreadable(error.to_string());
@@ -51,6 +57,11 @@ pub enum Framing {
     Whole(BytesMut),
     /// Gemini's stream without `alt=sse`.
     List(ListSplitter),
+    /// Ollama's stream of one object a line, or its plain reply.
+    Lines {
+        splitter: ListSplitter,
+        is_done: bool,
+    },
     Sse(sse::Splitter),
     Aws {
         splitter: eventstream::Splitter,
@@ -62,7 +73,7 @@ pub enum Framing {
 }
 
 impl Framing {
-    pub fn of_body(content_type: &str) -> Self {
+    pub fn of_body(format: Format, content_type: &str) -> Self {
         match content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase().as_str() {
             "text/event-stream" => Self::Sse(sse::Splitter::new(MAX_REPLY_BYTES)),
             "application/vnd.amazon.eventstream" => Self::Aws {
@@ -70,6 +81,9 @@ impl Framing {
                 unread: 0,
                 is_wrapped: false,
             },
+            _ if format == Format::Ollama => {
+                Self::Lines { splitter: ListSplitter::default(), is_done: false }
+            }
             _ => Self::Unknown(BytesMut::new()),
         }
     }
@@ -89,6 +103,7 @@ impl Framing {
                 self.push(&start);
             }
             Self::Whole(buffer) | Self::List(ListSplitter { buffer, .. }) => buffer.extend_from_slice(bytes),
+            Self::Lines { splitter, .. } => splitter.buffer.extend_from_slice(bytes),
             Self::Sse(splitter) => splitter.push(bytes),
             Self::Aws { splitter, unread, .. } => {
                 *unread += bytes.len();
@@ -106,6 +121,10 @@ impl Framing {
             Self::Whole(body) => rest(body).map(parse).transpose(),
             Self::Messages(queue) => queue.pop_front().map(parse).transpose(),
             Self::List(splitter) => splitter.next_event(has_ended),
+            Self::Lines { splitter, is_done } => Ok(splitter.next_event(has_ended)?.map(|event| {
+                *is_done |= event.json["done"] == true;
+                event.on_one_line()
+            })),
             Self::Sse(splitter) => {
                 let event = splitter.next_event().map_err(|error| Unreadable(error.to_string()))?;
                 let last = || has_ended.then(|| splitter.take_rest()).filter(|last| !last.raw.is_empty());
@@ -151,6 +170,8 @@ impl Framing {
         match (self, format) {
             // Google's SDK takes a comment for broken JSON.
             (Self::List(_), _) | (Self::Sse(_), Format::GenerateContent) => Some("\n".into()),
+            // Ollama's clients fail on a blank line, so this begins the next line, while one is still to come.
+            (Self::Lines { is_done: false, .. }, _) => Some(" ".into()),
             (Self::Sse(_), Format::Messages) => Some("event: ping\ndata: {\"type\": \"ping\"}\n\n".into()),
             (Self::Sse(_), _) => Some(": keep-alive\n\n".into()),
             // The AWS SDKs skip events of a type that they do not know.
@@ -165,6 +186,9 @@ impl Framing {
                 Some(format!("data: {error}\n\n").into())
             }
             (Self::Sse(_), _) => Some(format!("event: error\ndata: {error}\n\n").into()),
+            (Self::Lines { .. }, _) => {
+                Some(format!("{}\n", json!({ "error": error["error"]["message"] })).into())
+            }
             (Self::Aws { .. }, _) => aws_frame("exception", "modelStreamErrorException", error).ok(),
             _ => None,
         }

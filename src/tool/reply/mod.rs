@@ -12,6 +12,7 @@ mod gemini;
 mod interactions;
 mod invoke;
 mod messages;
+mod ollama;
 mod open;
 mod responses;
 mod review;
@@ -101,7 +102,7 @@ pub struct ReplyFilter {
 impl ReplyFilter {
     /// For a decompressed body, which may be pushed in pieces of any size.
     pub fn of_body(format: Format, content_type: &str, tools: Vec<Arc<ReplyTool>>) -> Self {
-        Self::new(format, Framing::of_body(content_type), tools)
+        Self::new(format, Framing::of_body(format, content_type), tools)
     }
 
     /// For one response on a WebSocket, pushed a message at a time.
@@ -118,6 +119,7 @@ impl ReplyFilter {
             Format::Interactions => &interactions::Interactions,
             Format::Converse => &converse::Converse,
             Format::Invoke => &invoke::Invoke,
+            Format::Ollama => &ollama::Ollama,
         };
         Self {
             format,

@@ -9,6 +9,7 @@ mod fitting;
 mod limits;
 mod media;
 mod new_models;
+mod ollama;
 mod periods;
 mod presets;
 mod pricing;

@@ -109,7 +109,7 @@ impl ModelRequest {
             recording,
             request: self,
         };
-        if content_type.contains("stream") {
+        if content_type.contains("stream") || content_type.contains("ndjson") {
             return Response::from_parts(head, delivery.into_stream(None));
         }
         // A plain reply keeps its head back too, so that it can still turn into a refusal.

@@ -93,7 +93,7 @@ fn sse(events: &[Value]) -> Vec<u8> {
 }
 
 fn aws(events: &[Value]) -> Vec<u8> {
-    let framing = Framing::of_body(AWS);
+    let framing = Framing::of_body(Format::Converse, AWS);
     events.iter().flat_map(|event| framing.write(&Event::new(event.clone())).unwrap()).collect()
 }
 
