@@ -10,6 +10,7 @@ use crate::analysis::learn::history::History;
 use crate::analysis::learn::replay::{Finding, Outcome, Report, replay};
 use crate::base::refusal::Reason;
 use crate::base::text::{count, shorten};
+use crate::config::agent::Agent;
 use crate::config::{DEFAULT_PROFILE, Options};
 use crate::control::Control;
 use crate::policy::Decision;
@@ -34,6 +35,8 @@ pub async fn execute(args: Args, options: Options, output: Output) -> Result<u8>
         Control::Remote(_) => false,
     };
     let mut options = Options { for_run, ..args.policy.onto(options) };
+    options.agent =
+        history.run().command.as_ref().filter(|_| for_run).and_then(|it| Agent::named(it.as_ref()));
     // A policy on trial may have no named profile, and at a gateway an observed run usually has one.
     let is_named = history.run().profile != DEFAULT_PROFILE;
     if options.profile.is_none() && is_named && options.load()?.profiles.len() == 1 {

@@ -35,6 +35,9 @@ pub struct Args {
     /// Write the run's totals to this file as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// Exit with 124 if a call was refused, other than a preset's denial of telemetry
+    #[arg(long)]
+    fail_on_refusal: bool,
     /// Put a port of the agent's on this machine's loopback, such as 5173 or 8080:3000
     #[arg(long, value_name = "[OUTER:]PORT", value_delimiter = ',')]
     publish: Vec<Mapping>,
@@ -102,6 +105,7 @@ pub async fn execute(args: Args, options: Options) -> Result<u8> {
         env_files: env_file,
         pass_env,
         report,
+        fail_on_refusal: args.fail_on_refusal,
         publish,
         may_use_terminal: true,
         command,

@@ -1,6 +1,7 @@
 //! Reading and checking the config. Nothing here looks in the working directory unless the user named a file there.
 
 pub mod access;
+pub mod agent;
 pub mod approvals;
 pub mod audit;
 pub mod aws_clients;
@@ -52,6 +53,8 @@ pub struct Options {
     pub env: Environment,
     /// `run` has friendlier defaults than `serve`.
     pub for_run: bool,
+    /// The coding agent that a local run starts, if its command names one.
+    pub agent: Option<agent::Agent>,
     /// The profile that the next four add to.
     pub profile: Option<String>,
     pub presets: Vec<String>,

@@ -1,5 +1,7 @@
 //! The presets built into the binary.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, anyhow};
 
 use super::environment::Environment;
@@ -24,6 +26,24 @@ pub fn text(name: &str, env: &Environment) -> Result<String> {
         anyhow!("there is no preset {name:?}.{} The presets are: {all}", did_you_mean(name, names()))
     })?;
     fill_hosts(text, env).with_context(|| format!("cannot use the preset {name}"))
+}
+
+/// The preset that a rule of this name is from.
+pub fn of_rule(rule: &str) -> Option<&'static str> {
+    let (preset, _) = rule.split_once('/')?;
+    PRESETS.iter().map(|(name, _)| *name).find(|name| *name == preset)
+}
+
+/// Whether a rule of this name denies what a program sends by itself, and goes on without.
+pub fn is_routine_denial(rule: &str) -> bool {
+    const NAMES: [&str; 5] = ["telemetry", "analytics", "error-reports", "model-list", "connected-apps"];
+    of_rule(rule).is_some() && rule.split_once('/').is_some_and(|(_, name)| NAMES.contains(&name))
+}
+
+/// The preset of the coding agent that is started by this command.
+pub fn for_command(command: &Path) -> Option<&'static str> {
+    let line = format!("\ncommand = \"{}\"\n", command.file_name()?.to_str()?);
+    PRESETS.iter().find(|(_, text)| text.contains(&line)).map(|(name, _)| *name)
 }
 
 /// The model providers whose keys are in the environment.

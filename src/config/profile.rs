@@ -26,6 +26,8 @@ pub struct Profile {
     pub default: Verdict,
     pub allow_observe: bool,
     pub presets: Vec<String>,
+    /// Those of them that are on because of the command's name.
+    pub picked_presets: Vec<&'static str>,
     pub rules: Vec<Arc<Rule>>,
     pub credentials: Vec<Arc<Credential>>,
     pub tool_servers: Vec<Arc<ToolServer>>,
@@ -86,12 +88,16 @@ impl Profile {
         };
         let inherited: Vec<_> =
             top.iter().flat_map(|top| &top.rules).filter(|rule| rule.always).cloned().collect();
+        let is_chosen = name == options.profile();
+        let agent = options.agent.as_ref().filter(|_| is_chosen);
+        let picked_presets = agent.map(|agent| agent.presets(&file, options)).unwrap_or_default();
         let mut profile = Self {
             name: name.to_owned(),
             limits: file.limits,
             default,
             allow_observe: file.policy.allow_observe,
             presets: Vec::new(),
+            picked_presets: picked_presets.clone(),
             rules: inherited.clone(),
             marks: file.policy.marks.0,
             tool_servers: top.map(|top| top.tool_servers.clone()).unwrap_or_default(),
@@ -104,6 +110,8 @@ impl Profile {
         let uninspected = file.rule.iter().filter(|rule| !rule.get_ref().intercept);
         let uninspected: Vec<_> =
             uninspected.map(|rule| (rule.span(), rule.get_ref().host.clone())).collect();
+        let exceptions = file.rule.iter().map(|rule| (rule.span(), rule.get_ref().overrides.to_vec()));
+        let exceptions: Vec<_> = exceptions.collect();
         profile.add_rules(file.rule, source)?;
         profile.add_credentials(file.credential, source, options)?;
         for server in file.tool_server {
@@ -119,7 +127,6 @@ impl Profile {
             profile.reply_tools.push(tool.into_inner().into());
         }
 
-        let is_chosen = name == options.profile();
         match file.policy.presets {
             Some(names) => {
                 let added = names.get_ref().iter().try_for_each(|name| profile.add_preset(name, options));
@@ -134,6 +141,7 @@ impl Profile {
         }
         if is_chosen {
             options.presets.iter().try_for_each(|name| profile.add_preset(name, options))?;
+            picked_presets.iter().try_for_each(|name| profile.add_preset(name, options))?;
             let allow = |hosts: &[HostPattern], opened: Opened| -> Vec<_> {
                 hosts.iter().map(|host| Arc::new(Rule::allowing(host.clone(), opened.clone()))).collect()
             };
@@ -142,6 +150,16 @@ impl Profile {
             let tcp =
                 |host: &HostPattern| Arc::new(Rule::allowing_tcp(host.clone(), &options.allow_internal));
             profile.rules.extend(options.allow_tcp.iter().map(tcp));
+        }
+        if let Some(agent) = agent
+            && default == Verdict::Ask
+            && profile.presets.iter().any(|name| name == agent.preset)
+        {
+            profile.rules.extend(agent.mcp_rules().map(Arc::new));
+        }
+        for (span, names) in exceptions {
+            let checked = names.iter().try_for_each(|name| profile.check_override(name, &inherited));
+            checked.map_err(|message| source.error(span, &message))?;
         }
         if let Some(names) = file.policy.disable {
             profile
@@ -239,6 +257,26 @@ impl Profile {
         self.presets.push(name);
         let builds_on = preset.policy.presets.map(Spanned::into_inner).unwrap_or_default();
         builds_on.iter().try_for_each(|name| self.add_preset(name, options))
+    }
+
+    fn check_override(&self, name: &str, inherited: &[Arc<Rule>]) -> Result<(), String> {
+        let is_off = |preset: &str| preset != "leak-guard" && !self.presets.iter().any(|on| on == preset);
+        let is_inherited = inherited.iter().any(|rule| rule.name == name);
+        match self.rules.iter().find(|rule| rule.name == name) {
+            Some(_) if is_inherited => {
+                Err(format!("{name:?} is an `always` rule of the top level, which a profile cannot override"))
+            }
+            Some(rule) if rule.can_be_overridden() => Ok(()),
+            None if preset::of_rule(name).is_some_and(is_off) => Ok(()),
+            _ => {
+                let questions = self.rules.iter().filter(|rule| rule.can_be_overridden());
+                Err(format!(
+                    "{name:?} cannot be overridden: `overrides` takes a preset's question, and no denial, rule of \
+                     yours or rule of leak-guard.{}",
+                    did_you_mean(name, questions.map(|rule| rule.name.as_str()))
+                ))
+            }
+        }
     }
 
     fn disable(&mut self, names: &List<String>, inherited: &[Arc<Rule>]) -> Result<(), String> {

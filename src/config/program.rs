@@ -43,11 +43,9 @@ pub struct Program {
 impl Program {
     /// What the presets declare for a command of this name, whether or not they are on.
     pub fn for_command(command: &Path) -> Vec<Self> {
-        let name = command.file_name().unwrap_or_default().to_string_lossy();
-        let line = format!("\ncommand = \"{name}\"\n");
-        let declaring = preset::PRESETS.iter().filter(|(_, text)| text.contains(&line));
-        let presets = declaring.filter_map(|(preset, _)| preset::load(preset, &Environment::default()).ok());
-        presets.flat_map(|preset| preset.program).filter(|program| program.command == name).collect()
+        let preset =
+            preset::for_command(command).and_then(|name| preset::load(name, &Environment::default()).ok());
+        preset.map(|preset| preset.program).unwrap_or_default()
     }
 
     pub(super) fn resolve(mut self, source: &Source) -> Self {

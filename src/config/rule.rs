@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::access::Member;
+use super::preset;
 use super::values::{List, Verdict};
 use crate::base::money::Money;
 use crate::matcher::condition::Condition;
@@ -30,6 +31,9 @@ pub struct Rule {
     pub when: Option<Condition>,
     #[serde(default)]
     pub always: bool,
+    /// With `allow`: the presets' questions that are not asked where this rule decides, such as "github/pushes".
+    #[serde(default)]
+    pub overrides: List<String>,
     #[serde(default)]
     pub marks: List<String>,
     #[serde(default)]
@@ -77,6 +81,7 @@ impl Rule {
             tool: None,
             when: None,
             always: false,
+            overrides: List::default(),
             marks: List::default(),
             internal,
             intercept: true,
@@ -98,6 +103,18 @@ impl Rule {
         let name = format!("{}--allow-tcp {host}", if is_opened { "--allow-internal " } else { "" });
         let internal = if is_literal || is_opened { Opened::Everything } else { Opened::Nothing };
         Self { name, protocol: Some(RuleProtocol::Tcp), ..Self::allowing(host, internal) }
+    }
+
+    /// Whether it is a preset's question, to which a user's rule can make an exception. `leak-guard` is there for
+    /// calls that are otherwise allowed, so nothing is an exception to it.
+    pub fn can_be_overridden(&self) -> bool {
+        self.action == Verdict::Ask
+            && !self.restricts_approval()
+            && preset::of_rule(&self.name).is_some_and(|preset| preset != "leak-guard")
+    }
+
+    pub fn is_exception_to(&self, other: &Self) -> bool {
+        self.overrides.contains(&other.name) && other.can_be_overridden()
     }
 
     pub fn is_tcp(&self) -> bool {
@@ -159,8 +176,9 @@ impl Rule {
             || !self.intercept
             || self.reserve_usd.is_some()
             || self.price_usd.is_some();
-        let reads_tool =
-            |when: &Condition| when.fields().iter().any(|f| *f == "args" || f.starts_with("tool."));
+        let reads_tool = |when: &Condition| {
+            when.reads_shell() || when.fields().iter().any(|f| *f == "args" || f.starts_with("tool."))
+        };
         let looks_inside = self.method.is_some() || self.path.is_some() || self.when.is_some();
         if let Some(problem) = self.tcp_problem() {
             Err(problem)
@@ -172,6 +190,8 @@ impl Rule {
             )
         } else if self.always && self.action == Verdict::Allow && self.marks.is_empty() && !self.pin {
             Err("a rule with `always = true` can only tighten, so its action must be \"ask\" or \"deny\"")
+        } else if !self.overrides.is_empty() && (self.always || self.action != Verdict::Allow) {
+            Err("`overrides` goes only with `action = \"allow\"`, and not with `always`")
         } else if self.tool.is_none() && self.when.as_ref().is_some_and(reads_tool) {
             Err("`when` reads a tool call, but the rule has no `tool`; add `tool = \"*\"` to judge all tools")
         } else if !self.intercept && (looks_inside || self.host.is_none() || self.action != Verdict::Allow) {

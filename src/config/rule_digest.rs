@@ -28,6 +28,7 @@ impl Rule {
             tool,
             when,
             always,
+            overrides,
             marks,
             internal,
             intercept,
@@ -61,6 +62,7 @@ impl Rule {
             RuleProtocol::Http => ("protocol", "Http".into()),
             RuleProtocol::Tcp => ("protocol", "Tcp".into()),
         }));
+        fields.extend((!overrides.is_empty()).then(|| ("overrides", list(overrides, |name| quoted(name)))));
         format!("Rule {{ {} }}", joined(&fields, |(name, value)| format!("{name}: {value}")))
     }
 }

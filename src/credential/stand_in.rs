@@ -13,6 +13,8 @@ use crate::config::profile::Profile;
 /// In every stand-in, so that a person or a secret scanner who finds one can tell that it is no real key.
 const MARKER: &str = "tollgate";
 const RANDOM_LENGTH: usize = 40;
+/// Claude Code asks whether to use each API key that it has not seen, and knows a key by its last 20 characters.
+const ANTHROPIC_ENDING: &str = "standinforyourapikey";
 
 /// Clients choose a provider or a header by these. Only a listed prefix is copied: guessing where a prefix
 /// ends would give away part of the key. Longer ones come first.
@@ -43,7 +45,9 @@ pub fn like(real: &Secret, credential: &Credential) -> String {
 
 pub fn mint(real: Option<&str>, usual_prefix: Option<&str>) -> String {
     let known = real.and_then(|real| PREFIXES.iter().copied().find(|prefix| real.starts_with(prefix)));
-    format!("{}{MARKER}{}", known.or(usual_prefix).unwrap_or_default(), random_text(RANDOM_LENGTH))
+    let prefix = known.or(usual_prefix).unwrap_or_default();
+    let ending = if matches!(prefix, "sk-ant-api03-" | "sk-ant-") { ANTHROPIC_ENDING } else { "" };
+    format!("{prefix}{MARKER}{}{ending}", random_text(RANDOM_LENGTH))
 }
 
 pub fn looks_like_one(text: &str) -> bool {

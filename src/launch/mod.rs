@@ -18,6 +18,7 @@ mod ports;
 mod preload;
 mod process;
 pub mod publish;
+mod refusals;
 mod remote;
 mod remote_egress;
 mod resolver;
@@ -42,6 +43,7 @@ use self::env_files::EnvFiles;
 use self::setup::{Exit, LaunchSetup};
 use crate::base::money::Money;
 use crate::base::text::shorten;
+use crate::config::agent::Agent;
 use crate::config::launch::Mode;
 use crate::config::source::Source;
 use crate::config::{Config, Options};
@@ -50,7 +52,7 @@ use crate::control::remote::{Remote, URL_VARIABLE};
 use crate::run::create::MAX_COMMAND;
 use crate::run::status::RunStatus;
 
-/// The budget, the deadline or `runs stop` ended the work.
+/// The budget, the deadline or `runs stop` ended the work, or a refusal did under `--fail-on-refusal`.
 const CUT_SHORT: u8 = 124;
 
 pub struct Launch {
@@ -63,6 +65,7 @@ pub struct Launch {
     pub env_files: Vec<PathBuf>,
     pub pass_env: Vec<String>,
     pub report: Option<PathBuf>,
+    pub fail_on_refusal: bool,
     pub publish: Vec<publish::Mapping>,
     /// False where the terminal, if there is one, belongs to another program.
     pub may_use_terminal: bool,
@@ -106,6 +109,7 @@ pub async fn run(mut launch: Launch) -> Result<u8> {
         remote::check_flags(&launch.options)?;
         remote::warn_of_local_rules(&source)?;
     } else {
+        launch.options.agent = Agent::of(&launch.command);
         env_files.offer_keys(&mut launch.options, &source, launch.may_use_terminal)?;
     }
     let config = Config::parse(&source, &launch.options)?;
@@ -128,8 +132,12 @@ pub async fn run(mut launch: Launch) -> Result<u8> {
     let printed = summary::print(&control, &status).await;
     listened.print();
     changes::print(&changes, &status.id);
-    printed?;
+    let refusals = printed?;
     changes.report.and_then(|report| report.failure).map_or(Ok(()), Err)?;
+    if launch.fail_on_refusal && refusals.fail_the_run() {
+        tracing::info!("exiting with {CUT_SHORT}, since a call was refused and --fail-on-refusal was given");
+        return Ok(CUT_SHORT);
+    }
     Ok(if cut_short::was_cut_short(&control, &status, code).await? { CUT_SHORT } else { code })
 }
 

@@ -135,15 +135,7 @@ impl LaunchSetup {
         preload::add_variables(&mut prepared.variables, trust.ca.parent().unwrap_or(&directory), command);
         prepared.configure_git(&git_hosts);
         let has_git_login = !git_hosts.is_empty();
-        summary::announce(
-            run,
-            &prepared,
-            &options.env,
-            &keys,
-            &workspace,
-            isolation_state.why_open(),
-            launch.observe,
-        );
+        summary::announce(run, &prepared, (launch, config), &keys, &workspace, isolation_state.why_open());
         let Workspace { project, inspected, checkpoint } = workspace;
         let (IsolationState::Isolated(sandbox, pipes), Some(inspected)) = (isolation_state, inspected) else {
             let codex_home = CodexHome::make(run, &logins)?;

@@ -5,34 +5,32 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::changes;
 use super::environment::Prepared;
+use super::refusals::Refusals;
 use super::workspace::Workspace;
-use crate::approval::{Approval, decide};
+use super::{Launch, changes};
 use crate::audit::query::Filter;
-use crate::audit::{Flag, Record, name_of};
+use crate::audit::{Flag, name_of};
 use crate::base::clock::roughly;
 use crate::base::money::Money;
-use crate::base::refusal::Reason;
 use crate::base::text::{count, shorten};
 use crate::config::credential::Credential;
 use crate::config::environment::Environment;
-use crate::config::preset;
+use crate::config::{Config, preset};
 use crate::control::Control;
 use crate::control::remote::URL_VARIABLE;
 use crate::run::EndReason;
 use crate::run::status::RunStatus;
 
-const MAX_REFUSALS_SHOWN: usize = 8;
+const MAX_PRICES_SHOWN: usize = 8;
 
 pub fn announce(
     run: &str,
     prepared: &Prepared,
-    env: &Environment,
+    (launch, config): (&Launch, &Config),
     credentials: &[&Credential],
     workspace: &Workspace,
     why_open: Option<&str>,
-    is_observed: bool,
 ) {
     let project = &workspace.project;
     let mut roots = project.roots.clone();
@@ -51,7 +49,8 @@ pub fn announce(
         |key: &&Credential| Some(format!("; the {} key also goes to {}", key.name, key.base_url()?));
     let base_urls: String =
         BTreeSet::from_iter(credentials.iter().filter_map(elsewhere)).into_iter().collect();
-    tracing::info!("{run} started{isolated}{stand_ins}{base_urls}");
+    let presets = presets_for_command(launch, config);
+    tracing::info!("{run} started{isolated}{stand_ins}{base_urls}{presets}");
     for warning in BTreeSet::from_iter(credentials.iter().filter_map(|key| key.base_url_warning.as_ref())) {
         tracing::warn!("{warning}");
     }
@@ -64,8 +63,8 @@ pub fn announce(
         tracing::warn!("{} has no checkpoint, so this run cannot be undone there: {why:#}", root.display());
     }
     name_withheld(&prepared.withheld);
-    name_presets(&prepared.withheld, None, env);
-    if is_observed {
+    name_presets(&prepared.withheld, None, &launch.options.env);
+    if launch.observe {
         tracing::warn!(
             "the run is observed, so the policy is not enforced: the agent can reach any public host and call any tool"
         );
@@ -95,7 +94,11 @@ pub fn name_presets(withheld: &[String], file: Option<&Path>, env: &Environment)
     }
 }
 
-pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
+/// What needs attention comes first, then the totals, then what is only good to know.
+pub async fn print(control: &Control, status: &RunStatus) -> Result<Refusals> {
+    // The totals are printed even if the records cannot be read.
+    let refusals = Refusals::of(control, status).await;
+    print_alerts(status, refusals.as_ref().ok());
     let ending = match status.end_reason {
         Some(EndReason::Deadline) => "reached its deadline",
         Some(EndReason::Stopped) => "was stopped",
@@ -103,16 +106,13 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
     };
     let took = roughly(status.ended_at.unwrap_or(status.deadline).since(status.created_at));
     let (requests, calls) = (count(status.requests, "request"), count(status.model_calls, "model call"));
-    let refused: u64 = status.refusals.values().sum();
-    let RunStatus { id, spent_usd, budget_usd, overrun_usd, .. } = status;
+    let refused = refusals.as_ref().map_or_else(|_| status.refusals.values().sum(), Refusals::total);
+    let RunStatus { id, spent_usd, budget_usd, .. } = status;
     tracing::info!(
         "{id} {ending} after {took}: spent {spent_usd} of {budget_usd}; {requests}, {calls}, {refused} refused"
     );
     if status.notional_usd > Money::ZERO {
         tracing::info!("  calls on your subscription would have cost {} at API prices", status.notional_usd);
-    }
-    if *overrun_usd > Money::ZERO {
-        tracing::info!("  {overrun_usd} of that was billed beyond what had been reserved");
     }
     for (flag, what) in [
         (Flag::Observed, "would have been denied or held by the policy"),
@@ -135,7 +135,6 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
             Flag::Scrubbed,
             "had a real key in the reply, which was overwritten; a compressed download was cut, and works when fetched anew",
         ),
-        (Flag::SecretLeak, "carried a real key, which was stopped or replaced: the agent has read that key"),
     ] {
         if let Some(calls) = status.flagged.get(&name_of(&flag)) {
             tracing::info!("  {} {what}", count(*calls, "call"));
@@ -144,10 +143,8 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
     if status.flagged.contains_key(&name_of(&Flag::Provisional)) {
         print_provisional_prices(control, id).await?;
     }
-    if refused > 0 {
-        print_refusals(control, id, refused).await?;
-    }
-    print_abandoned(&control.held(id).await?);
+    let refusals = refusals?;
+    refusals.print_routine();
     if status.observed {
         // The shell would empty a file that exists, and that may be the config to add to.
         let name = if std::path::Path::new("policy.toml").exists() { id } else { "policy" };
@@ -155,7 +152,25 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<()> {
             "  the run was observed; for a policy that covers it: tollgate learn {id} > {name}.toml"
         );
     }
-    Ok(())
+    Ok(refusals)
+}
+
+fn print_alerts(status: &RunStatus, refusals: Option<&Refusals>) {
+    let mut lines = Vec::new();
+    if let Some(calls) = status.flagged.get(&name_of(&Flag::SecretLeak)) {
+        let calls = count(*calls, "call");
+        lines.push(format!(
+            "{calls} carried a real key, which was stopped or replaced: the agent has read that key"
+        ));
+    }
+    if status.overrun_usd > Money::ZERO {
+        lines.push(format!("{} was billed beyond what had been reserved", status.overrun_usd));
+    }
+    lines.extend(refusals.into_iter().flat_map(Refusals::lines));
+    if !lines.is_empty() {
+        tracing::info!("needs your attention:");
+        lines.iter().for_each(|line| tracing::info!("  {line}"));
+    }
 }
 
 async fn print_provisional_prices(control: &Control, run: &str) -> Result<()> {
@@ -164,65 +179,24 @@ async fn print_provisional_prices(control: &Control, run: &str) -> Result<()> {
     let records = stored.iter().map(|stored| stored.parsed().record);
     let prices: BTreeMap<_, _> =
         records.filter_map(|record| record.model.zip(record.provisional_price)).collect();
-    for (model, price) in prices.iter().take(MAX_REFUSALS_SHOWN) {
+    for (model, price) in prices.iter().take(MAX_PRICES_SHOWN) {
         tracing::info!("  assumed for {}: {price}", shorten(model, 80));
     }
     Ok(())
 }
 
-/// Such a call got no refusal, so nothing else shows that the agent went on without it.
-fn print_abandoned(approvals: &[Approval]) {
-    for approval in approvals.iter().take(MAX_REFUSALS_SHOWN) {
-        tracing::info!(
-            "  held, and no answer reached the agent: {}",
-            shorten(&approval.question.summary, 160)
-        );
-        tracing::info!("      {}: {}, and the call was not made", approval.id, decide::outcome(approval));
+/// Says which presets the command's name has turned on, or why it has not.
+fn presets_for_command(launch: &Launch, config: &Config) -> String {
+    let (Some(agent), Ok(profile)) = (&launch.options.agent, config.profile(launch.options.profile())) else {
+        return String::new();
+    };
+    match profile.picked_presets.as_slice() {
+        [] if profile.presets.iter().any(|name| name == agent.preset) => String::new(),
+        [] => format!(
+            "; your config sets the policy, so the preset {0} is off (--preset {0} adds it)",
+            agent.preset
+        ),
+        [one] => format!("; picked the preset {one} for this command, beside your rules"),
+        all => format!("; picked the presets {} for this command", all.join(", ")),
     }
-    if approvals.len() > MAX_REFUSALS_SHOWN {
-        tracing::info!("  and {} more such; see `tollgate audit list`", approvals.len() - MAX_REFUSALS_SHOWN);
-    }
-}
-
-/// One entry for each remedy, with the first call that it would have helped.
-async fn print_refusals(control: &Control, run: &str, total: u64) -> Result<()> {
-    let filter =
-        Filter { run: Some(run.to_owned()), search: Some("\"reason\":".into()), ..Filter::default() };
-    let mut groups: Vec<(Record, u64)> = Vec::new();
-    let mut refusals: Vec<_> =
-        control.audit(filter).await?.iter().map(|stored| stored.parsed().record).collect();
-    refusals
-        .retain(|record| record.reason.as_ref().is_some_and(|code| code != Reason::BrowserBackground.code()));
-    let found = refusals.len();
-    let refusals = super::untrusted::print(refusals);
-    let total = total.saturating_sub((found - refusals.len()) as u64);
-    for record in refusals {
-        let advice =
-            |record: &Record| (record.reason.clone(), record.remedy.clone().or(record.message.clone()));
-        match groups.iter_mut().find(|(first, _)| advice(first) == advice(&record)) {
-            Some((_, times)) => *times += 1,
-            None => groups.push((record, 1)),
-        }
-    }
-    groups.truncate(MAX_REFUSALS_SHOWN);
-    for (record, times) in &groups {
-        let (reason, action) =
-            (record.reason.as_deref().unwrap_or_default(), record.action.as_deref().unwrap_or_default());
-        let more = if *times > 1 { format!(" and {} more", times - 1) } else { String::new() };
-        tracing::info!("  refused ({reason}): {}{more}", shorten(action, 120));
-        for line in record.message.iter().chain(&record.remedy).flat_map(|text| text.lines()) {
-            tracing::info!("      {line}");
-        }
-    }
-    let names_a_flag =
-        |(record, _): &(Record, u64)| record.remedy.iter().any(|text| text.contains("--allow"));
-    if matches!(control, Control::Remote(_)) && groups.iter().any(names_a_flag) {
-        tracing::info!(
-            "  no flag adds to a gateway's policy: ask its admin for a rule, or use another --profile"
-        );
-    }
-    if groups.iter().map(|(_, times)| times).sum::<u64>() < total {
-        tracing::info!("  for the rest, see `tollgate audit list`");
-    }
-    Ok(())
 }

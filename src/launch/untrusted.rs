@@ -8,21 +8,22 @@ use crate::tls::IF_UNTRUSTED;
 
 const MAX_HOSTS: usize = 50;
 
-/// Prints the failed handshakes among these refusals, and returns the others.
-pub fn print(refusals: Vec<Record>) -> Vec<Record> {
-    let (failed, others): (Vec<_>, _) =
-        refusals.into_iter().partition(|record| record.remedy.as_deref() == Some(IF_UNTRUSTED));
-    let mut seen = BTreeSet::new();
+pub fn is_failed_handshake(record: &Record) -> bool {
+    record.remedy.as_deref() == Some(IF_UNTRUSTED)
+}
+
+pub fn lines(failed: &[Record]) -> Vec<String> {
+    let (mut seen, mut lines) = (BTreeSet::new(), Vec::new());
     for record in failed.iter().filter(|record| seen.insert(&record.action)).take(MAX_HOSTS) {
         let action = record.action.as_deref().unwrap_or_default();
-        tracing::info!("  refused (bad_request): {}", shorten(action, 300));
-        record.message.iter().for_each(|message| tracing::info!("      {message}"));
+        lines.push(format!("refused (bad_request): {}", shorten(action, 300)));
+        lines.extend(record.message.iter().map(|message| format!("    {message}")));
     }
     if seen.len() == MAX_HOSTS {
-        tracing::info!("  for further hosts, see `tollgate audit list`");
+        lines.push("for further hosts, see `tollgate audit list`".into());
     }
     if !failed.is_empty() {
-        tracing::info!("      {IF_UNTRUSTED}");
+        lines.push(format!("    {IF_UNTRUSTED}"));
     }
-    others
+    lines
 }

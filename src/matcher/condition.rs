@@ -13,7 +13,7 @@ use crate::base::text::did_you_mean;
 const MAX_LENGTH: usize = 8192;
 
 /// Everything that a condition can see, apart from `args`.
-const FIELDS: [&str; 17] = [
+const FIELDS: [&str; 20] = [
     "request.method",
     "request.host",
     "request.port",
@@ -26,6 +26,9 @@ const FIELDS: [&str; 17] = [
     "tool.name",
     "tool.source",
     "tool.server",
+    "shell.commands",
+    "shell.plain",
+    "shell.read_only",
     "run.profile",
     "run.owner",
     "run.contained",
@@ -79,6 +82,10 @@ impl Condition {
 
     pub fn reads(&self, field: &str) -> bool {
         self.reads.contains(&field)
+    }
+
+    pub fn reads_shell(&self) -> bool {
+        self.reads.iter().any(|field| field.starts_with("shell."))
     }
 
     pub fn mentions(&self, word: &str) -> bool {
@@ -149,7 +156,7 @@ impl fmt::Debug for Condition {
 fn collect_reads<'a>(expr: &'a Expr, bound: &mut Vec<&'a str>, reads: &mut Names) -> Result<(), String> {
     const TYPES: [&str; 10] =
         ["int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type"];
-    let is_root = |name: &str| ["request", "tool", "run"].contains(&name) && !bound.contains(&name);
+    let is_root = |name: &str| ["request", "tool", "shell", "run"].contains(&name) && !bound.contains(&name);
     let children: Vec<&Expr> =
         match expr {
             Expr::Select(select) => match &select.operand.expr {
@@ -176,7 +183,7 @@ fn collect_reads<'a>(expr: &'a Expr, bound: &mut Vec<&'a str>, reads: &mut Names
             }
             Expr::Ident(name) if bound.contains(&name.as_str()) || TYPES.contains(&name.as_str()) => vec![],
             Expr::Ident(name) => {
-                return Err(format!("`when` cannot see `{name}`; it has request, tool, args and run"));
+                return Err(format!("`when` cannot see `{name}`; it has request, tool, args, shell and run"));
             }
             Expr::Call(call) => {
                 let name = call.func_name.as_str();

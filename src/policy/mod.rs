@@ -4,6 +4,7 @@ pub mod action;
 pub mod form;
 pub mod from_record;
 pub mod precheck;
+mod script;
 pub mod tcp;
 #[cfg(test)]
 mod tests;
@@ -193,7 +194,7 @@ enum Match {
     /// Holds the name of the rule's key that does not match.
     No(&'static str),
     Yes,
-    /// It matches, but is for another protocol. So it can tighten the verdict but never loosen it.
+    /// It matches, but is for another protocol, or the script is not plain. So it can tighten the verdict but never loosen it.
     Tightens,
     /// The match cannot be determined, for this reason. Such a rule can tighten the verdict but never loosen it.
     Uncertain(String),
@@ -210,7 +211,8 @@ fn judge_under(
     let mut strictest_other: Option<(&Arc<Rule>, Option<String>)> = None;
     let (mut marks, mut asking, mut pins, mut price) = (Vec::new(), Vec::new(), false, None);
     for rule in profile.rules_near(&action.request.target.host, path, action.tool.is_some()) {
-        let can_decide = rule.always || first.is_none();
+        // The user's rules stand before the presets', so an exception is met before the rule that it overrides.
+        let can_decide = first.is_none_or(|first| rule.always && !first.is_exception_to(rule));
         if !can_decide && rule.marks.is_empty() && !rule.pin {
             continue;
         }
@@ -359,6 +361,9 @@ fn with_condition(rule: &Rule, action: &Action<'_>, path: &str, found: Match) ->
             "its query repeats {field:?}, on which the rule {:?} depends",
             rule.name
         )));
+    }
+    if condition.reads_shell() {
+        return Ok(script::matches(rule, condition, action, path, found));
     }
     Ok(match when::evaluate(condition, action, path) {
         Ok(true) => found,

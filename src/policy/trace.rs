@@ -47,12 +47,15 @@ fn steps(
 ) -> Vec<Step> {
     let path = PathReadings::of(action.request.path);
     let about = if action.tool.is_some() { About::Tool } else { About::Request };
-    let (mut steps, mut is_decided) = (Vec::new(), false);
+    let (mut steps, mut first) = (Vec::new(), None::<&Rule>);
     for rule in profile.rules.iter().filter(|rule| rule.tool.is_some() == action.tool.is_some()) {
         let found = matches(rule);
         let (ends_here, decides) = (found.is_err(), matches!(found, Ok(Match::Yes)) && !rule.always);
         let (matched, why) = match found {
             Ok(Match::No(key)) => (Some(false), miss(rule, key, action, path.first())),
+            Ok(_) if let Some(first) = first.filter(|first| first.is_exception_to(rule)) => {
+                (Some(true), format!("matches, but the rule {:?} overrides it", first.name))
+            }
             Ok(Match::Yes) if rule.always => (Some(true), "matches, and applies in any order".into()),
             Ok(Match::Yes) => (Some(true), "matches".into()),
             Ok(Match::Tightens) => (Some(true), "matches, and can only tighten".into()),
@@ -62,16 +65,16 @@ fn steps(
                 (None, "needs more than was given".into())
             }
         };
-        if is_decided && (!rule.always || matched == Some(false)) {
+        if first.is_some() && (!rule.always || matched == Some(false)) {
             continue;
         }
         steps.push(Step { about, rule: Some(rule.name.clone()), action: rule.action, matched, why });
         if ends_here {
             return steps;
         }
-        is_decided |= decides;
+        first = first.or(decides.then_some(&**rule));
     }
-    if !is_decided {
+    if first.is_none() {
         let why = "applies, since no rule took its place".into();
         steps.push(Step { about, rule: None, action: default, matched: Some(true), why });
     }

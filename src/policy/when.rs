@@ -11,7 +11,24 @@ use crate::matcher::condition::Condition;
 /// Builds only the fields that the condition reads. A body that is not JSON is left out, so that
 /// reading it fails, and a failure never loosens.
 pub fn evaluate(condition: &Condition, action: &Action<'_>, path: &str) -> Result<bool, String> {
-    evaluate_with(condition, action, path, |_| true)
+    evaluate_with(condition, action, path, None, |_| true)
+}
+
+/// What a condition sees of a script.
+pub struct Shell<'a> {
+    /// None if they are not known.
+    pub commands: Option<&'a [Vec<String>]>,
+    pub is_plain: bool,
+    pub is_read_only: bool,
+}
+
+pub fn evaluate_on_script(
+    condition: &Condition,
+    action: &Action<'_>,
+    path: &str,
+    shell: &Shell<'_>,
+) -> Result<bool, String> {
+    evaluate_with(condition, action, path, Some(shell), |_| true)
 }
 
 /// Fails unless the known fields alone decide the result, as a false `a` does in `a && b`.
@@ -26,13 +43,14 @@ pub fn evaluate_partial(
     {
         return Err("`has` would take an unknown field for a missing one".into());
     }
-    evaluate_with(condition, action, path, is_known)
+    evaluate_with(condition, action, path, None, is_known)
 }
 
 fn evaluate_with(
     condition: &Condition,
     action: &Action<'_>,
     path: &str,
+    shell: Option<&Shell<'_>>,
     is_known: impl Fn(&str) -> bool,
 ) -> Result<bool, String> {
     let body =
@@ -55,7 +73,10 @@ fn evaluate_with(
     for name in condition.fields() {
         if let Some((root, field)) = name.split_once('.') {
             roots.entry(root).or_default().extend(
-                is_known(name).then(|| field_value(name, action, path)).flatten().map(|value| (field, value)),
+                is_known(name)
+                    .then(|| field_value(name, action, path, shell))
+                    .flatten()
+                    .map(|value| (field, value)),
             );
         }
     }
@@ -84,7 +105,7 @@ fn lookalike_key<'a>(condition: &Condition, json: &'a Json) -> Option<&'a str> {
     }
 }
 
-fn field_value(name: &str, action: &Action<'_>, path: &str) -> Option<Value> {
+fn field_value(name: &str, action: &Action<'_>, path: &str, shell: Option<&Shell<'_>>) -> Option<Value> {
     let Action { request, tool, run } = action;
     Some(match name {
         "request.method" => request.method.as_str().into(),
@@ -110,6 +131,9 @@ fn field_value(name: &str, action: &Action<'_>, path: &str) -> Option<Value> {
         "tool.name" => tool.as_ref()?.name.as_str().into(),
         "tool.source" => cel::to_value(tool.as_ref()?.source).ok()?,
         "tool.server" => tool.as_ref()?.server.as_str().into(),
+        "shell.commands" => shell?.commands?.iter().cloned().map(Value::from).collect::<Vec<_>>().into(),
+        "shell.plain" => shell?.is_plain.into(),
+        "shell.read_only" => shell?.is_read_only.into(),
         "run.profile" => run.profile.into(),
         "run.owner" => run.owner.into(),
         "run.contained" => run.is_contained.into(),

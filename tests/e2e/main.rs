@@ -9,6 +9,7 @@ mod access;
 mod admin_access;
 mod admin_api;
 mod approvals;
+mod asking_less;
 mod audit;
 mod aws;
 mod bad_input;

@@ -8,6 +8,7 @@ use super::coverage::{Coverage, is_from_preset};
 use super::paths;
 use super::survey::{LeftOut, Requests, Survey, Tools};
 use crate::audit::name_of;
+use crate::config::agent::MCP_RULE;
 use crate::config::profile::Profile;
 use crate::config::rule::Rule;
 use crate::config::values::Verdict;
@@ -55,6 +56,8 @@ pub enum Purpose {
     Mcp,
     Read,
     HarmlessTool,
+    /// The question is asked about the request that it sends.
+    SendingTool,
 }
 
 impl Purpose {
@@ -62,7 +65,9 @@ impl Purpose {
         match self {
             Self::WasDenied => Verdict::Deny,
             Self::WasHeld | Self::Write | Self::UnknownTool => Verdict::Ask,
-            Self::Unread | Self::Model | Self::Mcp | Self::Read | Self::HarmlessTool => Verdict::Allow,
+            Self::Unread | Self::Model | Self::Mcp | Self::Read | Self::HarmlessTool | Self::SendingTool => {
+                Verdict::Allow
+            }
         }
     }
 
@@ -93,7 +98,7 @@ pub fn of(survey: &Survey, file: &ConfigFile) -> Draft {
     let lacks_credential = |name: &&String| config.credentials().all(|key| key.name != **name);
     let lacks_rule = |name: &&String| {
         let mut rules = config.profiles.values().flat_map(|profile| &profile.rules);
-        !name.starts_with("--allow") && rules.all(|rule| rule.name != **name)
+        !name.starts_with("--allow") && !name.starts_with(MCP_RULE) && rules.all(|rule| rule.name != **name)
     };
     let mut draft = Draft {
         calls: survey.calls,
@@ -119,6 +124,7 @@ pub fn of(survey: &Survey, file: &ConfigFile) -> Draft {
             like,
             Coverage::of(config, profile, &like.place, Some(&like.call), &like.tally),
             profile,
+            survey.effects.is_asked_as_request(&like.call.full_name()),
         );
     }
     for (_, reads) in draft.rules.iter_mut().filter(|(group, _)| group.purpose == Purpose::Read) {
@@ -210,7 +216,13 @@ impl Draft {
             .extend(exact.into_iter().map(|path| if is_general { paths::without_ids(&path) } else { path }));
     }
 
-    fn add_tools(&mut self, Tools { call, place, .. }: &Tools, mut coverage: Coverage, profile: &Profile) {
+    fn add_tools(
+        &mut self,
+        Tools { call, place, .. }: &Tools,
+        mut coverage: Coverage,
+        profile: &Profile,
+        sends_request: bool,
+    ) {
         let (is_models, name) = (call.source == ToolSource::Model, call.full_name());
         // The rule for a model's other tools stands before the presets, and would hide one that allows.
         let is_hidden = |rule: &Rule| rule.action == Verdict::Allow && is_from_preset(profile, rule);
@@ -231,6 +243,8 @@ impl Draft {
         let is_harmless = is_models && (allowed_by_preset > 0 || only_reads(&call.name));
         let purpose = Purpose::kept_from(&coverage).unwrap_or(if is_harmless {
             Purpose::HarmlessTool
+        } else if is_models && sends_request {
+            Purpose::SendingTool
         } else {
             Purpose::UnknownTool
         });
@@ -262,15 +276,21 @@ impl Covered {
 }
 
 /// Whether a name such as `read_file` or `listIssues` says that its tool reads, and says nothing else.
-fn only_reads(name: &str) -> bool {
+pub fn only_reads(name: &str) -> bool {
     const READS: [&str; 10] = ["read", "get", "list", "search", "find", "view", "show", "glob", "grep", "ls"];
     const MORE: [&str; 11] =
         ["and", "or", "then", "write", "edit", "replace", "delete", "remove", "run", "exec", "execute"];
+    let words = words_of(name);
+    let mut words = words.iter().map(String::as_str);
+    words.next().is_some_and(|first| READS.contains(&first)) && !words.any(|word| MORE.contains(&word))
+}
+
+/// In lower case.
+pub fn words_of(name: &str) -> Vec<String> {
     let mut spaced = String::new();
     for (before, c) in [' '].into_iter().chain(name.chars()).zip(name.chars()) {
         spaced.extend((before.is_ascii_lowercase() && c.is_ascii_uppercase()).then_some(' '));
         spaced.push(if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { ' ' });
     }
-    let mut words = spaced.split_whitespace();
-    words.next().is_some_and(|first| READS.contains(&first)) && !words.any(|word| MORE.contains(&word))
+    spaced.split_whitespace().map(str::to_owned).collect()
 }

@@ -3,6 +3,7 @@
 mod config_file;
 mod coverage;
 mod draft;
+mod effects;
 pub mod history;
 mod paths;
 mod presets;

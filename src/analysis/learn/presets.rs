@@ -51,6 +51,11 @@ pub fn fitting(survey: &Survey, file: &ConfigFile, env: &Environment) -> Vec<Str
     let all = PRESETS.iter().filter_map(|(name, _)| Candidate::new(name, survey, env));
     let (mut chosen, mut open) = (Vec::<Candidate<'_>>::new(), Vec::from_iter(all));
     open.retain(|preset| preset.is_safe_to_add(survey));
+    // A coding agent's preset is no way to allow what a service's own does, such as reading npm's registry.
+    let is_service = |preset: &Candidate<'_>| preset.profile.programs.is_empty();
+    let of_services: BTreeSet<_> =
+        open.iter().filter(|it| is_service(it)).flat_map(|it| it.requests.iter().copied()).collect();
+    open.retain(|preset| is_service(preset) || !preset.requests.is_subset(&of_services));
     loop {
         for preset in &mut open {
             preset.requests.retain(|request| {

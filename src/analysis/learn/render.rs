@@ -105,6 +105,7 @@ fn notes_on(run: &str, draft: &Draft) -> String {
 
 fn name_for(Group { is_tool, purpose, subject, method, is_tcp }: &Group) -> String {
     match (purpose, method) {
+        (Purpose::SendingTool, _) => "tools-that-send-requests".into(),
         _ if *is_tool => format!("{}-{subject}-tools", purpose.verdict().as_str()),
         _ if *is_tcp => format!("tcp-{subject}"),
         (Purpose::Unread, _) => format!("unread-{subject}"),
@@ -135,6 +136,12 @@ fn rule(group: &Group, covered: &Covered) -> Entry {
             format!("Saw {} to an MCP server, whose tool calls have rules of their own.", saw("request"))
         }
         Purpose::Read => format!("Saw {}.", saw("read")),
+        Purpose::SendingTool => {
+            format!(
+                "Saw {}, each followed by a request that asks. Use \"ask\" for a tool that does more.",
+                saw("call")
+            )
+        }
         Purpose::HarmlessTool => {
             format!("Saw {} of tools that are named as reads, or that a preset allows.", saw("call"))
         }

@@ -23,6 +23,8 @@ pub struct Seen {
     /// False for a tool call in a reply or over stdio.
     pub is_request: bool,
     pub tools: Vec<SeenTool>,
+    /// The id of the request, or of the one whose reply held the tool call.
+    pub request: Option<String>,
     /// On the request and its tool calls together.
     pub verdict: Verdict,
     pub rule: Option<String>,
@@ -84,6 +86,7 @@ impl Seen {
             is_request: record.kind == Kind::Request && !self_service::is_for_us(&place.target),
             place,
             tools: record.tools.into_iter().map(SeenTool::of).collect::<Option<_>>()?,
+            request: record.request,
             verdict,
             rule: record.rule,
             reason: record.reason,
@@ -157,6 +160,7 @@ impl SeenRequest {
         let query = (!self.knows_query).then_some("request.query");
         ["request.json", "request.form", "request.headers", "args", "run.spent_usd"]
             .into_iter()
+            .chain(["shell.commands", "shell.plain", "shell.read_only"])
             .chain(query)
             .collect()
     }

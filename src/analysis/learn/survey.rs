@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::effects::Effects;
 use super::seen::{Seen, SeenRequest, SeenTool};
 use crate::audit::name_of;
 use crate::base::refusal::Reason;
@@ -33,6 +34,7 @@ pub struct Survey {
     /// The names of the rules that decided something under the run's profile, and of the credentials that were used.
     pub rules: BTreeSet<String>,
     pub credentials: BTreeSet<String>,
+    pub effects: Effects,
     pub left_out: LeftOut,
 }
 
@@ -114,6 +116,7 @@ impl Survey {
         } else if self.requests.len().max(self.tools.len()) >= MAX_DISTINCT {
             return self.left_out.add(&format!("after {MAX_DISTINCT} different calls"), seen.describe(), 1);
         }
+        self.effects.add(&seen);
         if seen.is_request && is_kept(seen.verdict, rule) {
             self.add_request(&seen, rule);
         }

@@ -60,6 +60,7 @@ async fn start_run(server: Server, options: Options, owner: String) -> Result<u8
         env_files: Vec::new(),
         pass_env,
         report: None,
+        fail_on_refusal: false,
         publish: Vec::new(),
         may_use_terminal: false,
         command: again,

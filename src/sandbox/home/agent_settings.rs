@@ -23,14 +23,14 @@ pub fn adapt(settings: &mut Value, project: &Project, stand_in: Option<&str>) {
     carry_over_key_choice(settings, stand_in);
 }
 
-/// Claude Code asks whether to use each new key, which would be every run. Its answers hold parts of real keys.
+/// Claude Code asks whether to use each new key, and a stand-in is one. Its answers hold parts of real keys.
 fn carry_over_key_choice(settings: &mut Map<String, Value>, stand_in: Option<&str>) {
     let (Some(answers), Some(stand_in)) = (settings.remove("customApiKeyResponses"), stand_in) else {
         return;
     };
     let real = std::env::var(CLAUDE_KEY).unwrap_or_default();
-    let was_given =
-        |answer: &&str| answers[answer].as_array().is_some_and(|it| it.contains(&ending(&real).into()));
+    let is_about_it = |key: &Value| *key == ending(&real) || *key == ending(stand_in);
+    let was_given = |answer: &&str| answers[answer].as_array().is_some_and(|it| it.iter().any(is_about_it));
     if let Some(answer) = ["rejected", "approved"].into_iter().find(was_given) {
         settings.insert("customApiKeyResponses".into(), json!({ answer: [ending(stand_in)] }));
     }

@@ -22,10 +22,7 @@ impl Desk {
     async fn new(agent: Login, turns: Vec<Turn>) -> Self {
         let model = Model::following(in_order(turns)).await;
         let direct = Model::over(Transport::Plain, in_order(Vec::new())).await;
-        let mut config = format!("{CONFIG}\npolicy.presets = '{}'", agent.name());
-        if agent == Login::Codex {
-            config += "\npolicy.disable = ['codex/shell']";
-        }
+        let config = format!("{CONFIG}\npolicy.presets = '{}'", agent.name());
         let hosts = [
             "api.anthropic.com",
             "api.openai.com",

@@ -53,7 +53,8 @@ async fn codex_answers_a_denied_call_in_its_next_turn() {
 async fn codex_waits_past_its_idle_timeout_for_a_held_call() {
     const IDLE: Duration = Duration::from_secs(5);
     let model = Model::following(in_order(vec![script("exec_command({cmd: 'touch approved'})")])).await;
-    let tollgate = codex(&model, "").env("OPENAI_API_KEY", OPENAI_KEY);
+    let tollgate =
+        codex(&model, "rule = [{ action = 'ask', tool = 'exec' }]").env("OPENAI_API_KEY", OPENAI_KEY);
     let config = format!(
         "model_provider = 'brief'
         [model_providers.brief]
@@ -91,7 +92,6 @@ async fn codex_searches_the_web_and_gets_the_config_of_a_business_login() {
         }
         let mut run = start(&tollgate, &[]);
 
-        tollgate.approve(&held(&tollgate, &mut run, "tides").await).await;
         let finished = run.finish_within(SLOW).await.assert_success();
 
         assert!(

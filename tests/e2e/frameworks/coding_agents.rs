@@ -1,4 +1,5 @@
-//! Claude Code and Codex CLI with an API key, and with their own questions switched off.
+//! Claude Code and Codex CLI with an API key, and with their own questions switched off. They are not isolated, so
+//! their shells ask.
 
 use super::*;
 
@@ -10,7 +11,13 @@ async fn start(model: &Model, preset: &str, command: &[&str]) -> (Tollgate, Proc
     let tollgate = downloads.iter().fold(tollgate, |tollgate, host| tollgate.route(host, &empty));
     // Codex's own sandbox cannot start for a root that has no capabilities.
     let mut as_user = tollgate.other_command("unshare", &["--map-user=1000", "--map-group=1000"]);
-    as_user.arg(&tollgate.binary).arg("run").args(flags(preset, "5")).arg("--").args(command);
+    as_user
+        .arg(&tollgate.binary)
+        .arg("run")
+        .args(["--isolation", "off"])
+        .args(&flags(preset, "5")[ISOLATED.len()..])
+        .arg("--")
+        .args(command);
     (tollgate, Process::spawn(as_user))
 }
 

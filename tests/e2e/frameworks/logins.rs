@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// Runs the program with a model that has it run `command`, and approves that.
+/// Runs the program with a model that has it run `command`, and approves that if the run is not contained.
 async fn work(login: Login, flags: &[&str], command: &str) -> (Tollgate, Model) {
     let (turn, host, line) = match login {
         Login::Claude => (
@@ -28,8 +28,9 @@ async fn work(login: Login, flags: &[&str], command: &str) -> (Tollgate, Model) 
     let own = ["run", "--preset", login.name(), "--report", "report.json"];
     let mut run = tollgate.spawn(&[&own, flags, &["--"], &line].concat());
 
-    let approval = held(&tollgate, &mut run, command).await;
-    tollgate.approve(&approval).await;
+    if flags.contains(&"off") {
+        tollgate.approve(&held(&tollgate, &mut run, command).await).await;
+    }
     assert_contains(run.finish_within(SLOW).await.assert_success().stdout, "All done");
 
     model.assert_paid_with(&login.access_token(1));

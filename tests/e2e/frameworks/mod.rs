@@ -13,6 +13,7 @@ mod long_task;
 mod model;
 mod praisonai;
 mod registries;
+mod start_up;
 mod swarms;
 mod toolchains;
 mod trust;

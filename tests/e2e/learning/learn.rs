@@ -217,3 +217,44 @@ async fn learn_adds_to_the_config_that_the_run_had() {
     assert_contains(learned.stdout, "budget_usd = 0.5");
     assert_lacks(summary, "> policy.toml");
 }
+
+#[tokio::test]
+async fn a_tool_that_only_sends_a_request_is_asked_about_once_as_that_request() {
+    let origin = Origin::new(Transport::Tls, async |seen| {
+        if seen.target != "/v1/chat/completions" {
+            return ok("{}");
+        }
+        let function = json!({ "name": seen.json()["messages"][0]["content"], "arguments": "{}" });
+        let message = json!({ "role": "assistant", "tool_calls": [{ "id": "1", "type": "function", "function": function }] });
+        let reply = json!({
+            "model": "gpt-4o-mini", "choices": [{ "index": 0, "message": message, "finish_reason": "tool_calls" }],
+            "usage": { "prompt_tokens": 1, "completion_tokens": 1 },
+        });
+        respond(200, &[("content-type", "application/json")], full(reply.to_string()))
+    })
+    .await;
+    let tollgate =
+        Tollgate::new(MAY_OBSERVE).route("api.test:443", &origin).route("api.openai.com:443", &origin);
+    let gate = start_observed(tollgate).await;
+    let mut requests = 0;
+    for (tool, sends) in [("send_mail", true), ("wipe_disk", false), ("run_bash", true)] {
+        let messages = json!([{ "role": "user", "content": tool }]);
+        let body = json!({ "model": "gpt-4o-mini", "max_tokens": 10, "messages": messages });
+        gate.agent.send(post_json("https://api.openai.com/v1/chat/completions", body)).await.assert_ok();
+        if sends {
+            send(&gate.agent, "POST /mail").await.assert_ok();
+        }
+        requests += 1 + usize::from(sends);
+        gate.audited_requests(requests).await;
+    }
+
+    learn(&gate, requests).await;
+
+    let cases = [
+        ("POST api.openai.com/v1/chat/completions --tool send_mail", "allow"),
+        ("POST api.test/mail", "ask"),
+        ("POST api.openai.com/v1/chat/completions --tool wipe_disk", "ask"),
+        ("POST api.openai.com/v1/chat/completions --tool run_bash", "ask"),
+    ];
+    assert_verdicts(&gate, &cases).await;
+}

@@ -29,7 +29,7 @@ async fn a_rule_is_reported_only_if_an_earlier_one_matches_all_that_it_does() {
         ("host = 'a.test', path = '/*'", "host = 'a.test', path = '/**'", false),
         ("host = 'a.test', path = '/*/*'", "host = 'a.test', path = '/**'", false),
         ("host = 'a.test', when = 'request.port == 80'", "host = 'a.test'", false),
-        ("host = 'a.test'", "host = 'a.test', always = true", false),
+        ("host = 'a.test'", "host = 'a.test', method = 'PUT', always = true", false),
         ("host = 'a.test'", "host = 'a.test', marks = 'private'", false),
         ("host = 'a.test'", "host = 'a.test', tool = '*'", false),
     ] {

@@ -1,0 +1,162 @@
+//! The calls of a run that were not made, sorted by whether they need attention.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::untrusted;
+use crate::approval::{Approval, decide};
+use crate::audit::Record;
+use crate::audit::query::{Filter, MAX_PAGE};
+use crate::base::refusal::Reason;
+use crate::base::text::{count, shorten};
+use crate::config::preset::is_routine_denial;
+use crate::control::Control;
+use crate::run::status::RunStatus;
+
+const MAX_SHOWN: usize = 8;
+const MAX_GROUPS: usize = 1000;
+/// Records beyond these count as refusals that need attention.
+const MAX_PAGES: usize = 100;
+/// The server failed, or the agent itself sent the call again. Tollgate had nothing against it.
+const FAILURES: [Reason; 3] = [Reason::UpstreamFailed, Reason::UpstreamTimeout, Reason::Superseded];
+
+#[derive(Default)]
+pub struct Refusals {
+    /// Child runs' included.
+    all: u64,
+    failures: u64,
+    /// Denials of telemetry and the like, and their rules.
+    routine: u64,
+    routine_rules: BTreeSet<String>,
+    /// One for each remedy, with the first call that it would have helped.
+    groups: Vec<(Record, u64)>,
+    failed_handshakes: Vec<Record>,
+    /// Such a call got no refusal, so nothing else shows that the agent went on without it.
+    unanswered: Vec<Approval>,
+    is_at_gateway: bool,
+}
+
+impl Refusals {
+    pub async fn of(control: &Control, status: &RunStatus) -> Result<Self> {
+        let mut refusals = Self {
+            all: status.refusals.values().sum(),
+            failures: FAILURES.iter().filter_map(|reason| status.refusals.get(reason.code())).sum(),
+            unanswered: control.held(&status.id).await?,
+            is_at_gateway: matches!(control, Control::Remote(_)),
+            ..Self::default()
+        };
+        let mut after = None;
+        for _ in 0..if refusals.all > 0 { MAX_PAGES } else { 0 } {
+            let (run, search) = (Some(status.id.clone()), Some("\"reason\":".into()));
+            let page = control.audit(Filter { run, search, after, ..Filter::default() }).await?;
+            page.iter().for_each(|stored| refusals.add(stored.parsed().record));
+            after = page.last().map(|stored| stored.seq);
+            if page.len() < MAX_PAGE as usize {
+                break;
+            }
+        }
+        refusals.groups.sort_by_key(|(record, _)| urgency(record));
+        refusals.groups.truncate(MAX_SHOWN);
+        Ok(refusals)
+    }
+
+    fn add(&mut self, record: Record) {
+        let Some(reason) = &record.reason else { return };
+        // It is not among the run's refusals.
+        if reason == Reason::BrowserBackground.code() {
+            return;
+        }
+        if untrusted::is_failed_handshake(&record) && self.failed_handshakes.len() < MAX_GROUPS {
+            self.failed_handshakes.push(record);
+            return;
+        }
+        let is_routine = |rule: &&String| reason == Reason::PolicyDenied.code() && is_routine_denial(rule);
+        if let Some(rule) = record.rule.as_ref().filter(is_routine) {
+            self.routine += 1;
+            self.routine_rules.insert(rule.clone());
+            return;
+        }
+        let advice =
+            |record: &Record| (record.reason.clone(), record.remedy.clone().or(record.message.clone()));
+        let (own, has_room) = (advice(&record), self.groups.len() < MAX_GROUPS);
+        match self.groups.iter_mut().find(|(first, _)| advice(first) == own) {
+            Some((_, times)) => *times += 1,
+            None => self.groups.extend(has_room.then_some((record, 1))),
+        }
+    }
+
+    /// Without the routine ones.
+    pub fn total(&self) -> u64 {
+        self.all.saturating_sub(self.routine)
+    }
+
+    /// Under `--fail-on-refusal`.
+    pub fn fail_the_run(&self) -> bool {
+        self.total() > self.failures || !self.unanswered.is_empty()
+    }
+
+    pub fn lines(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for approval in self.unanswered.iter().take(MAX_SHOWN) {
+            lines.push(format!(
+                "held, and no answer reached the agent: {}",
+                shorten(&approval.question.summary, 160)
+            ));
+            lines.push(format!(
+                "    {}: {}, and the call was not made",
+                approval.id,
+                decide::outcome(approval)
+            ));
+        }
+        if self.unanswered.len() > MAX_SHOWN {
+            lines.push(format!(
+                "and {} more such; see `tollgate audit list`",
+                self.unanswered.len() - MAX_SHOWN
+            ));
+        }
+        lines.extend(untrusted::lines(&self.failed_handshakes));
+        for (record, times) in &self.groups {
+            let (reason, action) =
+                (record.reason.as_deref().unwrap_or_default(), record.action.as_deref().unwrap_or_default());
+            let more = if *times > 1 { format!(" and {} more", times - 1) } else { String::new() };
+            lines.push(format!("refused ({reason}): {}{more}", shorten(action, 120)));
+            let advice = record.message.iter().chain(&record.remedy).flat_map(|text| text.lines());
+            lines.extend(advice.map(|line| format!("    {line}")));
+        }
+        let names_a_flag =
+            |(record, _): &(Record, u64)| record.remedy.iter().any(|text| text.contains("--allow"));
+        if self.is_at_gateway && self.groups.iter().any(names_a_flag) {
+            lines.push(
+                "no flag adds to a gateway's policy: ask its admin for a rule, or use another --profile"
+                    .into(),
+            );
+        }
+        let shown: u64 = self.groups.iter().map(|(_, times)| times).sum();
+        let rest = self.total().saturating_sub(shown + self.failed_handshakes.len() as u64);
+        if rest > 0 {
+            lines.push(format!("{rest} more refused; for the rest, see `tollgate audit list`"));
+        }
+        lines
+    }
+
+    pub fn print_routine(&self) {
+        if self.routine > 0 {
+            let rules = Vec::from_iter(self.routine_rules.iter().map(String::as_str)).join(", ");
+            tracing::info!(
+                "  kept back as usual: {} of telemetry and the like ({rules})",
+                count(self.routine, "call")
+            );
+        }
+    }
+}
+
+/// A misused key comes before what a rule refused, and that before what a server failed to answer.
+fn urgency(record: &Record) -> u8 {
+    let is_among = |reasons: &[Reason]| reasons.iter().any(|it| record.reason.as_deref() == Some(it.code()));
+    if is_among(&[Reason::SecretLeak, Reason::ForeignKey, Reason::CredentialScope, Reason::ToolChanged]) {
+        0
+    } else {
+        1 + u8::from(is_among(&FAILURES))
+    }
+}
