@@ -11,6 +11,7 @@ use crate::approval::{Answer, Approval, Decider, Scope, card, decide};
 use crate::base::clock::roughly;
 use crate::control::Control;
 use crate::launch::terminal::device::{CTRL_Z, Terminal};
+use crate::launch::terminal::notification;
 use crate::launch::terminal::question::{self, Outcome};
 
 #[derive(clap::Subcommand)]
@@ -79,9 +80,14 @@ async fn follow(control: &Control, output: Output, mut terminal: Option<Terminal
     let mut seen: Vec<Approval> = Vec::new();
     loop {
         let pending = control.queue_changed(&seen).await?;
-        for Approval { id, .. } in pending.iter().filter(|one| seen.iter().all(|old| old.id != one.id)) {
+        for Approval { id, question, .. } in
+            pending.iter().filter(|one| seen.iter().all(|old| old.id != one.id))
+        {
             match &mut terminal {
                 Some(terminal) => {
+                    if seen.is_empty() && pending.first().is_some_and(|first| first.id == *id) {
+                        terminal.say(&notification::of(&question.summary)).await?;
+                    }
                     if let Outcome::Interrupted(_) = ask(terminal, control, id).await? {
                         return Ok(());
                     }

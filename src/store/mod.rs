@@ -279,6 +279,11 @@ impl Store {
         self.0.shared.signals.subscribe(topic)
     }
 
+    /// Whether anything in this process waits for `topic`.
+    pub fn has_subscriber(&self, topic: &str) -> bool {
+        self.0.shared.signals.has_subscriber(topic)
+    }
+
     pub fn process(&self) -> &str {
         &self.0.shared.presence.id
     }

@@ -48,6 +48,10 @@ impl Signals {
         Subscription { signals: self.clone(), topic: topic.to_owned(), receiver }
     }
 
+    pub fn has_subscriber(&self, topic: &str) -> bool {
+        self.topics.lock().contains_key(topic)
+    }
+
     /// After an outage. A standby that took over may lack the latest signals, and would use their numbers again.
     pub(super) fn start_over(&self, database: &mut dyn Database, seen: &mut i64) -> Result<()> {
         *seen = latest(database)?;

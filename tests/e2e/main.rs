@@ -62,6 +62,7 @@ mod stale;
 mod streaming;
 mod tcp;
 mod terminal;
+mod terminal_overlay;
 mod tool_servers;
 mod traffic;
 mod tunnels;

@@ -176,20 +176,19 @@ async fn the_agent_cannot_hide_or_overwrite_the_question_even_through_a_pipeline
 }
 
 #[tokio::test]
-async fn a_full_screen_or_raw_program_gets_a_bell_and_the_link_and_keeps_its_keys() {
+async fn a_full_screen_or_raw_program_keeps_its_keys_and_the_question_follows_when_it_lets_go() {
     for (enter, leave) in [("printf '\\e[?1049h'", "printf '\\e[?1049l'"), ("stty -icanon", "stty icanon")] {
         let (tollgate, _origin) = setup().await;
         let agent = format!("{enter}; ({DELETE}) & read -r key; echo got $key >keys; {leave}; wait");
         let mut terminal = tollgate.on_terminal("agent", &agent);
 
-        terminal.shows(&format!("/approvals/{}", tollgate.pending_approval().await)).await;
-        assert_contains(terminal.bytes(), "\x07");
+        terminal.shows("Ctrl-] to answer").await;
         assert_lacks(terminal.bytes(), "approve once");
         terminal.type_in("y\r").await;
 
-        // Once the program has let go of the screen, the question is asked after all.
         terminal.answer(ASKS, "y").await;
         terminal.shows("status 200").await;
+        assert_lacks(terminal.text(), "Ctrl-]");
         assert_eq!(file(&tollgate, "keys"), "got y\n");
     }
 }

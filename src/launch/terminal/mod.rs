@@ -1,9 +1,16 @@
 //! Asking a person on their terminal, and keeping the agent off that terminal while it runs.
 
+mod choices;
 pub mod device;
+mod layout;
 pub mod logs;
+pub mod notification;
+mod output;
+mod overlay;
 pub mod pipe;
 pub mod question;
+mod queue;
 pub mod relay;
 mod screen;
+mod shadow;
 mod typing;

@@ -5,25 +5,28 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::choices::{ADVICE, Choice, Choices, REASON_PROMPT};
 use super::device::Terminal;
+use super::layout::{card_rows, width};
 use super::typing::{Key, Keys};
-use crate::approval::{Answer, Approval, Decider, Scope, State, card, decide, quorum};
+use crate::approval::{Answer, Approval, Decider, State, card, decide, quorum};
 use crate::base::text::{count, visible};
 use crate::control::Control;
 
 /// The choices appear once no key has come for this long, so that none typed for something else answers.
-const QUIET: Duration = Duration::from_millis(500);
+pub(super) const QUIET: Duration = Duration::from_millis(500);
 /// How long a pause ends a line that was being typed when its call was closed elsewhere.
-const ABANDONED_AFTER: Duration = Duration::from_secs(5);
+pub(super) const ABANDONED_AFTER: Duration = Duration::from_secs(5);
 /// A longer request is shown on demand, since printing it could take minutes.
 const MAX_ROWS: usize = 2000;
-const BAR: &str = "  | ";
 
 pub enum Outcome {
     /// Decided here.
     Answered,
     /// Decided elsewhere, or expired.
     Closed,
+    /// Answered here, and waiting for somebody else.
+    Voted,
     Skipped,
     /// By this control key.
     Interrupted(u8),
@@ -40,6 +43,7 @@ pub async fn ask(terminal: &Terminal, control: &Control, id: &str, decider: Deci
         approval: &approval,
         keys: Keys::default(),
         line: Vec::new(),
+        is_pasted: false,
         wants_reason: false,
     };
     dialogue.show(MAX_ROWS).await?;
@@ -70,10 +74,10 @@ pub async fn ask(terminal: &Terminal, control: &Control, id: &str, decider: Deci
         Ok(()) | Err(Unanswered::Skipped) => terminal.say("\n").await?,
     }
     // It may now wait for somebody else, and must not be put to this person again.
-    Ok(if quorum::is_needed(&approval.question.concerns) { Outcome::Skipped } else { outcome })
+    Ok(if quorum::is_needed(&approval.question.concerns) { Outcome::Voted } else { outcome })
 }
 
-async fn closed_elsewhere(control: &Control, id: &str) -> Result<Approval> {
+pub(super) async fn closed_elsewhere(control: &Control, id: &str) -> Result<Approval> {
     let mut pending = control.pending().await?;
     while pending.iter().any(|one| one.id == id) {
         pending = control.queue_changed(&pending).await?;
@@ -99,6 +103,7 @@ struct Dialogue<'a> {
     keys: Keys,
     /// What has been typed at the current prompt.
     line: Vec<char>,
+    is_pasted: bool,
     wants_reason: bool,
 }
 
@@ -106,7 +111,7 @@ impl Dialogue<'_> {
     async fn show(&self, max_rows: usize) -> io::Result<()> {
         let (columns, height) = self.terminal.size();
         let card = card::text(self.approval);
-        let mut rows = card.lines().flat_map(|line| wrapped(line, columns));
+        let mut rows = card.lines().flat_map(|line| card_rows(line, columns));
         let mut text = "\x07\n\x1b[1mtollgate: a call needs your approval\x1b[0m\n".to_owned();
         text.extend(rows.by_ref().take(max_rows).map(|row| row + "\n"));
         if let left @ 1.. = rows.count() {
@@ -120,32 +125,26 @@ impl Dialogue<'_> {
 
     /// Only a line that stands alone approves: begun at the prompt, after a pause, with no text behind it.
     async fn answer(&mut self) -> Result<Answer, Unanswered> {
-        let covered = card::covered(self.approval);
-        let mut choices = "  y  approve once\n".to_owned();
-        choices.extend(covered.iter().map(|what| format!("  r  approve for the rest of the run: {what}\n")));
-        choices += "  n  deny, with a reason\n  s  skip for now\n";
-        let prompt = if covered.is_none() { "Approve? [y/n/s] " } else { "Approve? [y/r/n/s] " };
+        let choices = Choices::of(self.approval);
+        let mut list = choices.rows(self.terminal.size().0).join("\n") + "\n";
         while !self.is_denied_early().await? {
-            self.terminal.say(&std::mem::take(&mut choices)).await?;
+            self.terminal.say(&std::mem::take(&mut list)).await?;
             let was_mid_line = self.terminal.is_mid_line();
             if was_mid_line && self.line.is_empty() {
                 self.terminal.say("You were typing. To approve, first end that line with Enter.\n").await?;
             }
-            let line = self.read_line(prompt, Duration::MAX).await?.to_lowercase();
-            let is_alone = !was_mid_line && !self.keys.has_text();
-            match line.as_str() {
-                "y" | "yes" if is_alone => return Ok(Answer::Approve { scope: Scope::Once }),
-                "r" | "run" if is_alone && covered.is_some() => {
-                    return Ok(Answer::Approve { scope: Scope::Run });
-                }
-                denial if is_denial(denial) => break,
-                "s" | "skip" => return Err(Unanswered::Skipped),
-                "v" => self.show(usize::MAX).await?,
-                _ => self.terminal.say("Type one of the letters, then Enter.\n").await?,
+            let line = self.read_line(&choices.prompt(), Duration::MAX).await?;
+            let is_alone = !std::mem::take(&mut self.is_pasted) && !was_mid_line && !self.keys.has_text();
+            match choices.named(&line) {
+                Some(Choice::Approve(scope)) if is_alone => return Ok(Answer::Approve { scope }),
+                Some(Choice::Deny) => break,
+                Some(Choice::Skip) => return Err(Unanswered::Skipped),
+                _ if line.eq_ignore_ascii_case("v") => self.show(usize::MAX).await?,
+                _ => self.terminal.say(&format!("{ADVICE}\n")).await?,
             }
         }
         self.wants_reason = true;
-        let reason = self.read_line("Reason, for the agent to read (optional): ", Duration::MAX).await?;
+        let reason = self.read_line(REASON_PROMPT, Duration::MAX).await?;
         self.wants_reason = false;
         Ok(Answer::Deny { reason: Some(reason).filter(|reason| !reason.is_empty()) })
     }
@@ -205,6 +204,10 @@ impl Dialogue<'_> {
                     self.line.push(c);
                     c.into()
                 }
+                Some(key) => {
+                    self.is_pasted |= key == Key::Paste;
+                    continue;
+                }
             };
             self.terminal.say(&echo).await?;
         }
@@ -215,25 +218,4 @@ impl Dialogue<'_> {
 
 fn is_denial(line: &str) -> bool {
     matches!(line, "n" | "no")
-}
-
-/// At least the columns that it takes, for all but a few rare characters.
-fn width(c: char) -> usize {
-    if c < '\u{1100}' { 1 } else { 2 }
-}
-
-/// Breaks a line of the request before the terminal would, so that no part of it stands without its bar.
-fn wrapped(line: &str, columns: usize) -> Vec<String> {
-    let Some(content) = line.strip_prefix(BAR) else { return vec![line.to_owned()] };
-    let (mut rows, mut row, mut used) = (Vec::new(), BAR.to_owned(), BAR.len());
-    for c in content.replace('\t', "    ").chars() {
-        if used + width(c) > columns.max(20) {
-            rows.push(std::mem::replace(&mut row, "  : ".to_owned()));
-            used = BAR.len();
-        }
-        row.push(c);
-        used += width(c);
-    }
-    rows.push(row);
-    rows
 }

@@ -1,6 +1,5 @@
 //! Standing between the person's terminal and the agent's pty, and stepping in when a call is held.
 
-use std::collections::HashSet;
 use std::io::{self, IsTerminal};
 use std::os::fd::BorrowedFd;
 use std::process::{Command, Stdio};
@@ -16,10 +15,14 @@ use tokio_util::sync::CancellationToken;
 use super::device::{CTRL_C, CTRL_D, CTRL_Z, Pty, Terminal};
 use super::pipe::Pipes;
 use super::question::{self, Outcome};
-use super::screen::TerminalModes;
+use super::queue::Queue;
+use super::screen::{Screen, Status};
+use super::typing::InputFilter;
+use super::{notification, overlay};
 use crate::admin::console::links::Links;
 use crate::approval::{Decider, decide};
 use crate::base::process::standard_terminal;
+use crate::base::text::visible;
 use crate::control::Control;
 use crate::launch::process::Stops;
 use crate::store::Store;
@@ -40,17 +43,30 @@ pub struct Asking<'a> {
     pub links: &'a Links,
 }
 
+impl Asking<'_> {
+    fn control(&self) -> Control {
+        Control::Local(self.store.clone())
+    }
+
+    fn decider(&self) -> Decider {
+        Decider { by: self.owner.to_owned(), via: "terminal".into() }
+    }
+}
+
 pub struct Relay {
     terminal: Terminal,
     pty: Pty,
     pipes: Pipes,
-    screen: TerminalModes,
+    screen: Screen,
+    filter: InputFilter,
     typed: Vec<u8>,
     is_hung_up: bool,
     ask_from: Instant,
-    /// Approvals that the person passed over, and those that only got a bell.
-    skipped: HashSet<String>,
-    announced: HashSet<String>,
+    queue: Queue,
+    /// Whether the hotkey has just been pressed.
+    wants_overlay: bool,
+    /// Whether the agent has written anything since the last look.
+    has_written: bool,
 }
 
 impl Relay {
@@ -64,14 +80,16 @@ impl Relay {
         };
         Ok(Some(Self {
             pty: Pty::like(&terminal)?,
+            screen: Screen::new(terminal.size()),
             terminal,
             pipes: Pipes::default(),
-            screen: TerminalModes::default(),
+            filter: InputFilter::default(),
             typed: Vec::new(),
             is_hung_up: false,
             ask_from: Instant::now(),
-            skipped: HashSet::new(),
-            announced: HashSet::new(),
+            queue: Queue::default(),
+            wants_overlay: false,
+            has_written: false,
         }))
     }
 
@@ -89,6 +107,7 @@ impl Relay {
             .stdout(replace(stdout(), true)?)
             .stderr(replace(stderr(), true)?);
         self.terminal.is_shared = !self.pipes.is_empty();
+        self.screen.has_pipeline = self.terminal.is_shared;
         Ok(())
     }
 
@@ -102,11 +121,10 @@ impl Relay {
         let (mut logs, mut resized) = (super::logs::divert(), signal(SignalKind::window_change())?);
         let mut ticks = tokio::time::interval(LOOK_EVERY);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        let mut is_open = true;
+        let (mut is_open, mut log_line) = (true, None::<String>);
         self.take_keyboard();
         loop {
             let has_keyboard = self.terminal.is_raw() && !self.is_hung_up;
-            let may_log = !self.screen.is_alternate() && !self.screen.is_mid_sequence();
             tokio::select! {
                 () = done.cancelled() => break,
                 output = self.pty.read(), if is_open => match output {
@@ -118,35 +136,60 @@ impl Relay {
                 written = self.pty.write_some(&self.typed), if !self.typed.is_empty() => {
                     self.typed.drain(..written.unwrap_or(self.typed.len()));
                 }
-                Some(line) = logs.recv(), if may_log => self.say(&line).await,
-                _ = resized.recv() => self.pty.fit(&self.terminal),
+                Some(line) = logs.recv(), if log_line.is_none() => log_line = Some(line),
+                _ = resized.recv() => {
+                    self.fit().await;
+                    self.pty.fit(&self.terminal);
+                }
                 () = stops.stopped() => {
                     // A full-screen program below the command may still be putting the screen back.
                     tokio::time::sleep(LOOK_EVERY).await;
                     self.show(&self.pty.unread()).await;
+                    self.set_status(None).await;
+                    self.await_cursor().await;
                     self.terminal.suspend();
+                    self.screen.forget();
                     self.take_keyboard();
                     self.ask_from = Instant::now();
                     stops.resume();
                 }
                 _ = ticks.tick() => {
                     self.take_keyboard();
+                    self.fit().await;
+                    if !std::mem::take(&mut self.has_written) {
+                        self.flush().await;
+                    }
                     if let Some(asking) = &asking && let Err(error) = self.attend_all(asking, done).await {
                         tracing::warn!("cannot ask on this terminal: {error:#}");
                     }
                 }
             }
+            if std::mem::take(&mut self.wants_overlay)
+                && let Some(asking) = &asking
+                && let Err(error) = self.open_overlay(asking, done).await
+            {
+                tracing::warn!("cannot ask on this terminal: {error:#}");
+            }
+            // A program that owns the screen would have the line in the middle of its own drawing.
+            if let Some(line) = log_line.take_if(|_| !self.is_full_screen() && !self.screen.is_mid_sequence())
+            {
+                self.set_status(None).await;
+                self.say(&line).await;
+                self.screen.forget();
+            }
         }
-        self.finish(&mut logs).await;
+        self.finish(log_line, &mut logs).await;
         Ok(())
     }
 
-    async fn finish(mut self, logs: &mut mpsc::Receiver<String>) {
-        self.show(&self.pty.unread()).await;
-        if self.screen.is_alternate() {
-            // It was ended before it could tidy up: leave its screen, mouse reports and hidden cursor.
-            self.say("\x18\x1b[?1049l\x1b[?1000;1002;1003;1006;2004l\x1b[?25h\x1b[0m").await;
-        }
+    async fn finish(mut self, log_line: Option<String>, logs: &mut mpsc::Receiver<String>) {
+        self.set_status(None).await;
+        let last = self.screen.pass(&self.pty.unread());
+        self.terminal.write(&last).await.ok();
+        self.flush().await;
+        let tidying = self.screen.tidy();
+        self.say(&(tidying + &log_line.unwrap_or_default())).await;
+        self.await_cursor().await;
         logs.close();
         while let Ok(line) = logs.try_recv() {
             self.say(&line).await;
@@ -163,22 +206,70 @@ impl Relay {
         }
     }
 
+    async fn fit(&mut self) {
+        if let Some(redrawn) = self.screen.resize(self.terminal.size()) {
+            self.terminal.write(redrawn.as_bytes()).await.ok();
+            self.locate().await;
+        }
+    }
+
     fn take(&mut self, keys: io::Result<Vec<u8>>) {
-        self.is_hung_up = keys.map(|keys| self.typed.extend(keys)).is_err();
+        self.is_hung_up = keys.is_err();
+        let (wants_hotkey, wants_cursor) = (self.screen.has_status(), self.screen.awaits_cursor());
+        let input = self.filter.split(&keys.unwrap_or_default(), wants_hotkey, wants_cursor);
+        self.typed.extend(input.for_agent);
+        self.wants_overlay |= input.has_hotkey;
+        if let Some((row, column)) = input.cursor {
+            self.screen.cursor_was_at(row, column);
+        }
     }
 
     /// A terminal that has gone away is no failure here: the agent gets its SIGHUP.
     async fn show(&mut self, output: &[u8]) {
-        self.screen.follow(output);
-        self.terminal.write(output).await.ok();
+        self.locate().await;
+        self.has_written = true;
+        let shown = self.screen.pass(output);
+        self.terminal.write(&shown).await.ok();
+    }
+
+    async fn flush(&mut self) {
+        let rest = self.screen.flush();
+        self.terminal.write(&rest).await.ok();
+    }
+
+    /// Only a program in raw mode can get a status line on the main screen, so no other causes a query.
+    async fn locate(&mut self) {
+        if self.terminal.is_raw() && self.pty.is_raw() {
+            let query = self.screen.locate();
+            self.terminal.write(query.as_bytes()).await.ok();
+        }
+    }
+
+    /// The terminal's answer must not be left for the shell to read.
+    async fn await_cursor(&mut self) {
+        while let Some(patience) = self.screen.report_due_in().filter(|_| !self.is_hung_up)
+            && let Ok(keys) = tokio::time::timeout(patience, self.terminal.read()).await
+        {
+            self.take(keys);
+        }
+    }
+
+    async fn set_status(&mut self, status: Option<Status>) {
+        let drawn = self.screen.set_status(status);
+        self.terminal.write(drawn.as_bytes()).await.ok();
     }
 
     async fn say(&self, text: &str) {
         self.terminal.say(text).await.ok();
     }
 
+    /// Whether the program draws the screen itself, or takes each key as it is typed.
+    fn is_full_screen(&self) -> bool {
+        self.screen.is_alternate() || self.pty.is_raw()
+    }
+
     fn can_ask(&self) -> bool {
-        self.terminal.is_raw() && !self.is_hung_up && !self.screen.is_alternate() && !self.pty.is_raw()
+        self.terminal.is_raw() && !self.is_hung_up && !self.is_full_screen()
     }
 
     /// After an answer the next question follows at once, so that keys typed for it do not go to the agent.
@@ -192,7 +283,7 @@ impl Relay {
         was_answered.map(drop)
     }
 
-    /// Asks about the oldest held call, or rings for it if the screen is the agent's. True if it was answered.
+    /// Asks about the first held call, or shows the status line if the screen is the agent's. True if it was answered.
     async fn attend(
         &mut self,
         asking: &Asking<'_>,
@@ -202,25 +293,14 @@ impl Relay {
         if Instant::now() < self.ask_from {
             return Ok(false);
         }
-        // A failing store is reported where it fails.
-        let Ok(mut pending) = pending_under(asking).await else { return Ok(false) };
-        let announced = self.announced.len();
-        self.announced.retain(|id| pending.contains(id));
-        if self.announced.len() < announced {
-            self.pty.ask_to_redraw();
+        self.update_queue(asking).await;
+        if follows_answer {
+            self.queue.mark_announced();
         }
-        self.skipped.retain(|id| pending.contains(id));
-        pending.retain(|id| !self.skipped.contains(id));
-        let Some(id) = pending.first() else { return Ok(false) };
-        if !self.can_ask() {
-            let new = pending.iter().find(|id| !self.announced.contains(*id));
-            if let Some(id) = new.filter(|_| !self.screen.is_mid_sequence()) {
-                let link = asking.links.sign_in(asking.owner, Some(id)).await;
-                self.ring(&link.unwrap_or_else(|_| asking.links.approval(id))).await;
-                self.announced.extend(pending);
-            }
-            return Ok(false);
-        }
+        self.announce(asking).await;
+        self.update_status().await;
+        let first = self.queue.waiting().next().map(|call| call.id.clone());
+        let Some(id) = &first.filter(|_| self.can_ask()) else { return Ok(false) };
         // What the agent wrote before it made the call belongs above the question.
         self.show(&self.pty.unread()).await;
         self.pipes.pause(true);
@@ -231,7 +311,7 @@ impl Relay {
             Some(Ok(None | Some(Outcome::Answered | Outcome::Closed))) => {}
             Some(Ok(Some(Outcome::Interrupted(CTRL_Z)))) => self.typed.push(CTRL_Z),
             Some(passed_over) => {
-                self.skipped.insert(id.clone());
+                self.queue.skip(id);
                 if let Some(Outcome::Interrupted(key)) = passed_over?
                     && key != CTRL_D
                 {
@@ -260,19 +340,78 @@ impl Relay {
             return Ok(None);
         }
         self.terminal.make_raw()?;
-        let reset = self.screen.reset(self.terminal.is_shared);
-        self.terminal.say(&reset).await?;
-        let decider = Decider { by: asking.owner.to_owned(), via: "terminal".into() };
-        question::ask(&self.terminal, &Control::Local(asking.store.clone()), id, decider).await.map(Some)
+        let reset = self.screen.reset();
+        self.say(&reset).await;
+        question::ask(&self.terminal, &asking.control(), id, asking.decider()).await.map(Some)
     }
 
-    /// Writes over the top line and puts the cursor back, so that the program's own drawing stays in place.
-    async fn ring(&self, link: &str) {
-        let notice = format!("tollgate: a call needs approval: {link}");
-        if self.terminal.is_raw() {
-            self.say(&format!("\x07\x1b7\x1b[H\x1b[0;7m{notice}\x1b[0m\x1b[K\x1b8")).await;
-        } else {
-            self.say(&format!("\x07{notice}\n")).await;
+    /// A failing store is reported where it fails.
+    async fn update_queue(&mut self, asking: &Asking<'_>) {
+        if let Ok(pending) = pending_under(asking).await {
+            self.queue.update(&asking.control(), &pending).await;
+        }
+    }
+
+    async fn announce(&mut self, asking: &Asking<'_>) {
+        let Some(call) = self.queue.announce() else { return };
+        let mut text = self.screen.interrupt().to_owned() + &notification::of(&call.summary);
+        if !self.terminal.is_raw() {
+            // In the background there is no key to answer with.
+            let link = asking.links.sign_in(asking.owner, Some(&call.id)).await;
+            let link = link.unwrap_or_else(|_| asking.links.approval(&call.id));
+            text += &format!("\x07tollgate: a call needs approval: {link}\n");
+        } else if self.is_full_screen() {
+            text += "\x07";
+        }
+        self.say(&text).await;
+    }
+
+    async fn update_status(&mut self) {
+        let first = self.queue.waiting().next().filter(|_| self.terminal.is_raw() && self.is_full_screen());
+        let summary = first.map(|call| visible(&call.summary).into_owned());
+        if summary.is_some() {
+            self.locate().await;
+        }
+        let waiting = self.queue.waiting().count();
+        self.set_status(summary.map(|summary| Status { summary, waiting })).await;
+    }
+
+    /// The pty is not read meanwhile, so the agent's output waits.
+    async fn open_overlay(&mut self, asking: &Asking<'_>, done: &CancellationToken) -> Result<()> {
+        self.pipes.pause(true);
+        let opening = self.screen.open_overlay();
+        self.terminal.write(opening.as_bytes()).await.ok();
+        let asked = done.run_until_cancelled(self.ask_in_overlay(asking)).await;
+        // With no status line to draw again, this writes nothing.
+        self.screen.resize(self.terminal.size());
+        let closing = self.screen.close_overlay();
+        self.terminal.write(closing.as_bytes()).await.ok();
+        self.pipes.pause(false);
+        if self.screen.needs_redraw() {
+            self.pty.ask_to_redraw();
+        }
+        self.update_status().await;
+        asked.unwrap_or(Ok(()))
+    }
+
+    /// Starts with the call that the status line names, and goes through the others.
+    async fn ask_in_overlay(&mut self, asking: &Asking<'_>) -> Result<()> {
+        let mut seen = Vec::new();
+        loop {
+            let ids = self.queue.waiting().map(|call| call.id.clone());
+            let left: Vec<_> = ids.filter(|id| !seen.contains(id)).collect();
+            let Some((id, behind)) = left.split_first() else { return Ok(()) };
+            match overlay::ask(&self.terminal, &asking.control(), id, asking.decider(), behind.len()).await? {
+                Outcome::Interrupted(key) => {
+                    self.typed.extend((key == CTRL_Z).then_some(key));
+                    return Ok(());
+                }
+                Outcome::Voted => self.queue.skip(id),
+                Outcome::Answered | Outcome::Closed | Outcome::Skipped => {}
+            }
+            seen.push(id.clone());
+            self.update_queue(asking).await;
+            self.queue.mark_announced();
         }
     }
 }

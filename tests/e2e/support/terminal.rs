@@ -1,5 +1,7 @@
 //! A person's terminal: a real pty with a shell on it, and an emulator to read the screen from.
 
+use std::io::Write;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -7,9 +9,34 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Journal, Tollgate, until};
 
+pub const HOTKEY: &str = "\x1d";
+const SCROLLBACK: usize = 1000;
+
+/// Types the answers to queries for the cursor and the kind of terminal.
+struct Reports(std::fs::File);
+
+impl vt100::Callbacks for Reports {
+    fn unhandled_csi(
+        &mut self,
+        screen: &mut vt100::Screen,
+        prefix: Option<u8>,
+        _: Option<u8>,
+        params: &[&[u16]],
+        action: char,
+    ) {
+        let (row, column) = screen.cursor_position();
+        let report = match (prefix, params, action) {
+            (None, [[6]], 'n') => format!("\x1b[{};{}R", row + 1, column + 1),
+            (None, _, 'c') => "\x1b[?62c".into(),
+            _ => return,
+        };
+        self.0.write_all(report.as_bytes()).ok();
+    }
+}
+
 pub struct Terminal {
     keyboard: pty_process::OwnedWritePty,
-    shown: Arc<Mutex<(vt100::Parser, Vec<u8>)>>,
+    shown: Arc<Mutex<(vt100::Parser<Reports>, Vec<u8>)>>,
     _shell: tokio::process::Child,
 }
 
@@ -17,6 +44,10 @@ impl Tollgate {
     /// A shell with job control runs `script`. There `tollgate` is the binary, and `agent` runs the
     /// second script under it, with `request METHOD URL [BODY]` at hand.
     pub fn on_terminal(&self, script: &str, agent: &str) -> Terminal {
+        self.on_terminal_of((100, 120), script, agent)
+    }
+
+    pub fn on_terminal_of(&self, (rows, columns): (u16, u16), script: &str, agent: &str) -> Terminal {
         let agent = format!("{}\n{agent}", include_str!("../../clients/request.bash"));
         std::fs::write(self.path("work/agent.sh"), agent).unwrap();
         let script = format!(
@@ -24,7 +55,7 @@ impl Tollgate {
             self.binary
         );
         let (pty, its_end) = pty_process::open().unwrap();
-        pty.resize(pty_process::Size::new(100, 120)).unwrap();
+        pty.resize(pty_process::Size::new(rows, columns)).unwrap();
         let model = self.command(&[""]);
         let shell = pty_process::Command::new("bash")
             .args(["-c", &script])
@@ -34,11 +65,11 @@ impl Tollgate {
             .kill_on_drop(true)
             .spawn(its_end)
             .unwrap();
+        let reports = Reports(pty.as_fd().try_clone_to_owned().unwrap().into());
         let (mut output, keyboard) = pty.into_split();
-        let shown = Arc::new(Mutex::new((
-            vt100::Parser::new(100.try_into().unwrap(), 120.try_into().unwrap(), 0),
-            Vec::new(),
-        )));
+        let (rows, columns) = (rows.try_into().unwrap(), columns.try_into().unwrap());
+        let emulator = vt100::Parser::new_with_callbacks(rows, columns, SCROLLBACK, reports);
+        let shown = Arc::new(Mutex::new((emulator, Vec::new())));
         let (screen, printed) = (shown.clone(), Journal::default());
         super::secrets::watch_output(model.as_std(), &printed);
         tokio::spawn(async move {
@@ -60,6 +91,7 @@ impl Terminal {
     }
 
     pub fn resize(&self, rows: u16, columns: u16) {
+        self.shown.lock().0.set_size(rows.try_into().unwrap(), columns.try_into().unwrap());
         self.keyboard.resize(pty_process::Size::new(rows, columns)).unwrap();
     }
 
@@ -69,6 +101,18 @@ impl Terminal {
 
     pub fn text(&self) -> String {
         self.screen().contents()
+    }
+
+    /// The rows of the scrollback and of the screen.
+    pub fn history(&self) -> Vec<String> {
+        let mut screen = self.screen();
+        let mut rows = Vec::new();
+        for back in (1..=screen.scrollback_len()).rev() {
+            screen.set_scrollback(back);
+            rows.extend(screen.rows(0, u16::MAX).next());
+        }
+        screen.set_scrollback(0);
+        rows.into_iter().chain(screen.rows(0, u16::MAX)).collect()
     }
 
     /// All that was written to it, escapes included.
