@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::delivery::Delivery;
 use super::quorum::{self, Vote};
 use super::{Answer, Approval, Decider, Decision, QUEUE_CHANGED, Scope, State};
 use crate::audit::{Kind, Record, name_of};
@@ -18,7 +19,8 @@ use crate::store::{Result, Tx};
 const KEEP_REQUESTS: Duration = Duration::from_secs(7 * 24 * 3600);
 pub const MAX_REASON: usize = 2000;
 
-const COLUMNS: &str = "id, run, state, question, copies, delivered, created_at, expires_at, votes, decision";
+const COLUMNS: &str = "id, run, state, question, copies, delivered, created_at, expires_at, votes, decision,
+    (SELECT delivery FROM deliveries WHERE approval = id), (SELECT ended_at FROM runs WHERE runs.id = run)";
 
 fn from_row(row: &mut Row) -> Result<Approval> {
     let mut approval = Approval {
@@ -32,11 +34,16 @@ fn from_row(row: &mut Row) -> Result<Approval> {
         expires_at: row.take()?,
         votes: serde_json::from_str(&row.take::<String>()?)?,
         decision: row.take::<Option<String>>()?.map(|text| serde_json::from_str(&text)).transpose()?,
+        delivery: row.take::<Option<String>>()?.map(|text| serde_json::from_str(&text)).transpose()?,
         request: None,
     };
     // Expiry holds from its moment, not from when a sweep writes it down.
     if approval.state == State::Pending && approval.expires_at.has_passed() {
         approval.state = State::Expired;
+    }
+    let has_run_ended = row.take::<Option<i64>>()?.is_some();
+    if approval.delivery.is_none() {
+        approval.delivery = Delivery::inferred(&approval, has_run_ended);
     }
     Ok(approval)
 }

@@ -5,13 +5,16 @@
 
 pub mod card;
 pub mod decide;
+pub mod delivery;
 pub mod fingerprint;
 pub mod hold;
 pub mod outbox;
+pub mod present;
 pub mod quorum;
 
 use serde::{Deserialize, Serialize};
 
+use self::delivery::Delivery;
 use self::quorum::{Quorum, Vote};
 use crate::base::clock::Timestamp;
 use crate::base::money::Money;
@@ -145,6 +148,9 @@ pub struct Approval {
     /// Who has said yes, if a rule restricts who approves.
     pub votes: Vec<Vote>,
     pub decision: Option<Decision>,
+    /// Whether an approved call was sent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delivery: Option<Delivery>,
     /// Only where one approval is shown, and until a week after it expires.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<HeldRequest>,

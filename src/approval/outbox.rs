@@ -1,7 +1,8 @@
 //! The queue of notices for Slack and the webhook.
 //!
 //! A row is committed with its approval. The same row serves first for the "asked" notice and then for the "ended"
-//! notice, so the two stay in order. A process takes a lease on a row before it sends.
+//! notice, so the two stay in order. A Slack message is also rewritten at each stage between and after those. A
+//! process takes a lease on a row before it sends.
 
 use std::time::Duration;
 
@@ -17,7 +18,13 @@ pub struct Notice {
     pub receipt: Option<String>,
     /// Attempts so far, including the current one.
     pub attempts: u32,
+    stage: String,
 }
+
+/// Changes with a vote, the decision, the delivery, and the end of the wait for one. `?2` is the time.
+const STAGE: &str = "state || ' ' || LENGTH(votes)
+    || (SELECT CASE WHEN COUNT(*) > 0 THEN ' delivered' ELSE '' END FROM deliveries WHERE deliveries.approval = approvals.id)
+    || (SELECT CASE WHEN ended_at IS NULL AND expires_at > ?2 THEN '' ELSE ' over' END FROM runs WHERE runs.id = run)";
 
 pub(super) fn add(tx: &mut Tx<'_>, approval: &str, destination: &str) -> Result<()> {
     let sql = "INSERT INTO notices (approval, destination, due_at) VALUES (?1, ?2, ?3)";
@@ -26,12 +33,15 @@ pub(super) fn add(tx: &mut Tx<'_>, approval: &str, destination: &str) -> Result<
 
 /// The notice that has been due the longest.
 pub fn due(tx: &mut Tx<'_>, destination: &str) -> Result<Option<Notice>> {
-    let sql = "SELECT approval, receipt, attempts + 1 FROM notices JOIN approvals ON approvals.id = approval
-               WHERE destination = ?1 AND due_at <= ?2 AND (receipt IS NULL OR state <> 'pending')
-               ORDER BY due_at LIMIT 1";
-    tx.first(sql, params![destination, Timestamp::now()], |row| {
-        let destination = destination.to_owned();
-        Ok(Notice { approval: row.take()?, destination, receipt: row.take()?, attempts: row.take()? })
+    let sql = format!(
+        "SELECT approval, receipt, attempts + 1, {STAGE} FROM notices JOIN approvals ON approvals.id = approval
+         WHERE destination = ?1 AND due_at <= ?2
+           AND (receipt IS NULL OR (stage IS NULL AND state <> 'pending') OR stage <> {STAGE})
+         ORDER BY due_at LIMIT 1"
+    );
+    tx.first(&sql, params![destination, Timestamp::now()], |row| {
+        let (approval, destination) = (row.take()?, destination.to_owned());
+        Ok(Notice { approval, destination, receipt: row.take()?, attempts: row.take()?, stage: row.take()? })
     })
 }
 
@@ -66,6 +76,12 @@ impl Notice {
         }
         let sql = "DELETE FROM notices WHERE approval = ?1 AND destination = ?2";
         tx.execute(sql, params![self.approval, self.destination]).map(drop)
+    }
+
+    /// Makes it due again as soon as the approval has come further, and not only when it is decided.
+    pub fn follow_stages(&self, tx: &mut Tx<'_>) -> Result<()> {
+        let sql = "UPDATE notices SET stage = ?3 WHERE approval = ?1 AND destination = ?2";
+        tx.execute(sql, params![self.approval, self.destination, self.stage]).map(drop)
     }
 
     fn update(&self, tx: &mut Tx<'_>, receipt: Option<&str>, attempts: u32, due: Timestamp) -> Result<()> {

@@ -7,6 +7,7 @@ use rustix::stdio::{stdin, stdout};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::output::{Output, json_text, print, table};
+use crate::approval::present::heading;
 use crate::approval::{Answer, Approval, Decider, Scope, card, decide};
 use crate::base::clock::roughly;
 use crate::control::Control;
@@ -21,7 +22,12 @@ pub enum Command {
     List,
     /// Show a held call in full
     #[command(after_help = "Example:\n  tollgate approvals show ID")]
-    Show { id: String },
+    Show {
+        id: String,
+        /// Print the request as it is sent, and not laid out
+        #[arg(long)]
+        raw: bool,
+    },
     /// Release a held call
     #[command(after_help = "Example:\n  tollgate approvals approve ID")]
     Approve {
@@ -46,7 +52,13 @@ pub enum Command {
 pub async fn execute(command: Command, control: &Control, output: Output) -> Result<u8> {
     let (id, answer) = match command {
         Command::List => return output.show(&control.pending().await?, |pending| list(pending)),
-        Command::Show { id } => return output.show(&control.approval(&id).await?, card::text),
+        Command::Show { id, raw } => {
+            let text = |approval: &Approval| match approval.request.as_ref().filter(|_| raw) {
+                Some(request) => card::request_text(request),
+                None => card::text(approval),
+            };
+            return output.show(&control.approval(&id).await?, text);
+        }
         Command::Watch => return watch(control, output).await,
         Command::Approve { id, for_run } => {
             (id, Answer::Approve { scope: if for_run { Scope::Run } else { Scope::Once } })
@@ -119,10 +131,11 @@ fn list(pending: &[Approval]) -> String {
     if pending.is_empty() {
         return "Nothing is waiting for approval.".into();
     }
-    let row = |one: &Approval| {
-        [one.id.clone(), one.run.clone(), roughly(one.expires_at.remaining()), one.question.summary.clone()]
+    let summaries: Vec<_> = pending.iter().map(|one| one.question.summary.as_str()).collect();
+    let row = |(one, heading): (&Approval, String)| {
+        let votes = if one.votes.is_empty() { String::new() } else { format!(" ({})", decide::outcome(one)) };
+        [one.id.clone(), one.run.clone(), roughly(one.expires_at.remaining()), heading + &votes]
     };
-    table(
-        [["ID", "RUN", "EXPIRES IN", "SUMMARY"].map(String::from)].into_iter().chain(pending.iter().map(row)),
-    )
+    let rows = pending.iter().zip(heading::told_apart(&summaries)).map(row);
+    table([["ID", "RUN", "EXPIRES IN", "SUMMARY"].map(String::from)].into_iter().chain(rows))
 }

@@ -17,8 +17,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::view::View;
-use crate::approval::QUEUE_CHANGED;
+use crate::approval::delivery::Delivery;
 use crate::approval::outbox::{self, Notice};
+use crate::approval::{QUEUE_CHANGED, decide};
 use crate::base::clock::roughly;
 use crate::base::target::Target;
 use crate::config::approvals::{Approvals, Slack, Webhook};
@@ -34,6 +35,7 @@ const LEASE: Duration = Duration::from_secs(30);
 const RETRY_AFTER_SECONDS: [u64; 7] = [1, 5, 15, 60, 300, 900, 1800];
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const USUALLY_SENT_WITHIN: Duration = Duration::from_secs(2);
 const FINISH_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Notifier {
@@ -125,7 +127,12 @@ impl Notifier {
         let Some(notice) = claimed else { return Ok(false) };
         let error = match self.send(channel, &notice).await {
             Ok(receipt) => {
-                store.write(move |tx| notice.complete(tx, receipt.as_deref())).await?;
+                let follows = matches!(channel, Channel::Slack(_));
+                let completing = store.write(move |tx| {
+                    notice.complete(tx, receipt.as_deref())?;
+                    if follows { notice.follow_stages(tx) } else { Ok(()) }
+                });
+                completing.await?;
                 return Ok(true);
             }
             Err(error) => error,
@@ -150,11 +157,30 @@ impl Notifier {
 
     /// Returns a receipt if the outcome is still to be told.
     async fn send(&self, channel: &Channel, notice: &Notice) -> Result<Option<String>> {
+        if matches!(channel, Channel::Slack(_)) {
+            self.await_delivery(&notice.approval).await?;
+        }
         let view = View::of(self.control.approval(&notice.approval).await?)?;
         match channel {
             Channel::Slack(config) => slack::send(self, config, &view, notice.receipt.as_deref()).await,
             Channel::Webhook(config) => {
                 webhook::send(self, config, &view.approval, notice.receipt.is_some()).await
+            }
+        }
+    }
+
+    /// An approved call usually leaves at once, and then one update of its message can say so.
+    async fn await_delivery(&self, id: &str) -> Result<()> {
+        let mut changes = self.gate.store.subscribe(id);
+        loop {
+            let id = id.to_owned();
+            let approval = self.gate.store.read(move |tx| decide::find(tx, &id)).await?;
+            let open =
+                approval.filter(|approval| approval.delivery.as_ref().is_some_and(Delivery::may_change));
+            let Some(decision) = open.and_then(|approval| approval.decision) else { return Ok(()) };
+            let left = decision.at.after(USUALLY_SENT_WITHIN).remaining().min(USUALLY_SENT_WITHIN);
+            if tokio::time::timeout(left, changes.changed()).await.is_err() {
+                return Ok(());
             }
         }
     }

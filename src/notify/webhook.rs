@@ -36,7 +36,7 @@ pub async fn send(
     let mut data = serde_json::to_value(&approval)?;
     // These go on changing after the event.
     if let Some(fields) = data.as_object_mut() {
-        fields.retain(|name, _| !["copies", "delivered", "expires_at"].contains(&name.as_str()));
+        fields.retain(|name, _| !["copies", "delivered", "delivery", "expires_at"].contains(&name.as_str()));
     }
     data["url"] = crate::control::approval_url(&notifier.console_url, &approval.id).into();
     let body = json!({"type": format!("approval.{event}"), "timestamp": at, "data": data}).to_string();

@@ -155,13 +155,13 @@ const scenarios = {
       assert.doesNotMatch(shown.replaceAll("\n", ""), /[\p{Cc}\p{Cf}]/u);
       assert.equal(await page.locator("main img, main b, main script").count(), 0);
     };
-    await sees("more characters of the body are not shown yet");
+    await sees("more characters of the call are not shown yet");
     await assertOnlyText();
-    const spelled = await page.locator(".body .unseen").allTextContents();
+    const spelled = await page.locator(".part .unseen").allTextContents();
     assert.deepEqual(spelled, ["U+001B", "U+000D", "U+202E", "U+200B U+E0041"]);
     await sees("The request goes on");
     await button("Show more").click();
-    assert.ok((await page.locator(".body").textContent()).endsWith("the-end"));
+    assert.ok((await page.locator(".part.text").last().textContent()).endsWith("the-end"));
     assert.equal(await button("Show more").count(), 0);
 
     await page.evaluate(() => scrollTo(0, document.body.scrollHeight));
@@ -194,6 +194,61 @@ const scenarios = {
       await page.getByRole("heading", { name, exact: true }).waitFor();
       await assertFits();
     }
+  },
+
+  // The test holds an edit, then twenty long URLs.
+  async queue() {
+    const current = page.locator(".rows [aria-current]");
+    const isInView = (one) => {
+      const [row, list] = [one.closest("li"), one.closest(".rows")].map((element) => element.getBoundingClientRect());
+      return row.top >= list.top - 1 && row.bottom <= list.bottom + 1;
+    };
+    await card("Edit src/auth.py");
+    assert.deepEqual(await page.locator(".diff .removed").allTextContents(), ["require_admin()"]);
+    await page.getByText("Exact request").click();
+    await sees(String.raw`"oldText":"require_admin()\ndrop()"`);
+    const labels = await page.locator(".rows .what").allTextContents();
+    assert.ok(labels[8].includes("/db-7/") && labels[8].length < 100, labels[8]);
+
+    await page.keyboard.type("/no such call");
+    await sees("Show 21 more waiting calls");
+    await page.keyboard.press("Escape");
+    assert.equal(await page.locator(".rows li:visible").count(), 21);
+
+    await button("Approve once").click();
+    await page.locator(".rows li").first().getByText("Approved, not sent yet").waitFor();
+    await ask("send the edit again");
+    await page.locator(".rows li").first().getByText("Approved and sent").waitFor();
+    await ask("deny the second");
+    await page.locator(".rows li").nth(1).getByText("Denied").waitFor();
+    await page.locator(".rows li:nth-child(3) [aria-current]").waitFor();
+    await page.keyboard.type("d\n".repeat(10), { delay: 50 });
+    await page.locator(".rows li:nth-child(13) [aria-current]").waitFor();
+    assert.ok(await current.evaluate(isInView));
+
+    await page.setViewportSize({ width: 360, height: 740 });
+    await page.keyboard.press("j");
+    await button("Next ›").click();
+    await page.locator(".rows li:nth-child(15) [aria-current]").waitFor();
+    await page.keyboard.type("jjjjjj");
+    await page.locator(".rows li:last-child [aria-current]").waitFor();
+    await armed();
+    assert.equal(await page.evaluate(() => scrollY), 0);
+  },
+
+  // The test holds /1, which needs two people.
+  async turns() {
+    await page.goto(await ask("give a link for kim"));
+    await page.locator(".rows li").getByText("Your turn").waitFor();
+    await button("Approve once").click();
+    await sees("You said yes. It waits for somebody else. It needs the yes of one person besides kim.");
+    await page.locator(".rows li").getByText("Waiting for others").waitFor();
+    assert.equal(await button("Approve once").count(), 0);
+
+    await page.goto(await ask("give a link for lee"));
+    await sees("kim said yes. It is your turn.");
+    await button("Approve once").click();
+    await sees("Once, by kim and lee (console)");
   },
 
   async crowd() {

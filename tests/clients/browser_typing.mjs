@@ -20,7 +20,7 @@ export function typingScenarios({ page, ask, button, sees, card, armed, stall })
 
       // The next card is slow to load, and then the reply to a denial is slow to come.
       await card("/3");
-      const load = await stall(/formatted/);
+      const load = await stall(/view=presentation/);
       await type("dwrong server\ndwrong ser");
       await sees("Loading…");
       await load();
@@ -73,7 +73,7 @@ export function typingScenarios({ page, ask, button, sees, card, armed, stall })
       await armed();
 
       // A yes leaves the call open, and the next card fails to load.
-      await page.route(/formatted/, (route) => route.abort(), { times: 1 });
+      await page.route(/view=presentation/, (route) => route.abort(), { times: 1 });
       await hesitate();
       await type("a\ndwrong ser");
       await sees("Your yes is counted.");
@@ -83,7 +83,7 @@ export function typingScenarios({ page, ask, button, sees, card, armed, stall })
       await ask("say yes to /3");
       await sees("lee said yes");
       await type("ver\n");
-      await sees("kim said yes");
+      await sees("You said yes");
       await type("dwrong server\ndwrong ser");
 
       await ask("hold one that expires");

@@ -86,6 +86,8 @@ async fn every_operation_works_as_the_document_says() {
     let decided = api.call("/v1/approvals/{id}/decision", &id, Some(json!({"answer": "approve"}))).await;
     assert_eq!((&decided["decision"]["via"], &decided["decision"]["scope"]), (&json!("api"), &json!("once")));
     held.await.unwrap().assert_ok();
+    let card = api.call("/v1/approvals/{id}", &format!("{id}?view=presentation"), None).await;
+    assert_eq!(card["presentation"]["parts"][1], json!({"title": "Body", "kind": "text", "text": "gone"}));
 
     let created = api.call("/v1/runs", "", Some(json!({"budget_usd": 2, "ttl": "1h", "by": "ci"}))).await;
     let run = created["id"].as_str().unwrap();

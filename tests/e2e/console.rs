@@ -7,6 +7,7 @@ use serde_json::json;
 use tokio::process::Command;
 use tokio::task::JoinHandle;
 
+use crate::cards;
 use crate::mcp::fake::Fake;
 use crate::support::*;
 
@@ -222,6 +223,52 @@ async fn markup_escapes_and_bidi_characters_show_as_text() {
     gate.pending_approval().await;
 
     finish(browse(&gate, "text").await).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn the_queue_shows_a_diff_tells_calls_apart_moves_on_and_says_how_each_ended() {
+    let gate = gateway(cards::ASK_ABOUT_ALL, &Origin::ok().await).await;
+    let edit = json!({"path": "src/auth.py", "edits": [{"oldText": "require_admin()\ndrop()", "newText": "drop()"}]});
+    let first = gate.agent.spawn(cards::mcp_call("edit_file", &edit));
+    gate.pending_approval().await;
+    first.abort();
+    let mut ids = Vec::new();
+    for number in 0..20 {
+        let path = format!("{}/db-{number}{}", "/projects".repeat(10), "/versions".repeat(10));
+        let (held, id) = hold(&gate, &path).await;
+        held.abort();
+        ids.push(id);
+    }
+    let mut browser = browse(&gate, "queue").await;
+
+    browser.stdout.wait_for_start("send the edit again").await;
+    gate.agent.send(cards::mcp_call("edit_file", &edit)).await.assert_ok();
+    browser.type_in("\n").await;
+    browser.stdout.wait_for("deny the second").await;
+    gate.cli(&["approvals", "deny", &ids[0]]).await.assert_success();
+    browser.type_in("\n").await;
+
+    finish(browser).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn each_of_two_people_sees_whose_turn_it_is() {
+    let config = "rule = [{ action = 'ask', host = 'api.test', min_approvers = 2 }]";
+    let origin = Origin::ok().await;
+    let mut gate = gateway(config, &origin).await;
+    let (admin, id) = (gate.admin().await, cards::abandoned(&gate, "/1").await);
+    let mut browser = browse(&gate, "turns").await;
+
+    for name in ["kim", "lee"] {
+        let link = admin.with_token(name, "approver").await.post("/v1/sign-in-links", json!({})).await.json();
+        browser.stdout.wait_for_start(&format!("give a link for {name}")).await;
+        browser.type_in(&format!("{}\n", link["url"].as_str().unwrap())).await;
+    }
+    finish(browser).await;
+
+    assert_eq!(gate.json(&["approvals", "show", &id]).await["decision"]["by"], "kim and lee");
 }
 
 #[tokio::test]

@@ -17,6 +17,7 @@ mod budget;
 #[cfg(target_os = "linux")]
 mod buffers;
 mod ca;
+mod cards;
 mod clients;
 mod compressed;
 mod console;

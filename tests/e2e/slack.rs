@@ -115,7 +115,7 @@ async fn the_agents_text_stays_text_and_a_long_request_cannot_be_approved_unseen
     let at = Workspace::start("").await;
     let _held = at.delete("<!channel> *EVIL* <https://evil.test|x>\x1b[2J\u{202e}\nApproved");
     let message = at.slack.call("chat.postMessage", 0).await;
-    let _held = at.delete(&"<".repeat(5000));
+    let _held = at.delete(&"<\"\n".repeat(5000));
     let long = at.slack.call("chat.postMessage", 1).await;
 
     let holders: Vec<_> =
@@ -125,8 +125,39 @@ async fn the_agents_text_stays_text_and_a_long_request_cannot_be_approved_unseen
     assert_contains(holders[0]["text"]["text"].as_str().unwrap(), expected);
     assert_lacks(message["text"].as_str().unwrap(), "api.test");
     assert_contains(long.to_string(), "too long for Slack");
+    assert_contains(long.to_string(), "Not shown: ");
     assert_contains(long.to_string(), &at.admin.url("/approvals/apr_"));
     assert_eq!(buttons(&long).iter().map(|button| &button["text"]["text"]).collect::<Vec<_>>(), ["Deny"]);
+}
+
+#[tokio::test]
+async fn an_edit_is_a_diff_and_a_message_stays_within_slacks_total_size() {
+    let at = Workspace::start("").await;
+    let edit = |lines: usize| {
+        json!({"old_string": "check()\nrun()", "new_string": "run()", "rest": "\"<>\"\n".repeat(lines)})
+            .to_string()
+    };
+    let _held = at.delete(&edit(400));
+    let message = at.slack.call("chat.postMessage", 0).await;
+    assert_contains(message.to_string(), "| - check()\\n|   run()");
+    assert_eq!(buttons(&message)[0]["text"]["text"], "Approve once");
+
+    at.deliver(&click(&message, "Deny", APPROVER, Some(&"<".repeat(2000))), SIGNING_SECRET, 0).await;
+
+    assert_contains(at.slack.call("chat.update", 0).await.to_string(), "Nothing was sent.");
+}
+
+#[tokio::test]
+async fn the_message_says_that_an_approved_call_was_not_sent_and_later_that_it_was() {
+    let at = Workspace::start("").await;
+    let id = crate::cards::abandoned(&at.gate, "/doc").await;
+    at.slack.call("chat.postMessage", 0).await;
+
+    at.gate.approve(&id).await;
+
+    assert_contains(at.slack.call("chat.update", 0).await.to_string(), "Approved, not sent yet");
+    at.gate.agent.send(call("DELETE", "https://api.test/doc")).await.assert_ok();
+    assert_contains(at.slack.call("chat.update", 1).await.to_string(), "Approved and sent");
 }
 
 #[tokio::test]

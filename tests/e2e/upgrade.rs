@@ -103,6 +103,8 @@ async fn assert_state_works(postgres: Option<&Postgres>) {
     assert_eq!(Admin { token: facts.revoked_token, ..admin.clone() }.get(&approval).await.status, 401);
     let lee = Admin { token: facts.token, ..admin };
     assert_eq!(lee.get(&approval).await.assert_ok().json()["request"]["url"], "http://api.test/settings");
+    let card = gate.cli(&["approvals", "show", &facts.pending]).await.assert_success().stdout;
+    assert_contains(card, "\n  | PUT http://api.test/settings\n");
     lee.post(&format!("{approval}/decision"), json!({"answer": "approve"})).await.assert_ok();
     gate.agent.send(call("PUT", "http://api.test/settings")).await.assert_ok();
 

@@ -1,5 +1,6 @@
 //! `/v1/approvals`.
 
+use std::collections::hash_map::{Entry, HashMap};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -8,14 +9,15 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use http::header::{ETAG, IF_NONE_MATCH};
 use http::{HeaderMap, StatusCode};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::problem::{Body, Code, Id, Problem, Query};
 use super::{Reply, Shared};
 use crate::admin::auth::caller::Caller;
 use crate::admin::auth::sign_in;
 use crate::admin::listener::Admin;
-use crate::approval::{Answer, Approval, Decider, Scope, card, decide};
+use crate::approval::present::Presentation;
+use crate::approval::{Answer, Approval, Decider, Scope, card, decide, quorum};
 use crate::base::crypto::hash;
 use crate::config::access::Role;
 use crate::control::NotFound;
@@ -52,7 +54,52 @@ pub async fn list(
         let caller = sign_in::identify(&admin, peer.ip(), &headers).await?;
         pending = visible(&admin, &caller, &all).await?;
     }
-    Ok(([(ETAG, tag(&pending))], Json(pending)).into_response())
+    Ok(([(ETAG, tag(&pending))], Json(with_turns(&admin, &caller, pending).await?)).into_response())
+}
+
+/// An approval, with what depends on who asks for it and how.
+#[derive(Serialize)]
+pub struct Shown {
+    #[serde(flatten)]
+    approval: Approval,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    turn: Option<Turn>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    presentation: Option<Presentation>,
+}
+
+/// For a pending approval whose rules restrict who approves.
+#[derive(Serialize)]
+struct Turn {
+    /// Whether the caller's yes would count.
+    is_yours: bool,
+    needs: String,
+}
+
+async fn with_turns(admin: &Admin, caller: &Caller, approvals: Vec<Approval>) -> Result<Vec<Shown>, Problem> {
+    let (mut shown, mut owners) = (Vec::new(), HashMap::new());
+    let may_decide = caller.is(Role::Admin) || caller.is(Role::Approver);
+    for approval in approvals {
+        let mut turn = None;
+        if let Some(mut needs) = card::still_needed(&approval) {
+            let owner = match owners.entry(approval.run.clone()) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(admin.control.run(&approval.run).await?.owner),
+            };
+            let counts = quorum::counts_toward(
+                &approval.question.concerns,
+                &approval.votes,
+                caller.person.as_ref(),
+                owner,
+            );
+            if caller.person.is_none() {
+                needs += " Your name is not proved: sign in with a token of your own, or with OIDC.";
+            }
+            turn = Some(Turn { is_yours: may_decide && counts.is_ok(), needs });
+        }
+        shown.push(Shown { approval, turn, presentation: None });
+    }
+    Ok(shown)
 }
 
 async fn visible(admin: &Admin, caller: &Caller, pending: &[Approval]) -> Result<Vec<Approval>, Problem> {
@@ -73,22 +120,45 @@ pub struct ShowQuery {
     /// Whether to indent a JSON body for a person.
     #[serde(default)]
     formatted: bool,
+    #[serde(default)]
+    view: View,
+}
+
+/// What comes with an approval.
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum View {
+    #[default]
+    Request,
+    Presentation,
+    Status,
 }
 
 pub async fn show(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
     Id(id): Id,
-    Query(showing): Query<ShowQuery>,
-) -> Reply<Approval> {
-    let mut approval = admin.control.approval(&id).await?;
+    Query(ShowQuery { formatted, view }): Query<ShowQuery>,
+) -> Reply<Shown> {
+    let (wanted, missing) =
+        (id.clone(), || Code::NotFound.because(NotFound("approval", id.clone()).to_string()));
+    let read = if view == View::Status { decide::find } else { decide::show };
+    let mut approval = admin.gate.store.read(move |tx| read(tx, &wanted)).await?.ok_or_else(missing)?;
     if !caller.sees(&admin.control.run(&approval.run).await?.owner) {
-        return Err(Code::NotFound.because(NotFound("approval", id).to_string()));
+        return Err(missing());
     }
-    if let Some(request) = approval.request.as_mut().filter(|_| showing.formatted) {
-        request.body = card::formatted(&request.body);
-    }
-    Ok(Json(approval))
+    // Laying out a large request takes too long for a thread that serves agents.
+    let laying_out = tokio::task::spawn_blocking(move || {
+        let presentation = (view == View::Presentation).then(|| Presentation::of(&approval));
+        approval.request.take_if(|_| presentation.is_some());
+        if let Some(request) = approval.request.as_mut().filter(|_| formatted) {
+            request.body = card::formatted(&request.body);
+        }
+        (approval, presentation)
+    });
+    let (approval, presentation) = laying_out.await.map_err(anyhow::Error::from)?;
+    let shown = with_turns(&admin, &caller, vec![approval]).await?.pop().ok_or_else(missing)?;
+    Ok(Json(Shown { presentation, ..shown }))
 }
 
 #[derive(Deserialize)]

@@ -19,9 +19,9 @@ macro_rules! assets {
 
 #[rustfmt::skip]
 const ASSETS: &[(&str, &str)] = assets![
-    "api.js", "app.js", "audit.js", "base.css", "card.js", "chart.js", "dom.js", "format.js", "icon.svg",
-    "keyboard.js", "pages.css", "pending.js", "queue.js", "reason.js", "records.js", "request.js", "run.js",
-    "runs.js", "sign-in.js", "tools.js",
+    "api.js", "app.js", "audit.js", "base.css", "card.js", "chart.js", "dom.js", "endings.js", "format.js",
+    "icon.svg", "keyboard.js", "labels.js", "pages.css", "pending.js", "queue.js", "reason.js", "records.js",
+    "request.js", "run.js", "runs.js", "sign-in.js", "tools.js",
 ];
 
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::Notifier;
 use super::view::View;
+use crate::approval::delivery::Delivery;
 use crate::approval::{Answer, Approval, Decider, Scope, State, decide, outbox};
 use crate::base::target::Target;
 use crate::base::text::shorten;
@@ -17,7 +18,7 @@ use crate::config::access::Person;
 use crate::config::approvals::Slack;
 use crate::config::credential::SecretSource;
 
-/// Posts the question, or with its `receipt` puts the outcome in place of the buttons.
+/// Posts the question, or with its `receipt` brings the message up to date.
 pub async fn send(
     notifier: &Notifier,
     config: &Slack,
@@ -25,11 +26,14 @@ pub async fn send(
     receipt: Option<&str>,
 ) -> Result<Option<String>> {
     let approval = &view.approval;
+    let may_change =
+        approval.state == State::Pending || approval.delivery.as_ref().is_some_and(Delivery::may_change);
     let mut message =
         message::about(view, &crate::control::approval_url(&notifier.console_url, &approval.id));
     if let Some((channel, ts)) = receipt.and_then(|receipt| receipt.split_once(' ')) {
         (message["channel"], message["ts"]) = (channel.into(), ts.into());
-        return call(notifier, &config.token, "chat.update", message).await.map(|_| None);
+        call(notifier, &config.token, "chat.update", message).await?;
+        return Ok(may_change.then(|| format!("{channel} {ts}")));
     }
     message["channel"] = config.channel.as_str().into();
     (message["unfurl_links"], message["unfurl_media"]) = (false.into(), false.into());
@@ -37,7 +41,7 @@ pub async fn send(
     // An update needs the channel's id, and the config may give its name.
     let (channel, ts) =
         posted["channel"].as_str().zip(posted["ts"].as_str()).context("Slack named no message")?;
-    Ok((approval.state == State::Pending).then(|| format!("{channel} {ts}")))
+    Ok(may_change.then(|| format!("{channel} {ts}")))
 }
 
 async fn call(notifier: &Notifier, token: &SecretSource, method: &str, arguments: Value) -> Result<Value> {
@@ -78,6 +82,7 @@ fn choice(payload: &Value) -> Option<(&str, Answer)> {
     let answer = match action["action_id"].as_str()? {
         message::APPROVE => Answer::Approve { scope: Scope::Once },
         message::APPROVE_FOR_RUN => Answer::Approve { scope: Scope::Run },
+        message::APPROVE_ALWAYS => Answer::Approve { scope: Scope::Always },
         message::DENY => Answer::Deny { reason: reason.filter(|text| !text.is_empty()).map(str::to_owned) },
         _ => return None,
     };

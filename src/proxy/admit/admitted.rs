@@ -152,7 +152,9 @@ impl Admitted {
 
     /// For [`super::Protocol::McpStdio`], whose line passes as it is.
     pub fn into_line(self) -> PassedLine {
-        PassedLine(self.candidate.into_exchange())
+        let mut exchange = self.candidate.into_exchange();
+        exchange.delivery.iter_mut().for_each(|delivery| delivery.sent("It was passed to the server."));
+        PassedLine(exchange)
     }
 
     /// Makes a model call ask for its usage, and for no more output than was reserved.

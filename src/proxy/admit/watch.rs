@@ -19,6 +19,7 @@ use tokio::io::{AsyncRead, ReadBuf};
 use super::candidate::{ReadOnly, Waits};
 use super::judge::{self, Ruling};
 use super::{Billing, Call, Protocol, inspect, mark};
+use crate::approval::delivery::Tracker;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::stream::write_through;
 use crate::config::values::Verdict;
@@ -51,6 +52,8 @@ struct Watched {
     /// For a mark that it sets later.
     cause: String,
     latest: tokio::sync::Mutex<Latest>,
+    /// For an approved tool call that waits for the rest of its reply.
+    delivery: parking_lot::Mutex<Option<Box<Tracker>>>,
 }
 
 /// What the call was last judged under.
@@ -119,6 +122,7 @@ impl Preview {
                 flow: Flow::OneWay,
                 cause: "a tool call that was approved earlier".into(),
                 latest: latest.into(),
+                delivery: None.into(),
             }));
             Self { watch, reasons }
         })
@@ -170,6 +174,7 @@ impl Watch {
             flow,
             cause: mark::cause(exchange),
             latest: Latest { call, settings, seen: Seen::by(ruling, flow) }.into(),
+            delivery: None.into(),
         }))
     }
 
@@ -227,10 +232,24 @@ impl Watch {
                 known.extend(new);
             }
             if let Err(refusal) = watch.check().await {
+                watch.0.delivery.lock().iter_mut().for_each(|delivery| delivery.refused(&refusal.message));
                 return Some((index, refusal));
             }
         }
         None
+    }
+
+    /// Takes over from a tool call's exchange, which closes before the call's reply is sent.
+    pub fn track_delivery(&self, exchange: &mut Exchange) {
+        exchange
+            .delivery
+            .iter_mut()
+            .for_each(|delivery| delivery.joins_reply(exchange.record.message.clone()));
+        *self.0.delivery.lock() = exchange.delivery.take();
+    }
+
+    pub fn reply_abandoned(&self) {
+        self.0.delivery.lock().iter_mut().for_each(|delivery| delivery.reply_abandoned());
     }
 
     /// Checks each frame of a request's body.

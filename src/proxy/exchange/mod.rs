@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 
 pub use self::alarm::Alarm;
 use self::error_format::ErrorFormat;
+use crate::approval::delivery::Tracker;
 use crate::approval::hold::Release;
 use crate::audit::{Flag, Kind, Record};
 use crate::base::body::Body;
@@ -51,6 +52,8 @@ pub struct Exchange {
     pub is_recorded: bool,
     /// Told when the call begins to wait for a person.
     pub on_hold: Option<Arc<Notify>>,
+    /// Set once it has been held for a person.
+    pub delivery: Option<Box<Tracker>>,
     /// Set when a guard stops the request while it streams. It is the cause of whatever fails next.
     pub broken_off: Arc<OnceLock<Refusal>>,
     /// For its connection upstream.
@@ -77,6 +80,7 @@ impl Exchange {
             is_notional: false,
             is_recorded: true,
             on_hold: None,
+            delivery: None,
             broken_off: Arc::default(),
             slot: None,
             beyond_slot: None,
@@ -174,10 +178,15 @@ impl Exchange {
         self.record.approver = Some(release.approver().to_owned());
     }
 
+    pub fn track_delivery(&mut self) -> &mut Tracker {
+        self.delivery.get_or_insert_with(|| Tracker::new(self.state.store.clone()).into())
+    }
+
     /// Marks the point after which the server may have the request. A request that is still open a few
     /// milliseconds later gets a record then, so that a long stream is not lost to a crash.
     pub fn sending(&mut self) {
         self.charge = Charge::Estimated;
+        self.delivery.iter_mut().for_each(|delivery| delivery.sent("It was sent."));
         let closed = self.closed.insert(Arc::default()).clone();
         let (record, runs) = (Record { kind: Kind::Sent, ..self.record.clone() }, self.run.lineage.clone());
         self.state.store.log_later(move || (!closed.load(Ordering::Relaxed)).then(|| record.entry(runs)));
@@ -191,6 +200,7 @@ impl Exchange {
         }
         refusal.message = shorten(&self.mask(&refusal.message), MAX_RECORDED_MESSAGE).into_owned();
         refusal.remedy = refusal.remedy.map(|remedy| self.mask(&remedy));
+        self.delivery.iter_mut().for_each(|delivery| delivery.refused(&refusal.message));
         if self.record.reason.is_none() {
             METRICS.count_refusal(refusal.reason);
         }

@@ -39,6 +39,7 @@ pub async fn send(
     let response = sent.map_err(|failure| {
         if !failure.maybe_sent {
             exchange.charge = Charge::Exactly(Money::ZERO);
+            exchange.delivery.iter_mut().for_each(|delivery| delivery.not_sent(&failure.refusal.message));
         }
         failure.refusal
     })?;

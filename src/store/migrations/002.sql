@@ -9,3 +9,8 @@ CREATE TABLE objects_with_keys (id TEXT PRIMARY KEY, found_at BIGINT NOT NULL);
 -- Tokens that hosts have issued to active runs, by a hash of the run's token, the host and the token.
 CREATE TABLE issued_tokens (id TEXT PRIMARY KEY, run TEXT NOT NULL, issued_at BIGINT NOT NULL);
 CREATE INDEX issued_tokens_by_run ON issued_tokens (run, issued_at);
+
+-- Whether an approved call was sent. As a column of `approvals` it would lie behind the request.
+CREATE TABLE deliveries (approval TEXT PRIMARY KEY, delivery TEXT NOT NULL);
+-- How far the approval had come when its Slack message was last written.
+ALTER TABLE notices ADD COLUMN stage TEXT;

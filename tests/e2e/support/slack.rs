@@ -81,6 +81,7 @@ fn answer(seen: &Seen) -> Value {
     let error = match method {
         _ if seen.header("authorization") != Some(&format!("Bearer {token}")) => "invalid_auth",
         _ if blocks.len() > 50 || !blocks.iter().all(is_block) => "invalid_blocks",
+        _ if arguments["blocks"].to_string().len() > 13_000 => "msg_blocks_too_long",
         "apps.connections.open" => {
             return json!({"ok": true, "url": "wss://wss.slack.com/link/?ticket=1234-5678"});
         }

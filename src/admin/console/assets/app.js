@@ -25,9 +25,10 @@ const KEYS = [
   [["j", "k"], "Next and previous call"],
   [["a", "Enter"], "Approve once"],
   [["r", "Enter"], "Approve for the rest of the run"],
+  [["p", "Enter"], "Approve always, in this project"],
   [["d", "Enter"], "Deny; type a reason before Enter"],
   [["/"], "Search"],
-  [["Esc"], "Leave a field or a dialog, or start afresh after stray keys"],
+  [["Esc"], "Clear the filter, leave a field or a dialog, or start afresh after stray keys"],
 ];
 
 const brand = () => h("span.brand", h("img", { src: "/assets/icon.svg", alt: "" }), h("span", "Tollgate"));

@@ -1,23 +1,17 @@
 // One held call: what would happen, why it is held, whose it is, the whole request, and the decision.
 
-import { get, hasRole, post } from "./api.js";
+import { get, hasRole, post, session } from "./api.js";
 import { badge, empty, facts, fill, h, runLink, toast } from "./dom.js";
+import { standing } from "./endings.js";
 import { span, usd, when } from "./format.js";
 import { choose, withoutKeys } from "./keyboard.js";
 import { Reason } from "./reason.js";
-import { goesOn, requestView } from "./request.js";
+import { exactView, goesOn, partsView } from "./request.js";
 
 /** The second click of a double click must not approve the card that follows. */
 const ARM_AFTER = 600;
-const STATES = {
-  pending: ["warn", "Waiting"],
-  approved: ["good", "Approved"],
-  denied: ["bad", "Denied"],
-  expired: ["neutral", "Expired"],
-  void: ["neutral", "Run ended"],
-};
-
-export const standing = ({ state }) => badge(...STATES[state]);
+/** A longer account of what a wider approval covers would crowd out the call, so it stands above the call. */
+const SHORT_COVERS = 200;
 
 export class Card {
   element = h("article.panel.card");
@@ -27,22 +21,28 @@ export class Card {
   #events;
   #canDecide = hasRole("admin", "approver");
   #isArmed = false;
-  #isListed = true;
+  /** An update that came while it was loading. */
+  #early = null;
   #reason;
   #content = h("div.content", empty("Loading…"));
   #status = h("p.status");
+  #next = h("button.next", { onclick: () => this.#events.onNext(), hidden: true }, "Next ›");
   #warnings = h("div");
   #votes = h("p.notice", { hidden: true });
   #outcome = h("p.outcome", { role: "status", hidden: true });
   #hint = h("small", { hidden: true });
   #approve = {
     once: this.#approveButton("button.primary.once", "once", "Approve once", "a"),
-    run: this.#approveButton("button.for-run", "run", "Approve for this run", "r"),
+    run: this.#approveButton("button.for-run", "run", [h("span.wide", "Approve "), "for this run"], "r"),
+    always: this.#approveButton("button.always", "always", "Always", "p"),
   };
   #deny = h("button.danger", { type: "button", onclick: () => this.#sendDenial() }, "Deny");
   #footer = h("footer");
 
-  /** `events` has `onAnswered(card)`, `onStillOpen(card)` if that did not close it, and `onClosed(card, approval)`. */
+  /**
+   * `events` has `onAnswered(card)`, `onStillOpen(card)` if that did not close it, `onClosed(card, approval)` and
+   * `onNext()`.
+   */
   constructor(id, events) {
     this.id = id;
     this.#events = events;
@@ -83,6 +83,15 @@ export class Card {
     return this.#reason.isFocused;
   }
 
+  /** Whether leaving it would take away a reason that is being typed, or the note that one was not sent. */
+  get hasReason() {
+    return this.#reason.isFocused || this.#reason.input.value !== "";
+  }
+
+  offerNext(isOffered) {
+    this.#next.hidden = !isOffered;
+  }
+
   /** What is being typed for the call that follows this one, or null. */
   takeTypedAhead() {
     return this.isAnswered && this.#reason.isFocused ? this.#reason.take() : null;
@@ -95,7 +104,7 @@ export class Card {
 
   async #load() {
     try {
-      const approval = await get(`/approvals/${this.id}?formatted=true`);
+      const approval = await get(`/approvals/${this.id}?view=presentation`);
       this.#show(approval, await get(`/runs/${approval.run}`));
     } catch (error) {
       const again = !error.code && h("button", { onclick: () => this.#load() }, "Try again");
@@ -105,28 +114,29 @@ export class Card {
   }
 
   #show(approval, run) {
-    const { summary, notes, concerns, request, top_up: topUp } = approval;
-    const rules = concerns.map(({ rule, subject }) => h("div", h("code", rule), " on ", h("code", subject)));
+    const { notes, covers, presentation, offers_always: offersAlways, top_up: topUp } = approval;
     const left = run.limited_by ? `, ${usd(run.remaining_usd)} left` : "";
     const origin = [run.command, `profile ${run.profile}`, `owner ${run.owner}`, `${usd(run.spent_usd)} spent${left}`];
+    const isShort = covers.join().length <= SHORT_COVERS;
     const context = facts([
       ["Why", notes.length > 0 && notes.map((note) => h("div", note))],
-      ["Rule", rules.length > 0 && rules],
-      ["Run", [runLink(run.id), h("span.muted", ` · ${origin.filter(Boolean).join(" · ")}`)]],
+      ["Covers", !isShort && covers.map((what) => h("div", what))],
+      ["Run", [runLink(run.id), h("span.muted.wide", ` · ${origin.filter(Boolean).join(" · ")}`)]],
       ["Marks", run.marks.length > 0 && run.marks.map((mark) => badge("warn", mark))],
     ]);
-    const unread = h("p.notice", { hidden: true });
-    const whole = request ? requestView(request, unread) : h("p.muted", "The request is no longer kept.");
-    const end = h("div");
-    fill(this.#content, this.#status, h("h2", summary), context, whole, end);
+    const [unread, end] = [h("p.notice", { hidden: true }), h("div")];
+    const isKept = presentation.parts.length > 0;
+    const whole = isKept ? partsView(presentation.parts, unread) : h("p.muted", "The request is no longer kept.");
+    const top = h("header", this.#status, this.#next);
+    fill(this.#content, top, h("h2", presentation.heading), context, whole, end, isKept && exactView(this.id));
     fill(this.#warnings, goesOn(end), unread);
 
     if (topUp) fill(this.#approve.once, `Add ${usd(topUp.amount_usd)}`);
-    const covers = [...new Set(concerns.map(({ subject }) => subject))].join(", ");
-    const hint = `“For this run” also allows all else that this rule holds on ${covers}, until the run ends.`;
-    fill(this.#hint, this.#canDecide ? covers && hint : "Only an approver can decide this.");
+    const wider = offersAlways ? "“For this run”, and “Always” in this project, also allow " : "“For this run” also allows ";
+    const what = isShort ? covers.map((one, at) => [at > 0 && " and ", h("span.covers", one)]) : "what is under “Covers”";
+    fill(this.#hint, this.#canDecide ? covers.length > 0 && [wider, what, "."] : "Only an approver can decide this.");
     this.#settle(approval);
-    if (!this.#isListed) this.update(null);
+    if (this.#early && this.#early.votes.length >= approval.votes.length) this.#settle(this.#early);
     setTimeout(() => {
       this.#isArmed = true;
       this.#draw();
@@ -140,10 +150,13 @@ export class Card {
       button.disabled = !this.#isArmed || this.isAnswered;
       button.hidden = isClosed;
     }
-    this.#approve.run.hidden ||= this.#approval?.concerns.length === 0;
+    const isForOthers = this.#approval?.turn?.is_yours === false;
+    this.#approve.once.hidden ||= isForOthers;
+    this.#approve.run.hidden ||= isForOthers || this.#approval?.covers.length === 0;
+    this.#approve.always.hidden ||= this.#approve.run.hidden || !this.#approval?.offers_always;
     this.#warnings.hidden = isClosed;
-    this.#hint.hidden = isClosed || !this.#hint.textContent;
-    this.#votes.hidden = isClosed || !this.#approval?.votes.length;
+    this.#hint.hidden = isClosed || (isForOthers && this.#canDecide) || !this.#hint.textContent;
+    this.#votes.hidden = isClosed || !this.#votes.textContent;
     this.#outcome.hidden = !isClosed;
     this.#reason.setState({ isClosed, isForNext: this.isAnswered });
   }
@@ -161,35 +174,32 @@ export class Card {
     this.#events.onAnswered(this);
     const link = () => !this.element.isConnected && h("a", { href: `/approvals/${this.id}` }, "Show the call");
     try {
-      this.#settle(await post(`/approvals/${this.id}/decision`, answer));
-      if (this.#isClosed) return;
+      const decided = await post(`/approvals/${this.id}/decision`, answer);
+      // If it is still open, the list says whose turn it is now.
+      if (decided.state !== "pending") return this.#settle(decided);
       if (link()) toast("Your yes is counted. That earlier call waits for somebody else. ", link());
     } catch (error) {
       const what = answer.answer === "deny" ? "denial" : "approval";
       toast(h("strong", `Your ${what} was not confirmed. `), error.message, " ", link());
       if (typed && !this.#reason.isFocused) this.#reason.set(typed);
-      if (error.code === "conflict") this.update(null);
     }
     this.isAnswered = false;
     this.#draw();
     this.#events.onStillOpen(this);
   }
 
-  /** `listed` is its entry in the pending list, if it still has one. */
-  update(listed) {
-    this.#isListed = Boolean(listed);
-    if (this.#approval?.state !== "pending") return;
-    if (listed) this.#settle(listed);
-    else get(`/approvals/${this.id}`).then((approval) => this.#settle(approval), () => {});
+  /** `latest` is its entry in the pending list, or what is known of how it ended. */
+  update(latest) {
+    if (this.#approval) this.#settle(latest);
+    else this.#early = latest;
   }
 
   #settle(approval) {
-    // Replies can overtake each other, and nothing that has closed opens again.
-    if (this.#isClosed) return;
+    // Replies can overtake each other: nothing that has closed opens again, and no delivery is forgotten.
+    if (this.#isClosed && (approval.state === "pending" || !approval.delivery)) return;
     this.#approval = approval;
     this.tick();
-    const voters = approval.votes.map(({ by }) => by).join(" and ");
-    fill(this.#votes, voters && `${voters} said yes. It waits for somebody else.`);
+    fill(this.#votes, whoseTurn(approval));
     if (this.#isClosed) fill(this.#outcome, standing(approval), " ", outcome(approval));
     this.#draw();
     if (this.#isClosed) this.#events.onClosed(this, approval);
@@ -206,10 +216,19 @@ export class Card {
   }
 }
 
-function outcome({ state, decision }) {
+function whoseTurn({ turn, votes }) {
+  if (!turn) return null;
+  const voters = votes.map(({ by }) => (by === session().user ? "You" : by)).join(" and ");
+  const whose = turn.is_yours ? "It is your turn." : "It waits for somebody else.";
+  return [voters && `${voters} said yes. `, h("strong", whose), " ", turn.needs];
+}
+
+function outcome({ state, decision, delivery }) {
   if (state === "void") return "Its run ended before anybody decided. Nothing was sent.";
   if (!decision) return "Nobody decided in time. Nothing was sent.";
-  const scope = { once: "Once, by", run: "For the rest of the run, by" }[decision.scope] ?? "By";
+  const scopes = { once: "Once, by", run: "For the rest of the run, by", always: "Always in this project, by" };
   const reason = decision.reason ? `: ${decision.reason}` : ".";
-  return `${scope} ${decision.by} (${decision.via}) at ${when(decision.at)}${reason}`;
+  const detail = state === "denied" ? "Nothing was sent." : delivery?.detail;
+  const decided = `${scopes[decision.scope] ?? "By"} ${decision.by} (${decision.via}) at ${when(decision.at)}${reason}`;
+  return [decided, detail && h("span.delivery", detail)];
 }

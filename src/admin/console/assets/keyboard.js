@@ -27,6 +27,9 @@ export function shortcuts(actions, signal) {
   signal.addEventListener("abort", () => bindings.delete(actions));
 }
 
+/** Whether a key was pressed within the last `millis`. */
+export const isTyping = (millis) => performance.now() - lastKeyAt < millis;
+
 /** Has the next key press `button`, if that key is Enter. */
 export function choose(button) {
   chosen = button;

@@ -64,7 +64,9 @@ async fn get_release(
     }
     let presented = question::present(round, credential).await?;
     let asking = asking_about(round, presented, reasons);
-    ask(round, asking).await
+    let release = ask(round, asking).await?;
+    round.exchange.track_delivery().released_by(release.approval());
+    Ok(release)
 }
 
 /// The reasons that no grant covers, and a grant that covers one of the others.
@@ -144,6 +146,7 @@ pub(super) async fn ask(round: &mut Round<'_>, asking: Asking) -> Result<Release
     let Asking { fingerprint, question, request: Shown { request, allowance }, remedy, patience } = asking;
     let (attended, config) = (is_attended(round), &round.snapshot.settings.config.approvals);
     let keeps_own_approval = question.top_up.is_some() && !round.history.answered.is_empty();
+    let is_about_call = !question.concerns.is_empty();
     let exchange = &mut *round.exchange;
     let store = exchange.state.store.clone();
     let written = exchange.compute(request.body.len(), move || serde_json::to_vec(&request)).await;
@@ -176,6 +179,9 @@ pub(super) async fn ask(round: &mut Round<'_>, asking: Asking) -> Result<Release
             tracing::info!(target: WAITING_HINT, "a call is waiting: `tollgate approvals show {id}`, then `approve` or `deny` it");
             if !keeps_own_approval {
                 exchange.record.approval = Some(id.clone());
+            }
+            if is_about_call {
+                exchange.track_delivery().waits_for(id);
             }
             exchange.on_hold.iter().for_each(|waiter| waiter.notify_one());
             ticket.wait(&store, patience).await

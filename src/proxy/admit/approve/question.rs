@@ -4,6 +4,7 @@ use base64::Engine;
 use bytes::Bytes;
 use http::HeaderMap;
 
+use crate::approval::present::{TOOL_METHOD, heading};
 use crate::approval::{HeldRequest, fingerprint};
 use crate::audit::name_of;
 use crate::base::crypto::{Hash, hash};
@@ -16,12 +17,13 @@ use crate::proxy::admit::candidate::Round;
 use crate::proxy::admit::{Call, Protocol};
 use crate::proxy::exchange::Exchange;
 use crate::quota::memory::Allowance;
-use crate::tool::call::{ToolCall, ToolSource};
 
 /// UTF-8 of up to this size is shown as text, whatever characters it has.
 const ALWAYS_TEXT: usize = 64 << 10;
 /// How many characters of a call its summary is drawn from.
 const MAX_SUMMARISED: usize = 16 << 10;
+/// How many characters of a URL a summary keeps, for lists to tell it from others.
+const MAX_URL: usize = 1000;
 
 pub struct Presented {
     pub summary: String,
@@ -44,17 +46,23 @@ pub(super) async fn present(
         (Carrier::Push | Carrier::Reply, Some(tool)) => Bytes::from(canonical(&tool.args)),
         _ => call.read_body("to show it to an approver").await?,
     };
-    let (shown, fingerprint) =
-        exchange.compute(content.len(), || (shown(exchange, call, &content), identity(call, &content))).await;
+    let work = || {
+        (
+            shown(exchange, call, &content),
+            identity(call, &content),
+            what_happens(exchange, call, content.len()),
+        )
+    };
+    let (shown, fingerprint, action) = exchange.compute(content.len(), work).await;
     let mut shown = shown?;
     let request = &mut shown.request;
     if let Some(tool) = call.tools.first().filter(|_| !call.protocol.checks().request_rules) {
-        (request.method, request.url) = ("TOOL".into(), exchange.mask(&tool.full_name()));
+        (request.method, request.url) = (TOOL_METHOD.into(), exchange.mask(&tool.full_name()));
         request.headers =
             vec![("source".into(), name_of(&tool.source)), ("server".into(), exchange.mask(&tool.server))];
     }
     let using = credential.map(|name| format!(", using the credential \"{name}\"")).unwrap_or_default();
-    let summary = format!("{}{using}", what_happens(exchange, call, content.len()));
+    let summary = format!("{action}{using}");
     Ok(Presented { summary, request: shown, fingerprint })
 }
 
@@ -83,69 +91,28 @@ fn identity(call: &Call, content: &[u8]) -> Hash {
 
 fn what_happens(exchange: &Exchange, call: &Call, size: usize) -> String {
     // The summary is stored unsealed. The approver reads what it masks in the request itself.
-    let brief = |text: &str, limit| {
-        shorten(&redact::text(&shorten(&exchange.mask(text), MAX_SUMMARISED)), limit).into_owned()
-    };
+    let mask = |text: &str| redact::text(&shorten(&exchange.mask(text), MAX_SUMMARISED)).into_owned();
+    let url = || heading::without_middle(&mask(&call.url()), MAX_URL);
     match call.tools.as_slice() {
         [] if call.protocol == Protocol::Tcp => {
             format!(
                 "Open a TCP connection to {}, whose bytes pass unread",
-                brief(&call.target.host_and_port(), 300)
+                mask(&call.target.host_and_port())
             )
         }
-        [] if call.upgrade.is_some() => format!("Open a WebSocket to {}", brief(&call.url(), 300)),
-        [] if size == 0 => format!("Send {} to {}", call.head.method, brief(&call.url(), 300)),
-        [] => format!(
-            "Send {} to {} with a body of {}",
-            call.head.method,
-            brief(&call.url(), 300),
-            byte_size(size)
-        ),
-        [tool] => brief(&describe(tool), 400),
+        [] if call.upgrade.is_some() => format!("Open a WebSocket to {}", url()),
+        [] if size == 0 => format!("Send {} to {}", call.head.method, url()),
+        [] => format!("Send {} to {} with a body of {}", call.head.method, url(), byte_size(size)),
+        [tool] => heading::of_tool(tool, &mask),
         tools => {
             let names: Vec<_> = tools.iter().map(|tool| tool.name.as_str()).collect();
             format!(
                 "Make {} at {}: {}",
                 count(tools.len() as u64, "tool call"),
                 call.target.authority(),
-                brief(&names.join(", "), 300)
+                shorten(&mask(&names.join(", ")), 300)
             )
         }
-    }
-}
-
-fn describe(tool: &ToolCall) -> String {
-    let (name, ToolCall { source, server, args, .. }) = (tool.full_name(), tool);
-    let list = |key: &str| {
-        args[key]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(|item| item.as_str())
-            .collect::<Vec<_>>()
-            .join(", ")
-    };
-    let repository = || format!("{} on {server}", args["repository"].as_str().unwrap_or_default());
-    match (source, name.as_str()) {
-        (ToolSource::Http, "git.push") if list("deleted") == list("refs") => {
-            format!("Delete {} from {}", list("refs"), repository())
-        }
-        (ToolSource::Http, "git.push") if list("deleted").is_empty() => {
-            format!("Push {} to {}", list("refs"), repository())
-        }
-        (ToolSource::Http, "git.push") => {
-            format!("Delete {} while pushing {} to {}", list("deleted"), list("refs"), repository())
-        }
-        (ToolSource::Http, "graphql.mutation") if list("fields").is_empty() => {
-            format!("Send {server} a GraphQL request that cannot be read")
-        }
-        (ToolSource::Http, "graphql.mutation") => {
-            format!("Run the GraphQL mutation {} on {server}", list("fields"))
-        }
-        (ToolSource::Mcp, "mcp.sampling") => format!("Let {server} put its own prompt to the agent's model"),
-        (ToolSource::Model, _) => format!("Let the agent run its tool {name} with {args}"),
-        (ToolSource::Provider, _) => format!("Let the model's provider run {name} ({server}) with {args}"),
-        (ToolSource::Http | ToolSource::Mcp, _) => format!("Call the tool {name} on {server} with {args}"),
     }
 }
 

@@ -129,6 +129,7 @@ impl ReplyContext {
             covered.await.map_err(|error| exchange.note(error.into()))?;
         }
         exchange.record.message = Some(format!("It was passed to the {receiver}."));
+        watch.track_delivery(&mut exchange);
         Ok(watch)
     }
 

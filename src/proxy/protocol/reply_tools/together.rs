@@ -10,11 +10,12 @@ pub struct Together {
     passed: Vec<Found>,
     /// One for each that has passed.
     watches: Vec<Watch>,
+    is_decided: bool,
 }
 
 impl Together {
     pub fn new(calls: Vec<Found>) -> Self {
-        Self { undecided: calls.into(), passed: Vec::new(), watches: Vec::new() }
+        Self { undecided: calls.into(), passed: Vec::new(), watches: Vec::new(), is_decided: false }
     }
 
     /// The next call to decide: each in turn, and then again any whose verdict no longer stands.
@@ -22,7 +23,9 @@ impl Together {
         if let Some(call) = self.undecided.pop_front() {
             return Some(call);
         }
-        let (index, _) = Watch::first_withdrawn(&self.watches).await?;
+        let withdrawn = Watch::first_withdrawn(&self.watches).await;
+        self.is_decided = withdrawn.is_none();
+        let (index, _) = withdrawn?;
         self.watches.remove(index);
         Some(self.passed.remove(index))
     }
@@ -32,6 +35,14 @@ impl Together {
         if let Some(watch) = watch {
             self.passed.push(call);
             self.watches.push(watch);
+        }
+    }
+}
+
+impl Drop for Together {
+    fn drop(&mut self) {
+        if !self.is_decided {
+            self.watches.iter().for_each(Watch::reply_abandoned);
         }
     }
 }
