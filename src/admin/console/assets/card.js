@@ -132,6 +132,7 @@ export class Card {
     fill(this.#warnings, goesOn(end), unread);
 
     if (topUp) fill(this.#approve.once, `Add ${usd(topUp.amount_usd)}`);
+    if (approval.extend_seconds) fill(this.#approve.once, `Add ${span(1000 * approval.extend_seconds)}`);
     const wider = offersAlways ? "“For this run”, and “Always” in this project, also allow " : "“For this run” also allows ";
     const what = isShort ? covers.map((one, at) => [at > 0 && " and ", h("span.covers", one)]) : "what is under “Covers”";
     fill(this.#hint, this.#canDecide ? covers.length > 0 && [wider, what, "."] : "Only an approver can decide this.");
