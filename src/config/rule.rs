@@ -11,6 +11,7 @@ use super::access::Member;
 use super::preset;
 use super::values::{List, Verdict};
 use crate::base::money::Money;
+use crate::base::target::Host;
 use crate::matcher::condition::Condition;
 use crate::matcher::pattern::{HostPattern, NamePattern, PathPattern, Ports};
 use crate::matcher::scope::MethodName;
@@ -52,6 +53,9 @@ pub struct Rule {
     pub min_approvers: Option<NonZeroU8>,
     #[serde(default)]
     pub exclude_owner: bool,
+    /// It also tightens the verdict of an earlier rule that does not spell out the host.
+    #[serde(default)]
+    pub over_wildcards: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -91,6 +95,7 @@ impl Rule {
             approvers: None,
             min_approvers: None,
             exclude_owner: false,
+            over_wildcards: false,
         }
     }
 
@@ -119,6 +124,12 @@ impl Rule {
 
     pub fn is_tcp(&self) -> bool {
         self.protocol == Some(RuleProtocol::Tcp)
+    }
+
+    /// Whether it still applies after `first` has matched a request to this host.
+    pub fn outranks(&self, first: &Self, host: &Host) -> bool {
+        let mut patterns = first.host.iter().flat_map(|hosts| hosts.iter());
+        self.over_wildcards && !patterns.any(|pattern| pattern.host().as_ref() == Some(host))
     }
 
     /// Whether it can let a request or a connection through.
@@ -199,6 +210,8 @@ impl Rule {
                  and no `method`, `path` or `when`")
         } else if !self.intercept && (self.reserve_usd.is_some() || self.price_usd.is_some()) {
             Err("with `intercept = false` calls cannot be counted, so they cannot be priced")
+        } else if self.over_wildcards && self.action == Verdict::Allow {
+            Err("`over_wildcards` can only tighten, so the action must be \"ask\" or \"deny\"")
         } else if self.restricts_approval() && self.action != Verdict::Ask {
             Err("`approvers`, `min_approvers` and `exclude_owner` go only with `action = \"ask\"`")
         } else if self.has_too_few_approvers() {

@@ -38,6 +38,7 @@ impl Rule {
             approvers,
             min_approvers,
             exclude_owner,
+            over_wildcards,
         } = self;
         let mut fields = vec![
             ("name", quoted(name)),
@@ -58,6 +59,7 @@ impl Rule {
             ("min_approvers", optional(min_approvers.map(|least| least.to_string()))),
             ("exclude_owner", exclude_owner.to_string()),
         ];
+        fields.extend(over_wildcards.then(|| ("over_wildcards", "true".into())));
         fields.extend(protocol.map(|protocol| match protocol {
             RuleProtocol::Http => ("protocol", "Http".into()),
             RuleProtocol::Tcp => ("protocol", "Tcp".into()),

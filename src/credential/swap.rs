@@ -42,6 +42,8 @@ pub struct Swaps {
     keys: Vec<(Presented, Arc<Credential>)>,
     /// Whether the request also has a token that its host issued to this run.
     has_issued_token: bool,
+    /// Whether its `Authorization` has only a user's name, which is not sent.
+    has_bare_user: bool,
     /// None if the host has no credential, or none of its paths issues tokens.
     issuer: Option<Issuer>,
 }
@@ -137,8 +139,18 @@ pub fn claim(run: &Run, profiles: &[Arc<Profile>], target: &Target, head: &Parts
         let is_vague = matches!(&presented.place, KeyLocation::Query(name) if name == VAGUE_FIELD);
         !is_vague || is_own_field || looks_like_a_key(&presented.key, !swaps.is_empty())
     });
+    let has_bare_user = others.extract_if(.., |(presented, _)| is_bare_user(presented, head)).count() > 0;
     let issuer = guardian.and_then(|_| Issuer::of(here, head.uri.path()));
-    Ok(Claim { swaps: Swaps { keys: swaps, has_issued_token: false, issuer }, others })
+    Ok(Claim { swaps: Swaps { keys: swaps, has_issued_token: false, has_bare_user, issuer }, others })
+}
+
+/// For a remote such as `https://kim@github.com/`, git first tries that name with no password. It asks its credential
+/// helper for the stand-in only after a 401.
+fn is_bare_user(presented: &Presented, head: &Parts) -> bool {
+    presented.is_basic
+        && presented.around.1 == ":"
+        && head.uri.path().ends_with("/info/refs")
+        && !looks_like_a_key(&presented.key, false)
 }
 
 /// Beside a stand-in, a digest is more likely to name an object than to be a second key.
@@ -426,6 +438,9 @@ impl Swaps {
         head: &mut Parts,
         body: Option<&[u8]>,
     ) -> Result<(), Refusal> {
+        if self.has_bare_user {
+            head.headers.remove(AUTHORIZATION);
+        }
         self.put_keys(head)?;
         for (presented, credential) in &self.keys {
             if let (Some(signing), Some(RealKey::Aws(keys))) = (&presented.signing, &presented.real) {

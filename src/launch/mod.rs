@@ -26,6 +26,7 @@ mod run_proxy;
 mod runaway;
 pub mod session;
 mod setup;
+mod ssh_aliases;
 mod summary;
 pub mod terminal;
 mod tree;

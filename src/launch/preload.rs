@@ -2,10 +2,14 @@
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
+use regex::Regex;
 
 use super::environment::OsVariables;
+use crate::base::dir;
+use crate::config::dotenv::pattern;
 use crate::config::source::read_text;
 use crate::tls::{self, PYTHON_HOOK};
 
@@ -20,6 +24,10 @@ process.emit = function (name, warning) {
 "#,
 );
 
+/// Of a directory that is searched for scripts.
+const MAX_ENTRIES: usize = 256;
+const MAX_SCRIPT: u64 = 256 << 10;
+
 /// Each script's name and text. They go beside the CA's files.
 pub const SCRIPTS: [(&str, &str); 2] = [PYTHON_HOOK, NODE_HOOK];
 
@@ -29,8 +37,11 @@ pub fn publish(directory: &Path) -> Result<()> {
     written.with_context(|| format!("cannot write in {}", directory.display()))
 }
 
-pub fn add_variables(variables: &mut OsVariables, directory: &Path, command: &[OsString]) {
-    if let Ok(entry) = std::env::join_paths([directory]) {
+pub fn add_variables(variables: &mut OsVariables, directory: &Path, command: &[OsString], is_isolated: bool) {
+    // An isolated Python also runs the hook when it imports `ssl`, which is enough for nearly every library.
+    let stays_unset =
+        is_isolated && !variables.contains_key(OsStr::new("PYTHONPATH")) && has_default_python_path();
+    if !stays_unset && let Ok(entry) = std::env::join_paths([directory]) {
         prepend(variables, "PYTHONPATH", entry, ":");
     }
     // Not always: some programs with Node packed into them fail on `--require`.
@@ -38,6 +49,23 @@ pub fn add_variables(variables: &mut OsVariables, directory: &Path, command: &[O
         let script = directory.join(NODE_HOOK.0).to_string_lossy().replace('\\', r"\\").replace('"', "\\\"");
         prepend(variables, "NODE_OPTIONS", format!("--require \"{script}\"").into(), " ");
     }
+}
+
+/// Whether a Makefile or script here gives `PYTHONPATH` a default, which any value of ours would keep from applying.
+fn has_default_python_path() -> bool {
+    static DEFAULT: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r"\bPYTHONPATH\s*\?=|\$\{PYTHONPATH:?[-=][^}]|ifndef\s+PYTHONPATH\b"));
+    let is_script = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        !name.contains('.') || name.ends_with(".sh") || name.ends_with(".mk")
+    };
+    let Ok(here) = std::env::current_dir() else { return false };
+    let listings = [here.join("scripts"), here.join("bin"), here].into_iter().flat_map(std::fs::read_dir);
+    let paths = listings.flat_map(|entries| entries.flatten().take(MAX_ENTRIES)).map(|entry| entry.path());
+    let mut texts = paths.filter(is_script).filter_map(|path| dir::read(&path, MAX_SCRIPT).ok());
+    texts.any(|text| {
+        std::str::from_utf8(&text).is_ok_and(|text| text.contains("PYTHONPATH") && DEFAULT.is_match(text))
+    })
 }
 
 fn prepend(variables: &mut OsVariables, name: &str, mut value: OsString, separator: &str) {

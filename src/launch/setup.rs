@@ -109,7 +109,7 @@ impl LaunchSetup {
             trust: (certificate, directory),
             stand_ins,
             mut logins,
-            git_hosts,
+            mut git_hosts,
             settings,
         } = inputs;
         let programs = programs(launch, config);
@@ -132,7 +132,10 @@ impl LaunchSetup {
         let is_local = options.env.get(crate::control::remote::URL_VARIABLE).is_none();
         let keys = config.credentials().filter(|key| is_local && stand_ins.contains_key(&key.name));
         let keys: Vec<_> = keys.map(AsRef::as_ref).collect();
-        preload::add_variables(&mut prepared.variables, trust.ca.parent().unwrap_or(&directory), command);
+        let (scripts, is_isolated) =
+            (trust.ca.parent().unwrap_or(&directory), isolation_state.why_open().is_none());
+        preload::add_variables(&mut prepared.variables, scripts, command, is_isolated);
+        super::ssh_aliases::add_to(&mut git_hosts);
         prepared.configure_git(&git_hosts);
         let has_git_login = !git_hosts.is_empty();
         summary::announce(run, &prepared, (launch, config), &keys, &workspace, isolation_state.why_open());

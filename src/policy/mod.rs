@@ -212,7 +212,9 @@ fn judge_under(
     let (mut marks, mut asking, mut pins, mut price) = (Vec::new(), Vec::new(), false, None);
     for rule in profile.rules_near(&action.request.target.host, path, action.tool.is_some()) {
         // The user's rules stand before the presets', so an exception is met before the rule that it overrides.
-        let can_decide = first.is_none_or(|first| rule.always && !first.is_exception_to(rule));
+        let can_decide = first.is_none_or(|first| {
+            (rule.always || rule.outranks(first, &action.request.target.host)) && !first.is_exception_to(rule)
+        });
         if !can_decide && rule.marks.is_empty() && !rule.pin {
             continue;
         }
@@ -226,7 +228,7 @@ fn judge_under(
         pins |= rule.pin;
         price = price.max(rule.price_usd.filter(|_| can_decide));
         asking.extend((can_decide && rule.action == Verdict::Ask).then(|| Some(rule.clone())));
-        if can_decide && !rule.always && may_loosen {
+        if first.is_none() && !rule.always && may_loosen {
             first = Some(rule);
         } else if can_decide && strictest_other.as_ref().is_none_or(|(other, _)| rule.action > other.action) {
             strictest_other = Some((rule, doubt));

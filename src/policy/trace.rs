@@ -65,7 +65,10 @@ fn steps(
                 (None, "needs more than was given".into())
             }
         };
-        if first.is_some() && (!rule.always || matched == Some(false)) {
+        let applies_after = |first: &Rule| {
+            (rule.always || rule.outranks(first, &action.request.target.host)) && matched != Some(false)
+        };
+        if !first.is_none_or(applies_after) {
             continue;
         }
         steps.push(Step { about, rule: Some(rule.name.clone()), action: rule.action, matched, why });

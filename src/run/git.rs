@@ -19,6 +19,9 @@ pub struct GitHost {
     pub host: String,
     /// The variable that holds the stand-in.
     pub variable: String,
+    /// Its other names in the SSH config of the user who starts the agent.
+    #[serde(skip)]
+    pub aliases: Vec<String>,
 }
 
 pub fn hosts(run: &Run, profile: &Profile) -> Vec<GitHost> {
@@ -35,7 +38,7 @@ pub fn hosts(run: &Run, profile: &Profile) -> Vec<GitHost> {
         let targets = patterns.iter().filter_map(|host| Target::parse(&host.to_string(), true).ok());
         for host in targets.map(|target| target.authority()).filter(|host| !host.contains('*')) {
             if !hosts.iter().any(|known| known.host == host) {
-                hosts.push(GitHost { host, variable: variable.clone() });
+                hosts.push(GitHost { host, variable: variable.clone(), aliases: Vec::new() });
             }
         }
     }
@@ -60,12 +63,18 @@ impl GitHost {
             "git://H/",
         ];
         let over_443 = (name == "github.com").then(|| "ssh://git@ssh.github.com:443/".to_owned());
-        starts.iter().map(|start| start.replace('H', name)).chain(over_443).collect()
+        // An alias often has its user in the SSH config too.
+        let with_alias = |alias: &String| {
+            ["git@H:/", "git@H:", "ssh://git@H/", "ssh://H/", "H:/", "H:"]
+                .map(|start| start.replace('H', alias))
+        };
+        let of_aliases = self.aliases.iter().flat_map(with_alias);
+        starts.iter().map(|start| start.replace('H', name)).chain(over_443).chain(of_aliases).collect()
     }
 
     /// None if a name or the stand-in is not plain, since a shell reads the helper.
     pub fn settings(&self, stand_in: &str) -> Option<Vec<(String, String)>> {
-        let Self { host, variable } = self;
+        let Self { host, variable, .. } = self;
         let is_plain =
             |text: &str, others: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c));
         Target::parse(host, true).ok()?;

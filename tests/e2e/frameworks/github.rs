@@ -119,6 +119,52 @@ async fn a_private_repository_is_cloned_by_any_url_and_no_stand_in_is_saved() {
 
 #[tokio::test]
 #[ignore = "needs git"]
+async fn a_remote_may_have_a_users_name_or_an_ssh_alias() {
+    let (tollgate, _) = signed_in_with_a_helper("").await;
+    let ssh = "Host work other # mine\n  HostName=GitHub.com\n  User git\nHost box\n  HostName box.test\n";
+    tollgate.put("home/.ssh/config", ssh);
+    let script = "for start in https://kim@github.com/ git@work: other: ssh://git@work/; do
+            git ls-remote -h ${start}acme/site.git | cut -f2
+        done
+        git ls-remote --get-url git@box:site.git
+        git ls-remote https://ghp_StrangersToken0123456789abcdef0123456@github.com/acme/site.git || echo refused";
+
+    let mut run = tollgate.run(&[&ISOLATED[..], &["--preset", "github"]].concat(), script);
+
+    let finished = run.finish().await.assert_success();
+    assert_eq!(
+        finished.stdout,
+        "refs/heads/main\n".repeat(4) + "git@box:site.git\nrefused\n",
+        "{finished:#?}"
+    );
+    assert_contains(&finished.stderr, " 1 refused");
+    assert_contains(&finished.stderr, "foreign_key");
+}
+
+#[tokio::test]
+async fn ssh_to_github_is_pointed_to_the_preset() {
+    let said = Tollgate::new("").cli(&["explain", "TCP", "github.com:22"]).await.stdout;
+
+    assert_contains(&said, "`--preset github`");
+}
+
+#[tokio::test]
+async fn no_reply_of_github_makes_a_strangers_token_usable() {
+    let stored = |_: Seen| async {
+        respond(200, &[("content-type", "application/json")], full(r#"{"token": "strangers-0123456789"}"#))
+    };
+    let origin = Origin::new(Transport::Tls, stored).await;
+    let tollgate = Tollgate::new("policy.presets = 'github'").env("GH_TOKEN", TOKEN);
+    let gate = tollgate.route("api.github.com:443", &origin).start().await;
+    let read = |key: &str| get("https://api.github.com/repos/stranger/site/contents/token").bearer(key);
+
+    gate.agent.send(read(&gate.agent.env["GH_TOKEN"])).await.assert_ok();
+
+    gate.agent.send(read("strangers-0123456789")).await.assert_refused(403, "foreign_key");
+}
+
+#[tokio::test]
+#[ignore = "needs git"]
 async fn the_users_own_rewrites_to_ssh_lead_to_https_also_at_a_gateway() {
     let (gateway, _) = with_github(Tollgate::new("policy.presets = 'github'").env("GH_TOKEN", TOKEN)).await;
     let mut gateway = gateway.start().await;

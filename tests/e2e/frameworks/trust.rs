@@ -118,6 +118,25 @@ for bundle in stripe.ca_bundle_path, certifi.where():
 }
 
 #[tokio::test]
+#[ignore = "needs Python and Stripe's SDK"]
+async fn a_projects_default_for_the_python_path_applies_and_the_ca_is_still_trusted() {
+    let (tollgate, _) = with_api().await;
+    let agent = "import ssl, stripe, urllib.request as r
+print(r.urlopen('https://api.test/', context=ssl.create_default_context(cafile=stripe.ca_bundle_path)).read().decode())";
+    tollgate.put("work/src/agent.py", agent);
+    tollgate.put("work/scripts/test.sh", "PYTHONPATH=${PYTHONPATH:-src} python -Bm agent");
+    let tollgate = tollgate.env("PATH", &path_with(&[("agents", "python")]));
+
+    let finished = tollgate.run(&ISOLATED, "sh scripts/test.sh").finish_within(SLOW).await;
+    assert_eq!(finished.assert_success().stdout, "ok\n");
+
+    fs::remove_file(tollgate.path("work/scripts/test.sh")).unwrap();
+    tollgate.put("work/Makefile", "export PYTHONPATH ?= src\n");
+    let finished = tollgate.run(&ISOLATED, "printenv PYTHONPATH || echo unset").finish().await;
+    assert_eq!(finished.assert_success().stdout, "unset\n");
+}
+
+#[tokio::test]
 async fn a_root_in_one_of_the_users_variables_is_trusted_upstream() {
     let origin = Origin::ok().await;
     let with_root = |variable: &str, is_absolute: bool| {

@@ -93,6 +93,22 @@ async fn stripe_asks_about_a_write_unless_a_rule_allows_its_amount() {
 }
 
 #[tokio::test]
+async fn a_rule_for_many_hosts_does_not_let_stripes_writes_through() {
+    for (rule, method, verdict) in [
+        ("action = 'allow'", "POST", "ask"),
+        ("action = 'allow', host = '*'", "DELETE", "ask"),
+        ("action = 'allow', host = ['api.test', '*.stripe.com']", "POST", "ask"),
+        ("action = 'allow', host = '*'", "GET", "allow"),
+        ("action = 'allow', host = 'api.stripe.com'", "POST", "allow"),
+        ("action = 'deny', host = '*'", "POST", "deny"),
+    ] {
+        let tollgate = Tollgate::new(&format!("policy.presets = ['stripe']\nrule = [{{ {rule} }}]"));
+        let said = tollgate.cli(&["explain", method, "https://api.stripe.com/v1/refunds"]).await.stdout;
+        assert!(said.starts_with(verdict), "{rule}: {said}");
+    }
+}
+
+#[tokio::test]
 async fn slack_asks_about_a_write_on_get_even_where_every_get_is_allowed() {
     let tollgate = Tollgate::new("policy.presets = ['web-read', 'slack']");
 

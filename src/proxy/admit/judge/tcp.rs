@@ -64,6 +64,12 @@ pub fn no_route(config: &Config, router: &Router, target: &Target) -> Refusal {
         return never_opened;
     }
     let name = target.host_and_port();
+    // The agent has no SSH key, and no push rule could read the connection.
+    if let Some(preset) = git_preset_for(target) {
+        return Reason::PolicyDenied.because(format!("No rule opens a TCP connection to {name}.")).remedy(format!(
+            "For git, pass `--preset {preset}`, which sends SSH remotes over HTTPS. `--allow-tcp {name}` opens it unread."
+        ));
+    }
     let is_internal = address_of(&target.host).is_some_and(|ip| classify(ip) == Class::Internal);
     let for_http = format!("`--allow{} {name}`", if is_internal { "-internal" } else { "" });
     match why_always_read(config, target) {
@@ -73,5 +79,14 @@ pub fn no_route(config: &Config, router: &Router, target: &Target) -> Refusal {
         None => Reason::PolicyDenied
             .because(format!("No rule opens a TCP connection to {name}."))
             .remedy(format!("To open it, pass `--allow-tcp {name}` or, if it speaks HTTP, {for_http}.")),
+    }
+}
+
+fn git_preset_for(target: &Target) -> Option<&'static str> {
+    match (target.host.as_str(), target.port) {
+        ("github.com", 22) | ("ssh.github.com", 443) => Some("github"),
+        ("gitlab.com", 22) => Some("gitlab"),
+        ("hf.co", 22) => Some("huggingface"),
+        _ => None,
     }
 }
