@@ -1,5 +1,7 @@
 //! Approving over a program that owns the screen: the status line, the hotkey and the question.
 
+use serde_json::json;
+
 use crate::support::*;
 
 const STATUS: &str = "Ctrl-] to answer";
@@ -20,8 +22,11 @@ struct Session {
 
 impl Session {
     async fn start(script: &str) -> Self {
-        let origin = Origin::ok_over(Transport::Plain).await;
-        let tollgate = Tollgate::new(ASK_TO_DELETE).route("api.test:80", &origin);
+        Self::with(ASK_TO_DELETE, Origin::ok_over(Transport::Plain).await, script).await
+    }
+
+    async fn with(config: &str, origin: Origin, script: &str) -> Self {
+        let tollgate = Tollgate::new(config).route("api.test:80", &origin);
         let mut session =
             Self { terminal: tollgate.on_terminal_of((24, 80), script, PROGRAM), tollgate, origin, steps: 0 };
         session.run("").await;
@@ -134,6 +139,16 @@ async fn what_the_agent_draws_neither_hides_the_status_line_nor_takes_it_into_th
 }
 
 #[tokio::test]
+async fn a_prompt_on_the_last_row_stays_in_view() {
+    let mut session = Session::start("seq 40; agent").await;
+    session.run("printf '>>> half a line'").await;
+
+    session.hold("doc").await;
+
+    assert_contains(session.terminal.text(), "\n>>> half a line\n tollgate: held");
+}
+
+#[tokio::test]
 async fn a_cursor_that_the_program_saved_survives_the_status_line() {
     let mut session = Session::start("agent").await;
     session.run(r"printf '\e[10;5H\e7\e[15;1Haway'").await;
@@ -209,6 +224,34 @@ async fn the_call_that_the_agent_waits_for_comes_first() {
 }
 
 #[tokio::test]
+async fn a_tool_call_comes_before_a_later_request_and_its_edit_is_a_coloured_diff() {
+    let edit = json!({ "file_path": "auth.py", "old_string": "check(user)\ngo()\n", "new_string": "go()\n" });
+    let call = json!({ "id": "1", "type": "function", "function": { "name": "Edit", "arguments": edit.to_string() } });
+    let reply = json!({
+        "choices": [{ "index": 0, "message": { "role": "assistant", "tool_calls": [call] }, "finish_reason": "tool_calls" }],
+        "usage": { "prompt_tokens": 1, "completion_tokens": 1 },
+    });
+    let answer = move |_| {
+        std::future::ready(respond(200, &[("content-type", "application/json")], full(reply.to_string())))
+    };
+    let config = ASK_TO_DELETE.replace("rule = [", "rule = [{ action = 'ask', tool = 'Edit' },");
+    let origin = Origin::new(Transport::Plain, answer).await;
+    let mut session = Session::with(&format!("{TEST_PRICE}\n{config}"), origin, "agent").await;
+    let request = Api::Chat.request(false);
+    session.run(&format!("request POST http://api.test/v1/chat/completions '{request}' >/dev/null &")).await;
+    session.terminal.shows(STATUS).await;
+
+    session.run("request DELETE http://api.test/doc >/dev/null &").await;
+
+    session.terminal.shows("2 held: Edit auth.py").await;
+    session.open(HOTKEY).await;
+    let screen = session.terminal.screen();
+    let row = screen.rows(0, 80).position(|row| row == "  | - check(user)").unwrap();
+    assert_eq!(screen.cell(row as u16, 6).unwrap().fgcolor(), vt100::Color::Idx(1));
+    println!("{}", screen.contents());
+}
+
+#[tokio::test]
 async fn an_answer_to_a_call_that_was_decided_elsewhere_does_not_reach_the_program() {
     let mut session = Session::start("agent").await;
     session.hold("doc").await;
@@ -231,8 +274,10 @@ async fn a_long_question_scrolls_and_follows_the_size_of_the_window() {
     session.open(HOTKEY).await;
     assert_contains(session.terminal.text(), "more lines below");
 
+    session.terminal.type_in("\t").await;
+    session.terminal.shows("The request as it is sent").await;
     session.terminal.resize(16, 36);
-    session.terminal.shows("Esc: back").await;
+    until("the narrow title", || !session.terminal.text().contains("Tab:")).await;
     session.terminal.type_in("\x1b[F").await;
     session.terminal.shows("  | line 60.").await;
     session.terminal.shows("  y  approve once").await;

@@ -1,6 +1,6 @@
 //! Fitting text into a terminal's columns.
 
-const BAR: &str = "  | ";
+pub const BAR: &str = "  | ";
 /// Stands in for the bar where a line of the request goes on.
 const CONTINUED: &str = "  : ";
 /// A narrower window is treated as this wide, so that every row has room for some text.

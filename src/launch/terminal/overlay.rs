@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::choices::{ADVICE, Choice, Choices, REASON_PROMPT};
 use super::device::Terminal;
-use super::layout::{card_rows, clip, tail, text_width, wrap};
+use super::layout::{BAR, card_rows, clip, tail, text_width, wrap};
 use super::question::{ABANDONED_AFTER, Outcome, QUIET, closed_elsewhere};
 use super::screen::{BEGIN_FRAME, END_FRAME, bar};
 use super::typing::{Key, Keys};
@@ -22,6 +22,8 @@ const ESCAPE_ALONE: Duration = Duration::from_millis(100);
 /// How long the news that a call was closed elsewhere stays up, if no key is pressed.
 const NEWS_STAYS: Duration = Duration::from_secs(2);
 const MAX_ROWS: usize = 100_000;
+/// How the parts of a card start whose lines are added or removed.
+const DIFF_TITLES: [&str; 2] = ["Change", "New content"];
 const ESC: u8 = 0x1b;
 
 /// The screen must have been cleared for it. `behind` is the number of calls that wait after this one.
@@ -77,6 +79,8 @@ struct Page<'a> {
     /// Whether some of the line was pasted, or came before the prompt.
     is_stray: bool,
     wants_advice: bool,
+    /// Whether the request is shown as it is sent, and not laid out.
+    is_raw: bool,
     /// The card, as broken for this many columns.
     card: (usize, Vec<String>),
     /// The first row of the card that is shown, and how many fit.
@@ -98,6 +102,7 @@ impl<'a> Page<'a> {
             line: String::new(),
             is_stray: false,
             wants_advice: false,
+            is_raw: false,
             card: (0, Vec::new()),
             top: 0,
             height: 1,
@@ -156,6 +161,7 @@ impl<'a> Page<'a> {
                 self.line.truncate(kept.map_or(0, |(at, _)| at));
                 self.is_stray &= !self.line.is_empty();
             }
+            Key::Tab => (self.is_raw, self.top, self.card.0) = (!self.is_raw, 0, 0),
             Key::Up => self.top = self.top.saturating_sub(1),
             Key::Down => self.top += 1,
             Key::PageUp => self.top = self.top.saturating_sub(self.height),
@@ -224,9 +230,26 @@ impl<'a> Page<'a> {
     }
 
     fn lay_out(&self, columns: usize) -> Vec<String> {
-        let text = card::text(self.approval);
+        let text = match self.approval.request.as_ref().filter(|_| self.is_raw) {
+            Some(request) => {
+                format!(
+                    "The request as it is sent\n{BAR}{}",
+                    card::request_text(request).replace('\n', &format!("\n{BAR}"))
+                )
+            }
+            None => card::text(self.approval),
+        };
+        let mut is_diff = false;
         let mut all = text.lines().enumerate().flat_map(|(at, line)| {
-            let style = if at == 0 { "\x1b[1m" } else { "" };
+            let style = match line.strip_prefix(BAR) {
+                None => {
+                    is_diff = DIFF_TITLES.iter().any(|title| line.starts_with(title));
+                    if at == 0 { "\x1b[1m" } else { "" }
+                }
+                Some(line) if is_diff && line.starts_with("+ ") => "\x1b[32m",
+                Some(line) if is_diff && line.starts_with("- ") => "\x1b[31m",
+                Some(_) => "",
+            };
             card_rows(line, columns).into_iter().map(move |row| format!("{style}{row}\x1b[0m"))
         });
         let mut rows: Vec<_> = all.by_ref().take(MAX_ROWS).collect();
@@ -243,10 +266,14 @@ impl<'a> Page<'a> {
 
     fn title(&self, columns: usize) -> String {
         let place = if self.behind > 0 { format!(" (1 of {})", self.behind + 1) } else { String::new() };
+        let other = if self.is_raw { "laid out" } else { "raw" };
         match columns {
-            64.. => {
-                bar(&format!(" tollgate: a call needs your approval{place}"), " Esc to go back ", columns)
-            }
+            76.. => bar(
+                &format!(" tollgate: a call needs your approval{place}"),
+                &format!(" Tab: {other}  Esc: back "),
+                columns,
+            ),
+            46.. => bar(&format!(" tollgate{place}"), &format!(" Tab: {other}  Esc: back "), columns),
             _ => bar(&format!(" tollgate{place}"), " Esc: back ", columns),
         }
     }

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
 use crate::approval::Approval;
+use crate::approval::present::{TOOL_METHOD, heading};
 use crate::base::clock::Timestamp;
 use crate::control::Control;
 
@@ -14,6 +15,8 @@ const ANNOUNCE_EVERY: Duration = Duration::from_secs(5);
 pub struct HeldCall {
     pub id: String,
     pub summary: String,
+    /// Short, for the status line.
+    pub heading: String,
     created_at: Timestamp,
     /// A tool call or more money. The agent cannot go on without it, whereas a request may be a background one.
     stops_agent: bool,
@@ -24,10 +27,11 @@ pub struct HeldCall {
 
 impl HeldCall {
     fn of(approval: Approval) -> Self {
-        let is_tool = approval.request.is_some_and(|request| request.method == "TOOL");
+        let is_tool = approval.request.is_some_and(|request| request.method == TOOL_METHOD);
         Self {
             stops_agent: is_tool || approval.question.top_up.is_some(),
             id: approval.id,
+            heading: heading::short(&approval.question.summary),
             summary: approval.question.summary,
             created_at: approval.created_at,
             is_announced: false,

@@ -368,7 +368,7 @@ impl Relay {
 
     async fn update_status(&mut self) {
         let first = self.queue.waiting().next().filter(|_| self.terminal.is_raw() && self.is_full_screen());
-        let summary = first.map(|call| visible(&call.summary).into_owned());
+        let summary = first.map(|call| visible(&call.heading).into_owned());
         if summary.is_some() {
             self.locate().await;
         }

@@ -21,6 +21,8 @@ const PLAIN: &str = concat!(
 );
 /// Rows count from the top of the screen, there are no side margins, and text stops at the edge.
 const ABSOLUTE: &str = "\x1b[?6l\x1b[?69l\x1b[?7l";
+/// Frees the last row while the cursor is there.
+const SCROLL_UP: &str = "\n\x1b[A";
 /// The terminal shows nothing of what comes between these two until the end.
 pub const BEGIN_FRAME: &str = "\x1b[?2026h";
 pub const END_FRAME: &str = "\x1b[?2026l";
@@ -178,7 +180,8 @@ impl Screen {
 
     /// The bytes that move the status line, if the size is new.
     pub fn resize(&mut self, size: (usize, usize)) -> Option<String> {
-        if std::mem::replace(&mut self.size, size) == size {
+        let before = std::mem::replace(&mut self.size, size);
+        if before == size {
             return None;
         }
         self.catch_up();
@@ -187,10 +190,15 @@ impl Screen {
         self.modes.margins.clear();
         // The terminal may have wrapped its lines anew, or brought some back from its scrollback.
         self.is_located = false;
+        // A narrower terminal may have broken the status line into several rows.
+        let below = self.covered.and_then(|row| row.checked_sub(cursor_row + 1));
+        let pieces = below
+            .filter(|_| size.0 < before.0 && !self.is_alternate())
+            .map(|rows| format!("{INTERRUPT}\x1b7\x1b[0m\x1b[{}E\x1b[J{}", rows + 1, self.resume("\x1b8")));
         // The status line has kept its distance from the cursor, unless it was cut off.
         let moved = self.covered.and_then(|row| (row + self.shadow.cursor_row()).checked_sub(cursor_row));
         self.covered = moved.filter(|row| *row < size.1);
-        Some(self.uncover() + &self.cover())
+        Some(pieces.unwrap_or_default() + &self.uncover() + &self.cover())
     }
 
     /// The bytes that show, change or remove the status line.
@@ -214,10 +222,14 @@ impl Screen {
         };
         let line = bar(&left, &key, columns);
         self.catch_up();
-        let row = self.shadow.row_for_status();
+        let free = self.shadow.row_for_status();
+        let scroll = if free.is_none() { SCROLL_UP } else { "" };
+        let start = self.interrupt();
+        self.follow(scroll.as_bytes());
+        let row = free.unwrap_or(self.shadow.size().1 - 1);
         self.covered = Some(row);
         let palette = if self.modes.palette.is_some() { RESET_PALETTE } else { "" };
-        format!("{}{palette}{END_FRAME}", self.draw_row(row, &line))
+        format!("{start}{scroll}{}{palette}{END_FRAME}", self.draw_row(row, &line))
     }
 
     fn uncover(&mut self) -> String {

@@ -72,13 +72,13 @@ impl Shadow {
         self.0.screen().cursor_position().0.into()
     }
 
-    /// The last row, unless the cursor is there, as at a prompt. Then the first row that can be put back.
-    pub fn row_for_status(&self) -> usize {
-        let (screen, last) = (self.0.screen(), self.size().1 - 1);
+    /// The last row, unless the cursor is there, as at a prompt. Then the first other row that can be put back.
+    pub fn row_for_status(&self) -> Option<usize> {
+        let last = self.size().1 - 1;
         if self.cursor_row() < last {
-            return last;
+            return Some(last);
         }
-        screen.rows(0, u16::MAX).position(|row| !row.contains(UNKNOWN)).unwrap_or(last)
+        self.0.screen().rows(0, u16::MAX).take(last).position(|row| !row.contains(UNKNOWN))
     }
 
     /// Draws one row, given a blank one with the cursor at its start.
