@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::delivery::Delivery;
 use super::quorum::{self, Vote};
-use super::{Answer, Approval, Decider, Decision, QUEUE_CHANGED, Scope, State};
+use super::{Answer, Approval, Decider, Decision, QUEUE_CHANGED, Scope, State, extension, grant};
 use crate::audit::{Kind, Record, name_of};
 use crate::base::clock::Timestamp;
 use crate::base::money::Money;
@@ -72,9 +72,13 @@ pub fn abandoned(tx: &mut Tx<'_>, run: &str) -> Result<Vec<Approval>> {
              SELECT 1 FROM approvals WHERE run = one.run AND fingerprint = one.fingerprint AND created_at > one.created_at)
          ORDER BY created_at, id"
     );
-    let is_grant = |decision: &Decision| matches!(decision.answer, Answer::Approve { scope: Scope::Run });
+    let is_grant = |decision: &Decision| {
+        matches!(decision.answer, Answer::Approve { scope: Scope::Run | Scope::Always })
+    };
     let mut all = tx.all(&sql, params![run], from_row)?;
-    all.retain(|approval| !approval.decision.as_ref().is_some_and(is_grant));
+    all.retain(|approval| {
+        approval.question.extend_seconds.is_none() && !approval.decision.as_ref().is_some_and(is_grant)
+    });
     Ok(all)
 }
 
@@ -111,7 +115,8 @@ pub fn outcome(approval: &Approval) -> String {
             format!("{} said yes, and it is waiting for somebody else", quorum::names(&approval.votes))
         }
         (State::Pending, _) => "it is waiting for a decision".into(),
-        (State::Void, _) => "its run ended".into(),
+        (State::Void, Some(_)) => "the policy changed, so it is asked anew".into(),
+        (State::Void, None) => "its run ended".into(),
         (State::Expired, _) | (_, None) => "it expired".into(),
         (state, Some(Decision { decider, .. })) => {
             format!("{} by {} ({})", name_of(&state), decider.by, decider.via)
@@ -135,6 +140,9 @@ pub fn decide(
     if approval.state != State::Pending {
         return Ok(Err(DecideError::Closed(Box::new(approval))));
     }
+    if let Some(why) = why_not_offered(&approval, &answer) {
+        return Ok(Err(DecideError::Invalid(why.into())));
+    }
     if let Answer::Approve { scope } = &mut answer
         && quorum::is_needed(&approval.question.concerns)
     {
@@ -152,42 +160,65 @@ pub fn decide(
     {
         *reason = clean;
     }
-    let (state, message) = match &answer {
+    let decision = Decision { answer, decider: decider.clone(), at: Timestamp::now() };
+    let (state, message) = match &decision.answer {
         Answer::Deny { reason: Some(reason) } if reason.chars().count() > MAX_REASON => {
             return Ok(Err(DecideError::Invalid(format!(
                 "a reason can have at most {MAX_REASON} characters"
             ))));
         }
-        Answer::Approve { scope: Scope::Run } if approval.question.concerns.is_empty() => {
-            return Ok(Err(DecideError::Invalid("this one can only be approved once".into())));
-        }
-        Answer::Approve { scope: Scope::Always } => {
-            return Ok(Err(DecideError::Invalid("this one cannot be approved for always".into())));
-        }
         Answer::Deny { reason } => (State::Denied, reason.clone()),
         Answer::Approve { scope: Scope::Once } => (State::Approved, Some("once".into())),
         Answer::Approve { scope: Scope::Run } => {
-            for concern in &approval.question.concerns {
-                let sql = "INSERT INTO grants VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO NOTHING";
-                tx.execute(sql, params![approval.run, concern.granted_rule(), concern.subject, id])?;
-            }
+            grant::add_for_run(tx, &approval)?;
             (State::Approved, Some("for the rest of the run".into()))
         }
+        Answer::Approve { scope: Scope::Always } => match grant::add_for_project(tx, &approval, &decision)? {
+            Ok(grant) => (State::Approved, Some(format!("always, as {grant}"))),
+            Err(why) => return Ok(Err(DecideError::Invalid(why))),
+        },
     };
-    let is_grant = matches!(answer, Answer::Approve { scope: Scope::Run });
-    approval.decision = Some(Decision { answer, decider: decider.clone(), at: Timestamp::now() });
+    let is_grant = matches!(decision.answer, Answer::Approve { scope: Scope::Run | Scope::Always });
+    approval.decision = Some(decision);
     // An approval given at the last moment must still be there when the client comes back.
     approval.expires_at = Timestamp::now().after(approval.expires_at.since(approval.created_at));
     close(tx, &mut approval, state, message)?;
     if let Some(asked) = approval.question.top_up.as_ref().filter(|_| state == State::Approved) {
         top_up(tx, &asked.run, asked.amount_usd, &decider)?;
     }
+    if let Some(seconds) = approval.question.extend_seconds.filter(|_| state == State::Approved)
+        && let Err(refusal) = extension::extend(tx, &approval.run, Duration::from_secs(seconds), &decider)?
+    {
+        return Ok(Err(DecideError::Invalid(refusal.message)));
+    }
     if is_grant {
-        for mut other in pending_in_tree(tx, &approval.run)? {
+        for mut other in pending_of_owner(tx, &approval.run)? {
             close_if_granted(tx, &mut other)?;
         }
     }
     Ok(Ok(approval))
+}
+
+fn why_not_offered(Approval { question, .. }: &Approval, answer: &Answer) -> Option<&'static str> {
+    match answer {
+        Answer::Approve { scope: Scope::Run | Scope::Always } if question.covers.is_empty() => {
+            Some("this one can only be approved once")
+        }
+        Answer::Approve { scope: Scope::Always } if !question.offers_always => Some(
+            "this one can be approved once or for the run. Always is not offered outside a project, for a cost with \
+             no bound, or under a rule that restricts its approvers or reads the run's marks or spend",
+        ),
+        _ => None,
+    }
+}
+
+/// The approvals pending in any run that has this run's owner.
+fn pending_of_owner(tx: &mut Tx<'_>, run: &str) -> Result<Vec<Approval>> {
+    let sql = format!(
+        "SELECT {COLUMNS} FROM approvals WHERE state = 'pending' AND expires_at > ?2 AND run IN (
+             SELECT id FROM runs WHERE ended_at IS NULL AND owner = (SELECT owner FROM runs WHERE id = ?1))"
+    );
+    tx.all(&sql, params![run, Timestamp::now()], from_row)
 }
 
 /// Adds a person's yes, or says why it does not count.
@@ -234,7 +265,7 @@ pub fn top_up(tx: &mut Tx<'_>, run: &str, amount: Money, decider: &Decider) -> R
 }
 
 /// The approvals pending anywhere in this run's tree.
-fn pending_in_tree(tx: &mut Tx<'_>, run: &str) -> Result<Vec<Approval>> {
+pub(super) fn pending_in_tree(tx: &mut Tx<'_>, run: &str) -> Result<Vec<Approval>> {
     let sql = format!(
         "SELECT {COLUMNS} FROM approvals
          WHERE state = 'pending' AND root = (SELECT root FROM runs WHERE id = ?1) AND expires_at > ?2"
@@ -244,11 +275,12 @@ fn pending_in_tree(tx: &mut Tx<'_>, run: &str) -> Result<Vec<Approval>> {
 
 /// A grant given on another call of the same kind answers this one too.
 pub(super) fn close_if_granted(tx: &mut Tx<'_>, approval: &mut Approval) -> Result<bool> {
-    let Some(grant) = super::hold::granted(tx, &approval.run, &approval.question.concerns)? else {
+    let Some(granted) = grant::find(tx, &approval.run, &approval.question.concerns)? else {
         return Ok(false);
     };
-    approval.decision = find(tx, grant.approval())?.and_then(|source| source.decision);
-    close(tx, approval, State::Approved, Some(format!("covered by {}", grant.approval())))?;
+    granted.record_use(tx, &approval.run)?;
+    approval.decision = granted.decision;
+    close(tx, approval, State::Approved, Some(format!("covered by {}", granted.approval)))?;
     Ok(true)
 }
 

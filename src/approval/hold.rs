@@ -3,13 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Answer, Approval, Concern, QUEUE_CHANGED, Question, State, decide};
+use tokio::time::Instant;
+
+use super::grant::{self, Granted};
+use super::{Answer, Approval, Concern, Decider, Decision, QUEUE_CHANGED, Question, Scope, State, decide};
 use crate::audit::Kind;
 use crate::base::clock::{Timestamp, roughly};
 use crate::base::crypto::{Hash, new_id};
 use crate::base::refusal::{Reason, Refusal};
 use crate::run::Run;
-use crate::store::sql::params;
+use crate::store::sql::{Row, params};
 use crate::store::{self, Store, Tx};
 
 const MAX_PENDING_IN_ALL: i64 = 5000;
@@ -33,6 +36,8 @@ pub struct Ask {
     pub attended: bool,
     /// The destinations to tell.
     pub notify: Vec<String>,
+    /// What the call was waiting on when a reload sent it round again.
+    pub resumes: Option<Ticket>,
 }
 
 /// Proof that a person agreed to this call. It is committed, and no other copy of the call can get it.
@@ -46,6 +51,10 @@ impl Release {
     fn of(approval: &Approval) -> Self {
         let approver = approval.decision.as_ref().map(|decision| decision.decider.by.clone());
         Self { approval: approval.id.clone(), approver: approver.unwrap_or_default() }
+    }
+
+    pub fn under(Granted { approval, decision, .. }: Granted) -> Self {
+        Self { approval, approver: decision.map(|decision| decision.decider.by).unwrap_or_default() }
     }
 
     pub fn approval(&self) -> &str {
@@ -65,23 +74,25 @@ pub enum HoldState {
 }
 
 /// One copy of a call, waiting. Dropping it leaves the approval pending.
+#[derive(Clone)]
 pub struct Ticket {
     pub id: String,
     copy: u32,
     run: Arc<Run>,
+    fingerprint: Hash,
+    since: Instant,
 }
 
-/// A standing grant that covers every concern, if there is one.
-pub fn granted(tx: &mut Tx<'_>, run: &str, concerns: &[Concern]) -> store::Result<Option<Release>> {
-    let mut last: Option<String> = None;
-    for concern in concerns {
-        let sql = "SELECT approval FROM grants WHERE run = ?1 AND rule = ?2 AND subject = ?3";
-        last = tx.value(sql, params![run, concern.granted_rule(), concern.subject])?;
-        if last.is_none() {
-            return Ok(None);
-        }
+impl Ask {
+    fn ticket(&self, id: String, copy: u32) -> Ticket {
+        Ticket { id, copy, run: self.run.clone(), fingerprint: self.fingerprint, since: Instant::now() }
     }
-    Ok(last.map_or(Ok(None), |id| decide::find(tx, &id))?.as_ref().map(Release::of))
+}
+
+/// Whether a person has said no to this very question in this run or its descendants.
+pub fn was_denied(tx: &mut Tx<'_>, root: &str, fingerprint: Hash) -> store::Result<bool> {
+    let sql = "SELECT 1 FROM approvals WHERE state = 'denied' AND root = ?1 AND fingerprint = ?2 LIMIT 1";
+    Ok(tx.value::<i64>(sql, params![root, fingerprint])?.is_some())
 }
 
 /// Lets an approval that has just been used also cover the one call that completes the same action.
@@ -120,14 +131,50 @@ pub fn enter(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<HoldState> {
     if !crate::run::is_active(tx, &run.id)? {
         return Ok(HoldState::Decided(Err(run.ended_refusal())));
     }
+    if let Some(ticket) = &ask.resumes
+        && let Some(mut approval) = decide::find(tx, &ticket.id)?.filter(|it| it.state != State::Void)
+    {
+        if ticket.fingerprint == ask.fingerprint && approval.question.has_rules_of(&ask.question) {
+            return Ok(
+                collect(tx, run, approval)?.map_or(HoldState::Waiting(ticket.clone()), HoldState::Decided)
+            );
+        }
+        if approval.state == State::Pending {
+            close_by_reload(tx, &mut approval, State::Void, Answer::Deny { reason: None })?;
+        }
+    }
     let sql =
         "SELECT id FROM approvals WHERE run = ?1 AND fingerprint = ?2 AND delivered = 0 AND expires_at > ?3";
-    let id: Option<String> = tx.value(sql, params![run.id, ask.fingerprint, Timestamp::now()])?;
-    let Some(approval) = id.map_or(Ok(None), |id| decide::find(tx, &id))? else { return file(tx, ask) };
-    let copy = approval.copies.saturating_add(1);
-    tx.execute("UPDATE approvals SET copies = ?2 WHERE id = ?1", params![approval.id, copy])?;
-    let waiting = HoldState::Waiting(Ticket { id: approval.id.clone(), copy, run: run.clone() });
-    Ok(collect(tx, run, approval)?.map_or(waiting, HoldState::Decided))
+    for id in tx.all(sql, params![run.id, ask.fingerprint, Timestamp::now()], Row::take::<String>)? {
+        // An approval answers its rules as they were written when it was asked.
+        let Some(approval) = decide::find(tx, &id)?.filter(|it| it.question.has_rules_of(&ask.question))
+        else {
+            continue;
+        };
+        let copy = approval.copies.saturating_add(1);
+        tx.execute("UPDATE approvals SET copies = ?2 WHERE id = ?1", params![id, copy])?;
+        return Ok(
+            collect(tx, run, approval)?.map_or(HoldState::Waiting(ask.ticket(id, copy)), HoldState::Decided)
+        );
+    }
+    file(tx, ask)
+}
+
+/// Ends a question that the policy no longer asks. Nothing is left for a resend to collect.
+fn close_by_reload(
+    tx: &mut Tx<'_>,
+    approval: &mut Approval,
+    state: State,
+    answer: Answer,
+) -> store::Result<()> {
+    let decider = Decider { by: "the policy".into(), via: "reload".into() };
+    approval.decision = Some(Decision { answer, decider, at: Timestamp::now() });
+    if state == State::Void {
+        // Until it expires, it would count against the limit on pending calls.
+        approval.expires_at = Timestamp::now();
+    }
+    tx.execute("UPDATE approvals SET delivered = 1 WHERE id = ?1", params![approval.id])?;
+    decide::close(tx, approval, state, Some("the policy was reloaded".into()))
 }
 
 fn file(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<HoldState> {
@@ -154,7 +201,7 @@ fn file(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<HoldState> {
     }
     ask.notify.iter().try_for_each(|destination| super::outbox::add(tx, &id, destination))?;
     tx.signal(QUEUE_CHANGED)?;
-    Ok(HoldState::Waiting(Ticket { id, copy: 1, run: run.clone() }))
+    Ok(HoldState::Waiting(ask.ticket(id, 1)))
 }
 
 fn over_limit(tx: &mut Tx<'_>, ask: &Ask, size: i64) -> store::Result<Option<Refusal>> {
@@ -207,6 +254,8 @@ fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<
             tx.log(decide::record(&approval, Kind::ApprovalUsed).entry(run.lineage.clone()));
             Ok(Release::of(&approval))
         }
+        (State::Denied, Some(Decision { answer: Answer::Deny { reason: Some(why) }, decider, .. }))
+            if decider.via == "reload" => Err(Reason::PolicyDenied.because(why.clone())),
         (State::Denied, Some(decision)) => {
             let reason = match &decision.answer {
                 Answer::Deny { reason: Some(reason) } => format!(" Their reason: {reason}"),
@@ -214,7 +263,8 @@ fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<
             };
             Err(Reason::ApprovalDenied.because(format!("A person denied this call ({id}).{reason}")))
         }
-        (State::Void, _) => Err(run.ended_refusal()),
+        (State::Void, Some(_)) => Err(Reason::ApprovalPending.because("The policy changed while this call was held, and it has not been sent. Send it again.")),
+        (State::Void, None) => Err(run.ended_refusal()),
         _ => {
             let waited = roughly(approval.expires_at.since(approval.created_at));
             let message = format!("Nobody approved this call ({id}) within {waited}, so it was not sent. Sending it again asks anew.");
@@ -224,10 +274,48 @@ fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<
 }
 
 impl Ticket {
-    /// After `patience` the caller is told to call again, and the approval stays pending.
-    pub async fn wait(self, store: &Store, patience: Option<Duration>) -> Outcome {
+    /// Ends the question of a call that a reload has allowed. Of several copies only one may go, as after an approval.
+    pub async fn allowed_by_reload(self, store: &Store) -> Result<(), Refusal> {
+        let id = self.id.clone();
+        if store.read(move |tx| decide::find(tx, &id)).await?.is_some_and(|it| it.copies != self.copy) {
+            tokio::time::sleep(HEAD_START).await;
+        }
+        let lifting = store.write(move |tx| match decide::find(tx, &self.id)? {
+            Some(mut approval) if approval.state == State::Pending => {
+                close_by_reload(tx, &mut approval, State::Approved, Answer::Approve { scope: Scope::Once })
+                    .map(Ok)
+            }
+            Some(approval) if matches!(approval.state, State::Approved | State::Denied) => {
+                Ok(collect(tx, &self.run, approval)?.transpose().map(drop))
+            }
+            _ => Ok(Ok(())),
+        });
+        lifting.await?
+    }
+
+    /// Ends the question of a call that a reload has denied.
+    pub async fn denied_by_reload(self, store: &Store, why: String) -> store::Result<()> {
+        let closing = store.write(move |tx| match decide::find(tx, &self.id)? {
+            Some(mut approval) if approval.state == State::Pending => {
+                close_by_reload(tx, &mut approval, State::Denied, Answer::Deny { reason: Some(why) })
+            }
+            _ => Ok(()),
+        });
+        closing.await
+    }
+
+    /// After `patience` the caller is told to call again, and the approval stays pending. None if `interrupted`
+    /// comes first, which loses no decision.
+    pub async fn wait(
+        &self,
+        store: &Store,
+        patience: Option<Duration>,
+        interrupted: impl Future<Output = ()>,
+    ) -> Result<Option<Release>, Refusal> {
         // A monotonic timer, like the client's own timeout.
-        let mut giving_up = std::pin::pin!(tokio::time::sleep(patience.unwrap_or(Duration::MAX)));
+        let left = patience.unwrap_or(Duration::MAX).saturating_sub(self.since.elapsed());
+        let mut giving_up = std::pin::pin!(tokio::time::sleep(left));
+        let mut interrupted = std::pin::pin!(interrupted);
         let mut decided = store.subscribe(&self.id);
         loop {
             let (id, run) = (self.id.clone(), self.run.clone());
@@ -235,10 +323,14 @@ impl Ticket {
                 let approval = decide::find(tx, &id)?
                     .ok_or_else(|| store::StoreError::new("an approval has vanished"))?;
                 let is_ready = approval.state != State::Pending
-                    || granted(tx, &run.id, &approval.question.concerns)?.is_some();
+                    || grant::find(tx, &run.id, &approval.question.concerns)?.is_some();
                 Ok((approval, is_ready))
             });
             let (approval, is_ready) = looked.await?;
+            // Another copy of the call has met the reload first.
+            if approval.state == State::Void && approval.decision.is_some() {
+                return Ok(None);
+            }
             if is_ready {
                 if approval.copies != self.copy {
                     tokio::time::sleep(HEAD_START).await;
@@ -247,11 +339,12 @@ impl Ticket {
                 let collected = store
                     .write(move |tx| decide::find(tx, &id)?.map_or(Ok(None), |now| collect(tx, &run, now)));
                 if let Some(outcome) = collected.await? {
-                    return outcome;
+                    return outcome.map(Some);
                 }
             }
             tokio::select! {
                 () = decided.changed() => {}
+                () = &mut interrupted => return Ok(None),
                 () = approval.expires_at.reached() => {}
                 () = &mut giving_up => {
                     return Err(Reason::ApprovalPending.because(format!(

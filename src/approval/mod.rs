@@ -4,9 +4,12 @@
 //! and resends joins it, and one that comes back after the decision finds it waiting.
 
 pub mod card;
+pub mod cover;
 pub mod decide;
 pub mod delivery;
+pub mod extension;
 pub mod fingerprint;
+pub mod grant;
 pub mod hold;
 pub mod outbox;
 pub mod present;
@@ -14,6 +17,7 @@ pub mod quorum;
 
 use serde::{Deserialize, Serialize};
 
+use self::cover::Cover;
 use self::delivery::Delivery;
 use self::quorum::{Quorum, Vote};
 use crate::base::clock::Timestamp;
@@ -42,6 +46,9 @@ pub struct Question {
     pub offers_always: bool,
     /// Set if approving raises a budget rather than releases a call.
     pub top_up: Option<TopUp>,
+    /// Set if approving moves the run's deadline by this many seconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub extend_seconds: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,6 +61,23 @@ pub struct Concern {
     pub subject: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub quorum: Option<Quorum>,
+    /// Grants answer it if they cover each of these. With none, it is asked about every time.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub covers: Vec<Cover>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub owner_may_approve: bool,
+}
+
+impl Question {
+    /// Whether every rule that asks lets the run's owner answer without the role `approver`.
+    pub fn is_for_owner(&self) -> bool {
+        !self.concerns.is_empty() && self.concerns.iter().all(|concern| concern.owner_may_approve)
+    }
+
+    /// Whether the same rules, as they are written, ask both.
+    fn has_rules_of(&self, other: &Self) -> bool {
+        self.concerns.iter().map(Concern::granted_rule).eq(other.concerns.iter().map(Concern::granted_rule))
+    }
 }
 
 impl Concern {
@@ -89,7 +113,7 @@ pub enum State {
     Approved,
     Denied,
     Expired,
-    /// Its run ended first.
+    /// Its run ended first, or a reload put another question in its place.
     Void,
 }
 
@@ -119,7 +143,7 @@ pub enum Answer {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Decider {
     pub by: String,
-    /// `cli`, `terminal`, `console`, `api` or `slack`.
+    /// `cli`, `terminal`, `console`, `api`, `slack` or `reload`.
     pub via: String,
 }
 

@@ -37,11 +37,16 @@ pub enum Kind {
     Marked,
     PortPublished,
     ToppedUp,
+    Extended,
     ApprovalAsked,
     /// One person's yes, under a rule that restricts who approves.
     ApprovalVoted,
     ApprovalDecided,
     ApprovalUsed,
+    /// These three are about approvals for always.
+    GrantCreated,
+    GrantUsed,
+    GrantRevoked,
     CaRotated,
     TokenCreated,
     TokenRevoked,
@@ -83,6 +88,8 @@ pub struct Record {
     pub status: Option<u16>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub approval: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grant: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub approver: Option<String>,
     /// What the approver decided through.

@@ -32,9 +32,12 @@ pub enum Command {
     #[command(after_help = "Example:\n  tollgate approvals approve ID")]
     Approve {
         id: String,
-        /// Also allow what this rule holds on this host, for the rest of the run
+        /// Also release the calls like it that `show` spells out, for the rest of the run
         #[arg(long)]
         for_run: bool,
+        /// As --for-run, in every run of this owner and project, until `grants revoke`
+        #[arg(long, conflicts_with = "for_run")]
+        always: bool,
     },
     /// Refuse a held call
     #[command(after_help = "Example:\n  tollgate approvals deny ID --reason 'Open a pull request instead'")]
@@ -60,13 +63,25 @@ pub async fn execute(command: Command, control: &Control, output: Output) -> Res
             return output.show(&control.approval(&id).await?, text);
         }
         Command::Watch => return watch(control, output).await,
-        Command::Approve { id, for_run } => {
-            (id, Answer::Approve { scope: if for_run { Scope::Run } else { Scope::Once } })
-        }
+        Command::Approve { id, always: true, .. } => (id, Answer::Approve { scope: Scope::Always }),
+        Command::Approve { id, for_run: true, .. } => (id, Answer::Approve { scope: Scope::Run }),
+        Command::Approve { id, .. } => (id, Answer::Approve { scope: Scope::Once }),
         Command::Deny { id, reason } => (id, Answer::Deny { reason }),
     };
     let decided = control.decide(&id, answer, decider(&id)?).await?;
-    output.show(&decided, |approval| format!("{}: {}", approval.id, decide::outcome(approval)))
+    output.show(&decided, |approval| {
+        format!("{}: {}{}", approval.id, decide::outcome(approval), granted(approval))
+    })
+}
+
+/// What a wider approval has come to cover.
+fn granted(approval: &Approval) -> String {
+    let how_long = match approval.decision.as_ref().map(|decision| &decision.answer) {
+        Some(Answer::Approve { scope: Scope::Run }) => "For the rest of the run",
+        Some(Answer::Approve { scope: Scope::Always }) => "In this project, until `tollgate grants revoke`,",
+        _ => return String::new(),
+    };
+    format!("\n{how_long} it covers {}", card::covered(approval).unwrap_or_default())
 }
 
 fn decider(id: &str) -> Result<Decider> {

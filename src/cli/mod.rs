@@ -10,6 +10,7 @@ mod console;
 mod diff;
 mod doctor;
 mod explain;
+mod grants;
 mod health;
 mod init;
 mod last;
@@ -72,12 +73,15 @@ enum Command {
     /// Exit with 0 if `serve` on this machine is ready
     #[command(after_help = "Example:\n  tollgate health")]
     Health,
-    /// Create, list, show and stop runs
+    /// Create, list, show, extend and stop runs
     #[command(subcommand, after_help = "Example:\n  tollgate runs list")]
     Runs(runs::Command),
     /// List, show and decide held calls
     #[command(subcommand, after_help = "Example:\n  tollgate approvals watch")]
     Approvals(approvals::Command),
+    /// List and revoke what you have approved for always
+    #[command(subcommand, after_help = "Example:\n  tollgate grants list")]
+    Grants(grants::Command),
     /// List pinned tools, and trust their changes
     #[command(subcommand, after_help = "Example:\n  tollgate tools list")]
     Tools(tools::Command),
@@ -185,6 +189,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Health => health::execute(&options, output).await,
         Command::Runs(command) => runs::execute(command, options, output).await,
         Command::Approvals(command) => approvals::execute(command, &control(&options).await?, output).await,
+        Command::Grants(command) => grants::execute(command, &control(&options).await?, output).await,
         Command::Tools(command) => tools::execute(command, &control(&options).await?, output).await,
         Command::Mcp(args) => mcp::execute(args, options).await,
         Command::Audit(command) => audit::execute(command, &control(&options).await?, output).await,

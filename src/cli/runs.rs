@@ -5,7 +5,9 @@ use serde_json::json;
 
 use super::last::resolve;
 use super::output::{Output, table};
+use crate::approval::Decider;
 use crate::audit::name_of;
+use crate::base::clock::roughly;
 use crate::base::files::make_private_directory;
 use crate::base::money::Money;
 use crate::config::values::Span;
@@ -16,6 +18,7 @@ use crate::control::{Control, proxy_address};
 use crate::credential::keyring::Keyring;
 use crate::launch::publish::{self, Mapping};
 use crate::run::status::RunStatus;
+use crate::sandbox::project::Project;
 use crate::spend::remaining::RunDetails;
 use crate::tls;
 
@@ -37,6 +40,16 @@ pub enum Command {
     /// End a run and its children: cut their connections and void their keys
     #[command(after_help = "Example:\n  tollgate runs stop RUN")]
     Stop { id: String },
+    /// Add to an active run's budget
+    #[command(after_help = "Example:\n  tollgate runs top-up last 5")]
+    TopUp {
+        id: String,
+        #[arg(value_name = "USD")]
+        amount: Money,
+    },
+    /// Move an active run's deadline
+    #[command(after_help = "Example:\n  tollgate runs extend last 2h")]
+    Extend { id: String, duration: Span },
     /// Put a port of a running agent's on this machine's loopback
     #[command(after_help = "Example:\n  tollgate runs publish last 5173")]
     Publish {
@@ -66,9 +79,13 @@ pub struct Create {
 }
 
 pub async fn execute(command: Command, options: Options, output: Output) -> Result<u8> {
-    if matches!(command, Command::Publish { .. }) {
-        super::outside_run("publish a port")?;
+    match command {
+        Command::Publish { .. } => super::outside_run("publish a port")?,
+        Command::TopUp { .. } => super::outside_run("top up a run")?,
+        Command::Extend { .. } => super::outside_run("extend a run")?,
+        _ => {}
     }
+    let decider = Decider { by: super::user(), via: "cli".into() };
     let config = options.load()?;
     let control = Control::open(&options, &config).await?;
     match command {
@@ -92,6 +109,17 @@ pub async fn execute(command: Command, options: Options, output: Output) -> Resu
             let published = json!({"id": run.id, "port": port.inner, "outer_port": port.outer});
             output.show(&published, |_| format!("{}: {port}", run.id))
         }
+        Command::TopUp { id, amount } => {
+            ensure!(amount > Money::ZERO, "the amount must be more than zero");
+            let run = control.top_up(&resolve(id, &control).await?, amount, decider).await?;
+            output.show(&run, |run| format!("{}: {} of {} spent", run.id, run.spent_usd, run.budget_usd))
+        }
+        Command::Extend { id, duration } => {
+            let run = control.extend(&resolve(id, &control).await?, duration, decider).await?;
+            output.show(&run, |run| {
+                format!("{}: ends in {}, at {}", run.id, roughly(run.deadline.remaining()), run.deadline)
+            })
+        }
         Command::Stop { id } => output
             .show(&control.stop(&resolve(id, &control).await?, &super::user()).await?, |run| {
                 format!("{}: {}", run.id, state(run))
@@ -112,6 +140,7 @@ async fn create_run(args: Create, control: &Control, config: &Config, options: O
         parent,
         observe,
         by: Some(super::user()),
+        project: std::env::current_dir().ok().and_then(|here| Project::find(&here, &[], &[]).ok()?.name()),
         ..RunRequest::default()
     };
     let certificate = control.ca().await?.certificate;

@@ -107,7 +107,7 @@ impl Sidecar {
                 run.id
             );
         } else {
-            tracing::info!("the sidecar's run is {}, until {}", run.id, run.deadline);
+            tracing::info!("the sidecar's run is {}, until {}", run.id, run.deadline());
         }
         Ok((!stored.is_closed()).then_some(run))
     }

@@ -158,7 +158,8 @@ impl Default for Upstream {
 pub struct Limits {
     pub budget_usd: Option<Money>,
     pub ttl: Span,
-    pub at_budget: AtBudget,
+    /// Without it, `tollgate run` asks if it has a terminal, and anything else denies.
+    pub at_budget: Option<AtBudget>,
     pub max_requests: Option<u32>,
     pub requests_per_minute: Option<NonZeroU32>,
 }
@@ -168,7 +169,7 @@ impl Default for Limits {
         Self {
             budget_usd: None,
             ttl: Span::minutes(8 * 60),
-            at_budget: AtBudget::Deny,
+            at_budget: None,
             max_requests: None,
             requests_per_minute: None,
         }

@@ -56,6 +56,9 @@ pub struct Rule {
     /// It also tightens the verdict of an earlier rule that does not spell out the host.
     #[serde(default)]
     pub over_wildcards: bool,
+    /// Lets a launcher decide what it holds in their own runs, without the role `approver`.
+    #[serde(default)]
+    pub owner_may_approve: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -96,6 +99,7 @@ impl Rule {
             min_approvers: None,
             exclude_owner: false,
             over_wildcards: false,
+            owner_may_approve: false,
         }
     }
 
@@ -214,6 +218,8 @@ impl Rule {
             Err("`over_wildcards` can only tighten, so the action must be \"ask\" or \"deny\"")
         } else if self.restricts_approval() && self.action != Verdict::Ask {
             Err("`approvers`, `min_approvers` and `exclude_owner` go only with `action = \"ask\"`")
+        } else if self.owner_may_approve && (self.exclude_owner || self.action != Verdict::Ask) {
+            Err("`owner_may_approve` goes only with `action = \"ask\"`, and not with `exclude_owner`")
         } else if self.has_too_few_approvers() {
             Err("`approvers` names fewer people than must approve")
         } else {

@@ -39,6 +39,7 @@ impl Rule {
             min_approvers,
             exclude_owner,
             over_wildcards,
+            owner_may_approve,
         } = self;
         let mut fields = vec![
             ("name", quoted(name)),
@@ -65,6 +66,7 @@ impl Rule {
             RuleProtocol::Tcp => ("protocol", "Tcp".into()),
         }));
         fields.extend((!overrides.is_empty()).then(|| ("overrides", list(overrides, |name| quoted(name)))));
+        fields.extend(owner_may_approve.then(|| ("owner_may_approve", "true".into())));
         format!("Rule {{ {} }}", joined(&fields, |(name, value)| format!("{name}: {value}")))
     }
 }

@@ -20,6 +20,8 @@ use crate::run::git::{self, GitHost};
 use crate::run::variables::{self, PROXY, Variables};
 use crate::store::Store;
 
+const MAX_PROJECT: usize = 4096;
+
 #[derive(Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RunRequest {
@@ -36,6 +38,9 @@ pub struct RunRequest {
     pub isolated: Option<bool>,
     #[serde(default)]
     pub contained: bool,
+    /// Where the agent works. It is not verified either, and reaches only the owner's own grants.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub project: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,6 +93,11 @@ impl RunCreator<'_> {
             );
             return Err(Reason::BadRequest.because(why).into());
         }
+        if order.project.as_ref().is_some_and(|project| project.is_empty() || project.len() > MAX_PROJECT) {
+            return Err(Reason::BadRequest
+                .because(format!("`project` must have 1 to {MAX_PROJECT} bytes."))
+                .into());
+        }
         let usual = NewRun::under(profile, order.by.unwrap_or_default(), order.parent);
         let (budget, ttl) = (order.budget_usd.or(usual.budget), order.ttl.map(|ttl| ttl.0).or(usual.ttl));
         let command = order.command.map(|command| shorten(&command, MAX_COMMAND).into_owned());
@@ -95,6 +105,7 @@ impl RunCreator<'_> {
             order.isolated.map(|is| is.then_some(()).ok_or_else(|| "the launcher says so".into()));
         let new = NewRun {
             command,
+            project: order.project,
             isolation,
             contained: order.contained && order.isolated == Some(true),
             observe: order.observe,

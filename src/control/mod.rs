@@ -15,11 +15,14 @@ use serde_json::json;
 
 use self::remote::{Remote, segment};
 use self::tokens::TokenStatus;
-use crate::approval::{Answer, Approval, Decider, QUEUE_CHANGED, decide};
+use crate::approval::grant::{self, Grant};
+use crate::approval::{Answer, Approval, Decider, QUEUE_CHANGED, decide, extension};
 use crate::audit::query::{self, Filter, Stored};
 use crate::audit::verify::{self, Verification};
+use crate::base::money::Money;
 use crate::base::target::Target;
 use crate::config::store::DatabaseUrl;
+use crate::config::values::Span;
 use crate::config::{Config, Options};
 use crate::credential::keyring::Keyring;
 use crate::lifecycle::upkeep;
@@ -100,6 +103,63 @@ impl Control {
                 self.run(id).await
             }
             Self::Remote(api) => api.post(&format!("/runs/{}/stop", segment(id)), &json!({"by": by})).await,
+        }
+    }
+
+    /// Raises the budget that an active run spends from.
+    pub async fn top_up(&self, id: &str, amount: Money, decider: Decider) -> Result<RunStatus> {
+        match self {
+            Self::Local(store) => {
+                let run = self.run(id).await?.id;
+                let adding = store.write(move |tx| {
+                    let is_active = crate::run::is_active(tx, &run)?;
+                    is_active.then(|| decide::top_up(tx, &run, amount, &decider)).transpose()
+                });
+                adding.await?.with_context(|| format!("{id} has ended, so it cannot be topped up"))?;
+                self.run(id).await
+            }
+            Self::Remote(api) => {
+                let body = json!({"amount_usd": amount, "by": decider.by});
+                api.post(&format!("/runs/{}/top-up", segment(id)), &body).await
+            }
+        }
+    }
+
+    /// Moves an active run's deadline.
+    pub async fn extend(&self, id: &str, span: Span, decider: Decider) -> Result<RunStatus> {
+        match self {
+            Self::Local(store) => {
+                let run = self.run(id).await?.id;
+                store.write(move |tx| extension::extend(tx, &run, span.0, &decider)).await??;
+                self.run(id).await
+            }
+            Self::Remote(api) => {
+                api.post(
+                    &format!("/runs/{}/extend", segment(id)),
+                    &json!({"duration": span, "by": decider.by}),
+                )
+                .await
+            }
+        }
+    }
+
+    pub async fn grants(&self) -> Result<Vec<Grant>> {
+        match self {
+            Self::Local(store) => Ok(store.read(|tx| grant::list(tx, None)).await?),
+            Self::Remote(api) => api.get("/grants").await,
+        }
+    }
+
+    pub async fn revoke_grant(&self, id: &str, by: &str) -> Result<Grant> {
+        let (wanted, by) = (id.to_owned(), by.to_owned());
+        match self {
+            Self::Local(store) => {
+                let found = store.write(move |tx| grant::revoke(tx, &wanted, &by)).await?;
+                Ok(found.ok_or_else(|| NotFound("grant", id.to_owned()))?)
+            }
+            Self::Remote(api) => {
+                api.post(&format!("/grants/{}/revoke", segment(id)), &json!({"by": by})).await
+            }
         }
     }
 

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::client::Client;
+use crate::approval::Approval;
 use crate::base::crypto::hash;
 use crate::config::file::Url;
 use crate::config::{Config, Options};
@@ -61,6 +62,11 @@ impl Remote {
 
     pub fn approval_link(&self, id: &str) -> String {
         format!("{}/approvals/{}", self.url.target, segment(id))
+    }
+
+    /// The held calls of a run and its children that this token can approve now.
+    pub async fn answerable(&self, run: &str) -> Result<Vec<Approval>> {
+        self.get(&format!("/runs/{}/held?answerable=true", segment(run))).await
     }
 
     /// Ends a run whose command has exited.

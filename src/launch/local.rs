@@ -8,10 +8,11 @@ use anyhow::{Context, Result};
 use tokio::net::TcpListener;
 
 use super::setup::{AgentInputs, LaunchSetup, Running, SandboxHandles};
-use super::terminal::relay::Asking;
+use super::terminal::asking::Asking;
 use super::{Ended, Launch, local_egress, logins};
 use crate::admin::console::links::Links;
 use crate::admin::listener::Admin;
+use crate::approval::extension;
 use crate::base::target::Target;
 use crate::config::source::Source;
 use crate::config::{Config, Options};
@@ -35,8 +36,18 @@ pub async fn run(launch: &Launch, source: Source, config: Config, setup: LaunchS
     if launch.may_use_terminal && std::io::stderr().is_terminal() {
         tracing::info!("console: {}", links.sign_in(&launch.owner, None).await?);
     }
+    if setup.is_watched() {
+        gate.spawn_background(extension::offer(store.clone(), run.clone()));
+    }
     let control = Control::Local(store.clone());
-    let asking = Asking { store: &store, run: &run.id, owner: &launch.owner, links: &links };
+    let fetched = Default::default();
+    let asking = Asking {
+        control: &control,
+        run: &run.id,
+        owner: &launch.owner,
+        links: Some(&links),
+        fetched: &fetched,
+    };
     let exit = match start_agent(&gate, &run, launch, source, setup) {
         Ok(running) => running.wait((&control, &run.id), Some(asking), run.ended(), gate.drain()).await,
         Err(error) => Err(error),
@@ -104,6 +115,7 @@ async fn start_run(gate: &ProxyState, launch: &Launch, setup: &LaunchSetup) -> R
             .as_ref()
             .and_then(|path| std::path::absolute(path).ok()?.into_os_string().into_string().ok()),
         command: launch.program(),
+        project: setup.workspace.project.name(),
         budget,
         ttl,
         stand_ins,

@@ -21,6 +21,9 @@ use crate::run::variables::Variables;
 /// the shell holds the stand-ins.
 const NOT_MIRRORED: [&str; 4] = ["app-server-control", "app-server-daemon", "packages", "shell_snapshots"];
 
+/// The agent reads its login once, so the expiry in it leaves room for the run to be extended.
+const EXTENSIONS: std::time::Duration = std::time::Duration::from_secs(365 * 24 * 3600);
+
 /// What the program would have read from its login.
 pub fn variables(run: &Run, profile: &Profile) -> OsVariables {
     let plans = of_run(run, profile).filter_map(|(login, _)| plan_variable(login));
@@ -105,7 +108,14 @@ impl Drop for CodexHome {
 fn of_run<'a>(run: &'a Run, profile: &'a Profile) -> impl Iterator<Item = (&'a Login, String)> {
     profile.credentials.iter().filter_map(|credential| {
         let SecretSource::Login(login) = &credential.secret else { return None };
-        Some((login, with_stand_in(login, run.keys.stand_ins.get(&credential.name)?, run.deadline)?))
+        Some((
+            login,
+            with_stand_in(
+                login,
+                run.keys.stand_ins.get(&credential.name)?,
+                run.deadline().after(EXTENSIONS),
+            )?,
+        ))
     })
 }
 

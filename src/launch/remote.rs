@@ -6,13 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
 
 use super::remote_egress::Gateway;
 use super::setup::{AgentInputs, Exit, LaunchSetup};
+use super::terminal::asking::Asking;
 use super::{Ended, Launch};
 use crate::approval;
-use crate::base::clock::Timestamp;
+use crate::base::clock::{Timestamp, roughly};
 use crate::base::money::Money;
 use crate::config::file::File;
 use crate::config::source::Source;
@@ -63,6 +65,7 @@ pub async fn run(launch: &Launch, config: &Config, setup: LaunchSetup, api: Remo
         observe: launch.observe,
         by: Some(launch.owner.clone()),
         command: launch.program(),
+        project: setup.workspace.project.name(),
         isolated: Some(setup.isolation_state.why_open().is_none()),
         contained: setup.workspace.is_contained(),
         ..RunRequest::default()
@@ -107,19 +110,20 @@ async fn supervise(
     let wire = |sandbox_handles: Option<super::setup::SandboxHandles>| {
         gateway.serve(socket, sandbox_handles.map(|it| it.network), &hosts)
     };
+    let (is_watched, fetched) = (setup.is_watched(), Mutex::default());
     let running = setup.start(launch, (config, &keyring), inputs, wire)?;
 
     let ended = async {
         tokio::select! {
             () = until_ended(&control, &id) => {}
-            () = async { announce_held(api, &id).await; std::future::pending().await } => {}
-            // For when the gateway cannot be asked. Its own clock decides, and this one may be ahead.
-            () = Timestamp::after(deadline, Duration::from_secs(60)).reached() => {}
+            () = async { announce_held(api, &id, is_watched.then_some(&fetched)).await; std::future::pending().await } => {}
+            () = until_overdue(&control, &id, deadline) => {}
         }
     };
     let settled =
         async { until(&control, &id, |_, reserved| reserved == Money::ZERO).await.unwrap_or_default() };
-    running.wait((&control, &id), None, ended, settled).await
+    let asking = Asking { control: &control, run: &id, owner: &launch.owner, links: None, fetched: &fetched };
+    running.wait((&control, &id), Some(asking), ended, settled).await
 }
 
 /// A gateway that does not answer refuses the agent's calls too, and may come back. A token that has expired or
@@ -134,6 +138,21 @@ async fn until(control: &Control, id: &str, holds: impl Fn(State, Money) -> bool
     }
 }
 
+/// For when the gateway cannot be asked. Its own clock decides, and this one may be ahead. Warns before each deadline.
+async fn until_overdue(control: &Control, id: &str, mut deadline: Timestamp) {
+    let (notice, mut warned_of) = (approval::extension::notice(deadline.remaining()), None);
+    while !deadline.after(Duration::from_secs(60)).has_passed() {
+        tokio::time::sleep(4 * LOOK_EVERY).await;
+        deadline = control.run(id).await.map_or(deadline, |run| run.deadline);
+        if deadline.remaining() <= notice && warned_of.replace(deadline) != Some(deadline) {
+            let left = roughly(deadline.remaining());
+            tracing::warn!(
+                "the run ends in {left}; an admin can add time with `tollgate runs extend {id} 1h`"
+            );
+        }
+    }
+}
+
 async fn until_ended(control: &Control, id: &str) {
     if let Err(error) = until(control, id, |state, _| state == State::Ended).await {
         tracing::warn!(
@@ -143,8 +162,9 @@ async fn until_ended(control: &Control, id: &str) {
     }
 }
 
-/// Returns only when the token is no longer accepted. Who may decide is up to the gateway, so nobody is asked here.
-async fn announce_held(api: &Arc<Remote>, id: &str) {
+/// Returns only when the token is no longer accepted. What the gateway would let this token approve is left in
+/// `for_terminal`, if there is one, and the rest is announced.
+async fn announce_held(api: &Arc<Remote>, id: &str, for_terminal: Option<&Mutex<Vec<String>>>) {
     let (control, mut announced) = (Control::Remote(api.clone()), HashSet::new());
     loop {
         tokio::time::sleep(2 * LOOK_EVERY).await;
@@ -154,6 +174,14 @@ async fn announce_held(api: &Arc<Remote>, id: &str) {
             Err(_) => continue,
         };
         pending.retain(|approval| approval.state == approval::State::Pending);
+        if let Some(for_terminal) = for_terminal {
+            let Ok(own) = (if pending.is_empty() { Ok(Vec::new()) } else { api.answerable(id).await }) else {
+                continue;
+            };
+            let own: Vec<_> = own.into_iter().map(|approval| approval.id).collect();
+            pending.retain(|approval| !own.contains(&approval.id));
+            *for_terminal.lock() = own;
+        }
         for approval in pending.iter().filter(|approval| !announced.contains(&approval.id)) {
             let (link, summary) = (api.approval_link(&approval.id), &approval.question.summary);
             tracing::info!("a call waits for approval at {link}: {summary}");

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::end;
 use crate::base::clock::{LOOK_EVERY, Timestamp};
 use crate::base::crypto::Hash;
-use crate::run::{EndReason, Run, is_active, token_hash};
+use crate::run::{EndReason, Run, deadline_if_active, is_active, token_hash};
 use crate::store::sql::params;
 use crate::store::{Result, Store};
 
@@ -72,7 +72,7 @@ async fn end_overdue(live: Weak<Live>) {
     loop {
         tokio::time::sleep(LOOK_EVERY).await;
         let (Some(live), now) = (live.upgrade(), Timestamp::now()) else { return };
-        live.lock().values().filter(|run| run.deadline <= now).for_each(|run| run.ended.cancel());
+        live.lock().values().filter(|run| run.deadline() <= now).for_each(|run| run.ended.cancel());
     }
 }
 
@@ -82,20 +82,31 @@ async fn watch(store: &Store, run: &Run) {
         let mut changes = store.subscribe(&run.id);
         loop {
             let id = run.id.clone();
-            match store.read(move |tx| is_active(tx, &id)).await {
-                Ok(true) => changes.changed().await,
-                Ok(false) => return,
+            match store.read(move |tx| deadline_if_active(tx, &id)).await {
+                Ok(Some(deadline)) => {
+                    run.set_deadline(deadline);
+                    changes.changed().await;
+                }
+                Ok(None) => return,
                 Err(_) => tokio::time::sleep(Duration::from_millis(250)).await,
             }
         }
     };
+    let overdue = async {
+        while !run.deadline().has_passed() {
+            tokio::time::sleep(run.deadline().remaining()).await;
+        }
+    };
     tokio::select! {
         () = stopped => {}
-        () = async { tokio::time::sleep(run.deadline.remaining()).await; run.deadline.reached().await } => {}
+        () = overdue => {}
         () = run.ended() => {}
     }
-    if run.deadline.has_passed() {
+    if run.deadline().has_passed() {
         let id = run.id.clone();
-        store.persist(move |tx| end(tx, &id, EndReason::Deadline, None));
+        // It may have been extended while this process could not read the store.
+        store.persist(
+            move |tx| if is_active(tx, &id)? { Ok(()) } else { end(tx, &id, EndReason::Deadline, None) },
+        );
     }
 }

@@ -23,7 +23,7 @@ pub fn resume(
     // The agent read its environment only once, so its token and stand-ins must not change. New credentials are added.
     new.stand_ins.extend(last.keys.stand_ins.clone());
     let keys = RunKeys { token: last.keys.token.clone(), stand_ins: new.stand_ins.clone() };
-    if last.deadline.has_passed() {
+    if last.deadline().has_passed() {
         end(tx, &id, EndReason::Deadline, None)?;
     }
     let reason: Option<String> =

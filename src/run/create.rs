@@ -43,6 +43,8 @@ pub struct NewRun {
     pub contained: bool,
     /// The config file of `tollgate run`.
     pub config: Option<String>,
+    /// Grants for always belong to this and the owner. A child has its parent's.
+    pub project: Option<String>,
 }
 
 impl NewRun {
@@ -65,6 +67,7 @@ impl NewRun {
             isolation: None,
             contained: false,
             config: None,
+            project: None,
         }
     }
 }
@@ -85,13 +88,13 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
             let why = format!("The run {} is not observed, so a child of it cannot be.", parent.id);
             return Ok(Err(Reason::BadRequest.because(why)));
         }
-        deadline = deadline.min(parent.deadline);
+        deadline = deadline.min(parent.deadline());
         budget = budget
             .min(tx.value("SELECT budget FROM runs WHERE id = ?1", params![parent.id])?.unwrap_or_default());
         new.stand_ins.retain(|name, _| parent.keys.stand_ins.contains_key(name));
         budget_is_set |= parent.budget_is_set;
         root = parent.root().to_owned();
-        (process, new.owner) = (parent.process, parent.owner);
+        (process, new.owner, new.project) = (parent.process, parent.owner, parent.project);
     }
     let first_budget = (new.budget.is_some() || new.parent.is_none()).then_some(budget);
     let keys = RunKeys { token: random_text(40), stand_ins: new.stand_ins };
@@ -99,8 +102,8 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
     tx.execute(
         "INSERT INTO runs (id, parent, root, profile, owner, command, token_hash, sealed_keys, process,
                            created_at, deadline, first_budget, budget, max_requests, requests_per_minute,
-                           budget_is_set, observed, contained, config)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19)",
+                           budget_is_set, observed, contained, config, project)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20)",
         params![
             id,
             new.parent,
@@ -120,7 +123,8 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
             budget_is_set,
             new.observe,
             new.contained,
-            new.config
+            new.config,
+            new.project
         ],
     )?;
     let run = Run::load(tx, &id)?.ok_or_else(|| StoreError::new("a new run was not stored"))?;

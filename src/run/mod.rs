@@ -11,6 +11,8 @@ mod written;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
@@ -22,7 +24,7 @@ use crate::provider::History;
 use crate::store::sql::params;
 use crate::store::{Result, Tx};
 
-/// The parts of a run that never change. Its money and marks are always read from the store.
+/// The parts of a run that never change, and its deadline. Its money and marks are always read from the store.
 pub struct Run {
     pub id: String,
     /// This run, then its ancestors up to the root.
@@ -30,7 +32,10 @@ pub struct Run {
     /// The profile name of each run in `lineage`.
     pub profiles: Vec<String>,
     pub owner: String,
-    pub deadline: Timestamp,
+    /// The directory that its agent works in, if it has one.
+    pub project: Option<String>,
+    /// In milliseconds. The registry follows an extension.
+    deadline: AtomicI64,
     pub keys: RunKeys,
     /// Whether its budget or an ancestor's was set explicitly, rather than by default.
     pub budget_is_set: bool,
@@ -76,8 +81,16 @@ impl Run {
         self.profiles.first().map_or("", String::as_str)
     }
 
+    pub fn deadline(&self) -> Timestamp {
+        Timestamp::from_millis(self.deadline.load(Relaxed))
+    }
+
+    pub(crate) fn set_deadline(&self, deadline: Timestamp) {
+        self.deadline.store(deadline.millis(), Relaxed);
+    }
+
     pub fn has_ended(&self) -> bool {
-        self.ended.is_cancelled() || self.deadline.has_passed()
+        self.ended.is_cancelled() || self.deadline().has_passed()
     }
 
     /// Whether the run has been marked as ended. Unlike [`Self::has_ended`], a passed deadline is not enough.
@@ -99,7 +112,7 @@ impl Run {
     }
 
     pub fn ended_refusal(&self) -> Refusal {
-        let why = if self.deadline.has_passed() {
+        let why = if self.deadline().has_passed() {
             "its deadline has passed"
         } else {
             "it was stopped or has exited"
@@ -111,14 +124,17 @@ impl Run {
     }
 
     pub fn load(tx: &mut Tx<'_>, id: &str) -> Result<Option<Self>> {
-        let sql = "SELECT owner, deadline, sealed_keys, process, ended_at, budget_is_set, observed, contained
+        let sql = "SELECT owner, deadline, sealed_keys, process, ended_at, budget_is_set, observed, contained, project
                    FROM runs WHERE id = ?1";
         let row = tx.first(sql, params![id], |row| {
             let facts = (row.take()?, row.take()?, row.take()?, row.take()?, row.take()?);
-            Ok((facts, [row.take()?, row.take()?, row.take()?]))
+            Ok((facts, [row.take()?, row.take()?, row.take()?], row.take()?))
         })?;
-        let Some(((owner, deadline, sealed, process, ended_at), [budget_is_set, is_observed, is_contained])) =
-            row
+        let Some((
+            (owner, deadline, sealed, process, ended_at),
+            [budget_is_set, is_observed, is_contained],
+            project,
+        )) = row
         else {
             return Ok(None);
         };
@@ -142,7 +158,8 @@ impl Run {
             lineage,
             profiles,
             owner,
-            deadline,
+            project,
+            deadline: AtomicI64::new(deadline),
             keys,
             budget_is_set,
             is_observed,
@@ -173,8 +190,12 @@ pub fn lineage(tx: &mut Tx<'_>, id: &str) -> Result<Arc<[String]>> {
 }
 
 pub fn is_active(tx: &mut Tx<'_>, id: &str) -> Result<bool> {
-    let sql = "SELECT 1 FROM runs WHERE id = ?1 AND ended_at IS NULL AND deadline > ?2";
-    Ok(tx.value::<i64>(sql, params![id, Timestamp::now()])?.is_some())
+    Ok(deadline_if_active(tx, id)?.is_some())
+}
+
+pub fn deadline_if_active(tx: &mut Tx<'_>, id: &str) -> Result<Option<Timestamp>> {
+    let sql = "SELECT deadline FROM runs WHERE id = ?1 AND ended_at IS NULL AND deadline > ?2";
+    tx.value(sql, params![id, Timestamp::now()])
 }
 
 /// Whether the run belongs to a `tollgate run` process with its own proxy.

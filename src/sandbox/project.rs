@@ -77,6 +77,11 @@ impl Project {
         Ok(Self { main, roots, named, git_directories, work_trees, excluded })
     }
 
+    /// What its grants are kept under.
+    pub fn name(&self) -> Option<String> {
+        self.main.as_deref()?.to_str().map(str::to_owned)
+    }
+
     pub fn holds(&self, path: &Path) -> bool {
         let nearest = |paths: &[PathBuf]| {
             paths.iter().filter(|above| path.starts_with(above)).map(|above| above.as_os_str().len()).max()

@@ -1,4 +1,4 @@
-//! The commands at the start of a git push (gitprotocol-pack). The pack that follows them is not read.
+//! The commands at the start of a git push (gitprotocol-pack).
 
 use std::collections::BTreeSet;
 
@@ -63,6 +63,11 @@ impl Arrival {
 
 /// None until all the commands have arrived, and if they do not end within [`MAX_COMMANDS`].
 pub fn parse(bytes: &[u8]) -> Result<Option<Push>, String> {
+    Ok(split(bytes)?.map(|(push, _)| push))
+}
+
+/// As [`parse`], with the start of the pack.
+pub fn split(bytes: &[u8]) -> Result<Option<(Push, &[u8])>, String> {
     let mut bytes = bytes.get(..MAX_COMMANDS).unwrap_or(bytes);
     let Some(packets) = section(&mut bytes)? else { return Ok(None) };
     let (mut push, mut certificate) = (Push::default(), None::<String>);
@@ -100,7 +105,7 @@ pub fn parse(bytes: &[u8]) -> Result<Option<Push>, String> {
         let Some(options) = section(&mut bytes)? else { return Ok(None) };
         push.options = options.into_iter().map(|option| option.trim_end_matches('\n').to_owned()).collect();
     }
-    Ok(Some(push))
+    Ok(Some((push, bytes)))
 }
 
 /// As git reads the list: it ends at a NUL, and a name counts whatever value follows it.

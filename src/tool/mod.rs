@@ -2,6 +2,7 @@
 
 pub mod call;
 pub mod git;
+pub mod git_pack;
 pub mod graphql;
 pub mod http_server;
 pub mod mcp;

@@ -88,6 +88,12 @@ async fn every_operation_works_as_the_document_says() {
     held.await.unwrap().assert_ok();
     let card = api.call("/v1/approvals/{id}", &format!("{id}?view=presentation"), None).await;
     assert_eq!(card["presentation"]["parts"][1], json!({"title": "Body", "kind": "text", "text": "gone"}));
+    let _held = gate.agent.spawn(call("DELETE", "https://api.test/y"));
+    let always = json!({"answer": "approve", "scope": "always"});
+    api.call("/v1/approvals/{id}/decision", &gate.pending_approval().await, Some(always)).await;
+    let grant = api.call("/v1/grants", "", None).await[0]["id"].take();
+    api.call("/v1/grants/{id}/revoke", grant.as_str().unwrap(), Some(json!({}))).await;
+    api.call("/v1/runs/{id}/extend", &gate.run, Some(json!({"duration": "1h"}))).await;
 
     let created = api.call("/v1/runs", "", Some(json!({"budget_usd": 2, "ttl": "1h", "by": "ci"}))).await;
     let run = created["id"].as_str().unwrap();

@@ -27,6 +27,7 @@ mod evasion;
 mod faults;
 mod frameworks;
 mod fuzz_seeds;
+mod grants;
 mod guard;
 mod install;
 mod isolation;

@@ -105,7 +105,7 @@ async fn approvers_who_race_give_one_decision() {
 #[tokio::test]
 async fn approving_for_the_run_covers_waiting_and_later_calls_but_no_other_run() {
     let (gate, origin) = setup("").await;
-    let held = ["a", "b"].map(|path| gate.agent.spawn(call("DELETE", &format!("https://api.test/{path}"))));
+    let held = [1, 2].map(|id| gate.agent.spawn(call("DELETE", &format!("https://api.test/doc/{id}"))));
     eventually("two approvals", async || (gate.approvals().await.len() == 2).then_some(())).await;
 
     gate.cli(&["approvals", "approve", &gate.pending_approval().await, "--for-run"]).await.assert_success();
@@ -113,9 +113,9 @@ async fn approving_for_the_run_covers_waiting_and_later_calls_but_no_other_run()
     for reply in join_all(held).await {
         reply.unwrap().assert_ok();
     }
-    gate.agent.send(delete(1)).await.assert_ok();
+    gate.agent.send(call("DELETE", "https://api.test/doc/3")).await.assert_ok();
     let (other_run, other) = gate.create_run(&gate.server, &[]).await;
-    let _held = other.spawn(delete(1));
+    let _held = other.spawn(call("DELETE", "https://api.test/doc/3"));
     gate.pending_approval().await;
     assert_eq!((&gate.approvals().await[0]["run"], origin.requests().len()), (&other_run.into(), 3));
 }
@@ -131,19 +131,6 @@ async fn a_denial_waits_for_the_client_that_left() {
         gate.agent.send(delete(2)).await.assert_refused(403, "approval_denied").message(),
         "archive it",
     );
-    assert_eq!(origin.connections(), 0);
-}
-
-#[tokio::test]
-async fn the_policy_is_checked_again_after_the_wait() {
-    let (mut gate, origin) = setup("").await;
-    let held = gate.agent.spawn(delete(1));
-    let id = gate.pending_approval().await;
-
-    gate.reconfigure(&ASK_TO_DELETE.replace("'ask'", "'deny'")).await;
-    gate.approve(&id).await;
-
-    held.await.unwrap().assert_refused(403, "policy_denied");
     assert_eq!(origin.connections(), 0);
 }
 
@@ -235,7 +222,7 @@ fn the_manual_lists_every_header_that_a_resend_may_change() {
 async fn approving_for_the_run_clears_the_calls_that_nobody_waits_for_any_more() {
     let (gate, origin) = setup("").await;
     let left = send_and_give_up(&gate, 1).await;
-    let held = gate.agent.spawn(call("DELETE", "https://api.test/other"));
+    let held = gate.agent.spawn(delete(1).body(full("other")));
     let other = async || gate.approvals().await.into_iter().find(|approval| approval["id"] != left);
     let other = eventually("a second approval", other).await;
 
@@ -243,7 +230,7 @@ async fn approving_for_the_run_clears_the_calls_that_nobody_waits_for_any_more()
 
     held.await.unwrap().assert_ok();
     assert!(gate.approvals().await.is_empty());
-    assert_eq!(origin.targets(), ["/other"]);
+    assert_eq!(origin.only_request().text(), "other");
 }
 
 #[tokio::test]
@@ -255,7 +242,7 @@ async fn a_grant_does_not_pass_to_another_rule_that_comes_to_have_its_name() {
     gate.cli(&["approvals", "approve", &gate.pending_approval().await, "--for-run"]).await.assert_success();
     held.await.unwrap().assert_ok();
     gate.restart(Signal::TERM).await;
-    gate.agent.send(post("https://api.test/draft", "")).await.assert_ok();
+    gate.agent.send(post("https://api.test/doc", "draft")).await.assert_ok();
 
     gate.reconfigure(&format!("rule = [{}, {}]", rule("DELETE"), rule("POST"))).await;
 

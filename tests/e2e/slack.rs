@@ -77,7 +77,7 @@ async fn a_denial_carries_its_reason_and_an_approval_can_cover_the_run() {
     at.deliver(&for_run, SIGNING_SECRET, 0).await;
 
     held.await.unwrap().assert_ok();
-    at.delete("three").await.unwrap().assert_ok();
+    at.delete("two").await.unwrap().assert_ok();
 }
 
 #[tokio::test]

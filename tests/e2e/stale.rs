@@ -75,13 +75,11 @@ async fn a_tool_server_that_is_declared_while_a_call_is_held_has_its_rules_appli
     let mut gate = Gateway::with(rules, &origin).await;
     let call = json!({"id": 1, "method": "tools/call", "params": {"name": "wipe"}});
     let held = gate.agent.spawn(post_json("https://api.test/mcp", call));
-    let id = gate.pending_approval().await;
+    gate.pending_approval().await;
     gate.reconfigure(&format!(
         "{rules}\ntool_server = [{{ name = 'files', protocol = 'mcp', host = 'api.test' }}]"
     ))
     .await;
-
-    gate.approve(&id).await;
 
     held.await.unwrap().assert_refused(200, "policy_denied");
     assert_eq!(origin.connections(), 0);

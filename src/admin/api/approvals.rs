@@ -12,7 +12,7 @@ use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize};
 
 use super::problem::{Body, Code, Id, Problem, Query};
-use super::{Reply, Shared};
+use super::{APPROVERS, Reply, Shared};
 use crate::admin::auth::caller::Caller;
 use crate::admin::auth::sign_in;
 use crate::admin::listener::Admin;
@@ -187,12 +187,37 @@ pub async fn decide(
         _ => return Err(Code::BadRequest.because("`via` must be api, cli or terminal")),
     };
     let decider = Decider { by: caller.name(by)?, via: via.into() };
+    if caller.require(APPROVERS).is_err() {
+        let wanted = id.clone();
+        let found = admin.gate.store.read(move |tx| decide::find(tx, &wanted)).await?;
+        let unknown = || Code::NotFound.because(NotFound("approval", id.clone()).to_string());
+        let approval = found.ok_or_else(unknown)?;
+        let owner = Some(admin.control.run(&approval.run).await?.owner).filter(|owner| caller.sees(owner));
+        require_right_to_decide(&caller, &approval, &owner.ok_or_else(unknown)?)?;
+    }
     if matches!(answer, Answer::Approve { .. }) && !caller.is(Role::Admin) {
         refuse_own_top_up(&admin, &caller, id.clone()).await?;
     }
     let decided =
         admin.gate.store.write(move |tx| decide::decide(tx, &id, answer, decider, caller.person.as_ref()));
     Ok(Json(decided.await?.map_err(anyhow::Error::from)?))
+}
+
+/// A launcher decides only the calls of their own runs, and only where each rule that asks says so.
+fn require_right_to_decide(caller: &Caller, approval: &Approval, owner: &str) -> Result<(), Problem> {
+    let is_own = caller.is(Role::Launcher) && caller.owns(owner) && approval.question.is_for_owner();
+    if is_own { Ok(()) } else { caller.require(APPROVERS) }
+}
+
+/// Whether it is pending, and this caller's yes would count.
+pub fn awaits(caller: &Caller, approval: &Approval, owner: &str) -> bool {
+    let Approval { state, question, votes, .. } = approval;
+    let is_own_top_up = question.top_up.is_some() && caller.owns(owner) && !caller.is(Role::Admin);
+    *state == crate::approval::State::Pending
+        && require_right_to_decide(caller, approval, owner).is_ok()
+        && !is_own_top_up
+        && (!quorum::is_needed(&question.concerns)
+            || quorum::counts_toward(&question.concerns, votes, caller.person.as_ref(), owner).is_ok())
 }
 
 /// Without this check, a launcher who is also an approver could exceed its maximum budget by topping up its own run.

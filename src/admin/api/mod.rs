@@ -1,6 +1,7 @@
 //! The admin API. `openapi.json` describes it, and tests check that the two agree.
 
 mod approvals;
+mod grants;
 mod history;
 pub mod problem;
 mod runs;
@@ -36,6 +37,8 @@ const OPEN: &[Role] = &[];
 const ALL: &[Role] = &[Role::Admin, Role::Approver, Role::Launcher, Role::Viewer];
 const READERS: &[Role] = &[Role::Admin, Role::Approver, Role::Viewer];
 const APPROVERS: &[Role] = &[Role::Admin, Role::Approver];
+/// The handlers hold a launcher to what is its own.
+const APPROVERS_AND_OWNERS: &[Role] = &[Role::Admin, Role::Approver, Role::Launcher];
 const LAUNCHERS: &[Role] = &[Role::Admin, Role::Launcher];
 const ADMINS: &[Role] = &[Role::Admin];
 
@@ -53,9 +56,12 @@ fn operations() -> Vec<Operation> {
         get("/v1/runs/{id}/held", ALL, runs::held),
         post("/v1/runs/{id}/stop", LAUNCHERS, runs::stop),
         post("/v1/runs/{id}/top-up", ADMINS, runs::top_up),
+        post("/v1/runs/{id}/extend", ADMINS, runs::extend),
         get("/v1/approvals", ALL, approvals::list),
         get("/v1/approvals/{id}", ALL, approvals::show),
-        post("/v1/approvals/{id}/decision", APPROVERS, approvals::decide),
+        post("/v1/approvals/{id}/decision", APPROVERS_AND_OWNERS, approvals::decide),
+        get("/v1/grants", ALL, grants::list),
+        post("/v1/grants/{id}/revoke", APPROVERS_AND_OWNERS, grants::revoke),
         get("/v1/tools", READERS, tools::list),
         post("/v1/tools/trust", ADMINS, tools::trust),
         get("/v1/audit", ALL, audit),

@@ -79,13 +79,24 @@ pub async fn spend(
     Ok(Json(history::of_run(&admin.gate.store, &run).await?))
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HeldQuery {
+    /// Only those that the caller can approve now.
+    #[serde(default)]
+    answerable: bool,
+}
+
 pub async fn held(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
     Id(id): Id,
+    Query(HeldQuery { answerable }): Query<HeldQuery>,
 ) -> Reply<Vec<Approval>> {
     let run = visible(&admin, &caller, &id).await?;
-    Ok(Json(admin.control.held(&run.id).await?))
+    let mut held = admin.control.held(&run.id).await?;
+    held.retain(|approval| !answerable || super::approvals::awaits(&caller, approval, &run.owner));
+    Ok(Json(held))
 }
 
 pub async fn create(
@@ -200,6 +211,24 @@ pub async fn top_up(
     let decider = Decider { by, via: if caller.is_browser { "console" } else { "api" }.into() };
     admin.gate.store.write(move |tx| top_up_once(tx, &run, amount_usd, key.as_ref(), &decider)).await??;
     Ok(Json(details(&admin, &caller, &id).await?))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Extend {
+    duration: Span,
+    by: Option<String>,
+}
+
+pub async fn extend(
+    State(admin): Shared,
+    Extension(caller): Extension<Caller>,
+    Id(id): Id,
+    Body(Extend { duration, by }): Body<Extend>,
+) -> Reply<RunStatus> {
+    let decider =
+        Decider { by: caller.name(by)?, via: if caller.is_browser { "console" } else { "api" }.into() };
+    Ok(Json(admin.control.extend(&id, duration, decider).await?))
 }
 
 fn parse_key(header: &HeaderValue) -> Result<TopUpKey, Problem> {

@@ -1,5 +1,6 @@
 //! Asking a person on their terminal, and keeping the agent off that terminal while it runs.
 
+pub mod asking;
 mod choices;
 pub mod device;
 mod layout;

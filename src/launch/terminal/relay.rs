@@ -12,6 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use super::asking::Asking;
 use super::device::{CTRL_C, CTRL_D, CTRL_Z, Pty, Terminal};
 use super::pipe::Pipes;
 use super::question::{self, Outcome};
@@ -19,13 +20,9 @@ use super::queue::Queue;
 use super::screen::{Screen, Status};
 use super::typing::InputFilter;
 use super::{notification, overlay};
-use crate::admin::console::links::Links;
-use crate::approval::{Decider, decide};
 use crate::base::process::standard_terminal;
 use crate::base::text::visible;
-use crate::control::Control;
 use crate::launch::process::Stops;
-use crate::store::Store;
 
 const LOOK_EVERY: Duration = Duration::from_millis(150);
 /// A question waits for a pause this long in the typing. Until then keys still go to the agent.
@@ -34,24 +31,6 @@ const PAUSE_IN_TYPING: Duration = Duration::from_millis(250);
 const TIME_TO_STOP: Duration = Duration::from_secs(2);
 /// Keys that the agent has not read yet. Beyond this they wait in the terminal.
 const MAX_TYPED: usize = 1 << 20;
-
-/// Whose questions are asked, and who answers.
-pub struct Asking<'a> {
-    pub store: &'a Store,
-    pub run: &'a str,
-    pub owner: &'a str,
-    pub links: &'a Links,
-}
-
-impl Asking<'_> {
-    fn control(&self) -> Control {
-        Control::Local(self.store.clone())
-    }
-
-    fn decider(&self) -> Decider {
-        Decider { by: self.owner.to_owned(), via: "terminal".into() }
-    }
-}
 
 pub struct Relay {
     terminal: Terminal,
@@ -342,13 +321,13 @@ impl Relay {
         self.terminal.make_raw()?;
         let reset = self.screen.reset();
         self.say(&reset).await;
-        question::ask(&self.terminal, &asking.control(), id, asking.decider()).await.map(Some)
+        question::ask(&self.terminal, asking.control, id, asking.decider()).await.map(Some)
     }
 
     /// A failing store is reported where it fails.
     async fn update_queue(&mut self, asking: &Asking<'_>) {
-        if let Ok(pending) = pending_under(asking).await {
-            self.queue.update(&asking.control(), &pending).await;
+        if let Ok(pending) = asking.pending().await {
+            self.queue.update(asking.control, &pending).await;
         }
     }
 
@@ -357,8 +336,7 @@ impl Relay {
         let mut text = self.screen.interrupt().to_owned() + &notification::of(&call.summary);
         if !self.terminal.is_raw() {
             // In the background there is no key to answer with.
-            let link = asking.links.sign_in(asking.owner, Some(&call.id)).await;
-            let link = link.unwrap_or_else(|_| asking.links.approval(&call.id));
+            let link = asking.link(&call.id).await;
             text += &format!("\x07tollgate: a call needs approval: {link}\n");
         } else if self.is_full_screen() {
             text += "\x07";
@@ -401,7 +379,7 @@ impl Relay {
             let ids = self.queue.waiting().map(|call| call.id.clone());
             let left: Vec<_> = ids.filter(|id| !seen.contains(id)).collect();
             let Some((id, behind)) = left.split_first() else { return Ok(()) };
-            match overlay::ask(&self.terminal, &asking.control(), id, asking.decider(), behind.len()).await? {
+            match overlay::ask(&self.terminal, asking.control, id, asking.decider(), behind.len()).await? {
                 Outcome::Interrupted(key) => {
                     self.typed.extend((key == CTRL_Z).then_some(key));
                     return Ok(());
@@ -414,10 +392,4 @@ impl Relay {
             self.queue.mark_announced();
         }
     }
-}
-
-/// The ids of what waits in this run and its descendants, the oldest first.
-async fn pending_under(asking: &Asking<'_>) -> crate::store::Result<Vec<String>> {
-    let run = asking.run.to_owned();
-    asking.store.read(move |tx| decide::pending_in_family(tx, &run)).await
 }

@@ -3,6 +3,7 @@
 use std::pin::Pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -10,6 +11,7 @@ use super::Call;
 use super::inspect::{self, Inspected};
 use super::reserve::Claim;
 use crate::approval::Concern;
+use crate::approval::hold::Ticket;
 use crate::audit::Flag;
 use crate::base::refusal::Refusal;
 use crate::base::tasks::give_way;
@@ -37,6 +39,8 @@ pub(super) struct History {
     pub is_counted: bool,
     /// The reasons to ask that a person has answered.
     pub answered: Vec<Concern>,
+    /// The question that it was waiting on when a reload came.
+    pub interrupted: Option<Box<Ticket>>,
     /// Marks that the call itself has put on the run. They are ignored when this call is judged again.
     pub own_marks: Vec<String>,
     pub claim: Claim,
@@ -178,6 +182,15 @@ impl<'a> ReadOnly<'a> {
         body.charge_parsed(3 * content.len())?;
         *form = Some(Box::new(body.with_parsed(|| Form::parse(&head.method, &head.headers, &content)).await));
         Ok(())
+    }
+
+    /// At least the first `size` bytes of the body, unless it pauses for long, and whether they are all of it.
+    pub async fn read_start(&mut self, size: usize) -> Result<(Bytes, bool), Refusal> {
+        self.note_wait_for_body();
+        match self.call.body.content() {
+            Some(content) => Ok((content, true)),
+            None => self.call.body.peek(|_| Duration::from_secs(10), |start| start.len() >= size).await,
+        }
     }
 
     /// Even bytes that are ready at once may have been sent after the marks were read.

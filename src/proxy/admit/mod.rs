@@ -99,7 +99,10 @@ async fn until_confirmed(candidate: &mut Candidate, waits: &Waits) -> Result<Con
     for _ in 0..MAX_ROUNDS {
         match pipeline(candidate.round(waits)).await {
             Ok(confirmed) => return Ok(confirmed),
-            Err(Stop::Refused(refusal)) => return Err(refusal),
+            Err(Stop::Refused(refusal)) => {
+                approve::end_question(candidate.round(waits), &refusal).await;
+                return Err(refusal);
+            }
             Err(Stop::Stale) => {}
         }
         Box::pin(candidate.start_over()).await?;

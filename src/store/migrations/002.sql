@@ -14,3 +14,21 @@ CREATE INDEX issued_tokens_by_run ON issued_tokens (run, issued_at);
 CREATE TABLE deliveries (approval TEXT PRIMARY KEY, delivery TEXT NOT NULL);
 -- How far the approval had come when its Slack message was last written.
 ALTER TABLE notices ADD COLUMN stage TEXT;
+
+-- The directory that the agent works in, as its launcher names it.
+ALTER TABLE runs ADD COLUMN project TEXT;
+
+-- Approvals for always. They outlive the approval and the run that they came from.
+CREATE TABLE project_grants (
+    id TEXT PRIMARY KEY,
+    owner TEXT NOT NULL,
+    project TEXT NOT NULL,
+    covers TEXT NOT NULL,
+    rules TEXT NOT NULL,
+    approval TEXT NOT NULL,
+    decision TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    used_at BIGINT
+);
+-- One row for each thing that a grant covers: a hash of the owner, the project, the rule and the kind of call.
+CREATE TABLE project_grant_keys (key BLOB NOT NULL, id TEXT NOT NULL, PRIMARY KEY (key, id));

@@ -77,7 +77,7 @@ async fn a_grant_for_the_run_needs_as_many_people_as_one_call() {
         assert_eq!(approve(&lee, &id, second).await.json()["decision"]["scope"], agreed);
         held.await.unwrap().assert_ok();
     }
-    delete(&gate.agent, "/more").await.unwrap().assert_ok();
+    delete(&gate.agent, "/").await.unwrap().assert_ok();
 }
 
 #[tokio::test]

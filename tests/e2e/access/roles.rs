@@ -9,12 +9,12 @@ fn allowed(operation: &str) -> &'static [&'static str] {
     match operation {
         "showSignIn" | "signIn" | "beginOidc" => &[],
         "listRuns" | "showRun" | "showSpend" | "listHeld" | "listApprovals" | "showApproval"
-        | "listRecords" | "showCa" | "showDocument" | "createSignInLink" | "signOut" => &ROLES,
+        | "listGrants" | "listRecords" | "showCa" | "showDocument" | "createSignInLink" | "signOut" => &ROLES,
         "listTools" | "verifyAudit" => &["admin", "approver", "viewer"],
-        "decideApproval" => &["admin", "approver"],
+        "decideApproval" | "revokeGrant" => &["admin", "approver", "launcher"],
         "createRun" | "stopRun" => &["admin", "launcher"],
         "createOwnToken" => &["launcher"],
-        "topUpRun" | "trustTools" | "listTokens" | "createToken" | "revokeToken" => &["admin"],
+        "topUpRun" | "extendRun" | "trustTools" | "listTokens" | "createToken" | "revokeToken" => &["admin"],
         new => panic!("say here which roles may call {new}"),
     }
 }

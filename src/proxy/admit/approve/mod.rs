@@ -3,15 +3,19 @@
 //! An approval is tied to a fingerprint of the call and of the reasons that were shown, and the store releases it to
 //! one copy of that call (`approval::hold`). A reason that comes up in a later round is asked about anew.
 
+mod covers;
 pub(super) mod question;
 mod reasons;
 
+use self::covers::Covers;
 use self::question::{Presented, Shown};
 use self::reasons::ApprovalReason;
 use super::candidate::Round;
 use super::count::Counted;
 use super::price::Priced;
 use super::{Call, Stop, confirm};
+use crate::approval::cover::MAX_COVERS;
+use crate::approval::grant::{self, Granted};
 use crate::approval::hold::{self, Ask, HoldState, Release};
 use crate::approval::quorum::Quorum;
 use crate::approval::{Concern, Question, WAITING_HINT};
@@ -19,6 +23,7 @@ use crate::base::crypto::{Hash, hash};
 use crate::base::refusal::{Reason, Refusal};
 use crate::config::approvals::Unattended;
 use crate::config::values::Verdict;
+use crate::store::{self, Tx};
 use crate::tool::call::ToolSource;
 
 /// Proof that there is no reason to ask about the call, or that a person has answered each one.
@@ -28,17 +33,17 @@ pub(super) struct Approved<'a> {
 }
 
 pub(super) async fn approve(Counted { mut priced, .. }: Counted<'_>) -> Result<Approved<'_>, Stop> {
-    let mut open = reasons::of(&priced);
+    if reasons::exist(&priced) {
+        Box::pin(answer_reasons(&mut priced)).await?;
+    }
     let Priced { judged, swaps, .. } = &mut priced;
-    open.retain(|reason| !judged.round.history.answered.contains(&reason.concern));
-    if !open.is_empty() {
-        confirm::recheck(judged).await?;
-        let round = &mut judged.round;
-        round.exchange.record.verdict = Some(Verdict::Ask.as_str().to_owned());
-        let concerns: Vec<_> = open.iter().map(|reason| reason.concern.clone()).collect();
-        let release = Box::pin(get_release(round, swaps.credential(), open)).await?;
-        round.exchange.released_by(&release);
-        round.history.answered.extend(concerns);
+    if let Some(ticket) = judged.round.history.interrupted.take() {
+        let exchange = &mut *judged.round.exchange;
+        // No person has approved it.
+        exchange.record.approval.take_if(|id| *id == ticket.id);
+        let id = ticket.id.clone();
+        Box::pin(ticket.allowed_by_reload(&exchange.state.store)).await?;
+        exchange.track_delivery().released_by(&id);
     }
     let record = &mut judged.round.exchange.record;
     if !judged.round.history.answered.is_empty() {
@@ -48,12 +53,38 @@ pub(super) async fn approve(Counted { mut priced, .. }: Counted<'_>) -> Result<A
     Ok(Approved { priced, _proof: () })
 }
 
+async fn answer_reasons(priced: &mut Priced<'_>) -> Result<(), Stop> {
+    let covers = Covers::of(&mut priced.judged.round).await?;
+    let mut open = reasons::of(priced, &covers);
+    let Priced { judged, swaps, .. } = priced;
+    open.retain(|reason| !judged.round.history.answered.contains(&reason.concern));
+    if !open.is_empty() {
+        confirm::recheck(judged).await?;
+        let round = &mut judged.round;
+        round.exchange.record.verdict = Some(Verdict::Ask.as_str().to_owned());
+        let concerns: Vec<_> = open.iter().map(|reason| reason.concern.clone()).collect();
+        let release = get_release(round, swaps.credential(), open).await?;
+        round.exchange.released_by(&release);
+        round.history.answered.extend(concerns);
+    }
+    Ok(())
+}
+
+/// If a reload has denied a call that was held, nobody need answer its question any more.
+pub(super) async fn end_question(round: Round<'_>, refusal: &Refusal) {
+    if let Some(ticket) = round.history.interrupted.take_if(|_| refusal.reason == Reason::PolicyDenied) {
+        let why = round.exchange.mask(&refusal.message);
+        // The call is refused either way.
+        Box::pin(ticket.denied_by_reload(&round.exchange.state.store, why)).await.ok();
+    }
+}
+
 /// From a grant, from the approval of an earlier step of the same action, or else from a person.
 async fn get_release(
     round: &mut Round<'_>,
     credential: Option<&str>,
     reasons: Vec<ApprovalReason>,
-) -> Result<Release, Refusal> {
+) -> Result<Release, Stop> {
     // Before the body is read, so that a call under a grant streams like any other.
     let reasons = match without_granted(round, reasons).await? {
         (open, Some(release)) if open.is_empty() => return Ok(release),
@@ -74,18 +105,29 @@ async fn without_granted(
     round: &Round<'_>,
     reasons: Vec<ApprovalReason>,
 ) -> Result<(Vec<ApprovalReason>, Option<Release>), Refusal> {
-    let run = round.exchange.run.clone();
-    let reading = round.exchange.state.store.read(move |tx| {
-        let (mut open, mut grant) = (Vec::new(), None);
-        for reason in reasons {
-            match hold::granted(tx, &run.id, std::slice::from_ref(&reason.concern))? {
-                Some(release) => grant = Some(release),
-                None => open.push(reason),
+    let (store, run) = (&round.exchange.state.store, round.exchange.run.clone());
+    let look = move |tx: &mut Tx<'_>| -> store::Result<(Vec<ApprovalReason>, Option<Granted>)> {
+        let (mut open, mut covered) = (Vec::new(), Vec::new());
+        for reason in &reasons {
+            match grant::find(tx, &run.id, std::slice::from_ref(&reason.concern))? {
+                Some(_) => covered.push(reason.concern.clone()),
+                None => open.push(reason.clone()),
             }
         }
-        Ok((open, grant))
-    });
-    Ok(reading.await?)
+        Ok((open, grant::find(tx, &run.id, &covered)?))
+    };
+    let (mut open, mut granted) = store.read(look.clone()).await?;
+    // A grant for always can be revoked, so it is looked up again in the commit that records its use.
+    if granted.as_ref().is_some_and(|granted| !granted.lasting.is_empty()) {
+        let run = round.exchange.run.clone();
+        let using = store.write(move |tx| {
+            let (open, granted) = look(tx)?;
+            granted.iter().try_for_each(|granted| granted.record_use(tx, &run.id))?;
+            Ok((open, granted))
+        });
+        (open, granted) = using.await?;
+    }
+    Ok((open, granted.map(Release::under)))
 }
 
 /// An MCP call that was approved in the model's reply, or that continues an approved call, is not asked about twice.
@@ -127,9 +169,20 @@ fn asking_about(round: &Round<'_>, presented: Presented, reasons: Vec<ApprovalRe
     let fingerprint =
         hash(shown.chain(quorums.iter().map(String::as_bytes)).chain([&presented.fingerprint[..]]));
 
-    let notes = reasons.iter().map(|reason| round.exchange.mask(&reason.note)).collect();
-    let covers = concerns.iter().map(|one| format!("the rule \"{}\" on {}", one.rule, one.subject)).collect();
-    let question = Question { summary: presented.summary, notes, concerns, covers, ..Question::default() };
+    let mut notes: Vec<_> = reasons.iter().map(|reason| round.exchange.mask(&reason.note)).collect();
+    notes.dedup();
+    let covers = phrases(&concerns);
+    let offers_always = !covers.is_empty()
+        && round.exchange.run.project.is_some()
+        && reasons.iter().all(|reason| reason.may_last);
+    let question = Question {
+        summary: presented.summary,
+        notes,
+        concerns,
+        covers,
+        offers_always,
+        ..Question::default()
+    };
     let mut remedies: Vec<_> = reasons.into_iter().map(|reason| reason.remedy).collect();
     remedies.dedup();
     // MCP clients give up after a minute, and then the model is told nothing.
@@ -139,14 +192,28 @@ fn asking_about(round: &Round<'_>, presented: Presented, reasons: Vec<ApprovalRe
     Asking { fingerprint, question, request: presented.request, remedy: remedies.join(" "), patience }
 }
 
-/// Files the question, or joins it, and waits for the answer.
-pub(super) async fn ask(round: &mut Round<'_>, asking: Asking) -> Result<Release, Refusal> {
+/// What a grant for all of them would cover. Empty if one of them can be approved only once.
+fn phrases(concerns: &[Concern]) -> Vec<String> {
+    let mut phrases: Vec<String> = Vec::new();
+    for cover in concerns.iter().flat_map(|concern| &concern.covers) {
+        if phrases.len() <= MAX_COVERS && !phrases.contains(&cover.phrase) {
+            phrases.push(cover.phrase.clone());
+        }
+    }
+    if phrases.len() > MAX_COVERS || concerns.iter().any(|concern| concern.covers.is_empty()) {
+        phrases.clear();
+    }
+    phrases
+}
+
+/// Files the question, or joins it, and waits for the answer. A reload ends the wait, unless it is for money.
+pub(super) async fn ask(round: &mut Round<'_>, asking: Asking) -> Result<Release, Stop> {
     // Money that an earlier round reserved is not kept from other calls while a person decides.
     round.history.claim.keep(None);
     let Asking { fingerprint, question, request: Shown { request, allowance }, remedy, patience } = asking;
     let (attended, config) = (is_attended(round), &round.snapshot.settings.config.approvals);
-    let keeps_own_approval = question.top_up.is_some() && !round.history.answered.is_empty();
-    let is_about_call = !question.concerns.is_empty();
+    let is_top_up = question.top_up.is_some();
+    let keeps_own_approval = is_top_up && !round.history.answered.is_empty();
     let exchange = &mut *round.exchange;
     let store = exchange.state.store.clone();
     let written = exchange.compute(request.body.len(), move || serde_json::to_vec(&request)).await;
@@ -162,29 +229,45 @@ pub(super) async fn ask(round: &mut Round<'_>, asking: Asking) -> Result<Release
         max_pending: config.max_pending,
         attended,
         notify: config.destinations(),
+        resumes: round.history.interrupted.take().map(|ticket| *ticket),
     };
+    let resumed = ask.resumes.as_ref().map(|ticket| ticket.id.clone());
     let entered = store.write(move |tx| {
         let _kept = allowance;
         hold::enter(tx, &ask)
     });
     match entered.await? {
         HoldState::Decided(Err(refusal)) if !attended && refusal.reason == Reason::ApprovalDenied => {
-            Err(refusal.remedy(format!(
-                "{remedy} To decide from another terminal, set `approvals.unattended = \"wait\"`."
-            )))
+            Err(refusal
+                .remedy(format!(
+                    "{remedy} To decide from another terminal, set `approvals.unattended = \"wait\"`."
+                ))
+                .into())
         }
-        HoldState::Decided(outcome) => outcome,
+        HoldState::Decided(outcome) => Ok(outcome?),
         HoldState::Waiting(ticket) => {
             let id = &ticket.id;
-            tracing::info!(target: WAITING_HINT, "a call is waiting: `tollgate approvals show {id}`, then `approve` or `deny` it");
+            if resumed.as_ref() != Some(id) {
+                tracing::info!(target: WAITING_HINT, "a call is waiting: `tollgate approvals show {id}`, then `approve` or `deny` it");
+            }
             if !keeps_own_approval {
                 exchange.record.approval = Some(id.clone());
             }
-            if is_about_call {
+            if !is_top_up && resumed.as_ref() != Some(id) {
                 exchange.track_delivery().waits_for(id);
             }
             exchange.on_hold.iter().for_each(|waiter| waiter.notify_one());
-            ticket.wait(&store, patience).await
+            let (state, settings) = (&exchange.state, &round.snapshot.settings);
+            let mut reloads = state.reloads();
+            let reloaded = async {
+                while is_top_up || state.is_current(settings) {
+                    // The state owns the sender.
+                    reloads.changed().await.ok();
+                }
+            };
+            let release = ticket.wait(&store, patience, reloaded).await?;
+            round.history.interrupted = release.is_none().then(|| Box::new(ticket));
+            release.ok_or(Stop::Stale)
         }
     }
 }

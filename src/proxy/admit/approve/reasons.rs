@@ -1,5 +1,6 @@
 //! The reasons for which a person must agree to a call.
 
+use super::covers::Covers;
 use crate::approval::Concern;
 use crate::approval::quorum::Quorum;
 use crate::config::rule::Rule;
@@ -19,25 +20,46 @@ pub struct ApprovalReason {
     /// What would make asking unnecessary.
     pub remedy: String,
     pub is_about_tool: bool,
+    /// Whether a grant for it may outlast the run. A guard on what this run has read or spent is for each run anew.
+    pub may_last: bool,
     /// How the concern's subject ends, if its rule reads the run's marks.
     marked: String,
 }
 
+/// Whether there is any reason to ask.
+pub(super) fn exist(Priced { judged, billing, .. }: &Priced<'_>) -> bool {
+    let call = &*judged.round.call;
+    judged.ruling.parts(call).any(|(_, decision)| decision.verdict == Verdict::Ask)
+        || by_cost(billing, call).is_some()
+}
+
 /// One for each rule that asks, about the request and about each tool call, and one for a cost that has no bound.
-pub(super) fn of(Priced { judged, billing, .. }: &Priced<'_>) -> Vec<ApprovalReason> {
-    let (call, ruling) = (&*judged.round.call, &*judged.ruling);
+pub(super) fn of(Priced { judged, billing, .. }: &Priced<'_>, covers: &Covers) -> Vec<ApprovalReason> {
+    let (call, ruling, exchange) = (&*judged.round.call, &*judged.ruling, &*judged.round.exchange);
     let mut reasons: Vec<ApprovalReason> = Vec::new();
-    for (tool, decision) in ruling.parts(call).filter(|(_, decision)| decision.verdict == Verdict::Ask) {
-        for rule in &decision.asking {
-            let reason = by_rule(ruling, call, tool, decision, rule.as_deref());
-            if !reasons.iter().any(|known| known.concern == reason.concern) {
-                reasons.push(reason);
-            }
+    let mut add = |mut reason: ApprovalReason, tool: Option<usize>, circumstance: &str| {
+        reason.concern.subject = exchange.mask(&reason.concern.subject);
+        for mut cover in covers.of_action(tool) {
+            cover.phrase = exchange.mask(&cover.phrase);
+            reason.concern.covers.push(cover.only_with(&format!("{circumstance}{}", reason.marked)));
+        }
+        if !reasons.iter().any(|known| known.concern == reason.concern) {
+            reasons.push(reason);
+        }
+    };
+    // A default has no digest, so it goes by the names of its profiles.
+    let mut profiles = exchange.run.profiles.clone();
+    profiles.dedup();
+    let mut indexes = 0..;
+    for (tool, decision) in ruling.parts(call) {
+        let index = tool.and_then(|_| indexes.next());
+        for rule in decision.asking.iter().filter(|_| decision.verdict == Verdict::Ask) {
+            let circumstance = if rule.is_none() { profiles.join("\n") } else { String::new() };
+            add(by_rule(ruling, call, tool, decision, rule.as_deref()), index, &circumstance);
         }
     }
-    reasons.extend(by_cost(billing, call));
-    for reason in &mut reasons {
-        reason.concern.subject = judged.round.exchange.mask(&reason.concern.subject);
+    if let Some(reason) = by_cost(billing, call) {
+        add(reason, None, "");
     }
     reasons
 }
@@ -59,6 +81,9 @@ fn by_rule(
     };
     reason.concern.rule_digest = rule.map(Rule::digest).unwrap_or_default();
     reason.concern.quorum = rule.and_then(Quorum::of);
+    reason.concern.owner_may_approve = rule.is_some_and(|rule| rule.owner_may_approve);
+    let reads = |field| rule.and_then(|rule| rule.when.as_ref()).is_some_and(|when| when.reads(field));
+    reason.may_last = reason.concern.quorum.is_none() && !reads("run.marks") && !reads("run.spent_usd");
     if let Some(quorum) = &reason.concern.quorum {
         reason.note += &format!(" It needs the approval of {}.", quorum.describe());
     }
@@ -66,7 +91,7 @@ fn by_rule(
         reason.concern.subject = format!("{} on {}", tool.full_name(), tool.server);
     }
     // A grant under such a rule is for the marks that the approver saw, and a new mark asks again.
-    if rule.and_then(|rule| rule.when.as_ref()).is_some_and(|when| when.reads("run.marks")) {
+    if reads("run.marks") {
         for (mark, cause) in ruling.progress.iter().flat_map(|progress| &progress.marks) {
             reason.marked += &format!(", marked {mark}");
             reason.note += &format!(" The run is marked {mark:?} by {cause}.");
@@ -95,8 +120,10 @@ impl ApprovalReason {
             // A grant for requests to a host must not cover an unread connection to it.
             subject: if call.protocol == Protocol::Tcp { call.url() } else { call.target.authority() },
             quorum: None,
+            covers: Vec::new(),
+            owner_may_approve: false,
         };
-        Self { concern, note, remedy, is_about_tool: false, marked: String::new() }
+        Self { concern, note, remedy, is_about_tool: false, may_last: false, marked: String::new() }
     }
 
     /// An approval of the same call at an earlier step answers this too, unless it did not show these marks,
@@ -105,6 +132,7 @@ impl ApprovalReason {
         let showed_marks =
             |seen: &Concern| seen.rule == self.concern.rule && seen.subject.ends_with(&self.marked);
         (self.marked.is_empty() || seen.iter().any(showed_marks))
+            && (self.concern.owner_may_approve || !seen.iter().all(|seen| seen.owner_may_approve))
             && (self.concern.quorum.is_none() || seen.iter().any(|seen| seen.quorum == self.concern.quorum))
     }
 }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::approval::{Question, TopUp};
+use crate::approval::{Question, TopUp, hold};
 use crate::base::crypto::hash;
 use crate::base::money::Money;
 use crate::base::refusal::Reason;
@@ -59,9 +59,18 @@ pub(super) async fn ask(
 
     let round = &mut judged.round;
     let owner = round.exchange.run.lineage.iter().zip(&round.snapshot.profiles).find(|(id, _)| *id == run);
-    if owner.is_none_or(|(_, profile)| profile.limits.at_budget == AtBudget::Deny)
-        || !approve::is_attended(round)
-    {
+    // Every call that finds this budget used up joins the one question.
+    let fingerprint = hash([b"top up", run.as_bytes(), &budget.nanos().to_be_bytes()]);
+    let (state, root) = (&round.exchange.state, round.exchange.run.root().to_owned());
+    let asks = match owner.map(|(_, profile)| profile.limits.at_budget) {
+        Some(Some(AtBudget::Ask)) => approve::is_attended(round),
+        // The person at the terminal is asked about the run that they started, until they say no.
+        Some(None) if state.is_attached && state.is_watched && *run == root => {
+            !state.store.read(move |tx| hold::was_denied(tx, &root, fingerprint)).await?
+        }
+        _ => false,
+    };
+    if !asks {
         return Err(exhausted("").into());
     }
     // As much again as the run began with, or more if this one call needs it.
@@ -75,8 +84,6 @@ pub(super) async fn ask(
         top_up: Some(TopUp { run: run.clone(), amount_usd }),
         ..Question::default()
     };
-    // Every call that finds this budget used up joins the one question.
-    let fingerprint = hash([b"top up", run.as_bytes(), &budget.nanos().to_be_bytes()]);
     let content = match round.exchange.record.model {
         Some(_) => round.call.read_body("to show it to an approver").await?,
         None => Bytes::new(),
@@ -94,10 +101,12 @@ pub(super) async fn ask(
         Ok(release) if round.history.answered.is_empty() => round.exchange.released_by(&release),
         // The record names who approved the call itself. The top-up has records of its own.
         Ok(_) => {}
-        Err(refusal) if matches!(refusal.reason, Reason::ApprovalDenied | Reason::ApprovalExpired) => {
+        Err(Stop::Refused(refusal))
+            if matches!(refusal.reason, Reason::ApprovalDenied | Reason::ApprovalExpired) =>
+        {
             return Err(exhausted(&format!(" No top-up was given. {}", refusal.message)).into());
         }
-        Err(refusal) => return Err(refusal.into()),
+        Err(stop) => return Err(stop),
     }
     confirm::recheck(judged).await
 }

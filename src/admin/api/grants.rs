@@ -1,0 +1,32 @@
+//! `/v1/grants`.
+
+use axum::extract::State;
+use axum::{Extension, Json};
+
+use super::problem::{Body, Code, Id};
+use super::{APPROVERS, Reply, Shared, Signed};
+use crate::admin::auth::caller::Caller;
+use crate::approval::grant::{self, Grant};
+use crate::control::NotFound;
+
+pub async fn list(State(admin): Shared, Extension(caller): Extension<Caller>) -> Reply<Vec<Grant>> {
+    let owner = caller.owner_filter();
+    Ok(Json(admin.gate.store.read(move |tx| grant::list(tx, owner.as_deref())).await?))
+}
+
+pub async fn revoke(
+    State(admin): Shared,
+    Extension(caller): Extension<Caller>,
+    Id(id): Id,
+    Body(Signed { by }): Body<Signed>,
+) -> Reply<Grant> {
+    let wanted = id.clone();
+    let found = admin.gate.store.read(move |tx| grant::show(tx, &wanted)).await?;
+    let Some(grant) = found.filter(|grant| caller.sees(&grant.owner)) else {
+        return Err(Code::NotFound.because(NotFound("grant", id).to_string()));
+    };
+    if !caller.owns(&grant.owner) {
+        caller.require(APPROVERS)?;
+    }
+    Ok(Json(admin.control.revoke_grant(&id, &caller.name(by)?).await?))
+}
