@@ -8,7 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::output::{Output, json_text, print, table};
 use crate::approval::present::heading;
-use crate::approval::{Answer, Approval, Decider, Scope, card, decide};
+use crate::approval::{Answer, Approval, Decider, Scope, State, card, decide};
 use crate::base::clock::roughly;
 use crate::control::Control;
 use crate::launch::terminal::device::{CTRL_Z, Terminal};
@@ -58,7 +58,7 @@ pub async fn execute(command: Command, control: &Control, output: Output) -> Res
         Command::Show { id, raw } => {
             let text = |approval: &Approval| match approval.request.as_ref().filter(|_| raw) {
                 Some(request) => card::request_text(request),
-                None => card::text(approval),
+                None => with_offers(approval),
             };
             return output.show(&control.approval(&id).await?, text);
         }
@@ -72,6 +72,13 @@ pub async fn execute(command: Command, control: &Control, output: Output) -> Res
     output.show(&decided, |approval| {
         format!("{}: {}{}", approval.id, decide::outcome(approval), granted(approval))
     })
+}
+
+fn with_offers(approval: &Approval) -> String {
+    let flags = if approval.question.offers_always { "--for-run or --always" } else { "--for-run" };
+    let covered = card::covered(approval).filter(|_| approval.state == State::Pending);
+    card::text(approval)
+        + &covered.map(|what| format!("With {flags}, approving also covers {what}\n")).unwrap_or_default()
 }
 
 /// What a wider approval has come to cover.

@@ -29,7 +29,7 @@ pub fn rewritten(start: &[u8], is_whole: bool) -> Option<Vec<String>> {
     let (push, pack) = git::split(start).ok()??;
     let moved: Vec<_> = push.updates.iter().filter(|update| !update.creates() && !update.deletes()).collect();
     // Without a pack a server changes nothing.
-    if moved.is_empty() || (is_whole && pack.len() < 12) {
+    if moved.is_empty() || (is_whole && start.len() < git::MAX_COMMANDS && pack.len() < 12) {
         return Some(Vec::new());
     }
     let mut commits = Commits { is_sha256: moved[0].new.len() == 64, ..Commits::default() };
