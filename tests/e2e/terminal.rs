@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-const ASKS: &str = "Approve? [y/r/n/s]";
+const ASKS: &str = "Approve? [y/r/a/n/s]";
 const DELETE: &str = "echo status $(request DELETE http://api.test/doc)";
 
 /// Without `unattended = 'wait'`: the terminal alone must make the run attended.
