@@ -93,6 +93,7 @@ fn standing(approval: &Approval) -> String {
         Some(Answer::Deny { reason: Some(reason) }) => {
             vec![format!("Nothing was sent. It was {outcome}: {reason}")]
         }
+        Some(_) if approval.state == State::Void => vec![format!("This question is closed: {outcome}.")],
         Some(Answer::Deny { reason: None }) => vec![format!("Nothing was sent. It was {outcome}.")],
         None if approval.state != State::Pending => vec![format!("Nothing was sent: {outcome}.")],
         None => while_pending(approval),
