@@ -164,9 +164,14 @@ fn other_tool(call: &ToolCall, name: &str) -> Option<Vec<Cover>> {
     }
     let args = canonical(&args);
     let brief = |text: &str| shorten(&redact::text(&shorten(text, 16 << 10)), 200).into_owned();
-    let phrase = match &script {
-        Some(script) => format!("exactly the command `{}`{on}", brief(&script.text)),
-        None => format!("the tool {name}{on}, with exactly the arguments {}", brief(&args)),
+    // The question has the whole call. The phrase only has to tell it from others.
+    let phrase = match script.as_ref().map(|script| script.text.trim()) {
+        Some(text) if text.contains('\n') => {
+            let first = brief(text.lines().next().unwrap_or_default());
+            format!("exactly the script that was shown{on}, which starts with `{first}`")
+        }
+        Some(text) => format!("exactly the command `{}`{on}", brief(text)),
+        None => format!("the tool {name}{on}, with exactly the arguments that were shown"),
     };
     Some(vec![one("exact", &args, phrase)?])
 }
