@@ -6,6 +6,7 @@ mod agents_sdk;
 mod agentverse;
 mod codex;
 mod coding_agents;
+mod first_session;
 mod github;
 mod learning;
 mod logins;

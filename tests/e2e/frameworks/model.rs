@@ -151,6 +151,7 @@ impl Script {
             "/v1/alpha/search" | "/backend-api/codex/alpha/search" => {
                 return ok(json!({ "output": FOUND }).to_string());
             }
+            "/api/hello" | "/v1/oauth/hello" => return ok("{}"),
             _ => return respond(404, &[], full("")),
         };
         let (head, body) = request.into_parts();
