@@ -291,6 +291,8 @@ impl Screen {
 
     /// The bytes that make the terminal show plain text again, for a question among the agent's lines.
     pub fn reset(&mut self) -> String {
+        // A sequence left open ends here, or it would swallow what the agent writes after the question.
+        self.unfinished.clear();
         // No margins, wrapping, a cursor, and nothing below it.
         let reset = format!("{INTERRUPT}\x1b7\x1b[?69l\x1b[r\x1b8{PLAIN}\x1b[?7h\x1b[?25h{END_FRAME}\x1b[J");
         // First, because this completes a sequence that was left open.
