@@ -10,7 +10,7 @@ use crate::audit::Record;
 use crate::audit::query::{Filter, MAX_PAGE};
 use crate::base::refusal::Reason;
 use crate::base::text::{count, shorten};
-use crate::config::preset::is_routine_denial;
+use crate::config::preset::{self, is_routine_denial};
 use crate::control::Control;
 use crate::run::status::RunStatus;
 
@@ -20,6 +20,10 @@ const MAX_GROUPS: usize = 1000;
 const MAX_PAGES: usize = 100;
 /// The server failed, or the agent itself sent the call again. Tollgate had nothing against it.
 const FAILURES: [Reason; 3] = [Reason::UpstreamFailed, Reason::UpstreamTimeout, Reason::Superseded];
+
+/// On its first start Claude Code tries SSH for its plugins, and then uses HTTPS. A rule in its preset that denied
+/// this would also overrule `--allow-tcp`.
+const SSH_PROBE: &str = "CONNECT tcp://github.com:22";
 
 #[derive(Default)]
 pub struct Refusals {
@@ -35,6 +39,7 @@ pub struct Refusals {
     /// Such a call got no refusal, so nothing else shows that the agent went on without it.
     unanswered: Vec<Approval>,
     is_at_gateway: bool,
+    expects_ssh_probe: bool,
 }
 
 impl Refusals {
@@ -44,6 +49,8 @@ impl Refusals {
             failures: FAILURES.iter().filter_map(|reason| status.refusals.get(reason.code())).sum(),
             unanswered: control.held(&status.id).await?,
             is_at_gateway: matches!(control, Control::Remote(_)),
+            expects_ssh_probe: status.command.as_ref().and_then(|it| preset::for_command(it.as_ref()))
+                == Some("claude-code"),
             ..Self::default()
         };
         let mut after = None;
@@ -69,6 +76,11 @@ impl Refusals {
         }
         if untrusted::is_failed_handshake(&record) && self.failed_handshakes.len() < MAX_GROUPS {
             self.failed_handshakes.push(record);
+            return;
+        }
+        if record.action.as_deref() == Some(SSH_PROBE) && std::mem::take(&mut self.expects_ssh_probe) {
+            self.routine += 1;
+            self.routine_rules.insert("Claude Code's try of SSH".into());
             return;
         }
         let is_routine = |rule: &&String| reason == Reason::PolicyDenied.code() && is_routine_denial(rule);

@@ -118,6 +118,8 @@ async fn two_sessions(agent: Agent) {
             terminal.type_in(HOTKEY).await;
             terminal.shows(ASKS).await;
             println!("{}", terminal.text());
+            assert_contains(terminal.text(), "pushes that add commits to refs/heads/main");
+            assert_eq!(terminal.text().matches("is held by").count(), 1);
             terminal.answer(ASKS, "a").await;
             until("the program's screen", || !terminal.text().contains(ASKS)).await;
         }
@@ -129,6 +131,7 @@ async fn two_sessions(agent: Agent) {
         terminal.shows("/exit").await;
         terminal.type_in("\r").await;
         terminal.shows("Ended with 0").await;
+        assert_lacks(terminal.bytes(), "needs your attention");
         println!("{}", terminal.history().join("\n"));
     }
 

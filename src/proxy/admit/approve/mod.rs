@@ -9,7 +9,7 @@ mod reasons;
 
 use self::covers::Covers;
 use self::question::{Presented, Shown};
-use self::reasons::ApprovalReason;
+use self::reasons::{ApprovalReason, DEFAULT_RULE};
 use super::candidate::Round;
 use super::count::Counted;
 use super::price::Priced;
@@ -169,7 +169,11 @@ fn asking_about(round: &Round<'_>, presented: Presented, reasons: Vec<ApprovalRe
     let fingerprint =
         hash(shown.chain(quorums.iter().map(String::as_bytes)).chain([&presented.fingerprint[..]]));
 
-    let mut notes: Vec<_> = reasons.iter().map(|reason| round.exchange.mask(&reason.note)).collect();
+    // That the default asks too tells the approver nothing, once a rule does.
+    let is_ruled =
+        |subject: &str| concerns.iter().any(|one| one.rule != DEFAULT_RULE && one.subject == subject);
+    let noted = reasons.iter().filter(|it| it.concern.rule != DEFAULT_RULE || !is_ruled(&it.concern.subject));
+    let mut notes: Vec<_> = noted.map(|reason| round.exchange.mask(&reason.note)).collect();
     notes.dedup();
     let covers = phrases(&concerns);
     let offers_always = !covers.is_empty()

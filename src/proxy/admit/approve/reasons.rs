@@ -11,6 +11,9 @@ use crate::proxy::admit::price::{Billing, Bound, Priced};
 use crate::proxy::admit::{Call, Protocol};
 use crate::tool::call::ToolCall;
 
+/// Stands for a rule's name where it is the default that asks.
+pub const DEFAULT_RULE: &str = "policy.default";
+
 #[derive(Clone)]
 pub struct ApprovalReason {
     /// What an approval or a grant answers.
@@ -77,7 +80,7 @@ fn by_rule(
     let (note, remedy) = (format!("{what} is held by {author}."), judge::remedy(rule, &call.target, tool));
     let mut reason = ApprovalReason {
         is_about_tool: tool.is_some(),
-        ..ApprovalReason::new(name.unwrap_or("policy.default"), call, note, remedy)
+        ..ApprovalReason::new(name.unwrap_or(DEFAULT_RULE), call, note, remedy)
     };
     reason.concern.rule_digest = rule.map(Rule::digest).unwrap_or_default();
     reason.concern.quorum = rule.and_then(Quorum::of);
