@@ -350,3 +350,14 @@ async fn watch_off_a_terminal_prints_each_call_once() {
     assert_eq!((lines.len(), &lines[1]["request"]["body"]), (2, &"\x1b[2J\u{9b}".into()));
     assert!(!(printed + &plain.stdout.text()).contains(['\x1b', '\u{9b}']));
 }
+
+#[tokio::test]
+async fn an_answer_of_always_holds_in_the_next_run() {
+    let (tollgate, origin) = setup().await;
+    let mut terminal = tollgate.on_terminal("agent; agent; echo exit $?", DELETE);
+
+    terminal.answer(ASKS, "a").await;
+
+    terminal.shows("exit 0").await;
+    assert_eq!((origin.requests().len(), terminal.text().matches(ASKS).count()), (2, 1));
+}
