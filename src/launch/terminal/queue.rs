@@ -18,7 +18,7 @@ pub struct HeldCall {
     /// Short, for the status line.
     pub heading: String,
     created_at: Timestamp,
-    /// A tool call or more money. The agent cannot go on without it, whereas a request may be a background one.
+    /// A tool call, more money or more time. The agent cannot go on without it, whereas a request may be a background one.
     stops_agent: bool,
     is_announced: bool,
     /// The person passed it over, or has given their vote.
@@ -29,7 +29,9 @@ impl HeldCall {
     fn of(approval: Approval) -> Self {
         let is_tool = approval.request.is_some_and(|request| request.method == TOOL_METHOD);
         Self {
-            stops_agent: is_tool || approval.question.top_up.is_some(),
+            stops_agent: is_tool
+                || approval.question.top_up.is_some()
+                || approval.question.extend_seconds.is_some(),
             id: approval.id,
             heading: heading::short(&approval.question.summary),
             summary: approval.question.summary,
