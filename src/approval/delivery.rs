@@ -116,8 +116,8 @@ impl Tracker {
 
     fn record(&mut self, delivery: Delivery) {
         self.is_recorded = true;
-        for id in self.approvals.iter().take(self.released).cloned() {
-            let delivery = delivery.clone();
+        for id in self.approvals.iter().take(self.released) {
+            let (id, delivery) = (id.clone(), delivery.clone());
             self.store.persist(move |tx| {
                 let sql = "INSERT INTO deliveries VALUES (?1, ?2)
                            ON CONFLICT (approval) DO UPDATE SET delivery = excluded.delivery";

@@ -124,7 +124,12 @@ impl Credential {
         let url: http::Uri = url.parse().ok()?;
         let target = Target::from_url(&url).ok()?;
         let is_in_scope = self.host.iter().any(|host| host.matches_host(&target.host));
-        if is_in_scope || !(target.tls || target.is_loopback()) || url.path().contains('*') {
+        if is_in_scope || url.path().contains('*') {
+            return None;
+        }
+        if !target.tls && !target.is_loopback() {
+            self.base_url_warning =
+                Some(format!("the {} key does not follow {name}, since that is not HTTPS", self.name));
             return None;
         }
         if let Err(why) = self.check_destination(env, name) {

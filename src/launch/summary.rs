@@ -118,10 +118,7 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<Refusals> {
         (Flag::Observed, "would have been denied or held by the policy"),
         (Flag::Lowered, "had the output limit lowered to fit the budget"),
         (Flag::Cut, "had the reply cut by that lower limit"),
-        (
-            Flag::Estimated,
-            "reported no final usage, so the most that it can have cost was charged as an estimate",
-        ),
+        (Flag::Estimated, "reported no final usage, so the highest possible cost was charged as an estimate"),
         (Flag::Unbounded, "had no provable bound on the cost"),
         (
             Flag::Unpriced,
