@@ -81,6 +81,21 @@ async fn a_denial_carries_its_reason_and_an_approval_can_cover_the_run() {
 }
 
 #[tokio::test]
+async fn always_makes_a_grant_for_the_project() {
+    let at = Workspace::start("").await;
+    let held = at.delete("one");
+    let always = click(&at.slack.call("chat.postMessage", 0).await, "Always", APPROVER, None);
+
+    at.deliver(&always, SIGNING_SECRET, 0).await;
+
+    held.await.unwrap().assert_ok();
+    assert_contains(at.slack.call("chat.update", 0).await.to_string(), "always in this project");
+    assert_eq!(at.gate.json(&["grants", "list"]).await[0]["covers"], json!(["DELETE /doc on api.test"]));
+    let (_, later) = at.gate.create_run(&at.gate.server, &[]).await;
+    later.send(call("DELETE", "https://api.test/doc")).await.assert_ok();
+}
+
+#[tokio::test]
 async fn the_message_is_posted_once_by_many_processes_and_updated_however_it_ends() {
     let mut at = Workspace::start("").await;
     let _others = [at.gate.serve().await, at.gate.serve().await];

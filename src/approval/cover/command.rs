@@ -16,8 +16,10 @@ const NO_PREFIX: &str = ". alias ash awk bash builtin bunx busybox chgrp chmod c
 const NO_PREFIX_AFTER: &str = "api bisect c clean config create delete destroy dlx e explore filter-branch foreach init \
     prune remove reset run shell submodule x";
 /// Options that name a program to run.
-const RUNS_PROGRAM: &str = "config eval exec extcmd node-options open-files-in-pager pre receive-pack script-shell \
-    toolexec upload-pack";
+const RUNS_PROGRAM: &str = "config eval exec extcmd hostname-bin ldflags node-options open-files-in-pager pre \
+    receive-pack script-shell toolexec upload-pack vettool";
+/// Their operands are more targets, or variables that replace a recipe's commands.
+const TASK_RUNNERS: &str = "gmake just make rake task";
 /// These have no subcommands.
 const ONE_WORD: &str = "black cat cd diff echo eslint grep head jest ls mkdir mypy prettier pwd pytest rg tail touch tsc \
     vitest wc which";
@@ -32,7 +34,7 @@ pub fn prefixes(script: &Script) -> Option<Vec<String>> {
     let prefix = |command: &Vec<String>| {
         let words: Vec<_> = command.iter().map(String::as_str).collect();
         let prefix = words.get(..length(&words)?)?;
-        (prefix.iter().all(|word| is_name(word) || *word == "-m") && !names_program(&words))
+        (prefix.iter().all(|word| is_name(word) || *word == "-m") && !does_more(&words))
             .then(|| prefix.join(" "))
     };
     script.commands.iter().map(prefix).collect()
@@ -75,6 +77,21 @@ fn is_name(word: &str) -> bool {
     !word.is_empty()
         && !word.starts_with('-')
         && word.chars().all(|c| c.is_ascii_alphanumeric() || "_-./:".contains(c))
+}
+
+/// Whether the words after a prefix make the command do something that the prefix does not say.
+fn does_more(words: &[&str]) -> bool {
+    let [program, _, rest @ ..] = words else { return names_program(words) };
+    let is_harmless = |word: &&str| {
+        word.strip_prefix('-')
+            .is_some_and(|letters| letters.chars().all(|c| c.is_ascii_digit() || "jks".contains(c)))
+    };
+    match program_name(program) {
+        name if is_among(name, TASK_RUNNERS) => !rest.iter().all(is_harmless),
+        // With this, `git log` writes any text to any file.
+        "git" if rest.iter().any(|word| word.starts_with("--output")) => true,
+        _ => names_program(words),
+    }
 }
 
 fn names_program(words: &[&str]) -> bool {

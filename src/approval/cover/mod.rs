@@ -27,7 +27,11 @@ const MAX_PHRASE: usize = 500;
 /// Headers that choose the operation, in APIs that have one path for all.
 const OPERATION_HEADERS: [&str; 2] = ["x-amz-target", "soapaction"];
 /// Words in the names of tools that run code. To grant such a tool would grant everything.
-const RUNS_CODE: [&str; 7] = ["exec", "eval", "repl", "stdin", "powershell", "python", "interpreter"];
+const CODE_WORDS: &str = "exec execute eval evaluate repl stdin";
+/// The same, anywhere in a name and however its words are joined.
+const CODE_PARTS: &str = "powershell python javascript interpreter runcode executecode runscript runcell codeexec skillscript codingenv";
+/// The same, as a whole name. PraisonAI's `tool_call` stands for any tool.
+const CODE_NAMES: &str = "run code script workflow toolcall";
 /// Arguments that differ between two calls of one command, and do not change what it does.
 const REMARKS: [&str; 6] =
     ["description", "justification", "timeout", "timeout_ms", "yield_time_ms", "max_output_tokens"];
@@ -140,6 +144,21 @@ fn push(ToolCall { server, args, .. }: &ToolCall, rewritten: &[String]) -> Optio
     Some(covers)
 }
 
+fn runs_code(name: &str) -> bool {
+    let joined = name.replace(|c: char| !c.is_ascii_alphanumeric(), "").to_ascii_lowercase();
+    let has_word = |word: &str| {
+        // As in `executeCode`.
+        let starts = name.split_at_checked(word.len()).is_some_and(|(start, rest)| {
+            start.eq_ignore_ascii_case(word) && rest.starts_with(|c: char| c.is_ascii_uppercase())
+        });
+        starts || name.split(|c: char| !c.is_ascii_alphanumeric()).any(|own| own.eq_ignore_ascii_case(word))
+    };
+    shell::is_shell(name)
+        || CODE_WORDS.split_whitespace().any(has_word)
+        || CODE_PARTS.split_whitespace().any(|part| joined.contains(part))
+        || CODE_NAMES.split_whitespace().any(|whole| joined == whole)
+}
+
 fn other_tool(call: &ToolCall, name: &str) -> Option<Vec<Cover>> {
     let (source, server) = (crate::audit::name_of(&call.source), &call.server);
     let on = if call.source == ToolSource::Model { String::new() } else { format!(" on {server}") };
@@ -147,10 +166,7 @@ fn other_tool(call: &ToolCall, name: &str) -> Option<Vec<Cover>> {
         Cover::new(&[kind, &source, server, name, detail], &phrase)
     };
     let script = shell::script_of(call);
-    let lower_case = name.to_lowercase();
-    let runs_code = shell::is_shell(name)
-        || lower_case.split(|c: char| !c.is_ascii_alphanumeric()).any(|word| RUNS_CODE.contains(&word));
-    if script.is_none() && !runs_code {
+    if script.is_none() && !runs_code(name) && !runs_code(&call.name) {
         return Some(vec![one("tool", "", format!("the tool {name}{on}, with any arguments"))?]);
     }
     if let Some(prefixes) = script.as_ref().and_then(command::prefixes) {

@@ -80,7 +80,8 @@ async fn a_command_covers_its_prefix() {
 
     let starts = |prefix| format!("commands that start with `{prefix}` on box");
     assert_eq!(covers, json!([starts("cargo test"), starts("git rebase")]));
-    assert!(!is_asked(&gate, bash("cargo test parser")).await);
+    for_run(&gate, bash("make test; git log")).await;
+    assert!(!is_asked(&gate, bash("cargo test parser && make test -j8 && git log --oneline")).await);
     for other in [
         "cargo publish",
         "cargo test; rm -rf src",
@@ -89,6 +90,10 @@ async fn a_command_covers_its_prefix() {
         "RUSTC=./x cargo test",
         "./cargo test",
         "git rebase -x 'rm -rf src' main",
+        "git log --format=x --output=../.profile",
+        "make test 'X:=$(shell rm -rf src)'",
+        "make test deploy",
+        "make test -f other.mk",
     ] {
         assert!(is_asked(&gate, bash(other)).await, "{other}");
     }
@@ -112,6 +117,41 @@ async fn an_interpreter_a_wrapper_or_a_removal_is_covered_only_as_it_is() {
         is_asked(&gate, bash("npm test && rm -rf build /")).await
             && is_asked(&gate, bash("rm -rf build")).await
     );
+}
+
+#[tokio::test]
+async fn a_tool_that_runs_code_is_covered_only_with_the_same_code() {
+    let gate = Gateway::with(SHELL, &Origin::ok().await).await;
+    let tool = |name: &str, text: &str| {
+        post_json("https://api.test/", json!({"name": name, "args": {"text": text}}))
+    };
+    for name in ["run_code", "Execute-Code", "evalJs", "browser_evaluate", "tool_call", "Workflow"] {
+        for_run(&gate, tool(name, "print(1)")).await;
+        assert!(!is_asked(&gate, tool(name, "print(1)")).await, "{name}");
+        assert!(is_asked(&gate, tool(name, "import os")).await, "{name}");
+    }
+    for name in ["search_code", "replace", "list_workflow_runs"] {
+        let any = format!("the tool {name} on box, with any arguments");
+        assert_eq!(offered(&gate, tool(name, "")).await, json!([any]));
+    }
+}
+
+#[tokio::test]
+async fn with_nobody_to_ask_the_one_remedy_is_an_exception_and_it_works() {
+    let (origin, preset) = (Origin::ok_over(Transport::Plain).await, "policy.presets = 'github'");
+    let script = "request DELETE http://api.github.com/repos/acme/site";
+    let tollgate = |config: &str| {
+        Tollgate::new(config).route("api.github.com:80", &origin).env("GH_TOKEN", "ghp_0123456789abcdefghij")
+    };
+
+    let refusing = tollgate(preset);
+    let summary = refusing.run(&[], script).finish().await.stderr;
+
+    assert_eq!(summary.matches("To allow").count(), 1, "{summary}");
+    assert_contains(summary, "overrides = \"github/writes\"");
+    let exception = "rule = [{ action = 'allow', host = 'api.github.com', overrides = 'github/writes' }]";
+    let allowing = tollgate(&format!("{preset}\n{exception}"));
+    assert_eq!(allowing.run(&[], script).finish().await.stdout, "200\n");
 }
 
 #[tokio::test]

@@ -43,7 +43,9 @@ async fn a_push_covers_more_commits_on_its_ref_and_no_force() {
         ] {
             assert!(is_asked(&gate, other).await, "{what}");
         }
-        let forced = offered(&gate, push("site", "fix", ids[4], ids[5]).await).await;
-        assert_eq!(forced[1], "pushes that may rewrite refs/heads/fix of acme/site on api.test");
+        let forced = push("site", "fix", ids[4], ids[5]).await;
+        let question = answering(&gate, &gate.agent, forced, &["deny"]).await.unwrap();
+        assert_contains(question["notes"].to_string(), "may be a forced push");
+        assert_eq!(question["covers"][1], "pushes that may rewrite refs/heads/fix of acme/site on api.test");
     }
 }

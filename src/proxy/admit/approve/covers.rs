@@ -14,12 +14,14 @@ pub struct Covers {
     request: Vec<Cover>,
     /// In the order of the call's tools.
     tools: Vec<Vec<Cover>>,
+    /// Whether it is a push that is not shown to only add commits.
+    pub may_rewrite: bool,
 }
 
 impl Covers {
     pub(super) async fn of(Round { call, exchange, .. }: &mut Round<'_>) -> Result<Self, Refusal> {
         if call.protocol.is_unread() {
-            return Ok(Self { request: Vec::from_iter(cover::connection(&call.target)), tools: Vec::new() });
+            return Ok(Self { request: Vec::from_iter(cover::connection(&call.target)), ..Self::default() });
         }
         let mut rewritten = Vec::new();
         if matches!(call.carrier, Carrier::Push) && call.tools.iter().any(moves_a_ref) {
@@ -58,7 +60,7 @@ impl Covers {
             }
             if covers.is_empty() { request.clear() } else { request.extend(covers.iter().cloned()) }
         }
-        Ok(Self { request, tools })
+        Ok(Self { request, tools, may_rewrite: !rewritten.is_empty() })
     }
 
     /// Those of the request, or of the tool call at this index.

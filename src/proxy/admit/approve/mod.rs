@@ -94,7 +94,7 @@ async fn get_release(
         return Ok(release);
     }
     let presented = question::present(round, credential).await?;
-    let asking = asking_about(round, presented, reasons);
+    let asking = asking_about(round, presented, &reasons);
     let release = ask(round, asking).await?;
     round.exchange.track_delivery().released_by(release.approval());
     Ok(release)
@@ -160,7 +160,7 @@ pub(super) struct Asking {
     pub patience: Option<std::time::Duration>,
 }
 
-fn asking_about(round: &Round<'_>, presented: Presented, reasons: Vec<ApprovalReason>) -> Asking {
+fn asking_about(round: &Round<'_>, presented: Presented, reasons: &[ApprovalReason]) -> Asking {
     let concerns: Vec<_> = reasons.iter().map(|reason| reason.concern.clone()).collect();
     // An approval answers only the reasons that it showed, with the approvers that they then needed.
     let shown = concerns.iter().flat_map(|concern| [concern.rule.as_bytes(), concern.subject.as_bytes()]);
@@ -187,13 +187,11 @@ fn asking_about(round: &Round<'_>, presented: Presented, reasons: Vec<ApprovalRe
         offers_always,
         ..Question::default()
     };
-    let mut remedies: Vec<_> = reasons.into_iter().map(|reason| reason.remedy).collect();
-    remedies.dedup();
     // MCP clients give up after a minute, and then the model is told nothing.
     let is_mcp =
         round.call.mcp().is_some() || round.call.tools.iter().any(|tool| tool.source == ToolSource::Mcp);
     let patience = is_mcp.then_some(round.snapshot.settings.config.approvals.mcp_wait.0);
-    Asking { fingerprint, question, request: presented.request, remedy: remedies.join(" "), patience }
+    Asking { fingerprint, question, request: presented.request, remedy: reasons::remedy(reasons), patience }
 }
 
 /// What a grant for all of them would cover. Empty if one of them can be approved only once.

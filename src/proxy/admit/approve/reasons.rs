@@ -22,6 +22,10 @@ pub struct ApprovalReason {
     pub note: String,
     /// What would make asking unnecessary.
     pub remedy: String,
+    /// Whether that is an exception to a preset's question.
+    needs_exception: bool,
+    /// Whether an exception to another question about the same action lifts this one too, by being the first match.
+    yields: bool,
     pub is_about_tool: bool,
     /// Whether a grant for it may outlast the run. A guard on what this run has read or spent is for each run anew.
     pub may_last: bool,
@@ -64,7 +68,20 @@ pub(super) fn of(Priced { judged, billing, .. }: &Priced<'_>, covers: &Covers) -
     if let Some(reason) = by_cost(billing, call) {
         add(reason, None, "");
     }
+    if let Some(first) = reasons.first_mut().filter(|_| covers.may_rewrite) {
+        first.note += " It may be a forced push: its pack does not show that it only adds commits.";
+    }
     reasons
+}
+
+/// What would make asking unnecessary, without the steps that another one already takes.
+pub(super) fn remedy(reasons: &[ApprovalReason]) -> String {
+    let has_exception =
+        |subject: &str| reasons.iter().any(|it| it.needs_exception && it.concern.subject == subject);
+    let needed = reasons.iter().filter(|it| !it.yields || !has_exception(&it.concern.subject));
+    let mut remedies: Vec<_> = needed.map(|reason| reason.remedy.as_str()).collect();
+    remedies.dedup();
+    remedies.join(" ")
 }
 
 fn by_rule(
@@ -80,6 +97,8 @@ fn by_rule(
     let (note, remedy) = (format!("{what} is held by {author}."), judge::remedy(rule, &call.target, tool));
     let mut reason = ApprovalReason {
         is_about_tool: tool.is_some(),
+        needs_exception: rule.is_some_and(|rule| rule.always && rule.can_be_overridden()),
+        yields: rule.is_none_or(|rule| !rule.always && !rule.over_wildcards && rule.can_be_overridden()),
         ..ApprovalReason::new(name.unwrap_or(DEFAULT_RULE), call, note, remedy)
     };
     reason.concern.rule_digest = rule.map(Rule::digest).unwrap_or_default();
@@ -126,7 +145,16 @@ impl ApprovalReason {
             covers: Vec::new(),
             owner_may_approve: false,
         };
-        Self { concern, note, remedy, is_about_tool: false, may_last: false, marked: String::new() }
+        Self {
+            concern,
+            note,
+            remedy,
+            needs_exception: false,
+            yields: false,
+            is_about_tool: false,
+            may_last: false,
+            marked: String::new(),
+        }
     }
 
     /// An approval of the same call at an earlier step answers this too, unless it did not show these marks,

@@ -99,7 +99,12 @@ pub fn remedy(rule: Option<&Rule>, target: &Target, tool: Option<&ToolCall>) -> 
             format!("To allow it, pass `--allow {}` or add a [[rule]] for that host.", target.authority())
         }
         Some(rule) if rule.always && rule.can_be_overridden() => {
-            format!("To allow such calls, add a [[rule]] that allows them, with overrides = {:?}.", rule.name)
+            let tool =
+                tool.map(|tool| format!("tool = {:?} and ", shorten(&tool.name, 200))).unwrap_or_default();
+            format!(
+                "To allow such calls, add a [[rule]] that allows them, with {tool}overrides = {:?}.",
+                rule.name
+            )
         }
         Some(rule) if rule.always => {
             format!("To allow it, change that rule or add {:?} to `policy.disable`.", rule.name)
