@@ -36,3 +36,19 @@ fn a_recording_that_is_cut_short_or_has_extreme_numbers_is_read_without_a_panic(
         }
     }
 }
+
+#[test]
+fn a_pack_that_is_cut_short_or_damaged_is_read_without_a_panic() {
+    for seed in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds/git_pack")).unwrap() {
+        let push = fs::read(seed.unwrap().path()).unwrap();
+        assert_eq!(tollgate::tool::git_pack::rewritten(&push, true), Some(Vec::new()));
+        for at in 0..push.len() {
+            targets::git_pack::check(&push[..at]);
+            for byte in [0, 0xFF] {
+                let mut edited = push.clone();
+                edited[at] = byte;
+                targets::git_pack::check(&edited);
+            }
+        }
+    }
+}

@@ -4,6 +4,7 @@ mod cuts;
 mod dotenv;
 mod eventstream;
 mod git;
+pub mod git_pack;
 mod glob;
 mod graphql;
 mod host;
@@ -27,6 +28,7 @@ pub const ALL: &[(&str, Check)] = &[
     ("dotenv", dotenv::check),
     ("eventstream", eventstream::check),
     ("git", git::check),
+    ("git_pack", git_pack::check),
     ("glob", glob::check),
     ("graphql", graphql::check),
     ("host", host::check),
