@@ -79,11 +79,11 @@ pub struct Login {
 
 impl Login {
     /// `body` is None if it is not all at hand, and then it could hold anything.
-    pub fn of(swaps: &Swaps, run: &Run, head: &Parts, body: Option<&[u8]>) -> Option<Self> {
+    pub fn of(swaps: &Swaps, run: &Run, head: &Parts, body: Option<Bytes>) -> Option<Self> {
         let (issuer, body) = (swaps.issuer()?, body.filter(|body| body.len() <= MAX_REQUEST)?);
         if !head.method.is_safe() {
             run.written.add(head.uri.query().unwrap_or_default().as_bytes());
-            run.written.add(body);
+            run.written.add(&body);
         }
         let last = head.uri.path().trim_end_matches('/').rsplit('/').next().unwrap_or_default();
         let is_login = match head.method {
@@ -96,7 +96,7 @@ impl Login {
             is_read: head.method != Method::POST,
             url: head.uri.clone(),
             headers: head.headers.clone(),
-            body: Bytes::copy_from_slice(body),
+            body,
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -29,6 +29,14 @@ const KEPT_AFTER_EXPIRY: Duration = Duration::from_secs(300);
 
 pub type Secret = Arc<SecretString>;
 
+/// A key, and the credential that it is for.
+struct Owner {
+    id: KeyId,
+    credential: String,
+    /// Spares each request a hash of its key.
+    secret: Weak<SecretString>,
+}
+
 struct Known {
     secret: Secret,
     /// Only a minted token has one.
@@ -49,7 +57,7 @@ pub struct Keyring {
     /// Held while a scrubber is built. That is slow, and calls with known keys must not wait for it.
     building: Mutex<()>,
     /// Keys, each with the name of a credential that it belongs to.
-    owners: Mutex<VecDeque<(KeyId, String)>>,
+    owners: Mutex<VecDeque<Owner>>,
     scrubber: Arc<ArcSwap<Scrubber>>,
 }
 
@@ -129,15 +137,23 @@ impl Keyring {
 
     /// Notes whose key this is, so that a leak of it can be named and replaced by the right stand-in.
     pub fn attribute(&self, key: &Secret, credential: &str) {
-        let (id, mut owners) = (KeyId::of(key.expose_secret()), self.owners.lock());
-        let known = owners.iter().position(|(other, name)| *other == id && name == credential);
-        let owner = known.and_then(|at| owners.remove(at)).unwrap_or_else(|| (id, credential.to_owned()));
+        let mut owners = self.owners.lock();
+        let same = owners.iter().find(|owner| owner.secret.as_ptr() == Arc::as_ptr(key));
+        let id = same.map_or_else(|| KeyId::of(key.expose_secret()), |owner| owner.id);
+        let known = owners.iter().position(|owner| owner.id == id && owner.credential == credential);
+        let new = || Owner { id, credential: credential.to_owned(), secret: Arc::downgrade(key) };
+        let owner = known.and_then(|at| owners.remove(at)).unwrap_or_else(new);
         owners.push_front(owner);
         owners.truncate(MAX_REMEMBERED);
     }
 
     pub fn owners_of(&self, key: KeyId) -> Vec<String> {
-        self.owners.lock().iter().filter(|(id, _)| *id == key).map(|(_, name)| name.clone()).collect()
+        self.owners
+            .lock()
+            .iter()
+            .filter(|owner| owner.id == key)
+            .map(|owner| owner.credential.clone())
+            .collect()
     }
 
     /// Registers a secret, which is scrubbed from now on.

@@ -14,6 +14,10 @@ use crate::base::metrics::METRICS;
 const TICK: Duration = Duration::from_millis(20);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 const MAX_BATCH: usize = 256;
+/// A commit costs as much as several operations. So after one that this many have shared, the next waits a moment for
+/// more. A lone caller never waits.
+const BUSY_BATCH: usize = 4;
+const GATHER_FOR: Duration = Duration::from_micros(500);
 /// After this long a transaction takes no more operations, so that other processes can get the write lock.
 const MAX_TRANSACTION_TIME: Duration = Duration::from_millis(250);
 
@@ -49,7 +53,7 @@ impl Writer {
     }
 
     pub fn serve(mut self, jobs: &Receiver<Box<dyn Job>>) {
-        let (mut was_cut_off, mut last_tick) = (false, Instant::now());
+        let (mut was_cut_off, mut last_tick, mut last_batch) = (false, Instant::now(), 0);
         loop {
             let failing = self.shared.health.lock().is_err();
             match jobs.recv_timeout(if failing {
@@ -61,10 +65,14 @@ impl Writer {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
+            if last_batch >= BUSY_BATCH && !self.waiting.is_empty() {
+                std::thread::sleep(GATHER_FOR);
+            }
             // An attempt may take seconds to fail, so all waiting operations are failed together.
             self.waiting.extend(jobs.try_iter().take(if failing { usize::MAX } else { MAX_BATCH }));
             let due = self.retries.extract_if(.., |(at, _)| *at <= Instant::now());
             self.waiting.splice(..0, due.map(|(_, job)| job));
+            last_batch = self.waiting.len();
             let mut queued = Vec::new();
             if last_tick.elapsed() >= TICK {
                 (queued, last_tick) = (std::mem::take(&mut *self.shared.later.lock()), Instant::now());

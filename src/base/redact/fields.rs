@@ -33,7 +33,9 @@ fn is_sign(byte: &u8) -> bool {
 }
 
 pub fn may_have_field(text: &str) -> bool {
-    text.as_bytes().iter().any(is_sign)
+    // Every record has a time.
+    let is_in_time = |byte: u8| matches!(byte, b'0'..=b'9' | b'-' | b':' | b'.' | b'T' | b'Z');
+    text.as_bytes().iter().any(is_sign) && !text.bytes().all(is_in_time)
 }
 
 fn mask_at_depth(text: &str, depth: usize) -> Cow<'_, str> {

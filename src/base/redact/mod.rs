@@ -66,7 +66,7 @@ impl RedactedJson {
             let start = at + gap;
             at = start + fields::quoted_length(&json[start..]);
             let literal = &json[start..at];
-            if has_no_key && !fields::may_have_field(literal.trim_matches('"')) {
+            if has_no_key && !fields::may_have_field(literal.get(1..literal.len() - 1).unwrap_or_default()) {
                 continue;
             }
             if let Cow::Owned(changed) = fields::map_string(literal, mask) {

@@ -98,11 +98,11 @@ impl RequestBody {
     }
 
     /// All of its content, if that is known without waiting or decompressing.
-    pub fn at_hand(&self, headers: &HeaderMap) -> Option<&[u8]> {
+    pub fn at_hand(&self, headers: &HeaderMap) -> Option<Bytes> {
         match (&self.buffered, &self.peeked) {
-            (Some(buffered), _) => Some(&buffered.content),
-            (None, Some(all)) if !headers.contains_key(CONTENT_ENCODING) => Some(all),
-            _ => self.is_empty().then_some(&[]),
+            (Some(buffered), _) => Some(buffered.content.clone()),
+            (None, Some(all)) if !headers.contains_key(CONTENT_ENCODING) => Some(all.clone()),
+            _ => self.is_empty().then(Bytes::new),
         }
     }
 

@@ -114,8 +114,12 @@ impl http_body::Body for Watched {
             let next = ready!(Pin::new(&mut *body).poll_frame(cx));
             *has_ended = next.is_none();
             let data = next.as_ref().and_then(|next| next.as_ref().ok()?.data_ref());
-            copy.take_if(|copy| data.is_some_and(|data| !copy.push(data)));
             let is_last = data.is_none() || body.is_end_stream() || body.size_hint().exact() == Some(0);
+            // Most replies come in one piece and have no token, and need no copy.
+            let is_all = |copy: &ReplyCopy| is_last && copy.bytes.is_empty() && copy.encodings.is_empty();
+            copy.take_if(|copy| {
+                data.is_some_and(|data| (is_all(copy) && !issued::may_be_in(data)) || !copy.push(data))
+            });
             match copy
                 .take_if(|_| is_last)
                 .filter(|it| !it.encodings.is_empty() || issued::may_be_in(&it.bytes))
