@@ -110,7 +110,7 @@ fn web_url<'a>(before: &str, rest: &'a str, depth: usize) -> Option<Edit<'a>> {
     }
     let url = word(rest, "");
     let (authority, target) = url.split_at("://".len() + host.len());
-    if !may_have_field(host) && !may_have_field(target) {
+    if !host.contains('@') && !may_have_field(host) && !may_have_field(target) {
         return Some(Edit { kept: 0, length: url.len(), with: url.into() });
     }
     let (path, query) = target.split_at(target.find('?').unwrap_or(target.len()));
