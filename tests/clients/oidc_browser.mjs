@@ -41,10 +41,9 @@ try {
 
   await signIn("kim");
   await button("Approve once").click();
-  await sees("kim@example.com said yes. It waits for somebody else.");
+  await sees("You said yes. It waits for somebody else.");
   assert.equal(page.url(), link);
-  await button("Approve once").click();
-  await sees("has already approved this");
+  assert.equal(await button("Approve once").count(), 0);
 
   await signIn("lee");
   await button("Approve once").click();

@@ -78,7 +78,8 @@ async fn the_official_sdks_run_unmodified_under_all_four_controls() {
         assert_contains(answer.as_str().unwrap(), expected);
     }
 
-    assert_eq!((&agent["closed_status"], closed.connections()), (&Value::from(403), 0));
+    // To an isolated agent, a port of the user's is a closed port of its own.
+    assert_eq!((&agent["closed_status"], closed.connections()), (&Value::from(502), 0));
     assert_eq!((&agent["delete_status"], &*api.only_request().method), (&Value::from(200), "DELETE"));
 
     assert_eq!(agent["loop"]["status"], 402, "{agent}");

@@ -134,6 +134,13 @@ fn with_arguments(args: &Value, mask: &dyn Fn(&str) -> String) -> String {
     let Some(all) = args.as_object() else {
         return format!(" with {}", shorten(&mask(&args.to_string()), MAX_QUOTED));
     };
+    // A call that a model wrote as text has that text as its one argument.
+    if all.len() == 1
+        && let Some(text) = all.values().find_map(Value::as_str).map(str::trim)
+        && text.starts_with('{')
+    {
+        return format!(" with {}", shorten(&mask(text).replace('\n', " "), MAX_QUOTED));
+    }
     let (mut short, mut room) = (Map::new(), MAX_QUOTED);
     for (name, value) in all {
         let json = value.to_string();

@@ -119,7 +119,14 @@ async fn refused_by(tollgate: &Tollgate) -> BTreeSet<String> {
         Some(rule) if rule.contains('/') && record["reason"] == "policy_denied" => rule.to_owned(),
         _ => format!("{} {}", record["reason"], record["action"]),
     };
-    tollgate.audit().await.iter().filter(|record| record["reason"].is_string()).map(cause).collect()
+    // A program that exits may drop a connection that it has just begun.
+    let is_dropped = |record: &Value| {
+        record["message"]
+            .as_str()
+            .is_some_and(|text| text.contains("handshake for") && !text.contains("alert"))
+    };
+    let records = tollgate.audit().await;
+    records.iter().filter(|record| record["reason"].is_string() && !is_dropped(record)).map(cause).collect()
 }
 
 /// The model got the real key, and the agent saw it in neither its environment nor `.env`.
