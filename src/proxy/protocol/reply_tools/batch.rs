@@ -8,8 +8,7 @@ use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 
 use super::context::ReplyContext;
-use super::together::Together;
-use super::{as_tool_call, verdict};
+use super::decide_all;
 use crate::base::body::{Body, BodyError};
 use crate::base::refusal::{Reason, Refusal};
 use crate::provider::json::Object;
@@ -117,15 +116,7 @@ async fn judged(tools: &ReplyContext, line: Bytes) -> Result<Bytes, Refusal> {
         match step.map_err(|why| tools.note(unreadable(&why)))? {
             Step::Read | Step::Done => break,
             Step::Send(events) => passed.extend(events.concat()),
-            Step::Judge(calls) => {
-                let mut together = Together::new(calls);
-                while let Some(call) = together.next().await {
-                    let (outcome, watch) =
-                        verdict(tools, as_tool_call(tools, call.clone()), || false).await?;
-                    filter.decide(call.key, outcome);
-                    together.decided(call, watch);
-                }
-            }
+            Step::Judge(calls) => decide_all(tools, &mut filter, calls).await?,
         }
     }
     if passed == reply {

@@ -260,6 +260,21 @@ impl Delivery {
     }
 }
 
+/// For a reply that is not kept for a resend.
+async fn decide_all(
+    tools: &ReplyContext,
+    filter: &mut ReplyFilter,
+    calls: Vec<Found>,
+) -> Result<(), Refusal> {
+    let mut together = Together::new(calls);
+    while let Some(call) = together.next().await {
+        let (outcome, watch) = verdict(tools, as_tool_call(tools, call.clone()), || false).await?;
+        filter.decide(call.key, outcome);
+        together.decided(call, watch);
+    }
+    Ok(())
+}
+
 pub fn as_tool_call(tools: &ReplyContext, Found { name, toolset, args, .. }: Found) -> ToolCall {
     ToolCall { name, toolset, source: ToolSource::Model, server: tools.target.authority(), args }
 }

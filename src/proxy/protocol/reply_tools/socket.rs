@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use tokio_tungstenite::tungstenite::Message;
 
 use super::context::ReplyContext;
-use super::together::Together;
-use super::{as_tool_call, verdict};
+use super::decide_all;
 use crate::base::refusal::Refusal;
 use crate::provider::{Format, ServerFrame};
 use crate::proxy::exchange::error_format;
@@ -67,15 +66,7 @@ async fn filtered(
             .map_err(|why| tools.note(unreadable(&why)))?
         {
             Step::Read | Step::Done => return Ok(passed),
-            Step::Judge(calls) => {
-                let mut together = Together::new(calls);
-                while let Some(call) = together.next().await {
-                    let (outcome, watch) =
-                        verdict(tools, as_tool_call(tools, call.clone()), || false).await?;
-                    filter.decide(call.key, outcome);
-                    together.decided(call, watch);
-                }
-            }
+            Step::Judge(calls) => decide_all(tools, filter, calls).await?,
             Step::Send(events) => {
                 tools.remember_denied(filter);
                 passed.extend(
