@@ -1,10 +1,19 @@
 //! Versioned migrations. A released one is never edited; a change is a new file.
 
-use super::sql::{Database, params};
+use super::sql::{Database, Definition, params};
 use super::{Result, StoreError};
 use crate::base::crypto::hash;
 
-const MIGRATIONS: &[&str] = &[include_str!("migrations/001.sql"), include_str!("migrations/002.sql")];
+const MIGRATIONS: &[Definition] = &[
+    Definition {
+        sqlite: include_str!("migrations/001.sql"),
+        postgres: include_str!("migrations/postgres/001.sql"),
+    },
+    Definition {
+        sqlite: include_str!("migrations/002.sql"),
+        postgres: include_str!("migrations/postgres/002.sql"),
+    },
+];
 
 const BOOKKEEPING: &str = "
     CREATE TABLE IF NOT EXISTS schema_versions (version BIGINT PRIMARY KEY);
@@ -12,7 +21,7 @@ const BOOKKEEPING: &str = "
 
 /// Runs inside a write transaction, so processes that start together take turns. True for a new store.
 pub fn migrate(database: &mut dyn Database) -> Result<bool> {
-    database.define(BOOKKEEPING)?;
+    database.define(&Definition { sqlite: BOOKKEEPING, postgres: BOOKKEEPING })?;
     let (found, known) =
         (database.query("SELECT version FROM schema_versions", &[])?.len(), MIGRATIONS.len());
     if found > known {
@@ -25,7 +34,7 @@ pub fn migrate(database: &mut dyn Database) -> Result<bool> {
             database.define(migration)?;
             database.execute("INSERT INTO schema_versions VALUES (?1)", params![version])?;
         }
-        record_or_compare(database, version, &checksum(migration))?;
+        record_or_compare(database, version, &checksum(migration.sqlite))?;
     }
     Ok(found == 0)
 }
@@ -59,7 +68,8 @@ mod tests {
 
     #[test]
     fn released_migrations_are_unchanged() {
-        let checksums: Vec<_> = MIGRATIONS.iter().take(RELEASED.len()).map(|sql| checksum(sql)).collect();
+        let checksums: Vec<_> =
+            MIGRATIONS.iter().take(RELEASED.len()).map(|migration| checksum(migration.sqlite)).collect();
         assert_eq!(checksums, RELEASED);
     }
 }

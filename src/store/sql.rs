@@ -13,8 +13,8 @@ pub trait Database: Send {
     /// While this is off, [`Self::defer`] waits for nothing, so a failure is its own and the transaction goes on.
     fn allow_deferring(&mut self, _is_allowed: bool) {}
     fn query(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Vec<Row>>;
-    /// Changes the schema. Columns are `TEXT`, `BIGINT` or `BLOB`.
-    fn define(&mut self, sql: &str) -> Result<()>;
+    /// Changes the schema.
+    fn define(&mut self, definition: &Definition) -> Result<()>;
     /// Starts a transaction that sees one snapshot.
     fn begin_read(&mut self) -> Result<()>;
     /// Starts a transaction that excludes every other writer, in any process.
@@ -23,6 +23,12 @@ pub trait Database: Send {
     fn roll_back(&mut self);
     /// Whether a commit that failed took effect all the same, because only its answer was lost.
     fn did_commit(&mut self) -> Result<bool>;
+}
+
+/// The same change of the schema, written out for each database.
+pub struct Definition {
+    pub sqlite: &'static str,
+    pub postgres: &'static str,
 }
 
 #[derive(Clone, Copy)]

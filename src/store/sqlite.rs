@@ -6,7 +6,7 @@ use std::time::Duration;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode, params_from_iter};
 
-use super::sql::{Cell, Database, Param, Row};
+use super::sql::{Cell, Database, Definition, Param, Row};
 use super::{Result, StoreError};
 
 /// How often a busy database is tried again, a millisecond apart. SQLite's own handler backs off
@@ -60,8 +60,8 @@ impl Database for Sqlite {
         self.execute(sql, params).map(drop)
     }
 
-    fn define(&mut self, sql: &str) -> Result<()> {
-        Ok(self.0.execute_batch(sql)?)
+    fn define(&mut self, definition: &Definition) -> Result<()> {
+        Ok(self.0.execute_batch(definition.sqlite)?)
     }
 
     fn begin_read(&mut self) -> Result<()> {

@@ -32,3 +32,6 @@ CREATE TABLE project_grants (
 );
 -- One row for each thing that a grant covers: a hash of the owner, the project, the rule and the kind of call.
 CREATE TABLE project_grant_keys (key BLOB NOT NULL, id TEXT NOT NULL, PRIMARY KEY (key, id));
+
+CREATE TABLE run_labels (run TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (run, key));
+CREATE INDEX run_labels_by_value ON run_labels (key, value, run);

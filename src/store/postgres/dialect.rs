@@ -19,11 +19,6 @@ pub fn statement(sql: &str) -> String {
     parts.collect::<Vec<_>>().join("'")
 }
 
-/// The collation makes text sort and change case as in SQLite.
-pub fn definitions(sql: &str) -> String {
-    sql.replace(" BLOB", " BYTEA").replace(" INTEGER", " BIGINT").replace(" TEXT", " TEXT COLLATE \"C\"")
-}
-
 pub fn type_of(param: &Param<'_>) -> Type {
     match param {
         Param::Null => Type::UNKNOWN,

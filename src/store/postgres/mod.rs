@@ -11,7 +11,7 @@ use std::time::Duration;
 
 pub use self::address::Address;
 use self::session::Session;
-use super::sql::{Database, Param, Row, params};
+use super::sql::{Database, Definition, Param, Row, params};
 use super::{Result, StoreError, Tx};
 
 /// A process that has committed nothing for this long counts as dead.
@@ -83,8 +83,8 @@ impl Database for Postgres {
         self.session()?.query(sql, params)
     }
 
-    fn define(&mut self, sql: &str) -> Result<()> {
-        self.session()?.script(&dialect::definitions(sql))
+    fn define(&mut self, definition: &Definition) -> Result<()> {
+        self.session()?.script(definition.postgres)
     }
 
     fn begin_read(&mut self) -> Result<()> {

@@ -1,0 +1,30 @@
+-- The tables of ../002.sql, which explains them. The collation makes text sort as it does in SQLite.
+
+ALTER TABLE runs ADD COLUMN contained BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE runs ADD COLUMN config TEXT COLLATE "C";
+
+CREATE TABLE objects_with_keys (id TEXT COLLATE "C" PRIMARY KEY, found_at BIGINT NOT NULL);
+
+CREATE TABLE issued_tokens (id TEXT COLLATE "C" PRIMARY KEY, run TEXT COLLATE "C" NOT NULL, issued_at BIGINT NOT NULL);
+CREATE INDEX issued_tokens_by_run ON issued_tokens (run, issued_at);
+
+CREATE TABLE deliveries (approval TEXT COLLATE "C" PRIMARY KEY, delivery TEXT COLLATE "C" NOT NULL);
+ALTER TABLE notices ADD COLUMN stage TEXT COLLATE "C";
+
+ALTER TABLE runs ADD COLUMN project TEXT COLLATE "C";
+
+CREATE TABLE project_grants (
+    id TEXT COLLATE "C" PRIMARY KEY,
+    owner TEXT COLLATE "C" NOT NULL,
+    project TEXT COLLATE "C" NOT NULL,
+    covers TEXT COLLATE "C" NOT NULL,
+    rules TEXT COLLATE "C" NOT NULL,
+    approval TEXT COLLATE "C" NOT NULL,
+    decision TEXT COLLATE "C" NOT NULL,
+    created_at BIGINT NOT NULL,
+    used_at BIGINT
+);
+CREATE TABLE project_grant_keys (key BYTEA NOT NULL, id TEXT COLLATE "C" NOT NULL, PRIMARY KEY (key, id));
+
+CREATE TABLE run_labels (run TEXT COLLATE "C" NOT NULL, key TEXT COLLATE "C" NOT NULL, value TEXT COLLATE "C" NOT NULL, PRIMARY KEY (run, key));
+CREATE INDEX run_labels_by_value ON run_labels (key, value, run);
