@@ -19,6 +19,7 @@ pub mod policy;
 pub mod provider;
 pub mod proxy;
 pub mod quota;
+pub mod report;
 pub mod run;
 pub mod sandbox;
 pub mod spend;

@@ -10,13 +10,14 @@ use crate::store::{Result, Store, StoreError, chain};
 /// Few enough for one transaction not to hold up the calls behind it.
 const AT_A_TIME: usize = 5000;
 
-/// Removes records from the start of the log that are older than `before`, and that `destination` has been sent.
-/// Returns whether there may be more. They are verified first: signing a new start after records that somebody
-/// had changed, or made to look old, would hide that for good.
+/// Removes records from the start of the log that are older than `before`, that reports include, and that
+/// `destination` has been sent. Returns whether there may be more. They are verified first: signing a new start after
+/// records that somebody had changed, or made to look old, would hide that for good.
 pub async fn remove_some(store: &Store, before: Timestamp, destination: Option<String>) -> Result<bool> {
     let signer = store.signer();
     let found = store.read(move |tx| {
         let delivered = destination.map_or(Ok(i64::MAX), |name| export::delivered(tx, &name))?;
+        let delivered = delivered.min(tx.report_cursor()?);
         let is_due = |stored: &Stored| stored.seq <= delivered && stored.parsed().record.at < before;
         let (mut count, mut last) = (0, None);
         if !page(tx, &Filter { limit: Some(1), ..Filter::default() })?.first().is_some_and(is_due) {

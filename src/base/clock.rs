@@ -77,6 +77,28 @@ impl<'de> Deserialize<'de> for Timestamp {
     }
 }
 
+/// A time as people type it: RFC 3339, a day or a time in UTC, or a span that means so long ago.
+pub fn parse_time(text: &str) -> Result<Timestamp, String> {
+    if let Ok(ago) = humantime::parse_duration(text) {
+        let ago = ago.as_millis().try_into().unwrap_or(i64::MAX);
+        return Ok(Timestamp::from_millis(Timestamp::now().0.saturating_sub(ago)));
+    }
+    let (local, offset) = split_offset(text).unwrap_or((text.trim_end_matches('Z'), 0));
+    let whole = ["", ":00", "T00:00:00"].map(|rest| humantime::parse_rfc3339_weak(&format!("{local}{rest}")));
+    let time = whole.into_iter().flatten().next().map(Timestamp::from);
+    time.map(|time| Timestamp::from_millis(time.0 - offset)).ok_or_else(|| {
+        "expected a time such as 2030-01-31, 2030-01-31T08:00:00Z, or 2h for two hours ago".into()
+    })
+}
+
+/// Takes `+02:00` off the end, and gives it in milliseconds.
+fn split_offset(text: &str) -> Option<(&str, i64)> {
+    let (local, offset) = text.split_at_checked(text.len().checked_sub(6)?)?;
+    let (hours, minutes) = offset.strip_prefix(['+', '-'])?.split_once(':')?;
+    let minutes = i64::from(hours.parse::<u8>().ok()?) * 60 + i64::from(minutes.parse::<u8>().ok()?);
+    Some((local, minutes * if offset.starts_with('-') { -60_000 } else { 60_000 }))
+}
+
 /// A timeout that expires when either clock says so: the wall clock may be set back, and the monotonic one stops while
 /// a laptop sleeps. The default has already expired.
 #[derive(Clone, Copy, Default)]

@@ -8,6 +8,7 @@ pub mod crypto;
 pub mod dir;
 pub mod files;
 pub mod json;
+pub mod labels;
 pub mod metrics;
 pub mod money;
 pub mod process;

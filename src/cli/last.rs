@@ -4,10 +4,11 @@ use anyhow::{Context, Result};
 
 use crate::config::Options;
 use crate::control::Control;
+use crate::run::status::{RunFilter, Sort};
 use crate::sandbox::checkpoint::Checkpoints;
 
-/// Of all users, the newest first.
-const RUNS_SEARCHED: u32 = 1000;
+/// One more than a run can have descendants.
+const RUNS_SEARCHED: u32 = 1001;
 
 pub fn checkpoints() -> Result<Checkpoints> {
     Ok(Checkpoints::within(&Options::state_directory()?))
@@ -28,9 +29,14 @@ pub async fn resolve(id: String, control: &Control) -> Result<String> {
     {
         return Ok(id);
     }
-    let (user, runs) = (super::user(), control.runs(RUNS_SEARCHED).await?);
-    let own = runs.into_iter().filter(|run| run.owner == user && run.parent.is_none());
-    let newest = own.max_by_key(|run| run.created_at).map(|run| run.id);
+    let user = super::user();
+    let own = RunFilter {
+        owner: Some(user.clone()),
+        sort: Sort::Newest,
+        limit: RUNS_SEARCHED,
+        ..RunFilter::default()
+    };
+    let newest = control.runs(own).await?.into_iter().find(|run| run.parent.is_none()).map(|run| run.id);
     newest.or_else(|| checkpoints().ok()?.last()).with_context(|| format!("{user} has no run yet"))
 }
 

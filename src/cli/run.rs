@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use crate::base::labels::{Label, Labels};
 use crate::base::money::Money;
 use crate::config::Options;
 use crate::config::values::Span;
@@ -26,6 +27,9 @@ pub struct Args {
     /// Let through what the policy would deny or hold, and record it for `tollgate learn`
     #[arg(long)]
     observe: bool,
+    /// Label the run, to find it by and to group its spend, such as team=search
+    #[arg(long, value_name = "KEY=VALUE")]
+    label: Vec<Label>,
     /// Read keys and settings from this .env file; the environment wins
     #[arg(long, value_name = "FILE")]
     env_file: Vec<PathBuf>,
@@ -101,6 +105,7 @@ pub async fn execute(args: Args, options: Options) -> Result<u8> {
         budget,
         ttl: ttl.map(|ttl| ttl.0),
         observe,
+        labels: Labels::new(args.label).map_err(anyhow::Error::msg)?,
         boundary,
         env_files: env_file,
         pass_env,

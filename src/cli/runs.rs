@@ -7,17 +7,18 @@ use super::last::resolve;
 use super::output::{Output, table};
 use crate::approval::Decider;
 use crate::audit::name_of;
-use crate::base::clock::roughly;
+use crate::base::clock::{Timestamp, parse_time, roughly};
 use crate::base::files::make_private_directory;
+use crate::base::labels::{Label, Labels, MAX_LABELS};
 use crate::base::money::Money;
+use crate::base::text::shorten;
 use crate::config::values::Span;
 use crate::config::{Config, Options};
 use crate::control::create_run::{Issued, RunCreator, RunRequest};
-use crate::control::remote;
-use crate::control::{Control, proxy_address};
+use crate::control::{Control, proxy_address, remote, run_query};
 use crate::credential::keyring::Keyring;
 use crate::launch::publish::{self, Mapping};
-use crate::run::status::RunStatus;
+use crate::run::status::{RunFilter, RunStatus, Sort, State};
 use crate::sandbox::project::Project;
 use crate::spend::remaining::RunDetails;
 use crate::tls;
@@ -28,12 +29,10 @@ pub enum Command {
     #[command(after_help = "Example:\n  (eval \"$(tollgate runs create --budget 2)\"; python agent.py)")]
     Create(Create),
     /// List runs, active ones first
-    #[command(after_help = "Example:\n  tollgate runs list --limit 10")]
-    List {
-        /// How many at most
-        #[arg(long, default_value_t = 1000)]
-        limit: u32,
-    },
+    #[command(
+        after_help = "Example:\n  tollgate runs list --label team=search --since 7d --sort spent --limit 10"
+    )]
+    List(List),
     /// Show a run's state, spend and refusals
     #[command(after_help = "Example:\n  tollgate runs show RUN --json")]
     Show { id: String },
@@ -76,6 +75,52 @@ pub struct Create {
     /// Let through what the policy would deny or hold, and record it; needs `policy.allow_observe`
     #[arg(long)]
     observe: bool,
+    /// Label the run, to find it by and to group its spend, such as team=search
+    #[arg(long, value_name = "KEY=VALUE")]
+    label: Vec<Label>,
+}
+
+#[derive(clap::Args)]
+pub struct List {
+    /// Only the run with this id
+    #[arg(long, value_name = "ID")]
+    id: Option<String>,
+    /// Only those with this text in their id, owner, profile, project, program or labels
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
+    /// Only this owner's
+    #[arg(long, value_name = "NAME")]
+    owner: Option<String>,
+    /// Only those of this project, such as `.`
+    #[arg(long, value_name = "DIR")]
+    project: Option<String>,
+    /// Only those under this profile
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
+    /// Only this run's children
+    #[arg(long, value_name = "ID")]
+    parent: Option<String>,
+    /// Only those with this label
+    #[arg(long, value_name = "KEY[=VALUE]")]
+    label: Vec<String>,
+    /// Only those in this state
+    #[arg(long, value_enum)]
+    state: Option<State>,
+    /// Only those started since then: 2030-01-31, 2030-01-31T08:00:00Z, or 2h for two hours ago
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    since: Option<Timestamp>,
+    /// Only those started before then
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    until: Option<Timestamp>,
+    /// The order
+    #[arg(long, value_enum, default_value_t)]
+    sort: Sort,
+    /// How many at most
+    #[arg(long, default_value_t = run_query::USUAL_LIMIT)]
+    limit: u32,
+    /// How many to skip
+    #[arg(long, default_value_t = 0)]
+    offset: u32,
 }
 
 pub async fn execute(command: Command, options: Options, output: Output) -> Result<u8> {
@@ -98,7 +143,7 @@ pub async fn execute(command: Command, options: Options, output: Output) -> Resu
                 format!("# {id}\n{}", env.iter().map(export).collect::<String>())
             })
         }
-        Command::List { limit } => output.show(&control.runs(limit).await?, |runs| list(runs)),
+        Command::List(args) => list_runs(args, &control, output).await,
         Command::Show { id } => {
             output.show(&control.run_details(&resolve(id, &control).await?, config).await?, describe)
         }
@@ -128,7 +173,7 @@ pub async fn execute(command: Command, options: Options, output: Output) -> Resu
 }
 
 async fn create_run(args: Create, control: &Control, config: &Config, options: Options) -> Result<Issued> {
-    let Create { profile, budget, ttl, parent, observe } = args;
+    let Create { profile, budget, ttl, parent, observe, label } = args;
     if observe {
         super::outside_run("start an observed run")?;
     }
@@ -139,6 +184,7 @@ async fn create_run(args: Create, control: &Control, config: &Config, options: O
         ttl,
         parent,
         observe,
+        labels: Labels::new(label).map_err(anyhow::Error::msg)?,
         by: Some(super::user()),
         project: std::env::current_dir().ok().and_then(|here| Project::find(&here, &[], &[]).ok()?.name()),
         ..RunRequest::default()
@@ -170,14 +216,56 @@ async fn create_run(args: Create, control: &Control, config: &Config, options: O
     Ok(issued)
 }
 
+async fn list_runs(args: List, control: &Control, output: Output) -> Result<u8> {
+    let List { search, owner, profile, label: labels, state, since, until, sort, limit, offset, .. } = args;
+    ensure!(labels.len() <= MAX_LABELS, "a run has at most {MAX_LABELS} labels");
+    let id = if let Some(id) = args.id { Some(resolve(id, control).await?) } else { None };
+    let parent = if let Some(id) = args.parent { Some(resolve(id, control).await?) } else { None };
+    // One that is gone, or is on another machine, is taken as typed.
+    let project = args.project.map(|typed| {
+        let here = std::fs::canonicalize(&typed).ok();
+        here.and_then(|here| Project::find(&here, &[], &[]).ok()?.name()).unwrap_or(typed)
+    });
+    let is_filtered = [&id, &search, &owner, &project, &profile, &parent].iter().any(|it| it.is_some())
+        || !labels.is_empty()
+        || state.is_some()
+        || since.or(until).is_some()
+        || offset > 0;
+    let filter = RunFilter {
+        id,
+        search,
+        owner,
+        project,
+        profile,
+        parent,
+        labels,
+        state,
+        since,
+        until,
+        sort,
+        offset,
+        limit,
+    };
+    output.show(&control.runs(filter).await?, |runs| match runs.as_slice() {
+        [] if is_filtered => "No run matches.".into(),
+        [] => "No runs yet. Start one with `tollgate run -- COMMAND` or `tollgate runs create`.".into(),
+        runs => list(runs),
+    })
+}
+
+fn labels(run: &RunStatus) -> String {
+    run.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
+}
+
+fn command(run: &RunStatus) -> &str {
+    run.command_line.as_deref().or(run.command.as_deref()).unwrap_or_default()
+}
+
 fn state(run: &RunStatus) -> String {
     run.end_reason.map_or("active".into(), |reason| format!("ended ({})", name_of(&reason)))
 }
 
 fn list(runs: &[RunStatus]) -> String {
-    if runs.is_empty() {
-        return "No runs yet. Start one with `tollgate run -- COMMAND` or `tollgate runs create`.".into();
-    }
     let row = |run: &RunStatus| {
         let spent = format!("{} of {}", run.spent_usd, run.budget_usd);
         [
@@ -186,13 +274,17 @@ fn list(runs: &[RunStatus]) -> String {
             spent,
             run.created_at.to_string(),
             format!("{}{}", run.profile, if run.observed { " (observed)" } else { "" }),
-            run.command.clone().unwrap_or_default(),
+            run.owner.clone(),
+            run.project.as_deref().and_then(|path| path.rsplit('/').next()).unwrap_or_default().to_owned(),
+            shorten(&labels(run), 40).into_owned(),
+            shorten(command(run), 60).into_owned(),
         ]
     };
     table(
-        [["ID", "STATE", "SPENT", "STARTED", "PROFILE", "COMMAND"].map(String::from)]
-            .into_iter()
-            .chain(runs.iter().map(row)),
+        [["ID", "STATE", "SPENT", "STARTED", "PROFILE", "OWNER", "PROJECT", "LABELS", "COMMAND"]
+            .map(String::from)]
+        .into_iter()
+        .chain(runs.iter().map(row)),
     )
 }
 
@@ -210,7 +302,9 @@ fn describe(RunDetails { status: run, remaining }: &RunDetails) -> String {
         ("observed", if run.observed { "yes: the policy is not enforced" } else { "" }.to_owned()),
         ("contained", if run.contained { "yes: isolated, with a checkpoint" } else { "" }.to_owned()),
         ("owner", run.owner.clone()),
-        ("command", run.command.clone().unwrap_or_default()),
+        ("project", run.project.clone().unwrap_or_default()),
+        ("command", command(run).to_owned()),
+        ("labels", labels(run)),
         ("started", run.created_at.to_string()),
         ("deadline", run.deadline.to_string()),
         ("budget", run.budget_usd.to_string()),

@@ -14,6 +14,7 @@ use crate::lifecycle::sidecar;
 use crate::proxy::state::ProxyState;
 use crate::run::Run;
 use crate::run::create::NewRun;
+use crate::run::description::Description;
 use crate::run::variables::{self, Variables};
 use crate::tls;
 use crate::tls::TrustFiles;
@@ -91,7 +92,8 @@ impl Sidecar {
         let profile = settings.config.profile(DEFAULT_PROFILE)?;
         let usual = NewRun::under(profile, self.name.clone(), None);
         let stand_ins = stand_in::for_profile(profile, &gate.keyring);
-        let new = NewRun { ttl: self.renew.or(usual.ttl), stand_ins, ..usual };
+        let description = Description { labels: settings.config.sidecar.labels.clone(), command_line: None };
+        let new = NewRun { ttl: self.renew.or(usual.ttl), stand_ins, description, ..usual };
         let (name, renews) = (self.name.clone(), self.renew.is_some());
         let stored = gate.store.write(move |tx| sidecar::resume(tx, &name, new, renews)).await??;
         // The registry's copy is the one that learns of the run's end.

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 use super::Control;
+use crate::base::labels::Labels;
 use crate::base::money::Money;
 use crate::base::refusal::Reason;
 use crate::base::target::Target;
@@ -16,6 +17,7 @@ use crate::config::{Config, DEFAULT_PROFILE};
 use crate::credential::keyring::Keyring;
 use crate::credential::stand_in;
 use crate::run::create::{MAX_COMMAND, NewRun, create};
+use crate::run::description::Description;
 use crate::run::git::{self, GitHost};
 use crate::run::variables::{self, PROXY, Variables};
 use crate::store::Store;
@@ -41,6 +43,11 @@ pub struct RunRequest {
     /// Where the agent works. It is not verified either, and reaches only the owner's own grants.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub project: Option<String>,
+    /// `command` with its arguments.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command_line: Option<String>,
+    #[serde(default)]
+    pub labels: Labels,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -83,6 +90,8 @@ impl RunCreator<'_> {
             Some(id) => Some(Control::Local(self.store.clone()).run(id).await?),
             None => None,
         };
+        let inherited = parent.as_ref().map(|parent| parent.labels.clone()).unwrap_or_default();
+        let labels = order.labels.added_to(inherited).map_err(|why| Reason::BadRequest.because(why))?;
         let name = order.profile.or(parent.map(|parent| parent.profile));
         let profile = self.config.profile(name.as_deref().unwrap_or(DEFAULT_PROFILE));
         let profile = profile.map_err(|error| Reason::BadRequest.because(error.to_string()))?;
@@ -106,6 +115,7 @@ impl RunCreator<'_> {
         let new = NewRun {
             command,
             project: order.project,
+            description: Description { labels, command_line: order.command_line },
             isolation,
             contained: order.contained && order.isolated == Some(true),
             observe: order.observe,

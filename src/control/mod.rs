@@ -3,6 +3,7 @@
 pub mod client;
 pub mod create_run;
 pub mod remote;
+pub mod run_query;
 pub mod tokens;
 
 use std::sync::Arc;
@@ -28,7 +29,7 @@ use crate::credential::keyring::Keyring;
 use crate::lifecycle::upkeep;
 use crate::pin;
 use crate::run::EndReason;
-use crate::run::status::{self, RunStatus};
+use crate::run::status::{self, RunFilter, RunStatus};
 use crate::spend::remaining::{self, RunDetails};
 use crate::store::Store;
 use crate::store::key::StoreKey;
@@ -62,10 +63,10 @@ impl Control {
         })
     }
 
-    pub async fn runs(&self, limit: u32) -> Result<Vec<RunStatus>> {
+    pub async fn runs(&self, filter: RunFilter) -> Result<Vec<RunStatus>> {
         match self {
-            Self::Local(store) => Ok(store.read(move |tx| status::list(tx, limit, None)).await?),
-            Self::Remote(api) => api.get(&format!("/runs?limit={limit}")).await,
+            Self::Local(store) => Ok(store.read(move |tx| status::list(tx, &filter)).await?),
+            Self::Remote(api) => api.get(&format!("/runs?{}", run_query::write(&filter))).await,
         }
     }
 

@@ -24,6 +24,7 @@ use crate::notify::Notifier;
 use crate::proxy::inbound::listener;
 use crate::proxy::state::{ProxyState, Setup, reload};
 use crate::run::create::{NewRun, create};
+use crate::run::description::Description;
 use crate::run::{EndReason, Run, git, variables};
 use crate::store::Store;
 
@@ -115,6 +116,7 @@ async fn start_run(gate: &ProxyState, launch: &Launch, setup: &LaunchSetup) -> R
             .as_ref()
             .and_then(|path| std::path::absolute(path).ok()?.into_os_string().into_string().ok()),
         command: launch.program(),
+        description: Description { labels: launch.labels.clone(), command_line: launch.command_line() },
         project: setup.workspace.project.name(),
         budget,
         ttl,

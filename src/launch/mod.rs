@@ -4,6 +4,7 @@ mod agent_network;
 pub mod ask;
 mod capture;
 mod changes;
+mod command_line;
 mod cut_short;
 mod dotenv_rewrite;
 mod env_files;
@@ -42,6 +43,7 @@ use anyhow::{Context, Result};
 
 use self::env_files::EnvFiles;
 use self::setup::{Exit, LaunchSetup};
+use crate::base::labels::Labels;
 use crate::base::money::Money;
 use crate::base::text::shorten;
 use crate::config::agent::Agent;
@@ -62,6 +64,7 @@ pub struct Launch {
     pub budget: Option<Money>,
     pub ttl: Option<Duration>,
     pub observe: bool,
+    pub labels: Labels,
     pub boundary: Boundary,
     pub env_files: Vec<PathBuf>,
     pub pass_env: Vec<String>,
@@ -88,7 +91,10 @@ pub struct Boundary {
 }
 
 impl Launch {
-    /// For the record. Its arguments may hold secrets that Tollgate does not know.
+    fn command_line(&self) -> Option<String> {
+        Some(command_line::masked(&self.command, &self.options.env))
+    }
+
     fn program(&self) -> Option<String> {
         self.command.first().map(|program| shorten(&program.to_string_lossy(), MAX_COMMAND).into_owned())
     }

@@ -65,6 +65,8 @@ pub async fn run(launch: &Launch, config: &Config, setup: LaunchSetup, api: Remo
         observe: launch.observe,
         by: Some(launch.owner.clone()),
         command: launch.program(),
+        command_line: launch.command_line(),
+        labels: launch.labels.clone(),
         project: setup.workspace.project.name(),
         isolated: Some(setup.isolation_state.why_open().is_none()),
         contained: setup.workspace.is_contained(),

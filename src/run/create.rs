@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::description::Description;
 use super::{RUNS_CHANGED, Run, RunKeys, is_active, token_hash};
 use crate::audit::{Kind, Record};
 use crate::base::clock::Timestamp;
@@ -45,6 +46,7 @@ pub struct NewRun {
     pub config: Option<String>,
     /// Grants for always belong to this and the owner. A child has its parent's.
     pub project: Option<String>,
+    pub description: Description,
 }
 
 impl NewRun {
@@ -68,6 +70,7 @@ impl NewRun {
             contained: false,
             config: None,
             project: None,
+            description: Description::default(),
         }
     }
 }
@@ -128,6 +131,7 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
         ],
     )?;
     let run = Run::load(tx, &id)?.ok_or_else(|| StoreError::new("a new run was not stored"))?;
+    new.description.store(tx, &id, new.parent.as_deref())?;
     let of_parent = new.parent.map(|parent| format!(", child of {parent}")).unwrap_or_default();
     let isolated = new.isolation.as_ref().map(std::result::Result::is_ok);
     let open = new.isolation.and_then(std::result::Result::err).map(|why| format!("; not isolated: {why}"));

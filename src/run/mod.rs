@@ -1,6 +1,7 @@
 //! Runs: who an agent is, for how long, and with what keys.
 
 pub mod create;
+pub mod description;
 pub mod git;
 pub mod limits;
 pub mod marks;

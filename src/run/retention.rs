@@ -15,13 +15,15 @@ const JUMP: Duration = Duration::from_secs(3600);
 const PAUSE_AFTER_JUMP: Duration = Duration::from_secs(24 * 3600);
 
 /// The statements that delete everything of the run tree whose root is `?1`.
-const REMOVALS: [&str; 9] = [
+const REMOVALS: [&str; 11] = [
     "DELETE FROM notices WHERE approval IN (SELECT id FROM approvals WHERE run IN (SELECT id FROM runs WHERE root = ?1))",
     "DELETE FROM deliveries WHERE approval IN (SELECT id FROM approvals WHERE run IN (SELECT id FROM runs WHERE root = ?1))",
     "DELETE FROM approvals WHERE run IN (SELECT id FROM runs WHERE root = ?1)",
     "DELETE FROM grants WHERE run IN (SELECT id FROM runs WHERE root = ?1)",
     "DELETE FROM follow_ups WHERE run IN (SELECT id FROM runs WHERE root = ?1)",
     "DELETE FROM tallies WHERE run IN (SELECT id FROM runs WHERE root = ?1)",
+    "DELETE FROM run_labels WHERE run IN (SELECT id FROM runs WHERE root = ?1)",
+    "DELETE FROM run_commands WHERE run IN (SELECT id FROM runs WHERE root = ?1)",
     "DELETE FROM marks WHERE root = ?1",
     "DELETE FROM mcp_streams WHERE root = ?1",
     "DELETE FROM runs WHERE root = ?1",

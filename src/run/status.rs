@@ -1,22 +1,16 @@
 //! A run as `runs list` and `run --report` give it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use super::{EndReason, marks};
+use super::{EndReason, description};
 use crate::audit::tally;
 use crate::base::clock::Timestamp;
 use crate::base::money::Money;
-use crate::store::sql::{Row, params};
+use crate::store::tables::run_search::{ListedRun, RunFact};
+pub use crate::store::tables::run_search::{RunFilter, Sort, State};
 use crate::store::{Result, Tx};
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
-    Active,
-    Ended,
-}
 
 /// Amounts and counts include the run's descendants.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,7 +21,16 @@ pub struct RunStatus {
     pub parent: Option<String>,
     pub profile: String,
     pub owner: String,
+    /// The directory that its agent worked in.
+    #[serde(default)]
+    pub project: Option<String>,
+    /// The program alone.
     pub command: Option<String>,
+    /// With its arguments, masked.
+    #[serde(default)]
+    pub command_line: Option<String>,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
     /// Whether the policy's verdicts were only recorded.
     pub observed: bool,
     /// Whether the agent was isolated and its project had a checkpoint. An older gateway does not say.
@@ -52,54 +55,45 @@ pub struct RunStatus {
 }
 
 pub fn show(tx: &mut Tx<'_>, id: &str) -> Result<Option<RunStatus>> {
-    let sql =
-        "SELECT root, end_reason, ended_at, parent, profile, owner, command, observed, contained, created_at,
-                      deadline, budget, spent, reserved, overrun FROM runs WHERE id = ?1";
-    let Some((root, mut status)) =
-        tx.first(sql, params![id], |row| Ok((row.take::<String>()?, from_row(id, row)?)))?
-    else {
-        return Ok(None);
-    };
-    status.marks = marks::read(tx, &root)?.into_keys().collect();
-    let tallies = tx.all("SELECT name, count FROM tallies WHERE run = ?1", params![id], |row| {
-        Ok((row.take::<String>()?, row.take()?))
-    })?;
-    for (name, count) in tallies {
-        if let Some(code) = name.strip_prefix(tally::REFUSED) {
-            status.refusals.insert(code.to_owned(), count);
-        } else if let Some(flag) = name.strip_prefix(tally::FLAGGED) {
-            status.flagged.insert(flag.to_owned(), count);
-        } else if name == tally::NOTIONAL {
-            status.notional_usd = Money::from_nanos(count.try_into().unwrap_or(i64::MAX));
-        } else if name == tally::REQUESTS {
-            status.requests = count;
-        } else if name == tally::MODEL_CALLS {
-            status.model_calls = count;
-        }
-    }
-    Ok(Some(status))
+    Ok(list(tx, &RunFilter { id: Some(id.to_owned()), limit: 1, ..RunFilter::default() })?.pop())
 }
 
-fn from_row(id: &str, row: &mut Row) -> Result<RunStatus> {
-    let end_reason = serde_json::from_value(row.take::<Option<String>>()?.into())?;
-    let ended_at: Option<Timestamp> = row.take()?;
+pub fn list(tx: &mut Tx<'_>, filter: &RunFilter) -> Result<Vec<RunStatus>> {
+    let rows = tx.find_runs(filter)?;
+    let mut facts = HashMap::<_, Vec<_>>::new();
+    for (run, fact) in tx.run_facts(&rows.iter().map(|row| row.id.as_str()).collect::<Vec<_>>())? {
+        facts.entry(run).or_default().push(fact);
+    }
+    let status = |row: ListedRun| {
+        let mut status = from_row(tx, row)?;
+        facts.remove(&status.id).into_iter().flatten().for_each(|fact| status.add(fact));
+        status.marks.sort();
+        Ok(status)
+    };
+    rows.into_iter().map(status).collect()
+}
+
+fn from_row(tx: &Tx<'_>, row: ListedRun) -> Result<RunStatus> {
     Ok(RunStatus {
-        id: id.to_owned(),
-        state: if ended_at.is_some() { State::Ended } else { State::Active },
-        end_reason,
-        ended_at,
-        parent: row.take()?,
-        profile: row.take()?,
-        owner: row.take()?,
-        command: row.take()?,
-        observed: row.take()?,
-        contained: row.take()?,
-        created_at: row.take()?,
-        deadline: row.take()?,
-        budget_usd: row.take()?,
-        spent_usd: row.take()?,
-        reserved_usd: row.take()?,
-        overrun_usd: row.take()?,
+        command_line: row.sealed_command_line.and_then(|it| description::open_command_line(tx, &row.id, it)),
+        id: row.id,
+        state: if row.ended_at.is_some() { State::Ended } else { State::Active },
+        end_reason: serde_json::from_value(row.end_reason.into())?,
+        ended_at: row.ended_at,
+        parent: row.parent,
+        profile: row.profile,
+        owner: row.owner,
+        project: row.project,
+        command: row.command,
+        labels: BTreeMap::new(),
+        observed: row.observed,
+        contained: row.contained,
+        created_at: row.created_at,
+        deadline: row.deadline,
+        budget_usd: row.budget,
+        spent_usd: row.spent,
+        reserved_usd: row.reserved,
+        overrun_usd: row.overrun,
         notional_usd: Money::ZERO,
         requests: 0,
         model_calls: 0,
@@ -109,17 +103,25 @@ fn from_row(id: &str, row: &mut Row) -> Result<RunStatus> {
     })
 }
 
-/// Active runs first, and the newest first among each. With an `owner`, only theirs.
-pub fn list(tx: &mut Tx<'_>, limit: u32, owner: Option<&str>) -> Result<Vec<RunStatus>> {
-    let of_owner = if owner.is_some() { "owner = ?2" } else { "?2 = ''" };
-    let sql = format!(
-        "SELECT id FROM runs WHERE {of_owner} ORDER BY ended_at IS NOT NULL, created_at DESC LIMIT ?1"
-    );
-    let ids: Vec<String> = tx.all(&sql, params![limit, owner.unwrap_or_default()], Row::take)?;
-    ids.iter().filter_map(|id| show(tx, id).transpose()).collect()
-}
-
-/// The ids of an owner's runs that have not ended.
-pub fn active_of(tx: &mut Tx<'_>, owner: &str) -> Result<Vec<String>> {
-    tx.all("SELECT id FROM runs WHERE owner = ?1 AND ended_at IS NULL", params![owner], Row::take)
+impl RunStatus {
+    fn add(&mut self, fact: RunFact) {
+        match fact {
+            RunFact::Label(key, value) => drop(self.labels.insert(key, value)),
+            RunFact::Mark(mark) => self.marks.push(mark),
+            RunFact::Tally(name, amount) => {
+                let count = amount.try_into().unwrap_or(0);
+                if let Some(code) = name.strip_prefix(tally::REFUSED) {
+                    self.refusals.insert(code.to_owned(), count);
+                } else if let Some(flag) = name.strip_prefix(tally::FLAGGED) {
+                    self.flagged.insert(flag.to_owned(), count);
+                } else if name == tally::NOTIONAL {
+                    self.notional_usd = Money::from_nanos(amount);
+                } else if name == tally::REQUESTS {
+                    self.requests = count;
+                } else if name == tally::MODEL_CALLS {
+                    self.model_calls = count;
+                }
+            }
+        }
+    }
 }

@@ -11,6 +11,7 @@ mod schema;
 pub mod signals;
 pub mod sql;
 mod sqlite;
+pub mod tables;
 mod tx;
 mod writer;
 

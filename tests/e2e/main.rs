@@ -25,6 +25,7 @@ mod containers;
 mod credentials;
 mod evasion;
 mod faults;
+mod finding;
 mod frameworks;
 mod fuzz_seeds;
 mod grants;

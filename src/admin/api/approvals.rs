@@ -21,7 +21,6 @@ use crate::approval::{Answer, Approval, Decider, Scope, card, decide, quorum};
 use crate::base::crypto::hash;
 use crate::config::access::Role;
 use crate::control::NotFound;
-use crate::run::status;
 
 const LONGEST_WAIT: u64 = 60;
 
@@ -104,7 +103,7 @@ async fn with_turns(admin: &Admin, caller: &Caller, approvals: Vec<Approval>) ->
 
 async fn visible(admin: &Admin, caller: &Caller, pending: &[Approval]) -> Result<Vec<Approval>, Problem> {
     let Some(owner) = caller.owner_filter() else { return Ok(pending.to_vec()) };
-    let own = admin.gate.store.read(move |tx| status::active_of(tx, &owner)).await?;
+    let own = admin.gate.store.read(move |tx| tx.active_runs_of(&owner)).await?;
     Ok(pending.iter().filter(|approval| own.contains(&approval.run)).cloned().collect())
 }
 

@@ -15,27 +15,26 @@ use crate::base::money::Money;
 use crate::config::access::Role;
 use crate::config::values::Span;
 use crate::config::{Config, DEFAULT_PROFILE};
-use crate::control::NotFound;
 use crate::control::create_run::{Issued, RunCreator, RunRequest};
+use crate::control::{NotFound, run_query};
 use crate::run::EndReason;
-use crate::run::status::{self, RunStatus};
+use crate::run::status::RunStatus;
 use crate::spend::remaining::{self, RunDetails};
 use crate::spend::top_up_key::{self, TopUpKey};
 use crate::store::{self, Tx};
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Listing {
-    limit: Option<u32>,
-}
-
 pub async fn list(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
-    Query(Listing { limit }): Query<Listing>,
+    Query(fields): Query<Vec<(String, String)>>,
 ) -> Reply<Vec<RunStatus>> {
-    let (limit, owner) = (limit.unwrap_or(1000), caller.owner_filter());
-    Ok(Json(admin.gate.store.read(move |tx| status::list(tx, limit, owner.as_deref())).await?))
+    let mut filter = run_query::read(fields).map_err(|why| Code::BadRequest.because(why))?;
+    if let Some(own) = caller.owner_filter()
+        && *filter.owner.get_or_insert_with(|| own.clone()) != own
+    {
+        return Ok(Json(Vec::new()));
+    }
+    Ok(Json(admin.control.runs(filter).await?))
 }
 
 /// Answers "not found" when a launcher asks for somebody else's run.

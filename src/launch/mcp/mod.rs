@@ -52,6 +52,7 @@ async fn start_run(server: Server, options: Options, owner: String) -> Result<u8
     let options = Options { for_run: true, ..options };
     super::run(Launch {
         observe: false,
+        labels: Default::default(),
         options,
         owner,
         budget: None,

@@ -33,6 +33,7 @@ use crate::lifecycle::upkeep;
 use crate::quota::Account;
 use crate::quota::memory::{self, Memory};
 use crate::quota::slots::Slots;
+use crate::report;
 use crate::run::{Run, retention};
 use crate::store::Store;
 use crate::tls::Authority;
@@ -120,11 +121,22 @@ impl ProxyState {
         state.spawn_background(async move { follower.mcp.follow(&follower.store).await });
         let follower = state.clone();
         state.spawn_background(async move { follower.authority.follow(&follower.store).await });
+        let follower = state.clone();
+        state.spawn_background(async move { report::follow(&follower.store).await });
         let (keeper, mut reloads) = (state.clone(), state.reloads());
         state.spawn_background(async move {
             let mut clock = retention::CheckedClock::default();
             loop {
-                let wait = retention::apply(&keeper.store, &keeper.settings().config.audit, &mut clock).await;
+                let settings = keeper.settings();
+                // Reports must have read a record, and looked up its run, before either is removed.
+                let may_remove = settings.config.audit.retention.is_none()
+                    || report::catch_up(&keeper.store).await.is_ok();
+                let wait = if may_remove {
+                    retention::apply(&keeper.store, &settings.config.audit, &mut clock).await
+                } else {
+                    Duration::from_secs(1)
+                };
+                drop(settings);
                 tokio::time::timeout(wait, reloads.changed()).await.ok();
             }
         });

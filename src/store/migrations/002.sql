@@ -35,3 +35,10 @@ CREATE TABLE project_grant_keys (key BLOB NOT NULL, id TEXT NOT NULL, PRIMARY KE
 
 CREATE TABLE run_labels (run TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (run, key));
 CREATE INDEX run_labels_by_value ON run_labels (key, value, run);
+CREATE TABLE run_commands (run TEXT PRIMARY KEY, sealed_line BLOB NOT NULL);
+CREATE INDEX runs_in_order ON runs ((ended_at IS NULL), created_at, id);
+CREATE INDEX runs_by_project ON runs (project, created_at);
+
+-- One row: the last record of the audit log that reports include.
+CREATE TABLE report_cursor (seq BIGINT NOT NULL);
+INSERT INTO report_cursor VALUES (0);

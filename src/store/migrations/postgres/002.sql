@@ -28,3 +28,10 @@ CREATE TABLE project_grant_keys (key BYTEA NOT NULL, id TEXT COLLATE "C" NOT NUL
 
 CREATE TABLE run_labels (run TEXT COLLATE "C" NOT NULL, key TEXT COLLATE "C" NOT NULL, value TEXT COLLATE "C" NOT NULL, PRIMARY KEY (run, key));
 CREATE INDEX run_labels_by_value ON run_labels (key, value, run);
+CREATE TABLE run_commands (run TEXT COLLATE "C" PRIMARY KEY, sealed_line BYTEA NOT NULL);
+CREATE INDEX runs_in_order ON runs ((ended_at IS NULL), created_at, id);
+-- A path can be longer than a B-tree can index.
+CREATE INDEX runs_by_project ON runs USING HASH (project);
+
+CREATE TABLE report_cursor (seq BIGINT NOT NULL);
+INSERT INTO report_cursor VALUES (0);

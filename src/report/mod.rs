@@ -1,0 +1,64 @@
+//! What is worked out from the audit log after the fact, so that no request pays for it.
+//!
+//! One cursor follows the log. Each record is given to every consumer exactly once, in the transaction that moves
+//! the cursor past it, whichever process does that.
+
+use std::time::Duration;
+
+use crate::audit::Record;
+use crate::audit::query::{self, Filter};
+use crate::store::{Result, Store, Tx};
+
+/// Few enough for one transaction not to hold up the calls behind it.
+const AT_A_TIME: u32 = 1000;
+/// How far behind a gateway lets the cursor fall, so that a query has little to wait for.
+const FOLLOW_EVERY: Duration = Duration::from_secs(5);
+
+/// A record with its place in the log. One that is damaged has only a message that says so.
+pub struct Logged {
+    pub seq: i64,
+    pub run: Option<String>,
+    pub record: Record,
+}
+
+type Consumer = fn(&mut Tx<'_>, &[Logged]) -> Result<()>;
+
+/// Each gets the records in the log's order.
+const CONSUMERS: &[Consumer] = &[];
+
+/// Returns once the consumers have had every record that was in the log when it was called.
+pub async fn catch_up(store: &Store) -> Result<()> {
+    loop {
+        let (from, records) = store.read(next_records).await?;
+        let Some(to) = records.last().map(|last| last.seq) else { return Ok(()) };
+        let is_last = records.len() < AT_A_TIME as usize;
+        let adding = store.write(move |tx| {
+            let is_ours = tx.move_report_cursor(from, to)?;
+            if is_ours {
+                CONSUMERS.iter().try_for_each(|add| add(tx, &records))?;
+            }
+            // Another process came first. It may not have got as far.
+            Ok(is_ours || tx.report_cursor()? >= to)
+        });
+        if adding.await? && is_last {
+            return Ok(());
+        }
+    }
+}
+
+/// A gateway's part. It never returns.
+pub async fn follow(store: &Store) {
+    loop {
+        tokio::time::sleep(FOLLOW_EVERY).await;
+        // A query that needs it reports the failure.
+        catch_up(store).await.ok();
+    }
+}
+
+/// The cursor, and the records after it.
+fn next_records(tx: &mut Tx<'_>) -> Result<(i64, Vec<Logged>)> {
+    let from = tx.report_cursor()?;
+    let page = query::page(tx, &Filter { after: Some(from), limit: Some(AT_A_TIME), ..Filter::default() })?;
+    let logged = page.into_iter().map(|it| Logged { record: it.parsed().record, seq: it.seq, run: it.run });
+    Ok((from, logged.collect()))
+}

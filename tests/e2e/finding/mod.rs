@@ -1,0 +1,4 @@
+//! Finding runs and records.
+
+mod labels;
+mod runs;
