@@ -9,7 +9,6 @@ use http::header::CONTENT_TYPE;
 use tokio::sync::Mutex;
 
 use super::listener::Admin;
-use crate::audit::export;
 use crate::base::metrics::METRICS;
 use crate::proxy::state::ProxyState;
 use crate::store::Result;
@@ -35,12 +34,10 @@ pub async fn scrape(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
 
 async fn count(gate: &ProxyState) -> Result<()> {
     let destination = gate.settings().config.audit.destination();
-    let counting = gate.store.read(move |tx| {
-        let sql = "SELECT COUNT(*) FROM runs WHERE ended_at IS NULL";
-        METRICS.runs_active.set(tx.value(sql, &[])?.unwrap_or(0));
-        let sql = "SELECT COUNT(*) FROM approvals WHERE state = 'pending'";
-        METRICS.approvals_pending.set(tx.value(sql, &[])?.unwrap_or(0));
-        METRICS.export_backlog.set(destination.map_or(Ok(0), |name| export::backlog(tx, &name))?);
+    let counting = gate.store.browse(move |tx| {
+        METRICS.runs_active.set(tx.count_active_runs()?);
+        METRICS.approvals_pending.set(tx.count_pending_approvals()?);
+        METRICS.export_backlog.set(destination.map_or(Ok(0), |name| tx.export_backlog(&name))?);
         Ok(())
     });
     counting.await

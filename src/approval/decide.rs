@@ -12,70 +12,59 @@ use crate::base::redact;
 use crate::config::access::Person;
 use crate::run;
 use crate::spend::ledger;
-use crate::store::sql::{Row, params};
-use crate::store::{Result, Tx};
+use crate::store::tables::approvals::ApprovalRow;
+use crate::store::{Lock, Result, Store, Tx};
 
 /// How long the request behind an approval can still be looked at.
-const KEEP_REQUESTS: Duration = Duration::from_secs(7 * 24 * 3600);
+pub const KEEP_REQUESTS: Duration = Duration::from_secs(7 * 24 * 3600);
 pub const MAX_REASON: usize = 2000;
 
-const COLUMNS: &str = "id, run, state, question, copies, delivered, created_at, expires_at, votes, decision,
-    (SELECT delivery FROM deliveries WHERE approval = id), (SELECT ended_at FROM runs WHERE runs.id = run)";
-
-fn from_row(row: &mut Row) -> Result<Approval> {
+fn from_row(row: ApprovalRow) -> Result<Approval> {
     let mut approval = Approval {
-        id: row.take()?,
-        run: row.take()?,
-        state: serde_json::from_value(row.take::<String>()?.into())?,
-        question: serde_json::from_str(&row.take::<String>()?)?,
-        copies: row.take()?,
-        delivered: row.take()?,
-        created_at: row.take()?,
-        expires_at: row.take()?,
-        votes: serde_json::from_str(&row.take::<String>()?)?,
-        decision: row.take::<Option<String>>()?.map(|text| serde_json::from_str(&text)).transpose()?,
-        delivery: row.take::<Option<String>>()?.map(|text| serde_json::from_str(&text)).transpose()?,
+        id: row.id,
+        run: row.run,
+        state: serde_json::from_value(row.state.into())?,
+        question: serde_json::from_str(&row.question)?,
+        copies: row.copies,
+        delivered: row.delivered,
+        created_at: row.created_at,
+        expires_at: row.expires_at,
+        votes: serde_json::from_str(&row.votes)?,
+        decision: row.decision.map(|text| serde_json::from_str(&text)).transpose()?,
+        delivery: row.delivery.map(|text| serde_json::from_str(&text)).transpose()?,
         request: None,
     };
     // Expiry holds from its moment, not from when a sweep writes it down.
     if approval.state == State::Pending && approval.expires_at.has_passed() {
         approval.state = State::Expired;
     }
-    let has_run_ended = row.take::<Option<i64>>()?.is_some();
     if approval.delivery.is_none() {
-        approval.delivery = Delivery::inferred(&approval, has_run_ended);
+        approval.delivery = Delivery::inferred(&approval, row.run_ended_at.is_some());
     }
     Ok(approval)
 }
 
+pub(super) fn from_rows(rows: Vec<ApprovalRow>) -> Result<Vec<Approval>> {
+    rows.into_iter().map(from_row).collect()
+}
+
 /// The oldest first.
 pub fn pending(tx: &mut Tx<'_>) -> Result<Vec<Approval>> {
-    let sql = format!(
-        "SELECT {COLUMNS} FROM approvals WHERE state = 'pending' AND expires_at > ?1 ORDER BY created_at, id"
-    );
-    tx.all(&sql, params![Timestamp::now()], from_row)
+    from_rows(tx.pending_approvals()?)
 }
 
 /// The ids of those pending under a root run, the oldest first.
 pub fn pending_in_family(tx: &mut Tx<'_>, root: &str) -> Result<Vec<String>> {
-    let sql = "SELECT id FROM approvals WHERE state = 'pending' AND root = ?1 AND expires_at > ?2
-               ORDER BY created_at, id";
-    tx.all(sql, params![root, Timestamp::now()], Row::take)
+    Ok(tx.pending_in_tree(root)?.into_iter().map(|row| row.id).collect())
 }
 
 /// The approvals of a run, or of a root's family, whose outcome has not reached the agent and was not asked for again.
 /// A call under a grant needs no approval of its own, so whether that came again is not known.
 pub fn abandoned(tx: &mut Tx<'_>, run: &str) -> Result<Vec<Approval>> {
-    let sql = format!(
-        "SELECT {COLUMNS} FROM approvals AS one
-         WHERE run IN (SELECT id FROM runs WHERE root = ?1 OR id = ?1) AND delivered = 0 AND NOT EXISTS (
-             SELECT 1 FROM approvals WHERE run = one.run AND fingerprint = one.fingerprint AND created_at > one.created_at)
-         ORDER BY created_at, id"
-    );
     let is_grant = |decision: &Decision| {
         matches!(decision.answer, Answer::Approve { scope: Scope::Run | Scope::Always })
     };
-    let mut all = tx.all(&sql, params![run], from_row)?;
+    let mut all = from_rows(tx.uncollected_approvals(run)?)?;
     all.retain(|approval| {
         approval.question.extend_seconds.is_none() && !approval.decision.as_ref().is_some_and(is_grant)
     });
@@ -84,13 +73,13 @@ pub fn abandoned(tx: &mut Tx<'_>, run: &str) -> Result<Vec<Approval>> {
 
 /// Without the request.
 pub fn find(tx: &mut Tx<'_>, id: &str) -> Result<Option<Approval>> {
-    tx.first(&format!("SELECT {COLUMNS} FROM approvals WHERE id = ?1"), params![id], from_row)
+    tx.approval(id)?.map(from_row).transpose()
 }
 
 /// With the whole request.
 pub fn show(tx: &mut Tx<'_>, id: &str) -> Result<Option<Approval>> {
     let Some(mut approval) = find(tx, id)? else { return Ok(None) };
-    if let Some(Some(sealed)) = tx.value("SELECT sealed_request FROM approvals WHERE id = ?1", params![id])? {
+    if let Some(sealed) = tx.sealed_request(id)? {
         approval.request = Some(serde_json::from_slice(&tx.key.open(id, sealed)?)?);
     }
     Ok(Some(approval))
@@ -126,7 +115,36 @@ pub fn outcome(approval: &Approval) -> String {
 
 /// The first decision wins; any later one is told what it was. Under a rule that restricts who approves, a yes
 /// counts only from a `person`, and may leave the approval pending. A no needs nobody else.
-pub fn decide(
+pub async fn decide(
+    store: &Store,
+    id: &str,
+    answer: Answer,
+    decider: Decider,
+    person: Option<Person>,
+) -> Result<std::result::Result<Approval, DecideError>> {
+    let (lock, id) = (Lock::approval(id), id.to_owned());
+    let decided = store.write(lock, move |tx| apply(tx, &id, answer, decider, person.as_ref())).await?;
+    if let Ok(Approval { run, decision: Some(decision), .. }) = &decided
+        && matches!(decision.answer, Answer::Approve { scope: Scope::Always })
+        && let Err(error) = close_in_other_runs(store, run.clone()).await
+    {
+        tracing::warn!("other runs' calls that the new grant covers are still held, because {error}");
+    }
+    Ok(decided)
+}
+
+/// A grant for always also answers what other runs in the project have pending. Each is closed under its own lock.
+async fn close_in_other_runs(store: &Store, run: String) -> Result<()> {
+    let closing = store.read(move |tx| tx.pending_in_project_of(&run)).await?.into_iter().map(|id| {
+        store.write(Lock::approval(&id), move |tx| match find(tx, &id)? {
+            Some(mut other) if other.state == State::Pending => close_if_granted(tx, &mut other),
+            _ => Ok(false),
+        })
+    });
+    futures_util::future::try_join_all(closing).await.map(drop)
+}
+
+fn apply(
     tx: &mut Tx<'_>,
     id: &str,
     mut answer: Answer,
@@ -192,7 +210,7 @@ pub fn decide(
         return Ok(Err(DecideError::Invalid(refusal.message)));
     }
     if is_grant {
-        for mut other in pending_of_owner(tx, &approval.run)? {
+        for mut other in pending_in_tree(tx, &approval.run)? {
             close_if_granted(tx, &mut other)?;
         }
     }
@@ -212,15 +230,6 @@ fn why_not_offered(Approval { question, .. }: &Approval, answer: &Answer) -> Opt
     }
 }
 
-/// The approvals pending in any run that has this run's owner.
-fn pending_of_owner(tx: &mut Tx<'_>, run: &str) -> Result<Vec<Approval>> {
-    let sql = format!(
-        "SELECT {COLUMNS} FROM approvals WHERE state = 'pending' AND expires_at > ?2 AND run IN (
-             SELECT id FROM runs WHERE ended_at IS NULL AND owner = (SELECT owner FROM runs WHERE id = ?1))"
-    );
-    tx.all(&sql, params![run, Timestamp::now()], from_row)
-}
-
 /// Adds a person's yes, or says why it does not count.
 fn vote(
     tx: &mut Tx<'_>,
@@ -229,7 +238,7 @@ fn vote(
     via: &str,
     person: Option<&Person>,
 ) -> Result<std::result::Result<(), String>> {
-    let owner: Option<String> = tx.value("SELECT owner FROM runs WHERE id = ?1", params![approval.run])?;
+    let owner = tx.run(&approval.run)?.map(|run| run.owner);
     let counts_for = match quorum::counts_toward(
         &approval.question.concerns,
         &approval.votes,
@@ -247,7 +256,7 @@ fn vote(
     let decider = Decider { by: by.unwrap_or_default(), via };
     approval.votes.push(Vote { decider, scope, at: Timestamp::now(), counts_for });
     let votes = serde_json::to_string(&approval.votes)?;
-    tx.execute("UPDATE approvals SET votes = ?2 WHERE id = ?1", params![approval.id, votes])?;
+    tx.set_votes(&approval.id, &votes)?;
     tx.signal(QUEUE_CHANGED).map(Ok)
 }
 
@@ -266,19 +275,14 @@ pub fn top_up(tx: &mut Tx<'_>, run: &str, amount: Money, decider: &Decider) -> R
 
 /// The approvals pending anywhere in this run's tree.
 pub(super) fn pending_in_tree(tx: &mut Tx<'_>, run: &str) -> Result<Vec<Approval>> {
-    let sql = format!(
-        "SELECT {COLUMNS} FROM approvals
-         WHERE state = 'pending' AND root = (SELECT root FROM runs WHERE id = ?1) AND expires_at > ?2"
-    );
-    tx.all(&sql, params![run, Timestamp::now()], from_row)
+    from_rows(tx.pending_in_tree(run)?)
 }
 
 /// A grant given on another call of the same kind answers this one too.
 pub(super) fn close_if_granted(tx: &mut Tx<'_>, approval: &mut Approval) -> Result<bool> {
-    let Some(granted) = grant::find(tx, &approval.run, &approval.question.concerns)? else {
+    let Some(granted) = grant::take(tx, &approval.run, &approval.question.concerns)? else {
         return Ok(false);
     };
-    granted.record_use(tx, &approval.run)?;
     approval.decision = granted.decision;
     close(tx, approval, State::Approved, Some(format!("covered by {}", granted.approval)))?;
     Ok(true)
@@ -292,8 +296,7 @@ pub(super) fn close(
 ) -> Result<()> {
     approval.state = state;
     let decision = approval.decision.as_ref().map(serde_json::to_string).transpose()?;
-    let sql = "UPDATE approvals SET state = ?2, decision = ?3, expires_at = ?4 WHERE id = ?1";
-    tx.execute(sql, params![approval.id, name_of(&state), decision, approval.expires_at])?;
+    tx.close_approval(&approval.id, &name_of(&state), decision.as_deref(), approval.expires_at)?;
     let record =
         Record { verdict: Some(name_of(&state)), message, ..record(approval, Kind::ApprovalDecided) };
     let runs = run::lineage(tx, &approval.run)?;
@@ -315,22 +318,16 @@ pub(super) fn record(approval: &Approval, kind: Kind) -> Record {
 }
 
 pub fn void_all(tx: &mut Tx<'_>, run: &str) -> Result<()> {
-    let sql = format!("SELECT {COLUMNS} FROM approvals WHERE run = ?1 AND state = 'pending'");
-    tx.all(&sql, params![run], from_row)?
+    from_rows(tx.undecided_of(run)?)?
         .iter_mut()
         .try_for_each(|approval| close(tx, approval, State::Void, None))
 }
 
-/// Writes down what has expired, and forgets old requests.
-pub fn sweep(tx: &mut Tx<'_>) -> Result<()> {
-    let now = Timestamp::now();
-    let sql = format!("SELECT {COLUMNS} FROM approvals WHERE state = 'pending' AND expires_at <= ?1");
-    tx.all(&sql, params![now], from_row)?
-        .iter_mut()
-        .try_for_each(|approval| close(tx, approval, State::Expired, None))?;
-    let sql =
-        "UPDATE approvals SET sealed_request = NULL WHERE sealed_request IS NOT NULL AND expires_at < ?1";
-    let too_old = now.millis() - KEEP_REQUESTS.as_millis() as i64;
-    tx.execute(sql, params![too_old])?;
-    super::outbox::forget(tx, too_old)
+/// Writes down that an approval has expired, if it has.
+pub fn expire(tx: &mut Tx<'_>, id: &str) -> Result<()> {
+    let is_due = |row: &ApprovalRow| row.state == name_of(&State::Pending) && row.expires_at.has_passed();
+    match tx.approval(id)?.filter(is_due) {
+        Some(row) => close(tx, &mut from_row(row)?, State::Expired, None),
+        None => Ok(()),
+    }
 }

@@ -5,8 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{Approval, QUEUE_CHANGED, State};
 use crate::base::redact;
 use crate::base::text::shorten;
-use crate::store::Store;
-use crate::store::sql::params;
+use crate::store::{Lock, Store};
 
 const MAX_REASON: usize = 400;
 
@@ -118,10 +117,8 @@ impl Tracker {
         self.is_recorded = true;
         for id in self.approvals.iter().take(self.released) {
             let (id, delivery) = (id.clone(), delivery.clone());
-            self.store.persist(move |tx| {
-                let sql = "INSERT INTO deliveries VALUES (?1, ?2)
-                           ON CONFLICT (approval) DO UPDATE SET delivery = excluded.delivery";
-                tx.execute(sql, params![id, serde_json::to_string(&delivery)?])?;
+            self.store.persist(Lock::approval(&id), move |tx| {
+                tx.set_delivery(&id, &serde_json::to_string(&delivery)?)?;
                 tx.signal(&id)?;
                 tx.signal(QUEUE_CHANGED)
             });

@@ -10,7 +10,6 @@ use crate::base::clock::{Timestamp, roughly};
 use crate::base::crypto::hash;
 use crate::base::refusal::{Reason, Refusal};
 use crate::run::{self, RUNS_CHANGED, Run};
-use crate::store::sql::{Row, params};
 use crate::store::{Result, Store, Tx};
 
 const SHORTEST_NOTICE: Duration = Duration::from_secs(30);
@@ -24,12 +23,12 @@ pub fn extend(
     decider: &Decider,
 ) -> Result<std::result::Result<(), Refusal>> {
     let lineage = run::lineage(tx, id)?;
-    let Some(old) = run::deadline_if_active(tx, id)? else {
+    let Some(old) = tx.deadline_if_active(id)? else {
         return Ok(Err(Reason::RunEnded.because(format!("{id} has ended, so it cannot be extended"))));
     };
     let new = old.after(span);
     if let Some(parent) = lineage.get(1)
-        && run::deadline_if_active(tx, parent)?.is_none_or(|latest| new > latest)
+        && tx.deadline_if_active(parent)?.is_none_or(|latest| new > latest)
     {
         return Ok(Err(
             Reason::BadRequest.because(format!("{id} cannot outlast its parent; extend {parent}"))
@@ -37,15 +36,10 @@ pub fn extend(
     }
     let mut moving = vec![id.to_owned()];
     while let Some(run) = moving.pop() {
-        tx.execute("UPDATE runs SET deadline = ?2 WHERE id = ?1", params![run, new])?;
+        tx.set_deadline(&run, new)?;
         tx.signal(&run)?;
-        let sql =
-            "SELECT id FROM runs WHERE root = ?1 AND parent = ?2 AND deadline = ?3 AND ended_at IS NULL";
-        moving.extend(tx.all(
-            sql,
-            params![lineage.last().map(String::as_str), run, old],
-            Row::take::<String>,
-        )?);
+        let children = tx.open_children(lineage.last().map_or(id, String::as_str), &run)?;
+        moving.extend(children.into_iter().filter(|(_, deadline)| *deadline == old).map(|(child, _)| child));
     }
     let (approver, via) = (Some(decider.by.clone()), Some(decider.via.clone()));
     let message = Some(format!("by {}, until {new}", roughly(span)));
@@ -78,7 +72,8 @@ pub async fn offer(store: Store, run: Arc<Run>) {
         let deadline = run.deadline();
         if offered != Some(deadline) && deadline.remaining() <= notice(length) {
             let run = run.clone();
-            let asked = store.write(move |tx| hold::enter(tx, &asking(run, deadline, length)?).map(drop));
+            let asked =
+                store.write(run.lock(), move |tx| hold::enter(tx, &asking(run, deadline, length)?).map(drop));
             offered = asked.await.ok().map(|()| deadline);
         }
         tokio::time::sleep(crate::base::clock::LOOK_EVERY).await;

@@ -5,16 +5,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Approval, Concern, Decision, decide};
+use super::{Approval, Concern, Decision};
 use crate::audit::{Kind, Record};
 use crate::base::clock::Timestamp;
 use crate::base::crypto::{Hash, hash, new_id};
 use crate::run;
-use crate::store::sql::{Row, params};
-use crate::store::{Result, Tx};
+use crate::store::tables::grants::{self, GrantRow};
+use crate::store::{Lock, Result, Store, Tx};
 
 pub const MAX_PER_OWNER: i64 = 1000;
-const COLUMNS: &str = "id, owner, project, covers, rules, approval, decision, created_at, used_at";
 
 /// An approval for always.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,8 +47,7 @@ struct Holder {
 
 impl Holder {
     fn of(tx: &mut Tx<'_>, run: &str) -> Result<Option<Self>> {
-        let sql = "SELECT owner, project FROM runs WHERE id = ?1 AND project IS NOT NULL";
-        tx.first(sql, params![run], |row| Ok(Self { owner: row.take()?, project: row.take()? }))
+        Ok(tx.run(run)?.and_then(|run| Some(Self { owner: run.owner, project: run.project? })))
     }
 
     fn key(&self, concern: &Concern, cover: &str) -> Hash {
@@ -91,11 +89,8 @@ pub fn find(tx: &mut Tx<'_>, run: &str, concerns: &[Concern]) -> Result<Option<G
 type Source = (String, Option<Decision>);
 
 fn for_run(tx: &mut Tx<'_>, run: &str, concern: &Concern, subject: &str) -> Result<Option<Source>> {
-    let sql = "SELECT approval FROM grants WHERE run = ?1 AND rule = ?2 AND subject = ?3";
-    let Some(id) = tx.value::<String>(sql, params![run, concern.granted_rule(), subject])? else {
-        return Ok(None);
-    };
-    Ok(decide::find(tx, &id)?.map(|approval| (id, approval.decision)))
+    let Some((id, decision)) = tx.run_grant(run, &concern.granted_rule(), subject)? else { return Ok(None) };
+    Ok(Some((id, decision.map(|text| serde_json::from_str(&text)).transpose()?)))
 }
 
 fn for_project(
@@ -105,35 +100,31 @@ fn for_project(
     cover: &str,
 ) -> Result<Option<(String, Source)>> {
     let Some(holder) = Holder::of(tx, run)? else { return Ok(None) };
-    let sql = "SELECT id, approval, decision FROM project_grants
-               WHERE id IN (SELECT id FROM project_grant_keys WHERE key = ?1) ORDER BY created_at, id LIMIT 1";
-    tx.first(sql, params![holder.key(concern, cover)], |row| {
-        Ok((row.take()?, (row.take()?, serde_json::from_str(&row.take::<String>()?)?)))
-    })
+    let Some(row) = tx.grant_with_key(holder.key(concern, cover))? else { return Ok(None) };
+    Ok(Some((row.id, (row.approval, serde_json::from_str(&row.decision)?))))
 }
 
-impl Granted {
-    /// A grant for always is used far from its approval's records, so each use gets one of its own.
-    pub fn record_use(&self, tx: &mut Tx<'_>, run: &str) -> Result<()> {
-        for id in &self.lasting {
-            tx.execute(
-                "UPDATE project_grants SET used_at = ?2 WHERE id = ?1",
-                params![id, Timestamp::now()],
-            )?;
-            if let Some(grant) = show(tx, id)? {
-                let runs = run::lineage(tx, run)?;
-                tx.log(grant.record(Kind::GrantUsed, &grant.approver).entry(runs));
-            }
-        }
-        Ok(())
+/// As [`find`], for a call that then goes out under the grants. One for always cannot be revoked meanwhile. It is used
+/// far from its approval's records, so each use gets one of its own.
+pub fn take(tx: &mut Tx<'_>, run: &str, concerns: &[Concern]) -> Result<Option<Granted>> {
+    if let Some(holder) = Holder::of(tx, run)? {
+        tx.lock(&grants::lock(&holder.owner))?;
     }
+    let granted = find(tx, run, concerns)?;
+    for id in granted.iter().flat_map(|granted| &granted.lasting) {
+        tx.note_grant_used(id)?;
+        if let Some(grant) = show(tx, id)? {
+            let runs = run::lineage(tx, run)?;
+            tx.log(grant.record(Kind::GrantUsed, &grant.approver).entry(runs));
+        }
+    }
+    Ok(granted)
 }
 
 pub(super) fn add_for_run(tx: &mut Tx<'_>, approval: &Approval) -> Result<()> {
     for concern in &approval.question.concerns {
         for cover in &concern.covers {
-            let sql = "INSERT INTO grants VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO NOTHING";
-            tx.execute(sql, params![approval.run, concern.granted_rule(), cover.key, approval.id])?;
+            tx.add_run_grant(&approval.run, &concern.granted_rule(), &cover.key, &approval.id)?;
         }
     }
     Ok(())
@@ -149,75 +140,69 @@ pub(super) fn add_for_project(
         return Ok(Err("its run has no project".into()));
     };
     let Holder { owner, project } = &holder;
-    if tx.value("SELECT COUNT(*) FROM project_grants WHERE owner = ?1", params![owner])?
-        >= Some(MAX_PER_OWNER)
-    {
+    tx.lock(&grants::lock(owner))?;
+    if tx.count_grants(owner)? >= MAX_PER_OWNER {
         return Ok(Err(format!("{owner} has {MAX_PER_OWNER} grants; `tollgate grants revoke` removes one")));
     }
     let (id, question) = (new_id("grant"), &approval.question);
     let mut rules: Vec<_> = question.concerns.iter().map(|concern| &concern.rule).collect();
     rules.sort_unstable();
     rules.dedup();
-    let (covers, rules) = (serde_json::to_string(&question.covers)?, serde_json::to_string(&rules)?);
-    tx.execute(
-        "INSERT INTO project_grants (id, owner, project, covers, rules, approval, decision, created_at)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)",
-        params![
-            id,
-            owner,
-            project,
-            covers,
-            rules,
-            approval.id,
-            serde_json::to_string(decision)?,
-            decision.at
-        ],
-    )?;
+    let row = GrantRow {
+        id,
+        owner: owner.clone(),
+        project: project.clone(),
+        covers: serde_json::to_string(&question.covers)?,
+        rules: serde_json::to_string(&rules)?,
+        approval: approval.id.clone(),
+        decision: serde_json::to_string(decision)?,
+        created_at: decision.at,
+        used_at: None,
+    };
+    let mut keys = Vec::new();
     for concern in &question.concerns {
-        for cover in &concern.covers {
-            let sql = "INSERT INTO project_grant_keys VALUES (?1, ?2) ON CONFLICT DO NOTHING";
-            tx.execute(sql, params![holder.key(concern, &cover.key), id])?;
-        }
+        keys.extend(concern.covers.iter().map(|cover| holder.key(concern, &cover.key)));
     }
-    if let Some(grant) = show(tx, &id)? {
-        let runs = run::lineage(tx, &approval.run)?;
-        let via = Some(decision.decider.via.clone());
-        tx.log(Record { via, ..grant.record(Kind::GrantCreated, &grant.approver) }.entry(runs));
-    }
-    Ok(Ok(id))
+    tx.add_grant(&row, &keys)?;
+    let (grant, runs) = (from_row(row)?, run::lineage(tx, &approval.run)?);
+    let via = Some(decision.decider.via.clone());
+    tx.log(Record { via, ..grant.record(Kind::GrantCreated, &grant.approver) }.entry(runs));
+    Ok(Ok(grant.id))
 }
 
 /// The oldest first. With an `owner`, only theirs.
 pub fn list(tx: &mut Tx<'_>, owner: Option<&str>) -> Result<Vec<Grant>> {
-    let of_owner = if owner.is_some() { "owner = ?1" } else { "?1 = ''" };
-    let sql = format!("SELECT {COLUMNS} FROM project_grants WHERE {of_owner} ORDER BY created_at, id");
-    tx.all(&sql, params![owner.unwrap_or_default()], from_row)
+    tx.grants(owner)?.into_iter().map(from_row).collect()
 }
 
 pub fn show(tx: &mut Tx<'_>, id: &str) -> Result<Option<Grant>> {
-    tx.first(&format!("SELECT {COLUMNS} FROM project_grants WHERE id = ?1"), params![id], from_row)
+    tx.grant(id)?.map(from_row).transpose()
 }
 
 /// Returns the grant as it was.
-pub fn revoke(tx: &mut Tx<'_>, id: &str, by: &str) -> Result<Option<Grant>> {
-    let Some(grant) = show(tx, id)? else { return Ok(None) };
-    tx.execute("DELETE FROM project_grant_keys WHERE id = ?1", params![id])?;
-    tx.execute("DELETE FROM project_grants WHERE id = ?1", params![id])?;
-    tx.log(grant.record(Kind::GrantRevoked, by).entry(Vec::new().into()));
-    Ok(Some(grant))
+pub async fn revoke(store: &Store, id: String, by: String) -> Result<Option<Grant>> {
+    let revoking = store.write(Lock::Nothing, move |tx| {
+        let Some(grant) = tx.grant(&id)? else { return Ok(None) };
+        tx.lock(&grants::lock(&grant.owner))?;
+        let Some(grant) = show(tx, &id)? else { return Ok(None) };
+        tx.remove_grant(&id)?;
+        tx.log(grant.record(Kind::GrantRevoked, &by).entry(Vec::new().into()));
+        Ok(Some(grant))
+    });
+    revoking.await
 }
 
-fn from_row(row: &mut Row) -> Result<Grant> {
+fn from_row(row: GrantRow) -> Result<Grant> {
     Ok(Grant {
-        id: row.take()?,
-        owner: row.take()?,
-        project: row.take()?,
-        covers: serde_json::from_str(&row.take::<String>()?)?,
-        rules: serde_json::from_str(&row.take::<String>()?)?,
-        approval: row.take()?,
-        approver: serde_json::from_str::<Decision>(&row.take::<String>()?)?.decider.by,
-        created_at: row.take()?,
-        used_at: row.take()?,
+        id: row.id,
+        owner: row.owner,
+        project: row.project,
+        covers: serde_json::from_str(&row.covers)?,
+        rules: serde_json::from_str(&row.rules)?,
+        approval: row.approval,
+        approver: serde_json::from_str::<Decision>(&row.decision)?.decider.by,
+        created_at: row.created_at,
+        used_at: row.used_at,
     })
 }
 

@@ -7,12 +7,12 @@ use tokio::time::Instant;
 
 use super::grant::{self, Granted};
 use super::{Answer, Approval, Concern, Decider, Decision, QUEUE_CHANGED, Question, Scope, State, decide};
-use crate::audit::Kind;
+use crate::audit::{Kind, name_of};
 use crate::base::clock::{Timestamp, roughly};
 use crate::base::crypto::{Hash, new_id};
 use crate::base::refusal::{Reason, Refusal};
 use crate::run::Run;
-use crate::store::sql::{Row, params};
+use crate::store::tables::approvals::NewApproval;
 use crate::store::{self, Store, Tx};
 
 const MAX_PENDING_IN_ALL: i64 = 5000;
@@ -89,18 +89,9 @@ impl Ask {
     }
 }
 
-/// Whether a person has said no to this very question in this run or its descendants.
-pub fn was_denied(tx: &mut Tx<'_>, root: &str, fingerprint: Hash) -> store::Result<bool> {
-    let sql = "SELECT 1 FROM approvals WHERE state = 'denied' AND root = ?1 AND fingerprint = ?2 LIMIT 1";
-    Ok(tx.value::<i64>(sql, params![root, fingerprint])?.is_some())
-}
-
 /// Lets an approval that has just been used also cover the one call that completes the same action.
 pub fn cover_follow_up(tx: &mut Tx<'_>, run: &str, key: Hash, approval: &str) -> store::Result<()> {
-    let now = Timestamp::now();
-    tx.execute("DELETE FROM follow_ups WHERE expires_at <= ?1", params![now])?;
-    let sql = "INSERT INTO follow_ups VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO NOTHING";
-    tx.execute(sql, params![run, key, approval, now.after(FOLLOW_UP_WITHIN)]).map(drop)
+    tx.add_follow_up(run, key, approval, Timestamp::now().after(FOLLOW_UP_WITHIN))
 }
 
 /// Uses up a follow-up that an earlier approval covers. `suffices` is given the reasons that the approver saw.
@@ -111,12 +102,7 @@ pub fn take_follow_up(
     suffices: impl Fn(&[Concern]) -> bool,
 ) -> store::Result<Option<Release>> {
     for key in keys {
-        let sql = "SELECT approval FROM follow_ups WHERE run = ?1 AND key = ?2 AND expires_at > ?3";
-        let Some(id) = tx.value::<String>(sql, params![run.id, *key, Timestamp::now()])? else { continue };
-        tx.execute(
-            "DELETE FROM follow_ups WHERE run = ?1 AND key = ?2 AND approval = ?3",
-            params![run.id, *key, id],
-        )?;
+        let Some(id) = tx.take_follow_up(&run.id, *key)? else { continue };
         let approval = decide::find(tx, &id)?.filter(|approval| suffices(&approval.question.concerns));
         let Some(approval) = approval else { continue };
         tx.log(decide::record(&approval, Kind::ApprovalUsed).entry(run.lineage.clone()));
@@ -143,16 +129,11 @@ pub fn enter(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<HoldState> {
             close_by_reload(tx, &mut approval, State::Void, Answer::Deny { reason: None })?;
         }
     }
-    let sql =
-        "SELECT id FROM approvals WHERE run = ?1 AND fingerprint = ?2 AND delivered = 0 AND expires_at > ?3";
-    for id in tx.all(sql, params![run.id, ask.fingerprint, Timestamp::now()], Row::take::<String>)? {
-        // An approval answers its rules as they were written when it was asked.
-        let Some(approval) = decide::find(tx, &id)?.filter(|it| it.question.has_rules_of(&ask.question))
-        else {
-            continue;
-        };
-        let copy = approval.copies.saturating_add(1);
-        tx.execute("UPDATE approvals SET copies = ?2 WHERE id = ?1", params![id, copy])?;
+    // An approval answers its rules as they were written when it was asked.
+    let earlier = decide::from_rows(tx.approvals_of_call(&run.id, ask.fingerprint)?)?;
+    if let Some(approval) = earlier.into_iter().find(|it| it.question.has_rules_of(&ask.question)) {
+        let (id, copy) = (approval.id.clone(), approval.copies.saturating_add(1));
+        tx.set_copies(&id, copy)?;
         return Ok(
             collect(tx, run, approval)?.map_or(HoldState::Waiting(ask.ticket(id, copy)), HoldState::Decided)
         );
@@ -173,7 +154,7 @@ fn close_by_reload(
         // Until it expires, it would count against the limit on pending calls.
         approval.expires_at = Timestamp::now();
     }
-    tx.execute("UPDATE approvals SET delivered = 1 WHERE id = ?1", params![approval.id])?;
+    tx.set_collected(&approval.id)?;
     decide::close(tx, approval, state, Some("the policy was reloaded".into()))
 }
 
@@ -190,34 +171,33 @@ fn file(tx: &mut Tx<'_>, ask: &Ask) -> store::Result<HoldState> {
     if let Some(refusal) = over_limit(tx, ask, request.len() as i64)? {
         return Ok(HoldState::Decided(Err(refusal)));
     }
-    let (sealed, question) = (tx.key.seal(&id, request)?, serde_json::to_string(&ask.question)?);
-    tx.execute(
-        "INSERT INTO approvals (id, run, root, fingerprint, state, question, sealed_request, size, copies, created_at, expires_at)
-         VALUES (?1, ?2, ?3, ?4, 'pending', ?5, ?6, ?7, 1, ?8, ?9)",
-        params![id, run.id, run.root(), ask.fingerprint, question, sealed, (request.len() as i64), now, now.after(ask.expire)],
-    )?;
+    let row = NewApproval {
+        id: id.clone(),
+        run: run.id.clone(),
+        root: run.root().to_owned(),
+        fingerprint: ask.fingerprint.to_vec(),
+        state: name_of(&State::Pending),
+        question: serde_json::to_string(&ask.question)?,
+        size: request.len() as i64,
+        copies: 1,
+        created_at: now,
+        expires_at: now.after(ask.expire),
+        sealed_request: tx.key.seal(&id, request)?,
+    };
+    tx.add_approval(&row)?;
     if let Some(approval) = decide::find(tx, &id)? {
         tx.log(decide::record(&approval, Kind::ApprovalAsked).entry(run.lineage.clone()));
     }
-    ask.notify.iter().try_for_each(|destination| super::outbox::add(tx, &id, destination))?;
+    ask.notify.iter().try_for_each(|destination| tx.add_notice(&id, destination))?;
     tx.signal(QUEUE_CHANGED)?;
     Ok(HoldState::Waiting(ask.ticket(id, 1)))
 }
 
 fn over_limit(tx: &mut Tx<'_>, ask: &Ask, size: i64) -> store::Result<Option<Refusal>> {
-    let mut count = |which: &str| {
-        let sql = format!(
-            "SELECT COUNT(*), CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM approvals WHERE expires_at > ?1 AND {which}"
-        );
-        tx.first(&sql, params![Timestamp::now(), ask.run.root()], |row| {
-            Ok((row.take::<i64>()?, row.take::<i64>()?))
-        })
-        .map(Option::unwrap_or_default)
-    };
-    // Voided approvals count until they would have expired. Otherwise short-lived child runs could bypass the limit.
-    let (own, own_bytes) = count("state IN ('pending', 'void') AND root = ?2")?;
-    let (others, other_bytes) = count("state = 'pending' AND root <> ?2")?;
-    let (all, all_bytes) = (own + others, own_bytes + other_bytes);
+    // Other runs may file at the same moment, so the limits on all can be passed by a call for each of those.
+    let [own, others] = tx.approval_load(ask.run.root())?;
+    let (own, own_bytes, all, all_bytes) =
+        (own.count, own.bytes, own.count + others.count, own.bytes + others.bytes);
     let full = |what: String| {
         Reason::LimitReached.because(format!("{what} Wait for a decision, then send this again."))
     };
@@ -243,7 +223,7 @@ fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<
     if approval.state == State::Pending && !decide::close_if_granted(tx, &mut approval)? {
         return Ok(None);
     }
-    tx.execute("UPDATE approvals SET delivered = 1 WHERE id = ?1", params![id])?;
+    tx.set_collected(&id)?;
     Ok(Some(match (approval.state, &approval.decision) {
         // A top-up releases no call by itself: each that waited goes back to the ledger.
         (State::Approved, _) if approval.question.top_up.is_some() => Ok(Release::of(&approval)),
@@ -280,7 +260,7 @@ impl Ticket {
         if store.read(move |tx| decide::find(tx, &id)).await?.is_some_and(|it| it.copies != self.copy) {
             tokio::time::sleep(HEAD_START).await;
         }
-        let lifting = store.write(move |tx| match decide::find(tx, &self.id)? {
+        let lifting = store.write(self.run.lock(), move |tx| match decide::find(tx, &self.id)? {
             Some(mut approval) if approval.state == State::Pending => {
                 close_by_reload(tx, &mut approval, State::Approved, Answer::Approve { scope: Scope::Once })
                     .map(Ok)
@@ -295,7 +275,7 @@ impl Ticket {
 
     /// Ends the question of a call that a reload has denied.
     pub async fn denied_by_reload(self, store: &Store, why: String) -> store::Result<()> {
-        let closing = store.write(move |tx| match decide::find(tx, &self.id)? {
+        let closing = store.write(self.run.lock(), move |tx| match decide::find(tx, &self.id)? {
             Some(mut approval) if approval.state == State::Pending => {
                 close_by_reload(tx, &mut approval, State::Denied, Answer::Deny { reason: Some(why) })
             }
@@ -336,8 +316,9 @@ impl Ticket {
                     tokio::time::sleep(HEAD_START).await;
                 }
                 let (id, run) = (self.id.clone(), self.run.clone());
-                let collected = store
-                    .write(move |tx| decide::find(tx, &id)?.map_or(Ok(None), |now| collect(tx, &run, now)));
+                let collected = store.write(run.lock(), move |tx| {
+                    decide::find(tx, &id)?.map_or(Ok(None), |now| collect(tx, &run, now))
+                });
                 if let Some(outcome) = collected.await? {
                     return outcome.map(Some);
                 }

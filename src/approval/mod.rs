@@ -11,7 +11,6 @@ pub mod extension;
 pub mod fingerprint;
 pub mod grant;
 pub mod hold;
-pub mod outbox;
 pub mod present;
 pub mod quorum;
 

@@ -1,6 +1,5 @@
 //! The record of every decision. The store chains and signs the records; this module gives them their shape.
 
-pub mod export;
 pub mod query;
 pub mod retention;
 pub mod verify;

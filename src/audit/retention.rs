@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use super::query::{Filter, Stored, page};
-use super::{export, verify};
+use super::verify;
 use crate::base::clock::Timestamp;
 use crate::store::{Result, Store, StoreError, chain};
 
@@ -15,8 +15,8 @@ const AT_A_TIME: usize = 5000;
 /// records that somebody had changed, or made to look old, would hide that for good.
 pub async fn remove_some(store: &Store, before: Timestamp, destination: Option<String>) -> Result<bool> {
     let signer = store.signer();
-    let found = store.read(move |tx| {
-        let delivered = destination.map_or(Ok(i64::MAX), |name| export::delivered(tx, &name))?;
+    let found = store.browse(move |tx| {
+        let delivered = destination.map_or(Ok(i64::MAX), |name| tx.exported(&name))?;
         let delivered = delivered.min(tx.report_cursor()?);
         let is_due = |stored: &Stored| stored.seq <= delivered && stored.parsed().record.at < before;
         let (mut count, mut last) = (0, None);
@@ -34,6 +34,6 @@ pub async fn remove_some(store: &Store, before: Timestamp, destination: Option<S
     });
     let (count, Some((seq, hash))) = found.await? else { return Ok(false) };
     let signer = store.signer();
-    store.write(move |tx| chain::remove_up_to(tx.database, &signer, seq, &hash)).await?;
+    store.write(chain::lock(), move |tx| chain::remove_up_to(tx, &signer, seq, &hash)).await?;
     Ok(count == AT_A_TIME)
 }

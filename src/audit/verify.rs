@@ -23,7 +23,7 @@ pub struct Verification {
 
 pub async fn verify(store: &Store) -> Result<Verification> {
     let signer = store.signer();
-    store.read(move |tx| walk(tx, &signer, |_, _| ControlFlow::Continue(()))).await
+    store.browse(move |tx| walk(tx, &signer, |_, _| ControlFlow::Continue(()))).await
 }
 
 /// Passes each record and its hash to `visit`. Records are proved only by a later signature, so when `visit` asks to
@@ -33,7 +33,7 @@ pub(super) fn walk(
     signer: &Signer,
     visit: impl FnMut(&Stored, Hash) -> ControlFlow<()>,
 ) -> Result<Verification> {
-    let start = match Signed::read_all(tx.database, Seal::Start)?.as_slice() {
+    let start = match Signed::read_all(tx, Seal::Start)?.as_slice() {
         [] => Some((0, Hash::default())),
         [start] if signer.is_genuine(Seal::Start, start) => {
             start.hash.as_slice().try_into().ok().map(|hash| (start.seq, hash))
@@ -81,7 +81,7 @@ fn first_problem(
             };
             let is_checkpoint = seq % CHECKPOINT_EVERY == 0;
             let first = seq - CHECKPOINT_EVERY + 1;
-            if is_checkpoint && !Signed::checkpoint_from(tx.database, first)?.is_some_and(vouches) {
+            if is_checkpoint && !Signed::checkpoint_from(tx, first)?.is_some_and(vouches) {
                 return Ok(Some(format!("records {first} to {seq} do not match their signed checkpoint")));
             }
             *end = (seq, hash);
@@ -92,7 +92,7 @@ fn first_problem(
         }
     }
     let (last, hash) = *end;
-    Ok(match Signed::read_all(tx.database, Seal::Head)?.as_slice() {
+    Ok(match Signed::read_all(tx, Seal::Head)?.as_slice() {
         [head] if !signer.is_genuine(Seal::Head, head) => {
             Some("the signature on the end of the log is not genuine".into())
         }
@@ -103,7 +103,7 @@ fn first_problem(
             Some(format!("the records after {} were not written by Tollgate", head.seq))
         }
         [head] if head.hash != hash => Some("the records since the last checkpoint were rewritten".into()),
-        [_] => Signed::checkpoint_from(tx.database, last + 1)?
+        [_] => Signed::checkpoint_from(tx, last + 1)?
             .map(|signed| format!("the log was cut: a checkpoint shows that it reached {}", signed.seq)),
         _ => Some("the signed end of the log is missing, so its tail may have been cut".into()),
     })

@@ -31,6 +31,10 @@ impl Timestamp {
         Self::from_millis(self.0.saturating_add(span.as_millis().try_into().unwrap_or(i64::MAX)))
     }
 
+    pub fn before(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(span.as_millis().try_into().unwrap_or(i64::MAX)))
+    }
+
     /// Zero once it has passed.
     pub fn remaining(self) -> Duration {
         self.since(Self::now())

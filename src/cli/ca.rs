@@ -35,7 +35,7 @@ async fn rotate(control: &Control, overlap: Duration) -> Result<Rotation> {
             "the CA is rotated in the store itself; run this with the gateway's config, and without TOLLGATE_URL"
         );
     };
-    Ok(store.write(move |tx| keys::rotate(tx, overlap, &super::user())).await?)
+    Ok(store.write(keys::lock(), move |tx| keys::rotate(tx, overlap, &super::user())).await?)
 }
 
 fn describe(Rotation { signs_from, runs_affected }: &Rotation) -> String {

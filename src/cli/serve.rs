@@ -60,13 +60,17 @@ pub async fn execute(options: Options, sidecar: Option<PathBuf>) -> Result<u8> {
     tracing::info!("proxy listening on {proxy_scheme}://{local}");
     tracing::info!("admin listening on {admin_scheme}://{admin_local}");
 
-    told_to_stop().await;
+    let outdated = tokio::select! {
+        () = told_to_stop() => None,
+        error = store.outdated() => Some(error),
+    };
     tracing::info!("draining: open requests have {} seconds to finish", DRAIN_WITHIN.as_secs());
     tokio::select! {
         _ = tokio::time::timeout(DRAIN_WITHIN, gate.drain()) => {}
         () = told_to_stop() => {}
     }
     gate.close().await;
+    outdated.map_or(Ok(()), Err)?;
     notifier.finish().await;
     store.close().await?;
     Ok(0)

@@ -16,6 +16,7 @@ use crate::run::Run;
 use crate::run::create::NewRun;
 use crate::run::description::Description;
 use crate::run::variables::{self, Variables};
+use crate::store::Lock;
 use crate::tls;
 use crate::tls::TrustFiles;
 
@@ -95,7 +96,10 @@ impl Sidecar {
         let description = Description { labels: settings.config.sidecar.labels.clone(), command_line: None };
         let new = NewRun { ttl: self.renew.or(usual.ttl), stand_ins, description, ..usual };
         let (name, renews) = (self.name.clone(), self.renew.is_some());
-        let stored = gate.store.write(move |tx| sidecar::resume(tx, &name, new, renews)).await??;
+        let stored = gate
+            .store
+            .write(Lock::named("sidecars"), move |tx| sidecar::resume(tx, &name, new, renews))
+            .await??;
         // The registry's copy is the one that learns of the run's end.
         let run =
             gate.runs.identify(&stored.keys.token).await?.context("the sidecar's run is not served here")?;

@@ -124,7 +124,7 @@ impl RunCreator<'_> {
             stand_ins: stand_in::for_profile(profile, self.keyring),
             ..usual
         };
-        let run = self.store.write(move |tx| create(tx, new)).await??;
+        let run = self.store.write(new.lock(), move |tx| create(tx, new)).await??;
         let hosts: BTreeSet<_> = profile.reachable_hosts().map(ToString::to_string).collect();
         Ok(Issued {
             hosts: hosts.into_iter().collect(),

@@ -31,9 +31,9 @@ use crate::pin;
 use crate::run::EndReason;
 use crate::run::status::{self, RunFilter, RunStatus};
 use crate::spend::remaining::{self, RunDetails};
-use crate::store::Store;
 use crate::store::key::StoreKey;
 use crate::store::postgres::Address;
+use crate::store::{Lock, Store, tables};
 use crate::tls::Authority;
 
 const POLL_EVERY: Duration = Duration::from_millis(500);
@@ -65,7 +65,7 @@ impl Control {
 
     pub async fn runs(&self, filter: RunFilter) -> Result<Vec<RunStatus>> {
         match self {
-            Self::Local(store) => Ok(store.read(move |tx| status::list(tx, &filter)).await?),
+            Self::Local(store) => Ok(store.browse(move |tx| status::list(tx, &filter)).await?),
             Self::Remote(api) => api.get(&format!("/runs?{}", run_query::write(&filter))).await,
         }
     }
@@ -74,7 +74,7 @@ impl Control {
         let wanted = id.to_owned();
         match self {
             Self::Local(store) => {
-                let found = store.read(move |tx| status::show(tx, &wanted)).await?;
+                let found = store.browse(move |tx| status::show(tx, &wanted)).await?;
                 Ok(found.ok_or_else(|| NotFound("run", id.to_owned()))?)
             }
             Self::Remote(api) => api.get(&format!("/runs/{}", segment(id))).await,
@@ -86,7 +86,7 @@ impl Control {
         let wanted = id.to_owned();
         match self {
             Self::Local(store) => {
-                let found = store.read(move |tx| remaining::details(tx, &wanted, &config.budgets)).await?;
+                let found = store.browse(move |tx| remaining::details(tx, &wanted, &config.budgets)).await?;
                 Ok(found.ok_or_else(|| NotFound("run", id.to_owned()))?)
             }
             Self::Remote(api) => api.get(&format!("/runs/{}", segment(id))).await,
@@ -99,7 +99,9 @@ impl Control {
         match self {
             Self::Local(store) => {
                 store
-                    .write(move |tx| crate::lifecycle::end(tx, &wanted, EndReason::Stopped, Some(&by)))
+                    .write(Lock::run(id), move |tx| {
+                        crate::lifecycle::end(tx, &wanted, EndReason::Stopped, Some(&by))
+                    })
                     .await?;
                 self.run(id).await
             }
@@ -112,7 +114,7 @@ impl Control {
         match self {
             Self::Local(store) => {
                 let run = self.run(id).await?.id;
-                let adding = store.write(move |tx| {
+                let adding = store.write(Lock::run(id), move |tx| {
                     let is_active = crate::run::is_active(tx, &run)?;
                     is_active.then(|| decide::top_up(tx, &run, amount, &decider)).transpose()
                 });
@@ -131,7 +133,7 @@ impl Control {
         match self {
             Self::Local(store) => {
                 let run = self.run(id).await?.id;
-                store.write(move |tx| extension::extend(tx, &run, span.0, &decider)).await??;
+                store.write(Lock::run(id), move |tx| extension::extend(tx, &run, span.0, &decider)).await??;
                 self.run(id).await
             }
             Self::Remote(api) => {
@@ -146,7 +148,7 @@ impl Control {
 
     pub async fn grants(&self) -> Result<Vec<Grant>> {
         match self {
-            Self::Local(store) => Ok(store.read(|tx| grant::list(tx, None)).await?),
+            Self::Local(store) => Ok(store.browse(|tx| grant::list(tx, None)).await?),
             Self::Remote(api) => api.get("/grants").await,
         }
     }
@@ -155,7 +157,7 @@ impl Control {
         let (wanted, by) = (id.to_owned(), by.to_owned());
         match self {
             Self::Local(store) => {
-                let found = store.write(move |tx| grant::revoke(tx, &wanted, &by)).await?;
+                let found = grant::revoke(store, wanted, by).await?;
                 Ok(found.ok_or_else(|| NotFound("grant", id.to_owned()))?)
             }
             Self::Remote(api) => {
@@ -166,7 +168,7 @@ impl Control {
 
     pub async fn pending(&self) -> Result<Vec<Approval>> {
         match self {
-            Self::Local(store) => Ok(store.read(decide::pending).await?),
+            Self::Local(store) => Ok(store.browse(decide::pending).await?),
             Self::Remote(api) => api.get("/approvals").await,
         }
     }
@@ -175,7 +177,7 @@ impl Control {
     pub async fn held(&self, run: &str) -> Result<Vec<Approval>> {
         let wanted = run.to_owned();
         match self {
-            Self::Local(store) => Ok(store.read(move |tx| decide::abandoned(tx, &wanted)).await?),
+            Self::Local(store) => Ok(store.browse(move |tx| decide::abandoned(tx, &wanted)).await?),
             Self::Remote(api) => api.get(&format!("/runs/{}/held", segment(run))).await,
         }
     }
@@ -208,7 +210,7 @@ impl Control {
         let wanted = id.to_owned();
         match self {
             Self::Local(store) => {
-                let found = store.read(move |tx| decide::show(tx, &wanted)).await?;
+                let found = store.browse(move |tx| decide::show(tx, &wanted)).await?;
                 Ok(found.ok_or_else(|| NotFound("approval", id.to_owned()))?)
             }
             Self::Remote(api) => api.get(&format!("/approvals/{}", segment(id))).await,
@@ -219,9 +221,7 @@ impl Control {
     pub async fn decide(&self, id: &str, answer: Answer, decider: Decider) -> Result<Approval> {
         let id = id.to_owned();
         match self {
-            Self::Local(store) => {
-                Ok(store.write(move |tx| decide::decide(tx, &id, answer, decider, None)).await??)
-            }
+            Self::Local(store) => Ok(decide::decide(store, &id, answer, decider, None).await??),
             Self::Remote(api) => {
                 let mut body = serde_json::to_value(answer)?;
                 (body["by"], body["via"]) = (decider.by.into(), decider.via.into());
@@ -232,7 +232,7 @@ impl Control {
 
     pub async fn tokens(&self) -> Result<Vec<TokenStatus>> {
         match self {
-            Self::Local(store) => Ok(store.read(tokens::list).await?),
+            Self::Local(store) => Ok(store.browse(tokens::list).await?),
             Self::Remote(api) => api.get("/tokens").await,
         }
     }
@@ -241,7 +241,8 @@ impl Control {
         let (wanted, by) = (id.to_owned(), by.to_owned());
         match self {
             Self::Local(store) => {
-                let found = store.write(move |tx| tokens::revoke(tx, &wanted, &by)).await?;
+                let found =
+                    store.write(tables::tokens::lock(), move |tx| tokens::revoke(tx, &wanted, &by)).await?;
                 Ok(found.ok_or_else(|| NotFound("token", id.to_owned()))?)
             }
             Self::Remote(api) => {
@@ -252,7 +253,7 @@ impl Control {
 
     pub async fn tools(&self) -> Result<Vec<pin::Server>> {
         match self {
-            Self::Local(store) => Ok(store.read(pin::list).await?),
+            Self::Local(store) => Ok(store.browse(pin::list).await?),
             Self::Remote(api) => api.get("/tools").await,
         }
     }
@@ -261,9 +262,9 @@ impl Control {
     pub async fn trust(&self, server: &str, change: Option<String>, by: &str) -> Result<pin::Server> {
         let (server, by) = (server.to_owned(), by.to_owned());
         match self {
-            Self::Local(store) => {
-                Ok(store.write(move |tx| pin::trust(tx, &server, change.as_deref(), &by)).await??)
-            }
+            Self::Local(store) => Ok(store
+                .write(tables::pins::lock(&server), move |tx| pin::trust(tx, &server, change.as_deref(), &by))
+                .await??),
             Self::Remote(api) => {
                 api.post("/tools/trust", &json!({"server": server, "change": change, "by": by})).await
             }
@@ -272,7 +273,7 @@ impl Control {
 
     pub async fn audit(&self, filter: Filter) -> Result<Vec<Stored>> {
         match self {
-            Self::Local(store) => Ok(store.read(move |tx| query::page(tx, &filter)).await?),
+            Self::Local(store) => Ok(store.browse(move |tx| query::page(tx, &filter)).await?),
             Self::Remote(api) => api.get(&format!("/audit?{}", remote::query(&filter)?)).await,
         }
     }

@@ -13,7 +13,7 @@ use crate::base::refusal::{Reason, Refusal};
 use crate::config::Config;
 use crate::config::access::{Name, Role};
 use crate::config::values::Span;
-use crate::store::sql::{Row, params};
+use crate::store::tables::tokens::{self, TokenRow};
 use crate::store::{self, Store, Tx};
 
 pub const PREFIX: &str = "tgt_";
@@ -21,7 +21,6 @@ const USUAL_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
 /// How long one that has ended is still listed.
 const KEEP_ENDED: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_ACTIVE_PER_NAME: i64 = 100;
-const COLUMNS: &str = "id, name, role, profiles, max_budget, created_by, created_at, expires_at, is_revoked";
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -60,17 +59,17 @@ pub struct TokenStatus {
     pub token: Option<String>,
 }
 
-fn from_row(row: &mut Row) -> store::Result<TokenStatus> {
+fn from_row(row: TokenRow) -> store::Result<TokenStatus> {
     let mut token = TokenStatus {
-        id: row.take()?,
-        name: serde_json::from_value(row.take::<String>()?.into())?,
-        role: serde_json::from_value(row.take::<String>()?.into())?,
-        profiles: serde_json::from_str(&row.take::<String>()?)?,
-        max_budget_usd: row.take()?,
-        created_by: row.take()?,
-        created_at: row.take()?,
-        expires_at: row.take()?,
-        state: if row.take()? { State::Revoked } else { State::Active },
+        id: row.id,
+        name: serde_json::from_value(row.name.into())?,
+        role: serde_json::from_value(row.role.into())?,
+        profiles: serde_json::from_str(&row.profiles)?,
+        max_budget_usd: row.max_budget,
+        created_by: row.created_by,
+        created_at: row.created_at,
+        expires_at: row.expires_at,
+        state: if row.is_revoked { State::Revoked } else { State::Active },
         token: None,
     };
     if token.state == State::Active && token.expires_at.has_passed() {
@@ -113,41 +112,35 @@ pub async fn create(store: &Store, config: &Config, new: NewToken) -> Result<Tok
         state: State::Active,
         token: Some(secret),
     };
-    Ok(store.write(move |tx| Ok(insert(tx, &token, hash)?.map(|()| token))).await??)
+    Ok(store.write(tokens::lock(), move |tx| Ok(insert(tx, &token, hash)?.map(|()| token))).await??)
 }
 
 fn insert(tx: &mut Tx<'_>, token: &TokenStatus, hash: Hash) -> store::Result<Result<(), Refusal>> {
     let (name, now) = (token.name.as_str(), token.created_at);
-    let long_ago = now.millis() - KEEP_ENDED.as_millis() as i64;
-    tx.execute("DELETE FROM tokens WHERE expires_at < ?1", params![long_ago])?;
-    let sql = "SELECT COUNT(*) FROM tokens WHERE name = ?1 AND expires_at > ?2";
-    if tx.value(sql, params![name, now])? >= Some(MAX_ACTIVE_PER_NAME) {
+    tx.forget_tokens(now.before(KEEP_ENDED))?;
+    if tx.count_active_tokens(name)? >= MAX_ACTIVE_PER_NAME {
         let message = format!("{name} already has {MAX_ACTIVE_PER_NAME} tokens; revoke some");
         return Ok(Err(Reason::LimitReached.because(message)));
     }
-    let (role, profiles) = (name_of(&token.role), serde_json::to_string(&token.profiles)?);
-    tx.execute(
-        &format!("INSERT INTO tokens ({COLUMNS}, hash) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, 0, ?9)"),
-        params![
-            token.id,
-            name,
-            role,
-            profiles,
-            token.max_budget_usd,
-            token.created_by,
-            now,
-            token.expires_at,
-            hash
-        ],
-    )?;
+    tx.add_token(&TokenRow {
+        id: token.id.clone(),
+        hash: hash.to_vec(),
+        name: name.to_owned(),
+        role: name_of(&token.role),
+        profiles: serde_json::to_string(&token.profiles)?,
+        max_budget: token.max_budget_usd,
+        created_by: token.created_by.clone(),
+        created_at: now,
+        expires_at: token.expires_at,
+        is_revoked: false,
+    })?;
     record(tx, Kind::TokenCreated, token, &token.created_by);
     Ok(Ok(()))
 }
 
 /// Revoking one that has ended changes nothing.
 pub fn revoke(tx: &mut Tx<'_>, id: &str, by: &str) -> store::Result<Option<TokenStatus>> {
-    let sql = "UPDATE tokens SET is_revoked = 1, expires_at = ?2 WHERE id = ?1 AND is_revoked = 0 AND expires_at > ?2";
-    let was_active = tx.execute(sql, params![id, Timestamp::now()])? > 0;
+    let was_active = tx.revoke_token(id)?;
     let token = show(tx, id)?;
     if let Some(token) = token.as_ref().filter(|_| was_active) {
         record(tx, Kind::TokenRevoked, token, by);
@@ -173,14 +166,14 @@ impl TokenStatus {
 
 /// The newest first.
 pub fn list(tx: &mut Tx<'_>) -> store::Result<Vec<TokenStatus>> {
-    tx.all(&format!("SELECT {COLUMNS} FROM tokens ORDER BY created_at DESC, id"), &[], from_row)
+    tx.tokens()?.into_iter().map(from_row).collect()
 }
 
 pub fn show(tx: &mut Tx<'_>, id: &str) -> store::Result<Option<TokenStatus>> {
-    tx.first(&format!("SELECT {COLUMNS} FROM tokens WHERE id = ?1"), params![id], from_row)
+    tx.token(id)?.map(from_row).transpose()
 }
 
 pub async fn identify(store: &Store, secret: &str) -> store::Result<Option<TokenStatus>> {
-    let (sql, hash) = (format!("SELECT {COLUMNS} FROM tokens WHERE hash = ?1"), hash_of(secret));
-    store.read(move |tx| tx.first(&sql, params![hash], from_row)).await
+    let hash = hash_of(secret);
+    store.read(move |tx| tx.token_with_hash(hash)).await?.map(from_row).transpose()
 }

@@ -17,14 +17,12 @@ use serde_json::Value;
 use super::scrub::Scrubber;
 use super::stand_in;
 use super::swap::{self, Swaps};
-use crate::base::clock::Timestamp;
 use crate::base::crypto::hash;
 use crate::base::json::{items, parse_unambiguous};
 use crate::base::target::Target;
 use crate::config::credential::Credential;
 use crate::matcher::scope::PathReadings;
 use crate::run::Run;
-use crate::store::sql::params;
 use crate::store::{Result, Store};
 
 /// Of a login's body. A larger request is something else.
@@ -141,21 +139,16 @@ impl Login {
         let id = |token: String| id_of(run, target, &token);
         let tokens: Vec<_> = found.into_iter().take(MAX_PER_REPLY).filter(is_issued).map(id).collect();
         let Some(logins) = self.other_logins().filter(|_| !tokens.is_empty()) else { return Ok(()) };
-        let (logins, run): (Vec<_>, _) = (logins.into_iter().map(id).collect(), run.id.clone());
-        let writing = store.write(move |tx| {
+        let (logins, lock, run): (Vec<_>, _, _) =
+            (logins.into_iter().map(id).collect(), run.lock(), run.id.clone());
+        let writing = store.write(lock, move |tx| {
             // A refresh token that this host issued is the user's own login.
             for login in &logins {
-                if tx.value::<i64>(IS_KNOWN, params![login])?.is_none() {
+                if !tx.is_issued_token(login)? {
                     return Ok(());
                 }
             }
-            for token in &tokens {
-                let sql = "INSERT INTO issued_tokens VALUES (?1, ?2, ?3) ON CONFLICT (id) DO UPDATE SET issued_at = ?3";
-                tx.execute(sql, params![token, run, Timestamp::now()])?;
-            }
-            let sql = "DELETE FROM issued_tokens WHERE run = ?1
-                       AND id NOT IN (SELECT id FROM issued_tokens WHERE run = ?1 ORDER BY issued_at DESC LIMIT ?2)";
-            tx.execute(sql, params![run, MAX_PER_RUN]).map(drop)
+            tx.add_issued_tokens(&run, &tokens, MAX_PER_RUN)
         });
         writing.await
     }
@@ -280,8 +273,6 @@ fn gather_tokens(object: &Value, depth: usize, found: &mut BTreeSet<String>) {
     }
 }
 
-const IS_KNOWN: &str = "SELECT 1 FROM issued_tokens WHERE id = ?1";
-
 /// The scheme counts, so that a token from HTTPS does not go back in the clear.
 fn id_of(run: &Run, target: &Target, token: &str) -> String {
     hex::encode(hash([&run.keys.token, target.scheme(), &target.authority(), token].map(str::as_bytes)))
@@ -289,5 +280,5 @@ fn id_of(run: &Run, target: &Target, token: &str) -> String {
 
 pub(super) async fn is_known(store: &Store, run: &Run, target: &Target, token: &str) -> Result<bool> {
     let id = id_of(run, target, token);
-    store.read(move |tx| Ok(tx.value::<i64>(IS_KNOWN, params![id])?.is_some())).await
+    store.read(move |tx| tx.is_issued_token(&id)).await
 }

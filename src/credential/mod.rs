@@ -6,7 +6,6 @@ mod forms;
 pub mod issued;
 pub mod keyring;
 pub mod leak;
-pub mod objects_with_keys;
 pub mod scrub;
 pub mod sigv4;
 pub mod source;

@@ -26,7 +26,7 @@ use crate::proxy::state::{ProxyState, Setup, reload};
 use crate::run::create::{NewRun, create};
 use crate::run::description::Description;
 use crate::run::{EndReason, Run, git, variables};
-use crate::store::Store;
+use crate::store::{Lock, Store};
 
 pub async fn run(launch: &Launch, source: Source, config: Config, setup: LaunchSetup) -> Result<Ended> {
     config.profile(launch.options.profile())?;
@@ -56,7 +56,9 @@ pub async fn run(launch: &Launch, source: Source, config: Config, setup: LaunchS
 
     gate.close().await;
     let id = run.id.clone();
-    store.write(move |tx| crate::lifecycle::end(tx, &id, EndReason::Exited, None)).await?;
+    // Its last calls come before its end in the log.
+    store.flush().await?;
+    store.write(Lock::run(&id), move |tx| crate::lifecycle::end(tx, &id, EndReason::Exited, None)).await?;
     upkeep::tidy(&store).await?;
     notifier.finish().await;
     store.close().await?;
@@ -125,7 +127,7 @@ async fn start_run(gate: &ProxyState, launch: &Launch, setup: &LaunchSetup) -> R
         attached: true,
         ..usual
     };
-    let token = gate.store.write(move |tx| create(tx, new)).await??.keys.token;
+    let token = gate.store.write(new.lock(), move |tx| create(tx, new)).await??.keys.token;
     gate.runs.identify(&token).await?.context("the new run was not found")
 }
 

@@ -9,8 +9,7 @@ use parking_lot::Mutex;
 use super::end;
 use crate::base::clock::{LOOK_EVERY, Timestamp};
 use crate::base::crypto::Hash;
-use crate::run::{EndReason, Run, deadline_if_active, is_active, token_hash};
-use crate::store::sql::params;
+use crate::run::{EndReason, Run, is_active, token_hash};
 use crate::store::{Result, Store};
 
 type Live = Mutex<HashMap<Hash, Arc<Run>>>;
@@ -42,10 +41,8 @@ impl Registry {
         if let Some(run) = known() {
             return Ok(Some(run));
         }
-        let found = self.store.read(move |tx| {
-            let id: Option<String> = tx.value("SELECT id FROM runs WHERE token_hash = ?1", params![key])?;
-            id.map_or(Ok(None), |id| Run::load(tx, &id))
-        });
+        let found =
+            self.store.read(move |tx| tx.run_with_token(key)?.map_or(Ok(None), |id| Run::load(tx, &id)));
         let served_here = |run: &Run| run.process.as_deref() == self.attached.then(|| self.store.process());
         let Some(run) = found.await?.filter(served_here).map(Arc::new) else { return Ok(None) };
         if run.has_ended() {
@@ -82,7 +79,7 @@ async fn watch(store: &Store, run: &Run) {
         let mut changes = store.subscribe(&run.id);
         loop {
             let id = run.id.clone();
-            match store.read(move |tx| deadline_if_active(tx, &id)).await {
+            match store.read(move |tx| tx.deadline_if_active(&id)).await {
                 Ok(Some(deadline)) => {
                     run.set_deadline(deadline);
                     changes.changed().await;
@@ -105,8 +102,8 @@ async fn watch(store: &Store, run: &Run) {
     if run.deadline().has_passed() {
         let id = run.id.clone();
         // It may have been extended while this process could not read the store.
-        store.persist(
-            move |tx| if is_active(tx, &id)? { Ok(()) } else { end(tx, &id, EndReason::Deadline, None) },
-        );
+        store.persist(run.lock(), move |tx| {
+            if is_active(tx, &id)? { Ok(()) } else { end(tx, &id, EndReason::Deadline, None) }
+        });
     }
 }

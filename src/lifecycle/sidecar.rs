@@ -6,7 +6,6 @@ use crate::base::crypto::random_text;
 use crate::base::refusal::Refusal;
 use crate::run::create::{NewRun, create};
 use crate::run::{EndReason, Run, RunKeys, marks, token_hash};
-use crate::store::sql::params;
 use crate::store::{Result, StoreError, Tx};
 
 /// The sidecar's run, active or not. `new` is started if it has had none, or if `renews` and the last has
@@ -17,8 +16,7 @@ pub fn resume(
     mut new: NewRun,
     renews: bool,
 ) -> Result<std::result::Result<Run, Refusal>> {
-    let id: Option<String> = tx.value("SELECT run FROM sidecars WHERE name = ?1", params![name])?;
-    let Some(id) = id else { return start(tx, name, new) };
+    let Some(id) = tx.sidecar_run(name)? else { return start(tx, name, new) };
     let last = load(tx, &id)?;
     // The agent read its environment only once, so its token and stand-ins must not change. New credentials are added.
     new.stand_ins.extend(last.keys.stand_ins.clone());
@@ -26,8 +24,7 @@ pub fn resume(
     if last.deadline().has_passed() {
         end(tx, &id, EndReason::Deadline, None)?;
     }
-    let reason: Option<String> =
-        tx.value("SELECT end_reason FROM runs WHERE id = ?1", params![id])?.flatten();
+    let reason = tx.run(&id)?.and_then(|run| run.end_reason);
     if !(renews && reason == Some(name_of(&EndReason::Deadline))) {
         return rekey(tx, &id, &keys).map(Ok);
     }
@@ -46,16 +43,14 @@ pub fn resume(
 fn start(tx: &mut Tx<'_>, name: &str, new: NewRun) -> Result<std::result::Result<Run, Refusal>> {
     let started = create(tx, new)?;
     if let Ok(run) = &started {
-        let sql = "INSERT INTO sidecars VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET run = excluded.run";
-        tx.execute(sql, params![name, run.id])?;
+        tx.set_sidecar_run(name, &run.id)?;
     }
     Ok(started)
 }
 
 fn rekey(tx: &mut Tx<'_>, id: &str, keys: &RunKeys) -> Result<Run> {
     let sealed = tx.key.seal(id, &serde_json::to_vec(keys)?)?;
-    let sql = "UPDATE runs SET token_hash = ?2, sealed_keys = ?3 WHERE id = ?1";
-    tx.execute(sql, params![id, token_hash(&keys.token), sealed])?;
+    tx.set_keys(id, token_hash(&keys.token), &sealed)?;
     load(tx, id)
 }
 

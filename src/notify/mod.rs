@@ -18,7 +18,6 @@ use tokio_util::task::TaskTracker;
 
 use self::view::View;
 use crate::approval::delivery::Delivery;
-use crate::approval::outbox::{self, Notice};
 use crate::approval::{QUEUE_CHANGED, decide};
 use crate::base::clock::roughly;
 use crate::base::target::Target;
@@ -28,6 +27,7 @@ use crate::control::Control;
 use crate::control::client;
 use crate::credential::keyring::Secret;
 use crate::proxy::state::ProxyState;
+use crate::store::tables::notices::{self, Notice};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// Longer than any attempt. After it, another process takes over from one that died while sending.
@@ -120,15 +120,15 @@ impl Notifier {
     async fn send_next(&self, channel: &Channel) -> Result<bool> {
         let (store, (name, destination)) = (&self.gate.store, channel.names());
         let wanted = destination.clone();
-        if store.read(move |tx| outbox::due(tx, &wanted)).await?.is_none() {
+        if store.read(move |tx| tx.due_notice(&wanted)).await?.is_none() {
             return Ok(false);
         }
-        let claimed = store.write(move |tx| outbox::claim(tx, &destination, LEASE)).await?;
+        let claimed = store.write(notices::lock(), move |tx| tx.claim_notice(&destination, LEASE)).await?;
         let Some(notice) = claimed else { return Ok(false) };
         let error = match self.send(channel, &notice).await {
             Ok(receipt) => {
                 let follows = matches!(channel, Channel::Slack(_));
-                let completing = store.write(move |tx| {
+                let completing = store.write(notices::lock(), move |tx| {
                     notice.complete(tx, receipt.as_deref())?;
                     if follows { notice.follow_stages(tx) } else { Ok(()) }
                 });
@@ -142,12 +142,12 @@ impl Notifier {
         let asked_for = asked_for.unwrap_or_default().min(LONGEST_WAIT);
         if let Some(&seconds) = RETRY_AFTER_SECONDS.get(notice.attempts as usize - 1) {
             let wait = Duration::from_secs(seconds).max(asked_for);
-            store.write(move |tx| notice.postpone(tx, wait)).await?;
+            store.write(notices::lock(), move |tx| notice.postpone(tx, wait)).await?;
             tracing::warn!("{failure}; trying again in {}", roughly(wait));
         } else {
             // A webhook can still use the outcome, but in Slack there is no message to update.
             let goes_on = matches!(channel, Channel::Webhook(_)) && notice.receipt.is_none();
-            store.write(move |tx| notice.complete(tx, goes_on.then_some(""))).await?;
+            store.write(notices::lock(), move |tx| notice.complete(tx, goes_on.then_some(""))).await?;
             tracing::error!("{failure}; giving up");
         }
         // A rate limit is on the destination, so the other notices wait too.

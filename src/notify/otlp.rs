@@ -8,12 +8,13 @@ use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
 use super::{LEASE, LONGEST_WAIT, Notifier, POLL_INTERVAL, Rejected};
+use crate::audit::name_of;
 use crate::audit::query::{self, Filter, Stored};
-use crate::audit::{export, name_of};
 use crate::base::basic;
 use crate::base::clock::{Timestamp, roughly};
 use crate::config::audit::Otlp;
 use crate::credential::keyring::Secret;
+use crate::store::Lock;
 
 /// Bytes of record text in one request. Collectors take 4 MiB or more.
 const MAX_BATCH: usize = 1 << 20;
@@ -27,7 +28,9 @@ pub async fn export_all(notifier: Arc<Notifier>) {
         let is_last_round = notifier.finishing.is_cancelled();
         // Store errors are ignored here, since the store logs them itself.
         while let Some(config) = &notifier.gate.settings().config.audit.otlp
-            && (!is_last_round || notifier.gate.store.flush().await.is_ok())
+            && (!is_last_round
+                || (notifier.gate.store.flush().await.is_ok()
+                    && notifier.gate.store.chain_records().await.is_ok()))
             && let Ok(true) = export_next(&notifier, config, &mut backoff).await
         {}
         if is_last_round {
@@ -41,14 +44,15 @@ pub async fn export_all(notifier: Arc<Notifier>) {
 async fn export_next(notifier: &Notifier, config: &Otlp, backoff: &mut Duration) -> Result<bool> {
     let store = &notifier.gate.store;
     let [looked_at, claimed, destination] = [(); 3].map(|()| config.destination());
-    if !store.read(move |tx| export::is_due(tx, &looked_at)).await? {
+    if !store.read(move |tx| tx.is_export_due(&looked_at)).await? {
         return Ok(false);
     }
-    let Some(after) = store.write(move |tx| export::claim(tx, &claimed, LEASE)).await? else {
+    let Some(after) = store.write(Lock::named("exports"), move |tx| tx.claim_export(&claimed, LEASE)).await?
+    else {
         return Ok(false);
     };
     let page =
-        store.read(move |tx| query::page(tx, &Filter { after: Some(after), ..Filter::default() })).await?;
+        store.browse(move |tx| query::page(tx, &Filter { after: Some(after), ..Filter::default() })).await?;
     let mut size = 0;
     let has_room = |stored: &&Stored| {
         size += stored.record.len();
@@ -78,7 +82,7 @@ async fn export_next(notifier: &Notifier, config: &Otlp, backoff: &mut Duration)
             (after, Timestamp::now().after(wait))
         }
     };
-    store.write(move |tx| export::advance(tx, &destination, delivered, due)).await?;
+    store.write(Lock::named("exports"), move |tx| tx.advance_export(&destination, delivered, due)).await?;
     Ok(delivered > after && (batch.len() < page.len() || page.len() == query::MAX_PAGE as usize))
 }
 

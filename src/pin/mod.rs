@@ -3,7 +3,7 @@
 
 mod meaning;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,8 +13,8 @@ use crate::audit::{Kind, Record};
 use crate::base::clock::Timestamp;
 use crate::base::crypto::hash;
 use crate::base::refusal::{Reason, Refusal};
-use crate::store::sql::{Row, params};
-use crate::store::{Result, Tx};
+use crate::store::tables::pins::{self, PinRow};
+use crate::store::{Result, Store, Tx};
 
 /// The signal that a tool was withheld or trusted.
 pub const PINS_CHANGED: &str = "pins";
@@ -37,22 +37,19 @@ pub struct Sighting {
 }
 
 /// Pins what is seen for the first time, and returns the names to withhold.
-pub fn observe(tx: &mut Tx<'_>, sighting: &Sighting) -> Result<HashSet<String>> {
+pub async fn observe(store: &Store, sighting: Sighting) -> Result<HashSet<String>> {
+    store.write(pins::lock(&sighting.server), move |tx| compare(tx, &sighting)).await
+}
+
+fn compare(tx: &mut Tx<'_>, sighting: &Sighting) -> Result<HashSet<String>> {
     let (server, now) = (&sighting.server, Timestamp::now());
-    let sql = "INSERT INTO pinned_servers VALUES (?1, ?2) ON CONFLICT DO NOTHING";
-    tx.execute(sql, params![server, now.after(FIRST_USE_WINDOW)])?;
-    let sql = "SELECT first_sight_until FROM pinned_servers WHERE server = ?1";
-    let is_first_sight = tx.value::<Timestamp>(sql, params![server])?.is_some_and(|until| until > now);
-    let mut count: i64 =
-        tx.value("SELECT COUNT(*) FROM pins WHERE server = ?1", params![server])?.unwrap_or(0);
-    let mut bytes: i64 =
-        tx.value("SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM pins", &[])?.unwrap_or(0);
+    let is_first_sight = tx.first_sight_until(server, now.after(FIRST_USE_WINDOW))? > now;
+    let mut pinned: HashMap<_, _> =
+        tx.pins_of(server)?.into_iter().map(|pin| (pin.name, (pin.trusted, pin.offered))).collect();
+    let (mut count, mut bytes) = (pinned.len() as i64, tx.pinned_bytes()?);
     let mut withheld = HashSet::new();
     for (name, definition) in &sighting.tools {
-        let sql = "SELECT trusted, offered FROM pins WHERE server = ?1 AND name = ?2";
-        let known = tx.first(sql, params![server, name], |row| {
-            Ok((row.take::<Option<String>>()?, row.take::<Option<String>>()?))
-        })?;
+        let known = pinned.get(name).cloned();
         count += i64::from(known.is_none());
         let has_room = known.is_some() || count <= MAX_PER_SERVER;
         let before = known.clone().unwrap_or_default();
@@ -71,38 +68,27 @@ pub fn observe(tx: &mut Tx<'_>, sighting: &Sighting) -> Result<HashSet<String>> 
                 withheld.insert(name.clone());
                 continue;
             }
-            store(tx, sighting, name, trusted, offered.clone())?;
+            let pin =
+                PinRow { server: server.clone(), name: name.clone(), trusted, offered: offered.clone() };
+            store(tx, sighting, &pin)?;
+            pinned.insert(pin.name, (pin.trusted, pin.offered));
         }
         withheld.extend(offered.map(|_| name.clone()));
     }
     if sighting.is_last_page && is_first_sight {
-        tx.execute("UPDATE pinned_servers SET first_sight_until = 0 WHERE server = ?1", params![server])?;
+        tx.end_first_sight(server)?;
     }
     Ok(withheld)
 }
 
-fn store(
-    tx: &mut Tx<'_>,
-    sighting: &Sighting,
-    name: &str,
-    trusted: Option<String>,
-    offered: Option<String>,
-) -> Result<()> {
-    let size: usize = trusted.iter().chain(&offered).map(String::len).sum();
-    let sql = "INSERT INTO pins VALUES (?1, ?2, ?3, ?4, ?5)
-               ON CONFLICT (server, name) DO UPDATE SET trusted = ?3, offered = ?4, size = ?5";
-    tx.execute(sql, params![sighting.server, name, trusted, offered, (size as i64)])?;
-    if offered.is_some() {
-        let action = Some(format!("{} of {}", crate::base::text::shorten(name, 200), sighting.server));
+fn store(tx: &mut Tx<'_>, sighting: &Sighting, pin: &PinRow) -> Result<()> {
+    tx.set_pin(pin)?;
+    if pin.offered.is_some() {
+        let action = Some(format!("{} of {}", crate::base::text::shorten(&pin.name, 200), sighting.server));
         tx.log(Record { action, ..Record::new(Kind::ToolWithheld) }.entry(sighting.runs.clone()));
         tx.signal(PINS_CHANGED)?;
     }
     Ok(())
-}
-
-pub fn is_withheld(tx: &mut Tx<'_>, server: &str, name: &str) -> Result<bool> {
-    let sql = "SELECT 1 FROM pins WHERE server = ?1 AND name = ?2 AND offered IS NOT NULL";
-    Ok(tx.value::<i64>(sql, params![server, name])?.is_some())
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -130,14 +116,14 @@ pub enum State {
 }
 
 pub fn list(tx: &mut Tx<'_>) -> Result<Vec<Server>> {
-    let names: Vec<String> = tx.all("SELECT DISTINCT server FROM pins ORDER BY server", &[], Row::take)?;
-    names.into_iter().map(|name| show(tx, name)).collect()
+    let all = tx.pin_changes(None)?;
+    Ok(all.chunk_by(|one, next| one.server == next.server).filter_map(shown).collect())
 }
 
-fn show(tx: &mut Tx<'_>, server: String) -> Result<Server> {
-    let sql = "SELECT name, offered, CASE WHEN offered IS NOT NULL THEN trusted END FROM pins WHERE server = ?1 ORDER BY name";
-    let rows: Vec<(String, Option<String>, Option<String>)> =
-        tx.all(sql, params![server], |row| Ok((row.take()?, row.take()?, row.take()?)))?;
+/// The pins of one server. None if it has none.
+fn shown(pins: &[PinRow]) -> Option<Server> {
+    let server = pins.first()?.server.clone();
+    let rows: Vec<_> = pins.iter().cloned().map(|pin| (pin.name, pin.offered, pin.trusted)).collect();
     let offers: Vec<&[u8]> = rows
         .iter()
         .filter_map(|(name, offered, _)| Some([name.as_bytes(), offered.as_ref()?.as_bytes()]))
@@ -151,7 +137,7 @@ fn show(tx: &mut Tx<'_>, server: String) -> Result<Server> {
             Tool { name, state, diff: Some(diff(&trusted.unwrap_or_default(), &offered)) }
         }
     };
-    Ok(Server { server, tools: rows.into_iter().map(tool).collect(), change })
+    Some(Server { server, tools: rows.into_iter().map(tool).collect(), change })
 }
 
 fn diff(old: &str, new: &str) -> String {
@@ -174,18 +160,14 @@ pub fn trust(
     change: Option<&str>,
     by: &str,
 ) -> Result<std::result::Result<Server, TrustError>> {
-    let shown = show(tx, server.to_owned())?;
-    if shown.tools.is_empty() {
-        return Ok(Err(TrustError::Unknown(shown.server)));
-    }
+    let Some(shown) = shown(&tx.pin_changes(Some(server))?) else {
+        return Ok(Err(TrustError::Unknown(server.to_owned())));
+    };
     if change.is_some_and(|change| shown.change.as_deref() != Some(change)) {
         return Ok(Err(TrustError::ChangedAgain(shown.server)));
     }
-    if tx.execute(
-        "UPDATE pins SET trusted = offered, offered = NULL WHERE server = ?1 AND offered IS NOT NULL",
-        params![server],
-    )? > 0
-    {
+    if shown.change.is_some() {
+        tx.trust_offers(server)?;
         let (action, approver) = (Some(server.to_owned()), Some(by.to_owned()));
         tx.log(
             Record { action, approver, message: shown.change.clone(), ..Record::new(Kind::ToolsTrusted) }

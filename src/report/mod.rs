@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::audit::Record;
 use crate::audit::query::{self, Filter};
-use crate::store::{Result, Store, Tx};
+use crate::store::{Lock, Result, Store, Tx};
 
 /// Few enough for one transaction not to hold up the calls behind it.
 const AT_A_TIME: u32 = 1000;
@@ -29,10 +29,10 @@ const CONSUMERS: &[Consumer] = &[];
 /// Returns once the consumers have had every record that was in the log when it was called.
 pub async fn catch_up(store: &Store) -> Result<()> {
     loop {
-        let (from, records) = store.read(next_records).await?;
+        let (from, records) = store.browse(next_records).await?;
         let Some(to) = records.last().map(|last| last.seq) else { return Ok(()) };
         let is_last = records.len() < AT_A_TIME as usize;
-        let adding = store.write(move |tx| {
+        let adding = store.write(Lock::named("reports"), move |tx| {
             let is_ours = tx.move_report_cursor(from, to)?;
             if is_ours {
                 CONSUMERS.iter().try_for_each(|add| add(tx, &records))?;
@@ -51,7 +51,9 @@ pub async fn follow(store: &Store) {
     loop {
         tokio::time::sleep(FOLLOW_EVERY).await;
         // A query that needs it reports the failure.
-        catch_up(store).await.ok();
+        if store.has_duty("reports").await.unwrap_or(false) {
+            catch_up(store).await.ok();
+        }
     }
 }
 

@@ -11,8 +11,8 @@ use crate::base::crypto::{new_id, random_text};
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
 use crate::config::profile::Profile;
-use crate::store::sql::params;
-use crate::store::{Result, StoreError, Tx};
+use crate::store::tables::runs::RunRow;
+use crate::store::{Lock, Result, StoreError, Tx};
 
 pub const USUAL_BUDGET: Money = Money::from_nanos(5_000_000_000);
 /// Characters of a program's name that are kept.
@@ -73,6 +73,11 @@ impl NewRun {
             description: Description::default(),
         }
     }
+
+    /// For the write that starts it.
+    pub fn lock(&self) -> Lock {
+        self.parent.as_deref().map_or(Lock::Nothing, Lock::run)
+    }
 }
 
 pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Run, Refusal>> {
@@ -92,8 +97,7 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
             return Ok(Err(Reason::BadRequest.because(why)));
         }
         deadline = deadline.min(parent.deadline());
-        budget = budget
-            .min(tx.value("SELECT budget FROM runs WHERE id = ?1", params![parent.id])?.unwrap_or_default());
+        budget = budget.min(tx.run(&parent.id)?.map(|parent| parent.budget).unwrap_or_default());
         new.stand_ins.retain(|name, _| parent.keys.stand_ins.contains_key(name));
         budget_is_set |= parent.budget_is_set;
         root = parent.root().to_owned();
@@ -101,35 +105,31 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
     }
     let first_budget = (new.budget.is_some() || new.parent.is_none()).then_some(budget);
     let keys = RunKeys { token: random_text(40), stand_ins: new.stand_ins };
-    let sealed = tx.key.seal(&id, &serde_json::to_vec(&keys)?)?;
-    tx.execute(
-        "INSERT INTO runs (id, parent, root, profile, owner, command, token_hash, sealed_keys, process,
-                           created_at, deadline, first_budget, budget, max_requests, requests_per_minute,
-                           budget_is_set, observed, contained, config, project)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20)",
-        params![
-            id,
-            new.parent,
-            root,
-            new.profile,
-            new.owner,
-            new.command,
-            token_hash(&keys.token),
-            sealed,
-            process,
-            now,
-            deadline,
-            first_budget,
-            budget,
-            new.max_requests,
-            new.requests_per_minute,
-            budget_is_set,
-            new.observe,
-            new.contained,
-            new.config,
-            new.project
-        ],
-    )?;
+    let row = RunRow {
+        id: id.clone(),
+        parent: new.parent.clone(),
+        root,
+        profile: new.profile.clone(),
+        owner: new.owner.clone(),
+        command: new.command,
+        token_hash: token_hash(&keys.token).to_vec(),
+        sealed_keys: tx.key.seal(&id, &serde_json::to_vec(&keys)?)?,
+        process,
+        created_at: now,
+        deadline,
+        ended_at: None,
+        end_reason: None,
+        first_budget,
+        budget,
+        max_requests: new.max_requests,
+        requests_per_minute: new.requests_per_minute,
+        budget_is_set,
+        observed: new.observe,
+        contained: new.contained,
+        config: new.config,
+        project: new.project,
+    };
+    tx.add_run(&row)?;
     let run = Run::load(tx, &id)?.ok_or_else(|| StoreError::new("a new run was not stored"))?;
     new.description.store(tx, &id, new.parent.as_deref())?;
     let of_parent = new.parent.map(|parent| format!(", child of {parent}")).unwrap_or_default();
@@ -155,8 +155,7 @@ fn fertile_parent(tx: &mut Tx<'_>, id: &str) -> Result<std::result::Result<Run, 
     let Some(parent) = Run::load(tx, id)? else {
         return Ok(Err(Reason::BadRequest.because(format!("There is no run {id:?}."))));
     };
-    let family: i64 =
-        tx.value("SELECT COUNT(*) FROM runs WHERE root = ?1", params![parent.root()])?.unwrap_or(0);
+    let family = tx.family_size(parent.root())?;
     Ok(if !is_active(tx, id)? {
         Err(parent.ended_refusal())
     } else if parent.lineage.len() > MAX_DEPTH {

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::Run;
 use crate::audit::{Kind, Record};
-use crate::store::sql::params;
 use crate::store::{Result, Store, Tx};
 
 static GENERATION: AtomicU64 = AtomicU64::new(0);
@@ -17,10 +16,7 @@ pub fn generation() -> u64 {
 
 /// Each mark, with the request that caused it.
 pub fn read(tx: &mut Tx<'_>, root: &str) -> Result<BTreeMap<String, String>> {
-    let marks = tx.all("SELECT mark, cause FROM marks WHERE root = ?1", params![root], |row| {
-        Ok((row.take()?, row.take()?))
-    })?;
-    Ok(marks.into_iter().collect())
+    Ok(tx.spent_and_marks(root)?.1)
 }
 
 /// Returns once the marks are committed, so that nothing read under them can reach the agent first.
@@ -33,31 +29,24 @@ pub async fn add(store: &Store, run: &Run, marks: &[String], cause: &str) -> Res
         return Ok(());
     }
     let (lineage, cause) = (run.lineage.clone(), cause.to_owned());
-    let (is_any_new, committed) = store
-        .write(move |tx| {
-            let stored = read(tx, lineage.last().map_or("", String::as_str))?;
-            insert(tx, &lineage, &new, &cause)?;
-            Ok((new.iter().any(|mark| !stored.contains_key(mark)), new))
-        })
-        .await?;
+    let adding = store.write(run.lock(), move |tx| Ok((insert(tx, &lineage, &new, &cause)?, new)));
+    let (is_any_new, committed) = adding.await?;
     GENERATION.fetch_add(is_any_new.into(), SeqCst);
     run.known_marks.lock().extend(committed);
     Ok(())
 }
 
+/// Returns whether any was new.
 pub fn insert(
     tx: &mut Tx<'_>,
     lineage: &std::sync::Arc<[String]>,
     marks: &[String],
     cause: &str,
-) -> Result<()> {
-    let root = lineage.last().map_or("", String::as_str);
+) -> Result<bool> {
+    let (root, mut is_any_new) = (lineage.last().map_or("", String::as_str), false);
     for mark in marks {
-        if tx.execute(
-            "INSERT INTO marks VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING",
-            params![root, mark, cause],
-        )? > 0
-        {
+        if tx.add_mark(root, mark, cause)? {
+            is_any_new = true;
             let record = Record {
                 action: Some(cause.to_owned()),
                 message: Some(mark.clone()),
@@ -67,5 +56,5 @@ pub fn insert(
             tx.signal(root)?;
         }
     }
-    Ok(())
+    Ok(is_any_new)
 }

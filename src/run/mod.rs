@@ -22,8 +22,7 @@ use crate::base::clock::Timestamp;
 use crate::base::crypto::{Hash, hash};
 use crate::base::refusal::{Reason, Refusal};
 use crate::provider::History;
-use crate::store::sql::params;
-use crate::store::{Result, Tx};
+use crate::store::{Lock, Result, Tx};
 
 /// The parts of a run that never change, and its deadline. Its money and marks are always read from the store.
 pub struct Run {
@@ -78,6 +77,11 @@ impl Run {
         self.lineage.last().unwrap_or(&self.id)
     }
 
+    /// For a write that changes anything of its family.
+    pub fn lock(&self) -> Lock {
+        Lock::run(self.root())
+    }
+
     pub fn profile(&self) -> &str {
         self.profiles.first().map_or("", String::as_str)
     }
@@ -125,47 +129,28 @@ impl Run {
     }
 
     pub fn load(tx: &mut Tx<'_>, id: &str) -> Result<Option<Self>> {
-        let sql = "SELECT owner, deadline, sealed_keys, process, ended_at, budget_is_set, observed, contained, project
-                   FROM runs WHERE id = ?1";
-        let row = tx.first(sql, params![id], |row| {
-            let facts = (row.take()?, row.take()?, row.take()?, row.take()?, row.take()?);
-            Ok((facts, [row.take()?, row.take()?, row.take()?], row.take()?))
-        })?;
-        let Some((
-            (owner, deadline, sealed, process, ended_at),
-            [budget_is_set, is_observed, is_contained],
-            project,
-        )) = row
-        else {
-            return Ok(None);
-        };
-        let (lineage, mut profiles, mut is_counted) = (lineage(tx, id)?, Vec::new(), false);
-        for member in lineage.iter() {
-            let sql = "SELECT profile, COALESCE(max_requests, requests_per_minute) FROM runs WHERE id = ?1";
-            if let Some((profile, limit)) =
-                tx.first(sql, params![member], |row| Ok((row.take()?, row.take::<Option<i64>>()?)))?
-            {
-                profiles.push(profile);
-                is_counted |= limit.is_some();
-            }
-        }
+        let line = tx.run_and_ancestors(id)?;
+        let lineage = line.iter().map(|member| member.id.clone()).collect();
+        let profiles = line.iter().map(|member| member.profile.clone()).collect();
+        let is_counted =
+            line.iter().any(|member| member.max_requests.or(member.requests_per_minute).is_some());
+        let Some(row) = line.into_iter().next() else { return Ok(None) };
         let ended = CancellationToken::new();
-        if Option::<Timestamp>::is_some(&ended_at) {
+        if row.ended_at.is_some() {
             ended.cancel();
         }
-        let keys = serde_json::from_slice(&tx.key.open(id, sealed)?)?;
         Ok(Some(Self {
-            id: id.to_owned(),
+            keys: serde_json::from_slice(&tx.key.open(id, row.sealed_keys)?)?,
+            id: row.id,
             lineage,
             profiles,
-            owner,
-            project,
-            deadline: AtomicI64::new(deadline),
-            keys,
-            budget_is_set,
-            is_observed,
-            is_contained,
-            process,
+            owner: row.owner,
+            project: row.project,
+            deadline: AtomicI64::new(row.deadline.millis()),
+            budget_is_set: row.budget_is_set,
+            is_observed: row.observed,
+            is_contained: row.contained,
+            process: row.process,
             is_counted,
             known_marks: Vec::new().into(),
             history: History::default(),
@@ -181,32 +166,22 @@ pub fn token_hash(token: &str) -> Hash {
 
 /// The run, then its ancestors.
 pub fn lineage(tx: &mut Tx<'_>, id: &str) -> Result<Arc<[String]>> {
-    let mut ids = Vec::new();
-    let mut next = Some(id.to_owned());
-    while let Some(id) = next.filter(|_| ids.len() <= create::MAX_DEPTH) {
-        next = tx.value("SELECT parent FROM runs WHERE id = ?1", params![id])?.flatten();
-        ids.push(id);
-    }
-    Ok(ids.into())
+    let ids = tx.lineage(id)?;
+    Ok(if ids.is_empty() { [id.to_owned()].into() } else { ids.into() })
 }
 
 pub fn is_active(tx: &mut Tx<'_>, id: &str) -> Result<bool> {
-    Ok(deadline_if_active(tx, id)?.is_some())
-}
-
-pub fn deadline_if_active(tx: &mut Tx<'_>, id: &str) -> Result<Option<Timestamp>> {
-    let sql = "SELECT deadline FROM runs WHERE id = ?1 AND ended_at IS NULL AND deadline > ?2";
-    tx.value(sql, params![id, Timestamp::now()])
+    Ok(tx.deadline_if_active(id)?.is_some())
 }
 
 /// Whether the run belongs to a `tollgate run` process with its own proxy.
 pub fn is_attached(tx: &mut Tx<'_>, id: &str) -> Result<bool> {
-    Ok(tx.value::<i64>("SELECT 1 FROM runs WHERE id = ?1 AND process IS NOT NULL", params![id])?.is_some())
+    Ok(tx.run(id)?.is_some_and(|run| run.process.is_some()))
 }
 
 /// The config file that `tollgate run` was given.
 pub fn config_of(tx: &mut Tx<'_>, id: &str) -> Result<Option<String>> {
-    Ok(tx.value::<Option<String>>("SELECT config FROM runs WHERE id = ?1", params![id])?.flatten())
+    Ok(tx.run(id)?.and_then(|run| run.config))
 }
 
 /// The signal that a run has started or ended.

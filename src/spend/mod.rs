@@ -2,10 +2,8 @@
 
 pub mod ledger;
 pub mod period;
-mod queue;
 pub mod remaining;
 pub mod reservation;
-pub mod share;
 #[cfg(test)]
 mod tests;
 pub mod top_up_key;

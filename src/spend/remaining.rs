@@ -4,12 +4,12 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::ledger;
-use super::period::{self, Cap, Period};
+use super::period;
 use crate::base::money::Money;
 use crate::config::budget::Budget;
 use crate::run::Run;
 use crate::run::status::{self, RunStatus, State};
+use crate::store::ledger::{Cap, Period};
 use crate::store::{Result, Tx};
 
 /// A run as `runs show` gives it.
@@ -67,7 +67,7 @@ pub fn details(tx: &mut Tx<'_>, id: &str, budgets: &[Budget]) -> Result<Option<R
 }
 
 fn remaining(tx: &mut Tx<'_>, run: &Run, budgets: &[Budget]) -> Result<Option<Remaining>> {
-    let all = ledger::budgets(tx, &run.lineage, &period::caps(budgets, run))?;
+    let all = tx.budgets(&run.lineage, &period::caps(budgets, run))?;
     // In a tie the outermost is named, since raising an inner one would not help.
     Ok(all.into_iter().rev().min_by_key(|one| one.room.free).map(|least| {
         let kind = match least.cap {

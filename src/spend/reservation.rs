@@ -5,23 +5,22 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::ledger::{self, Claim, Tightest};
-use super::period::Cap;
-use super::queue;
-use super::share::{Need, Share, WaitPhase};
+use super::ledger;
 use crate::audit::Record;
+use crate::base::clock::Timestamp;
 use crate::base::crypto::new_id;
 use crate::base::money::Money;
 use crate::base::refusal::Refusal;
 use crate::run::Run;
-use crate::store::{Store, Tx};
+use crate::store::ledger::share::{Need, WaitPhase};
+use crate::store::ledger::{Cap, Claim, Claimed, Closing, Settlement, Tightest};
+use crate::store::{Lock, Store};
 
 /// See [`WaitPhase`].
 const EARLY_WAIT: Duration = Duration::from_secs(10);
 /// The longest total wait.
 const MAX_WAIT: Duration = Duration::from_secs(300);
-/// Waiters are woken when they reach the head of the queue. They also poll, to move on to the next wait phase.
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const DAY_MILLIS: i64 = 24 * 3600 * 1000;
 
 /// Proof that a call's worst case is committed against the budget. Dropped unsettled, it is given back.
 pub struct Reservation {
@@ -30,7 +29,7 @@ pub struct Reservation {
 }
 
 /// An id in the ledger: first a queue entry, then a reservation. It cleans up after a caller that
-/// is cancelled at any point, since the store runs this process's writes in order.
+/// is cancelled at any point, since the store runs this process's writes for one run in order.
 struct LedgerEntry {
     store: Store,
     id: String,
@@ -38,13 +37,24 @@ struct LedgerEntry {
     is_open: bool,
 }
 
+impl LedgerEntry {
+    /// The claim has left nothing in the ledger.
+    fn closed_with(mut self, admission: Admission) -> Admission {
+        self.is_open = false;
+        admission
+    }
+}
+
 impl Drop for LedgerEntry {
     fn drop(&mut self) {
         if self.is_open {
-            let id = std::mem::take(&mut self.id);
-            self.store.persist(move |tx| {
-                queue::leave(tx, &id)?;
-                ledger::settle(tx, &id, Some(Money::ZERO), &mut Record::default()).map(drop)
+            let (id, lineage) = (std::mem::take(&mut self.id), self.run.lineage.clone());
+            self.store.settle(Settlement {
+                id,
+                lineage,
+                reserved: Money::ZERO,
+                cost: Money::ZERO,
+                record: None,
             });
         }
     }
@@ -66,33 +76,35 @@ pub async fn reserve(
     since: Instant,
     record: &Record,
 ) -> Result<Admission, Refusal> {
-    let mut entry = LedgerEntry { store: store.clone(), id: new_id("rsv"), run: run.clone(), is_open: true };
+    let entry = LedgerEntry { store: store.clone(), id: new_id("rsv"), run: run.clone(), is_open: true };
     let record: Arc<str> = serde_json::to_string(record).unwrap_or_default().into();
-    let mut wakeups = store.subscribe(&entry.id);
+    let (mut wakeups, mut has_waited) = (store.subscribe(&entry.id), false);
     loop {
-        let phase = match since.elapsed() {
-            waited if waited < EARLY_WAIT => WaitPhase::Early,
-            waited if waited < MAX_WAIT => WaitPhase::Late,
-            _ => WaitPhase::TimedOut,
+        let (phase, next_phase) = match since.elapsed() {
+            waited if waited < EARLY_WAIT => (WaitPhase::Early, since + EARLY_WAIT),
+            waited if waited < MAX_WAIT => (WaitPhase::Late, since + MAX_WAIT),
+            _ => (WaitPhase::TimedOut, since),
         };
-        let (id, caller, caps, record) = (entry.id.clone(), run.clone(), caps.clone(), record.clone());
-        let claimed = store.write(move |tx| {
-            let claim =
-                Claim { id: &id, lineage: &caller.lineage, caps: &caps, need, phase, record: &record };
-            crate::run::is_active(tx, &caller.id)?.then(|| ledger::claim(tx, &claim)).transpose()
-        });
-        let (share, tightest) = claimed.await?.ok_or_else(|| run.ended_refusal())?;
-        entry.is_open = matches!(share, Share::Grant(_) | Share::Wait);
-        match share {
-            Share::Grant(amount) => return Ok(Admission::Reserved(Reservation { amount, entry })),
-            Share::Count => return Ok(Admission::Count),
-            Share::Refuse => return Ok(Admission::Refused(tightest)),
-            Share::Wait => tokio::select! {
-                _ = tokio::time::timeout(POLL_INTERVAL, wakeups.changed()) => {}
-                () = run.ended() => return Err(run.ended_refusal()),
-            },
+        let (id, lineage, caps, record) =
+            (entry.id.clone(), run.lineage.clone(), caps.clone(), record.clone());
+        match store.claim(Claim { id, lineage, caps, need, phase, has_waited, record }).await? {
+            Claimed::Granted(amount) => return Ok(Admission::Reserved(Reservation { amount, entry })),
+            Claimed::Count => return Ok(entry.closed_with(Admission::Count)),
+            Claimed::Refused(tightest) => return Ok(entry.closed_with(Admission::Refused(tightest))),
+            Claimed::RunEnded => return Err(run.ended_refusal()),
+            Claimed::Wait => has_waited = true,
+        }
+        // Only time itself is not signalled: the next phase, and the new day's budget.
+        let wake_at = next_phase.min(Instant::now() + until_midnight());
+        tokio::select! {
+            _ = tokio::time::timeout_at(wake_at, wakeups.changed()) => {}
+            () = run.ended() => return Err(run.ended_refusal()),
         }
     }
+}
+
+fn until_midnight() -> Duration {
+    Duration::from_millis((DAY_MILLIS - Timestamp::now().millis().rem_euclid(DAY_MILLIS)).unsigned_abs())
 }
 
 /// How a reservation ends.
@@ -107,35 +119,39 @@ pub enum Charge {
 
 impl Reservation {
     /// Settles, and writes the request's closing record in the same commit.
-    pub fn close(mut self, charge: Charge, record: Record) {
+    pub fn close(mut self, charge: Charge, mut record: Record) {
         self.entry.is_open = false;
-        let (id, lineage) = (std::mem::take(&mut self.entry.id), self.entry.run.lineage.clone());
-        let amount = self.amount;
-        let record = Arc::new(record);
-        let (unsettled, runs) = (record.clone(), lineage.clone());
-        let fallback = move || {
-            let message = Some("Its cost could not be stored, so its reservation stays set aside.".into());
-            // Its flags are counted with the record that settles it once this process has ended.
-            Some(Record { message, flags: Vec::new(), ..Record::clone(&unsettled) }.entry(runs))
+        let (id, run, reserved) = (std::mem::take(&mut self.entry.id), self.entry.run.clone(), self.amount);
+        let billed = match charge {
+            Charge::Exactly(cost) => Some(cost),
+            Charge::Estimated => None,
+            Charge::Later(job) => {
+                // Its flags are counted once, with the record that settles it.
+                record.flags.clear();
+                return self.entry.store.persist(Lock::run(run.root()), move |tx| {
+                    tx.log(record.clone().entry(run.lineage.clone()));
+                    tx.hand_to_job(&id, &job)
+                });
+            }
         };
-        let settle = move |tx: &mut Tx<'_>| {
-            let mut record = Record::clone(&record);
-            match &charge {
-                Charge::Exactly(cost) => {
-                    if !ledger::settle(tx, &id, Some(*cost), &mut record)? {
-                        ledger::add_overrun(tx, &lineage, *cost - amount, &mut record)?;
-                    }
+        let (lineage, cost) = (run.lineage.clone(), billed.unwrap_or(reserved));
+        let entry = move |closing| {
+            let mut record = record.clone();
+            match closing {
+                Closing::Settled => ledger::price(&mut record, reserved, billed),
+                Closing::ChargedBefore if cost > reserved => {
+                    (record.cost_usd, record.overrun_usd) = (Some(cost - reserved), Some(cost - reserved));
                 }
-                Charge::Estimated => drop(ledger::settle(tx, &id, None, &mut record)?),
-                Charge::Later(job) => {
-                    // Its flags are counted once, with the record that settles it.
+                Closing::ChargedBefore => {}
+                Closing::GivenUp => {
+                    record.message =
+                        Some("Its cost could not be stored, so its reservation stays set aside.".into());
+                    // Its flags are counted with the record that settles it once this process has ended.
                     record.flags.clear();
-                    ledger::defer(tx, &id, job)?;
                 }
             }
-            tx.log(record.entry(lineage.clone()));
-            Ok(())
+            record.entry(run.lineage.clone())
         };
-        self.entry.store.persist_or_log(settle, fallback);
+        self.entry.store.settle(Settlement { id, lineage, reserved, cost, record: Some(Box::new(entry)) });
     }
 }

@@ -2,14 +2,14 @@ use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 
-use super::ledger::{self, Claim};
-use super::share::{Need, Room, Share, WaitPhase, share};
-use crate::audit::Record;
+use super::ledger;
 use crate::base::money::Money;
 use crate::config::Config;
 use crate::run::create::{NewRun, create};
 use crate::run::status;
-use crate::store::{Result, Store, Tx};
+use crate::store::ledger::share::{Need, Room, Share, WaitPhase, share};
+use crate::store::ledger::{Claim, Claimed};
+use crate::store::{Lock, Result, Store, Tx};
 
 fn nanos(amount: i64) -> Money {
     Money::from_nanos(amount)
@@ -95,13 +95,17 @@ fn play(tx: &mut Tx<'_>, steps: &[Step]) -> Result<Vec<String>> {
                     count_saves: None,
                 };
                 let id = format!("{}-{index}", runs[0].id);
-                match ledger::claim(
-                    tx,
-                    &Claim { id: &id, lineage: &runs[run].lineage, caps: &[], need, phase, record: "{}" },
-                )?
-                .0
-                {
-                    Share::Grant(amount) => {
+                let (lineage, caps, record) = (runs[run].lineage.clone(), [].into(), "{}".into());
+                match tx.claim(Claim {
+                    id: id.clone(),
+                    lineage,
+                    caps,
+                    need,
+                    phase,
+                    has_waited: false,
+                    record,
+                })? {
+                    Claimed::Granted(amount) => {
                         faults.extend(
                             (amount < need.least || amount > need.full)
                                 .then(|| format!("granted {amount} for {need:?}")),
@@ -109,19 +113,19 @@ fn play(tx: &mut Tx<'_>, steps: &[Step]) -> Result<Vec<String>> {
                         open.insert(id.clone(), (run, amount.nanos()));
                         granted.push(id);
                     }
-                    _ => super::queue::leave(tx, &id)?,
+                    _ => tx.leave_queue(&id)?,
                 }
             }
             Step::Settle { which, percent } if !granted.is_empty() => {
                 let id = &granted[which % granted.len()];
                 let (run, amount) = open.remove(id).unwrap_or_default();
                 let cost = percent.map(|percent| amount * percent / 100);
-                ledger::settle(tx, id, cost.map(nanos), &mut Record::default())?;
+                ledger::settle_late(tx, id, cost.map(nanos), None)?;
                 charge(run, cost.unwrap_or(amount));
             }
             Step::Settle { .. } => {}
             Step::Crash => {
-                ledger::abandon_process(tx, tx.process)?;
+                open.keys().try_for_each(|id| ledger::settle_late(tx, id, None, None))?;
                 std::mem::take(&mut open).into_values().for_each(|(run, amount)| charge(run, amount));
             }
         }
@@ -136,7 +140,6 @@ fn play(tx: &mut Tx<'_>, steps: &[Step]) -> Result<Vec<String>> {
             );
         }
     }
-    ledger::abandon_process(tx, tx.process)?;
     Ok(faults)
 }
 
@@ -145,7 +148,7 @@ fn no_order_of_calls_settlements_and_crashes_passes_a_budget() {
     let (state, runtime) = (tempfile::tempdir().unwrap(), tokio::runtime::Runtime::new().unwrap());
     let store = Store::open(state.path(), None).unwrap();
     proptest!(crate::seeded(100), |(steps in prop::collection::vec(step(), 1..60))| {
-        let faults = runtime.block_on(store.write(move |tx| play(tx, &steps))).unwrap();
+        let faults = runtime.block_on(store.write(Lock::Nothing, move |tx| play(tx, &steps))).unwrap();
         prop_assert_eq!(faults, Vec::<String>::new());
     });
 }

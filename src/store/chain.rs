@@ -1,18 +1,26 @@
 //! Appending to the audit log's hash chain, and signing its end.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+use serde::{Deserialize, Serialize};
 
-use super::sql::{Database, Param, params};
-use super::{Result, StoreError};
+use super::sql::{Database, Param, insert_rows, params};
+use super::{Lock, Result, StoreError, Tx};
 use crate::base::crypto::{Hash, hash};
 use crate::base::redact::RedactedJson;
 
 pub const CHECKPOINT_EVERY: i64 = 1000;
 
-/// One record on its way into the log.
+/// The lock of whatever changes the log.
+pub fn lock() -> Lock {
+    Lock::named("audit log")
+}
+
+/// One record on its way into the log. With PostgreSQL another replica may chain it, so a migration that comes with a
+/// change to this is not additive.
+#[derive(Serialize, Deserialize)]
 pub struct Entry {
     /// The run that it belongs to, then that run's ancestors.
     pub runs: Arc<[String]>,
@@ -43,19 +51,19 @@ pub struct Signed {
 }
 
 impl Signed {
-    pub fn read_all(database: &mut dyn Database, seal: Seal) -> Result<Vec<Self>> {
+    pub fn read_all(tx: &mut Tx<'_>, seal: Seal) -> Result<Vec<Self>> {
         let sql = match seal {
             Seal::Start => "SELECT seq, hash, signature FROM audit_start",
             Seal::Checkpoint => "SELECT seq, hash, signature FROM audit_checkpoints ORDER BY seq",
             Seal::Head => "SELECT seq, hash, signature FROM audit_head",
         };
-        Self::select(database, sql, &[])
+        Self::select(tx.database, sql, &[])
     }
 
     /// The first checkpoint at or after a record.
-    pub fn checkpoint_from(database: &mut dyn Database, seq: i64) -> Result<Option<Self>> {
+    pub fn checkpoint_from(tx: &mut Tx<'_>, seq: i64) -> Result<Option<Self>> {
         let sql = "SELECT seq, hash, signature FROM audit_checkpoints WHERE seq >= ?1 ORDER BY seq LIMIT 1";
-        Ok(Self::select(database, sql, params![seq])?.pop())
+        Ok(Self::select(tx.database, sql, params![seq])?.pop())
     }
 
     fn select(database: &mut dyn Database, sql: &str, params: &[Param<'_>]) -> Result<Vec<Self>> {
@@ -102,7 +110,8 @@ fn statement(seal: Seal, seq: i64, chain: &[u8]) -> Hash {
 }
 
 /// Removes the records up to one that has been verified to have this hash, and signs it as the chain's start.
-pub fn remove_up_to(database: &mut dyn Database, signer: &Signer, seq: i64, hash: &[u8]) -> Result<()> {
+pub fn remove_up_to(tx: &mut Tx<'_>, signer: &Signer, seq: i64, hash: &[u8]) -> Result<()> {
+    let database = &mut *tx.database;
     // Another process may have got further meanwhile.
     if database.execute("DELETE FROM audit_log WHERE seq <= ?1", params![seq])? == 0 {
         return Ok(());
@@ -125,23 +134,28 @@ impl Chain {
     }
 
     pub fn start(&mut self, database: &mut dyn Database) -> Result<()> {
-        self.write_head(database, 0, &Hash::default())
+        self.write_head(database, 0, &Hash::default(), false)
     }
 
-    pub fn append(&mut self, database: &mut dyn Database, entries: &[&Entry]) -> Result<()> {
+    /// None stands for a record that somebody has changed on its way here. It leaves a gap, which `audit verify` reports.
+    pub fn append(&mut self, database: &mut dyn Database, entries: &[Option<&Entry>]) -> Result<()> {
         if entries.is_empty() {
             return Ok(());
         }
-        let (mut seq, mut previous) = self.end(database)?;
-        let mut tallies = HashMap::<(&str, &str), i64>::new();
+        let head = self.genuine_head(database)?;
+        let has_head = head.is_some();
+        let (mut seq, mut previous) = match head {
+            Some(head) => (head.seq, head.hash),
+            None => Self::after_forged_head(database)?,
+        };
+        let (mut linked, mut tallies) = (Vec::new(), BTreeMap::<(&str, &str), i64>::new());
         for entry in entries {
-            let run = entry.runs.first().map(String::as_str);
             seq = seq.saturating_add(1);
-            previous = link(&previous, seq, run, entry.record.as_str()).to_vec();
-            database.defer(
-                "INSERT INTO audit_log VALUES (?1, ?2, ?3, ?4)",
-                params![seq, run, entry.record.as_str(), previous],
-            )?;
+            let Some(entry) = entry else { continue };
+            let run = entry.runs.first().map(String::as_str);
+            let hash = link(&previous, seq, run, entry.record.as_str());
+            linked.push((seq, run, entry.record.as_str(), hash));
+            previous = hash.to_vec();
             if seq % CHECKPOINT_EVERY == 0 {
                 let signature = self.signer.sign(Seal::Checkpoint, seq, &previous).signature;
                 let sql = "INSERT INTO audit_checkpoints VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING";
@@ -151,40 +165,41 @@ impl Chain {
                 entry.tallies.iter().for_each(|(name, by)| *tallies.entry((run, name)).or_default() += by);
             }
         }
-        for ((run, name), count) in tallies {
-            let sql = "INSERT INTO tallies VALUES (?1, ?2, ?3)
-                       ON CONFLICT (run, name) DO UPDATE SET count = tallies.count + ?3";
-            database.defer(sql, params![run, name, count])?;
-        }
-        self.write_head(database, seq, &previous)
+        let rows: Vec<_> =
+            linked.iter().map(|(seq, run, record, hash)| *params![*seq, *run, *record, *hash]).collect();
+        insert_rows(database, "audit_log", &rows, "")?;
+        let rows: Vec<_> = tallies.iter().map(|((run, name), count)| *params![*run, *name, *count]).collect();
+        let adding = "ON CONFLICT (run, name) DO UPDATE SET count = tallies.count + excluded.count";
+        insert_rows(database, "tallies", &rows, adding)?;
+        self.write_head(database, seq, &previous, has_head)
     }
 
-    /// The record to append after. Signing on top of a forged end would make the forgery valid, so a gap is left after
-    /// such an end, which `audit verify` then always reports.
-    fn end(&self, database: &mut dyn Database) -> Result<(i64, Vec<u8>)> {
-        let last = database.query("SELECT MAX(seq) FROM audit_log", &[])?.pop();
-        let last = last.map(|mut row| row.take::<Option<i64>>()).transpose()?.flatten().unwrap_or(0);
-        let head = Signed::read_all(database, Seal::Head)?.pop().filter(|head| {
-            head.seq >= last
-                && (self.own_head.as_ref() == Some(head) || self.signer.is_genuine(Seal::Head, head))
-        });
-        Ok(head.map_or_else(
-            || {
-                tracing::error!(
-                    "the end of the audit log was changed outside Tollgate; run `tollgate audit verify`"
-                );
-                (last.saturating_add(1), b"broken".to_vec())
-            },
-            |head| (head.seq, head.hash),
-        ))
+    /// The signed end of the log, if Tollgate wrote it and no record lies beyond it.
+    fn genuine_head(&self, database: &mut dyn Database) -> Result<Option<Signed>> {
+        let sql = "SELECT seq, hash, signature FROM audit_head
+                   WHERE seq >= (SELECT COALESCE(MAX(seq), 0) FROM audit_log)";
+        let head = Signed::select(database, sql, &[])?.pop();
+        Ok(head
+            .filter(|head| self.own_head.as_ref() == Some(head) || self.signer.is_genuine(Seal::Head, head)))
     }
 
-    fn write_head(&mut self, database: &mut dyn Database, seq: i64, hash: &[u8]) -> Result<()> {
+    /// Signing on top of a forged end would make the forgery valid, so a gap is left after such an end, which
+    /// `audit verify` then always reports.
+    fn after_forged_head(database: &mut dyn Database) -> Result<(i64, Vec<u8>)> {
+        tracing::error!("the end of the audit log was changed outside Tollgate; run `tollgate audit verify`");
+        let last = database.query("SELECT COALESCE(MAX(seq), 0) FROM audit_log", &[])?.pop();
+        let last: i64 = last.map_or(Ok(0), |mut row| row.take())?;
+        Ok((last.saturating_add(1), b"broken".to_vec()))
+    }
+
+    fn write_head(&mut self, database: &mut dyn Database, seq: i64, hash: &[u8], exists: bool) -> Result<()> {
         let head = self.signer.sign(Seal::Head, seq, hash);
         let row = params![seq, head.hash, head.signature];
-        if database.execute("UPDATE audit_head SET seq = ?1, hash = ?2, signature = ?3", row)? != 1 {
-            database.execute("DELETE FROM audit_head", &[])?;
-            database.execute("INSERT INTO audit_head VALUES (?1, ?2, ?3)", row)?;
+        if exists {
+            database.defer("UPDATE audit_head SET seq = ?1, hash = ?2, signature = ?3", row)?;
+        } else {
+            database.defer("DELETE FROM audit_head", &[])?;
+            database.defer("INSERT INTO audit_head VALUES (?1, ?2, ?3)", row)?;
         }
         self.own_head = Some(head);
         Ok(())

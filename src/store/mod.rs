@@ -1,56 +1,55 @@
-//! Durable state. Each concern writes its operations once, as functions over a [`Tx`]; the store makes them
-//! atomic across processes, commits them in groups and keeps the database off the async workers.
+//! Durable state, in SQLite or PostgreSQL. All SQL is in this folder.
+//!
+//! `tables/` and `ledger/` have the typed operations, as methods of a [`Tx`]. A concern puts them together in a
+//! closure, which [`Store::write`] makes atomic under a [`Lock`]. The three writes that every request makes are
+//! methods of the store itself, and take one round trip.
 
+mod backlog;
 pub mod chain;
+mod health;
 mod job;
 pub mod key;
+pub mod ledger;
+mod lock;
 pub mod postgres;
 mod presence;
-mod readers;
 mod schema;
 pub mod signals;
 pub mod sql;
 mod sqlite;
 pub mod tables;
 mod tx;
-mod writer;
 
-use std::os::unix::fs::OpenOptionsExt;
+use std::panic::Location;
 use std::path::Path;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
-use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::oneshot;
 
+use self::backlog::{Backlog, MAX_QUEUED};
 use self::chain::{Chain, Entry, Signer};
-use self::job::{Awaited, Job, Persistent};
+use self::health::Health;
+use self::job::{Awaited, Job, Once, Operation, Persistent, Repeatable};
 use self::key::StoreKey;
+pub use self::lock::Lock;
 use self::postgres::{Address, Postgres};
 use self::presence::Presence;
-use self::readers::Readers;
 use self::signals::{Signals, Subscription};
 use self::sql::Database;
 use self::sqlite::Sqlite;
 pub use self::tx::Tx;
-use self::writer::Writer;
 use crate::base::crypto::random_bytes;
-use crate::base::files::make_private_directory;
 use crate::base::refusal::{Reason, Refusal};
 
-/// With this many records waiting, new requests wait too.
-const MAX_QUEUED: usize = 20_000;
-/// New requests also wait when the database has been silent for this long, since their run may have been stopped.
-const MAX_SILENCE: Duration = Duration::from_secs(5);
 /// Includes the wait to learn whether a commit was made, if the connection was lost during it.
 const WRITE_WITHIN: Duration = Duration::from_secs(30);
+/// How long a read waits for a free connection.
+const TURN_WITHIN: Duration = Duration::from_secs(15);
 /// How long a process that is ending keeps trying to commit what it has queued.
 const CLOSE_WITHIN: Duration = Duration::from_secs(4);
-const SQLITE_READERS: usize = 2;
-const POSTGRES_READERS: usize = 4;
+const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("the store failed: {0}")]
@@ -61,6 +60,10 @@ pub type Result<T> = std::result::Result<T, StoreError>;
 impl StoreError {
     pub fn new(message: impl Into<String>) -> Self {
         Self(message.into())
+    }
+
+    fn busy() -> Self {
+        Self::new("all of its connections are busy")
     }
 }
 
@@ -77,22 +80,21 @@ impl From<StoreError> for Refusal {
     }
 }
 
-type QueuedEntry = Box<dyn FnOnce() -> Option<Entry> + Send>;
-
+/// What is the same with either database.
 struct Shared {
     key: StoreKey,
     presence: Presence,
     signals: Arc<Signals>,
-    queue: Mutex<Vec<QueuedEntry>>,
-    later: Mutex<Vec<QueuedEntry>>,
-    progress: Notify,
-    /// When the database was last heard from, or why the last commit failed.
-    health: Mutex<Result<Instant>>,
-    /// How many refusals there have been since the store began to fail.
-    refused_meanwhile: AtomicUsize,
+    backlog: Backlog,
+    health: Health,
 }
 
 impl Shared {
+    fn new(key: StoreKey, presence: Presence) -> Arc<Self> {
+        let (signals, backlog) = Default::default();
+        Arc::new(Self { key, presence, signals, backlog, health: Health::new() })
+    }
+
     fn tx<'a>(&'a self, database: &'a mut dyn Database) -> Tx<'a> {
         Tx {
             database,
@@ -102,6 +104,28 @@ impl Shared {
             entries: Vec::new(),
         }
     }
+
+    /// Makes whatever is missing, in a transaction that excludes other processes that do the same.
+    fn prepare(&self, database: &mut dyn Database) -> anyhow::Result<Arc<Signer>> {
+        let is_new = schema::migrate(database)?;
+        self.key.check(&mut self.tx(database))?;
+        let seed = self.tx(database).secret("the audit key", || Ok(random_bytes::<32>().to_vec()))?;
+        let signer = Arc::new(Signer::new(&seed)?);
+        if is_new {
+            Chain::new(signer.clone()).start(database)?;
+        }
+        Ok(signer)
+    }
+
+    fn fail(&self, error: &StoreError) {
+        self.presence.note_outage();
+        self.health.fail(error);
+    }
+}
+
+enum Engine {
+    Sqlite(Sqlite),
+    Postgres(Postgres),
 }
 
 #[derive(Clone)]
@@ -109,171 +133,180 @@ pub struct Store(Arc<Handle>);
 
 struct Handle {
     shared: Arc<Shared>,
-    jobs: mpsc::Sender<Box<dyn Job>>,
-    readers: Readers,
+    engine: Engine,
     signer: Arc<Signer>,
 }
 
 impl Store {
     /// Opens the store in a state directory, making whatever is missing.
     pub fn open(directory: &Path, key: Option<StoreKey>) -> anyhow::Result<Self> {
-        let path = directory.join("tollgate.db");
-        let prepare = || {
-            make_private_directory(directory)?;
-            // SQLite gives its other files the mode of this one. An existing file is not opened here,
-            // because closing it would drop the locks that this process holds on it.
-            std::fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path).ok();
-            Presence::by_lock(directory)
-        };
-        let presence =
-            prepare().with_context(|| format!("cannot use the state directory {}", directory.display()))?;
-        let key = key.map_or_else(|| StoreKey::read_or_make(&directory.join("store.key")), Ok)?;
-        let connect = || Sqlite::open(&path).map(|database| Box::new(database) as Box<dyn Database>);
-        Self::start(connect, SQLITE_READERS, key, presence)
-            .with_context(|| format!("cannot open {}", path.display()))
+        let (shared, sqlite, signer) = Sqlite::open(directory, key)?;
+        Ok(Self(Arc::new(Handle { shared, engine: Engine::Sqlite(sqlite), signer })))
     }
 
     /// Opens the store in a PostgreSQL database, making its tables if they are missing.
     pub async fn connect(address: Address, key: StoreKey) -> anyhow::Result<Self> {
-        let opening = tokio::task::spawn_blocking(move || {
-            let presence = Presence::by_lease();
-            let process = presence.id.clone();
-            let connect =
-                || Ok(Box::new(Postgres::new(address.clone(), process.clone())) as Box<dyn Database>);
-            Self::start(connect, POSTGRES_READERS, key, presence)
-                .with_context(|| format!("cannot use {address} (`store.url`)"))
-        });
-        opening.await?
-    }
-
-    fn start(
-        connect: impl Fn() -> Result<Box<dyn Database>>,
-        readers: usize,
-        key: StoreKey,
-        presence: Presence,
-    ) -> anyhow::Result<Self> {
-        let shared = Arc::new(Shared {
-            key,
-            presence,
-            signals: Arc::default(),
-            queue: Mutex::default(),
-            later: Mutex::default(),
-            progress: Notify::new(),
-            health: Mutex::new(Ok(Instant::now())),
-            refused_meanwhile: AtomicUsize::new(0),
-        });
-        let mut database = connect()?;
-        database.begin_write()?;
-        let is_new = schema::migrate(&mut *database)?;
-        shared.key.check(&mut shared.tx(&mut *database))?;
-        let seed = shared.tx(&mut *database).secret("the audit key", || Ok(random_bytes::<32>().to_vec()))?;
-        let signer = Arc::new(Signer::new(&seed)?);
-        let mut chain = Chain::new(signer.clone());
-        if is_new {
-            chain.start(&mut *database)?;
-        }
-        let seen_signal = signals::latest(&mut *database)?;
-        database.commit()?;
-
-        let (jobs, inbox) = mpsc::channel();
-        let writer = Writer::new(database, chain, shared.clone(), seen_signal);
-        std::thread::Builder::new().name("store".into()).spawn(move || writer.serve(&inbox))?;
-        let readers = Readers::new((0..readers).map(|_| connect()).collect::<Result<_>>()?);
-        Ok(Self(Arc::new(Handle { shared, jobs, readers, signer })))
+        let (shared, name) = (Shared::new(key, Presence::by_lease()), address.to_string());
+        let (postgres, signer) = Postgres::open(address, shared.clone())
+            .await
+            .with_context(|| format!("cannot use {name} (`store.url`)"))?;
+        Ok(Self(Arc::new(Handle { shared, engine: Engine::Postgres(postgres), signer })))
     }
 
     /// Returns once the operation is committed. It is run at most once. Rarely, it takes effect in spite of an error.
     pub async fn write<T: Send + 'static>(
         &self,
+        lock: Lock,
         operation: impl FnOnce(&mut Tx<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.commit(Some(operation), None).await
+        self.commit(lock, Some(Once(Some(operation))), None).await
     }
 
-    async fn commit<T: Send + 'static>(
+    async fn commit<O: Operation>(
         &self,
-        operation: Option<impl FnOnce(&mut Tx<'_>) -> Result<T> + Send + 'static>,
-        value: Option<T>,
-    ) -> Result<T> {
+        lock: Lock,
+        operation: Option<O>,
+        value: Option<O::Output>,
+    ) -> Result<O::Output> {
         let (reply, outcome) = oneshot::channel();
-        self.0.jobs.send(Box::new(Awaited { operation, value, reply })).ok();
+        self.submit(lock, Box::new(Awaited { operation, value, reply }));
         let outcome = tokio::time::timeout(WRITE_WITHIN, outcome).await.ok().and_then(|sent| sent.ok());
         outcome.unwrap_or_else(|| Err(StoreError::new("a commit was not confirmed in time")))
     }
 
-    /// Queues an operation that outlasts an outage. It runs after earlier writes of this process, and takes effect
-    /// once. One that fails while the store works is logged, tried again a few times, and then given up.
+    /// Queues an operation that outlasts an outage, and takes effect once. One that fails while the store works is
+    /// logged, tried again a few times, and then given up.
     #[track_caller]
-    pub fn persist(&self, operation: impl Fn(&mut Tx<'_>) -> Result<()> + Send + 'static) {
-        self.persist_or_log(operation, || None);
+    pub fn persist(&self, lock: Lock, operation: impl Fn(&mut Tx<'_>) -> Result<()> + Send + 'static) {
+        self.queue(lock, Repeatable(operation));
     }
 
-    /// As [`Self::persist`], with a record for the audit log in case the operation is given up.
     #[track_caller]
-    pub fn persist_or_log(
-        &self,
-        operation: impl Fn(&mut Tx<'_>) -> Result<()> + Send + 'static,
-        fallback: impl FnOnce() -> Option<Entry> + Send + 'static,
-    ) {
-        let queued_at = std::panic::Location::caller();
-        self.0.jobs.send(Box::new(Persistent { operation, fallback, queued_at, failures: 0 })).ok();
+    fn queue(&self, lock: Lock, operation: impl Operation<Output = ()>) {
+        self.submit(lock, Box::new(Persistent { operation, queued_at: Location::caller(), failures: 0 }));
     }
 
-    /// Runs queries against one snapshot.
+    fn submit(&self, lock: Lock, job: Box<dyn Job>) {
+        match &self.0.engine {
+            Engine::Sqlite(sqlite) => sqlite.submit(job),
+            Engine::Postgres(postgres) => postgres.submit(lock, job),
+        }
+    }
+
+    /// A short read that an agent waits for. Each of its statements may see later commits than the one before, and
+    /// the audit log and the tallies may lag.
     pub async fn read<T: Send + 'static>(
         &self,
         queries: impl FnOnce(&mut Tx<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let shared = self.0.shared.clone();
-        self.0.readers.run(move |database| queries(&mut shared.tx(database))).await
+        let queries = move |database: &mut dyn Database| queries(&mut shared.tx(database));
+        match &self.0.engine {
+            Engine::Sqlite(sqlite) => sqlite.for_agents.run(queries).await,
+            Engine::Postgres(postgres) => postgres.read(queries).await,
+        }
+    }
+
+    /// An operator's read, of one snapshot that has every committed record. It has connections of its own, so no agent
+    /// waits behind it, and it is broken off if it is dropped.
+    pub async fn browse<T: Send + 'static>(
+        &self,
+        queries: impl FnOnce(&mut Tx<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let shared = self.0.shared.clone();
+        let queries = move |database: &mut dyn Database| queries(&mut shared.tx(database));
+        match &self.0.engine {
+            Engine::Sqlite(sqlite) => sqlite.for_operators.run(queries).await,
+            Engine::Postgres(postgres) => postgres.browse(queries).await,
+        }
+    }
+
+    /// Returns once every record that is committed, by any process, is in the audit log.
+    pub async fn chain_records(&self) -> Result<()> {
+        match &self.0.engine {
+            Engine::Sqlite(_) => Ok(()),
+            Engine::Postgres(postgres) => postgres.chain_records().await,
+        }
     }
 
     /// As [`Self::log`], for a record that will probably be withdrawn. Early commits skip it, to give it that time.
     pub fn log_later(&self, entry: impl FnOnce() -> Option<Entry> + Send + 'static) {
-        self.0.shared.later.lock().push(Box::new(entry));
+        self.0.shared.backlog.push_later(Box::new(entry));
     }
 
-    /// Queues a record for the next group commit. `entry` runs then, off the request path, and withdraws it by
-    /// returning None.
+    /// Queues a record for the next commit. `entry` runs then, off the request path, and withdraws it by returning None.
     pub fn log(&self, entry: impl FnOnce() -> Option<Entry> + Send + 'static) {
-        self.0.shared.queue.lock().push(Box::new(entry));
+        self.0.shared.backlog.push(Box::new(entry));
     }
 
-    /// Whether one more refusal can be recorded. While the store fails, nothing else bounds what waits in memory.
+    /// Whether one more refusal can be recorded.
     pub fn has_room_for_refusal(&self) -> bool {
-        let shared = &self.0.shared;
-        shared.health.lock().is_ok() || shared.refused_meanwhile.fetch_add(1, Relaxed) < MAX_QUEUED
+        self.0.shared.health.has_room_for_refusal()
     }
 
     /// Waits while the log is behind, and fails while it cannot be written: nothing goes out unrecorded.
     pub async fn ready(&self) -> Result<()> {
         while !self.is_keeping_up()? {
             // The wait is bounded in case the commit came just before it began.
-            tokio::time::timeout(Duration::from_millis(50), self.0.shared.progress.notified()).await.ok();
+            let changed = self.0.shared.health.changed.notified();
+            tokio::time::timeout(Duration::from_millis(50), changed).await.ok();
         }
         Ok(())
     }
 
     /// What [`Self::ready`] waits for.
     pub fn is_keeping_up(&self) -> Result<bool> {
-        let last_heard = self.0.shared.health.lock().clone()?;
-        Ok(last_heard.elapsed() < MAX_SILENCE && self.0.shared.queue.lock().len() < MAX_QUEUED)
+        Ok(self.0.shared.health.is_responsive()? && self.0.shared.backlog.len() < MAX_QUEUED)
     }
 
-    /// Returns once everything queued so far is committed.
+    /// Returns, with the reason, once a newer Tollgate has migrated the store in a way that this one cannot follow.
+    pub async fn outdated(&self) -> StoreError {
+        self.0.shared.health.outdated.cancelled().await;
+        schema::outdated()
+    }
+
+    /// Returns once the writes that this process has queued under this lock are committed.
+    pub async fn flush_under(&self, lock: Lock) -> Result<()> {
+        self.commit(lock, None::<Repeatable<fn(&mut Tx<'_>) -> Result<()>>>, Some(())).await
+    }
+
+    /// Returns once everything queued so far is committed. It waits for all runs, so no request should.
     pub async fn flush(&self) -> Result<()> {
-        self.commit(None::<fn(&mut Tx<'_>) -> Result<()>>, Some(())).await
+        let Engine::Postgres(postgres) = &self.0.engine else { return self.flush_under(Lock::Nothing).await };
+        postgres.commit_records().await?;
+        // Their commits may carry records too, and hand them back if they fail.
+        futures_util::future::try_join_all(postgres.locks().into_iter().map(|lock| self.flush_under(lock)))
+            .await?;
+        postgres.commit_records().await
     }
 
     /// Flushes, and gives up this process's claim on whatever it still holds.
     pub async fn close(&self) -> Result<()> {
-        let (began, mut flushed) = (Instant::now(), self.write(postgres::leave).await);
-        while flushed.is_err() && began.elapsed() < CLOSE_WITHIN {
-            tokio::time::sleep(Duration::from_millis(250)).await;
-            flushed = self.write(postgres::leave).await;
+        let leave = async || {
+            self.flush().await?;
+            self.chain_records().await?;
+            self.write(Lock::Nothing, |tx| tx.leave()).await
+        };
+        let (began, mut left) = (std::time::Instant::now(), leave().await);
+        while left.is_err() && began.elapsed() < CLOSE_WITHIN && !self.0.shared.health.outdated.is_cancelled()
+        {
+            tokio::time::sleep(RETRY_AFTER).await;
+            left = leave().await;
         }
         self.0.shared.presence.withdraw();
-        flushed
+        left
+    }
+
+    /// Whether a recurring duty falls to this process. Of the replicas on one PostgreSQL, one has it until it ends.
+    /// On one machine all have it, since any of them may be suspended while it looks alive.
+    pub async fn has_duty(&self, duty: &'static str) -> Result<bool> {
+        if matches!(self.0.engine, Engine::Sqlite(_)) {
+            return Ok(true);
+        }
+        match self.read(move |tx| tx.holder_of(duty)).await? {
+            Some(holder) => Ok(holder == self.process()),
+            None => self.write(Lock::named("duties"), move |tx| tx.take_duty(duty)).await,
+        }
     }
 
     pub fn subscribe(&self, topic: &str) -> Subscription {
@@ -287,6 +320,10 @@ impl Store {
 
     pub fn process(&self) -> &str {
         &self.0.shared.presence.id
+    }
+
+    pub fn key(&self) -> &StoreKey {
+        &self.0.shared.key
     }
 
     pub fn signer(&self) -> Arc<Signer> {

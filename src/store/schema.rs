@@ -4,39 +4,77 @@ use super::sql::{Database, Definition, params};
 use super::{Result, StoreError};
 use crate::base::crypto::hash;
 
-const MIGRATIONS: &[Definition] = &[
-    Definition {
-        sqlite: include_str!("migrations/001.sql"),
-        postgres: include_str!("migrations/postgres/001.sql"),
+struct Migration {
+    definition: Definition,
+    /// Whether a Tollgate that knows only the migrations before it can go on using the store.
+    is_additive: bool,
+}
+
+const MIGRATIONS: &[Migration] = &[
+    Migration {
+        definition: Definition {
+            sqlite: include_str!("migrations/001.sql"),
+            postgres: include_str!("migrations/postgres/001.sql"),
+        },
+        is_additive: false,
     },
-    Definition {
-        sqlite: include_str!("migrations/002.sql"),
-        postgres: include_str!("migrations/postgres/002.sql"),
+    Migration {
+        definition: Definition {
+            sqlite: include_str!("migrations/002.sql"),
+            postgres: concat!(
+                include_str!("migrations/postgres/002.sql"),
+                include_str!("migrations/postgres/002_transactions.sql"),
+                include_str!("migrations/postgres/002_ledger.sql"),
+            ),
+        },
+        is_additive: false,
     },
 ];
+pub const VERSION: i64 = MIGRATIONS.len() as i64;
 
 const BOOKKEEPING: &str = "
     CREATE TABLE IF NOT EXISTS schema_versions (version BIGINT PRIMARY KEY);
-    CREATE TABLE IF NOT EXISTS schema_checksums (version BIGINT PRIMARY KEY, checksum TEXT NOT NULL)";
+    CREATE TABLE IF NOT EXISTS schema_checksums (version BIGINT PRIMARY KEY, checksum TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS schema_additive (version BIGINT PRIMARY KEY)";
 
-/// Runs inside a write transaction, so processes that start together take turns. True for a new store.
+/// Every write reads this table first, so this waits for those under way, and later ones see the new version.
+const EXCLUDE_WRITERS: Definition = Definition { sqlite: "", postgres: "LOCK TABLE schema_versions" };
+
+/// Runs inside a transaction in which processes that start together take turns. True for a new store.
 pub fn migrate(database: &mut dyn Database) -> Result<bool> {
     database.define(&Definition { sqlite: BOOKKEEPING, postgres: BOOKKEEPING })?;
-    let (found, known) =
-        (database.query("SELECT version FROM schema_versions", &[])?.len(), MIGRATIONS.len());
-    if found > known {
+    let found = database.query("SELECT version FROM schema_versions", &[])?.len() as i64;
+    if is_outdated(database)? {
         return Err(StoreError::new(format!(
-            "it has schema version {found}, and this Tollgate knows up to {known}; upgrade Tollgate"
+            "it has schema version {found}, and this Tollgate knows up to {VERSION}; upgrade Tollgate"
         )));
     }
-    for (migration, version) in MIGRATIONS.iter().zip(1i64..) {
-        if version > found as i64 {
-            database.define(migration)?;
+    for (Migration { definition, is_additive }, version) in MIGRATIONS.iter().zip(1i64..) {
+        if version > found {
+            database.define(&EXCLUDE_WRITERS)?;
+            database.define(definition)?;
             database.execute("INSERT INTO schema_versions VALUES (?1)", params![version])?;
+            if *is_additive {
+                database.execute("INSERT INTO schema_additive VALUES (?1)", params![version])?;
+            }
         }
-        record_or_compare(database, version, &checksum(migration.sqlite))?;
+        // SQLite's text identifies a migration in either database.
+        record_or_compare(database, version, &checksum(definition.sqlite))?;
     }
     Ok(found == 0)
+}
+
+/// Whether the store has a migration that this Tollgate does not know, and that is not additive.
+pub fn is_outdated(database: &mut dyn Database) -> Result<bool> {
+    let sql = "SELECT 1 FROM schema_versions WHERE version > ?1
+               AND NOT EXISTS (SELECT 1 FROM schema_additive WHERE version = schema_versions.version)";
+    Ok(!database.query(sql, params![VERSION])?.is_empty())
+}
+
+pub fn outdated() -> StoreError {
+    StoreError::new(format!(
+        "a newer Tollgate has migrated it, and this one knows schema versions up to {VERSION}; upgrade Tollgate"
+    ))
 }
 
 /// Two builds can give one number to different migrations, and neither can use the other's tables.
@@ -63,13 +101,16 @@ fn checksum(migration: &str) -> String {
 mod tests {
     use super::*;
 
-    /// A release adds its migrations here.
-    const RELEASED: [&str; 1] = ["32e70036c5b11210693f6cbfc144999680e6b84b5204f5918065514c2610c67c"];
+    /// A release adds its migrations here, for SQLite and for PostgreSQL.
+    const RELEASED: [[&str; 2]; 1] = [[
+        "32e70036c5b11210693f6cbfc144999680e6b84b5204f5918065514c2610c67c",
+        "d183970683800ec4888e571981892a472bd464768829351617d813ae1007d30e",
+    ]];
 
     #[test]
     fn released_migrations_are_unchanged() {
-        let checksums: Vec<_> =
-            MIGRATIONS.iter().take(RELEASED.len()).map(|migration| checksum(migration.sqlite)).collect();
+        let released = MIGRATIONS.iter().take(RELEASED.len()).map(|migration| &migration.definition);
+        let checksums: Vec<_> = released.map(|sql| [sql.sqlite, sql.postgres].map(checksum)).collect();
         assert_eq!(checksums, RELEASED);
     }
 }

@@ -6,12 +6,6 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::Result;
-use super::sql::{Database, params};
-
-/// A process that falls further behind than this wakes all its waiters instead.
-const KEPT: i64 = 10_000;
-
 #[derive(Default)]
 pub struct Signals {
     topics: Mutex<HashMap<String, watch::Sender<()>>>,
@@ -52,40 +46,12 @@ impl Signals {
         self.topics.lock().contains_key(topic)
     }
 
-    /// After an outage. A standby that took over may lack the latest signals, and would use their numbers again.
-    pub(super) fn start_over(&self, database: &mut dyn Database, seen: &mut i64) -> Result<()> {
-        *seen = latest(database)?;
+    pub(super) fn wake(&self, topic: &str) {
+        self.topics.lock().get(topic).into_iter().for_each(|sender| sender.send_replace(()));
+    }
+
+    /// For when signals may have been missed.
+    pub(super) fn wake_all(&self) {
         self.topics.lock().values().for_each(|sender| sender.send_replace(()));
-        Ok(())
     }
-
-    /// Wakes the waiters of everything published after `seen`, and moves `seen` on.
-    pub(super) fn deliver(&self, database: &mut dyn Database, seen: &mut i64) -> Result<()> {
-        for mut row in
-            database.query("SELECT seq, topic FROM signals WHERE seq > ?1 ORDER BY seq", params![*seen])?
-        {
-            let (seq, topic): (i64, String) = (row.take()?, row.take()?);
-            let topics = self.topics.lock();
-            if seq == *seen + 1 {
-                topics.get(&topic).into_iter().for_each(|sender| sender.send_replace(()));
-            } else {
-                topics.values().for_each(|sender| sender.send_replace(()));
-            }
-            *seen = seq;
-        }
-        Ok(())
-    }
-}
-
-pub(super) fn latest(database: &mut dyn Database) -> Result<i64> {
-    database
-        .query("SELECT COALESCE(MAX(seq), 0) FROM signals", &[])?
-        .pop()
-        .map_or(Ok(0), |mut row| row.take())
-}
-
-pub(super) fn publish(database: &mut dyn Database, topic: &str) -> Result<()> {
-    let seq = latest(database)? + 1;
-    database.defer("INSERT INTO signals VALUES (?1, ?2)", params![seq, topic])?;
-    database.execute("DELETE FROM signals WHERE seq <= ?1", params![seq - KEPT]).map(drop)
 }

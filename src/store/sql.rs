@@ -1,28 +1,82 @@
 //! The little that Tollgate asks of a database: statements with `?1` parameters over integers, text and bytes.
 
-use super::{Result, StoreError};
+use super::{Lock, Result, StoreError};
 use crate::base::clock::Timestamp;
 use crate::base::money::Money;
 
-pub trait Database: Send {
+/// A transaction that is open, or a connection that only reads.
+pub trait Database {
+    fn dialect(&self) -> Dialect;
     /// Returns the number of rows changed.
     fn execute(&mut self, sql: &str, params: &[Param<'_>]) -> Result<u64>;
-    /// As [`Self::execute`], but it may wait to share a round trip with the next call, which then reports
-    /// its failure. That ends the transaction.
+    /// As [`Self::execute`], but it may wait to share a round trip with the next call or the commit, which then
+    /// reports its failure.
     fn defer(&mut self, sql: &str, params: &[Param<'_>]) -> Result<()>;
-    /// While this is off, [`Self::defer`] waits for nothing, so a failure is its own and the transaction goes on.
-    fn allow_deferring(&mut self, _is_allowed: bool) {}
     fn query(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Vec<Row>>;
     /// Changes the schema.
     fn define(&mut self, definition: &Definition) -> Result<()>;
-    /// Starts a transaction that sees one snapshot.
-    fn begin_read(&mut self) -> Result<()>;
-    /// Starts a transaction that excludes every other writer, in any process.
-    fn begin_write(&mut self) -> Result<()>;
-    fn commit(&mut self) -> Result<()>;
-    fn roll_back(&mut self);
-    /// Whether a commit that failed took effect all the same, because only its answer was lost.
-    fn did_commit(&mut self) -> Result<bool>;
+    /// The statements after it see all that earlier holders of the lock have committed.
+    fn lock(&mut self, lock: &Lock) -> Result<()>;
+    fn signal(&mut self, topic: &str) -> Result<()>;
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Dialect {
+    Sqlite,
+    Postgres,
+}
+
+/// Defers `INSERT INTO {table} VALUES (..), (..) {on_conflict}`.
+pub fn insert_rows<const N: usize>(
+    database: &mut dyn Database,
+    table: &str,
+    rows: &[[Param<'_>; N]],
+    on_conflict: &str,
+) -> Result<()> {
+    // SQLite keeps its statements compiled, and has no round trips to save.
+    let at_a_time = if database.dialect() == Dialect::Sqlite { 1 } else { 500 };
+    let (mut sql, mut rows_in_sql) = (String::new(), 0);
+    for rows in rows.chunks(at_a_time) {
+        if rows.len() != rows_in_sql {
+            let values: Vec<_> = (0..rows.len()).map(|row| placeholders(row * N, N)).collect();
+            sql = format!("INSERT INTO {table} VALUES ({}) {on_conflict}", values.join("), ("));
+            rows_in_sql = rows.len();
+        }
+        database.defer(&sql, rows.as_flattened())?;
+    }
+    Ok(())
+}
+
+/// `?3, ?4` for two parameters after the first two.
+pub fn placeholders(after: usize, count: usize) -> String {
+    (after + 1..=after + count).map(|number| format!("?{number}")).collect::<Vec<_>>().join(", ")
+}
+
+/// Defines a struct whose fields are named as a table's columns.
+macro_rules! columns {
+    ($(#[$doc:meta])* pub struct $name:ident { $($(#[$field_doc:meta])* pub $field:ident: $type:ty,)* }) => {
+        $(#[$doc])*
+        pub struct $name { $($(#[$field_doc])* pub $field: $type,)* }
+
+        impl $crate::store::sql::Columns for $name {
+            const NAMES: &str = stringify!($($field),*);
+
+            fn read(row: &mut $crate::store::sql::Row) -> $crate::store::Result<Self> {
+                Ok(Self { $($field: row.take()?,)* })
+            }
+
+            fn values(&self) -> Vec<$crate::store::sql::Param<'_>> {
+                vec![$($crate::store::sql::ToParam::to_param(&self.$field)),*]
+            }
+        }
+    };
+}
+pub(crate) use columns;
+
+pub trait Columns: Sized {
+    const NAMES: &str;
+    fn read(row: &mut Row) -> Result<Self>;
+    fn values(&self) -> Vec<Param<'_>>;
 }
 
 /// The same change of the schema, written out for each database.
@@ -79,7 +133,7 @@ impl<T: ToParam> ToParam for Option<T> {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Cell {
     Null,
     Int(i64),

@@ -3,10 +3,10 @@
 use super::chain::Entry;
 use super::key::StoreKey;
 use super::presence::Presence;
-use super::sql::{Database, FromCell, Param, Row, params};
-use super::{Result, signals};
+use super::sql::{Columns, Database, FromCell, Param, Row, placeholders};
+use super::{Lock, Result};
 
-/// All of an operation takes effect or none, and no other writer runs in between.
+/// All of a write takes effect or none. No other writer under its lock runs in between, but any other may.
 pub struct Tx<'a> {
     pub database: &'a mut dyn Database,
     pub key: &'a StoreKey,
@@ -19,6 +19,26 @@ pub struct Tx<'a> {
 impl Tx<'_> {
     pub fn execute(&mut self, sql: &str, params: &[Param<'_>]) -> Result<u64> {
         self.database.execute(sql, params)
+    }
+
+    /// For a statement whose count of rows is not needed, which saves a round trip.
+    pub(super) fn defer(&mut self, sql: &str, params: &[Param<'_>]) -> Result<()> {
+        self.database.defer(sql, params)
+    }
+
+    pub(super) fn insert<T: Columns>(&mut self, table: &str, row: &T) -> Result<()> {
+        let values = row.values();
+        let sql = format!("INSERT INTO {table} ({}) VALUES ({})", T::NAMES, placeholders(0, values.len()));
+        self.defer(&sql, &values)
+    }
+
+    /// `rest` starts with FROM.
+    pub(super) fn select<T: Columns>(&mut self, rest: &str, params: &[Param<'_>]) -> Result<Vec<T>> {
+        self.all(&format!("SELECT {} {rest}", T::NAMES), params, T::read)
+    }
+
+    pub(super) fn exists(&mut self, sql: &str, params: &[Param<'_>]) -> Result<bool> {
+        Ok(!self.database.query(sql, params)?.is_empty())
     }
 
     pub fn all<T>(
@@ -51,28 +71,11 @@ impl Tx<'_> {
 
     /// Wakes those who subscribed to the topic, in every process, once this is committed.
     pub fn signal(&mut self, topic: &str) -> Result<()> {
-        signals::publish(self.database, topic)
+        self.database.signal(topic)
     }
 
-    /// Those of these processes that have died.
-    pub fn dead(&mut self, processes: Vec<String>) -> Result<Vec<String>> {
-        let mut dead = Vec::new();
-        for process in processes {
-            if self.presence.has_died(self.database, &process)? {
-                dead.push(process);
-            }
-        }
-        Ok(dead)
-    }
-
-    /// A sealed secret of the deployment, made by whichever process needs it first.
-    pub fn secret(&mut self, name: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-        if let Some(sealed) = self.value("SELECT sealed FROM secrets WHERE name = ?1", params![name])? {
-            return self.key.open(name, sealed);
-        }
-        let secret = make()?;
-        let sealed = self.key.seal(name, &secret)?;
-        self.execute("INSERT INTO secrets VALUES (?1, ?2)", params![name, sealed])?;
-        Ok(secret)
+    /// Takes a further lock, in the order that [`Lock`] gives.
+    pub fn lock(&mut self, lock: &Lock) -> Result<()> {
+        self.database.lock(lock)
     }
 }

@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::generate;
 use crate::audit::{Kind, Record};
 use crate::base::clock::Timestamp;
-use crate::store::sql::{Row, params};
-use crate::store::{Result, StoreError, Tx};
+use crate::store::{Lock, Result, StoreError, Tx};
 
 const SECRET: &str = "the CA key";
 pub const CA_CHANGED: &str = "ca";
@@ -26,6 +25,10 @@ pub struct Rotation {
     pub signs_from: Timestamp,
     /// Runs that will still be active then, and were given only the old certificate.
     pub runs_affected: Vec<String>,
+}
+
+pub fn lock() -> Lock {
+    Lock::named(SECRET)
 }
 
 /// The oldest first. Makes one on first use.
@@ -46,12 +49,10 @@ pub fn rotate(tx: &mut Tx<'_>, overlap: Duration, by: &str) -> Result<Rotation> 
     let (message, approver) = (Some(format!("{} signs from {signs_from}", new.name)), Some(by.to_owned()));
     let kept: Vec<_> =
         all.get(signing(all.iter().map(|one| one.signs_from))).into_iter().chain([&new]).collect();
-    let sealed = tx.key.seal(SECRET, &serde_json::to_vec(&kept)?)?;
-    tx.execute("UPDATE secrets SET sealed = ?2 WHERE name = ?1", params![SECRET, sealed])?;
+    tx.replace_secret(SECRET, &serde_json::to_vec(&kept)?)?;
     tx.log(Record { message, approver, ..Record::new(Kind::CaRotated) }.entry(Default::default()));
     tx.signal(CA_CHANGED)?;
-    let sql = "SELECT id FROM runs WHERE ended_at IS NULL AND deadline > ?1 ORDER BY id";
-    Ok(Rotation { signs_from, runs_affected: tx.all(sql, params![signs_from], Row::take)? })
+    Ok(Rotation { signs_from, runs_affected: tx.runs_active_at(signs_from)? })
 }
 
 fn make(signs_from: Timestamp) -> Result<Stored> {

@@ -63,7 +63,7 @@ struct Key {
 
 impl Key {
     async fn load_all(store: &Store) -> anyhow::Result<Vec<Self>> {
-        let all = store.write(keys::load).await?.into_iter().map(|stored| {
+        let all = store.write(keys::lock(), keys::load).await?.into_iter().map(|stored| {
             let Stored { name, certificate, key, signs_from } = stored;
             let issuer = Issuer::new(ca_params(&name), KeyPair::from_pem(&key)?);
             Ok(Self { certificate, signs_from, issuer, leaves: Mutex::default() })

@@ -103,7 +103,7 @@ async fn with_turns(admin: &Admin, caller: &Caller, approvals: Vec<Approval>) ->
 
 async fn visible(admin: &Admin, caller: &Caller, pending: &[Approval]) -> Result<Vec<Approval>, Problem> {
     let Some(owner) = caller.owner_filter() else { return Ok(pending.to_vec()) };
-    let own = admin.gate.store.read(move |tx| tx.active_runs_of(&owner)).await?;
+    let own = admin.gate.store.browse(move |tx| tx.active_runs_of(&owner)).await?;
     Ok(pending.iter().filter(|approval| own.contains(&approval.run)).cloned().collect())
 }
 
@@ -142,7 +142,7 @@ pub async fn show(
     let (wanted, missing) =
         (id.clone(), || Code::NotFound.because(NotFound("approval", id.clone()).to_string()));
     let read = if view == View::Status { decide::find } else { decide::show };
-    let mut approval = admin.gate.store.read(move |tx| read(tx, &wanted)).await?.ok_or_else(missing)?;
+    let mut approval = admin.gate.store.browse(move |tx| read(tx, &wanted)).await?.ok_or_else(missing)?;
     if !caller.sees(&admin.control.run(&approval.run).await?.owner) {
         return Err(missing());
     }
@@ -197,8 +197,7 @@ pub async fn decide(
     if matches!(answer, Answer::Approve { .. }) && !caller.is(Role::Admin) {
         refuse_own_top_up(&admin, &caller, id.clone()).await?;
     }
-    let decided =
-        admin.gate.store.write(move |tx| decide::decide(tx, &id, answer, decider, caller.person.as_ref()));
+    let decided = decide::decide(&admin.gate.store, &id, answer, decider, caller.person);
     Ok(Json(decided.await?.map_err(anyhow::Error::from)?))
 }
 

@@ -11,7 +11,7 @@ use crate::control::NotFound;
 
 pub async fn list(State(admin): Shared, Extension(caller): Extension<Caller>) -> Reply<Vec<Grant>> {
     let owner = caller.owner_filter();
-    Ok(Json(admin.gate.store.read(move |tx| grant::list(tx, owner.as_deref())).await?))
+    Ok(Json(admin.gate.store.browse(move |tx| grant::list(tx, owner.as_deref())).await?))
 }
 
 pub async fn revoke(
@@ -21,7 +21,7 @@ pub async fn revoke(
     Body(Signed { by }): Body<Signed>,
 ) -> Reply<Grant> {
     let wanted = id.clone();
-    let found = admin.gate.store.read(move |tx| grant::show(tx, &wanted)).await?;
+    let found = admin.gate.store.browse(move |tx| grant::show(tx, &wanted)).await?;
     let Some(grant) = found.filter(|grant| caller.sees(&grant.owner)) else {
         return Err(Code::NotFound.because(NotFound("grant", id).to_string()));
     };

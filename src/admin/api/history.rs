@@ -56,5 +56,5 @@ async fn page(store: &Store, run: String, after: i64) -> Result<Vec<(i64, String
                        JOIN family ON runs.root = family.root AND runs.parent = family.id)
                SELECT seq, record FROM audit_log
                WHERE run IN (SELECT id FROM family) AND seq > ?2 AND record LIKE '%usd\":%' ORDER BY seq LIMIT 5000";
-    store.read(move |tx| tx.all(sql, params![run, after], |row| Ok((row.take()?, row.take()?)))).await
+    store.browse(move |tx| tx.all(sql, params![run, after], |row| Ok((row.take()?, row.take()?)))).await
 }

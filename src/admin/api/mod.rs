@@ -137,7 +137,7 @@ async fn audit(
     Query(filter): Query<Filter>,
 ) -> Reply<Vec<Stored>> {
     let owner = caller.owner_filter();
-    Ok(Json(admin.gate.store.read(move |tx| query::page_for(tx, &filter, owner.as_deref())).await?))
+    Ok(Json(admin.gate.store.browse(move |tx| query::page_for(tx, &filter, owner.as_deref())).await?))
 }
 
 async fn verify(State(admin): Shared) -> Reply<Verification> {

@@ -21,7 +21,7 @@ use crate::run::EndReason;
 use crate::run::status::RunStatus;
 use crate::spend::remaining::{self, RunDetails};
 use crate::spend::top_up_key::{self, TopUpKey};
-use crate::store::{self, Tx};
+use crate::store::{self, Lock, Tx};
 
 pub async fn list(
     State(admin): Shared,
@@ -61,7 +61,7 @@ pub async fn show(
 async fn details(admin: &Admin, caller: &Caller, id: &str) -> Result<RunDetails, Problem> {
     let (settings, wanted) = (admin.gate.settings(), id.to_owned());
     let run =
-        admin.gate.store.read(move |tx| remaining::details(tx, &wanted, &settings.config.budgets)).await?;
+        admin.gate.store.browse(move |tx| remaining::details(tx, &wanted, &settings.config.budgets)).await?;
     run.filter(|run| caller.sees(&run.status.owner)).ok_or_else(|| no_such_run(id))
 }
 
@@ -183,7 +183,11 @@ pub async fn stop(
     controlled(&admin, &caller, &id).await?;
     if exited {
         let run = id.clone();
-        admin.gate.store.write(move |tx| crate::lifecycle::end(tx, &run, EndReason::Exited, None)).await?;
+        admin
+            .gate
+            .store
+            .write(Lock::run(&run), move |tx| crate::lifecycle::end(tx, &run, EndReason::Exited, None))
+            .await?;
     }
     Ok(Json(admin.control.stop(&id, &caller.name(by)?).await?))
 }
@@ -208,7 +212,11 @@ pub async fn top_up(
     let key = headers.get("idempotency-key").map(parse_key).transpose()?;
     let (run, by) = (admin.control.run(&id).await?.id, caller.name(by)?);
     let decider = Decider { by, via: if caller.is_browser { "console" } else { "api" }.into() };
-    admin.gate.store.write(move |tx| top_up_once(tx, &run, amount_usd, key.as_ref(), &decider)).await??;
+    admin
+        .gate
+        .store
+        .write(Lock::run(&run), move |tx| top_up_once(tx, &run, amount_usd, key.as_ref(), &decider))
+        .await??;
     Ok(Json(details(&admin, &caller, &id).await?))
 }
 

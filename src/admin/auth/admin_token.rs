@@ -7,9 +7,11 @@ use crate::base::crypto::random_text;
 use crate::config::credential::SecretSource;
 use crate::config::file::Admin;
 use crate::credential::keyring::{Keyring, Secret};
-use crate::store::Store;
+use crate::store::{Lock, Store};
 
 const SHORTEST: usize = 16;
+
+const SECRET: &str = "the admin token";
 
 /// It is read through the keyring, which from then on scrubs it and keeps it out of the agent's environment.
 pub enum Token {
@@ -25,7 +27,7 @@ impl Token {
             return token.current(keyring).map(|_| token);
         }
         let make = || Ok(format!("tga_{}", random_text(40)).into_bytes());
-        let made = store.write(move |tx| tx.secret("the admin token", make)).await?;
+        let made = store.write(Lock::named(SECRET), move |tx| tx.secret(SECRET, make)).await?;
         keyring.remember(std::str::from_utf8(&made)?).map(Self::Made)
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::caller::Holder;
 use crate::base::clock::Timestamp;
 use crate::base::crypto::{Hash, hash};
-use crate::store::sql::{Row, params};
+use crate::store::tables::sessions;
 use crate::store::{Result, Store};
 
 pub const CODE_LIFE: Duration = Duration::from_secs(10 * 60);
@@ -30,21 +30,14 @@ impl BrowserCredential {
     }
 
     pub async fn grant(self, store: &Store, holder: &Holder) -> Result<()> {
-        let (hash, holder, now) = (self.hash.to_vec(), serde_json::to_string(holder)?, Timestamp::now());
-        store
-            .write(move |tx| {
-                tx.execute("DELETE FROM passes WHERE expires_at <= ?1", params![now])?;
-                let sql = "INSERT INTO passes VALUES (?1, ?2, ?3)";
-                tx.execute(sql, params![hash, holder, now.after(self.life)]).map(drop)
-            })
-            .await
+        let (holder, expires_at) = (serde_json::to_string(holder)?, Timestamp::now().after(self.life));
+        store.write(sessions::lock(), move |tx| tx.add_pass(self.hash, &holder, expires_at)).await
     }
 
     /// Its holder, if it is valid.
     pub async fn holder(&self, store: &Store) -> Result<Option<Holder>> {
-        let (sql, hash) =
-            ("SELECT holder FROM passes WHERE hash = ?1 AND expires_at > ?2", self.hash.to_vec());
-        store.read(move |tx| tx.first(sql, params![hash, Timestamp::now()], holder_in)).await
+        let hash = self.hash;
+        parsed(store.read(move |tx| tx.holder_of_pass(hash)).await?)
     }
 
     /// As [`Self::holder`], and deletes it, so that it works only once.
@@ -53,11 +46,10 @@ impl BrowserCredential {
         if self.holder(store).await?.is_none() {
             return Ok(None);
         }
-        let sql = "DELETE FROM passes WHERE hash = ?1 RETURNING holder";
-        store.write(move |tx| tx.first(sql, params![self.hash.to_vec()], holder_in)).await
+        parsed(store.write(sessions::lock(), move |tx| tx.remove_pass(self.hash)).await?)
     }
 }
 
-fn holder_in(row: &mut Row) -> Result<Holder> {
-    Ok(serde_json::from_str(&row.take::<String>()?)?)
+fn parsed(holder: Option<String>) -> Result<Option<Holder>> {
+    Ok(holder.map(|json| serde_json::from_str(&json)).transpose()?)
 }

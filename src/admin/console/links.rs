@@ -12,7 +12,7 @@ use crate::base::target::Target;
 use crate::config::file::Admin;
 use crate::control::{approval_url, reachable};
 use crate::store::Store;
-use crate::store::sql::{Row, params};
+use crate::store::tables::sessions::{self, Console};
 
 /// The realm that all replicas of `serve` share.
 const SERVE: &str = "serve";
@@ -39,29 +39,16 @@ impl Links {
         let (sign_in_base, realm) = if attached { (own, store.process()) } else { (base.clone(), SERVE) };
         let links = Self { store: store.clone(), base, sign_in_base, realm: realm.to_owned() };
         let (url, realm) = (links.sign_in_base.clone(), links.realm.clone());
-        store
-            .write(move |tx| {
-                let processes = tx.all("SELECT process FROM consoles", &[], Row::take)?;
-                for process in tx.dead(processes)? {
-                    tx.execute("DELETE FROM consoles WHERE process = ?1", params![process])?;
-                }
-                let (sql, process) = ("INSERT INTO consoles VALUES (?1, ?2, ?3, ?4)", tx.process);
-                tx.execute(sql, params![process, url, realm, Timestamp::now()])
-            })
-            .await?;
+        let console =
+            Console { process: store.process().to_owned(), url, realm, started_at: Timestamp::now() };
+        store.write(sessions::lock(), move |tx| tx.add_console(&console)).await?;
         Ok(links)
     }
 
     /// For a console that another process serves from this store: that of `serve`, else of the newest `run`.
     pub async fn find(store: &Store) -> Result<Self> {
-        let sql = "SELECT process, url, realm FROM consoles ORDER BY realm <> ?1, started_at DESC";
-        let found = store.read(|tx| {
-            let all: Vec<(String, String, String)> =
-                tx.all(sql, params![SERVE], |row| Ok((row.take()?, row.take()?, row.take()?)))?;
-            let dead = tx.dead(all.iter().map(|(process, ..)| process.clone()).collect())?;
-            Ok(all.into_iter().find(|(process, ..)| !dead.contains(process)))
-        });
-        let (_, base, realm) = found
+        let Console { url: base, realm, .. } = store
+            .read(|tx| tx.best_console(SERVE))
             .await?
             .context("no console is running; `tollgate serve` and `tollgate run` each serve one")?;
         Ok(Self { store: store.clone(), sign_in_base: base.clone(), base, realm })

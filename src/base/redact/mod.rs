@@ -50,7 +50,7 @@ pub fn overwrite_keys(text: &str) -> Option<String> {
 }
 
 /// JSON in which every string has passed [`text`].
-#[derive(Default)]
+#[derive(Default, Serialize, serde::Deserialize)]
 pub struct RedactedJson(String);
 
 impl RedactedJson {

@@ -15,8 +15,7 @@ use crate::config::secret::Client;
 use crate::credential::broker::{Fetcher, TIMEOUT};
 use crate::credential::cache::Lease;
 use crate::credential::keyring::Secret;
-use crate::store::sql::params;
-use crate::store::{self, Tx};
+use crate::store::{self, Lock, Tx};
 
 /// How long one process may hold the refresh token: longer than the call and the commit after it. After that, it is
 /// taken to have died.
@@ -66,8 +65,9 @@ pub async fn access_token(
     }
     .await;
 
-    broker.store.persist(move |tx| save(tx, &id, &chain, Timestamp::default()));
-    broker.store.flush().await?;
+    let lock = Lock::named(&id);
+    broker.store.persist(lock.clone(), move |tx| save(tx, &id, &chain, Timestamp::default()));
+    broker.store.flush_under(lock).await?;
     let (token, expiry) = renewed?;
     Ok(Lease::until(broker.keyring.remember(&token)?, expiry))
 }
@@ -75,7 +75,9 @@ pub async fn access_token(
 async fn wait_for_turn(fetcher: &Fetcher, id: &str, first: &Secret) -> Result<Chain> {
     loop {
         let (id, first) = (id.to_owned(), first.clone());
-        if let Some(chain) = fetcher.broker.store.write(move |tx| take_turn(tx, &id, &first)).await? {
+        if let Some(chain) =
+            fetcher.broker.store.write(Lock::named(&id), move |tx| take_turn(tx, &id, &first)).await?
+        {
             return Ok(chain);
         }
         tokio::time::sleep(POLL_INTERVAL).await;
@@ -83,18 +85,14 @@ async fn wait_for_turn(fetcher: &Fetcher, id: &str, first: &Secret) -> Result<Ch
 }
 
 fn take_turn(tx: &mut Tx<'_>, id: &str, first: &Secret) -> store::Result<Option<Chain>> {
-    let sql = "SELECT sealed, busy_until FROM refresh_tokens WHERE id = ?1";
-    let chain = match tx.first(sql, params![id], |row| Ok((row.take()?, row.take::<Timestamp>()?)))? {
+    let chain = match tx.refresh_chain(id)? {
         Some((_, busy_until)) if !busy_until.has_passed() => return Ok(None),
-        Some((sealed, _)) => serde_json::from_slice(&tx.key.open(id, sealed)?)?,
+        Some((json, _)) => serde_json::from_slice(&json)?,
         None => Chain { refresh_token: first.expose_secret().to_owned(), access_tokens: BTreeMap::new() },
     };
     save(tx, id, &chain, Timestamp::now().after(REFRESH_LEASE)).map(|()| Some(chain))
 }
 
 fn save(tx: &mut Tx<'_>, id: &str, chain: &Chain, busy_until: Timestamp) -> store::Result<()> {
-    let sealed = tx.key.seal(id, &serde_json::to_vec(chain)?)?;
-    let sql = "INSERT INTO refresh_tokens VALUES (?1, ?2, ?3)
-               ON CONFLICT (id) DO UPDATE SET sealed = ?2, busy_until = ?3";
-    tx.execute(sql, params![id, sealed, busy_until]).map(drop)
+    tx.set_refresh_chain(id, &serde_json::to_vec(chain)?, busy_until)
 }

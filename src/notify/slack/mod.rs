@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::Notifier;
 use super::view::View;
 use crate::approval::delivery::Delivery;
-use crate::approval::{Answer, Approval, Decider, Scope, State, decide, outbox};
+use crate::approval::{Answer, Approval, Decider, Scope, State, decide};
 use crate::base::target::Target;
 use crate::base::text::shorten;
 use crate::config::access::Person;
@@ -106,7 +106,7 @@ async fn decide(
     }
     // Only approvals that were sent to this channel can be decided from it.
     let (wanted, destination) = (id.to_owned(), config.destination());
-    if !notifier.gate.store.read(move |tx| outbox::is_open(tx, &wanted, &destination)).await? {
+    if !notifier.gate.store.read(move |tx| tx.has_open_notice(&wanted, &destination)).await? {
         match notifier.control.approval(id).await {
             Ok(approval) if approval.state != State::Pending => {
                 return Err(decide::DecideError::Closed(approval.into()).into());
@@ -115,12 +115,8 @@ async fn decide(
         }
     }
     let by = user["username"].as_str().map_or_else(|| member.to_owned(), |name| format!("{name} ({member})"));
-    let (id, person) = (id.to_owned(), config.names.get(member).cloned().map(Person::named));
+    let person = config.names.get(member).cloned().map(Person::named);
     let by = person.as_ref().map_or(by, |person| person.name.as_str().to_owned());
     let decider = Decider { by, via: "slack".into() };
-    Ok(notifier
-        .gate
-        .store
-        .write(move |tx| decide::decide(tx, &id, answer, decider, person.as_ref()))
-        .await??)
+    Ok(decide::decide(&notifier.gate.store, id, answer, decider, person).await??)
 }

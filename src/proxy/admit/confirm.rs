@@ -81,7 +81,7 @@ pub(super) async fn refuse_changed_tools(store: &Store, tools: Vec<(String, Stri
     }
     let withheld = store.read(move |tx| {
         for (server, name) in tools {
-            if pin::is_withheld(tx, &server, &name)? {
+            if tx.is_withheld(&server, &name)? {
                 return Ok(Some(pin::changed(&format!("The tool {name:?} is new or has changed"), &server)));
             }
         }

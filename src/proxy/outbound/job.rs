@@ -19,7 +19,7 @@ pub fn settle(exchange: &Exchange, permit: &Permit, id: &str, route: &Route, out
     let Some(usage) = outcome.usage.filter(|_| !outcome.unfinished) else { return };
     let (root, job, route) = (exchange.run.root().to_owned(), name(permit, id), route.clone());
     let settings = permit.settings().clone();
-    exchange.state.store.persist(move |tx| {
+    exchange.state.store.persist(exchange.run.lock(), move |tx| {
         let Some((reservation, record)) = ledger::of_job(tx, &root, &job)? else { return Ok(()) };
         // The rates follow from the model alone; the usage names the tier that was served.
         let bare = Bytes::from(json!({"model": record.model, "input": ""}).to_string());

@@ -167,11 +167,11 @@ impl Reading {
     /// The end of the reply waits for the commit, so that a client that has it all sees the cost entered.
     /// `after` is the trailers, or the error that broke the reply off.
     async fn settle(self: Box<Self>, last: Bytes, after: Option<Piece>) -> Vec<Piece> {
-        let store = self.body.exchange.state.store.clone();
+        let (store, lock) = (self.body.exchange.state.store.clone(), self.body.exchange.run.lock());
         let (account, held) =
             (self.body.exchange.account(), self.reader.as_ref().map_or(0, ReplyReader::held));
         let tail = account.compute(held, || self.close()).await;
-        store.flush().await.ok();
+        store.flush_under(lock).await.ok();
         frames([last, tail]).chain(after).collect()
     }
 

@@ -71,7 +71,7 @@ pub async fn refuse(exchange: Exchange, refusal: Refusal) -> Response<Body> {
         // An ended run's connections are about to be cut, and its refusal must not wait for a slow disk.
         tokio::select! {
             () = run.ended() => {}
-            _ = store.flush() => {}
+            _ = store.flush_under(run.lock()) => {}
         }
     }
     response

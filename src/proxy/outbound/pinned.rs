@@ -48,7 +48,7 @@ impl Document {
         let tools = vec![(pin::DOCUMENT.to_owned(), exchange.mask(&text) + "\n")];
         let sighting =
             Sighting { server: self.name.clone(), tools, is_last_page: true, runs: run.lineage.clone() };
-        if !state.store.write(move |tx| pin::observe(tx, &sighting)).await?.is_empty() {
+        if !pin::observe(&state.store, sighting).await?.is_empty() {
             return Err(pin::changed("This document has changed", &self.name));
         }
         Ok(Response::from_parts(head, body::holding(body::whole(content), allowance)))

@@ -15,8 +15,9 @@ use crate::proxy::admit::Call;
 use crate::proxy::exchange::Exchange;
 use crate::run::create::{NewRun, create};
 use crate::run::{status, variables};
-use crate::spend::{ledger, period};
+use crate::spend::period;
 use crate::store::StoreError;
+use crate::store::ledger::Tightest;
 
 pub const HOST: &str = crate::proxy::state::OWN_HOST;
 
@@ -61,7 +62,7 @@ async fn own_run(exchange: &Exchange) -> Result<Value, Refusal> {
             "budget_usd": status.budget_usd,
             "spent_usd": status.spent_usd,
             "reserved_usd": status.reserved_usd,
-            "remaining_usd": ledger::tightest(tx, &run.lineage, &caps)?.room.free,
+            "remaining_usd": Tightest::of(&tx.budgets(&run.lineage, &caps)?)?.room.free,
         }))
     });
     Ok(read.await?)
@@ -97,6 +98,6 @@ async fn start_child(exchange: &Exchange, call: &mut Call) -> Result<Value, Refu
         contained: run.is_contained,
         ..NewRun::under(profile, run.owner.clone(), Some(run.id.clone()))
     };
-    let child = state.store.write(move |tx| create(tx, new)).await??;
+    let child = state.store.write(run.lock(), move |tx| create(tx, new)).await??;
     Ok(json!({"id": child.id, "env": variables::of_run(&child, profile, &state.address)}))
 }

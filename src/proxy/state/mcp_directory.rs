@@ -16,8 +16,7 @@ use crate::base::json::one_or_many;
 use crate::base::target::Target;
 use crate::matcher::scope::PathReadings;
 use crate::run::Run;
-use crate::store::sql::{Row, params};
-use crate::store::{self, Store};
+use crate::store::{self, Lock, Store};
 use crate::tool::call::ToolCall;
 use crate::tool::mcp::Messages;
 
@@ -70,6 +69,10 @@ impl Session {
     }
 }
 
+pub fn endpoints_lock() -> Lock {
+    Lock::named(ENDPOINTS_CHANGED)
+}
+
 /// One spelling for the paths that a server is likely to treat alike.
 fn plain_path(path: &str) -> String {
     let path = path.split('?').next().unwrap_or_default();
@@ -85,8 +88,7 @@ pub fn endpoint_at(target: &Target, path: &str) -> String {
 /// The server whose legacy POST endpoint this is, if the run opened its stream through another process.
 pub async fn legacy_server(store: &Store, run: &Run, endpoint: &str) -> store::Result<Option<String>> {
     let (root, place) = (run.root().to_owned(), hash([endpoint.as_bytes()]));
-    let sql = "SELECT server FROM mcp_streams WHERE root = ?1 AND endpoint = ?2";
-    store.read(move |tx| tx.value(sql, params![root, place])).await
+    store.read(move |tx| tx.server_of_stream(&root, place)).await
 }
 
 impl Directory {
@@ -108,19 +110,15 @@ impl Directory {
         let mut endpoints = self.endpoints.write();
         if endpoints.values().map(HashSet::len).sum::<usize>() < MAX_ENDPOINTS {
             endpoints.entry(host.clone()).or_default().insert(path.clone());
-            store.persist(move |tx| {
-                tx.execute(
-                    "INSERT INTO mcp_endpoints VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING",
-                    params![hash([host.as_bytes(), path.as_bytes()]), host, path],
-                )?;
+            store.persist(endpoints_lock(), move |tx| {
+                tx.add_mcp_endpoint(&host, &path)?;
                 tx.signal(ENDPOINTS_CHANGED)
             });
         }
     }
 
     pub async fn load(&self, store: &Store) -> store::Result<()> {
-        let read = |row: &mut Row| Ok((row.take::<String>()?, row.take::<String>()?));
-        let all = store.read(move |tx| tx.all("SELECT host, path FROM mcp_endpoints", &[], read)).await?;
+        let all = store.read(|tx| tx.mcp_endpoints()).await?;
         let mut endpoints = self.endpoints.write();
         for (host, path) in all {
             endpoints.entry(host).or_default().insert(path);
@@ -149,11 +147,7 @@ impl Directory {
         self.learn(store, target, &post_to);
         let (root, name) = (run.root().to_owned(), server.clone());
         let place = hash([endpoint_at(target, &post_to).as_bytes()]);
-        store.persist(move |tx| {
-            let sql = "INSERT INTO mcp_streams VALUES (?1, ?2, ?3)
-                       ON CONFLICT (root, endpoint) DO UPDATE SET server = ?3";
-            tx.execute(sql, params![root, place, name]).map(drop)
-        });
+        store.persist(run.lock(), move |tx| tx.set_server_of_stream(&root, place, &name));
         let (sender, injected) = mpsc::channel(MAX_INJECTED);
         let mut streams = self.streams.write();
         streams.retain(|_, open| {

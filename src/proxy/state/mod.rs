@@ -147,7 +147,7 @@ impl ProxyState {
                 // A file may have been rotated.
                 keeper.learn_keys();
                 // A failing store is reported where it fails.
-                upkeep::tidy(&keeper.store).await.ok();
+                upkeep::keep_up(&keeper.store).await.ok();
             }
         });
         Ok(state)

@@ -2,17 +2,16 @@ use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 
-use super::{Period, caps};
-use crate::audit::Record;
+use super::caps;
 use crate::base::clock::Timestamp;
 use crate::base::money::Money;
 use crate::config::Config;
 use crate::run::Run;
 use crate::run::create::{NewRun, create};
-use crate::spend::ledger::{self, Claim};
-use crate::spend::share::{Need, Share, WaitPhase};
-use crate::store::sql::params;
-use crate::store::{Result, Store, Tx};
+use crate::spend::ledger;
+use crate::store::ledger::share::{Need, WaitPhase};
+use crate::store::ledger::{Claim, Claimed, Period};
+use crate::store::{Lock, Result, Store, Tx};
 
 const CONFIG: &str = "
     profile = { capped = {}, free = {} }
@@ -67,6 +66,10 @@ fn start(
     Ok(create(tx, NewRun { budget: Some(Money::from_usd(1000.0)), ..new })?.unwrap())
 }
 
+fn put_back(tx: &mut Tx<'_>, period: Period) -> Result<()> {
+    tx.rename_period(&period.at(Timestamp::now()), &crate::base::crypto::new_id("past"))
+}
+
 /// Plays the steps against a plain model of the books, which must admit exactly the same calls.
 fn play(tx: &mut Tx<'_>, config: &Config, steps: &[Step]) -> Result<Vec<String>> {
     const USD: i64 = 1_000_000_000;
@@ -101,38 +104,36 @@ fn play(tx: &mut Tx<'_>, config: &Config, steps: &[Step]) -> Result<Vec<String>>
                     },
                 );
                 let (need, caps) = (Need::exactly(Money::from_nanos(usd * USD)), caps(&config.budgets, &run));
-                let (id, lineage, phase) = (&run.id, &run.lineage, WaitPhase::TimedOut);
-                let (share, _) =
-                    ledger::claim(tx, &Claim { id, lineage, caps: &caps, need, phase, record: "{}" })?;
-                let expected = if fits { Share::Grant(need.full) } else { Share::Refuse };
-                faults.extend(
-                    (share != expected).then(|| format!("step {index}: {share:?}, not {expected:?}")),
-                );
+                let (id, lineage, phase) = (run.id.clone(), run.lineage.clone(), WaitPhase::TimedOut);
+                let (caps, record) = (caps.into(), "{}".into());
+                match tx.claim(Claim { id, lineage, caps, need, phase, has_waited: false, record })? {
+                    Claimed::Granted(amount) if fits && amount == need.full => {}
+                    Claimed::Refused(_) if !fits => {}
+                    other => faults.push(format!("step {index}: {other:?}, though `fits` is {fits}")),
+                }
                 open.extend(fits.then(|| (run.id.clone(), accounts, usd * USD)));
             }
             Step::Settle { which, percent } if !open.is_empty() => {
                 let (id, accounts, held) = open.remove(which % open.len());
                 let cost = percent.map(|percent| held * percent / 100);
-                ledger::settle(tx, &id, cost.map(Money::from_nanos), &mut Record::default())?;
+                ledger::settle_late(tx, &id, cost.map(Money::from_nanos), None)?;
                 charge(accounts, cost.unwrap_or(held));
             }
             Step::Settle { .. } => {}
             Step::Crash => {
-                ledger::abandon_process(tx, tx.process)?;
+                open.iter().try_for_each(|(id, ..)| ledger::settle_late(tx, id, None, None))?;
                 open.drain(..).for_each(|(_, accounts, held)| charge(accounts, held));
             }
-            // The clock cannot be moved, so the books are put back in time.
             Step::Midnight { is_new_month } => {
                 for period in [Period::Day].into_iter().chain(is_new_month.then_some(Period::Month)) {
-                    let (now, then) = (period.at(Timestamp::now()), format!("{period:?} {index}"));
-                    tx.execute("UPDATE period_spend SET period = ?2 WHERE period = ?1", params![now, then])?;
+                    put_back(tx, period)?;
                 }
                 spent.retain(|(_, daily), _| !daily && !is_new_month);
             }
         }
     }
-    ledger::abandon_process(tx, tx.process)?;
-    tx.execute("DELETE FROM period_spend", &[])?;
+    open.iter().try_for_each(|(id, ..)| ledger::settle_late(tx, id, None, None))?;
+    [Period::Day, Period::Month].into_iter().try_for_each(|period| put_back(tx, period))?;
     Ok(faults)
 }
 
@@ -143,7 +144,7 @@ fn a_call_is_admitted_exactly_if_it_fits_every_daily_and_monthly_budget() {
     let config = std::sync::Arc::new(Config::from_text(CONFIG).unwrap());
     proptest!(crate::seeded(60), |(steps in prop::collection::vec(step(), 1..80))| {
         let (config, day) = (config.clone(), Period::Day.at(Timestamp::now()));
-        let faults = runtime.block_on(store.write(move |tx| play(tx, &config, &steps))).unwrap();
+        let faults = runtime.block_on(store.write(Lock::Nothing, move |tx| play(tx, &config, &steps))).unwrap();
         prop_assume!(day == Period::Day.at(Timestamp::now()));
         prop_assert_eq!(faults, Vec::<String>::new());
     });

@@ -1,140 +1,215 @@
 //! PostgreSQL, shared by any number of processes on any number of machines.
 //!
-//! As in SQLite, one transaction writes at a time. So an operation needs no locks of its own and is never
-//! retried for a conflict, and the audit log has one order.
+//! Writes run side by side, each under the [`Lock`] that it names. Nothing here outlives a transaction, such as a
+//! setting, a prepared statement or a lock, so a pooler may give each transaction another connection.
 
 mod address;
-mod dialect;
+mod commit;
+mod lanes;
+mod listener;
+mod pool;
+mod pulse;
+mod sequencer;
 mod session;
+mod statement;
+mod steps;
 
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+use tokio::runtime::{Handle, Runtime};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio_util::sync::CancellationToken;
 
 pub use self::address::Address;
-use self::session::Session;
-use super::sql::{Database, Definition, Param, Row, params};
-use super::{Result, StoreError, Tx};
+use self::commit::Receipts;
+use self::listener::Listener;
+use self::pool::{Hosts, Pool};
+pub(super) use self::sequencer::seal as seal_records;
+use self::session::{Cause, Failure, Session};
+pub use self::statement::Call;
+use self::steps::Steps;
+use super::chain::Signer;
+use super::job::Job;
+use super::sql::Database;
+use super::{Lock, Result, Shared, StoreError, TURN_WITHIN, WRITE_WITHIN};
 
-/// A process that has committed nothing for this long counts as dead.
-pub const LEASE: Duration = Duration::from_secs(15);
-/// A process's row is kept this long: after a lost connection it needs the row to learn if its last commit succeeded.
-const FORGET_AFTER: Duration = Duration::from_secs(30 * 24 * 3600);
-const FORGET_EVERY: i64 = 10_000;
-/// The database's clock, since those of the processes may differ.
-const NOW: &str = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000 AS BIGINT)";
+const CONNECTIONS_FOR_CALLS: usize = 20;
+/// Reads, and writes that take several round trips, may each use this many of those. The rest stay free for calls.
+const SHARE: usize = 8;
+const CONNECTIONS_FOR_OPERATORS: usize = 4;
 
-/// Each statement after the lock sees all that earlier writers committed. Each schema has a lock of its own,
-/// whose first key spells "toll".
-const BEGIN_WRITE: &str = "
-    BEGIN ISOLATION LEVEL READ COMMITTED;
-    SELECT pg_advisory_xact_lock(1953459308, oid::int) FROM pg_namespace WHERE nspname = current_schema()";
-const BEGIN_READ: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY";
+/// Processes that start together take turns, by a lock of the schema whose first key spells "toll". Text that the
+/// database could not encode would block the log.
+const OPEN: &str = "
+    SELECT pg_advisory_xact_lock(1953459308, oid::int) FROM pg_namespace WHERE nspname = current_schema();
+    DO $$ BEGIN
+        IF current_setting('server_encoding') NOT IN ('UTF8', 'SQL_ASCII') THEN
+            RAISE 'the encoding of the database must be UTF8';
+        END IF;
+    END $$";
+const BEGIN_SNAPSHOT: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY;
+    SET LOCAL statement_timeout = '10s'; SET LOCAL idle_in_transaction_session_timeout = '30s'";
 
-/// Connects when it is first used, and again whenever the connection has been lost.
+/// It has a thread of its own, so that a transaction that holds locks never waits for the proxy's busy workers.
 pub struct Postgres {
-    address: Address,
-    session: Option<Session>,
-    process: String,
-    /// How many commits this has attempted. Each writes its number into the process's row.
-    commits: i64,
-    may_defer: bool,
+    cluster: Arc<Cluster>,
+    signer: Arc<Signer>,
+    _runtime: OwnRuntime,
+}
+
+/// This process's view of the database.
+struct Cluster {
+    shared: Arc<Shared>,
+    runtime: Handle,
+    for_calls: Pool,
+    for_operators: Pool,
+    for_pulse: Pool,
+    reads: Arc<Semaphore>,
+    writes_in_steps: Semaphore,
+    /// The lanes that are open, with the jobs that have come since each last looked.
+    lanes: Mutex<HashMap<Lock, Vec<Box<dyn Job>>>>,
+    receipts: Receipts,
+    listener: Listener,
+    has_staged: AtomicBool,
+    writing_records: tokio::sync::Mutex<()>,
+}
+
+struct OwnRuntime(Option<Runtime>);
+
+impl Drop for OwnRuntime {
+    fn drop(&mut self) {
+        // A plain drop would block, which an async task may not.
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
 }
 
 impl Postgres {
-    pub fn new(address: Address, process: String) -> Self {
-        Self { address, session: None, process, commits: 0, may_defer: true }
+    pub(super) async fn open(address: Address, shared: Arc<Shared>) -> anyhow::Result<(Self, Arc<Signer>)> {
+        let hosts = Hosts::of(address);
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .thread_name("store")
+            .enable_all()
+            .build()?;
+        let (handle, runtime) = (runtime.handle().clone(), OwnRuntime(Some(runtime)));
+        let cluster = Arc::new(Cluster {
+            shared,
+            runtime: handle.clone(),
+            for_calls: Pool::new(&hosts, CONNECTIONS_FOR_CALLS)?,
+            for_operators: Pool::new(&hosts, CONNECTIONS_FOR_OPERATORS)?,
+            for_pulse: Pool::new(&hosts, 1)?,
+            reads: Semaphore::new(SHARE).into(),
+            writes_in_steps: Semaphore::new(SHARE),
+            lanes: Mutex::default(),
+            receipts: Receipts::default(),
+            listener: Listener::default(),
+            has_staged: AtomicBool::new(false),
+            writing_records: tokio::sync::Mutex::default(),
+        });
+        let signer = handle.spawn(cluster.clone().prepare()).await??;
+        handle.spawn(cluster.clone().keep_pulse());
+        handle.spawn(cluster.clone().keep_chaining(signer.clone()));
+        Ok((Self { cluster, signer: signer.clone(), _runtime: runtime }, signer))
     }
 
-    /// The only place that connects. Reconnecting within a transaction would run the rest of it outside the
-    /// transaction.
-    fn begin(&mut self, sql: &str) -> Result<()> {
-        let began = std::time::Instant::now();
-        match self.session.take().map(|mut session| session.script(sql).map(|()| session)) {
-            Some(Ok(session)) => self.session = Some(session),
-            Some(Err(error)) if began.elapsed() >= session::CONNECT_WITHIN => return Err(error),
-            // An immediate failure means that the connection was closed while idle, so reconnecting may still work.
-            _ => {
-                let mut session = Session::open(&self.address)?;
-                session.script(sql)?;
-                self.session = Some(session);
+    pub(super) fn submit(&self, lock: Lock, job: Box<dyn Job>) {
+        self.cluster.submit(lock, job);
+    }
+
+    /// Those under which this process has writes waiting or under way.
+    pub(super) fn locks(&self) -> Vec<Lock> {
+        self.cluster.lanes.lock().keys().cloned().collect()
+    }
+
+    pub(super) async fn commit_records(&self) -> Result<()> {
+        let cluster = self.cluster.clone();
+        self.in_time(async move { cluster.commit_records().await }).await
+    }
+
+    pub(super) async fn chain_records(&self) -> Result<()> {
+        let (cluster, signer) = (self.cluster.clone(), self.signer.clone());
+        self.in_time(async move { cluster.chain_records(&signer).await }).await
+    }
+
+    /// The work goes on if the wait for it ends, since a commit must learn its outcome.
+    async fn in_time(&self, work: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
+        let outcome = tokio::time::timeout(WRITE_WITHIN, self.cluster.runtime.spawn(work)).await;
+        outcome.ok().and_then(|joined| joined.ok()).unwrap_or_else(|| Err(session::no_answer()))
+    }
+
+    /// With no transaction, so that one statement is one round trip.
+    pub(super) async fn read<T: Send + 'static>(
+        &self,
+        queries: impl FnOnce(&mut dyn Database) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let turn = tokio::time::timeout(TURN_WITHIN, self.cluster.reads.clone().acquire_owned()).await;
+        let turn = turn.ok().and_then(|turn| turn.ok()).ok_or_else(StoreError::busy)?;
+        self.query(Session::new(&self.cluster.for_calls), CancellationToken::new(), queries, Some(turn)).await
+    }
+
+    pub(super) async fn browse<T: Send + 'static>(
+        &self,
+        queries: impl FnOnce(&mut dyn Database) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        // A database that takes no writes can still be read.
+        self.chain_records().await.ok();
+        let session = Session::begin(&self.cluster.for_operators, BEGIN_SNAPSHOT.into());
+        let abandoned = CancellationToken::new();
+        let _guard = abandoned.clone().drop_guard();
+        self.query(session, abandoned, queries, None).await
+    }
+
+    async fn query<T: Send + 'static>(
+        &self,
+        mut session: Session,
+        abandoned: CancellationToken,
+        queries: impl FnOnce(&mut dyn Database) -> Result<T> + Send + 'static,
+        turn: Option<OwnedSemaphorePermit>,
+    ) -> Result<T> {
+        let (reply, outcome) = oneshot::channel();
+        self.cluster.runtime.spawn(async move {
+            let connected =
+                abandoned.run_until_cancelled(session.connect()).await.map(|client| client.map(drop));
+            match connected {
+                Some(Ok(())) => {
+                    if let Ok((steps, value)) = Steps::new(session, abandoned).run(queries).await {
+                        reply.send(value).ok();
+                        steps.session.roll_back().await;
+                    }
+                }
+                Some(Err(failure)) => drop(reply.send(Err(failure.error))),
+                None => {}
             }
+            drop(turn);
+        });
+        outcome.await.unwrap_or_else(|_| Err(StoreError::new("a read was interrupted")))
+    }
+}
+
+impl Cluster {
+    /// Migrates the store, and takes this process's lease.
+    async fn prepare(self: Arc<Self>) -> anyhow::Result<Arc<Signer>> {
+        let (session, shared) =
+            (Session::begin(&self.for_pulse, format!("{}; {OPEN}", commit::BEGIN)), self.shared.clone());
+        let preparing = Steps::new(session, CancellationToken::new()).run(move |database| {
+            let signer = shared.prepare(database)?;
+            database.defer("SELECT tollgate_forget_processes()", &[])?;
+            anyhow::Ok(signer)
+        });
+        let (steps, signer) = preparing.await?;
+        let (signer, renewal) = (signer?, [self.renewal()]);
+        let committing = tokio::time::timeout(WRITE_WITHIN, self.commit(steps.session, Vec::new(), &renewal));
+        committing.await.map_err(|_| session::no_answer())?.map_err(|lost| lost.failure.error)?;
+        Ok(signer)
+    }
+
+    fn fail(&self, failure: &Failure) {
+        self.shared.fail(&failure.error);
+        if failure.cause == Cause::Outdated {
+            self.shared.health.outdated.cancel();
         }
-        Ok(())
     }
-
-    fn session(&mut self) -> Result<&mut Session> {
-        self.session.as_mut().ok_or_else(|| StoreError::new("there is no connection to the database"))
-    }
-}
-
-impl Database for Postgres {
-    fn execute(&mut self, sql: &str, params: &[Param<'_>]) -> Result<u64> {
-        self.session()?.execute(sql, params)
-    }
-
-    fn defer(&mut self, sql: &str, params: &[Param<'_>]) -> Result<()> {
-        if self.may_defer { self.session()?.defer(sql, params) } else { self.execute(sql, params).map(drop) }
-    }
-
-    fn allow_deferring(&mut self, is_allowed: bool) {
-        self.may_defer = is_allowed;
-    }
-
-    fn query(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Vec<Row>> {
-        self.session()?.query(sql, params)
-    }
-
-    fn define(&mut self, definition: &Definition) -> Result<()> {
-        self.session()?.script(definition.postgres)
-    }
-
-    fn begin_read(&mut self) -> Result<()> {
-        self.begin(BEGIN_READ)
-    }
-
-    fn begin_write(&mut self) -> Result<()> {
-        self.begin(BEGIN_WRITE)
-    }
-
-    fn commit(&mut self) -> Result<()> {
-        self.commits += 1;
-        let (process, commits) = (self.process.clone(), self.commits);
-        if commits % FORGET_EVERY == 0 {
-            let sql = format!("DELETE FROM processes WHERE seen_at < {NOW} - ?1");
-            self.defer(&sql, params![(FORGET_AFTER.as_millis() as i64)])?;
-        }
-        let sql = format!(
-            "INSERT INTO processes VALUES (?1, ?2, {NOW}) ON CONFLICT (id) DO UPDATE SET commits = ?2, seen_at = {NOW}"
-        );
-        self.defer(&sql, params![process, commits])?;
-        self.session()?.script("COMMIT")
-    }
-
-    fn roll_back(&mut self) {
-        self.session.take_if(|session| session.script("ROLLBACK").is_err());
-    }
-
-    fn did_commit(&mut self) -> Result<bool> {
-        // Once the write lock is held, the earlier transaction has either committed or rolled back.
-        self.begin_write()?;
-        let (process, commits) = (self.process.clone(), self.commits);
-        let found =
-            self.query("SELECT 1 FROM processes WHERE id = ?1 AND commits = ?2", params![process, commits]);
-        self.roll_back();
-        Ok(!found?.is_empty())
-    }
-}
-
-/// Gives up the lease.
-pub fn leave(tx: &mut Tx<'_>) -> Result<()> {
-    let process = tx.process;
-    tx.execute("UPDATE processes SET has_left = 1 WHERE id = ?1", params![process]).map(drop)
-}
-
-/// Whether a process has left or let its lease run out. After a restart of the server, each gets a whole new one.
-pub fn has_lapsed(database: &mut dyn Database, process: &str) -> Result<bool> {
-    let sql = format!(
-        "SELECT 1 FROM processes WHERE id = ?1 AND has_left = 0
-         AND GREATEST(seen_at, CAST(EXTRACT(EPOCH FROM pg_postmaster_start_time()) * 1000 AS BIGINT)) > {NOW} - ?2"
-    );
-    Ok(database.query(&sql, params![process, (LEASE.as_millis() as i64)])?.is_empty())
 }

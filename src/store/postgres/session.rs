@@ -1,142 +1,210 @@
-//! One connection, driven by the thread that uses it. A writer holds the lock of the whole store, so it must not wait
-//! to be scheduled on the proxy's busy workers.
+//! One use of a pooled connection. Statements are gathered, and sent together when an answer is needed.
 
-use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use futures_util::{FutureExt, TryStreamExt};
-use tokio::runtime::Runtime;
-use tokio_postgres::types::Type;
-use tokio_postgres::{Client, Statement};
+use deadpool::managed::Object;
+use futures_util::TryStreamExt;
+use futures_util::future::join_all;
+use tokio::time::timeout;
+use tokio_postgres::Client;
+use tokio_postgres::error::Severity;
 
-use super::{Address, dialect};
+use super::pool::{Connector, Pool};
+use super::statement::{self, Statement};
 use crate::base::text::with_causes;
-use crate::store::sql::{Cell, Param, Row};
-use crate::store::{Result, StoreError};
+use crate::store::sql::Row;
+use crate::store::{Result, StoreError, schema};
 
 pub const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 /// Longer than `statement_timeout`, so that it ends only the wait for a server that says nothing.
 const ANSWER_WITHIN: Duration = Duration::from_secs(12);
-const MAX_STATEMENTS: usize = 512;
 
-/// The server ends the transaction of a process that hangs or is cut off, which frees the lock for the others.
-/// Text that the database could not encode would block the log, and a reservation must outlast a power cut.
-const SETTINGS: &str = "
-    SET statement_timeout = '10s';
-    SET idle_in_transaction_session_timeout = '5s';
-    SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 1; SET tcp_keepalives_count = 3;
-    SET tcp_user_timeout = '8s';
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
-    DO $$ BEGIN
-        IF current_setting('server_encoding') NOT IN ('UTF8', 'SQL_ASCII') THEN
-            RAISE 'the encoding of the database must be UTF8';
-        END IF;
-    END $$";
+/// What `tollgate_check_version` raises.
+const OUTDATED: &str = "TG001";
+/// The starts of the error codes that are no statement's fault: the connection, the server's resources, its shutdown,
+/// its disk, and a server that has become a standby.
+const SERVER_FAULTS: [&str; 5] = ["08", "53", "57P", "58", "25006"];
 
-type Outcome<T> = std::result::Result<T, tokio_postgres::Error>;
+#[derive(Clone)]
+pub struct Failure {
+    pub cause: Cause,
+    pub error: StoreError,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cause {
+    /// The server refused a statement, and works.
+    Statement,
+    /// The server cannot be reached, or takes no writes. Nothing after the last answer was run.
+    Server,
+    /// The connection broke or fell silent, and what was sent may have been run.
+    Lost,
+    Outdated,
+}
+
+impl From<tokio_postgres::Error> for Failure {
+    fn from(error: tokio_postgres::Error) -> Self {
+        let cause = match error.as_db_error().map(|error| (error.code().code(), error.parsed_severity())) {
+            Some((OUTDATED, _)) => return Self { cause: Cause::Outdated, error: schema::outdated() },
+            None | Some((_, Some(Severity::Fatal | Severity::Panic))) => Cause::Lost,
+            Some((code, _)) if SERVER_FAULTS.iter().any(|start| code.starts_with(start)) => Cause::Server,
+            Some(_) => Cause::Statement,
+        };
+        Self { cause, error: error.into() }
+    }
+}
+
+#[derive(Default)]
+pub struct Answer {
+    rows: Vec<tokio_postgres::Row>,
+    pub changed: u64,
+}
+
+impl Answer {
+    pub fn rows(&self) -> Result<Vec<Row>> {
+        self.rows.iter().map(statement::row).collect()
+    }
+}
 
 pub struct Session {
-    driver: Driver,
-    client: Client,
-    statements: HashMap<(String, Vec<Type>), Statement>,
-    deferred: Vec<(Statement, Vec<Cell>)>,
+    pub pool: Pool,
+    connection: Option<Object<Connector>>,
+    pub deferred: Vec<Statement>,
+    /// Whether anything has been answered. Until then all can be sent again, on another connection.
+    pub has_answers: bool,
+    /// Whether a transaction may be open, so that the connection must not go back to the pool.
+    pub in_transaction: bool,
+    is_waiting: bool,
+    /// After one, nothing more is sent: on another connection it would run outside the transaction.
+    pub failure: Option<Failure>,
 }
 
 impl Session {
-    pub fn open(address: &Address) -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let mut driver = Driver(Some(runtime.map_err(|error| StoreError::new(error.to_string()))?));
-        let client = driver.run(CONNECT_WITHIN, async {
-            let (client, connection) = address.config.connect(address.tls.clone()).await?;
-            tokio::spawn(connection);
-            client.batch_execute(SETTINGS).await.map(|()| client)
-        })?;
-        Ok(Self { driver, client, statements: HashMap::new(), deferred: Vec::new() })
-    }
-
-    pub fn execute(&mut self, sql: &str, params: &[Param<'_>]) -> Result<u64> {
-        let statement = self.prepare(sql, params)?;
-        self.exchange(async |client| client.execute_raw(&statement, dialect::values(params)).await)
-    }
-
-    pub fn query(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Vec<Row>> {
-        let statement = self.prepare(sql, params)?;
-        let rows: Vec<_> = self.exchange(async |client| {
-            client.query_raw(&statement, dialect::values(params)).await?.try_collect().await
-        })?;
-        rows.iter().map(dialect::row).collect()
-    }
-
-    pub fn script(&mut self, sql: &str) -> Result<()> {
-        self.exchange(async |client| client.batch_execute(sql).await)
-    }
-
-    pub fn defer(&mut self, sql: &str, params: &[Param<'_>]) -> Result<()> {
-        let statement = self.prepare(sql, params)?;
-        self.deferred.push((statement, dialect::values(params)));
-        Ok(())
-    }
-
-    fn prepare(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Statement> {
-        let key = (sql.to_owned(), params.iter().map(dialect::type_of).collect::<Vec<_>>());
-        if let Some(statement) = self.statements.get(&key) {
-            return Ok(statement.clone());
+    pub fn new(pool: &Pool) -> Self {
+        Self {
+            pool: pool.clone(),
+            connection: None,
+            deferred: Vec::new(),
+            has_answers: false,
+            in_transaction: false,
+            is_waiting: false,
+            failure: None,
         }
-        let statement =
-            self.exchange(async |client| client.prepare_typed(&dialect::statement(sql), &key.1).await)?;
-        if self.statements.len() >= MAX_STATEMENTS {
-            self.statements.clear();
-        }
-        self.statements.insert(key, statement.clone());
-        Ok(statement)
     }
 
-    /// Sends what was deferred and then `request`, in one round trip.
-    fn exchange<T>(&mut self, request: impl AsyncFnOnce(&Client) -> Outcome<T>) -> Result<T> {
-        let (client, deferred) = (&self.client, std::mem::take(&mut self.deferred));
-        let (earlier, answer) = self.driver.run(ANSWER_WITHIN, async {
-            // The client sends a request when it is first polled, so this fixes their order.
-            let mut sent = Vec::new();
-            for (statement, values) in &deferred {
-                let mut answer = Box::pin(client.execute_raw(statement, values));
-                match answer.as_mut().now_or_never() {
-                    Some(outcome) => drop(outcome?),
-                    None => sent.push(answer),
+    /// Nothing is set for longer than the transaction, since a pooler shares the connection.
+    pub fn begin(pool: &Pool, script: String) -> Self {
+        let mut session = Self::new(pool);
+        session.deferred.push(Statement::Script(script.into()));
+        session.in_transaction = true;
+        session
+    }
+
+    pub async fn connect(&mut self) -> std::result::Result<&Client, Failure> {
+        let connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => self.pool.get().await.map_err(|error| Failure { cause: Cause::Server, error })?,
+        };
+        Ok(&self.connection.insert(connection).client)
+    }
+
+    /// Sends what was deferred and then `statement`, which is no commit.
+    pub async fn send(&mut self, statement: Statement) -> Result<Answer> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.error.clone());
+        }
+        let (mut statements, began) = (std::mem::take(&mut self.deferred), Instant::now());
+        statements.push(statement);
+        let (mut answers, mut failure) = self.exchange(&statements).await;
+        if failure.as_ref().is_some_and(|failure| self.may_try_again(failure, began)) {
+            (answers, failure) = self.exchange(&statements).await;
+        }
+        (self.has_answers, self.failure) = (true, failure.clone());
+        failure.map_or_else(|| Ok(answers.pop().unwrap_or_default()), |failure| Err(failure.error))
+    }
+
+    /// A quick failure at the start means that the connection went bad while it lay idle, so another may work.
+    pub fn may_try_again(&self, failure: &Failure, began: Instant) -> bool {
+        !self.has_answers
+            && matches!(failure.cause, Cause::Server | Cause::Lost)
+            && began.elapsed() < CONNECT_WITHIN
+    }
+
+    /// One round trip. Returns the answers up to the first failure.
+    pub async fn exchange(&mut self, statements: &[Statement]) -> (Vec<Answer>, Option<Failure>) {
+        self.is_waiting = true;
+        let outcomes = match self.connect().await {
+            // The driver sends a statement when it is first polled, so they go in order.
+            Ok(client) => timeout(ANSWER_WITHIN, join_all(statements.iter().map(|one| run(client, one))))
+                .await
+                .unwrap_or_else(|_| vec![Err(Failure { cause: Cause::Lost, error: no_answer() })]),
+            Err(failure) => vec![Err(failure)],
+        };
+        self.is_waiting = false;
+        let mut answers = Vec::with_capacity(outcomes.len());
+        for outcome in outcomes {
+            match outcome {
+                Ok(answer) => answers.push(answer),
+                Err(failure) => {
+                    self.disconnect();
+                    if failure.cause != Cause::Statement {
+                        self.pool.start_afresh();
+                    }
+                    return (answers, Some(failure));
                 }
             }
-            let earlier = async {
-                for answer in sent {
-                    answer.await?;
-                }
-                Outcome::Ok(())
-            };
-            Ok(tokio::join!(biased; earlier, request(client)))
-        })?;
-        // It may have been a savepoint, and rolling back to the one before would undo another operation.
-        earlier.inspect_err(|_| self.driver = Driver(None))?;
-        Ok(answer?)
+        }
+        (answers, None)
+    }
+
+    pub async fn roll_back(mut self) {
+        if self.in_transaction && self.has_answers && self.failure.is_none() {
+            self.exchange(&[Statement::Script("ROLLBACK".into())]).await;
+        }
+        self.in_transaction = false;
+    }
+
+    /// Stops the statement whose answer is no longer awaited.
+    pub async fn break_off(&mut self, error: StoreError) {
+        if let Some(connection) = self.connection.as_ref().filter(|_| self.is_waiting) {
+            let (token, tls) = (connection.client.cancel_token(), self.pool.address().tls.clone());
+            timeout(CONNECT_WITHIN, token.cancel_query(tls)).await.ok();
+        }
+        self.disconnect();
+        self.failure = Some(Failure { cause: Cause::Statement, error });
+    }
+
+    /// The server then rolls back whatever was open.
+    fn disconnect(&mut self) {
+        drop(self.connection.take().map(Object::take));
     }
 }
 
-/// After a failure it is empty, and the connection is closed.
-struct Driver(Option<Runtime>);
-
-impl Driver {
-    fn run<T>(&mut self, limit: Duration, work: impl Future<Output = Outcome<T>>) -> Result<T> {
-        let runtime = self.0.as_ref().ok_or_else(|| StoreError::new("the connection was lost"))?;
-        let outcome = match runtime.block_on(async { tokio::time::timeout(limit, work).await }) {
-            Ok(outcome) => outcome.map_err(StoreError::from),
-            Err(_) => Err(StoreError::new("the database did not answer in time")),
-        };
-        outcome.inspect_err(|_| *self = Self(None))
-    }
-}
-
-impl Drop for Driver {
+impl Drop for Session {
     fn drop(&mut self) {
-        // A plain drop would block, which an async task may not.
-        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+        if self.is_waiting || (self.in_transaction && self.has_answers) {
+            self.disconnect();
+        }
     }
+}
+
+async fn run(client: &Client, statement: &Statement) -> std::result::Result<Answer, Failure> {
+    match statement {
+        Statement::Script(sql) => Ok(client.batch_execute(sql).await.map(|()| Answer::default())?),
+        Statement::Single { sql, values } => {
+            let values: Vec<_> = values.iter().map(|(value, kind)| (value, kind.clone())).collect();
+            let mut stream = std::pin::pin!(client.query_typed_raw(sql, values).await?);
+            let mut rows = Vec::new();
+            while let Some(row) = stream.try_next().await? {
+                rows.push(row);
+            }
+            Ok(Answer { rows, changed: stream.rows_affected().unwrap_or(0) })
+        }
+    }
+}
+
+pub fn no_answer() -> StoreError {
+    StoreError::new("the database did not answer in time")
 }
 
 impl From<tokio_postgres::Error> for StoreError {

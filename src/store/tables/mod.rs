@@ -1,5 +1,16 @@
-//! The SQL, as typed operations on a [`Tx`](super::Tx).
+//! The typed operations on each group of tables, as methods of [`super::Tx`].
 
+pub mod approvals;
+mod exports;
+pub mod grants;
 pub mod lists;
+mod mcp;
+pub mod notices;
+pub mod overdue;
+pub mod pins;
 pub mod report_cursor;
 pub mod run_search;
+pub mod runs;
+mod secrets;
+pub mod sessions;
+pub mod tokens;

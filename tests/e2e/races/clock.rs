@@ -35,12 +35,12 @@ async fn a_slow_top_up_does_not_cost_a_call_its_turn_to_wait() {
     proxy.skip(11).await;
 
     let (id, by) = (run.id.clone(), Decider { by: "test".into(), via: "api".into() });
-    store.write(move |tx| decide::top_up(tx, &id, Money::from_usd(1.0), &by)).await.unwrap();
+    store.write(run.lock(), move |tx| decide::top_up(tx, &id, Money::from_usd(1.0), &by)).await.unwrap();
 
     // The earlier copy of a question stands back for a moment.
     let is_queued = async || {
         tokio::time::advance(std::time::Duration::from_millis(5)).await;
-        (count(store, QUEUED, &run).await == 1).then_some(())
+        (proxy.count(QUEUED, &run) == 1).then_some(())
     };
     proxy.until("one call to wait for the other", is_queued).await;
     switch.send_replace(true);

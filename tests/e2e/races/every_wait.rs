@@ -171,7 +171,10 @@ impl Trial {
                 mark("harmless").await;
             }
             Change::Stop => {
-                store.write(move |tx| lifecycle::end(tx, &id, EndReason::Stopped, None)).await.unwrap();
+                store
+                    .write(run.lock(), move |tx| lifecycle::end(tx, &id, EndReason::Stopped, None))
+                    .await
+                    .unwrap();
                 run.ended().await;
             }
         }
@@ -199,8 +202,13 @@ impl Trial {
             let blocker = Self { scene: Scene::Money, ..*self }.call(&state, &run, &agent).await;
             in_flight = Some(pass(&state, &run, blocker).await.unwrap());
         }
-        let requests_before = count(&state.store, REQUESTS, &run).await;
-        let _world = AbortOnDropHandle::new(tokio::spawn(world(state.clone(), run.clone(), in_flight)));
+        let requests_before = proxy.count(REQUESTS, &run);
+        let _world = AbortOnDropHandle::new(tokio::spawn(world(
+            state.clone(),
+            proxy.database(),
+            run.clone(),
+            in_flight,
+        )));
 
         let mut passing = pin!(pass(&state, &run, self.call(&state, &run, &agent).await));
         let early = run_until_wait(passing.as_mut(), wait).await;
@@ -226,9 +234,9 @@ impl Trial {
                 assert_eq!(admitted.exchange().record.reserved_usd, Some(Money::from_usd(price)), "{what}");
             }
             // Going round again neither counts, asks nor reserves twice.
-            let counted = count(&state.store, REQUESTS, &run).await - requests_before;
+            let counted = proxy.count(REQUESTS, &run) - requests_before;
             assert_eq!(counted, i64::from(self.scene != Scene::ReplyTool), "{what}");
-            assert!(count(&state.store, QUESTIONS, &run).await <= 1, "{what}");
+            assert!(proxy.count(QUESTIONS, &run) <= 1, "{what}");
             state.store.flush().await.unwrap();
             let reserved = admitted.exchange().record.reserved_usd.unwrap_or_default();
             assert_eq!(proxy.status(&run).await.reserved_usd, reserved, "{what}");
@@ -248,14 +256,21 @@ async fn pass(state: &Arc<ProxyState>, run: &Arc<Run>, call: admit::Call) -> Res
 }
 
 /// A person who says yes to all but the new rules, and a call in flight that ends once another waits for its money.
-async fn world(state: Arc<ProxyState>, run: Arc<Run>, mut in_flight: Option<Admitted>) {
+async fn world(
+    state: Arc<ProxyState>,
+    database: rusqlite::Connection,
+    run: Arc<Run>,
+    mut in_flight: Option<Admitted>,
+) {
     loop {
         let pending = state.store.read(decide::pending).await.unwrap();
         for approval in pending.into_iter().filter(|approval| approval.run == run.id) {
             let is_new = approval.question.concerns.iter().any(|concern| concern.rule.starts_with("new"));
             answer(&state.store, approval.id, !is_new).await;
         }
-        if in_flight.is_some() && count(&state.store, QUEUED, &run).await > 0 {
+        if in_flight.is_some()
+            && database.query_row(QUEUED, [&run.id], |row| row.get::<_, i64>(0)).unwrap() > 0
+        {
             in_flight = None;
         }
         breathe().await;

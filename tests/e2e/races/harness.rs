@@ -17,7 +17,6 @@ use tollgate::run::create::{NewRun, create};
 use tollgate::run::status::{self, RunStatus};
 use tollgate::run::{Run, variables};
 use tollgate::store::Store;
-use tollgate::store::sql::ToParam;
 
 use crate::support::{Agent, OPENAI_KEY, Origin, TEST_PRICE, Tollgate, Trust};
 
@@ -74,7 +73,7 @@ impl InProcess {
         let profile = settings.config.profile("default").unwrap();
         let stand_ins = stand_in::for_profile(profile, &state.keyring);
         let new = NewRun { stand_ins, ..NewRun::under(profile, "test".into(), None) };
-        let made = state.store.write(move |tx| create(tx, new)).await.unwrap().unwrap();
+        let made = state.store.write(new.lock(), move |tx| create(tx, new)).await.unwrap().unwrap();
         let agent = Agent {
             env: variables::of_run(&made, profile, &state.address),
             proxy: state.address.authority().parse().unwrap(),
@@ -89,8 +88,8 @@ impl InProcess {
     pub async fn skip(&self, seconds: u64) {
         for _ in 0..seconds {
             tokio::time::advance(Duration::from_secs(1)).await;
-            let sql = "UPDATE approvals SET expires_at = expires_at - 1000";
-            self.state.store.write(|tx| tx.execute(sql, &[])).await.unwrap();
+            self.database().execute("UPDATE approvals SET expires_at = expires_at - 1000", []).unwrap();
+            self.state.store.flush().await.unwrap();
         }
     }
 
@@ -108,6 +107,15 @@ impl InProcess {
 
     pub async fn pending_approval(&self) -> Approval {
         self.until("a question", async || self.state.store.read(decide::pending).await.unwrap().pop()).await
+    }
+
+    /// The number that a query about one run returns.
+    pub fn count(&self, sql: &str, run: &Run) -> i64 {
+        self.database().query_row(sql, [&run.id], |row| row.get(0)).unwrap()
+    }
+
+    pub fn database(&self) -> rusqlite::Connection {
+        rusqlite::Connection::open(self.files.path("state/tollgate.db")).unwrap()
     }
 
     pub async fn status(&self, run: &Run) -> RunStatus {
@@ -130,13 +138,7 @@ pub async fn breathe() {
 pub async fn answer(store: &Store, id: String, is_yes: bool) {
     let answer = if is_yes { Answer::Approve { scope: Scope::Once } } else { Answer::Deny { reason: None } };
     let decider = Decider { by: "test".into(), via: "cli".into() };
-    store.write(move |tx| decide::decide(tx, &id, answer, decider, None).map(drop)).await.unwrap();
-}
-
-/// The number that a query about one run returns.
-pub async fn count(store: &Store, sql: &'static str, run: &Run) -> i64 {
-    let id = run.id.clone();
-    store.read(move |tx| tx.value(sql, &[id.to_param()])).await.unwrap().unwrap()
+    drop(decide::decide(store, &id, answer, decider, None).await.unwrap());
 }
 
 pub const QUEUED: &str = "SELECT COUNT(*) FROM spend_queue WHERE run = ?1";

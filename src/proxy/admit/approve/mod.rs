@@ -106,7 +106,7 @@ async fn without_granted(
     reasons: Vec<ApprovalReason>,
 ) -> Result<(Vec<ApprovalReason>, Option<Release>), Refusal> {
     let (store, run) = (&round.exchange.state.store, round.exchange.run.clone());
-    let look = move |tx: &mut Tx<'_>| -> store::Result<(Vec<ApprovalReason>, Option<Granted>)> {
+    let look = move |tx: &mut Tx<'_>, find: GrantFinder| {
         let (mut open, mut covered) = (Vec::new(), Vec::new());
         for reason in &reasons {
             match grant::find(tx, &run.id, std::slice::from_ref(&reason.concern))? {
@@ -114,21 +114,20 @@ async fn without_granted(
                 None => open.push(reason.clone()),
             }
         }
-        Ok((open, grant::find(tx, &run.id, &covered)?))
+        // A grant may have been revoked since it was found.
+        Ok(find(tx, &run.id, &covered)?
+            .map_or_else(|| (reasons.clone(), None), |granted| (open, Some(granted))))
     };
-    let (mut open, mut granted) = store.read(look.clone()).await?;
-    // A grant for always can be revoked, so it is looked up again in the commit that records its use.
+    let first_look = look.clone();
+    let (mut open, mut granted) = store.read(move |tx| first_look(tx, grant::find)).await?;
+    // The use of a grant for always is recorded, in a commit that a revocation cannot overlap.
     if granted.as_ref().is_some_and(|granted| !granted.lasting.is_empty()) {
-        let run = round.exchange.run.clone();
-        let using = store.write(move |tx| {
-            let (open, granted) = look(tx)?;
-            granted.iter().try_for_each(|granted| granted.record_use(tx, &run.id))?;
-            Ok((open, granted))
-        });
-        (open, granted) = using.await?;
+        (open, granted) = store.write(round.exchange.run.lock(), move |tx| look(tx, grant::take)).await?;
     }
     Ok((open, granted.map(Release::under)))
 }
+
+type GrantFinder = fn(&mut Tx<'_>, &str, &[Concern]) -> store::Result<Option<Granted>>;
 
 /// An MCP call that was approved in the model's reply, or that continues an approved call, is not asked about twice.
 async fn as_follow_up(round: &Round<'_>, reasons: &[ApprovalReason]) -> Result<Option<Release>, Refusal> {
@@ -138,7 +137,12 @@ async fn as_follow_up(round: &Round<'_>, reasons: &[ApprovalReason]) -> Result<O
     }
     let (run, reasons) = (round.exchange.run.clone(), reasons.to_vec());
     let suffices = move |seen: &[Concern]| reasons.iter().all(|reason| reason.is_answered_by(seen));
-    Ok(round.exchange.state.store.write(move |tx| hold::take_follow_up(tx, &run, &keys, suffices)).await?)
+    Ok(round
+        .exchange
+        .state
+        .store
+        .write(run.lock(), move |tx| hold::take_follow_up(tx, &run, &keys, suffices))
+        .await?)
 }
 
 fn follow_up_keys(call: &Call) -> Vec<Hash> {
@@ -234,7 +238,7 @@ pub(super) async fn ask(round: &mut Round<'_>, asking: Asking) -> Result<Release
         resumes: round.history.interrupted.take().map(|ticket| *ticket),
     };
     let resumed = ask.resumes.as_ref().map(|ticket| ticket.id.clone());
-    let entered = store.write(move |tx| {
+    let entered = store.write(ask.run.lock(), move |tx| {
         let _kept = allowance;
         hold::enter(tx, &ask)
     });

@@ -17,7 +17,6 @@ use crate::proxy::body::size_of_arguments;
 use crate::proxy::state::ProxyState;
 use crate::proxy::state::settings::Snapshot;
 use crate::run::{Run, marks};
-use crate::store::sql::params;
 
 /// What the policy says of a call. It may be a denial.
 pub struct Ruling {
@@ -169,12 +168,8 @@ pub async fn read_progress(
 ) -> Result<Progress, Refusal> {
     loop {
         let (generation, run) = (marks::generation(), run.clone());
-        let reading = state.store.read(move |tx| {
-            let spent =
-                tx.value("SELECT spent FROM runs WHERE id = ?1", params![run.root()])?.unwrap_or_default();
-            Ok(Progress { marks: marks::read(tx, run.root())?, spent })
-        });
-        let mut progress = reading.await?;
+        let (spent, marks) = state.store.read(move |tx| tx.spent_and_marks(run.root())).await?;
+        let mut progress = Progress { marks, spent };
         // The read is itself a wait.
         if marks::generation() == generation {
             progress.marks.retain(|mark, _| !own_marks.contains(mark));

@@ -16,9 +16,10 @@ use super::vet::Vetted;
 use crate::audit::{Flag, Record};
 use crate::base::money::Money;
 use crate::provider::Quote;
-use crate::spend::period::{self, Cap};
+use crate::spend::period;
 use crate::spend::reservation::{self, Admission, Reservation};
-use crate::spend::share::Need;
+use crate::store::ledger::Cap;
+use crate::store::ledger::share::Need;
 use crate::upstream::route::Addresses;
 
 /// Proof that the call is free, or that the most it can cost is set aside.

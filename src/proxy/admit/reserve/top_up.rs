@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::approval::{Question, TopUp, hold};
+use crate::approval::{Question, TopUp};
 use crate::base::crypto::hash;
 use crate::base::money::Money;
 use crate::base::refusal::Reason;
@@ -11,9 +11,8 @@ use crate::proxy::admit::approve::question::shown;
 use crate::proxy::admit::approve::{self, Asking};
 use crate::proxy::admit::judge::Judged;
 use crate::proxy::admit::{Stop, confirm};
-use crate::spend::ledger::Tightest;
-use crate::spend::period;
-use crate::spend::share::Need;
+use crate::store::ledger::share::Need;
+use crate::store::ledger::{Cap, Tightest};
 
 const RAISE: &str = "To allow it, raise `--budget` or `limits.budget_usd`.";
 
@@ -32,7 +31,7 @@ pub(super) async fn ask(
     } else {
         String::new()
     };
-    if let Some([adjective, renewal, key]) = cap.as_ref().map(period::Cap::words) {
+    if let Some([adjective, renewal, key]) = cap.as_ref().map(Cap::words) {
         let message = format!(
             "The {run} has {} left of a {adjective} budget of {budget}{held}. This call could cost {}. All runs \
              of the {run} share that budget, and it starts again {renewal}.",
@@ -66,7 +65,7 @@ pub(super) async fn ask(
         Some(Some(AtBudget::Ask)) => approve::is_attended(round),
         // The person at the terminal is asked about the run that they started, until they say no.
         Some(None) if state.is_attached && state.is_watched && *run == root => {
-            !state.store.read(move |tx| hold::was_denied(tx, &root, fingerprint)).await?
+            !state.store.read(move |tx| tx.was_denied(&root, fingerprint)).await?
         }
         _ => false,
     };

@@ -22,7 +22,6 @@ use self::scan::Scanner;
 use crate::base::body::Body;
 use crate::base::crypto::{Hash, hash};
 use crate::base::text::with_causes;
-use crate::credential::objects_with_keys;
 use crate::proxy::body::codec;
 use crate::proxy::exchange::Exchange;
 
@@ -69,7 +68,7 @@ impl Extent {
 pub async fn check(exchange: &Exchange, head: &Parts, body: Body) -> Result<Checked, String> {
     let (state, extent, object) = (&exchange.state, Extent::of(head), object_id(exchange, &head.headers));
     let had_key = async || {
-        state.store.read(move |tx| objects_with_keys::has(tx, &object)).await.map_err(|it| it.to_string())
+        state.store.read(move |tx| tx.is_object_with_key(&object)).await.map_err(|it| it.to_string())
     };
     if extent == Extent::Later {
         return if had_key().await? { Err(KEY_IN_RANGE.into()) } else { Ok(Checked::Opaque(body)) };

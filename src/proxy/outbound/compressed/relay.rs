@@ -13,9 +13,9 @@ use super::scan::{KeyFound, Scanner};
 use crate::base::body::{self, Body, BodyError};
 use crate::base::crypto::Hash;
 use crate::base::text::byte_size;
-use crate::credential::objects_with_keys;
 use crate::proxy::state::ProxyState;
 use crate::quota::memory::Allowance;
+use crate::store::Lock;
 
 /// How much is searched before the agent gets the head, while the reply can still be decompressed for it.
 pub const READ_AHEAD: u64 = 8 << 20;
@@ -135,7 +135,7 @@ impl Relay {
             let object = self.object;
             self.state
                 .store
-                .write(move |tx| objects_with_keys::add(tx, &object))
+                .write(Lock::named("objects with keys"), move |tx| tx.add_object_with_key(&object))
                 .await
                 .map_err(BodyError::other)?;
         }

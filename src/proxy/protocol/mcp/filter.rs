@@ -148,7 +148,7 @@ impl ServerFilter {
             is_last_page,
             runs: run.lineage.clone(),
         };
-        let withheld = state.store.write(move |tx| pin::observe(tx, &sighting)).await?;
+        let withheld = pin::observe(&state.store, sighting).await?;
         if !withheld.is_empty() {
             tracing::warn!(
                 "{} of {} changed and withheld; see `tollgate tools list`",
@@ -248,7 +248,7 @@ impl ServerFilter {
             self.tools
                 .state
                 .store
-                .write(move |tx| hold::cover_follow_up(tx, &run.id, key, &approval))
+                .write(run.lock(), move |tx| hold::cover_follow_up(tx, &run.id, key, &approval))
                 .await?;
         }
         Ok(message)

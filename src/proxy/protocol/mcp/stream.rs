@@ -182,7 +182,9 @@ impl Events {
         let (store, server) = (&tools.state.store, self.filter.server.clone());
         self.injected = Some(tools.state.mcp.open_stream(store, &tools.run, &tools.target, server, post_to));
         // The client learns where to POST only once that is stored, since it may POST through another replica.
-        store.flush().await.map_err(BodyError::other)?;
+        for lock in [crate::proxy::state::mcp_directory::endpoints_lock(), tools.run.lock()] {
+            store.flush_under(lock).await.map_err(BodyError::other)?;
+        }
         Ok(true)
     }
 

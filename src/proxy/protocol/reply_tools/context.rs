@@ -124,8 +124,10 @@ impl ReplyContext {
         // The approval also covers the MCP call that the agent makes of it.
         if let Some((key, approval)) = follow_up.zip(exchange.record.approval.clone()) {
             let run = self.run.clone();
-            let covered =
-                self.state.store.write(move |tx| hold::cover_follow_up(tx, &run.id, key, &approval));
+            let covered = self
+                .state
+                .store
+                .write(run.lock(), move |tx| hold::cover_follow_up(tx, &run.id, key, &approval));
             covered.await.map_err(|error| exchange.note(error.into()))?;
         }
         exchange.record.message = Some(format!("It was passed to the {receiver}."));

@@ -136,7 +136,7 @@ impl<'a> SocketCalls<'a> {
             open.close_by(&event).is_some()
         });
         if has_closed {
-            self.socket.state.store.flush().await.ok();
+            self.socket.state.store.flush_under(self.socket.run.lock()).await.ok();
         }
         Observed { event, tools }
     }

@@ -12,30 +12,68 @@ use crate::store::{Result, StoreError};
 /// non-character itself is doubled.
 const ESCAPE: char = '\u{ffff}';
 
+#[derive(Clone)]
+pub enum Statement {
+    /// Any number of them, with no parameters and no result.
+    Script(Cow<'static, str>),
+    /// It is sent unnamed, since a pooler may give the next transaction another connection.
+    Single { sql: String, values: Vec<(Cell, Type)> },
+}
+
+impl Statement {
+    pub fn new(sql: &str, params: &[Param<'_>]) -> Self {
+        Self::Single { sql: with_dollars(sql), values: params.iter().map(value).collect() }
+    }
+}
+
+/// A call of one of the functions that the migrations define. Its answer is JSON.
+pub struct Call {
+    expression: String,
+    values: Vec<(Cell, Type)>,
+    /// Whether it adds to the audit log, so that earlier records must go first.
+    pub logs: bool,
+    /// Whether it is likely to signal, so that the signals are worth reading in the same round trip.
+    pub signals: bool,
+}
+
+impl Call {
+    pub fn new(expression: &str, params: &[Param<'_>]) -> Self {
+        let (expression, values) = (with_dollars(expression), params.iter().map(value).collect());
+        Self { expression, values, logs: false, signals: false }
+    }
+
+    /// For a transaction that needs only a receipt.
+    pub(super) fn nothing() -> Self {
+        Self::new("'null'", &[])
+    }
+
+    /// Makes the call, and keeps its answer in case the connection is lost before that arrives.
+    pub(super) fn with_receipt(&self, process: &str, number: i64) -> Statement {
+        let (mut values, next) = (self.values.clone(), self.values.len() + 1);
+        values.extend([Param::Text(process), Param::Int(number)].iter().map(value));
+        let sql = format!(
+            "INSERT INTO receipts VALUES (${next}, ${}, CAST({} AS TEXT)) RETURNING answer",
+            next + 1,
+            self.expression
+        );
+        Statement::Single { sql, values }
+    }
+}
+
 /// `?1` becomes `$1`.
-pub fn statement(sql: &str) -> String {
+fn with_dollars(sql: &str) -> String {
     let parts = sql.split('\'').enumerate();
     let parts = parts.map(|(index, part)| if index % 2 == 0 { part.replace('?', "$") } else { part.into() });
     parts.collect::<Vec<_>>().join("'")
 }
 
-pub fn type_of(param: &Param<'_>) -> Type {
-    match param {
-        Param::Null => Type::UNKNOWN,
-        Param::Int(_) => Type::INT8,
-        Param::Text(_) => Type::TEXT,
-        Param::Bytes(_) => Type::BYTEA,
+fn value(param: &Param<'_>) -> (Cell, Type) {
+    match *param {
+        Param::Null => (Cell::Null, Type::UNKNOWN),
+        Param::Int(value) => (Cell::Int(value), Type::INT8),
+        Param::Text(text) => (Cell::Text(escape(text).into_owned()), Type::TEXT),
+        Param::Bytes(bytes) => (Cell::Bytes(bytes.to_vec()), Type::BYTEA),
     }
-}
-
-pub fn values(params: &[Param<'_>]) -> Vec<Cell> {
-    let value = |param: &Param<'_>| match *param {
-        Param::Null => Cell::Null,
-        Param::Int(value) => Cell::Int(value),
-        Param::Text(text) => Cell::Text(escape(text).into_owned()),
-        Param::Bytes(bytes) => Cell::Bytes(bytes.to_vec()),
-    };
-    params.iter().map(value).collect()
 }
 
 impl ToSql for Cell {
@@ -108,6 +146,6 @@ mod tests {
 
     #[test]
     fn a_question_mark_in_quotes_is_no_parameter() {
-        assert_eq!(statement("SELECT ?1, 'why?', '', ?12"), "SELECT $1, 'why?', '', $12");
+        assert_eq!(with_dollars("SELECT ?1, 'why?', '', ?12"), "SELECT $1, 'why?', '', $12");
     }
 }

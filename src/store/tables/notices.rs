@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::base::clock::Timestamp;
 use crate::store::sql::params;
-use crate::store::{Result, Tx};
+use crate::store::{Lock, Result, Tx};
 
 #[derive(Clone)]
 pub struct Notice {
@@ -21,47 +21,56 @@ pub struct Notice {
     stage: String,
 }
 
+/// For any change but adding one.
+pub fn lock() -> Lock {
+    Lock::named("notices")
+}
+
 /// Changes with a vote, the decision, the delivery, and the end of the wait for one. `?2` is the time.
 const STAGE: &str = "state || ' ' || LENGTH(votes)
     || (SELECT CASE WHEN COUNT(*) > 0 THEN ' delivered' ELSE '' END FROM deliveries WHERE deliveries.approval = approvals.id)
     || (SELECT CASE WHEN ended_at IS NULL AND expires_at > ?2 THEN '' ELSE ' over' END FROM runs WHERE runs.id = run)";
 
-pub(super) fn add(tx: &mut Tx<'_>, approval: &str, destination: &str) -> Result<()> {
-    let sql = "INSERT INTO notices (approval, destination, due_at) VALUES (?1, ?2, ?3)";
-    tx.execute(sql, params![approval, destination, Timestamp::now()]).map(drop)
-}
+impl Tx<'_> {
+    pub fn add_notice(&mut self, approval: &str, destination: &str) -> Result<()> {
+        let sql = "INSERT INTO notices (approval, destination, due_at) VALUES (?1, ?2, ?3)";
+        self.defer(sql, params![approval, destination, Timestamp::now()])
+    }
 
-/// The notice that has been due the longest.
-pub fn due(tx: &mut Tx<'_>, destination: &str) -> Result<Option<Notice>> {
-    let sql = format!(
-        "SELECT approval, receipt, attempts + 1, {STAGE} FROM notices JOIN approvals ON approvals.id = approval
-         WHERE destination = ?1 AND due_at <= ?2
-           AND (receipt IS NULL OR (stage IS NULL AND state <> 'pending') OR stage <> {STAGE})
-         ORDER BY due_at LIMIT 1"
-    );
-    tx.first(&sql, params![destination, Timestamp::now()], |row| {
-        let (approval, destination) = (row.take()?, destination.to_owned());
-        Ok(Notice { approval, destination, receipt: row.take()?, attempts: row.take()?, stage: row.take()? })
-    })
-}
+    /// The notice that has been due the longest.
+    pub fn due_notice(&mut self, destination: &str) -> Result<Option<Notice>> {
+        let sql = format!(
+            "SELECT approval, receipt, attempts + 1, {STAGE} FROM notices JOIN approvals ON approvals.id = approval
+             WHERE destination = ?1 AND due_at <= ?2
+               AND (receipt IS NULL OR (stage IS NULL AND state <> 'pending') OR stage <> {STAGE})
+             ORDER BY due_at LIMIT 1"
+        );
+        self.first(&sql, params![destination, Timestamp::now()], |row| {
+            let (approval, destination) = (row.take()?, destination.to_owned());
+            Ok(Notice {
+                approval,
+                destination,
+                receipt: row.take()?,
+                attempts: row.take()?,
+                stage: row.take()?,
+            })
+        })
+    }
 
-/// No other process gets the notice until the lease is over.
-pub fn claim(tx: &mut Tx<'_>, destination: &str, lease: Duration) -> Result<Option<Notice>> {
-    let notice = due(tx, destination)?;
-    notice.iter().try_for_each(|notice| notice.postpone(tx, lease))?;
-    Ok(notice)
-}
+    /// No other process gets the notice until the lease is over.
+    pub fn claim_notice(&mut self, destination: &str, lease: Duration) -> Result<Option<Notice>> {
+        let notice = self.due_notice(destination)?;
+        notice.iter().try_for_each(|notice| notice.postpone(self, lease))?;
+        Ok(notice)
+    }
 
-/// Whether this destination has been asked, and has not yet been told the outcome.
-pub fn is_open(tx: &mut Tx<'_>, approval: &str, destination: &str) -> Result<bool> {
-    let sql = "SELECT 1 FROM notices WHERE approval = ?1 AND destination = ?2";
-    Ok(tx.value::<i64>(sql, params![approval, destination])?.is_some())
-}
-
-/// Drops notices older than `before`, which no process was configured to send.
-pub(super) fn forget(tx: &mut Tx<'_>, before: i64) -> Result<()> {
-    let sql = "DELETE FROM notices WHERE due_at < ?1 AND (SELECT expires_at FROM approvals WHERE id = approval) < ?1";
-    tx.execute(sql, params![before]).map(drop)
+    /// Whether this destination has been asked, and has not yet been told the outcome.
+    pub fn has_open_notice(&mut self, approval: &str, destination: &str) -> Result<bool> {
+        self.exists(
+            "SELECT 1 FROM notices WHERE approval = ?1 AND destination = ?2",
+            params![approval, destination],
+        )
+    }
 }
 
 impl Notice {
@@ -75,17 +84,17 @@ impl Notice {
             return self.update(tx, receipt, 0, Timestamp::now());
         }
         let sql = "DELETE FROM notices WHERE approval = ?1 AND destination = ?2";
-        tx.execute(sql, params![self.approval, self.destination]).map(drop)
+        tx.defer(sql, params![self.approval, self.destination])
     }
 
     /// Makes it due again as soon as the approval has come further, and not only when it is decided.
     pub fn follow_stages(&self, tx: &mut Tx<'_>) -> Result<()> {
         let sql = "UPDATE notices SET stage = ?3 WHERE approval = ?1 AND destination = ?2";
-        tx.execute(sql, params![self.approval, self.destination, self.stage]).map(drop)
+        tx.defer(sql, params![self.approval, self.destination, self.stage])
     }
 
     fn update(&self, tx: &mut Tx<'_>, receipt: Option<&str>, attempts: u32, due: Timestamp) -> Result<()> {
         let sql = "UPDATE notices SET receipt = ?3, attempts = ?4, due_at = ?5 WHERE approval = ?1 AND destination = ?2";
-        tx.execute(sql, params![self.approval, self.destination, receipt, attempts, due]).map(drop)
+        tx.defer(sql, params![self.approval, self.destination, receipt, attempts, due])
     }
 }

@@ -29,6 +29,12 @@ pub struct Room {
     pub unspent: Money,
 }
 
+impl Room {
+    pub fn of(budget: Money, spent: Money, reserved: Money) -> Self {
+        Self { free: budget - spent - reserved, unspent: budget - spent }
+    }
+}
+
 /// How long a call has waited.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WaitPhase {
@@ -37,6 +43,17 @@ pub enum WaitPhase {
     /// It still would while half of the budget is unspent.
     Late,
     TimedOut,
+}
+
+impl WaitPhase {
+    /// As `tollgate_share` in PostgreSQL takes it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Early => "early",
+            Self::Late => "late",
+            Self::TimedOut => "timed_out",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,0 +1,142 @@
+//! The one thread that writes. Operations that arrive together share a commit.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use super::connection::Connection;
+use crate::base::metrics::METRICS;
+use crate::store::backlog::TICK;
+use crate::store::chain::{Chain, Entry};
+use crate::store::job::{Job, Next};
+use crate::store::{RETRY_AFTER, Result, Shared, schema};
+
+const MAX_BATCH: usize = 256;
+/// A commit costs as much as several operations. So after one that this many have shared, the next waits a moment for
+/// more. A lone caller never waits.
+const BUSY_BATCH: usize = 4;
+const GATHER_FOR: Duration = Duration::from_micros(500);
+/// After this long a transaction takes no more operations, so that other processes can get the write lock.
+const MAX_TRANSACTION_TIME: Duration = Duration::from_millis(250);
+/// How often a process with nothing to write looks whether the store has been migrated.
+const CHECK_SCHEMA_EVERY: Duration = Duration::from_secs(2);
+
+pub struct Writer {
+    database: Connection,
+    chain: Chain,
+    shared: Arc<Shared>,
+    seen_signal: i64,
+    /// Operations that have yet to run, in order.
+    waiting: Vec<Box<dyn Job>>,
+    /// Operations that failed by themselves, and when each is run again.
+    retries: Vec<(Instant, Box<dyn Job>)>,
+    /// Records that are not committed yet.
+    records: Vec<Entry>,
+}
+
+impl Writer {
+    pub fn new(database: Connection, chain: Chain, shared: Arc<Shared>, seen_signal: i64) -> Self {
+        let (waiting, retries, records) = Default::default();
+        Self { database, chain, shared, seen_signal, waiting, retries, records }
+    }
+
+    pub fn serve(mut self, jobs: &Receiver<Box<dyn Job>>) {
+        let (mut last_tick, mut last_commit) = (Instant::now(), Instant::now());
+        let (mut is_unreadable, mut last_batch) = (false, 0);
+        loop {
+            let is_failing = self.shared.health.failure().is_some();
+            let patience = if is_failing { RETRY_AFTER } else { TICK.saturating_sub(last_tick.elapsed()) };
+            match jobs.recv_timeout(patience) {
+                Ok(job) => self.waiting.push(job),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            if last_batch >= BUSY_BATCH && !self.waiting.is_empty() {
+                std::thread::sleep(GATHER_FOR);
+            }
+            // An attempt may take seconds to fail, so all waiting operations are failed together.
+            self.waiting.extend(jobs.try_iter().take(if is_failing { usize::MAX } else { MAX_BATCH }));
+            let due = self.retries.extract_if(.., |(at, _)| *at <= Instant::now());
+            self.waiting.splice(..0, due.map(|(_, job)| job));
+            last_batch = self.waiting.len();
+            if last_tick.elapsed() >= TICK {
+                last_tick = Instant::now();
+                self.shared.backlog.tick();
+            }
+            self.records.append(&mut self.shared.backlog.take(usize::MAX));
+            // After a failure, a commit is tried even with nothing to do: it is how service resumes.
+            let has_work = !self.waiting.is_empty() || !self.records.is_empty();
+            if has_work || is_failing || is_unreadable || last_commit.elapsed() > CHECK_SCHEMA_EVERY {
+                last_commit = Instant::now();
+                self.commit(is_failing);
+                METRICS.commit_seconds.observe(last_commit.elapsed().as_secs_f64());
+            }
+            // A store that cannot be read cannot be written either, and that failure is the one reported.
+            is_unreadable =
+                self.database.deliver_signals(&self.shared.signals, &mut self.seen_signal).is_err();
+            if !is_unreadable {
+                self.shared.health.heard();
+            }
+        }
+    }
+
+    fn commit(&mut self, is_failing: bool) {
+        match self.transaction(is_failing) {
+            Ok(outcomes) => {
+                self.shared.health.recover();
+                self.records.clear();
+                for (job, outcome) in self.waiting.drain(..outcomes.len()).zip(outcomes) {
+                    match job.finish(outcome) {
+                        Next::Nothing => {}
+                        Next::Retry(job, wait) => self.retries.push((Instant::now() + wait, job)),
+                        Next::Log(entry) => self.records.push(entry),
+                    }
+                }
+            }
+            Err(error) => {
+                self.database.roll_back();
+                // The store is marked as failing before the callers hear, so that their next request is refused too.
+                self.shared.fail(&error);
+                self.waiting = self.waiting.drain(..).filter_map(|job| job.interrupt(&error)).collect();
+            }
+        }
+    }
+
+    /// Runs and commits the first of the jobs that wait, and returns how each went.
+    fn transaction(&mut self, is_failing: bool) -> Result<Vec<Result<()>>> {
+        self.database.begin_write()?;
+        if schema::is_outdated(&mut self.database)? {
+            self.shared.health.outdated.cancel();
+            return Err(schema::outdated());
+        }
+        let mut tx = self.shared.tx(&mut self.database);
+        if is_failing {
+            // A commit that changes nothing succeeds on a full disk too, and would let requests through.
+            tx.signal("the store was tried")?;
+        }
+        let (began, mut outcomes) = (Instant::now(), Vec::with_capacity(self.waiting.len()));
+        for job in &mut self.waiting {
+            if !outcomes.is_empty() && began.elapsed() > MAX_TRANSACTION_TIME {
+                break;
+            }
+            if job.is_empty() {
+                outcomes.push(Ok(()));
+                continue;
+            }
+            let logged = tx.entries.len();
+            tx.database.defer("SAVEPOINT job", &[])?;
+            let outcome = job.run(&mut tx);
+            if let Err(error) = &outcome {
+                tx.entries.truncate(logged);
+                // A full disk ends the whole transaction, and is then the cause to report.
+                tx.database.defer("ROLLBACK TO SAVEPOINT job", &[]).map_err(|_| error.clone())?;
+            }
+            tx.database.defer("RELEASE SAVEPOINT job", &[])?;
+            outcomes.push(outcome);
+        }
+        let entries = tx.entries;
+        let all: Vec<_> = self.records.iter().chain(&entries).map(Some).collect();
+        self.chain.append(&mut self.database, &all)?;
+        self.database.commit().map(|()| outcomes)
+    }
+}
