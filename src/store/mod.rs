@@ -299,13 +299,14 @@ impl Store {
 
     /// Whether a recurring duty falls to this process. Of the replicas on one PostgreSQL, one has it until it ends.
     /// On one machine all have it, since any of them may be suspended while it looks alive.
-    pub async fn has_duty(&self, duty: &'static str) -> Result<bool> {
+    pub async fn has_duty(&self, duty: &str) -> Result<bool> {
         if matches!(self.0.engine, Engine::Sqlite(_)) {
             return Ok(true);
         }
-        match self.read(move |tx| tx.holder_of(duty)).await? {
+        let (asked, wanted) = (duty.to_owned(), duty.to_owned());
+        match self.read(move |tx| tx.holder_of(&asked)).await? {
             Some(holder) => Ok(holder == self.process()),
-            None => self.write(Lock::named("duties"), move |tx| tx.take_duty(duty)).await,
+            None => self.write(Lock::named("duties"), move |tx| tx.take_duty(&wanted)).await,
         }
     }
 
