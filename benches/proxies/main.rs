@@ -2,6 +2,7 @@
 
 mod call;
 mod client;
+mod database;
 mod load;
 mod machine;
 mod options;

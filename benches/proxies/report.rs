@@ -23,6 +23,8 @@ struct Target {
     /// What follows a number: "× nginx" or " KiB".
     unit: String,
     limit: f64,
+    /// The limit is the least, and not the most.
+    is_floor: bool,
     measured: f64,
 }
 
@@ -75,11 +77,27 @@ impl Report {
         self.target(figure, format!("× {base_name}"), factor, base.median(Kind::Tollgate));
     }
 
+    /// In its own unit, or as a share of another figure of Tollgate's, which has this name.
+    pub fn at_least(&mut self, figure: &Figure, limit: f64, of: Option<(&Figure, &str)>) {
+        let before = self.targets.len();
+        match of {
+            Some((base, name)) => self.against(figure, limit, base, name),
+            None => self.at_most(figure, limit),
+        }
+        self.targets.iter_mut().skip(before).for_each(|target| target.is_floor = true);
+    }
+
     fn target(&mut self, figure: &Figure, unit: String, limit: f64, base: Option<f64>) {
         if let Some((own, base)) = figure.median(Kind::Tollgate).zip(base) {
             // A base that noise took to zero or below must not pass for a target met.
             let measured = if base > 0.0 { own / base } else { f64::NAN };
-            self.targets.push(Target { measure: figure.name.clone(), unit, limit, measured });
+            self.targets.push(Target {
+                measure: figure.name.clone(),
+                unit,
+                limit,
+                is_floor: false,
+                measured,
+            });
         }
     }
 }
@@ -95,10 +113,16 @@ impl Display for Report {
             writeln!(f, "| {}, {} | {} |", figure.name, figure.unit, cells.join(" | "))?;
         }
 
-        writeln!(f, "\n| Measure | Target: at most | Measured | |\n|---|---|---|---|")?;
-        for Target { measure, unit, limit, measured } in &self.targets {
-            let result = if measured <= limit { "met" } else { "**missed**" };
-            writeln!(f, "| {measure} | {limit}{unit} | {}{unit} | {result} |", rounded(*measured))?;
+        writeln!(f, "\n| Measure | Target | Measured | |\n|---|---|---|---|")?;
+        for Target { measure, unit, limit, is_floor, measured } in &self.targets {
+            let (bound, is_met) =
+                if *is_floor { ("least", measured >= limit) } else { ("most", measured <= limit) };
+            let result = if is_met { "met" } else { "**missed**" };
+            writeln!(
+                f,
+                "| {measure} | at {bound} {limit}{unit} | {}{unit} | {result} |",
+                rounded(*measured)
+            )?;
         }
         writeln!(f)
     }

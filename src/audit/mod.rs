@@ -47,6 +47,11 @@ pub enum Kind {
     GrantUsed,
     GrantRevoked,
     CaRotated,
+    StoreKeyRotated,
+    AuditKeyRotated,
+    PolicyChanged,
+    /// A person's tokens, sessions, runs and grants were ended.
+    Offboarded,
     TokenCreated,
     TokenRevoked,
     SignedIn,

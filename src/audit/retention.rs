@@ -14,7 +14,6 @@ const AT_A_TIME: usize = 5000;
 /// `destination` has been sent. Returns whether there may be more. They are verified first: signing a new start after
 /// records that somebody had changed, or made to look old, would hide that for good.
 pub async fn remove_some(store: &Store, before: Timestamp, destination: Option<String>) -> Result<bool> {
-    let signer = store.signer();
     let found = store.browse(move |tx| {
         let delivered = destination.map_or(Ok(i64::MAX), |name| tx.exported(&name))?;
         let delivered = delivered.min(tx.report_cursor()?);
@@ -23,7 +22,7 @@ pub async fn remove_some(store: &Store, before: Timestamp, destination: Option<S
         if !page(tx, &Filter { limit: Some(1), ..Filter::default() })?.first().is_some_and(is_due) {
             return Ok((count, last));
         }
-        let checked = verify::walk(tx, &signer, |stored, hash| {
+        let checked = verify::walk(tx, |stored, hash| {
             if count == AT_A_TIME || !is_due(stored) {
                 return ControlFlow::Break(());
             }
@@ -33,7 +32,6 @@ pub async fn remove_some(store: &Store, before: Timestamp, destination: Option<S
         checked.problem.map_or(Ok((count, last)), |problem| Err(StoreError::new(problem)))
     });
     let (count, Some((seq, hash))) = found.await? else { return Ok(false) };
-    let signer = store.signer();
-    store.write(chain::lock(), move |tx| chain::remove_up_to(tx, &signer, seq, &hash)).await?;
+    store.write(chain::lock(), move |tx| chain::remove_up_to(tx, seq, &hash)).await?;
     Ok(count == AT_A_TIME)
 }

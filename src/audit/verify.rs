@@ -5,8 +5,9 @@ use std::ops::ControlFlow;
 use serde::{Deserialize, Serialize};
 
 use super::query::{Filter, Stored, page};
+use super::{Kind, Record};
 use crate::base::crypto::Hash;
-use crate::store::chain::{CHECKPOINT_EVERY, Seal, Signed, Signer, link};
+use crate::store::chain::{self, CHECKPOINT_EVERY, Seal, Signed, Signer, link};
 use crate::store::{Result, Store, Tx};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -22,17 +23,24 @@ pub struct Verification {
 }
 
 pub async fn verify(store: &Store) -> Result<Verification> {
-    let signer = store.signer();
-    store.browse(move |tx| walk(tx, &signer, |_, _| ControlFlow::Continue(()))).await
+    store.browse(|tx| walk(tx, |_, _| ControlFlow::Continue(()))).await
+}
+
+pub async fn rotate_key(store: &Store, by: String) -> Result<()> {
+    let rotating = store.write(chain::lock(), |tx| {
+        tx.log(Record { approver: Some(by), ..Record::new(Kind::AuditKeyRotated) }.entry([].into()));
+        chain::rotate_key(tx)
+    });
+    rotating.await
 }
 
 /// Passes each record and its hash to `visit`. Records are proved only by a later signature, so when `visit` asks to
 /// stop, verification still continues to the next signature.
 pub(super) fn walk(
     tx: &mut Tx<'_>,
-    signer: &Signer,
     visit: impl FnMut(&Stored, Hash) -> ControlFlow<()>,
 ) -> Result<Verification> {
+    let signer = &Signer::load(tx)?;
     let start = match Signed::read_all(tx, Seal::Start)?.as_slice() {
         [] => Some((0, Hash::default())),
         [start] if signer.is_genuine(Seal::Start, start) => {

@@ -20,6 +20,9 @@ pub enum Command {
     /// Check that no record was changed, removed or cut off
     #[command(after_help = "Example:\n  tollgate audit verify")]
     Verify,
+    /// Replace the key that signs the log, and sign the log again
+    #[command(after_help = "Example:\n  tollgate audit rotate-key")]
+    RotateKey,
     /// Print every record with its hash, as JSON Lines
     #[command(after_help = "Example:\n  tollgate audit export > audit.jsonl")]
     Export {
@@ -41,6 +44,7 @@ pub async fn execute(command: Command, control: &Control, output: Output) -> Res
             })
             .await?
         }
+        Command::RotateKey => return rotate_key(control, output).await,
         Command::Verify => {
             let result = control.verify().await?;
             output.show(&result, |result| match &result.problem {
@@ -59,6 +63,19 @@ pub async fn execute(command: Command, control: &Control, output: Output) -> Res
         }
     }
     Ok(0)
+}
+
+async fn rotate_key(control: &Control, output: Output) -> Result<u8> {
+    super::outside_run("rotate the audit key")?;
+    let Control::Local(store) = control else {
+        anyhow::bail!(
+            "the key is rotated in the store itself; run this with the gateway's config, and without TOLLGATE_URL"
+        );
+    };
+    crate::audit::verify::rotate_key(store, super::user()).await?;
+    output.show(&serde_json::json!({"rotated": true}), |_| {
+        "The audit log is signed with a new key, and a signature by the old one is no longer accepted.".into()
+    })
 }
 
 /// A page at a time, so that a log of any length fits in memory.

@@ -29,8 +29,10 @@ pub fn execute(args: Args, options: &Options, output: Output) -> Result<u8> {
     config.check_listeners()?;
     config.listener_tls().try_for_each(|(key, files)| ListenerTls::open(key, files).map(drop))?;
     // A variable is left to `doctor`: a config is often checked where the deployment's are not set.
-    if let Some(key) = config.store.key.as_ref().filter(|key| !matches!(key, SecretSource::Env(_))) {
-        StoreKey::from_source(key, &options.env).context("cannot use `store.key`")?;
+    for (name, key) in [("key", &config.store.key), ("next_key", &config.store.next_key)] {
+        if let Some(key) = key.as_ref().filter(|key| !matches!(key, SecretSource::Env(_))) {
+            StoreKey::from_source(key, &options.env).with_context(|| format!("cannot use `store.{name}`"))?;
+        }
     }
     let (mut tests, mut failures) = (0, Vec::new());
     for profile in config.profiles.values() {

@@ -17,6 +17,7 @@ mod last;
 mod learn;
 mod log;
 mod mcp;
+mod offboard;
 mod output;
 mod prices;
 mod replay;
@@ -24,6 +25,7 @@ mod run;
 mod runs;
 mod serve;
 mod sidecar;
+mod store;
 mod tokens;
 mod tools;
 mod undo;
@@ -96,6 +98,15 @@ enum Command {
     /// Create, list and revoke tokens that have a name and a role
     #[command(subcommand, after_help = "Example:\n  tollgate tokens list")]
     Tokens(tokens::Command),
+    /// End a person's tokens, sessions, runs and grants
+    #[command(after_help = "Example:\n  tollgate offboard kim@example.com")]
+    Offboard {
+        /// As `tokens list` and `runs list` show it
+        name: crate::config::access::Name,
+    },
+    /// Rotate the key that seals the store's secrets
+    #[command(subcommand, after_help = "Example:\n  tollgate store rotate-key")]
+    Store(store::Command),
     /// Read and verify the record of every decision
     #[command(subcommand, after_help = "Example:\n  tollgate audit verify")]
     Audit(audit::Command),
@@ -207,6 +218,8 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Ca { command } => ca::execute(command, &control(&options).await?, output).await,
         Command::Console => console::link(&control(&options).await?, output).await,
         Command::Token => console::token(options, output).await,
+        Command::Offboard { name } => offboard::execute(name, &control(&options).await?, output).await,
+        Command::Store(command) => store::execute(command, options, output).await,
         Command::Tokens(command) => tokens::execute(command, options, output).await,
     }
 }

@@ -15,23 +15,28 @@ pub struct Store {
     /// Left out for SQLite.
     pub url: Option<DatabaseUrl>,
     pub key: Option<SecretSource>,
+    /// What `tollgate store rotate-key` makes the key.
+    pub next_key: Option<SecretSource>,
 }
 
 impl Store {
     pub fn secrets(&self) -> impl Iterator<Item = &SecretSource> {
         let url = if let Some(DatabaseUrl::Secret(source)) = &self.url { Some(source) } else { None };
-        self.key.iter().chain(url)
+        self.key.iter().chain(&self.next_key).chain(url)
     }
 
     pub(super) fn secrets_mut(&mut self) -> impl Iterator<Item = &mut SecretSource> {
         let url = if let Some(DatabaseUrl::Secret(source)) = &mut self.url { Some(source) } else { None };
-        self.key.iter_mut().chain(url)
+        self.key.iter_mut().chain(&mut self.next_key).chain(url)
     }
 
     pub(super) fn checked<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match Self::deserialize(deserializer)? {
-            Self { url: Some(_), key: None } => Err(de::Error::custom(
+            Self { url: Some(_), key: None, .. } => Err(de::Error::custom(
                 "`store.url` needs `store.key`, which every replica shares; make one with: openssl rand -hex 32",
+            )),
+            Self { next_key: Some(_), key: None, .. } => Err(de::Error::custom(
+                "`store.next_key` needs `store.key`; with neither, `tollgate store rotate-key` makes the new key itself",
             )),
             store => Ok(store),
         }

@@ -2,6 +2,7 @@
 
 pub mod client;
 pub mod create_run;
+pub mod offboard;
 pub mod remote;
 pub mod run_query;
 pub mod tokens;
@@ -296,8 +297,11 @@ impl Control {
 }
 
 pub async fn open_store(options: &Options, config: &Config) -> Result<Store> {
-    let key = config.store.key.as_ref().map(|source| StoreKey::from_source(source, &options.env));
-    let store = match (&config.store.url, key.transpose().context("cannot use `store.key`")?) {
+    let read =
+        |source: &Option<_>| source.as_ref().map(|it| StoreKey::from_source(it, &options.env)).transpose();
+    let key = read(&config.store.key).context("cannot use `store.key`")?;
+    let next = read(&config.store.next_key).context("cannot use `store.next_key`")?;
+    let store = match (&config.store.url, key.map(|key| key.with_next(next))) {
         (Some(url), Some(key)) => {
             Store::connect(address(url, options).context("cannot use `store.url`")?, key).await?
         }

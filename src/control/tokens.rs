@@ -20,7 +20,7 @@ pub const PREFIX: &str = "tgt_";
 const USUAL_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
 /// How long one that has ended is still listed.
 const KEEP_ENDED: Duration = Duration::from_secs(30 * 24 * 3600);
-const MAX_ACTIVE_PER_NAME: i64 = 100;
+const MAX_ACTIVE_PER_NAME: usize = 100;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -118,7 +118,7 @@ pub async fn create(store: &Store, config: &Config, new: NewToken) -> Result<Tok
 fn insert(tx: &mut Tx<'_>, token: &TokenStatus, hash: Hash) -> store::Result<Result<(), Refusal>> {
     let (name, now) = (token.name.as_str(), token.created_at);
     tx.forget_tokens(now.before(KEEP_ENDED))?;
-    if tx.count_active_tokens(name)? >= MAX_ACTIVE_PER_NAME {
+    if tx.active_tokens(name)?.len() >= MAX_ACTIVE_PER_NAME {
         let message = format!("{name} already has {MAX_ACTIVE_PER_NAME} tokens; revoke some");
         return Ok(Err(Reason::LimitReached.because(message)));
     }

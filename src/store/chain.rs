@@ -6,12 +6,14 @@ use std::sync::Arc;
 use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
 
-use super::sql::{Database, Param, insert_rows, params};
+use super::sql::{Database, Dialect, Param, insert_rows, params};
 use super::{Lock, Result, StoreError, Tx};
-use crate::base::crypto::{Hash, hash};
+use crate::base::crypto::{Hash, hash, random_bytes};
 use crate::base::redact::RedactedJson;
 
 pub const CHECKPOINT_EVERY: i64 = 1000;
+/// The name of its secret.
+pub(super) const AUDIT_KEY: &str = "the audit key";
 
 /// The lock of whatever changes the log.
 pub fn lock() -> Lock {
@@ -80,7 +82,14 @@ impl Signed {
 pub struct Signer(Ed25519KeyPair);
 
 impl Signer {
-    pub fn new(seed: &[u8]) -> Result<Self> {
+    /// It can be rotated, so it is loaded in the transaction that uses it.
+    pub fn load(tx: &mut Tx<'_>) -> Result<Self> {
+        let sealed =
+            tx.sealed_secret(AUDIT_KEY)?.ok_or_else(|| StoreError::new("the audit key is missing"))?;
+        Self::new(&tx.key.adopt(AUDIT_KEY, sealed)?)
+    }
+
+    fn new(seed: &[u8]) -> Result<Self> {
         Ed25519KeyPair::from_seed_unchecked(seed)
             .map(Self)
             .map_err(|_| StoreError::new("the audit key is damaged"))
@@ -110,8 +119,8 @@ fn statement(seal: Seal, seq: i64, chain: &[u8]) -> Hash {
 }
 
 /// Removes the records up to one that has been verified to have this hash, and signs it as the chain's start.
-pub fn remove_up_to(tx: &mut Tx<'_>, signer: &Signer, seq: i64, hash: &[u8]) -> Result<()> {
-    let database = &mut *tx.database;
+pub fn remove_up_to(tx: &mut Tx<'_>, seq: i64, hash: &[u8]) -> Result<()> {
+    let (signer, database) = (Signer::load(tx)?, &mut *tx.database);
     // Another process may have got further meanwhile.
     if database.execute("DELETE FROM audit_log WHERE seq <= ?1", params![seq])? == 0 {
         return Ok(());
@@ -122,27 +131,49 @@ pub fn remove_up_to(tx: &mut Tx<'_>, signer: &Signer, seq: i64, hash: &[u8]) -> 
     database.execute("INSERT INTO audit_start VALUES (?1, ?2, ?3)", params![seq, hash, signature]).map(drop)
 }
 
+/// Replaces the audit key, and signs again all that the old one has signed. A signature that was forged stays invalid.
+pub fn rotate_key(tx: &mut Tx<'_>) -> Result<()> {
+    let (old, seed) = (Signer::load(tx)?, random_bytes::<32>());
+    let new = Signer::new(&seed)?;
+    for (seal, table) in
+        [(Seal::Start, "audit_start"), (Seal::Checkpoint, "audit_checkpoints"), (Seal::Head, "audit_head")]
+    {
+        let (sql, mut after) =
+            (format!("SELECT seq, hash, signature FROM {table} WHERE seq > ?1 ORDER BY seq LIMIT 500"), -1);
+        while let page = Signed::select(tx.database, &sql, params![after])?
+            && let Some(last) = page.last()
+        {
+            after = last.seq;
+            for Signed { seq, hash, .. } in page.iter().filter(|signed| old.is_genuine(seal, signed)) {
+                let sql = format!("UPDATE {table} SET signature = ?3 WHERE seq = ?1 AND hash = ?2");
+                tx.defer(&sql, params![*seq, *hash, new.sign(seal, *seq, hash).signature])?;
+            }
+        }
+    }
+    tx.replace_secret(AUDIT_KEY, &seed)
+}
+
 pub struct Chain {
-    signer: Arc<Signer>,
-    /// The head that this process wrote last, whose signature need not be verified again.
+    signer: Signer,
+    /// The head that this wrote last. While that stands, its signature need not be verified, nor the key loaded.
     own_head: Option<Signed>,
 }
 
 impl Chain {
-    pub fn new(signer: Arc<Signer>) -> Self {
-        Self { signer, own_head: None }
+    pub fn open(tx: &mut Tx<'_>) -> Result<Self> {
+        Ok(Self { signer: Signer::load(tx)?, own_head: None })
     }
 
-    pub fn start(&mut self, database: &mut dyn Database) -> Result<()> {
-        self.write_head(database, 0, &Hash::default(), false)
+    pub fn start(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+        self.write_head(tx.database, 0, &Hash::default(), false)
     }
 
     /// None stands for a record that somebody has changed on its way here. It leaves a gap, which `audit verify` reports.
-    pub fn append(&mut self, database: &mut dyn Database, entries: &[Option<&Entry>]) -> Result<()> {
+    pub fn append(&mut self, tx: &mut Tx<'_>, entries: &[Option<&Entry>]) -> Result<()> {
         if entries.is_empty() {
             return Ok(());
         }
-        let head = self.genuine_head(database)?;
+        let (head, database) = (self.genuine_head(tx)?, &mut *tx.database);
         let has_head = head.is_some();
         let (mut seq, mut previous) = match head {
             Some(head) => (head.seq, head.hash),
@@ -175,12 +206,18 @@ impl Chain {
     }
 
     /// The signed end of the log, if Tollgate wrote it and no record lies beyond it.
-    fn genuine_head(&self, database: &mut dyn Database) -> Result<Option<Signed>> {
+    fn genuine_head(&mut self, tx: &mut Tx<'_>) -> Result<Option<Signed>> {
         let sql = "SELECT seq, hash, signature FROM audit_head
                    WHERE seq >= (SELECT COALESCE(MAX(seq), 0) FROM audit_log)";
-        let head = Signed::select(database, sql, &[])?.pop();
-        Ok(head
-            .filter(|head| self.own_head.as_ref() == Some(head) || self.signer.is_genuine(Seal::Head, head)))
+        let head = Signed::select(tx.database, sql, &[])?.pop();
+        if head.is_some() && head == self.own_head {
+            return Ok(head);
+        }
+        // On PostgreSQL a chain lasts for one transaction, in which it has just loaded the key.
+        if tx.database.dialect() == Dialect::Sqlite {
+            self.signer = Signer::load(tx)?;
+        }
+        Ok(head.filter(|head| self.signer.is_genuine(Seal::Head, head)))
     }
 
     /// Signing on top of a forged end would make the forgery valid, so a gap is left after such an end, which

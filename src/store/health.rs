@@ -20,8 +20,8 @@ pub struct Health {
     /// How many refusals there have been since the store began to fail.
     refused_meanwhile: AtomicUsize,
     pub changed: Notify,
-    /// A newer Tollgate has migrated the store in a way that this one cannot follow.
-    pub outdated: CancellationToken,
+    /// The failure is for good.
+    stopped: CancellationToken,
 }
 
 impl Health {
@@ -30,7 +30,7 @@ impl Health {
             state: Mutex::new(Ok(Instant::now())),
             refused_meanwhile: AtomicUsize::new(0),
             changed: Notify::new(),
-            outdated: CancellationToken::new(),
+            stopped: CancellationToken::new(),
         }
     }
 
@@ -50,8 +50,24 @@ impl Health {
         self.changed.notify_waiters();
     }
 
+    /// For a migration or a key that this process cannot follow.
+    pub fn stop(&self, error: StoreError) {
+        let mut state = self.state.lock();
+        *state = Err(error);
+        self.stopped.cancel();
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stopped.is_cancelled()
+    }
+
+    pub async fn stopped(&self) -> StoreError {
+        self.stopped.cancelled().await;
+        self.failure().unwrap_or_else(|| StoreError::new("it can no longer be used"))
+    }
+
     pub fn fail(&self, error: &StoreError) {
-        if std::mem::replace(&mut *self.state.lock(), Err(error.clone())).is_ok() {
+        if !self.is_stopped() && std::mem::replace(&mut *self.state.lock(), Err(error.clone())).is_ok() {
             tracing::error!("{error}; requests are refused until it works again");
         }
         self.changed.notify_waiters();
@@ -60,7 +76,7 @@ impl Health {
     /// A write has been committed.
     pub fn recover(&self) {
         let mut state = self.state.lock();
-        if state.is_ok() {
+        if state.is_ok() || self.is_stopped() {
             return;
         }
         *state = Ok(Instant::now());

@@ -13,6 +13,7 @@ pub mod ledger;
 mod lock;
 pub mod postgres;
 mod presence;
+mod reseal;
 mod schema;
 pub mod signals;
 pub mod sql;
@@ -29,7 +30,7 @@ use anyhow::Context;
 use tokio::sync::oneshot;
 
 use self::backlog::{Backlog, MAX_QUEUED};
-use self::chain::{Chain, Entry, Signer};
+use self::chain::{AUDIT_KEY, Chain, Entry};
 use self::health::Health;
 use self::job::{Awaited, Job, Once, Operation, Persistent, Repeatable};
 use self::key::StoreKey;
@@ -106,15 +107,17 @@ impl Shared {
     }
 
     /// Makes whatever is missing, in a transaction that excludes other processes that do the same.
-    fn prepare(&self, database: &mut dyn Database) -> anyhow::Result<Arc<Signer>> {
+    fn prepare(&self, database: &mut dyn Database) -> anyhow::Result<Chain> {
         let is_new = schema::migrate(database)?;
-        self.key.check(&mut self.tx(database))?;
-        let seed = self.tx(database).secret("the audit key", || Ok(random_bytes::<32>().to_vec()))?;
-        let signer = Arc::new(Signer::new(&seed)?);
+        let mut tx = self.tx(database);
+        self.key.check(&mut tx)?;
+        tx.secret(AUDIT_KEY, || Ok(random_bytes::<32>().to_vec()))?;
+        tx.announce_next_key()?;
+        let mut chain = Chain::open(&mut tx)?;
         if is_new {
-            Chain::new(signer.clone()).start(database)?;
+            chain.start(&mut tx)?;
         }
-        Ok(signer)
+        Ok(chain)
     }
 
     fn fail(&self, error: &StoreError) {
@@ -134,23 +137,22 @@ pub struct Store(Arc<Handle>);
 struct Handle {
     shared: Arc<Shared>,
     engine: Engine,
-    signer: Arc<Signer>,
 }
 
 impl Store {
     /// Opens the store in a state directory, making whatever is missing.
     pub fn open(directory: &Path, key: Option<StoreKey>) -> anyhow::Result<Self> {
-        let (shared, sqlite, signer) = Sqlite::open(directory, key)?;
-        Ok(Self(Arc::new(Handle { shared, engine: Engine::Sqlite(sqlite), signer })))
+        let (shared, sqlite) = Sqlite::open(directory, key)?;
+        Ok(Self(Arc::new(Handle { shared, engine: Engine::Sqlite(sqlite) })))
     }
 
     /// Opens the store in a PostgreSQL database, making its tables if they are missing.
     pub async fn connect(address: Address, key: StoreKey) -> anyhow::Result<Self> {
         let (shared, name) = (Shared::new(key, Presence::by_lease()), address.to_string());
-        let (postgres, signer) = Postgres::open(address, shared.clone())
+        let postgres = Postgres::open(address, shared.clone())
             .await
             .with_context(|| format!("cannot use {name} (`store.url`)"))?;
-        Ok(Self(Arc::new(Handle { shared, engine: Engine::Postgres(postgres), signer })))
+        Ok(Self(Arc::new(Handle { shared, engine: Engine::Postgres(postgres) })))
     }
 
     /// Returns once the operation is committed. It is run at most once. Rarely, it takes effect in spite of an error.
@@ -259,10 +261,9 @@ impl Store {
         Ok(self.0.shared.health.is_responsive()? && self.0.shared.backlog.len() < MAX_QUEUED)
     }
 
-    /// Returns, with the reason, once a newer Tollgate has migrated the store in a way that this one cannot follow.
+    /// Returns, with the reason, once the store has changed so that this process can never use it again.
     pub async fn outdated(&self) -> StoreError {
-        self.0.shared.health.outdated.cancelled().await;
-        schema::outdated()
+        self.0.shared.health.stopped().await
     }
 
     /// Returns once the writes that this process has queued under this lock are committed.
@@ -288,8 +289,7 @@ impl Store {
             self.write(Lock::Nothing, |tx| tx.leave()).await
         };
         let (began, mut left) = (std::time::Instant::now(), leave().await);
-        while left.is_err() && began.elapsed() < CLOSE_WITHIN && !self.0.shared.health.outdated.is_cancelled()
-        {
+        while left.is_err() && began.elapsed() < CLOSE_WITHIN && !self.0.shared.health.is_stopped() {
             tokio::time::sleep(RETRY_AFTER).await;
             left = leave().await;
         }
@@ -325,9 +325,5 @@ impl Store {
 
     pub fn key(&self) -> &StoreKey {
         &self.0.shared.key
-    }
-
-    pub fn signer(&self) -> Arc<Signer> {
-        self.0.signer.clone()
     }
 }

@@ -127,6 +127,17 @@ to_param! {
     Vec<u8>: |value| Param::Bytes(value),
 }
 
+impl ToParam for Cell {
+    fn to_param(&self) -> Param<'_> {
+        match self {
+            Self::Null => Param::Null,
+            Self::Int(value) => Param::Int(*value),
+            Self::Text(text) => Param::Text(text),
+            Self::Bytes(bytes) => Param::Bytes(bytes),
+        }
+    }
+}
+
 impl<T: ToParam> ToParam for Option<T> {
     fn to_param(&self) -> Param<'_> {
         self.as_ref().map_or(Param::Null, T::to_param)
@@ -174,6 +185,12 @@ from_cell! {
     Timestamp: Cell::Int(value) => Timestamp::from_millis(value),
     String: Cell::Text(value) => value,
     Vec<u8>: Cell::Bytes(value) => value,
+}
+
+impl FromCell for Cell {
+    fn from_cell(cell: Cell) -> Option<Self> {
+        Some(cell)
+    }
 }
 
 impl<T: FromCell> FromCell for Option<T> {

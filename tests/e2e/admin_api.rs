@@ -127,6 +127,7 @@ async fn every_operation_works_as_the_document_says() {
     let token = api.call("/v1/tokens", "", Some(new)).await;
     api.call("/v1/tokens/{id}/revoke", token["id"].as_str().unwrap(), Some(json!({}))).await;
     assert_eq!(api.call("/v1/tokens", "", None).await[0]["state"], "revoked");
+    assert_eq!(api.call("/v1/offboard", "", Some(json!({"name": "nobody"}))).await["tokens"], json!([]));
     // These need a provider, and `access::oidc` has one.
     assert_eq!(api.untried, ["beginOidc", "createOwnToken"].map(|id| json!(id).to_string()).into());
 }

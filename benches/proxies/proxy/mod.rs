@@ -1,6 +1,7 @@
 //! The proxies under test.
 
 mod peers;
+pub mod replicas;
 mod rules;
 pub mod tollgate;
 

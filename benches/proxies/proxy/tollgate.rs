@@ -30,6 +30,7 @@ use crate::{load, tls};
 pub const RULES: usize = 100;
 
 const ADMIN_TOKEN: &str = "admin-3c9e71d04b8f4a62";
+const STORE_KEY: &str = "the key that the replicas of a benchmark share";
 /// At the prices in `config/tollgate.toml`.
 const MICRODOLLARS_PER_CALL: u64 = INPUT_TOKENS + 4 * OUTPUT_TOKENS;
 
@@ -60,8 +61,7 @@ pub async fn start_with_keys(stage: &Stage, keys: usize) -> Result<Proxy> {
 }
 
 async fn serve(install: Install) -> Result<Proxy> {
-    let serve = install.command(&["serve"]);
-    let process = Process::serving("Tollgate", serve, &install.directory, install.admin).await?;
+    let process = install.serve().await?;
     let ca = String::from_utf8(output_of(&mut install.command(&["ca"]))?.stdout)?;
     let (run, route) = install.create_run(tls::client(&ca)?).await?;
     let tollgate = Some(Tollgate { install, run, other_runs: 0 });
@@ -70,6 +70,11 @@ async fn serve(install: Install) -> Result<Proxy> {
 
 impl Install {
     pub fn new(stage: &Stage, rules: usize, other_keys: usize) -> Result<Self> {
+        Self::with(stage, rules, other_keys, "")
+    }
+
+    /// `more` goes at the end of the config.
+    pub fn with(stage: &Stage, rules: usize, other_keys: usize, more: &str) -> Result<Self> {
         let admin = free_address()?;
         let template = include_str!("../config/tollgate.toml").replace("@ADMIN@", &admin.to_string());
         let credential = |n| {
@@ -77,7 +82,8 @@ impl Install {
                 "[[credential]]\nname = 'other{n}'\nenv = 'KEY_{n}'\nsecret.env = 'KEY_{n}'\nhost = 'other{n}.test'\n"
             )
         };
-        let config = template + &rules::rules(rules) + &String::from_iter((0..other_keys).map(credential));
+        let config =
+            template + &rules::rules(rules) + &String::from_iter((0..other_keys).map(credential)) + more;
         let (directory, proxy) = configure(stage, "config.toml", &config)?;
         Ok(Self { binary: stage.tollgate.clone(), directory, proxy, admin, other_keys })
     }
@@ -88,20 +94,33 @@ impl Install {
         command.env("HOME", &self.directory).env("TOLLGATE_STATE_DIR", self.directory.join("state"));
         command.env("TOLLGATE_CONFIG", self.directory.join("config.toml"));
         command.envs([("API_KEY", API_KEY), ("OPENAI_API_KEY", MODEL_KEY), ("ADMIN_TOKEN", ADMIN_TOKEN)]);
+        command.env("STORE_KEY", STORE_KEY);
         let keys = BINARY.chunks(30).map(|noise| format!("sk-{}", BASE64_URL_SAFE.encode(noise)));
         command.envs((0..self.other_keys).map(|n| format!("KEY_{n}")).zip(keys));
         command
     }
 
-    async fn create_run(&self, tls: Arc<ClientConfig>) -> Result<(String, Route)> {
-        let request = Request::post("/v1/runs")
+    pub async fn serve(&self) -> Result<Process> {
+        Process::serving("Tollgate", self.command(&["serve"]), &self.directory, self.admin).await
+    }
+
+    /// With a body it is a POST.
+    pub async fn admin(&self, path: &str, body: Option<Value>) -> Result<bytes::Bytes> {
+        let request = if body.is_some() { Request::post(path) } else { Request::get(path) }
             .header(HOST, self.admin.to_string())
             .header(AUTHORIZATION, format!("Bearer {ADMIN_TOKEN}"))
             .header(CONTENT_TYPE, "application/json")
-            .body(whole("{}"))?;
+            .body(whole(body.map(|json| json.to_string()).unwrap_or_default()))?;
         let reply = speak_http(TcpStream::connect(self.admin).await?).await?.send_request(request).await?;
-        let Issued { id, env } =
-            serde_json::from_slice(&successful(reply).await?.collect().await?.to_bytes())?;
+        Ok(successful(reply).await?.collect().await?.to_bytes())
+    }
+
+    async fn create_run(&self, tls: Arc<ClientConfig>) -> Result<(String, Route)> {
+        self.create_run_as(serde_json::json!({}), tls).await
+    }
+
+    pub async fn create_run_as(&self, request: Value, tls: Arc<ClientConfig>) -> Result<(String, Route)> {
+        let Issued { id, env } = serde_json::from_slice(&self.admin("/v1/runs", Some(request)).await?)?;
 
         let variable = |name| env.get(name).with_context(|| format!("the run has no {name}"));
         let login =

@@ -1,6 +1,7 @@
 //! What is measured. Each scenario states its own targets.
 
 mod cpu;
+mod gateway;
 mod large;
 mod latency;
 mod launch;
@@ -45,6 +46,8 @@ pub enum Scenario {
     Large,
     /// The time of `tollgate run -- true`
     Launch,
+    /// Replicas on a PostgreSQL that is 10 ms away
+    Gateway,
 }
 
 /// A scenario that fails reports nothing, and the others still run.
@@ -85,6 +88,7 @@ impl Scenario {
             Self::Scale => scale::run(stage, report).await,
             Self::Keys => cpu::keys(stage, report).await,
             Self::Large => large::run(stage, report).await,
+            Self::Gateway => gateway::run(stage, report).await,
             Self::Launch => launch::run(stage, report),
         }
     }

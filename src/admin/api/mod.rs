@@ -72,6 +72,7 @@ fn operations() -> Vec<Operation> {
         post("/v1/tokens", ADMINS, tokens::create),
         post("/v1/tokens/own", &[Role::Launcher], tokens::create_own),
         post("/v1/tokens/{id}/revoke", ADMINS, tokens::revoke),
+        post("/v1/offboard", ADMINS, tokens::offboard),
         post("/v1/sign-in-links", ALL, sign_in_link),
         get("/v1/sign-in", OPEN, sign_in::ways_in),
         post("/v1/sign-in", OPEN, sign_in::sign_in),

@@ -7,8 +7,9 @@ use http::StatusCode;
 use super::problem::{Body, Code, Id, Problem};
 use super::{Reply, Shared, Signed};
 use crate::admin::auth::caller::{Caller, Holder};
-use crate::config::access::Role;
+use crate::config::access::{Name, Role};
 use crate::config::values::Span;
+use crate::control::offboard::{self, Offboarded};
 use crate::control::tokens::{self, NewToken, TokenStatus};
 
 /// The lifetime of a self-issued token. It bounds how long somebody who has left can still start runs.
@@ -54,4 +55,19 @@ pub async fn revoke(
     Body(Signed { by }): Body<Signed>,
 ) -> Reply<TokenStatus> {
     Ok(Json(admin.control.revoke_token(&id, &caller.name(by)?).await?))
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Leaver {
+    name: Name,
+    by: Option<String>,
+}
+
+pub async fn offboard(
+    State(admin): Shared,
+    Extension(caller): Extension<Caller>,
+    Body(Leaver { name, by }): Body<Leaver>,
+) -> Reply<Offboarded> {
+    Ok(Json(offboard::offboard(&admin.gate.store, &name, &caller.name(by)?).await?))
 }

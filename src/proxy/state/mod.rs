@@ -4,6 +4,7 @@ mod bad_tokens;
 pub mod held_replies;
 pub mod mcp_directory;
 pub mod mcp_tasks;
+mod policy_record;
 pub mod reload;
 pub mod settings;
 
@@ -123,6 +124,8 @@ impl ProxyState {
         state.spawn_background(async move { follower.authority.follow(&follower.store).await });
         let follower = state.clone();
         state.spawn_background(async move { report::follow(&follower.store).await });
+        let follower = state.clone();
+        state.spawn_background(async move { follower.store.follow_key().await });
         let (keeper, mut reloads) = (state.clone(), state.reloads());
         state.spawn_background(async move {
             let mut clock = retention::CheckedClock::default();

@@ -11,6 +11,7 @@ use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::ProxyState;
+use super::policy_record::Outline;
 use crate::base::metrics::METRICS;
 use crate::config::source::Source;
 use crate::config::{Config, Options};
@@ -36,6 +37,10 @@ pub fn follow(
     let mut hangups = (!options.for_run).then(|| signal(SignalKind::hangup())).transpose()?;
     // It is kept open, so that no other file can get its inode number.
     let original = options.path.as_ref().filter(|_| only_in_place).map(File::open).transpose()?;
+    let mut outline = Outline::of(&loaded, &state.settings().config);
+    if !options.for_run {
+        outline.clone().record_for_gateway(&state.store, "start");
+    }
     let follower = state.clone();
     state.spawn_background(async move {
         // A pipe, as in `--config <(..)`, is empty the second time.
@@ -70,10 +75,21 @@ pub fn follow(
                     .filter(|source| !(options.for_run && source.text.is_empty()))
                     .context("the config is empty")
             });
-            let applied = source.and_then(|source| apply(&follower, Config::parse(source, &options)?, enclosed.is_some()));
+            let applied = source.and_then(|source| {
+                apply(&follower, Config::parse(source, &options)?, enclosed.is_some())?;
+                Ok(Outline::of(source, &follower.settings().config))
+            });
             METRICS.config_stale.set(applied.is_err().into());
             match applied {
-                Ok(()) => tracing::info!("policy reloaded"),
+                Ok(new) => {
+                    if options.for_run {
+                        new.record_for_run(&follower.store, &outline);
+                    } else {
+                        new.clone().record_for_gateway(&follower.store, "reload");
+                    }
+                    outline = new;
+                    tracing::info!("policy reloaded");
+                }
                 Err(error) => tracing::error!("{error:#}; keeping the old policy"),
             }
             last = now;

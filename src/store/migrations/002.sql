@@ -10,6 +10,11 @@ CREATE TABLE objects_with_keys (id TEXT PRIMARY KEY, found_at BIGINT NOT NULL);
 CREATE TABLE issued_tokens (id TEXT PRIMARY KEY, run TEXT NOT NULL, issued_at BIGINT NOT NULL);
 CREATE INDEX issued_tokens_by_run ON issued_tokens (run, issued_at);
 
+-- The processes that were started with a next store key, and a hash of that key.
+CREATE TABLE next_keys (process TEXT PRIMARY KEY, fingerprint TEXT NOT NULL);
+-- One row: what the policy of `serve` was when a replica last started or reloaded.
+CREATE TABLE gateway_policy (outline TEXT NOT NULL);
+
 -- Whether an approved call was sent. As a column of `approvals` it would lie behind the request.
 CREATE TABLE deliveries (approval TEXT PRIMARY KEY, delivery TEXT NOT NULL);
 -- How far the approval had come when its Slack message was last written.

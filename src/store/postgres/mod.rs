@@ -31,7 +31,6 @@ pub(super) use self::sequencer::seal as seal_records;
 use self::session::{Cause, Failure, Session};
 pub use self::statement::Call;
 use self::steps::Steps;
-use super::chain::Signer;
 use super::job::Job;
 use super::sql::Database;
 use super::{Lock, Result, Shared, StoreError, TURN_WITHIN, WRITE_WITHIN};
@@ -56,7 +55,6 @@ const BEGIN_SNAPSHOT: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY;
 /// It has a thread of its own, so that a transaction that holds locks never waits for the proxy's busy workers.
 pub struct Postgres {
     cluster: Arc<Cluster>,
-    signer: Arc<Signer>,
     _runtime: OwnRuntime,
 }
 
@@ -87,7 +85,7 @@ impl Drop for OwnRuntime {
 }
 
 impl Postgres {
-    pub(super) async fn open(address: Address, shared: Arc<Shared>) -> anyhow::Result<(Self, Arc<Signer>)> {
+    pub(super) async fn open(address: Address, shared: Arc<Shared>) -> anyhow::Result<Self> {
         let hosts = Hosts::of(address);
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
@@ -109,10 +107,10 @@ impl Postgres {
             has_staged: AtomicBool::new(false),
             writing_records: tokio::sync::Mutex::default(),
         });
-        let signer = handle.spawn(cluster.clone().prepare()).await??;
+        handle.spawn(cluster.clone().prepare()).await??;
         handle.spawn(cluster.clone().keep_pulse());
-        handle.spawn(cluster.clone().keep_chaining(signer.clone()));
-        Ok((Self { cluster, signer: signer.clone(), _runtime: runtime }, signer))
+        handle.spawn(cluster.clone().keep_chaining());
+        Ok(Self { cluster, _runtime: runtime })
     }
 
     pub(super) fn submit(&self, lock: Lock, job: Box<dyn Job>) {
@@ -130,8 +128,8 @@ impl Postgres {
     }
 
     pub(super) async fn chain_records(&self) -> Result<()> {
-        let (cluster, signer) = (self.cluster.clone(), self.signer.clone());
-        self.in_time(async move { cluster.chain_records(&signer).await }).await
+        let cluster = self.cluster.clone();
+        self.in_time(async move { cluster.chain_records().await }).await
     }
 
     /// The work goes on if the wait for it ends, since a commit must learn its outcome.
@@ -191,25 +189,26 @@ impl Postgres {
 
 impl Cluster {
     /// Migrates the store, and takes this process's lease.
-    async fn prepare(self: Arc<Self>) -> anyhow::Result<Arc<Signer>> {
+    async fn prepare(self: Arc<Self>) -> anyhow::Result<()> {
         let (session, shared) =
             (Session::begin(&self.for_pulse, format!("{}; {OPEN}", commit::BEGIN)), self.shared.clone());
         let preparing = Steps::new(session, CancellationToken::new()).run(move |database| {
-            let signer = shared.prepare(database)?;
+            shared.prepare(database)?;
             database.defer("SELECT tollgate_forget_processes()", &[])?;
-            anyhow::Ok(signer)
+            anyhow::Ok(())
         });
-        let (steps, signer) = preparing.await?;
-        let (signer, renewal) = (signer?, [self.renewal()]);
+        let (steps, prepared) = preparing.await?;
+        prepared?;
+        let renewal = [self.renewal()];
         let committing = tokio::time::timeout(WRITE_WITHIN, self.commit(steps.session, Vec::new(), &renewal));
         committing.await.map_err(|_| session::no_answer())?.map_err(|lost| lost.failure.error)?;
-        Ok(signer)
+        Ok(())
     }
 
     fn fail(&self, failure: &Failure) {
-        self.shared.fail(&failure.error);
-        if failure.cause == Cause::Outdated {
-            self.shared.health.outdated.cancel();
+        match failure.cause {
+            Cause::Outdated => self.shared.health.stop(failure.error.clone()),
+            _ => self.shared.fail(&failure.error),
         }
     }
 }

@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 use super::Cluster;
 use super::session::Session;
 use super::statement::Statement;
-use crate::store::chain::{self, Chain, Entry, Signer};
+use crate::store::chain::{self, Chain, Entry};
 use crate::store::job::{Awaited, Once};
 use crate::store::key::StoreKey;
 use crate::store::sql::params;
@@ -38,14 +38,14 @@ pub(super) fn stage(key: &StoreKey, entries: &[&Entry]) -> Result<Statement> {
 
 impl Cluster {
     /// Chains what this process has staged. What a dead one leaves behind goes with it, or with the upkeep.
-    pub(super) async fn keep_chaining(self: Arc<Self>, signer: Arc<Signer>) {
+    pub(super) async fn keep_chaining(self: Arc<Self>) {
         let mut was_failing = false;
         loop {
             tokio::time::sleep(CHAIN_EVERY).await;
             if !self.has_staged.swap(false, Relaxed) && !was_failing {
                 continue;
             }
-            let outcome = self.chain_records(&signer).await;
+            let outcome = self.chain_records().await;
             if let Err(error) = &outcome
                 && !was_failing
                 && self.shared.health.failure().is_none()
@@ -57,13 +57,12 @@ impl Cluster {
     }
 
     /// Returns once all that was staged by now is chained.
-    pub(super) async fn chain_records(self: &Arc<Self>, signer: &Arc<Signer>) -> Result<()> {
+    pub(super) async fn chain_records(self: &Arc<Self>) -> Result<()> {
         let newest = Statement::new("SELECT COALESCE(MAX(id), 0) FROM audit_staged", &[]);
         let newest = Session::new(&self.for_calls).send(newest).await?.rows()?.pop();
         let (newest, mut reached): (i64, _) = (newest.map_or(Ok(0), |mut row| row.take())?, 0);
         while reached < newest {
-            let ((reply, outcome), signer) = (oneshot::channel(), signer.clone());
-            let operation = Some(Once(Some(move |tx: &mut Tx<'_>| chain_oldest(tx, signer))));
+            let ((reply, outcome), operation) = (oneshot::channel(), Some(Once(Some(chain_oldest))));
             self.submit(chain::lock(), Box::new(Awaited { operation, value: None, reply }));
             let last = outcome.await.map_err(|_| StoreError::new("chaining records was interrupted"))??;
             reached = last.unwrap_or(newest);
@@ -73,8 +72,10 @@ impl Cluster {
 }
 
 /// Returns the id of the last row that it took.
-fn chain_oldest(tx: &mut Tx<'_>, signer: Arc<Signer>) -> Result<Option<i64>> {
+fn chain_oldest(tx: &mut Tx<'_>) -> Result<Option<i64>> {
     let rows: Vec<(i64, Vec<u8>)> = tx.all(OLDEST, &[], |row| Ok((row.take()?, row.take()?)))?;
+    // This fails in a process that lacks the store's key, which must not take the rows for forged.
+    let mut chain = Chain::open(tx)?;
     let (mut ids, mut entries) = (Vec::new(), Vec::<Option<Entry>>::new());
     let last = rows.last().map(|(id, _)| *id);
     for (id, sealed) in rows {
@@ -87,7 +88,7 @@ fn chain_oldest(tx: &mut Tx<'_>, signer: Arc<Signer>) -> Result<Option<i64>> {
             }
         }
     }
-    Chain::new(signer).append(tx.database, &entries.iter().map(Option::as_ref).collect::<Vec<_>>())?;
+    chain.append(tx, &entries.iter().map(Option::as_ref).collect::<Vec<_>>())?;
     let sql = "DELETE FROM audit_staged WHERE id = ANY (CAST(string_to_array(?1, ' ') AS BIGINT[]))";
     tx.defer(sql, params![ids.join(" ")]).map(|()| last)
 }

@@ -14,7 +14,6 @@ use self::connection::Connection;
 use self::readers::Readers;
 use self::writer::Writer;
 use super::Shared;
-use super::chain::{Chain, Signer};
 use super::job::Job;
 use super::key::StoreKey;
 use super::presence::Presence;
@@ -30,10 +29,7 @@ pub struct Sqlite {
 }
 
 impl Sqlite {
-    pub(super) fn open(
-        directory: &Path,
-        key: Option<StoreKey>,
-    ) -> anyhow::Result<(Arc<Shared>, Self, Arc<Signer>)> {
+    pub(super) fn open(directory: &Path, key: Option<StoreKey>) -> anyhow::Result<(Arc<Shared>, Self)> {
         let path = directory.join("tollgate.db");
         let prepare = || {
             make_private_directory(directory)?;
@@ -44,27 +40,27 @@ impl Sqlite {
         };
         let presence =
             prepare().with_context(|| format!("cannot use the state directory {}", directory.display()))?;
-        let key = key.map_or_else(|| StoreKey::read_or_make(&directory.join("store.key")), Ok)?;
+        let key = key.map_or_else(|| StoreKey::of_directory(directory), Ok)?;
         let shared = Shared::new(key, presence);
-        let (sqlite, signer) =
+        let sqlite =
             Self::start(&path, &shared).with_context(|| format!("cannot open {}", path.display()))?;
-        Ok((shared, sqlite, signer))
+        Ok((shared, sqlite))
     }
 
-    fn start(path: &Path, shared: &Arc<Shared>) -> anyhow::Result<(Self, Arc<Signer>)> {
+    fn start(path: &Path, shared: &Arc<Shared>) -> anyhow::Result<Self> {
         let mut connection = Connection::open(path)?;
         connection.begin_write()?;
-        let signer = shared.prepare(&mut connection)?;
+        let chain = shared.prepare(&mut connection)?;
         let seen_signal = connection.latest_signal()?;
         connection.commit()?;
 
         let (jobs, inbox) = mpsc::channel();
-        let writer = Writer::new(connection, Chain::new(signer.clone()), shared.clone(), seen_signal);
+        let writer = Writer::new(connection, chain, shared.clone(), seen_signal);
         std::thread::Builder::new().name("store".into()).spawn(move || writer.serve(&inbox))?;
         // Those for agents are opened now, so that they work when no descriptor is left.
         let for_agents = Readers::new(path, READERS_FOR_AGENTS, READERS_FOR_AGENTS)?;
         let for_operators = Readers::new(path, READERS_FOR_OPERATORS, 0)?;
-        Ok((Self { jobs, for_agents, for_operators }, signer))
+        Ok(Self { jobs, for_agents, for_operators })
     }
 
     pub fn submit(&self, job: Box<dyn Job>) {

@@ -106,7 +106,7 @@ impl Writer {
     fn transaction(&mut self, is_failing: bool) -> Result<Vec<Result<()>>> {
         self.database.begin_write()?;
         if schema::is_outdated(&mut self.database)? {
-            self.shared.health.outdated.cancel();
+            self.shared.health.stop(schema::outdated());
             return Err(schema::outdated());
         }
         let mut tx = self.shared.tx(&mut self.database);
@@ -134,9 +134,9 @@ impl Writer {
             tx.database.defer("RELEASE SAVEPOINT job", &[])?;
             outcomes.push(outcome);
         }
-        let entries = tx.entries;
+        let entries = std::mem::take(&mut tx.entries);
         let all: Vec<_> = self.records.iter().chain(&entries).map(Some).collect();
-        self.chain.append(&mut self.database, &all)?;
+        self.chain.append(&mut tx, &all)?;
         self.database.commit().map(|()| outcomes)
     }
 }

@@ -8,6 +8,7 @@ mod mcp;
 pub mod notices;
 pub mod overdue;
 pub mod pins;
+mod policy;
 pub mod report_cursor;
 pub mod run_search;
 pub mod runs;

@@ -81,6 +81,13 @@ impl Tx<'_> {
         self.value("SELECT id FROM runs WHERE token_hash = ?1", params![hash])
     }
 
+    /// The run of this `tollgate run` process.
+    pub fn own_run(&mut self) -> Result<Option<String>> {
+        let (sql, process) =
+            ("SELECT id FROM runs WHERE ended_at IS NULL AND process = ?1 AND parent IS NULL", self.process);
+        self.value(sql, params![process])
+    }
+
     pub fn deadline_if_active(&mut self, id: &str) -> Result<Option<Timestamp>> {
         let sql = "SELECT deadline FROM runs WHERE id = ?1 AND ended_at IS NULL AND deadline > ?2";
         self.value(sql, params![id, Timestamp::now()])

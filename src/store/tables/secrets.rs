@@ -10,12 +10,16 @@ const MAX_OBJECTS_WITH_KEYS: i64 = 10_000;
 impl Tx<'_> {
     /// A secret of the deployment, made by whichever process needs it first. Its name is its lock.
     pub fn secret(&mut self, name: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-        if let Some(sealed) = self.value("SELECT sealed FROM secrets WHERE name = ?1", params![name])? {
+        if let Some(sealed) = self.sealed_secret(name)? {
             return self.key.open(name, sealed);
         }
         let secret = make()?;
         let sealed = self.key.seal(name, &secret)?;
         self.defer("INSERT INTO secrets VALUES (?1, ?2)", params![name, sealed]).map(|()| secret)
+    }
+
+    pub(in crate::store) fn sealed_secret(&mut self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.value("SELECT sealed FROM secrets WHERE name = ?1", params![name])
     }
 
     pub fn replace_secret(&mut self, name: &str, secret: &[u8]) -> Result<()> {

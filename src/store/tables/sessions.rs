@@ -37,6 +37,22 @@ impl Tx<'_> {
         self.value("DELETE FROM passes WHERE hash = ?1 RETURNING holder", params![hash])
     }
 
+    /// Removes those of somebody who signed in with OIDC, or gave this name as the operator. Returns how many.
+    pub fn remove_passes_of(&mut self, name: &str) -> Result<usize> {
+        let sql = "SELECT hash, holder FROM passes WHERE expires_at > ?1";
+        let all: Vec<(Vec<u8>, String)> =
+            self.all(sql, params![Timestamp::now()], |row| Ok((row.take()?, row.take()?)))?;
+        let mut removed = 0;
+        for (hash, holder) in all {
+            let holder: serde_json::Value = serde_json::from_str(&holder)?;
+            if holder["signed_in"]["person"]["name"] == name || holder["operator"] == name {
+                self.defer("DELETE FROM passes WHERE hash = ?1", params![hash])?;
+                removed += 1;
+            }
+        }
+        Ok(removed)
+    }
+
     /// Those of dead processes are removed.
     pub fn add_console(&mut self, console: &Console) -> Result<()> {
         let processes = self.all("SELECT process FROM consoles", &[], Row::take)?;

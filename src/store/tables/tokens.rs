@@ -3,7 +3,7 @@
 use crate::base::clock::Timestamp;
 use crate::base::crypto::Hash;
 use crate::base::money::Money;
-use crate::store::sql::{columns, params};
+use crate::store::sql::{Row, columns, params};
 use crate::store::{Lock, Result, Tx};
 
 columns! {
@@ -40,9 +40,10 @@ impl Tx<'_> {
         self.select("FROM tokens ORDER BY created_at DESC, id", &[])
     }
 
-    pub fn count_active_tokens(&mut self, name: &str) -> Result<i64> {
-        let sql = "SELECT COUNT(*) FROM tokens WHERE name = ?1 AND expires_at > ?2";
-        Ok(self.value(sql, params![name, Timestamp::now()])?.unwrap_or(0))
+    /// The ids of a name's tokens that work.
+    pub fn active_tokens(&mut self, name: &str) -> Result<Vec<String>> {
+        let sql = "SELECT id FROM tokens WHERE name = ?1 AND is_revoked = 0 AND expires_at > ?2";
+        self.all(sql, params![name, Timestamp::now()], Row::take)
     }
 
     pub fn add_token(&mut self, token: &TokenRow) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod archive;
 mod edges;
+mod rotation;
 mod watching;
 
 use crate::support::*;

@@ -7,10 +7,6 @@ use futures_util::future::join_all;
 use super::line::{Fault, Line};
 use super::*;
 
-async fn until_readiness(admin: &Admin, status: u16) {
-    eventually("/readyz", async || (admin.get("/readyz").await.status == status).then_some(())).await;
-}
-
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
 async fn a_killed_replica_loses_no_approval_and_its_reservations_are_charged() {
@@ -140,7 +136,7 @@ async fn a_commit_that_never_arrives_releases_no_call_and_loses_no_record() {
     line.set(Fault::None);
 
     let with_status = |wanted| statuses.iter().filter(|status| **status == wanted).count();
-    assert!(with_status(503) > 0 && with_status(200) + with_status(503) == statuses.len(), "{statuses:?}");
+    assert!(line.losses() >= 8 && with_status(200) + with_status(503) == statuses.len(), "{statuses:?}");
     assert_eq!(arrived(&origin, CHAT), with_status(200));
     assert_eq!(gate.audited_requests(statuses.len()).await.len(), statuses.len());
     assert_books_agree(&gate).await;

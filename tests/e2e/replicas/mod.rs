@@ -2,8 +2,12 @@
 
 mod connecting;
 mod failures;
+mod hosted;
+mod ledger;
 mod line;
+mod model;
 mod sharing;
+mod side_by_side;
 
 use std::collections::HashSet;
 
@@ -52,6 +56,10 @@ async fn replica(tollgate: &Tollgate, url: &str) -> Server {
 async fn admin_of(server: &mut Server, tollgate: &Tollgate) -> Admin {
     let address = server.process.stderr.wait_for("admin listening on http://").await;
     Admin { address, token: tollgate.cli(&["token"]).await.assert_success().stdout.trim().to_owned() }
+}
+
+async fn until_readiness(admin: &Admin, status: u16) {
+    eventually("/readyz", async || (admin.get("/readyz").await.status == status).then_some(())).await;
 }
 
 /// Answers `api.test` at once, and model calls while the switch is set.

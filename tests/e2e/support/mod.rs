@@ -35,6 +35,7 @@ pub use net::*;
 pub use postgres::*;
 pub use process::*;
 pub use slack::*;
+pub use store::psql;
 pub use terminal::*;
 pub use tollgate::*;
 pub use tools::*;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use tempfile::TempDir;
 use tokio::process::Command;
 
-use super::{Process, Signal, certificate_for, tool};
+use super::{Process, Signal, certificate_for, psql, tool, until};
 
 pub const DATABASE_PASSWORD: &str = "database-password-7c1f";
 
@@ -21,12 +21,8 @@ pub struct Postgres {
 impl Postgres {
     /// It asks for a password, and offers TLS with a certificate from `origin_ca` for its address.
     pub async fn new() -> Self {
-        // On an address of its own, nothing takes its port while it is stopped.
-        static LAST: AtomicU8 = AtomicU8::new(0);
-        let ip = Ipv4Addr::new(127, 0, 54, LAST.fetch_add(1, Ordering::Relaxed) + 1);
-        let address = TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap();
-        let mut postgres = Self { address, server: None, root: TempDir::new().unwrap() };
-        let (certificate, key) = certificate_for(&ip.to_string());
+        let mut postgres = Self::placed();
+        let (certificate, key) = certificate_for(&postgres.address.ip().to_string());
 
         postgres.write("password", DATABASE_PASSWORD);
         let options =
@@ -36,6 +32,34 @@ impl Postgres {
         postgres.write("data/server.key", &key);
         postgres.start().await;
         postgres
+    }
+
+    fn placed() -> Self {
+        // On an address of its own, nothing takes its port while it is stopped.
+        static LAST: AtomicU8 = AtomicU8::new(0);
+        let ip = Ipv4Addr::new(127, 0, 54, LAST.fetch_add(1, Ordering::Relaxed) + 1);
+        let address = TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap();
+        Self { address, server: None, root: TempDir::new().unwrap() }
+    }
+
+    /// From now on, no commit is confirmed before the standby has it.
+    pub async fn synchronous_standby(&self) -> Self {
+        let mut standby = Self::placed();
+        let options = format!("--no-sync --checkpoint=fast --write-recovery-conf --dbname={}", self.url());
+        standby.spawn("pg_basebackup", &options).finish().await.assert_success();
+        standby.start().await;
+        psql(&self.url(), "ALTER SYSTEM SET synchronous_standby_names = '*'");
+        psql(&self.url(), "SELECT pg_reload_conf()");
+        until("the standby", || {
+            psql(&self.url(), "SELECT sync_state FROM pg_stat_replication").trim() == "sync"
+        })
+        .await;
+        standby
+    }
+
+    /// What the server has printed since it started.
+    pub fn log(&self) -> String {
+        self.server.as_ref().unwrap().stderr.text()
     }
 
     /// With no TLS.
@@ -52,7 +76,7 @@ impl Postgres {
         let (ip, port) = (self.address.ip(), self.address.port());
         let options = format!("-h {ip} -p {port} --unix_socket_directories= --ssl=on --fsync=off");
         let server = self.server.insert(self.spawn("postgres", &options));
-        server.stderr.wait_for("ready to accept connections").await;
+        server.stderr.wait_for("ready to accept").await;
     }
 
     /// With no checkpoint, so that the next start has to recover.

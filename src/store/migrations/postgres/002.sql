@@ -8,6 +8,9 @@ CREATE TABLE objects_with_keys (id TEXT COLLATE "C" PRIMARY KEY, found_at BIGINT
 CREATE TABLE issued_tokens (id TEXT COLLATE "C" PRIMARY KEY, run TEXT COLLATE "C" NOT NULL, issued_at BIGINT NOT NULL);
 CREATE INDEX issued_tokens_by_run ON issued_tokens (run, issued_at);
 
+CREATE TABLE next_keys (process TEXT COLLATE "C" PRIMARY KEY, fingerprint TEXT COLLATE "C" NOT NULL);
+CREATE TABLE gateway_policy (outline TEXT COLLATE "C" NOT NULL);
+
 CREATE TABLE deliveries (approval TEXT COLLATE "C" PRIMARY KEY, delivery TEXT COLLATE "C" NOT NULL);
 ALTER TABLE notices ADD COLUMN stage TEXT COLLATE "C";
 
