@@ -96,8 +96,7 @@ async fn one_command_ends_a_persons_tokens_sessions_and_runs_and_nobody_elses() 
     let (mut people, mut agents) = (Vec::new(), Vec::new());
     for name in ["kim@example.com", "lee@example.com"] {
         let person = admin.with_token(name, "launcher").await;
-        let run = person.post("/v1/runs", json!({"profile": "default"})).await.json();
-        agents.push(Agent::from_env(serde_json::from_value(run["env"].clone()).unwrap()));
+        agents.push(person.create_run(json!({"profile": "default"})).await.1);
         people.push(person);
     }
     let link = admin.post("/v1/sign-in-links", json!({"by": "kim@example.com"})).await.json();

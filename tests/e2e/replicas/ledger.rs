@@ -24,7 +24,7 @@ async fn families(store: &Store, files: &Tollgate, owner: &str) -> Vec<Arc<Run>>
         let parent = runs.last().filter(|_| index % 3 > 0).map(|run| run.id.clone());
         let new = NewRun {
             budget: budget.map(Money::from_nanos),
-            max_requests: Some(20 - 6 * (index as u32 % 3)),
+            max_requests: Some(4 - index as u32 % 3),
             profile: owner.into(),
             ..NewRun::under(config.profile("default").unwrap(), owner.into(), parent)
         };

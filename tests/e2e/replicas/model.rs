@@ -153,10 +153,9 @@ async fn concurrent_work_at_three_replicas_with_faults_agrees_with_a_model_and_m
             (new["parent"], new["budget_usd"]) =
                 (runs[index - 1].clone().into(), json!(CHILD_BUDGET as f64 / 1e9));
         }
-        let made = launcher.post("/v1/runs", new).await.json();
-        let agent = Agent::from_env(serde_json::from_value(made["env"].clone()).unwrap());
+        let (id, agent) = launcher.create_run(new).await;
         agents.push([&gate.server, &far[0], &far[1]].map(|server| agent.via(server)).into());
-        runs.push(made["id"].as_str().unwrap().to_owned());
+        runs.push(id);
     }
     let (top_ups, decisions, steps_done) = Default::default();
     let world = World { runs, agents, admins, gate, top_ups, decisions, steps_done };

@@ -52,8 +52,7 @@ async fn operators_reads_that_hang_hold_up_no_agent_and_stop_when_their_clients_
     let (origin, _) = servers(true).await;
     let (postgres, mut gate) = gateway("", &origin).await;
     let (admin, client) = (gate.admin().await, connect(&postgres).await);
-    let new = admin.post("/v1/runs", json!({})).await.json();
-    let unseen = Agent::from_env(serde_json::from_value(new["env"].clone()).unwrap());
+    let (_, unseen) = admin.create_run(json!({})).await;
     client.batch_execute("BEGIN; LOCK TABLE project_grants").await.unwrap();
     let mut readers = Vec::new();
     for _ in 0..12 {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
-use super::{Call, Connection, Gateway, Http, Reply, Wire, get, post_json};
+use super::{Agent, Call, Connection, Gateway, Http, Reply, Wire, get, post_json};
 
 #[derive(Clone)]
 pub struct Admin {
@@ -29,6 +29,13 @@ impl Admin {
         let profiles = Vec::from_iter((role == "launcher").then_some("default"));
         let made = self.post("/v1/tokens", json!({"name": name, "role": role, "profiles": profiles})).await;
         Self { token: made.json()["token"].as_str().unwrap().to_owned(), ..self.clone() }
+    }
+
+    /// Returns the run's id, and an agent that belongs to it.
+    pub async fn create_run(&self, request: Value) -> (String, Agent) {
+        let (run, ca) = (self.post("/v1/runs", request).await.json(), self.get("/v1/ca").await.json());
+        let env = serde_json::from_value(run["env"].clone()).unwrap();
+        (run["id"].as_str().unwrap().to_owned(), Agent::trusting(ca["certificate"].as_str().unwrap(), env))
     }
 
     pub async fn dial(&self) -> Wire {

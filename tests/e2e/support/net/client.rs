@@ -32,9 +32,14 @@ pub struct Agent {
 
 impl Agent {
     pub fn from_env(env: BTreeMap<String, String>) -> Self {
+        let ca = std::fs::read_to_string(&env["SSL_CERT_FILE"]).unwrap();
+        Self::trusting(&ca, env)
+    }
+
+    pub fn trusting(ca: &str, env: BTreeMap<String, String>) -> Self {
         let url: Uri = env["HTTPS_PROXY"].parse().unwrap();
         let (login, proxy) = url.authority().unwrap().as_str().rsplit_once('@').unwrap();
-        let trust = Trust::pem(&std::fs::read_to_string(&env["SSL_CERT_FILE"]).unwrap());
+        let trust = Trust::pem(ca);
         Self { proxy: proxy.to_socket_addrs().unwrap().next().unwrap(), login: login.to_owned(), trust, env }
     }
 
