@@ -71,7 +71,8 @@ async fn operators_reads_that_hang_hold_up_no_agent_and_stop_when_their_clients_
     drop(readers);
 
     until_blocked(&postgres, 0).await;
-    assert_contains(postgres.log(), "canceling statement due to user request");
+    until("the server to say why", || postgres.log().contains("canceling statement due to user request"))
+        .await;
 }
 
 #[tokio::test]
