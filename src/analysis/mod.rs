@@ -1,6 +1,5 @@
 //! Answering questions about a config or a past run, without sending any request.
 
 pub mod doctor;
-pub mod explain;
 pub mod learn;
 pub mod lint;

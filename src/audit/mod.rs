@@ -12,6 +12,7 @@ use serde_json::Value;
 use crate::base::clock::Timestamp;
 use crate::base::money::Money;
 use crate::base::redact::RedactedJson;
+use crate::base::refusal::Reason;
 use crate::store::chain::Entry;
 
 /// The version of the record format.
@@ -217,7 +218,9 @@ impl Record {
         }
         if matches!(self.kind, Kind::Request | Kind::ToolCall) {
             // The agent did not ask for those, and does not miss them.
-            let counts = |code: &&String| *code != crate::base::refusal::Reason::BrowserBackground.code();
+            let counts = |code: &&String| {
+                ![Reason::BrowserBackground, Reason::ClientClosed].map(Reason::code).contains(&code.as_str())
+            };
             names.extend(self.reason.iter().filter(counts).map(|code| format!("{}{code}", tally::REFUSED)));
         }
         if matches!(self.kind, Kind::Request | Kind::Settled | Kind::ToolCall) {

@@ -7,6 +7,8 @@ use http::StatusCode;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
     BadRequest,
+    /// The client left during its TLS handshake, so this is only ever recorded.
+    ClientClosed,
     TooLarge,
     HeadTooLarge,
     BudgetExhausted,
@@ -23,6 +25,8 @@ pub enum Reason {
     Superseded,
     ToolChanged,
     LimitReached,
+    /// As `LimitReached`, for memory that the run's other calls will give back.
+    MemoryInUse,
     RunEnded,
     UnknownRun,
     RateLimited,
@@ -47,6 +51,7 @@ impl Reason {
     fn on_the_wire(self) -> (StatusCode, &'static str) {
         match self {
             Self::BadRequest => (StatusCode::BAD_REQUEST, "bad_request"),
+            Self::ClientClosed => (StatusCode::BAD_REQUEST, "client_closed"),
             Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
             Self::HeadTooLarge => (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "too_large"),
             // SDKs retry a 429 but not a 402.
@@ -64,6 +69,7 @@ impl Reason {
             Self::ToolChanged => (StatusCode::FORBIDDEN, "tool_changed"),
             Self::Superseded => (StatusCode::FORBIDDEN, "superseded"),
             Self::LimitReached => (StatusCode::FORBIDDEN, "limit_reached"),
+            Self::MemoryInUse => (StatusCode::TOO_MANY_REQUESTS, "limit_reached"),
             Self::RunEnded => (StatusCode::FORBIDDEN, "run_ended"),
             Self::UnknownRun => (StatusCode::PROXY_AUTHENTICATION_REQUIRED, "unknown_run"),
             Self::RateLimited => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
@@ -90,6 +96,14 @@ impl Refusal {
         // The `source` of an I/O error skips the error that it wraps.
         let wrapped = error.downcast_ref::<std::io::Error>().and_then(|error| Some(error.get_ref()? as _));
         error.downcast_ref().cloned().or_else(|| Self::behind(wrapped.or(error.source())?))
+    }
+
+    /// For a call that the server has acted on: a client that retried would have it done twice.
+    pub fn without_retry(self) -> Self {
+        match self.reason {
+            Reason::MemoryInUse => Self { reason: Reason::LimitReached, retry_after: None, ..self },
+            _ => Self { retry_after: None, ..self },
+        }
     }
 
     pub fn remedy(mut self, remedy: impl Into<String>) -> Self {

@@ -5,11 +5,11 @@ use serde_json::json;
 
 use super::colour::Label;
 use super::output::Output;
-use crate::analysis::explain::explain;
 use crate::analysis::lint;
 use crate::base::text::count;
 use crate::config::secret::SecretSource;
 use crate::config::{Config, Options};
+use crate::control::explain::explain;
 use crate::proxy::state::settings::Settings;
 use crate::store::key::StoreKey;
 use crate::tls::listener::ListenerTls;

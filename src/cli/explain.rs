@@ -1,13 +1,14 @@
-//! `tollgate explain`: the policy's and the guard's answer to a request, with no DNS and no socket.
+//! `tollgate explain`: the policy's and the guard's answer to a request, which is not sent.
 
 use anyhow::{Context, Result};
 
 use super::output::{Output, table};
 use super::run::PolicyFlags;
-use crate::analysis::explain::explain;
 use crate::config::file::Test;
-use crate::config::values::{List, Verdict};
 use crate::config::{Config, Options};
+use crate::control::explain::{ExplainRequest, Explanation, explain};
+use crate::control::remote::{Remote, URL_VARIABLE};
+use crate::launch;
 use crate::policy::trace::{About, Step};
 use crate::tool::call::ToolSource;
 
@@ -45,27 +46,29 @@ pub struct Args {
     policy: PolicyFlags,
 }
 
-pub fn execute(args: Args, options: Options, output: Output) -> Result<u8> {
+pub async fn execute(args: Args, options: Options, output: Output) -> Result<u8> {
     let Args { method, url, body, tool, toolset, args, source, server, marks, contained, policy } = args;
     let options = policy.onto(options);
-    let text = options.read()?;
-    let config = Config::parse(&text, &options)?;
     let args = args.as_deref().map(serde_json::from_str).transpose().context("--args is not JSON")?;
-    let (request, marks) = (format!("{method} {url}"), List(marks));
-    let case =
-        Test { request, body, tool, toolset, args, source, server, marks, contained, expect: Verdict::Allow };
-    let explanation = explain(&config, config.profile(options.profile())?, &case, &super::user())?;
-    let of_run =
-        Config::parse(&text, &Options { for_run: true, ..options.clone() }).ok().and_then(|config| {
-            explain(&config, config.profile(options.profile()).ok()?, &case, &super::user()).ok()
-        });
-    if let Some(other) = of_run.filter(|other| other.verdict != explanation.verdict) {
-        tracing::info!(
-            "this is the verdict under `serve`. `run` has other defaults for `policy.default` and `policy.presets`, \
-             and gives: {}",
-            other.verdict.as_str()
-        );
-    }
+    let (profile, by) = (options.profile.clone(), Some(super::user()));
+    let request = ExplainRequest {
+        method,
+        url,
+        body,
+        tool,
+        toolset,
+        args,
+        source,
+        server,
+        marks,
+        contained,
+        profile,
+        by,
+    };
+    let explanation = match options.env.get(URL_VARIABLE) {
+        Some(_) => at_gateway(&request, options).await?,
+        None => locally(&request.into_case(), &options)?,
+    };
     output.show(&explanation, |explanation| {
         let row = |step: &Step| {
             let rule = format!("  {}", step.rule.as_deref().unwrap_or("(default)"));
@@ -83,4 +86,36 @@ pub fn execute(args: Args, options: Options, output: Output) -> Result<u8> {
             tried("Rules on the tool call:", About::Tool)
         )
     })
+}
+
+async fn at_gateway(request: &ExplainRequest, options: Options) -> Result<Explanation> {
+    launch::remote::check_flags(&options)?;
+    launch::remote::warn_of_local_rules(&options.read()?)?;
+    // The profile is the gateway's, and this machine's config need not have it.
+    let options = Options { profile: None, ..options };
+    let api = Remote::named(&options, &options.load()?)?.context("there is no gateway")?;
+    let explanation: Explanation = api.post("/explain", request).await?;
+    tracing::info!(
+        "this is the verdict of the gateway at {URL_VARIABLE}, under its profile {:?}",
+        explanation.profile
+    );
+    Ok(explanation)
+}
+
+fn locally(case: &Test, options: &Options) -> Result<Explanation> {
+    let text = options.read()?;
+    let under = |options: &Options| {
+        let config = Config::parse(&text, options)?;
+        explain(&config, config.profile(options.profile())?, case, &super::user())
+    };
+    let explanation = under(options)?;
+    let of_run = under(&Options { for_run: true, ..options.clone() }).ok();
+    if let Some(other) = of_run.filter(|other| other.verdict != explanation.verdict) {
+        tracing::info!(
+            "this is the verdict under `serve`. `run` has other defaults for `policy.default` and `policy.presets`, \
+             and gives: {}",
+            other.verdict.as_str()
+        );
+    }
+    Ok(explanation)
 }

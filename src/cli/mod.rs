@@ -39,6 +39,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use self::output::Output;
 use crate::config::Options;
 use crate::control::Control;
+use crate::control::remote::URL_VARIABLE;
 
 /// `run` exits with the command's status, so its own failure needs one that commands do not use.
 const RUN_FAILED: u8 = 125;
@@ -188,6 +189,9 @@ async fn dispatch(cli: Cli) -> Result<u8> {
     let options = Options::new(cli.config.filter(|path| !path.is_empty()).map(PathBuf::from));
     log::is_json()?;
     let output = Output { json: cli.json };
+    if let Some(what) = local_part(&cli.command).filter(|_| options.env.get(URL_VARIABLE).is_some()) {
+        tracing::info!("{URL_VARIABLE} is set, but {what}");
+    }
     match cli.command {
         Command::Run(args) => run::execute(args, options).await,
         Command::Diff(args) => diff::execute(args, output),
@@ -204,7 +208,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Tools(command) => tools::execute(command, &control(&options).await?, output).await,
         Command::Mcp(args) => mcp::execute(args, options).await,
         Command::Audit(command) => audit::execute(command, &control(&options).await?, output).await,
-        Command::Explain(args) => explain::execute(args, options, output),
+        Command::Explain(args) => explain::execute(args, options, output).await,
         Command::Learn(args) => learn::execute(args, &control(&options).await?, &options, output).await,
         Command::Replay(args) => replay::execute(args, options, output).await,
         Command::Session { command } => crate::launch::session::lead(&command).await,
@@ -222,6 +226,21 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Store(command) => store::execute(command, options, output).await,
         Command::Tokens(command) => tokens::execute(command, options, output).await,
     }
+}
+
+/// What a command takes from this machine, where its user may expect it to come from the gateway.
+fn local_part(command: &Command) -> Option<&'static str> {
+    Some(match command {
+        Command::Check(_) => "this checks a config on this machine, not the gateway's",
+        Command::Init(_) => "this writes a config for this machine, and the gateway's policy stays as it is",
+        Command::Learn(_) => {
+            "this adds to a config on this machine; name a copy of the gateway's with --config"
+        }
+        Command::Replay(_) => "the run is judged under a config on this machine, not the gateway's",
+        Command::Prices(_) => "this updates the prices on this machine, not the gateway's",
+        Command::Health => "this asks `serve` on this machine; `tollgate doctor` tries the gateway",
+        _ => return None,
+    })
 }
 
 async fn control(options: &Options) -> Result<Control> {

@@ -86,6 +86,14 @@ impl Access {
         }
     }
 
+    /// Whether a group could put this launcher under an earlier `[[access.launcher]]`, which may allow less.
+    pub fn may_narrow_by_group(&self, person: &Person) -> bool {
+        let own = self.launcher.iter().position(|launcher| person.is_among(&launcher.members));
+        let mut earlier =
+            self.launcher.iter().take(own.unwrap_or(0)).flat_map(|launcher| launcher.members.iter());
+        !person.is_among(&self.admin) && earlier.any(|member| matches!(member, Member::Group(_)))
+    }
+
     pub fn secret(&self) -> Option<&SecretSource> {
         self.oidc.as_ref()?.client_secret.as_ref()
     }

@@ -2,6 +2,7 @@
 
 pub mod client;
 pub mod create_run;
+pub mod explain;
 pub mod offboard;
 pub mod remote;
 pub mod run_query;

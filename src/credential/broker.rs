@@ -27,7 +27,7 @@ use crate::upstream::Upstream;
 
 /// The timeout for one call to a source.
 pub const TIMEOUT: Duration = Duration::from_secs(20);
-const MAX_REPLY: usize = 4 << 20;
+pub const MAX_REPLY: usize = 4 << 20;
 
 pub struct Broker {
     pub keyring: Arc<Keyring>,
@@ -37,6 +37,8 @@ pub struct Broker {
     shared: Cache<(SecretSource, Duration), Secret>,
     /// By the run's id.
     per_run: Cache<(String, SecretSource), Secret>,
+    /// What a `credential_process` has printed.
+    pub(super) aws_keys: Cache<(SecretSource, Duration), sigv4::Keys>,
     /// By role and run.
     aws_sessions: Cache<(Aws, String), sigv4::Keys>,
     shutdown_guards: TaskTracker,
@@ -60,6 +62,7 @@ impl Broker {
             upstream: upstream.into(),
             shared: Cache::default(),
             per_run: Cache::default(),
+            aws_keys: Cache::default(),
             aws_sessions: Cache::default(),
             shutdown_guards: TaskTracker::new(),
             closing: CancellationToken::new(),
@@ -245,6 +248,10 @@ impl Fetcher {
 
     /// Goes out as `[upstream]` says: its roots, `connect_to` and the corporate proxy.
     pub async fn call(&self, target: &Target, request: Request<Bytes>) -> Result<Response<Bytes>> {
-        self.broker.upstream.load_full().call(target, request, TIMEOUT, MAX_REPLY).await
+        self.upstream().call(target, request, TIMEOUT, MAX_REPLY).await
+    }
+
+    pub fn upstream(&self) -> Arc<Upstream> {
+        self.broker.upstream.load_full()
     }
 }

@@ -20,7 +20,7 @@ mod preload;
 mod process;
 pub mod publish;
 mod refusals;
-mod remote;
+pub mod remote;
 mod remote_egress;
 mod resolver;
 mod run_proxy;

@@ -13,6 +13,7 @@ use crate::base::text::{count, shorten};
 use crate::config::preset::{self, is_routine_denial};
 use crate::control::Control;
 use crate::run::status::RunStatus;
+use crate::tls::IF_UNTRUSTED;
 
 const MAX_SHOWN: usize = 8;
 const MAX_GROUPS: usize = 1000;
@@ -36,6 +37,8 @@ pub struct Refusals {
     /// One for each remedy, with the first call that it would have helped.
     groups: Vec<(Record, u64)>,
     failed_handshakes: Vec<Record>,
+    /// Where a client left during its TLS handshake. Some reject a certificate that way.
+    abandoned: BTreeSet<String>,
     /// Such a call got no refusal, so nothing else shows that the agent went on without it.
     unanswered: Vec<Approval>,
     is_at_gateway: bool,
@@ -54,7 +57,7 @@ impl Refusals {
             ..Self::default()
         };
         let mut after = None;
-        for _ in 0..if refusals.all > 0 { MAX_PAGES } else { 0 } {
+        for _ in 0..if refusals.all > 0 { MAX_PAGES } else { 1 } {
             let (run, search) = (Some(status.id.clone()), Some("\"reason\":".into()));
             let page = control.audit(Filter { run, search, after, ..Filter::default() }).await?;
             page.iter().for_each(|stored| refusals.add(stored.parsed().record));
@@ -72,6 +75,14 @@ impl Refusals {
         let Some(reason) = &record.reason else { return };
         // It is not among the run's refusals.
         if reason == Reason::BrowserBackground.code() {
+            return;
+        }
+        if reason == Reason::ClientClosed.code() {
+            let target =
+                record.action.as_deref().map(|action| action.trim_start_matches("CONNECT ").to_owned());
+            if self.abandoned.len() < MAX_SHOWN {
+                self.abandoned.extend(target);
+            }
             return;
         }
         if untrusted::is_failed_handshake(&record) && self.failed_handshakes.len() < MAX_GROUPS {
@@ -153,6 +164,10 @@ impl Refusals {
     }
 
     pub fn print_routine(&self) {
+        if !self.abandoned.is_empty() {
+            let targets = Vec::from_iter(self.abandoned.iter().map(|target| shorten(target, 120))).join(", ");
+            tracing::info!("  a client left during its TLS handshake for {targets}. {IF_UNTRUSTED}");
+        }
         if self.routine > 0 {
             let rules = Vec::from_iter(self.routine_rules.iter().map(String::as_str)).join(", ");
             tracing::info!(

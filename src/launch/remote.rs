@@ -54,7 +54,7 @@ pub fn warn_of_local_rules(source: &Source) -> Result<()> {
     Ok(())
 }
 
-pub async fn run(launch: &Launch, config: &Config, setup: LaunchSetup, api: Remote) -> Result<Ended> {
+pub(super) async fn run(launch: &Launch, config: &Config, setup: LaunchSetup, api: Remote) -> Result<Ended> {
     let api = Arc::new(api.with_timeout(config, ANSWER_WITHIN)?);
     let control = Control::Remote(api.clone());
     let certificate = control.ca().await?.certificate;

@@ -1,6 +1,6 @@
 //! Which rules an action met on its way to a verdict, and why each did or did not match.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::action::Action;
 use super::{Match, Undecided, default_for, matches, tcp};
@@ -9,14 +9,14 @@ use crate::config::rule::Rule;
 use crate::config::values::Verdict;
 use crate::matcher::scope::PathReadings;
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum About {
     Request,
     Tool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Step {
     pub about: About,
     /// None for the default.

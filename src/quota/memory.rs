@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -16,6 +17,8 @@ use crate::base::text::byte_size;
 const BODY_OVERHEAD: usize = 64 << 10;
 /// Reading this much takes about a millisecond.
 const SLOW_TO_READ: usize = 512 << 10;
+/// Sent as `Retry-After`, which is rounded up.
+const RETRY_AFTER: Duration = Duration::from_millis(1500);
 
 /// The pools of a process.
 pub struct Memory {
@@ -116,7 +119,7 @@ impl Pool {
     }
 
     pub fn empty(self: &Arc<Self>) -> Allowance {
-        Allowance { pool: self.clone(), bytes: 0 }
+        Allowance { pool: self.clone(), bytes: 0, beside: 0 }
     }
 
     pub fn take(self: &Arc<Self>, bytes: usize) -> Result<Allowance, Refusal> {
@@ -127,7 +130,11 @@ impl Pool {
     /// As [`Self::take`], for something new. It leaves an eighth for what is under way, so that a run at its
     /// limit gets refusals that it can read before any of its streams breaks off.
     pub fn admit(self: &Arc<Self>, bytes: usize) -> Result<Allowance, Refusal> {
-        self.add(bytes, |limit| limit - limit / 8).map(|()| Allowance { pool: self.clone(), bytes })
+        self.add(bytes, |limit| limit - limit / 8).map(|()| Allowance {
+            pool: self.clone(),
+            bytes,
+            beside: 0,
+        })
     }
 
     fn add(&self, bytes: usize, usable: fn(usize) -> usize) -> Result<(), Refusal> {
@@ -148,14 +155,15 @@ impl Pool {
     #[cold]
     fn refusal(&self) -> Refusal {
         let (holders, limit) = (self.holders, byte_size(self.limit));
-        match self.parent {
-            Some(_) => Reason::LimitReached.because(format!(
+        let refusal = match self.parent {
+            Some(_) => Reason::MemoryInUse.because(format!(
                 "This run's {holders} already hold {limit} of memory, or nearly. Wait for some to finish."
             )),
             None => Reason::Unavailable.because(format!(
                 "Tollgate's {holders} hold all the memory that they may. Try again shortly."
             )),
-        }
+        };
+        Refusal { retry_after: Some(RETRY_AFTER), ..refusal }
     }
 }
 
@@ -163,6 +171,8 @@ impl Pool {
 pub struct Allowance {
     pool: Arc<Pool>,
     bytes: usize,
+    /// What the same call holds of the pool in other allowances.
+    beside: usize,
 }
 
 impl Allowance {
@@ -174,7 +184,26 @@ impl Allowance {
         self.bytes
     }
 
+    /// Says how much more of the pool the same call holds. Waiting would not free that.
+    pub fn beside(&mut self, bytes: usize) -> &mut Self {
+        self.beside = bytes;
+        self
+    }
+
+    /// Fails, with a status that no client retries, if this much more would not fit even with no other call.
+    pub fn check_could_grow(&self, bytes: usize) -> Result<(), Refusal> {
+        let Pool { holders, limit, parent, .. } = &*self.pool;
+        if parent.is_none() || bytes.saturating_add(self.bytes + self.beside) <= *limit {
+            return Ok(());
+        }
+        Err(Reason::LimitReached.because(format!(
+            "This call alone needs more than the {} of memory that a run's {holders} may hold.",
+            byte_size(*limit)
+        )))
+    }
+
     pub fn grow(&mut self, bytes: usize) -> Result<(), Refusal> {
+        self.check_could_grow(bytes)?;
         self.pool.add(bytes, |limit| limit)?;
         self.bytes += bytes;
         Ok(())
@@ -229,7 +258,8 @@ mod tests {
     fn a_run_gets_a_quarter_and_all_runs_a_half() {
         let memory = Memory::within(96 * MIB);
         let mut greedy = memory.buffers_of("a").admit(21 * MIB).unwrap();
-        assert_eq!(reason(memory.buffers_of("a").admit(1)), Some(Reason::LimitReached));
+        assert_eq!(reason(memory.buffers_of("a").admit(1)), Some(Reason::MemoryInUse));
+        assert_eq!(reason(memory.buffers_of("a").take(25 * MIB)), Some(Reason::LimitReached));
         assert!(greedy.reach(24 * MIB).is_ok() && greedy.grow(1).is_err());
 
         assert_eq!(reason(memory.buffers_of("b").take(24 * MIB)), None);

@@ -46,11 +46,4 @@ impl Account {
     pub async fn compute<T>(&self, bytes: usize, work: impl FnOnce() -> T) -> T {
         self.memory.cpu_permit(self.root(), bytes).await.run(work)
     }
-
-    /// As [`Self::compute`], for work that also takes that much memory.
-    pub async fn compute_charged<T>(&self, bytes: usize, work: impl FnOnce() -> T) -> Result<T, Refusal> {
-        let mut allowance = self.for_body()?;
-        allowance.grow(bytes)?;
-        Ok(self.compute(bytes, work).await)
-    }
 }

@@ -10,6 +10,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ConfigBuilder, RootCertStore, WantsVerifier};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -70,9 +71,21 @@ pub fn read_roots(ca_files: &[PathBuf]) -> anyhow::Result<Vec<CertificateDer<'st
     Ok(roots)
 }
 
+/// TLS settings for the calls to one service.
+#[derive(Clone, Default, PartialEq)]
+pub struct ServiceTls {
+    /// Trusted besides `upstream.ca_files`.
+    pub roots: Vec<CertificateDer<'static>>,
+    pub distrusts_system_roots: bool,
+    /// What the certificate must name, in place of the host.
+    pub server_name: Option<Host>,
+}
+
 pub struct Dialler {
     base: ConfigBuilder<ClientConfig, WantsVerifier>,
     extra_roots: Vec<CertificateDer<'static>>,
+    service: ServiceTls,
+    client_key: Option<Arc<CertifiedKey>>,
     /// For HTTP/1 only, and for either version. Made on first use: reading the system's roots takes a while.
     tls: OnceLock<[TlsConnector; 2]>,
 }
@@ -82,7 +95,12 @@ impl Dialler {
         let extra_roots = read_roots(ca_files)?;
         let base =
             ClientConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions()?;
-        Ok(Self { base, extra_roots, tls: OnceLock::new() })
+        Ok(Self { base, extra_roots, service: ServiceTls::default(), client_key: None, tls: OnceLock::new() })
+    }
+
+    pub fn for_service(&self, service: ServiceTls, client_key: Option<Arc<CertifiedKey>>) -> Self {
+        let (base, extra_roots) = (self.base.clone(), self.extra_roots.clone());
+        Self { base, extra_roots, service, client_key, tls: OnceLock::new() }
     }
 
     /// Speaks TLS if the destination does.
@@ -99,7 +117,8 @@ impl Dialler {
                 // A client that speaks HTTP/2 in the clear knows that the server does.
                 return Ok(Link { is_h2: offer_h2, ..link });
             }
-            let (stream, is_h2) = self.secure(link.stream, &target.host, offer_h2).await?;
+            let name = self.service.server_name.as_ref().unwrap_or(&target.host);
+            let (stream, is_h2) = self.secure(link.stream, name, offer_h2).await?;
             Ok(Link { stream, is_h2, ..link })
         })
         .await
@@ -168,8 +187,15 @@ impl Dialler {
 
     fn connectors(&self) -> [TlsConnector; 2] {
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(SYSTEM_ROOTS.iter().chain(&self.extra_roots).cloned());
-        let base = self.base.clone().with_root_certificates(roots).with_no_client_auth();
+        let system = if self.service.distrusts_system_roots { &[] } else { &SYSTEM_ROOTS[..] };
+        roots.add_parsable_certificates(
+            system.iter().chain(&self.extra_roots).chain(&self.service.roots).cloned(),
+        );
+        let base = self.base.clone().with_root_certificates(roots);
+        let base = match self.client_key.clone() {
+            Some(key) => base.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key))),
+            None => base.with_no_client_auth(),
+        };
         [&["http/1.1"][..], &["h2", "http/1.1"]].map(|protocols| {
             let mut config = base.clone();
             config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();

@@ -161,6 +161,7 @@ impl Upstream {
         let content = match account {
             Some(account) => account.body(body::incoming(incoming), lease),
             None => behind_window(incoming, lease, buffers)
+                .map_err(|refusal| if is_plain_read { refusal } else { refusal.without_retry() })
                 .map_err(|refusal| Failure { refusal, maybe_sent: true })?,
         };
         Ok(Response::from_parts(head, content))

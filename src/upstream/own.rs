@@ -1,5 +1,6 @@
 //! Tollgate's own calls to URLs that the operator chose, such as a secret store or a webhook.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -7,12 +8,25 @@ use bytes::Bytes;
 use http::header::{HeaderValue, USER_AGENT};
 use http::{Request, Response, Version};
 use http_body_util::{BodyExt, Limited};
+use rustls::sign::CertifiedKey;
 
+use super::dial::ServiceTls;
+use super::pool::Pool;
+use super::route::Router;
 use super::{MemoryOwner, Upstream};
 use crate::base::body;
 use crate::base::target::Target;
 
 impl Upstream {
+    /// With the same routes, and connections of its own: what one service is trusted with must not spread to others.
+    pub fn for_service(&self, tls: ServiceTls, client_key: Option<Arc<CertifiedKey>>) -> Self {
+        Self {
+            router: Router::new(self.router.config.clone(), self.router.listeners.clone()),
+            dialler: self.dialler.for_service(tls, client_key),
+            pool: Pool::start(),
+        }
+    }
+
     /// May reach internal addresses, but never cloud metadata addresses. It follows no redirect. `timeout` bounds the
     /// whole call. Errors name the host but not the path, which may be a secret.
     pub async fn call(

@@ -58,7 +58,7 @@ fn named_by(variable: &str) -> Option<PathBuf> {
 }
 
 /// As clients do, it passes over what it cannot read. requests and pip also take a directory.
-fn read(path: PathBuf) -> Vec<CertificateDer<'static>> {
+pub fn read(path: PathBuf) -> Vec<CertificateDer<'static>> {
     let files = match std::fs::read_dir(&path) {
         Ok(entries) => entries.flatten().take(MAX_FILES_IN_DIRECTORY).map(|entry| entry.path()).collect(),
         Err(_) => vec![path],

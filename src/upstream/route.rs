@@ -44,7 +44,7 @@ impl Addresses {
 pub struct Router {
     pub(super) config: Upstream,
     /// Tollgate's own listeners.
-    listeners: Vec<SocketAddr>,
+    pub(super) listeners: Vec<SocketAddr>,
     dns: Dns,
 }
 

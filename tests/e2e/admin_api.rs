@@ -116,6 +116,8 @@ async fn every_operation_works_as_the_document_says() {
     assert_eq!(api.call("/v1/audit", "", None).await[0]["run"], gate.run);
     assert_eq!(api.call("/v1/audit/verification", "", None).await["ok"], true);
     assert_eq!(api.call("/v1/ca", "", None).await, gate.json(&["ca"]).await);
+    let asked = json!({"method": "DELETE", "url": "https://api.test/x", "tool": "pay"});
+    assert_eq!(api.call("/v1/explain", "", Some(asked)).await["verdict"], "ask");
     api.call("/v1/openapi.json", "", None).await;
     let link = api.call("/v1/sign-in-links", "", Some(json!({"by": "ci"}))).await;
     let code = link["url"].as_str().unwrap().split_once("#code=").unwrap().1;

@@ -170,3 +170,31 @@ async fn the_summary_leads_with_refusals_and_telemetry_fails_no_job() {
         ["GET http://other.test/", "1 refused", "swarms/telemetry"].map(|part| loud.find(part).unwrap());
     assert!(places.is_sorted(), "{loud}");
 }
+
+#[tokio::test]
+#[ignore = "needs Python"]
+async fn a_client_that_leaves_during_its_handshake_fails_no_job() {
+    let tollgate = Tollgate::new(ALLOW_API);
+    let client = r#"
+import base64, os, socket, ssl, urllib.parse
+proxy = urllib.parse.urlparse(os.environ["HTTPS_PROXY"])
+login = base64.b64encode(f"{proxy.username}:{proxy.password}".encode())
+wire = socket.create_connection((proxy.hostname, proxy.port))
+wire.sendall(b"CONNECT api.test:443 HTTP/1.1\r\nHost: api.test:443\r\nProxy-Authorization: Basic " + login + b"\r\n\r\n")
+wire.recv(4096)
+hello = ssl.MemoryBIO()
+try:
+    ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), hello, server_hostname="api.test").do_handshake()
+except ssl.SSLWantReadError:
+    wire.sendall(hello.read())
+wire.shutdown(socket.SHUT_WR)
+while wire.recv(4096):
+    pass
+"#;
+    tollgate.put("work/leave.py", client);
+
+    let finished = tollgate.run(&["--fail-on-refusal"], "python3 leave.py").finish().await.assert_success();
+
+    assert_contains(&finished.stderr, "0 refused");
+    assert_contains(&finished.stderr, "left during its TLS handshake for https://api.test");
+}

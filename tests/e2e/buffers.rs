@@ -206,7 +206,7 @@ async fn an_upload_whose_decoder_finds_no_room_is_refused_and_not_passed_unsearc
     }
 
     let first = futures_util::future::select_all(wires.iter_mut().map(|wire| Box::pin(wire.reply()))).await.0;
-    first.assert_refused(403, "limit_reached");
+    first.assert_refused(429, "limit_reached");
     assert_contained(&gate, wires).await;
 }
 
@@ -284,7 +284,8 @@ async fn what_is_built_from_a_body_counts_toward_the_runs_bodies() {
         post_json("https://api.test/graphql", query),
     ] {
         let refused = gate.agent.send(small_but_costly).await;
-        assert_contains(refused.assert_refused(403, "limit_reached").message(), "open requests");
+        assert_contains(refused.assert_refused(403, "limit_reached").message(), "This call alone");
+        assert_eq!(refused.header("retry-after"), None);
     }
 
     gate.agent.send(post("https://api.test/", vec![1; 2 << 20])).await.assert_ok();
@@ -353,7 +354,21 @@ async fn the_copies_of_a_held_call_count_toward_the_runs_bodies() {
 
     let refused = gate.agent.send(call("DELETE", "https://api.test/").body(full(vec![0; 4 << 20]))).await;
 
-    assert_contains(refused.assert_refused(403, "limit_reached").message(), "open requests");
+    assert_contains(refused.assert_refused(429, "limit_reached").message(), "open requests");
+    assert_eq!(refused.header("retry-after"), Some("2"));
+}
+
+#[tokio::test]
+async fn a_body_and_what_is_built_from_it_are_not_retried_if_together_they_can_never_fit() {
+    let gate = capped_with_providers("limits.budget_usd = 100", &Origin::ok().await).await;
+    let mut chat = Api::Chat.request(false);
+    chat["user"] = "x".repeat(12 << 20).into();
+    chat["web_search_options"] = serde_json::json!({ "list": vec![0; 45_000] });
+
+    let refused = gate.agent.send(Api::Chat.call(&gate.agent, &chat)).await;
+
+    assert_contains(refused.assert_refused(403, "limit_reached").message(), "This call alone");
+    assert_eq!(refused.header("x-should-retry"), Some("false"));
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! The admin API. `openapi.json` describes it, and tests check that the two agree.
 
 mod approvals;
+mod explain;
 mod grants;
 mod history;
 pub mod problem;
@@ -66,6 +67,7 @@ fn operations() -> Vec<Operation> {
         post("/v1/tools/trust", ADMINS, tools::trust),
         get("/v1/audit", ALL, audit),
         get("/v1/audit/verification", READERS, verify),
+        post("/v1/explain", ALL, explain::explain),
         get("/v1/ca", ALL, ca),
         get("/v1/openapi.json", ALL, openapi),
         get("/v1/tokens", ADMINS, tokens::list),

@@ -12,9 +12,9 @@ use crate::admin::auth::caller::Caller;
 use crate::admin::listener::Admin;
 use crate::approval::{Approval, Decider, decide};
 use crate::base::money::Money;
+use crate::config::Config;
 use crate::config::access::Role;
 use crate::config::values::Span;
-use crate::config::{Config, DEFAULT_PROFILE};
 use crate::control::create_run::{Issued, RunCreator, RunRequest};
 use crate::control::{NotFound, run_query};
 use crate::run::EndReason;
@@ -131,19 +131,10 @@ async fn apply_launcher_limits(
         Some(id) => Some(controlled(admin, caller, id).await?),
         None => None,
     };
-    let name = order
-        .profile
-        .as_deref()
-        .or(parent.as_ref().map(|parent| &*parent.profile))
-        .unwrap_or(DEFAULT_PROFILE);
+    let usual = parent.as_ref().map_or(caller.usual_profile(), |parent| &parent.profile);
+    let name = order.profile.get_or_insert_with(|| usual.to_owned()).as_str();
+    caller.require_profile(name)?;
     let refuse = |what: String| Err(Code::Forbidden.because(format!("as a launcher you may {what}")));
-    let allowed = &caller.rights.profiles;
-    if !allowed.iter().any(|profile| profile == name) {
-        return refuse(format!(
-            "not use the profile {name:?}; give `--profile` one of: {}",
-            allowed.join(", ")
-        ));
-    }
     let limits = &config.profile(name).map_err(|error| Code::BadRequest.because(error.to_string()))?.limits;
     let most = limits
         .budget_usd

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::admin::api::problem::{Code, Problem};
 use crate::admin::listener::Admin;
 use crate::audit::name_of;
+use crate::config::DEFAULT_PROFILE;
 use crate::config::access::{Name, Person, Rights, Role};
 use crate::control::tokens::{self, TokenStatus};
 
@@ -111,6 +112,26 @@ impl Caller {
         let (needed, own) = (names(any_of).join(" or "), names(&self.rights.roles).join(" and "));
         Err(Code::Forbidden
             .because(format!("this needs the role {needed}, and {} has {own}", self.name(None)?)))
+    }
+
+    /// The profile that is meant when none is named.
+    pub fn usual_profile(&self) -> &str {
+        match &self.rights.profiles[..] {
+            [only] if !self.is(Role::Admin) => only,
+            _ => DEFAULT_PROFILE,
+        }
+    }
+
+    /// For a launcher.
+    pub fn require_profile(&self, name: &str) -> Result<(), Problem> {
+        let allowed = &self.rights.profiles;
+        if allowed.iter().any(|profile| profile == name) {
+            return Ok(());
+        }
+        Err(Code::Forbidden.because(format!(
+            "as a launcher you may not use the profile {name:?}; give `--profile` one of: {}",
+            allowed.join(", ")
+        )))
     }
 
     /// Some for a caller who is only a launcher: it sees only the runs of this owner.

@@ -143,7 +143,7 @@ async fn check_with_provider(
 
 /// An error may quote the provider, and the provider may quote the client's secret.
 fn describe(admin: &Admin, error: &anyhow::Error) -> String {
-    shorten(&admin.gate.keyring.scrubber().scrub_text(&format!("{error:#}")), 500).into_owned()
+    shorten(&admin.gate.keyring.scrubber().scrub_text(&format!("{error:#}")), 1000).into_owned()
 }
 
 pub async fn sign_out(State(admin): State<Arc<Admin>>, headers: HeaderMap) -> Result<Response, Problem> {

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use toml_edit::{Array, DocumentMut, Item, TableLike, Value};
 
-use crate::analysis::explain::{Explanation, explain};
 use crate::config::file::Test;
 use crate::config::profile::Profile;
 use crate::config::source::Source;
 use crate::config::{Config, DEFAULT_PROFILE, Options};
+use crate::control::explain::{Explanation, explain};
 
 /// The keys whose values are paths, wherever they stand.
 const PATH_KEYS: [&str; 7] =

@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 
 use super::config_file::{ConfigFile, Entry};
 use super::draft::{Covered, Draft, Group, MODEL_TOOLS, Purpose};
-use crate::analysis::explain::explain;
 use crate::base::text::{count, shorten, visible};
 use crate::config::Config;
 use crate::config::file::Test;
 use crate::config::values::Verdict;
+use crate::control::explain::explain;
 
 const LINE: usize = 110;
 const MAX_COMMENT: usize = 200;

@@ -6,13 +6,13 @@ use super::config_file::ConfigFile;
 use super::seen::Seen;
 use super::survey::Survey;
 use super::{add_to, paths};
-use crate::analysis::explain::explain;
 use crate::audit::query::Numbered;
 use crate::audit::{Flag, Kind, Record, ToolRecord};
 use crate::config::environment::Environment;
 use crate::config::source::Source;
 use crate::config::values::Verdict;
 use crate::config::{Config, DEFAULT_PROFILE, Options};
+use crate::control::explain::explain;
 
 fn observed(action: &str) -> Record {
     let (action, verdict) = (Some(action.to_owned()), Some("deny".into()));

@@ -19,7 +19,7 @@ pub use self::git::GitLogin;
 pub use self::github_app::GithubApp;
 pub use self::login::{Cli, Login};
 pub use self::oauth::{Client, ClientAuth, Grant, Oauth};
-pub use self::vault::Vault;
+pub use self::vault::{Vault, VaultTls};
 use super::environment::Environment;
 use super::file::Url;
 use super::schema::written_as;
@@ -58,15 +58,17 @@ impl SecretSource {
         match self {
             Self::File(path) => vec![path],
             Self::Login(login) => vec![&login.file],
+            Self::Vault(vault) => vault.token.files().into_iter().chain(vault.tls.key()).collect(),
             _ => self.inputs().into_iter().flat_map(Self::files).collect(),
         }
     }
 
-    /// The files that it runs, which the agent must not change.
+    /// The files that it runs or trusts, which the agent must not change.
     pub fn programs(&self) -> Vec<&Path> {
         match self {
             Self::Command(command) => command.programs(),
             Self::Git(login) => [login.gh.programs(), login.git.programs()].concat(),
+            Self::Vault(vault) => [vault.token.programs(), vault.tls.certificates()].concat(),
             _ => self.inputs().into_iter().flat_map(Self::programs).collect(),
         }
     }

@@ -2,16 +2,19 @@
 
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use aws_smithy_types::date_time::{DateTime, Format};
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::Request;
 use http::header::CONTENT_TYPE;
 use secrecy::ExposeSecret;
 use serde_json::Value;
 
+use super::{command, vault};
 use crate::base::clock::Timestamp;
 use crate::base::text::shorten;
-use crate::config::secret::{AwsKeys, AwsRole};
+use crate::config::secret::{AwsKeys, AwsRole, SecretSource};
 use crate::credential::broker::Fetcher;
 use crate::credential::cache::Lease;
 use crate::credential::sigv4::{Keys, Signing};
@@ -24,13 +27,56 @@ pub async fn configured(fetcher: &Fetcher, config: &AwsKeys) -> Result<Keys> {
         AwsKeys::Usual { id, secret, token } => (id, secret, fetcher.key(token).await.ok()),
         AwsKeys::Named { id, secret, token: Some(token) } => (id, secret, Some(fetcher.key(token).await?)),
         AwsKeys::Named { id, secret, token: None } => (id, secret, None),
-        AwsKeys::Json(source) => {
-            let json = serde_json::from_str::<Value>(fetcher.text(source).await?.expose_secret());
-            let json = json.ok().context("`credentials` is not JSON")?;
-            return remembered(fetcher, |name| json[name].as_str()).context("cannot use `credentials`");
-        }
+        AwsKeys::Json(source) => return from_json(fetcher, source).await.context("cannot use `credentials`"),
     };
     Ok(Keys { id: fetcher.key(id).await?, secret: fetcher.key(secret).await?, token })
+}
+
+/// What a `credential_process` prints. It is fetched again after `refresh`, or sooner if it expires sooner.
+async fn from_json(fetcher: &Fetcher, source: &SecretSource) -> Result<Keys> {
+    if matches!(source, SecretSource::Env(_) | SecretSource::File(_)) {
+        return Ok(fetch_json(fetcher.clone(), source.clone()).await?.value);
+    }
+    let fetch = || fetch_json(fetcher.clone(), source.clone());
+    fetcher.broker.aws_keys.get(&(source.clone(), fetcher.refresh), fetch).await
+}
+
+/// Boxed, since sources nest.
+fn fetch_json(fetcher: Fetcher, source: SecretSource) -> BoxFuture<'static, Result<Lease<Keys>>> {
+    Box::pin(async move {
+        // Not through the cache of texts, which would keep the keys after they have expired.
+        let text = match &source {
+            SecretSource::Command(config) => command::run(config).await?,
+            SecretSource::Vault(config) => vault::read(&fetcher, config).await?,
+            _ => fetcher.text(&source).await?.expose_secret().to_owned(),
+        };
+        read_json(&fetcher, &text)
+    })
+}
+
+fn read_json(fetcher: &Fetcher, text: &str) -> Result<Lease<Keys>> {
+    let json = serde_json::from_str::<Value>(text).ok().context("it is not JSON")?;
+    let keys = remembered(fetcher, |name| json[name].as_str())?;
+    let refresh_at = Timestamp::now().after(fetcher.refresh);
+    let Some(expiry) = json["Expiration"].as_str().filter(|text| !text.is_empty()) else {
+        return Ok(Lease::until(keys, refresh_at));
+    };
+    let expiry = parse_time(expiry).context("its Expiration is not a time such as 2030-01-31T12:00:00Z")?;
+    ensure!(!expiry.has_passed(), "its keys expired at {expiry}; sign in to AWS again");
+    Ok(Lease::until(keys, expiry.min(refresh_at)))
+}
+
+/// ISO 8601, with the zone as `Z`, `+01:00` or `+0100`, or in UTC with none.
+fn parse_time(text: &str) -> Option<Timestamp> {
+    let with_offset = |text: &str| DateTime::from_str(text, Format::DateTimeWithOffset).ok();
+    let with_colon = || {
+        let (start, minutes) = text.split_at_checked(text.len().checked_sub(2)?)?;
+        with_offset(&format!("{start}:{minutes}"))
+    };
+    match with_offset(text).or_else(with_colon) {
+        Some(time) => time.to_millis().ok().map(Timestamp::from_millis),
+        None => humantime::parse_rfc3339_weak(text).ok().map(Timestamp::from),
+    }
 }
 
 /// STS and a `credential_process` name the fields alike.

@@ -47,6 +47,7 @@ pub async fn read(
     if body.size_hint().lower() > MAX_BODY as u64 {
         return Err(too_large());
     }
+    allowance.check_could_grow(body.size_hint().lower() as usize)?;
     let unreadable = |cause: String| {
         Reason::BadRequest.because(format!("Tollgate must read this body {why}, but {cause}."))
     };

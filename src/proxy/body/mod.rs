@@ -140,6 +140,7 @@ impl RequestBody {
         })?;
         let overhead = self.account.for_body()?;
         let mut allowance = overhead.pool().empty();
+        allowance.beside(overhead.size());
         let (raw, trailers) = buffer::read(self.stream.get_mut(), &mut allowance, why).await?;
         let mut content = raw.clone();
         self.peeked = None;
@@ -164,7 +165,20 @@ impl RequestBody {
 
     /// Charges the run, until the call is sent, for something that is built from the body.
     pub fn charge_parsed(&mut self, bytes: usize) -> Result<(), Refusal> {
-        self.parsed.get_or_insert_with(|| self.account.bodies().empty()).grow(bytes)
+        let read = self.charged() - self.parsed_size();
+        self.parsed.get_or_insert_with(|| self.account.bodies().empty()).beside(read).grow(bytes)
+    }
+
+    /// What it holds of the run's share, read and parsed.
+    fn charged(&self) -> usize {
+        self.buffered.as_ref().map_or(0, |buffered| buffered.charged) + self.parsed_size()
+    }
+
+    /// As [`Account::compute`], for work that also takes that much memory.
+    pub async fn compute_charged<T>(&self, bytes: usize, work: impl FnOnce() -> T) -> Result<T, Refusal> {
+        let mut allowance = self.account.for_body()?;
+        allowance.beside(self.charged()).grow(bytes)?;
+        Ok(self.account.compute(bytes, work).await)
     }
 
     /// What has been charged so, which is also a measure of the time that rules may take.
@@ -185,8 +199,7 @@ impl RequestBody {
     /// For storing `size` bytes with a held call, which take `written` bytes as JSON.
     pub fn charge_for_storing(&self, size: usize, written: usize) -> Result<Allowance, Refusal> {
         let (needed, bodies) = (size + STORED_COPIES * written, self.account.bodies());
-        let charged = self.buffered.as_ref().map_or(0, |buffered| buffered.charged) + self.parsed_size();
-        if charged + needed > bodies.limit() {
+        if self.charged() + needed > bodies.limit() {
             return Err(Reason::TooLarge.because(format!(
                 "Keeping this body of {} for an approver would take more than the {} of memory that a run's open requests may hold.",
                 byte_size(size),
@@ -211,7 +224,8 @@ impl RequestBody {
             let message = format!("With its keys replaced, this body is over {}.", byte_size(MAX_BODY));
             return Err(Reason::TooLarge.because(message));
         }
-        let allowance = self.account.bodies().take(clean.len())?;
+        let mut allowance = self.account.bodies().empty();
+        allowance.beside(self.charged()).grow(clean.len())?;
         self.rewrite(headers, paid_for(clean, allowance));
         Ok(())
     }

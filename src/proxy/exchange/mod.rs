@@ -50,6 +50,8 @@ pub struct Exchange {
     pub is_notional: bool,
     /// False where it turns out that nothing was decided.
     pub is_recorded: bool,
+    /// The server has answered a request that may have changed something.
+    pub has_taken_effect: bool,
     /// Told when the call begins to wait for a person.
     pub on_hold: Option<Arc<Notify>>,
     /// Set once it has been held for a person.
@@ -79,6 +81,7 @@ impl Exchange {
             charge,
             is_notional: false,
             is_recorded: true,
+            has_taken_effect: false,
             on_hold: None,
             delivery: None,
             broken_off: Arc::default(),
@@ -195,6 +198,9 @@ impl Exchange {
     /// Records a refusal, and returns it as the agent may see it.
     pub fn note(&mut self, refusal: Refusal) -> Refusal {
         let mut refusal = self.broken_off.get().cloned().unwrap_or(refusal);
+        if self.has_taken_effect {
+            refusal = refusal.without_retry();
+        }
         if refusal.reason == Reason::SecretLeak {
             self.flag(Flag::SecretLeak);
         }

@@ -1,24 +1,30 @@
 //! A client's side of a connection under `protocol = "tcp"`. It is judged before a byte is read, since in many
 //! protocols the server speaks first.
 
+use std::io;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use tokio::io::AsyncReadExt;
+use futures_util::stream::{self, StreamExt, TryStreamExt};
+use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::Notify;
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::client::Client;
 use super::replay::Replay;
+use super::sniff::{self, Sniffed};
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
 use crate::proxy::protocol::tcp::{self, Passthrough};
 use crate::proxy::state::ProxyState;
 use crate::run::Run;
+use crate::tls::listener::TLS_HANDSHAKE;
 
 /// On a CONNECT from a gateway's launcher. It asks for no tunnel, and reports a connection that found no route.
 pub const NO_ROUTE_HEADER: &str = "tollgate-no-route";
 /// What is taken from a client while its connection is held. The rest waits in the kernel.
 const MAX_EARLY: usize = 16 << 10;
+const READ_SIZE: usize = 8 << 10;
 
 /// A connection that has not been refused so far.
 pub(super) enum Opening {
@@ -51,8 +57,33 @@ impl Opening {
                 },
             },
         };
-        passthrough.relay(Replay::new(early, client)).await;
+        // The check is part of the client's half alone, so that a server can still speak first.
+        let (mut reader, writer) = tokio::io::split(client);
+        let check = passthrough.server_name_check();
+        let checked = async move {
+            if begins_tls(&mut reader, &mut early).await? {
+                let name = match sniff::read(&mut reader, &mut early).await {
+                    Some(Sniffed::Tls { server_name }) => server_name,
+                    _ => None,
+                };
+                check(name).map_err(io::Error::other)?;
+            }
+            io::Result::Ok(ReaderStream::with_capacity(Replay::new(early, reader), READ_SIZE))
+        };
+        let reader = StreamReader::new(stream::once(checked).try_flatten().boxed());
+        passthrough.relay(tokio::io::join(reader, writer)).await;
     }
+}
+
+/// Whether the client's first bytes are the type and the major version of a TLS handshake record.
+async fn begins_tls(client: &mut (impl AsyncRead + Unpin), early: &mut Vec<u8>) -> io::Result<bool> {
+    while matches!(early[..], [] | [TLS_HANDSHAKE]) {
+        early.reserve(READ_SIZE);
+        if client.read_buf(early).await? == 0 {
+            break;
+        }
+    }
+    Ok(early.starts_with(&[TLS_HANDSHAKE, 3]))
 }
 
 async fn hangs_up(client: &mut Client, early: &mut Vec<u8>) {

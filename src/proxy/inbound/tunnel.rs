@@ -133,12 +133,20 @@ pub async fn serve(
         // Chromium opens connections ahead of need and drops them. When it rejects a certificate, it says so.
         Err(error) if is_chromium && fault.is_none() && !error.to_string().contains("alert") => {}
         Err(error) => {
-            let refusal = Reason::BadRequest
+            let reason = if has_left(&error) { Reason::ClientClosed } else { Reason::BadRequest };
+            let refusal = reason
                 .because(format!("The client's TLS handshake for {} failed: {error:#}.", target.host))
                 .remedy(crate::tls::IF_UNTRUSTED);
             record_failure(state, run, &target, fault.unwrap_or(refusal));
         }
     }
+}
+
+/// Whether a handshake failed because the client closed the connection without an alert, as one does that is cancelled.
+fn has_left(error: &anyhow::Error) -> bool {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    let kind = error.downcast_ref().map(std::io::Error::kind);
+    matches!(kind, Some(UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe))
 }
 
 /// With a `fault`, every request in the tunnel gets that refusal.

@@ -25,6 +25,7 @@ pub async fn send(
     permit: &Permit,
 ) -> Result<Response<Body>, Refusal> {
     let may_switch = request.headers().contains_key(http::header::UPGRADE);
+    let is_read = request.method().is_safe();
     exchange.sending();
     let sent = {
         let (upstream, exchange) = (&permit.settings().upstream, &*exchange);
@@ -43,6 +44,7 @@ pub async fn send(
         }
         failure.refusal
     })?;
+    exchange.has_taken_effect = !is_read;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS && !may_switch {
         return Err(Reason::UpstreamFailed.because("The server switched protocols without being asked to."));
     }

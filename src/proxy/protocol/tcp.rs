@@ -10,7 +10,7 @@ use tokio_util::io::InspectReader;
 
 use crate::audit::Record;
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::target::Target;
+use crate::base::target::{Host, Target};
 use crate::proxy::admit::judge::{self, passes_unread};
 use crate::proxy::admit::{Call, Candidate, Refused, Watch, admit};
 use crate::proxy::exchange::Exchange;
@@ -27,6 +27,7 @@ pub struct Passthrough {
     exchange: Exchange,
     server: Box<dyn Duplex>,
     watch: Watch,
+    target: Target,
 }
 
 /// None if the connection is to be intercepted. A refusal is not recorded here, but with each request that gets it.
@@ -89,18 +90,32 @@ pub fn record_no_route(state: &Arc<ProxyState>, run: &Arc<Run>, target: &Target)
 }
 
 async fn open(exchange: Exchange, call: Call) -> Result<Passthrough, Refused> {
+    let target = call.target.clone();
     let admitted = admit(Candidate::inspect(exchange, call).await?).await?;
     let watch = admitted.watch();
     let (mut exchange, server) = admitted.into_connection()?;
     (exchange.is_recorded, exchange.record.status) = (true, Some(200));
     exchange.sending();
-    Ok(Passthrough { exchange, server, watch })
+    Ok(Passthrough { exchange, server, watch, target })
 }
 
 impl Passthrough {
+    /// Judges the server name of a TLS handshake on this connection. A refusal is recorded.
+    pub fn server_name_check(&self) -> impl FnOnce(Option<Host>) -> Result<(), Refusal> + Send + use<> {
+        let (state, run, target) =
+            (self.exchange.state.clone(), self.exchange.run.clone(), self.target.clone());
+        move |name| {
+            judge::tcp::check_server_name(&state, &run, &target, name).map_err(|refusal| {
+                let mut exchange = Exchange::open(state, run);
+                exchange.describe(&Method::CONNECT, &target.tcp_url());
+                exchange.note(refusal)
+            })
+        }
+    }
+
     /// Ends when both sides have closed, or when a reload or a new mark takes the permission away.
     pub async fn relay(self, client: impl Duplex) {
-        let Self { mut exchange, server, watch } = self;
+        let Self { mut exchange, server, watch, .. } = self;
         let (state, client_is_done) = (exchange.state.clone(), Notify::new());
         // Counted in the record itself, so that a connection which is cut has its numbers too.
         let Record { bytes_sent, bytes_received, .. } = &mut exchange.record;

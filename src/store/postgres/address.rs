@@ -5,15 +5,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use percent_encoding::percent_decode_str;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, RootCertStore};
 use tokio_postgres::Config;
 use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::session::CONNECT_WITHIN;
-use crate::base::crypto::tls_provider;
+use super::tls::{Check, Roots};
 
 /// It holds a password, so it has no `Debug`, and no error quotes the URL.
 #[derive(Clone)]
@@ -29,25 +26,44 @@ impl Address {
             rest.parse().map_err(|_| anyhow!("it has a malformed port, or an option that is unknown"))?;
         let hosts = u32::try_from(config.get_hosts().len())?;
         ensure!(hosts > 0, "it names no host");
-        let uses_tls = match mode.as_deref() {
-            None => root_file.is_some() || !is_on_this_machine(&config),
-            Some("disable") => false,
-            // Unlike libpq, each of these checks the certificate and the name in it.
-            Some("require" | "verify-ca" | "verify-full") => true,
-            Some(_) => bail!("its `sslmode` must be verify-full or disable"),
+        let is_local = is_on_this_machine(&config);
+        let (ssl_mode, check) = match (mode.as_deref(), root_file.as_deref()) {
+            (Some("disable"), _) => (SslMode::Disable, Check::Nothing),
+            (None, None) if is_local => (SslMode::Disable, Check::Nothing),
+            (None | Some("verify-full"), file) => (SslMode::Require, Check::ChainAndName(Roots::load(file)?)),
+            // Anybody can get a certificate from a public CA, so without the name it would prove nothing.
+            (Some("verify-ca"), None)
+            | (Some("verify-ca" | "require" | "prefer" | "allow"), Some("system")) => {
+                (SslMode::Require, Check::ChainAndName(Roots::load(None)?))
+            }
+            (Some("verify-ca" | "require"), file @ Some(_)) => {
+                (SslMode::Require, Check::Chain(Roots::load(file)?))
+            }
+            (Some("require"), None) => (SslMode::Require, Check::Nothing),
+            (Some("prefer" | "allow"), None) => (SslMode::Prefer, Check::Nothing),
+            (Some("prefer" | "allow"), file) => (SslMode::Prefer, Check::Chain(Roots::load(file)?)),
+            (Some(_), _) => {
+                bail!("its `sslmode` must be verify-full, verify-ca, require, prefer, allow or disable")
+            }
         };
+        let may_be_unverified =
+            ssl_mode == SslMode::Prefer || (ssl_mode == SslMode::Require && matches!(check, Check::Nothing));
+        if may_be_unverified && !is_local {
+            tracing::warn!(
+                "the `sslmode` in `store.url` lets any server pass for the database; use verify-full, or verify-ca with `sslrootcert`"
+            );
+        }
+        // As libpq does, since a server offers no TLS on a Unix socket.
+        let is_socket = config.get_hostaddrs().is_empty()
+            && config.get_hosts().iter().all(|host| matches!(host, Host::Unix(_)));
         config
-            .ssl_mode(if uses_tls { SslMode::Require } else { SslMode::Disable })
+            .ssl_mode(if is_socket { SslMode::Disable } else { ssl_mode })
             .target_session_attrs(TargetSessionAttrs::ReadWrite)
             .connect_timeout(CONNECT_WITHIN / hosts);
         if config.get_application_name().is_none() {
             config.application_name("tollgate");
         }
-        let roots = if uses_tls { roots(root_file.as_deref())? } else { RootCertStore::empty() };
-        let tls = ClientConfig::builder_with_provider(tls_provider())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
+        let tls = check.into_client_config()?;
         Ok(Self { config: config.into(), tls: MakeRustlsConnect::new(tls) })
     }
 }
@@ -98,21 +114,6 @@ fn is_on_this_machine(config: &Config) -> bool {
     config.get_hosts().iter().all(is_local) && config.get_hostaddrs().iter().all(IpAddr::is_loopback)
 }
 
-fn roots(file: Option<&str>) -> Result<RootCertStore> {
-    let certificates = match file {
-        None | Some("system") => rustls_native_certs::load_native_certs().certs,
-        Some(path) => {
-            ensure!(path.starts_with('/'), "its `sslrootcert` must be an absolute path");
-            let found = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
-            found.with_context(|| format!("cannot read {path} (`sslrootcert`)"))?
-        }
-    };
-    let mut roots = RootCertStore::empty();
-    let (usable, _) = roots.add_parsable_certificates(certificates);
-    ensure!(usable > 0, "there is no CA to check the server with; name a PEM file in `sslrootcert`");
-    Ok(roots)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -127,6 +128,8 @@ mod tests {
             ("postgres://u:p@localhost,db.test/db", SslMode::Require),
             ("postgres://u:p@localhost/db?hostaddr=192.0.2.1", SslMode::Require),
             ("postgres://u:p@localhost/db?sslmode=verify-full&application_name=x", SslMode::Require),
+            ("postgres://u:p@db.test/db?sslmode=prefer", SslMode::Prefer),
+            ("postgres:///db?host=/run/postgresql&sslmode=require", SslMode::Disable),
             ("postgres://u:p@db.test/db?sslmode=disable", SslMode::Disable),
         ] {
             assert_eq!(Address::parse(url).unwrap().config.get_ssl_mode(), expected, "{url}");
@@ -141,7 +144,7 @@ mod tests {
             ("postgres://db.test/db?password=a@hunter2", "%40"),
             ("postgres://u:hunter2/db", "port"),
             ("postgres://u:p@db.test/db?hunter2=1", "option"),
-            ("postgres://u:hunter2@db.test/db?sslmode=prefer", "verify-full"),
+            ("postgres://u:hunter2@db.test/db?sslmode=strict", "verify-full"),
             ("postgres://u:hunter2@db.test/db?sslrootcert=ca.pem", "absolute"),
             ("postgres://u:hunter2@/db", "no host"),
         ] {

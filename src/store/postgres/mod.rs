@@ -13,6 +13,7 @@ mod sequencer;
 mod session;
 mod statement;
 mod steps;
+mod tls;
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -82,3 +82,42 @@ async fn a_launcher_sees_and_stops_only_its_own_runs() {
     let next = laptop(&admin.with_token("ci", "launcher").await);
     assert_eq!(next.json(&["runs", "stop", &run]).await["end_reason"], "stopped");
 }
+
+async fn with_one_profile(gate: &Gateway, admin: &Admin, profile: &str) -> Admin {
+    let made = gate.json(&["tokens", "create", "ci", "--role", "launcher", "--profile", profile]).await;
+    Admin { token: made["token"].as_str().unwrap().to_owned(), ..admin.clone() }
+}
+
+#[tokio::test]
+async fn a_token_with_one_profile_need_not_name_it() {
+    let (gate, admin) = start(PROFILES, &Origin::ok().await).await;
+    let ci = with_one_profile(&gate, &admin, "small").await;
+
+    laptop(&ci).run(&[], "true").finish().await.assert_success();
+
+    assert_eq!(column(&ci.get("/v1/runs").await.json(), "profile"), ["small"]);
+    assert_problem(ci.post("/v1/runs", json!({"profile": "default"})).await, 403, "one of: small");
+}
+
+#[tokio::test]
+async fn explain_gives_the_gateways_verdict_and_other_commands_say_that_they_do_not() {
+    let config = r#"profile.secret = {}
+        profile.own.rule = [{ name = "mine", action = "allow", host = "api.test", when = "run.owner == 'ci'" }]"#;
+    let (gate, admin) = start(config, &Origin::ok().await).await;
+    let mut far = laptop(&with_one_profile(&gate, &admin, "own").await);
+    far.configure("rule = [{ action = 'deny', host = 'api.test' }]");
+    let ask = |more: &[&'static str]| [&["explain", "GET", "https://api.test/"][..], more].concat();
+
+    let explained = far.json(&ask(&[])).await;
+
+    assert_eq!([&explained["profile"], &explained["verdict"], &explained["rule"]], ["own", "allow", "mine"]);
+    let said = far.cli(&ask(&["--profile", "own"])).await.assert_success();
+    assert_contains(said.stdout, "Rules on the request:\n  mine");
+    assert_contains(said.stderr, "the verdict of the gateway");
+    far.cli(&ask(&["--profile", "secret"])).await.assert_failure(&["one of: own"]);
+    far.cli(&ask(&["--allow", "api.test"])).await.assert_failure(&["cannot add to it"]);
+    far.cli(&["explain", "GET", "not a url"]).await.assert_failure(&["is not a URL"]);
+    let viewer = laptop(&admin.with_token("kim", "viewer").await);
+    assert_eq!(viewer.json(&ask(&["--profile", "own"])).await["verdict"], "deny");
+    assert_contains(far.cli(&["check"]).await.stderr, "not the gateway's");
+}

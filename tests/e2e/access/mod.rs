@@ -1,5 +1,6 @@
 //! Roles, tokens, signing in with OIDC, and rules that say who approves.
 
+mod hosted;
 mod launcher;
 mod oidc;
 mod provider;

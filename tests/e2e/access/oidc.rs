@@ -11,10 +11,10 @@ use tokio::process::Command;
 use super::provider::{CLIENT_SECRET, claims_of, fields, jwt, obliging_provider};
 use super::*;
 
-const ISSUER: &str = "https://login.test";
+pub const ISSUER: &str = "https://login.test";
 const GOOGLE: &str = "https://accounts.google.com";
 
-fn config(issuer: &str) -> String {
+pub fn config(issuer: &str) -> String {
     format!(
         "[access]
          oidc = {{ issuer = '{issuer}', client_id = 'tollgate', client_secret = {{ env = 'CLIENT' }}, scopes = 'groups' }}
@@ -24,7 +24,7 @@ fn config(issuer: &str) -> String {
     )
 }
 
-async fn with_fake(more: &str) -> (Gateway, Admin, Origin) {
+pub async fn with_fake(more: &str) -> (Gateway, Admin, Origin) {
     with_provider(ISSUER, "client_secret_basic", &format!("{more}\n{}", config(ISSUER))).await
 }
 
@@ -55,7 +55,7 @@ async fn returning(at: &Admin, changes: Value) -> Value {
     json!({"oidc": {"flow": begun["flow"], "state": asked["state"], "code": jwt(claims)}})
 }
 
-async fn signed_in(at: &Admin, changes: Value) -> Reply {
+pub async fn signed_in(at: &Admin, changes: Value) -> Reply {
     sign_in(at, returning(at, changes).await).await
 }
 
@@ -100,6 +100,8 @@ async fn only_a_valid_id_token_for_this_very_sign_in_is_taken() {
         json!({"nonce": null}),
         json!({"aud": "another"}),
         json!({"aud": ["tollgate", "another"]}),
+        json!({"aud": ["tollgate", "another"], "azp": "another"}),
+        json!({"aud": ["another", "third"], "azp": "tollgate"}),
         json!({"aud": []}),
         json!({"azp": "another"}),
         json!({"iss": "https://other.test"}),

@@ -69,6 +69,14 @@ pub fn claims_of(token: &str) -> Value {
 /// The code that it is sent is the ID token that it gives back. The claim `info` in that is the user info.
 pub fn obliging_provider(issuer: &str, auth_method: &str, seen: &Seen) -> http::Response<Body> {
     let answer = match seen.target.rsplit('/').next().unwrap() {
+        // Microsoft Graph. The claim `graph` holds its pages.
+        page if page.starts_with("transitiveMemberOf") => {
+            let number = page.split_once("page=").map_or(0, |(_, number)| number.parse::<usize>().unwrap());
+            match &claims_of(seen.content.header("authorization").unwrap())["graph"][number] {
+                Value::Null => return respond(403, &[], full("")),
+                page => page.clone(),
+            }
+        }
         "token" => {
             let code = &fields(&seen.content.text())["code"];
             json!({"access_token": code, "token_type": "Bearer", "id_token": code})
@@ -77,6 +85,7 @@ pub fn obliging_provider(issuer: &str, auth_method: &str, seen: &Seen) -> http::
             let claims = claims_of(seen.content.header("authorization").unwrap());
             match &claims["info"] {
                 Value::Null => json!({"sub": claims["sub"]}),
+                Value::Number(status) => return respond(status.as_u64().unwrap() as u16, &[], full("")),
                 Value::String(signed) => {
                     return respond(200, &[("content-type", "application/jwt")], full(signed.clone()));
                 }

@@ -9,7 +9,8 @@ fn allowed(operation: &str) -> &'static [&'static str] {
     match operation {
         "showSignIn" | "signIn" | "beginOidc" => &[],
         "listRuns" | "showRun" | "showSpend" | "listHeld" | "listApprovals" | "showApproval"
-        | "listGrants" | "listRecords" | "showCa" | "showDocument" | "createSignInLink" | "signOut" => &ROLES,
+        | "listGrants" | "listRecords" | "showCa" | "showDocument" | "createSignInLink" | "signOut"
+        | "explain" => &ROLES,
         "listTools" | "verifyAudit" => &["admin", "approver", "viewer"],
         "decideApproval" | "revokeGrant" => &["admin", "approver", "launcher"],
         "createRun" | "stopRun" => &["admin", "launcher"],

@@ -182,6 +182,47 @@ async fn keys_can_come_from_what_a_credential_process_prints() {
 }
 
 #[tokio::test]
+async fn a_credential_process_is_run_again_before_its_keys_expire_and_expired_ones_are_not_sent() {
+    let origin = Origin::ok().await;
+    let printed = |name: &str, expiry: &str| {
+        let id = format!("ASIA{name}00000000000");
+        json!({"Version": 1, "AccessKeyId": id, "SecretAccessKey": SECRET, "Expiration": expiry}).to_string()
+    };
+    let started = async |name: &str, expiry: &str| {
+        let mut tollgate = Tollgate::new("");
+        tollgate.put("aws.json", &printed(name, expiry));
+        let source = format!("credentials.command = ['cat', {:?}]", tollgate.path("aws.json"));
+        tollgate.configure(&format!(
+            "rule = [{{ action = 'allow', host = '{S3}' }}]
+             credential = [{{ name = 'aws', host = '{S3}', refresh = '1h', secret.aws = {{ {source} }} }}]"
+        ));
+        tollgate.route(&format!("{S3}:443"), &origin).start().await
+    };
+    for (expiry, cause) in [
+        ("2020-01-01T02:00:00+02:00", "expired at 2020-01-01T00:00:00"),
+        ("2020-01-01T02:00:00+0200", "expired at 2020-01-01T00:00:00"),
+        ("2020-01-01T00:00:00", "expired at 2020-01-01T00:00:00"),
+        ("soon", "is not a time"),
+    ] {
+        let gate = started("STALE", expiry).await;
+        assert_contains(
+            gate.agent.send(put(&gate.agent, "a")).await.assert_refused(503, "unavailable").text(),
+            cause,
+        );
+    }
+    assert_eq!(origin.connections(), 0);
+
+    let soon = std::time::SystemTime::now() + std::time::Duration::from_secs(3);
+    let gate = started("FIRST", &humantime::format_rfc3339(soon).to_string()).await;
+    gate.put("aws.json", &printed("LATER", "2999-01-01T00:00:00Z"));
+    eventually("the next keys to be used", async || {
+        gate.agent.send(put(&gate.agent, "a")).await;
+        origin.requests().iter().any(|seen| signer(seen).starts_with("ASIALATER")).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_mistake_in_the_source_is_named() {
     let origin = Origin::ok().await;
     for (fields, part) in [

@@ -39,7 +39,7 @@ async fn tls_checks_the_certificate_and_no_error_shows_the_password() {
 
     let ip = postgres.address.ip().to_string();
     for (url, cause) in [
-        (format!("{url}?sslmode=require"), "UnknownIssuer"),
+        (format!("{url}?sslmode=verify-full"), "`sslrootcert`"),
         (format!("{}&hostaddr={ip}", verified.replace(&ip, "localhost")), "not valid for name"),
         (url.replace(DATABASE_PASSWORD, &format!("{DATABASE_PASSWORD}x")), "password authentication failed"),
         (format!("{url}_missing"), "does not exist"),
@@ -77,4 +77,59 @@ async fn a_server_that_never_answers_is_given_up() {
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let tollgate = Tollgate::new("").on_postgres(&Postgres::url_at(silent.local_addr().unwrap()));
     tollgate.cli(&["serve"]).await.assert_failure(&["PostgreSQL at 127.0.0.1", "did not answer"]);
+}
+
+/// Connects to it as `db.test`, trusting its own CA, another of the same name, or the system's.
+async fn assert_sslmodes(postgres: &Postgres, [ca, other]: [String; 2], has_name: bool) {
+    let url = postgres.url().replace(&postgres.address.ip().to_string(), "db.test");
+    for (mode, root, failure) in [
+        ("verify-full", &*ca, (!has_name).then_some("not valid for name")),
+        ("verify-ca", &ca, None),
+        ("require", &ca, None),
+        ("require", "", None),
+        ("prefer", "", None),
+        ("verify-ca", &other, Some("`sslrootcert`")),
+        ("require", &other, Some("`sslrootcert`")),
+        ("verify-ca", "", Some("`sslrootcert`")),
+    ] {
+        let url = format!("{url}?hostaddr={}&sslmode={mode}{root}", postgres.address.ip());
+        let listed = Tollgate::new("").on_postgres(&url).cli(&["runs", "list"]).await;
+        match failure {
+            Some(cause) => listed.assert_failure(&[cause]),
+            None => listed.assert_success(),
+        };
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL and OpenSSL"]
+async fn each_sslmode_checks_what_libpq_does() {
+    let (mut postgres, files) = (Postgres::new().await, Tollgate::new(""));
+    let new = "openssl req -new -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256";
+    let self_signed =
+        |file: &str, name: &str| format!("{new} -x509 -subj /CN={name} -keyout {file}.key -out {file}.crt");
+    files.outside(&[self_signed("ca", "CA"), self_signed("other", "CA")].join("; ")).await;
+    let signed = |name: &str, flags: &str| {
+        let sign = "openssl x509 -req -CA ca.crt -CAkey ca.key -set_serial 2 -out server.crt";
+        format!("{new} -subj /CN={name} -keyout server.key | {sign} {flags}")
+    };
+    files.put("work/plain", "basicConstraints=CA:FALSE");
+    files.put("work/named", "subjectAltName=DNS:other.test");
+    for (script, root, has_name, protocol) in [
+        // As Cloud SQL's.
+        (signed("project:instance", "-extfile plain"), "ca", false, "TLSv1.3"),
+        (signed("db.test", "-extfile named"), "ca", false, "TLSv1.3"),
+        // As in PostgreSQL's manual. Before OpenSSL 3.2, the next two are of version 1.
+        (signed("db.test", ""), "ca", true, "TLSv1.3"),
+        (signed("db.test", ""), "ca", true, "TLSv1.2"),
+        (self_signed("server", "db.test"), "server", true, "TLSv1.3"),
+    ] {
+        files.outside(&script).await;
+        postgres
+            .restart_with(&files.text_of("work/server.crt"), &files.text_of("work/server.key"), protocol)
+            .await;
+        let roots =
+            [root, "other"].map(|name| format!("&sslrootcert={}/{name}.crt", files.path("work").display()));
+        assert_sslmodes(&postgres, roots, has_name).await;
+    }
 }

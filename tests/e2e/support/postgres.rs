@@ -86,6 +86,15 @@ impl Postgres {
         server.finish().await;
     }
 
+    /// `protocol` is the newest version of TLS that it speaks.
+    pub async fn restart_with(&mut self, certificate: &str, key: &str, protocol: &str) {
+        self.crash().await;
+        self.write("data/server.crt", certificate);
+        self.write("data/server.key", key);
+        self.write("data/postgresql.auto.conf", &format!("ssl_max_protocol_version = '{protocol}'"));
+        self.start().await;
+    }
+
     fn write(&self, name: &str, text: &str) {
         let path = self.root.path().join(name);
         fs::write(&path, text).unwrap();

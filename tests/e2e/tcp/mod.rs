@@ -208,3 +208,24 @@ async fn a_tcp_rule_names_its_port_and_nothing_that_it_cannot_see() {
         .await
         .assert_failure(&["with its port"]);
 }
+
+#[tokio::test]
+async fn a_rule_for_every_host_does_not_reach_a_metered_one_by_its_address() {
+    let web = Origin::ok().await;
+    let config = "rule = [{ action = 'allow', protocol = 'tcp', host = ['*:443', 'named.test:443'] }]";
+    let tollgate = Tollgate::new(config).route("alias.test:443", &web).route("named.test:443", &web);
+    let gate = tollgate.start().await;
+    // A client sends no server name for an address.
+    for (target, name, passes) in [
+        ("alias.test:443", "api.openai.com", false),
+        ("named.test:443", "api.openai.com", false),
+        ("alias.test:443", "127.0.0.1", false),
+        ("named.test:443", "127.0.0.1", true),
+        ("alias.test:443", "alias.test", true),
+    ] {
+        let shaken = Trust::pem(&origin_ca()).handshake(gate.agent.tunnel(target).await, name, &[]).await;
+        assert_eq!(shaken.is_ok(), passes, "{target} {name}");
+    }
+    let is_counted = |run: &serde_json::Value| run["refusals"]["policy_denied"] == 3;
+    eventually("the refusals", async || Some(gate.show_run().await).filter(is_counted)).await;
+}

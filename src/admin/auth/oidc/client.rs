@@ -15,7 +15,7 @@ use super::claims::Claims;
 use super::discovery::Metadata;
 use super::http::send;
 use super::jwt::Verifier;
-use super::{RETURN_PATH, Secrets};
+use super::{RETURN_PATH, Secrets, graph};
 use crate::admin::listener::Admin;
 use crate::base::basic;
 use crate::config::access::Oidc;
@@ -45,6 +45,14 @@ impl<'a> Client<'a> {
         let secret = secret.context("cannot use `access.oidc.client_secret`")?;
         let redirect_uri = format!("{}{RETURN_PATH}", admin.links.base());
         Ok(Self { config, secret, redirect_uri, metadata, upstream })
+    }
+
+    /// Microsoft Graph is asked at the host of the user info endpoint, so the access token goes nowhere new.
+    pub async fn groups_from_graph(&self, access_token: &str) -> Result<Vec<String>> {
+        let url =
+            self.metadata.userinfo_endpoint.as_ref().context("the provider has no user info endpoint")?;
+        let Endpoint { target, .. } = url.parse().map_err(anyhow::Error::msg)?;
+        graph::groups(&self.upstream, &target, access_token).await
     }
 
     pub fn verifier(&self) -> Verifier<'_> {

@@ -5,7 +5,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, PublicKeyUse};
 use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, Header, Validation};
 use secrecy::{ExposeSecret, SecretString};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::claims::Claims;
 use super::discovery::Metadata;
@@ -63,9 +63,12 @@ impl Verifier<'_> {
         let claims: Claims = jsonwebtoken::decode(token, &self.key(header)?, &validation)?.claims;
         ensure!(claims.get("iss") == self.provider.issuer.as_str(), "it is from another issuer");
         let audiences = one_or_many(claims.get("aud"));
+        let is_own = |audience: &Value| audience == self.client_id;
+        ensure!(audiences.iter().any(is_own), "its audience is not this client");
+        // Zitadel lists every client of a project, so only `azp` tells which of them it was issued to.
         ensure!(
-            !audiences.is_empty() && audiences.iter().all(|audience| audience == self.client_id),
-            "its audience is not this client alone"
+            audiences.iter().all(is_own) || is_own(claims.get("azp")),
+            "it has a second audience, and its `azp` does not name this client"
         );
         Ok(claims)
     }

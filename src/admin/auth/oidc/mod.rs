@@ -6,12 +6,14 @@
 mod claims;
 mod client;
 mod discovery;
+mod graph;
 mod http;
+mod identity;
 mod jwt;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use self::client::Client;
@@ -20,7 +22,7 @@ use super::rate_limit::FailedSignIns;
 use crate::admin::listener::Admin;
 use crate::base::clock::Timestamp;
 use crate::base::crypto::{random_text, same_secret};
-use crate::config::access::{Oidc, Person};
+use crate::config::access::Oidc;
 
 /// The console's page to which the provider sends the browser back.
 pub const RETURN_PATH: &str = "/sign-in";
@@ -83,21 +85,12 @@ pub async fn finish(admin: &Admin, config: &Oidc, returned: Returned) -> Result<
     let claims =
         client.verifier().id_token(&id_token, &secrets.nonce).context("the ID token is not valid")?;
 
-    let groups_claim = config.groups_claim.as_deref().unwrap_or("groups");
-    let (mut name, mut groups) = (claims.email(&config.issuer), claims.groups(groups_claim));
-    // Many providers keep these out of the ID token.
-    if name.is_none() || groups.is_none() {
-        let info = client.user_info(&tokens.access_token, &claims.sub).await;
-        if let Some(info) = info.context("the provider did not say who you are")? {
-            name = name.or(info.email(&config.issuer));
-            groups = groups.or(info.groups(groups_claim));
-        }
+    let access = &admin.gate.settings().config.access;
+    let identity = identity::identify(&client, (access, config), &claims, &tokens.access_token).await?;
+    identity.check(access, config)?;
+    if let Some(why) = identity.why_groups_are_unknown() {
+        let why = admin.gate.keyring.scrubber().scrub_text(why).into_owned();
+        tracing::warn!("{} has signed in with no groups: {why}", identity.person.name.as_str());
     }
-    let name = name
-        .map_or_else(|| claims.subject_name(), Ok)
-        .map_err(|why| anyhow!("the provider's name for you is of no use: {why}"))?;
-    Ok(Holder::SignedIn {
-        issuer: config.issuer.clone(),
-        person: Person { name, groups: groups.unwrap_or_default() },
-    })
+    Ok(Holder::SignedIn { issuer: config.issuer.clone(), person: identity.person })
 }

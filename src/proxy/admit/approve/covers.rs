@@ -27,7 +27,7 @@ impl Covers {
         if matches!(call.carrier, Carrier::Push) && call.tools.iter().any(moves_a_ref) {
             let (start, is_whole) = call.read_start(git_pack::MAX_READ).await?;
             let reading = || git_pack::rewritten(&start, is_whole);
-            match call.body.account().compute_charged(2 * git_pack::MAX_UNPACKED, reading).await? {
+            match call.body.compute_charged(2 * git_pack::MAX_UNPACKED, reading).await? {
                 Some(refs) => rewritten = refs,
                 None => return Ok(Self::default()),
             }

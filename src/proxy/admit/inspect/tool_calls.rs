@@ -238,7 +238,7 @@ async fn add_mutations(call: &mut Call, server: &str, place: PathKind) -> Result
     let size = requests.iter().map(graphql::parsed_size).sum();
     let parse =
         || requests.iter().flat_map(|request| graphql::mutations(server, request)).collect::<Vec<_>>();
-    let mutations = call.body.account().compute_charged(size, parse).await?;
+    let mutations = call.body.compute_charged(size, parse).await?;
     call.tools.extend(mutations);
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method, Uri};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::config::file::Test;
 use crate::config::profile::Profile;
 use crate::config::tool_server::Protocol;
-use crate::config::values::Verdict;
+use crate::config::values::{List, Verdict};
 use crate::matcher::scope::host_matches;
 use crate::policy::action::{Action, Progress, Request, RunFacts};
 use crate::policy::form::{self, Form};
@@ -25,12 +25,43 @@ use crate::proxy::state::settings::service_at;
 use crate::tool::call::{ToolCall, ToolSource};
 use crate::upstream::route::Router;
 
-#[derive(Serialize)]
+/// What `tollgate explain` is asked, here or at a gateway.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ExplainRequest {
+    pub method: String,
+    pub url: String,
+    #[serde(default)]
+    pub body: String,
+    pub tool: Option<String>,
+    pub toolset: Option<String>,
+    pub args: Option<serde_json::Value>,
+    pub source: Option<ToolSource>,
+    pub server: Option<String>,
+    #[serde(default)]
+    pub marks: Vec<String>,
+    #[serde(default)]
+    pub contained: bool,
+    pub profile: Option<String>,
+    /// The owner of the run that it is judged for.
+    pub by: Option<String>,
+}
+
+impl ExplainRequest {
+    pub fn into_case(self) -> Test {
+        let Self { method, url, body, tool, toolset, args, source, server, marks, contained, .. } = self;
+        let (request, marks) = (format!("{method} {url}"), List(marks));
+        Test { request, body, tool, toolset, args, source, server, marks, contained, expect: Verdict::Allow }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
 pub struct Explanation {
+    pub profile: String,
     pub verdict: Verdict,
     pub rule: Option<String>,
     /// The reason code, if it is refused.
-    pub reason: Option<&'static str>,
+    pub reason: Option<String>,
     pub message: String,
     /// The rules that were tried, in order.
     pub trace: Vec<Step>,
@@ -63,6 +94,7 @@ pub fn explain(config: &Config, profile: &Arc<Profile>, case: &Test, owner: &str
         Ok(decision) => {
             let outcome = if decision.verdict == Verdict::Ask { "held for approval" } else { "allowed" };
             Explanation {
+                profile: profile.name.clone(),
                 verdict: decision.verdict,
                 rule,
                 trace,
@@ -75,10 +107,11 @@ pub fn explain(config: &Config, profile: &Arc<Profile>, case: &Test, owner: &str
             }
         }
         Err(refusal) => Explanation {
+            profile: profile.name.clone(),
             verdict: Verdict::Deny,
             rule,
             trace,
-            reason: Some(refusal.reason.code()),
+            reason: Some(refusal.reason.code().to_owned()),
             message: refusal.to_string(),
         },
     })
