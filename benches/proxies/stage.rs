@@ -20,6 +20,8 @@ pub struct Stage {
     /// Where `scripts/install-tools` put the peers.
     pub tools: PathBuf,
     pub tollgate: PathBuf,
+    /// What `launch` compares it with.
+    pub earlier_tollgate: Option<PathBuf>,
     pub origin: SocketAddr,
     _origin: Process,
     directory: TempDir,
@@ -35,6 +37,8 @@ impl Stage {
 
         let tollgate = env::var_os("TOLLGATE_BIN").or(option_env!("CARGO_BIN_EXE_tollgate").map(Into::into));
         let tollgate = fs::canonicalize(tollgate.context("set TOLLGATE_BIN")?).context("TOLLGATE_BIN")?;
+        let earlier = env::var_os("TOLLGATE_EARLIER_BIN").filter(|path| !path.is_empty());
+        let earlier_tollgate = earlier.map(fs::canonicalize).transpose().context("TOLLGATE_EARLIER_BIN")?;
         let directory = TempDir::with_prefix("bench-")?;
         tls::write_certificates(directory.path())?;
 
@@ -42,7 +46,7 @@ impl Stage {
         let mut command = Command::new(env::current_exe()?);
         command.env(origin::DIRECTORY, directory.path()).env(origin::ADDRESS, origin.to_string());
         let _origin = Process::serving("origin", command, directory.path(), origin).await?;
-        Ok(Self { options, tools, tollgate, origin, _origin, directory })
+        Ok(Self { options, tools, tollgate, earlier_tollgate, origin, _origin, directory })
     }
 
     pub fn directory(&self) -> &Path {

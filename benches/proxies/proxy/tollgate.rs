@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
@@ -86,6 +86,11 @@ impl Install {
             template + &rules::rules(rules) + &String::from_iter((0..other_keys).map(credential)) + more;
         let (directory, proxy) = configure(stage, "config.toml", &config)?;
         Ok(Self { binary: stage.tollgate.clone(), directory, proxy, admin, other_keys })
+    }
+
+    /// With another binary in place of the one that is measured.
+    pub fn of(self, binary: &Path) -> Self {
+        Self { binary: binary.to_owned(), ..self }
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {

@@ -1,4 +1,5 @@
-//! The time to start and end an isolated agent, against that of bare namespaces, and what a large project adds to it.
+//! The time to start and end an isolated agent, against that of an earlier release and of bare namespaces,
+//! and what a large project adds to it.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -17,28 +18,34 @@ const LARGE: usize = 100_000;
 const FILES_PER_DIRECTORY: usize = 20;
 
 pub fn run(stage: &Stage, report: &mut Report) -> Result<()> {
-    let mut isolated =
-        Install::new(stage, RULES, 0)?.command(&["run", "--isolation", "required", "--", "true"]);
-    isolated.current_dir(stage.subdirectory()?);
+    let arguments = ["run", "--isolation", "required", "--", "true"];
+    let ready = |install: Install| -> Result<Command> {
+        let mut command = install.command(&arguments);
+        // The first run makes the store and the CA.
+        output_of(command.current_dir(stage.subdirectory()?))?;
+        Ok(command)
+    };
+    let mut isolated = ready(Install::new(stage, RULES, 0)?)?;
+    let earlier = stage.earlier_tollgate.as_ref();
+    let mut earlier = earlier.map(|binary| ready(Install::new(stage, RULES, 0)?.of(binary))).transpose()?;
     let mut bare = Command::new("unshare");
     bare.args(["-Urnmpf", "true"]);
-    // The first run makes the store and the CA.
-    output_of(&mut isolated)?;
 
     let mut figure = Figure::new("`tollgate run -- true`, isolated", "ms");
-    let mut base = Figure::new("`unshare -Urnmpf true`, for comparison", "ms");
+    let mut base = Figure::new("The same with the earlier release", "ms");
+    let mut floor = Figure::new("`unshare -Urnmpf true`, for comparison", "ms");
     for _ in 0..stage.options.rounds.get() {
         figure.add(Kind::Tollgate, median_ms(&mut isolated)?);
-        base.add(Kind::Tollgate, median_ms(&mut bare)?);
+        if let Some(earlier) = &mut earlier {
+            base.add(Kind::Tollgate, median_ms(earlier)?);
+        }
+        floor.add(Kind::Tollgate, median_ms(&mut bare)?);
     }
-    report.show(&figure);
-    report.show(&base);
-    // Ten times `unshare`, or 66 ms if that is more.
-    if base.median(Kind::Tollgate).is_some_and(|ms| 10.0 * ms > 66.0) {
-        report.against(&figure, 10.0, &base, "`unshare`");
-    } else {
-        report.at_most(&figure, 66.0);
+    [&figure, &base, &floor].into_iter().for_each(|it| report.show(it));
+    if earlier.is_none() {
+        eprintln!("  set TOLLGATE_EARLIER_BIN to compare that with an earlier release");
     }
+    report.against(&figure, 2.0, &base, "the earlier release");
     in_a_large_project(stage, &mut isolated, report)
 }
 
