@@ -83,6 +83,14 @@ impl Dir {
         Self::from(fs::openat(self, name, flags, Mode::empty())?).granting(Mode::RUSR | Mode::XUSR)
     }
 
+    /// As [`Self::child`], with one system call less, for a directory that has just been looked at.
+    pub fn child_seen_as(&self, name: &OsStr, found: &Stat) -> io::Result<Self> {
+        if !Mode::from_raw_mode(found.st_mode).contains(Mode::RUSR | Mode::XUSR) {
+            return self.child(name);
+        }
+        Ok(fs::openat(self, name, HANDLE | OFlags::DIRECTORY | OFlags::NOFOLLOW, Mode::empty())?.into())
+    }
+
     pub fn writable(self) -> io::Result<Self> {
         self.granting(Mode::WUSR)
     }

@@ -45,9 +45,12 @@ impl Workspace {
         let mut closed = own_directories()?;
         closed.extend(config.isolation.hide.iter().filter(|_| is_isolated).cloned());
         let project = Arc::new(Project::find(&directory, &writable, &closed)?);
-        let inspected = is_isolated.then(|| Inspected::new(project.clone())).transpose()?;
-        let checkpoint = Checkpoints::within(&Options::state_directory()?).take(&project)?;
-        Ok(Self { project, inspected, checkpoint })
+        let checkpoints = Checkpoints::within(&Options::state_directory()?);
+        if !is_isolated {
+            return Ok(Self { checkpoint: checkpoints.take(&project)?, project, inspected: None });
+        }
+        let (inspected, checkpoint) = Inspected::with_checkpoint(project.clone(), &checkpoints)?;
+        Ok(Self { project, inspected: Some(inspected), checkpoint })
     }
 
     /// Whether all that the agent can change on this machine can be undone.

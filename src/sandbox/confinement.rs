@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use rustix::process::Pid;
 use tokio_util::sync::CancellationToken;
 
+use super::checkpoint::{Checkpoint, Checkpoints};
 use super::git::private_config::{Changes, PrivateConfig};
 use super::git::{Git, exclude};
 use super::guard::{Guard, VersionLog};
@@ -62,14 +63,19 @@ pub struct Report {
 }
 
 impl Inspected {
-    /// Comes before the checkpoint, since it may add a file to `.git` for a cover to go on.
-    pub fn new(project: Arc<Project>) -> Result<Self> {
+    /// Takes the checkpoint too, so that the project is walked once.
+    pub fn with_checkpoint(project: Arc<Project>, checkpoints: &Checkpoints) -> Result<(Self, Checkpoint)> {
         // The isolated process has been started, so the command keeps the limit that it was given.
         raise_open_file_limit();
-        let survey = Survey::take(&project.roots, &project.excluded)?;
-        exclude::make_missing(&survey);
+        let mut checkpoint = checkpoints.take(&project)?;
+        let survey =
+            Survey::take_knowing(&project.roots, &project.excluded, |path| checkpoint.names_in(path))?;
+        if exclude::make_missing(&survey) {
+            // That is no change of the run's.
+            checkpoint = checkpoints.take(&project)?;
+        }
         let git = Git::find(&project);
-        Ok(Self { version_log: VersionLog::open(&project, &git)?, git, project, survey })
+        Ok((Self { version_log: VersionLog::open(&project, &git)?, git, project, survey }, checkpoint))
     }
 }
 

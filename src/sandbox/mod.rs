@@ -1,6 +1,6 @@
 //! Keeping an agent to its project: what it sees, what it may leave behind, and the way back.
 //!
-//! Before a run, [`project`] finds what is writable, [`survey`] what is in it, and [`checkpoint`] saves it.
+//! Before a run, [`project`] finds what is writable, [`checkpoint`] saves it, and [`survey`] says what is in it.
 //! [`view`] turns that into a [`Plan`], which `linux/` carries out with namespaces. During the run [`guard`]
 //! watches the project.
 

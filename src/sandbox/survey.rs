@@ -55,12 +55,16 @@ pub enum Kind {
 pub struct Listing {
     pub area: Area,
     pub is_git_directory: bool,
-    pub identity: Identity,
+    /// Always known in an area that runs unasked.
+    pub identity: Option<Identity>,
     pub files: Vec<(OsString, Kind)>,
     pub children: Vec<(OsString, Area)>,
     /// None if it changed so shortly before that another change could leave the same stamp.
     stamp: Option<Stamp>,
 }
+
+/// A directory's stamp, and the names that it has with that stamp.
+pub type KnownNames<'a> = (Stamp, Vec<(&'a OsStr, FileType)>);
 
 /// A device and an inode.
 pub type Identity = (u64, u64);
@@ -72,8 +76,17 @@ pub fn identity_of(found: &Stat) -> Identity {
 
 impl Survey {
     pub fn take(roots: &[PathBuf], excluded: &[PathBuf]) -> Result<Self> {
+        Self::take_knowing(roots, excluded, |_| None)
+    }
+
+    /// Reads only the directories whose names are not `known` from a moment ago.
+    pub fn take_knowing<'a>(
+        roots: &[PathBuf],
+        excluded: &[PathBuf],
+        known: impl Fn(&Path) -> Option<KnownNames<'a>> + Sync,
+    ) -> Result<Self> {
         let mut survey = Self { roots: roots.to_vec(), excluded: excluded.to_vec(), ..Self::default() };
-        survey.list(roots.to_vec())?;
+        survey.list_knowing(roots.to_vec(), known)?;
         Ok(survey)
     }
 
@@ -123,6 +136,14 @@ impl Survey {
 
     /// Lists these directories again, and all that is new below them. Returns each that it listed.
     pub fn list(&mut self, directories: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
+        self.list_knowing(directories, |_| None)
+    }
+
+    fn list_knowing<'a>(
+        &mut self,
+        directories: Vec<PathBuf>,
+        known: impl Fn(&Path) -> Option<KnownNames<'a>> + Sync,
+    ) -> Result<Vec<PathBuf>> {
         let with_area = |path: PathBuf| {
             let of_root = self.roots.contains(&path).then_some(Area::Project);
             self.get(&path).map(|listing| listing.area).or(of_root).map(|area| (path, area))
@@ -130,8 +151,14 @@ impl Survey {
         let (mut level, mut listed): (Vec<_>, _) =
             (directories.into_iter().filter_map(with_area).collect(), Vec::new());
         while !level.is_empty() {
-            let listings: Vec<_> =
-                in_parallel(|| level.par_iter().map(|(path, area)| self.read(path, *area)).collect())?;
+            let listing =
+                |(path, area): &(PathBuf, Area)| match known(path).filter(|_| *area != Area::Autorun) {
+                    Some((stamp, names)) => {
+                        Ok(Some(Listing { stamp: Some(stamp), ..self.classify(path, *area, &names) }))
+                    }
+                    None => self.read(path, *area),
+                };
+            let listings: Vec<_> = in_parallel(|| level.par_iter().map(listing).collect())?;
             let mut children = Vec::new();
             for ((path, _), listing) in level.into_iter().zip(listings) {
                 match listing.with_context(|| format!("cannot read {}", path.display()))? {
@@ -168,24 +195,28 @@ impl Survey {
             }
             _ => opened?,
         };
+        let names: Vec<_> = entries.iter().map(|(name, kind)| (name.as_os_str(), *kind)).collect();
+        let stamp = Some(Stamp::of(&found)).filter(|stamp| stamp.was_settled_at(started));
+        Ok(Some(Listing { identity: Some(identity_of(&found)), stamp, ..self.classify(path, area, &names) }))
+    }
+
+    fn classify(&self, path: &Path, area: Area, entries: &[(&OsStr, FileType)]) -> Listing {
         let has = |part: &str| entries.iter().any(|(name, _)| name.eq_ignore_ascii_case(part));
         let is_git_directory = path.file_name().is_some_and(|name| is_one_of(name, &[".git"]))
             || (has("objects") && has("refs"))
             || (has("HEAD") && has("commondir"));
         let place = self.place(path, area, is_git_directory);
         let (mut files, mut children) = (Vec::new(), Vec::new());
-        for (name, kind) in entries {
+        for &(name, kind) in entries {
             if kind.is_dir() {
-                let area = place.area_of(&name);
-                children.push((name, area));
+                children.push((name.to_owned(), place.area_of(name)));
             } else {
-                let secret = place.format_of(&name).map(Kind::Secret);
-                let kinds = secret.into_iter().chain(place.kind_of(&name, kind == FileType::Symlink));
-                files.extend(kinds.map(|kind| (name.clone(), kind)));
+                let secret = place.format_of(name).map(Kind::Secret);
+                let kinds = secret.into_iter().chain(place.kind_of(name, kind == FileType::Symlink));
+                files.extend(kinds.map(|kind| (name.to_owned(), kind)));
             }
         }
-        let stamp = Some(Stamp::of(&found)).filter(|stamp| stamp.was_settled_at(started));
-        Ok(Some(Listing { area, is_git_directory, identity: identity_of(&found), files, children, stamp }))
+        Listing { area, is_git_directory, identity: None, files, children, stamp: None }
     }
 
     fn place<'a>(&'a self, path: &'a Path, area: Area, is_git_directory: bool) -> Place<'a> {

@@ -16,6 +16,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::FileType;
 
 pub use self::prune::KEPT_FOR_DAYS;
 use self::record::{Record, Root};
@@ -23,6 +24,7 @@ use self::snapshots::{Snapshot, Snapshots};
 use self::tree::{Change, Node};
 use super::parallel::in_parallel;
 use super::project::Project;
+use super::survey::KnownNames;
 use crate::base::clock::Timestamp;
 use crate::base::dir::Dir;
 
@@ -149,6 +151,27 @@ impl Checkpoints {
 impl Checkpoint {
     pub fn is_whole(&self) -> bool {
         self.missing.is_empty() && !self.before.is_empty()
+    }
+
+    /// What a directory held, so that the survey need not list it again. None if that is not known in full.
+    pub(super) fn names_in(&self, directory: &Path) -> Option<KnownNames<'_>> {
+        let mut roots = self.record.roots.iter().zip(&self.before);
+        let found = roots.find_map(|(root, snapshot)| {
+            snapshot
+                .tree
+                .as_ref()?
+                .at(directory.strip_prefix(&root.path).ok()?)
+                .filter(|it| it.is_directory())
+        });
+        let Node::Directory { stamp, entries, .. } = found? else { return None };
+        let kind = |node: &Node| match node {
+            Node::Directory { .. } => Some(FileType::Directory),
+            Node::Link(_) => Some(FileType::Symlink),
+            Node::File(_) => Some(FileType::RegularFile),
+            Node::Special | Node::LeftOut => None,
+        };
+        let names = entries.iter().map(|(name, node)| Some((name.as_os_str(), kind(node)?)));
+        Some(((*stamp)?, names.collect::<Option<_>>()?))
     }
 
     /// `writable` has the paths in the project that are mounted apart, with whether the agent can write there.

@@ -79,7 +79,7 @@ pub(super) fn prune(store: &Snapshots, max_bytes: u64) -> Result<()> {
 fn collect(node: Option<&Node>, chunks: &mut HashSet<Hash>) {
     match node {
         Some(Node::File(file)) => chunks.extend(file.content.iter().flat_map(|content| &content.0)),
-        Some(Node::Directory { entries, .. }) => entries.values().for_each(|it| collect(Some(it), chunks)),
+        Some(Node::Directory { entries, .. }) => entries.nodes().for_each(|it| collect(Some(it), chunks)),
         _ => {}
     }
 }

@@ -1,6 +1,7 @@
 //! Reading a project into a tree. It reads no file: a content is known only if an earlier tree has the same stamp.
 
-use std::ffi::{OsStr, OsString};
+use std::borrow::Cow;
+use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -10,10 +11,11 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use rayon::prelude::*;
 use rustix::fs::{FileType, Stat};
 
-use super::tree::{File, Node};
+use super::tree::{Entries, File, Node};
 use crate::base::clock::Timestamp;
 use crate::base::dir::{self, Dir, Stamp, kind_of};
 use crate::sandbox::names::DEPENDENCIES;
+use crate::sandbox::survey::identity_of;
 
 pub const MAX_ENTRIES: u64 = 500_000;
 const MAX_DEPTH: usize = 200;
@@ -44,6 +46,15 @@ pub struct Scan<'a> {
     scope: Scope,
     started: Timestamp,
     entries: AtomicU64,
+    /// The root's device, if a directory there is sure to get a new stamp with each new name.
+    reliable_device: OnceLock<u64>,
+}
+
+/// A name in a directory, with what the earlier tree has under it.
+struct Listed<'e> {
+    name: Cow<'e, OsStr>,
+    is_directory: bool,
+    earlier: Option<&'e Node>,
 }
 
 /// The rules of git for one directory and those above it. They are compiled when first asked.
@@ -63,7 +74,8 @@ enum Filter<'a> {
 
 impl<'a> Scan<'a> {
     pub fn new(excluded: &'a [PathBuf], scope: Scope) -> Self {
-        Self { excluded, scope, started: Timestamp::now(), entries: AtomicU64::new(0) }
+        let (entries, reliable_device) = Default::default();
+        Self { excluded, scope, started: Timestamp::now(), entries, reliable_device }
     }
 
     pub fn is_over_limit(&self) -> bool {
@@ -76,10 +88,15 @@ impl<'a> Scan<'a> {
         match found {
             Ok((found, parent, name)) if kind_of(&found).is_dir() => {
                 let directory = parent.child(name)?;
-                let listed = list(&directory, &found, earlier)?;
+                if has_reliable_stamps(&directory) {
+                    self.reliable_device.get_or_init(|| identity_of(&found).0);
+                }
+                let listed = self.list(&directory, &found, earlier)?;
                 Ok(Some(self.directory(&directory, listed, &found, root, earlier, Filter::Rules(None))))
             }
-            Ok((_, parent, name)) => Ok(self.entry(&parent, root, name, earlier, Filter::KeepAll)),
+            Ok((_, parent, name)) => {
+                Ok(self.entry(&parent, root, name, earlier, Filter::KeepAll).map(Cow::into_owned))
+            }
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error),
         }
@@ -88,14 +105,14 @@ impl<'a> Scan<'a> {
     fn directory(
         &self,
         directory: &Dir,
-        listed: Vec<(OsString, FileType)>,
+        listed: Vec<Listed<'_>>,
         found: &Stat,
         path: &Path,
         earlier: Option<&Node>,
         filter: Filter<'_>,
     ) -> Node {
         self.entries.fetch_add(listed.len() as u64, Ordering::Relaxed);
-        let has_rules = listed.iter().any(|(name, _)| name == ".gitignore" || name == ".git");
+        let has_rules = listed.iter().any(|it| *it.name == *".gitignore" || *it.name == *".git");
         let own;
         let filter = match filter {
             _ if path.ends_with(".git") => Filter::KeepAll,
@@ -106,33 +123,48 @@ impl<'a> Scan<'a> {
             other => other,
         };
         let is_source = matches!(filter, Filter::Rules(_));
-        let earlier = earlier.and_then(Node::entries);
-        let read = |(name, _): (OsString, FileType)| {
-            let node = self.entry(directory, path, &name, earlier.and_then(|it| it.get(&name)), filter)?;
-            Some((name, node))
+        // A directory is worth a thread, and a file is not.
+        let per_task = if listed.iter().any(|it| it.is_directory) { 1 } else { 256 };
+        let nodes: Vec<_> = listed
+            .par_iter()
+            .with_min_len(per_task)
+            .map(|it| self.entry(directory, path, &it.name, it.earlier, filter))
+            .collect();
+        let is_as_earlier = |(listed, node): (&Listed<'_>, &Option<Cow<'_, Node>>)| match node {
+            Some(Cow::Borrowed(_)) => true,
+            Some(Cow::Owned(node)) => listed.earlier == Some(node),
+            None => false,
         };
-        let (below, files): (Vec<_>, Vec<_>) = listed.into_iter().partition(|(_, kind)| kind.is_dir());
-        let mut entries: Vec<_> = files.into_par_iter().with_min_len(256).filter_map(read).collect();
-        entries.par_extend(below.into_par_iter().filter_map(read));
+        let entries = match earlier.and_then(Node::entries) {
+            Some(same) if same.len() == listed.len() && listed.iter().zip(&nodes).all(is_as_earlier) => {
+                same.clone()
+            }
+            _ => {
+                let pairs = listed.into_iter().zip(nodes);
+                let owned = pairs.filter_map(|(it, node)| Some((it.name.into_owned(), node?.into_owned())));
+                Entries::from_sorted(owned.collect())
+            }
+        };
         let stamp = Some(Stamp::of(found)).filter(|stamp| stamp.was_settled_at(self.started));
-        Node::Directory { mode: mode_of(found), is_source, stamp, entries: entries.into_iter().collect() }
+        Node::Directory { mode: mode_of(found), is_source, stamp, entries }
     }
 
-    fn entry(
+    /// A file that has not changed is borrowed from the earlier tree.
+    fn entry<'e>(
         &self,
         parent: &Dir,
         above: &Path,
         name: &OsStr,
-        earlier: Option<&Node>,
+        earlier: Option<&'e Node>,
         filter: Filter<'_>,
-    ) -> Option<Node> {
+    ) -> Option<Cow<'e, Node>> {
         let found = match parent.stat(name) {
             Ok(found) => found,
             // It keeps its place in the list, so that a later scan looks again.
-            Err(error) => return (error.kind() != ErrorKind::NotFound).then_some(Node::LeftOut),
+            Err(error) => return (error.kind() != ErrorKind::NotFound).then_some(Cow::Owned(Node::LeftOut)),
         };
         let earlier_scope = earlier.filter(|_| self.scope == Scope::AsEarlier);
-        Some(match kind_of(&found) {
+        Some(Cow::Owned(match kind_of(&found) {
             FileType::Directory if earlier_scope == Some(&Node::LeftOut) => Node::LeftOut,
             FileType::Directory => {
                 let path = above.join(name);
@@ -142,11 +174,14 @@ impl<'a> Scan<'a> {
                 let is_bulk = Stamp::of(&found).size > IGNORED_FILE
                     && !earlier_scope.is_some_and(Node::is_saved)
                     && filter.ignores(&above.join(name), false);
-                if is_bulk { Node::LeftOut } else { Node::File(self.file(&found, earlier)) }
+                if !is_bulk {
+                    return Some(self.file(&found, earlier));
+                }
+                Node::LeftOut
             }
             FileType::Symlink => Node::Link(parent.read_link(name).ok()?),
             _ => Node::Special,
-        })
+        }))
     }
 
     /// None if it is left out.
@@ -170,9 +205,9 @@ impl<'a> Scan<'a> {
         {
             return None;
         }
-        let directory = parent.child(name).ok()?;
-        let listed = list(&directory, found, earlier).ok()?;
-        let has = |wanted: &str| listed.iter().any(|(name, _)| name == wanted);
+        let directory = parent.child_seen_as(name, found).ok()?;
+        let listed = self.list(&directory, found, earlier).ok()?;
+        let has = |wanted: &str| listed.iter().any(|it| *it.name == *wanted);
         let is_marked = BULK_MARKERS.into_iter().any(has);
         if !was_source && !is_repository && (is_marked || filter.ignores(path, true)) {
             // A marker alone may have come with a cloned repository.
@@ -187,27 +222,61 @@ impl<'a> Scan<'a> {
         Some(self.directory(&directory, listed, found, path, earlier, filter))
     }
 
-    fn file(&self, found: &Stat, earlier: Option<&Node>) -> File {
+    fn file<'e>(&self, found: &Stat, earlier: Option<&'e Node>) -> Cow<'e, Node> {
         let (stamp, mode) = (Stamp::of(found), mode_of(found));
-        if let Some(Node::File(earlier)) = earlier
+        if let Some(node @ Node::File(earlier)) = earlier
             && earlier.is_settled
             && (earlier.stamp, earlier.mode) == (stamp, mode)
         {
-            return earlier.clone();
+            return Cow::Borrowed(node);
         }
-        File { mode, stamp, is_settled: stamp.was_settled_at(self.started), content: None }
+        let is_settled = stamp.was_settled_at(self.started);
+        Cow::Owned(Node::File(File { mode, stamp, is_settled, content: None }))
+    }
+
+    /// Sorted by name.
+    fn list<'e>(
+        &self,
+        directory: &Dir,
+        found: &Stat,
+        earlier: Option<&'e Node>,
+    ) -> io::Result<Vec<Listed<'e>>> {
+        if let Some(Node::Directory { stamp, entries, .. }) = earlier
+            && *stamp == Some(Stamp::of(found))
+            && self.reliable_device.get() == Some(&identity_of(found).0)
+        {
+            let known = entries.iter().map(|(name, node)| Listed {
+                name: name.into(),
+                is_directory: node.is_directory(),
+                earlier: Some(node),
+            });
+            return Ok(known.collect());
+        }
+        let mut names = directory.list()?;
+        names.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        // A name that is renamed during the listing can come twice.
+        names.dedup_by(|a, b| a.0 == b.0);
+        let read = names.into_iter().map(|(name, kind)| Listed {
+            earlier: earlier.and_then(Node::entries).and_then(|entries| entries.get(&name)),
+            is_directory: kind.is_dir(),
+            name: name.into(),
+        });
+        Ok(read.collect())
     }
 }
 
-fn list(directory: &Dir, found: &Stat, earlier: Option<&Node>) -> io::Result<Vec<(OsString, FileType)>> {
-    match earlier {
-        Some(Node::Directory { stamp, entries, .. }) if *stamp == Some(Stamp::of(found)) => {
-            let kind =
-                |node: &Node| if node.is_directory() { FileType::Directory } else { FileType::Unknown };
-            Ok(entries.iter().map(|(name, node)| (name.clone(), kind(node))).collect())
-        }
-        _ => directory.list(),
-    }
+/// FAT, and some network and FUSE file systems, can leave a directory's times as they were.
+#[cfg(target_os = "linux")]
+fn has_reliable_stamps(directory: &Dir) -> bool {
+    // ext4, XFS, Btrfs, tmpfs, overlayfs, ZFS, F2FS and bcachefs.
+    const KINDS: [u32; 8] =
+        [0xEF53, 0x5846_5342, 0x9123_683E, 0x0102_1994, 0x794C_7630, 0x2FC1_2FC1, 0xF2F5_2010, 0xCA45_1A4E];
+    rustix::fs::fstatfs(directory).is_ok_and(|found| KINDS.contains(&(found.f_type as u32)))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn has_reliable_stamps(_: &Dir) -> bool {
+    true
 }
 
 #[allow(clippy::useless_conversion, reason = "the type differs between systems")]

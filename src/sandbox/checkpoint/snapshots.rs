@@ -176,7 +176,7 @@ impl Snapshots {
 fn lacks_content(node: &Node) -> bool {
     match node {
         Node::File(file) => file.content.is_none(),
-        Node::Directory { entries, .. } => entries.values().any(lacks_content),
+        Node::Directory { entries, .. } => entries.nodes().any(lacks_content),
         _ => false,
     }
 }
@@ -185,7 +185,7 @@ fn totals(node: Option<&Node>, counts: fn(&Node) -> bool) -> Totals {
     match node {
         Some(node @ Node::File(file)) if counts(node) => Totals { files: 1, bytes: file.stamp.size },
         Some(Node::Directory { entries, .. }) => {
-            entries.values().map(|node| totals(Some(node), counts)).fold(Totals::default(), |a, b| Totals {
+            entries.nodes().map(|node| totals(Some(node), counts)).fold(Totals::default(), |a, b| Totals {
                 files: a.files + b.files,
                 bytes: a.bytes.saturating_add(b.bytes),
             })

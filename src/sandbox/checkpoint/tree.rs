@@ -2,9 +2,10 @@
 //!
 //! These types are stored. A change to them needs a new `record::FORMAT`, and a reader for the old one.
 
-use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +23,7 @@ pub enum Node {
         is_source: bool,
         /// While it has this stamp, it has the same names and need not be listed. None if it had only just changed.
         stamp: Option<Stamp>,
-        entries: BTreeMap<OsString, Node>,
+        entries: Entries,
     },
     /// A socket, pipe or device.
     Special,
@@ -40,8 +41,45 @@ pub struct File {
     pub content: Option<Content>,
 }
 
+/// What is in a directory, sorted by name. A later tree shares those that have not changed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entries(Arc<Vec<(OsString, Node)>>);
+
+impl Entries {
+    pub fn from_sorted(entries: Vec<(OsString, Node)>) -> Self {
+        Self(Arc::new(entries))
+    }
+
+    pub fn get(&self, name: &OsStr) -> Option<&Node> {
+        let at = self.binary_search_by(|(other, _)| other.as_os_str().cmp(name)).ok()?;
+        self.0.get(at).map(|(_, node)| node)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.iter().map(|(_, node)| node)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (&OsStr, &mut Node)> {
+        Arc::make_mut(&mut self.0).iter_mut().map(|(name, node)| (name.as_os_str(), node))
+    }
+}
+
+impl Deref for Entries {
+    type Target = [(OsString, Node)];
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl PartialEq for Entries {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
+    }
+}
+
 impl Node {
-    pub fn entries(&self) -> Option<&BTreeMap<OsString, Node>> {
+    pub fn entries(&self) -> Option<&Entries> {
         if let Self::Directory { entries, .. } = self { Some(entries) } else { None }
     }
 
@@ -56,9 +94,8 @@ impl Node {
     /// Adds the paths that are left out below this node, which is at `path`.
     pub fn left_out(&self, path: &mut PathBuf, found: &mut Vec<PathBuf>) {
         found.extend((*self == Self::LeftOut).then(|| path.clone()));
-        for (name, node) in
-            self.entries().into_iter().flatten().filter(|(_, it)| !matches!(it, Self::File(_)))
-        {
+        let entries = self.entries().into_iter().flat_map(|entries| entries.iter());
+        for (name, node) in entries.filter(|(_, it)| !matches!(it, Self::File(_))) {
             path.push(name);
             node.left_out(path, found);
             path.pop();
@@ -120,7 +157,8 @@ fn compare<'a>(
     if before == after {
         return;
     }
-    let mut names: Vec<_> = before.into_iter().chain(after).flat_map(BTreeMap::keys).collect();
+    let both = before.into_iter().chain(after).flat_map(|entries| entries.iter());
+    let mut names: Vec<_> = both.map(|(name, _)| name).collect();
     names.sort();
     names.dedup();
     for name in names {

@@ -29,16 +29,21 @@ pub fn file_of(top: &Path) -> Option<PathBuf> {
 }
 
 /// A cover needs a file to go on, and a repository that was made without templates has none.
-pub fn make_missing(survey: &Survey) {
+/// Returns whether it made any.
+pub fn make_missing(survey: &Survey) -> bool {
+    let mut has_made = false;
     let secrets = survey.files().filter(|(_, kind)| matches!(kind, Kind::Secret(_)));
     let tops: BTreeSet<_> = secrets.filter_map(|(path, _)| Some(top_of(&path)?.to_owned())).collect();
     for file in tops.iter().filter_map(|top| file_of(top)) {
         let git_directory =
             file.ancestors().nth(2).filter(|it| survey.get(it).is_some_and(|it| it.is_git_directory));
         if let Some(directory) = git_directory.filter(|_| file.symlink_metadata().is_err()) {
-            Dir::open(directory).and_then(|it| it.make("info".as_ref())?.write("exclude".as_ref(), b"")).ok();
+            let made =
+                Dir::open(directory).and_then(|it| it.make("info".as_ref())?.write("exclude".as_ref(), b""));
+            has_made |= made.is_ok();
         }
     }
+    has_made
 }
 
 /// Has the repository that holds `path` ignore the files that are set aside.

@@ -185,7 +185,7 @@ impl Checker {
         let listings = path.ancestors().skip(1).map_while(|directory| self.survey.get(directory));
         let mut above = listings.take_while(|listing| listing.area == Area::Autorun);
         Ok(self.baseline.unguarded.iter().any(|unguarded| path.starts_with(unguarded))
-            || above.any(|listing| self.baseline.is_mounted(listing.identity))
+            || above.any(|listing| listing.identity.is_some_and(|it| self.baseline.is_mounted(it)))
             || self
                 .baseline
                 .is_mounted(identity_of(&Dir::holding(path).and_then(|(it, name)| it.stat(name))?)))
