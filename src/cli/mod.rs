@@ -144,6 +144,8 @@ enum Command {
     Session { command: Vec<std::ffi::OsString> },
     #[command(name = crate::sandbox::SUBCOMMAND, hide = true)]
     Isolate { control: i32, sockets: i32 },
+    #[command(name = crate::sandbox::GIT_FILTER, hide = true)]
+    GitFilter,
 }
 
 /// Every command and flag.
@@ -169,6 +171,7 @@ pub fn main() -> ExitCode {
     let outcome = match cli.command {
         // A process with a runtime's threads could not make a user namespace.
         Command::Isolate { control, sockets } => crate::sandbox::enter(control, sockets),
+        Command::GitFilter => crate::sandbox::serve_git_filter().map(|()| 0),
         _ => crate::base::tasks::runtime().map_err(anyhow::Error::from).and_then(|runtime| {
             let outcome = runtime.block_on(dispatch(cli));
             // Nothing that is left has work to lose, and a read of the terminal would never return.
@@ -212,7 +215,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Learn(args) => learn::execute(args, &control(&options).await?, &options, output).await,
         Command::Replay(args) => replay::execute(args, options, output).await,
         Command::Session { command } => crate::launch::session::lead(&command).await,
-        Command::Isolate { .. } => Ok(RUN_FAILED),
+        Command::Isolate { .. } | Command::GitFilter => Ok(RUN_FAILED),
         Command::Init(args) => init::execute(args, &options, output),
         Command::Check(args) => check::execute(args, &options, output),
         Command::Prices(command) => prices::execute(command, &options, output).await,

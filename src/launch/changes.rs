@@ -52,6 +52,13 @@ fn print_report(report: &Report, project: Option<&Path>) {
             names(&report.set_aside, project)
         );
     }
+    if !report.held.is_empty() {
+        tracing::info!(
+            "  git has the version that was set aside, and shows no change: {}. When you give one its name back, \
+             run `git update-index --no-skip-worktree FILE && git add FILE`",
+            names(&report.held, project)
+        );
+    }
     if !report.not_removed.is_empty() {
         tracing::info!(
             "  removed only for the run, since it runs outside: {}",

@@ -47,6 +47,8 @@ pub struct Confinement {
 pub struct Report {
     /// Files that would have run outside, by their new names.
     pub set_aside: Vec<PathBuf>,
+    /// Those of them that git has, by their own names.
+    pub held: Vec<PathBuf>,
     /// Such files that the agent has removed, and that stay.
     pub not_removed: Vec<PathBuf>,
     /// Such files that are gone, as after a checkout.
@@ -86,11 +88,12 @@ impl Confinement {
         scene: Scene<'_>,
         (init, scratch): (Pid, Dir),
     ) -> Result<(Self, view::Outline)> {
-        let View { outline, home, baseline, git_configs, mount_points, remembered } =
+        let View { outline, home, baseline, held, git_configs, mount_points, remembered } =
             view::build(&mut inspected, scene, &scratch)?;
         let Inspected { project, survey, git, version_log } = inspected;
         let alarm = CancellationToken::new();
-        let guard = Guard::start((project.clone(), git.clone()), (survey, baseline), init, alarm.clone())?;
+        let guard =
+            Guard::start((project.clone(), git.clone()), (survey, baseline, held), init, alarm.clone())?;
         let started = Timestamp::now();
         Ok((
             Self {
@@ -134,6 +137,7 @@ impl Confinement {
         let temporary = leftovers::find(&self.scratch, Path::new("/"), Timestamp::default(), &skipped);
         Report {
             set_aside: findings.set_aside.into_iter().collect(),
+            held: findings.held.into_keys().collect(),
             not_removed: findings.not_removed,
             committed: committed.into_iter().collect(),
             removed: findings.removed,

@@ -48,15 +48,29 @@ pub fn make_missing(survey: &Survey) -> bool {
 
 /// Has the repository that holds `path` ignore the files that are set aside.
 pub fn ignore_set_aside(path: &Path, project: &Project) -> io::Result<()> {
+    add_once(path, project, SET_ASIDE)
+}
+
+/// Has it ignore a file that it no longer tracks, and that stays on disk.
+pub fn ignore_removed(path: &Path, project: &Project) -> io::Result<()> {
+    let relative = top_of(path).and_then(|top| path.strip_prefix(top).ok()).unwrap_or(path);
+    add_once(
+        path,
+        project,
+        &[b"\n# Removed in a run, and kept by Tollgate", &pattern(relative)[..], b"\n"].concat(),
+    )
+}
+
+fn add_once(path: &Path, project: &Project, lines: &[u8]) -> io::Result<()> {
     let file = top_of(path).filter(|top| !path.starts_with(top.join(".git"))).and_then(file_of);
     let Some(file) = file.filter(|file| project.holds(file)) else { return Ok(()) };
     let (info, name) = Dir::holding(&file)?;
-    if memchr::memmem::find(&info.read(name, MAX_CONFIG)?, SET_ASIDE).is_some() {
+    if memchr::memmem::find(&info.read(name, MAX_CONFIG)?, lines).is_some() {
         return Ok(());
     }
     // In place, since replacing the file would take its cover off.
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    File::from(rustix::fs::openat(&info, name, flags, Mode::empty())?).write_all(SET_ASIDE)
+    File::from(rustix::fs::openat(&info, name, flags, Mode::empty())?).write_all(lines)
 }
 
 /// A line that matches this path from the top.

@@ -116,6 +116,11 @@ pub fn blob_ids(content: &[u8]) -> Vec<ObjectId> {
     [content].into_iter().chain(converted.as_ref().map(String::as_bytes)).flat_map(ids).collect()
 }
 
+/// Whether this is the blob as it stands, with no line end converted.
+pub fn is_exactly(content: &[u8], id: &ObjectId) -> bool {
+    blob_ids(content).iter().take(2).any(|own| own == id)
+}
+
 /// A pathspec that means this path and nothing else.
 pub fn literally(path: &Path) -> OsString {
     OsString::from_iter([":(literal)".as_ref(), path.as_os_str()])

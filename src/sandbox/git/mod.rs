@@ -2,11 +2,14 @@
 
 pub mod config;
 pub mod exclude;
+pub mod filter_protocol;
 pub mod history;
+pub mod index;
 pub mod private_config;
 pub mod remotes;
 pub mod safe_keys;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -17,6 +20,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 use tokio::runtime::Handle;
 
+use self::history::{ObjectId, blob_ids};
 use super::project::Project;
 use crate::base::{children, tasks};
 use crate::config::secret::trusted_search_path;
@@ -46,8 +50,28 @@ impl Git {
             Ok(name) if !name.contains(&b'\n') => [b":0:", name, b"\n"].concat(),
             _ => b":0:\n".to_vec(),
         };
-        let input: Vec<_> = files.iter().flat_map(name).collect();
-        let output = self.run(top, &["cat-file", "--batch=%(objectsize)"], &input)?;
+        self.objects(top, &Vec::from_iter(files.iter().map(name)))
+    }
+
+    /// Those of these blobs that the repository has.
+    pub fn blobs(&self, top: &Path, ids: &BTreeSet<&ObjectId>) -> Result<BTreeMap<ObjectId, Vec<u8>>> {
+        let found =
+            self.objects(top, &Vec::from_iter(ids.iter().map(|id| format!("{id}\n").into_bytes())))?;
+        let is_genuine = |(id, content): &(ObjectId, Vec<u8>)| blob_ids(content).contains(id);
+        Ok(ids
+            .iter()
+            .zip(found)
+            .filter_map(|(id, it)| Some(((*id).clone(), it?)))
+            .filter(is_genuine)
+            .collect())
+    }
+
+    /// Each of `lines` names one.
+    fn objects(&self, top: &Path, lines: &[Vec<u8>]) -> Result<Vec<Option<Vec<u8>>>> {
+        if lines.is_empty() {
+            return Ok(Vec::new());
+        }
+        let output = self.run(top, &["cat-file", "--batch=%(objectsize)"], &lines.concat())?;
         let mut rest = &output[..];
         let mut next = || {
             let (line, after) = rest.split_at(memchr::memchr(b'\n', rest)?);
@@ -57,7 +81,7 @@ impl Git {
             rest = after.get(1..)?;
             Some(content.to_vec())
         };
-        Ok(files.iter().map(|_| next()).collect())
+        Ok(lines.iter().map(|_| next()).collect())
     }
 
     /// No command in a repository's config gets to run: there is no monitor, no pager and no fetching.

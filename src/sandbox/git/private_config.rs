@@ -52,6 +52,16 @@ impl PrivateConfig {
         scratch.make(&self.directory)?.write("config".as_ref(), self.first_text.as_bytes())
     }
 
+    /// Adds settings that are only for the run.
+    pub fn append(&mut self, text: &str, scratch: &Dir) -> std::io::Result<()> {
+        self.first_text = format!("{}\n{text}", self.first_text);
+        self.write(scratch)
+    }
+
+    pub fn text(&self) -> &str {
+        &self.first_text
+    }
+
     pub fn merge_back(
         &self,
         scratch: &Dir,

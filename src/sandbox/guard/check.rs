@@ -1,16 +1,19 @@
 //! Judging one file that could run outside, and making it harmless.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use super::Event;
 use super::baseline::{self, Baseline};
+use super::filter::is_blank;
+use super::held::HeldVersions;
 use super::mirror::{self, Content};
 use crate::base::dir::Dir;
 use crate::sandbox::git::config::{self, MAX_CONFIG};
@@ -34,12 +37,16 @@ pub struct Checker {
     has_ended: bool,
     repeats: HashMap<PathBuf, u32>,
     findings: Findings,
+    /// Takes the path of each file that is set aside.
+    tell: Option<Sender<PathBuf>>,
 }
 
 #[derive(Default)]
 pub struct Findings {
     /// By their new names.
     pub set_aside: BTreeSet<PathBuf>,
+    /// The versions that git's index has and the disk does not.
+    pub held: BTreeMap<PathBuf, Content>,
     pub removed: Vec<PathBuf>,
     pub not_removed: Vec<PathBuf>,
     /// Those that were too large to read at the end.
@@ -48,9 +55,15 @@ pub struct Findings {
 }
 
 impl Checker {
-    pub fn new(project: Arc<Project>, git: Git, survey: Survey, baseline: Baseline) -> Self {
+    pub fn new(
+        project: Arc<Project>,
+        git: Git,
+        survey: Survey,
+        baseline: Baseline,
+        tell: Sender<PathBuf>,
+    ) -> Self {
         let (passed, repeats, findings) = Default::default();
-        Self { survey, project, git, baseline, passed, has_ended: false, repeats, findings }
+        Self { survey, project, git, baseline, passed, has_ended: false, repeats, findings, tell: Some(tell) }
     }
 
     pub(super) fn may_be_covered(&self, event: &Event) -> bool {
@@ -82,35 +95,45 @@ impl Checker {
         self.has_ended = true;
     }
 
+    /// Ends the thread that hears of what is set aside.
+    pub fn stop_telling(&mut self) {
+        self.tell = None;
+    }
+
     /// Puts what the agent has written to a mirror beside the user's file, as if it had been set aside there.
-    pub fn keep_mirrored_changes(&mut self) -> Result<()> {
+    pub fn keep_mirrored_changes(&mut self, held: &HeldVersions) -> Result<()> {
         for mirror in std::mem::take(&mut self.baseline.mirrors) {
             let top = Dir::open(&mirror.top)?;
             for (path, content) in mirror.pending() {
-                let bytes = match content {
-                    Some(Content::File(bytes, _)) => bytes,
-                    Some(Content::Link(target)) => target.as_encoded_bytes(),
-                    None => {
-                        self.findings.not_removed.push(path);
-                        continue;
+                let Some(content) = content else {
+                    // git has removed it, and the next `add -A` would bring it back.
+                    let tracked = &self.baseline.tracked;
+                    if tracked.at_head.contains_key(&path) && held.is_tracked(&path) == Some(false) {
+                        exclude::ignore_removed(&path, &self.project).ok();
                     }
+                    self.findings.not_removed.push(path);
+                    continue;
                 };
-                exclude::ignore_set_aside(&path, &self.project).ok();
-                let (directory, name) =
-                    (top.make(path.with_file_name("").strip_prefix(&mirror.top)?)?, path.file_name());
-                let fits = |name: &OsString| match directory.read(name, bytes.len() as u64) {
-                    Ok(earlier) => earlier == bytes,
-                    Err(error) => error.kind() == ErrorKind::NotFound,
-                };
-                let other = names::set_aside_names(name.unwrap_or_default()).find(fits).unwrap_or_default();
-                match content {
-                    Some(Content::File(..)) => mirror::put(&directory, other.as_ref(), content)?,
-                    _ => directory.write(&other, bytes)?,
-                }
-                self.findings.set_aside.insert(path.with_file_name(other));
+                top.make(path.with_file_name("").strip_prefix(&mirror.top)?)?;
+                self.findings.set_aside.insert(mirror::put_beside(&path, content, &self.project)?);
             }
         }
         Ok(())
+    }
+
+    /// Only git may remove a watched file.
+    pub fn put_back_removed(&mut self, held: &HeldVersions) {
+        for (path, last) in &self.baseline.watched {
+            let put = |(directory, name): (Dir, &OsStr)| {
+                mirror::put(&directory.writable()?, name.as_ref(), Some(last))
+            };
+            if path.symlink_metadata().is_err()
+                && held.is_tracked(path) == Some(true)
+                && Dir::holding(path).and_then(put).is_ok()
+            {
+                self.findings.not_removed.push(path.clone());
+            }
+        }
     }
 
     pub fn into_findings(self) -> Findings {
@@ -163,7 +186,9 @@ impl Checker {
             (Kind::GitPointer, Some(content)) => self.project.holds_plainly(&target_of(path, content)),
             (Kind::RebaseList, Some(content)) => !has_command(content),
             (_, Some(content)) => {
-                self.baseline.tracked.versions.has(path, content) || self.is_copy(name, content)
+                is_blank(content)
+                    || self.baseline.tracked.versions.has(path, content)
+                    || self.is_copy(name, content)
             }
         };
         if !may_stay {
@@ -171,10 +196,13 @@ impl Checker {
             if let Some(last) = self.baseline.watched.get(path) {
                 mirror::put(&directory.writable()?, name.as_ref(), Some(last))?;
             }
+            if let Some(tell) = self.tell.as_ref().filter(|_| kind == Kind::Autorun) {
+                tell.send(path.to_owned()).ok();
+            }
             return set_aside;
         }
         if let Some(Content::File(last, _)) = self.baseline.watched.get_mut(path)
-            && let Some(content) = content.filter(|content| !content.is_empty())
+            && let Some(content) = content.filter(|content| !is_blank(content))
         {
             *last = content;
         }

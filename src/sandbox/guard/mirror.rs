@@ -13,8 +13,9 @@ use rustix::fs::{FileType, Mode};
 use super::versions::{Tracked, Versions};
 use crate::base::clock::Timestamp;
 use crate::base::dir::{Dir, Stamp, kind_of};
-use crate::sandbox::git::history::blob_ids;
-use crate::sandbox::names::before_it_was_set_aside;
+use crate::sandbox::git::exclude;
+use crate::sandbox::names::{before_it_was_set_aside, set_aside_names};
+use crate::sandbox::project::Project;
 
 /// A larger directory is read-only instead.
 const MAX_ENTRIES: usize = 2000;
@@ -65,23 +66,14 @@ impl Mirror {
                 false => put(&mirror.copy.top, path, Some(&placeholder))?,
             }
         }
-        for path in names {
-            // A version that an earlier run has checked out and left set aside is still what git expects to find.
-            let earlier = path.with_file_name(before_it_was_set_aside(path.file_name().unwrap_or_default()));
-            let is_at_head = |bytes| {
-                tracked.at_head.get(&top.join(&earlier)).is_some_and(|id| blob_ids(bytes).contains(id))
-            };
-            let written = |path: &Path| top.join(path).metadata().and_then(|found| found.modified()).ok();
-            match mirror.real.get(&path) {
-                _ if written(&earlier) > written(&path) => {}
-                content if earlier == path => mirror.copy.put(&path, content)?,
-                content @ Some(Content::File(bytes, _))
-                    if is_at_head(bytes) && !mirror.skipped.contains(&earlier) =>
-                {
-                    mirror.copy.put(&earlier, content)?;
-                    mirror.pending.insert(earlier);
-                }
-                _ => {}
+        for path in names.iter().filter(|path| !is_set_aside(path)) {
+            mirror.copy.put(path, mirror.real.get(path))?;
+        }
+        for (path, content) in &tracked.held {
+            let is_own = |path: &&Path| !mirror.skipped.iter().any(|skipped| path.starts_with(skipped));
+            if let Some(path) = path.strip_prefix(top).ok().filter(is_own) {
+                mirror.copy.put(path, Some(content))?;
+                mirror.pending.insert(path.to_owned());
             }
         }
         Ok(mirror)
@@ -200,6 +192,29 @@ pub fn put(top: &Dir, path: &Path, content: Option<&Content>) -> io::Result<()> 
             removed => removed,
         },
     }
+}
+
+/// Writes a version beside its file as if it had been set aside there, unless it has been. Returns its path.
+pub fn put_beside(path: &Path, content: &Content, project: &Project) -> io::Result<PathBuf> {
+    let (bytes, is_executable) = match content {
+        Content::File(bytes, is_executable) => (&bytes[..], *is_executable),
+        Content::Link(target) => (target.as_encoded_bytes(), false),
+    };
+    exclude::ignore_set_aside(path, project).ok();
+    let (directory, name) = Dir::holding(path)?;
+    for other in set_aside_names(name) {
+        match directory.read(&other, bytes.len() as u64) {
+            Ok(earlier) if earlier == bytes => {}
+            _ if directory.stat(&other).is_ok() => continue,
+            _ => put(
+                &directory.writable()?,
+                other.as_ref(),
+                Some(&Content::File(bytes.into(), is_executable)),
+            )?,
+        }
+        return Ok(path.with_file_name(other));
+    }
+    Err(ErrorKind::AlreadyExists.into())
 }
 
 fn is_set_aside(path: &Path) -> bool {

@@ -4,15 +4,20 @@
 //! yet, and a placeholder would show in `git status`. So a new one is renamed as soon as it is seen.
 //!
 //! git must still be able to switch the ones that it tracks between the user's own [`versions`]. For that the agent gets
-//! a [`mirror`] of such a directory, and such a file is watched in place of being mounted.
+//! a [`mirror`] of such a directory, and such a file is watched in place of being mounted. Any other version is [`held`]:
+//! git has it, and the disk does not. A [`filter`] lets the agent's git work with that.
 
 mod baseline;
 mod check;
 #[cfg_attr(not(target_os = "linux"), path = "no_events.rs")]
 mod events;
+pub mod filter;
+pub mod held;
 mod mirror;
+mod scope;
 mod version_log;
 mod versions;
+mod work_tree;
 
 use std::io::{PipeReader, PipeWriter};
 use std::path::PathBuf;
@@ -28,7 +33,9 @@ pub use self::baseline::Baseline;
 use self::check::Checker;
 pub use self::check::Findings;
 use self::events::Events;
-pub use self::mirror::Mirror;
+use self::held::HeldVersions;
+pub use self::mirror::{Content, Mirror};
+pub use self::scope::Scope;
 pub use self::version_log::VersionLog;
 use super::git::Git;
 use super::project::Project;
@@ -40,6 +47,7 @@ const REST_PER_WORK: u32 = 50;
 
 pub struct Guard {
     thread: JoinHandle<(Checker, Result<()>)>,
+    held: JoinHandle<HeldVersions>,
     /// Closing it ends the thread.
     stop: PipeWriter,
 }
@@ -48,18 +56,20 @@ impl Guard {
     /// `init` is told when a covered file may have been replaced. `alarm` is set off if the run must end.
     pub fn start(
         (project, git): (Arc<Project>, Git),
-        (survey, baseline): (Survey, Baseline),
+        (survey, baseline, held): (Survey, Baseline, HeldVersions),
         init: Pid,
         alarm: CancellationToken,
     ) -> Result<Self> {
         let (stopped, stop) = std::io::pipe()?;
-        let mut checker = Checker::new(project, git, survey, baseline);
+        let (tell, set_aside) = std::sync::mpsc::channel();
+        let held = std::thread::Builder::new().name("held".into()).spawn(move || held.follow(&set_aside))?;
+        let mut checker = Checker::new(project, git, survey, baseline, tell);
         let thread = std::thread::Builder::new().name("guard".into()).spawn(move || {
             let _alarm = alarm.drop_guard();
             let outcome = watch(&mut checker, &stopped, init);
             (checker, outcome)
         })?;
-        Ok(Self { thread, stop })
+        Ok(Self { thread, held, stop })
     }
 
     /// Looks once more, now that the agent has gone. The error says why the guard could not do its work.
@@ -70,8 +80,15 @@ impl Guard {
         };
         checker.agent_has_ended();
         let swept = checker.sweep().map(drop);
-        let kept = checker.keep_mirrored_changes();
-        (checker.into_findings(), watched.and(swept).and(kept))
+        checker.stop_telling();
+        let Ok(mut held) = self.held.join() else {
+            return (checker.into_findings(), Err(anyhow!("the guard has crashed")));
+        };
+        let kept = checker.keep_mirrored_changes(&held);
+        checker.put_back_removed(&held);
+        let mut findings = checker.into_findings();
+        held.finish(&mut findings);
+        (findings, watched.and(swept).and(kept))
     }
 }
 

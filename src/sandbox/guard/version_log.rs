@@ -95,7 +95,11 @@ impl VersionLog {
         let tips: BTreeSet<_> = branches.iter().map(|branch| branch.tip.clone()).collect();
         // A run that was killed has noted nothing, so all that is new since it began counts as this one's.
         self.tips_at_start = if was_running { record.known.clone() } else { &tips | &record.known };
-        let mut tracked = Tracked { has_remote: branches.iter().any(is_remote), ..Tracked::default() };
+        let mut tracked = Tracked {
+            has_remote: branches.iter().any(is_remote),
+            may_be_unfinished: was_running,
+            ..Tracked::default()
+        };
         let mut found = Vec::new();
         for top in self.work_trees.iter().take(MAX_WORK_TREES).filter(|_| !branches.is_empty()) {
             let own = protected.iter().filter(|it| it.0 == *top).map(|it| literally(it.1));

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::mirror::Content;
 use crate::sandbox::git::history::{ObjectId, blob_ids};
 
 /// Past this the list starts again.
@@ -17,8 +18,12 @@ pub struct Versions(BTreeMap<ObjectId, BTreeSet<OsString>>);
 
 impl Versions {
     pub fn has(&self, path: &Path, content: &[u8]) -> bool {
-        let ids = blob_ids(content);
-        ids.iter().filter_map(|id| self.0.get(id)).flatten().any(|relative| path.ends_with(relative))
+        blob_ids(content).iter().any(|id| self.has_blob(path, id))
+    }
+
+    /// It may have the same content under another kind of id.
+    pub fn has_blob(&self, path: &Path, id: &ObjectId) -> bool {
+        self.0.get(id).into_iter().flatten().any(|relative| path.ends_with(relative))
     }
 
     pub fn add(&mut self, path: &Path, content: &[u8]) {
@@ -46,4 +51,8 @@ pub struct Tracked {
     pub optional: BTreeSet<PathBuf>,
     /// Whether a fetch could bring further versions.
     pub has_remote: bool,
+    /// Whether another run is going on, or was killed.
+    pub may_be_unfinished: bool,
+    /// The versions that git expects and that earlier runs have kept off the disk.
+    pub held: BTreeMap<PathBuf, Content>,
 }

@@ -26,7 +26,8 @@ use self::remembered::Remembered;
 use self::route::resolve;
 use self::secrets::Secrets;
 use super::git::private_config::PrivateConfig;
-use super::guard::Baseline;
+use super::guard::held::HeldVersions;
+use super::guard::{Baseline, Scope};
 use super::home::{Furnisher, PrivateHome};
 use super::names::Format;
 use super::plan::{OWN_DIRECTORY, Plan, Step};
@@ -79,6 +80,7 @@ pub(super) struct View {
     pub outline: Outline,
     pub home: PrivateHome,
     pub baseline: Baseline,
+    pub held: HeldVersions,
     pub git_configs: Vec<PrivateConfig>,
     pub mount_points: BTreeSet<PathBuf>,
     pub remembered: Remembered,
@@ -132,19 +134,30 @@ pub(super) fn build(inspected: &mut Inspected, mut scene: Scene<'_>, scratch: &D
     let (disguise, mut remembered) = (scene.disguise, Remembered::open()?);
     let protector =
         Protector { inspected, layout: &mut layout, disguise, scratch, remembered: &mut remembered, named };
-    let Protected { mut baseline, git_configs, tops } = protector.protect(&users_git_config)?;
+    let Protected { mut baseline, mut git_configs, tops } = protector.protect(&users_git_config)?;
 
     let mut secrets = Secrets::new(disguise, remembered);
     find_secrets(&mut secrets, &mut layout, &scene, inspected, needs.files)?;
     furnisher.copy_settings(&layout, &mut secrets, scene.disguise)?;
     let remembered = secrets.cover(&mut layout, &git);
+    let mut has_history = false;
     if let Some(log) = &mut inspected.version_log {
         // Without it all stays read-only, and no other version is accepted.
         let tracked = log.begin(&tops, &baseline.autorun);
+        has_history = tracked.is_ok();
         baseline.tracked =
             tracked.inspect_err(|why| tracing::debug!("no history: {why:#}")).unwrap_or_default();
+    }
+    if has_history {
+        switching::find_held((&project, &git), &tops, &layout, &mut baseline)?;
         switching::open_to_git(&tops, &mut layout, &mut baseline, scratch);
     }
+    let scope = Scope::new(&project, &layout.zones_in_project(), &tops, &baseline);
+    if has_history {
+        let configs = (&mut git_configs[..], &users_git_config[..]);
+        switching::add_filter((&project, &git), configs, (&scope, &baseline), &layout, scratch)?;
+    }
+    let held = HeldVersions::begin((project.clone(), git.clone()), scope, &baseline.tracked, scratch)?;
     furnisher.copy_conversations(&layout, scene.disguise, &project, &directory);
     trust::arrange(&mut layout, &mut scene, &project, &needs.toolchains);
     trust::add_nss_database(&mut layout, &scene, scratch, &home.layers().join("cert9.db"))?;
@@ -183,6 +196,7 @@ pub(super) fn build(inspected: &mut Inspected, mut scene: Scene<'_>, scratch: &D
         outline: Outline { plan, config_is_in_reach, writable },
         home,
         baseline,
+        held,
         git_configs,
         mount_points,
         remembered,

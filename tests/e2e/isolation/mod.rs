@@ -5,6 +5,7 @@ mod boundary;
 mod env_files;
 mod files;
 mod git;
+mod held;
 mod home;
 mod network;
 mod ports;
