@@ -1,6 +1,7 @@
 //! The binary is the product. This library exists for its tests and benchmarks and promises nothing.
 #![doc(hidden)]
 
+pub mod account;
 pub mod admin;
 pub mod analysis;
 pub mod approval;

@@ -5,8 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Approval, Concern, Decision};
-use crate::audit::{Kind, Record};
+use super::{Answer, Approval, Concern, Decision, Scope};
+use crate::audit::{Coverage, Kind, Record};
 use crate::base::clock::Timestamp;
 use crate::base::crypto::{Hash, hash, new_id};
 use crate::run;
@@ -83,6 +83,20 @@ pub fn find(tx: &mut Tx<'_>, run: &str, concerns: &[Concern]) -> Result<Option<G
     lasting.sort_unstable();
     lasting.dedup();
     Ok(last.map(|(approval, decision)| Granted { approval, decision, lasting }))
+}
+
+/// Some if nobody answered this approval itself: a grant closed it, and gave it a copy of its own decision.
+pub(super) fn coverage_of(tx: &mut Tx<'_>, approval: &Approval) -> Result<Option<Coverage>> {
+    let Some(Decision { answer: Answer::Approve { scope: Scope::Run | Scope::Always }, at, .. }) =
+        &approval.decision
+    else {
+        return Ok(None);
+    };
+    let is_copied =
+        |it: Granted| it.approval != approval.id && it.decision.is_some_and(|decision| decision.at == *at);
+    Ok(find(tx, &approval.run, &approval.question.concerns)?
+        .is_some_and(is_copied)
+        .then_some(Coverage::Grant))
 }
 
 /// An approval's id, and how it was decided.

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::grant::{self, Granted};
 use super::{Answer, Approval, Concern, Decider, Decision, QUEUE_CHANGED, Question, Scope, State, decide};
-use crate::audit::{Kind, name_of};
+use crate::audit::{Coverage, Kind, name_of};
 use crate::base::clock::{Timestamp, roughly};
 use crate::base::crypto::{Hash, new_id};
 use crate::base::refusal::{Reason, Refusal};
@@ -45,16 +45,23 @@ pub struct Ask {
 pub struct Release {
     approval: String,
     approver: String,
+    coverage: Option<Coverage>,
 }
 
 impl Release {
     fn of(approval: &Approval) -> Self {
         let approver = approval.decision.as_ref().map(|decision| decision.decider.by.clone());
-        Self { approval: approval.id.clone(), approver: approver.unwrap_or_default() }
+        Self { approval: approval.id.clone(), approver: approver.unwrap_or_default(), coverage: None }
     }
 
     pub fn under(Granted { approval, decision, .. }: Granted) -> Self {
-        Self { approval, approver: decision.map(|decision| decision.decider.by).unwrap_or_default() }
+        let approver = decision.map(|decision| decision.decider.by).unwrap_or_default();
+        Self { approval, approver, coverage: Some(Coverage::Grant) }
+    }
+
+    /// None if the approval was given for this very call.
+    pub fn coverage(&self) -> Option<Coverage> {
+        self.coverage
     }
 
     pub fn approval(&self) -> &str {
@@ -106,7 +113,7 @@ pub fn take_follow_up(
         let approval = decide::find(tx, &id)?.filter(|approval| suffices(&approval.question.concerns));
         let Some(approval) = approval else { continue };
         tx.log(decide::record(&approval, Kind::ApprovalUsed).entry(run.lineage.clone()));
-        return Ok(Some(Release::of(&approval)));
+        return Ok(Some(Release { coverage: Some(Coverage::EarlierStep), ..Release::of(&approval) }));
     }
     Ok(None)
 }
@@ -232,7 +239,7 @@ fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<
         ))),
         (State::Approved, _) => {
             tx.log(decide::record(&approval, Kind::ApprovalUsed).entry(run.lineage.clone()));
-            Ok(Release::of(&approval))
+            Ok(Release { coverage: grant::coverage_of(tx, &approval)?, ..Release::of(&approval) })
         }
         (State::Denied, Some(Decision { answer: Answer::Deny { reason: Some(why) }, decider, .. }))
             if decider.via == "reload" => Err(Reason::PolicyDenied.because(why.clone())),

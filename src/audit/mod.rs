@@ -1,5 +1,7 @@
 //! The record of every decision. The store chains and signs the records; this module gives them their shape.
 
+pub mod arguments;
+pub mod files;
 pub mod query;
 pub mod retention;
 pub mod verify;
@@ -14,9 +16,13 @@ use crate::base::money::Money;
 use crate::base::redact::RedactedJson;
 use crate::base::refusal::Reason;
 use crate::store::chain::Entry;
+use crate::store::tables::arguments::SealedArguments;
 
 /// The version of the record format.
 const FORMAT: u32 = 1;
+
+/// How the message of a tool call in a reply starts, if the call was handed over.
+pub const PASSED_TO: &str = "It was passed to";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -34,6 +40,8 @@ pub enum Kind {
     ToolsTrusted,
     RunStarted,
     RunEnded,
+    FilesChanged,
+    ArgumentsErased,
     Marked,
     PortPublished,
     ToppedUp,
@@ -82,6 +90,23 @@ pub struct Record {
     pub verdict: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tools: Vec<ToolRecord>,
+    /// The salted digest of the tools' arguments.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arguments: Option<String>,
+    /// Those arguments, until the record becomes an [`Entry`].
+    #[serde(skip)]
+    pub sealed_arguments: Option<arguments::Sealed>,
+    /// The run's records up to this time have lost their arguments.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub erased_up_to: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changes: Option<Box<files::ChangedFiles>>,
+    /// The reply broke off or reported an error, whatever its status.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub failed: bool,
+    /// Set if `approval` was given for another call than this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub covered_by: Option<Coverage>,
     /// The reason code of a refusal.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
@@ -146,7 +171,16 @@ pub struct Record {
     pub bytes_received: Option<u64>,
 }
 
-/// The decision on one tool call. Its arguments are not recorded.
+/// How the approval of one call came to release another.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Coverage {
+    Grant,
+    /// The call completes the action that was approved.
+    EarlierStep,
+}
+
+/// The decision on one tool call.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ToolRecord {
     pub name: String,
@@ -207,8 +241,17 @@ impl Record {
         if self.at == Timestamp::default() {
             self.at = Timestamp::now();
         }
+        let sealed = self.sealed_arguments.take();
+        let (digest, arguments) =
+            sealed.map(|it| (it.digest, SealedArguments { at: self.at, sealed: it.bytes })).unzip();
+        self.arguments = digest;
         // Strings and numbers always serialise.
-        Entry { tallies: self.tallies(), record: RedactedJson::new(&self).unwrap_or_default(), runs }
+        Entry {
+            tallies: self.tallies(),
+            record: RedactedJson::new(&self).unwrap_or_default(),
+            runs,
+            arguments,
+        }
     }
 
     fn tallies(&self) -> Vec<(String, i64)> {

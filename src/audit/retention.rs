@@ -32,6 +32,10 @@ pub async fn remove_some(store: &Store, before: Timestamp, destination: Option<S
         checked.problem.map_or(Ok((count, last)), |problem| Err(StoreError::new(problem)))
     });
     let (count, Some((seq, hash))) = found.await? else { return Ok(false) };
-    store.write(chain::lock(), move |tx| chain::remove_up_to(tx, seq, &hash)).await?;
+    let removing = store.write(chain::lock(), move |tx| {
+        tx.remove_arguments_up_to(seq)?;
+        chain::remove_up_to(tx, seq, &hash)
+    });
+    removing.await?;
     Ok(count == AT_A_TIME)
 }

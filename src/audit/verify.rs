@@ -23,7 +23,22 @@ pub struct Verification {
 }
 
 pub async fn verify(store: &Store) -> Result<Verification> {
-    store.browse(|tx| walk(tx, |_, _| ControlFlow::Continue(()))).await
+    let check = || {
+        store.browse(|tx| {
+            let checked = walk(tx, |_, _| ControlFlow::Continue(()))?;
+            let of_arguments = if checked.ok { super::arguments::first_problem(tx)? } else { None };
+            Ok((checked, of_arguments))
+        })
+    };
+    let mut found = check().await?;
+    // With PostgreSQL the record of an erasure is chained a moment after it.
+    if found.1.is_some() {
+        found = check().await?;
+    }
+    Ok(match found {
+        (checked, None) => checked,
+        (checked, Some((_, problem))) => Verification { ok: false, problem: Some(problem), ..checked },
+    })
 }
 
 pub async fn rotate_key(store: &Store, by: String) -> Result<()> {

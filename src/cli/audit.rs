@@ -30,6 +30,11 @@ pub enum Command {
         #[arg(long, value_name = "SEQ")]
         after: Option<i64>,
     },
+    /// Erase the recorded arguments of tool calls for good. The log still verifies
+    #[command(
+        after_help = "Example:\n  tollgate audit erase --run RUN\n  tollgate audit erase --older-than 30d"
+    )]
+    Erase(super::account::EraseArgs),
 }
 
 pub async fn execute(command: Command, control: &Control, output: Output) -> Result<u8> {
@@ -45,6 +50,7 @@ pub async fn execute(command: Command, control: &Control, output: Output) -> Res
             .await?
         }
         Command::RotateKey => return rotate_key(control, output).await,
+        Command::Erase(args) => return super::account::erase(args, control, output).await,
         Command::Verify => {
             let result = control.verify().await?;
             output.show(&result, |result| match &result.problem {

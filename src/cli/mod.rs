@@ -1,5 +1,6 @@
 //! The command line.
 
+mod account;
 mod approvals;
 mod audit;
 mod ca;
@@ -62,6 +63,8 @@ struct Cli {
 enum Command {
     /// Run a command behind its own gate
     Run(run::Args),
+    /// Tell what a run did: its commands, edits, requests, refusals, approvals and cost
+    Log(account::Args),
     /// Show what a run did to its project, as a unified diff
     Diff(diff::Args),
     /// Take back what a run did to its project
@@ -90,7 +93,7 @@ enum Command {
     Tools(tools::Command),
     /// Run a stdio MCP server behind the gate
     Mcp(mcp::Args),
-    /// Print a link that signs a browser in to the console
+    /// Print a link that signs a browser in to the console, and serve one if none is running
     #[command(after_help = "Example:\n  tollgate console")]
     Console,
     /// Print the admin token, which can do everything
@@ -197,6 +200,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
     }
     match cli.command {
         Command::Run(args) => run::execute(args, options).await,
+        Command::Log(args) => account::log(args, &control(&options).await?, output).await,
         Command::Diff(args) => diff::execute(args, output),
         Command::Undo(args) => undo::execute(args, output),
         Command::Apparmor => {
@@ -223,7 +227,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Schema => Output { json: true }.show(&crate::config::schema::schema(), |_| String::new()),
         Command::Completions(args) => completions::execute(args),
         Command::Ca { command } => ca::execute(command, &control(&options).await?, output).await,
-        Command::Console => console::link(&control(&options).await?, output).await,
+        Command::Console => console::link(options, output).await,
         Command::Token => console::token(options, output).await,
         Command::Offboard { name } => offboard::execute(name, &control(&options).await?, output).await,
         Command::Store(command) => store::execute(command, options, output).await,

@@ -15,6 +15,10 @@ use crate::base::crypto::hash;
 pub struct Audit {
     /// Left out to keep everything.
     pub retention: Option<Span>,
+    /// Whether the arguments of tool calls are recorded, and the calls that no rule looks at. The default is true.
+    tool_arguments: Option<bool>,
+    /// Left out to keep arguments for as long as their records.
+    pub argument_retention: Option<Span>,
     pub otlp: Option<Otlp>,
 }
 
@@ -38,6 +42,10 @@ impl Otlp {
 }
 
 impl Audit {
+    pub fn records_arguments(&self) -> bool {
+        self.tool_arguments != Some(false)
+    }
+
     pub fn destination(&self) -> Option<String> {
         self.otlp.as_ref().map(Otlp::destination)
     }

@@ -1,5 +1,6 @@
 //! An operator's operations, on the store or through a gateway's admin API. The CLI, the API and Slack all use these.
 
+pub mod account;
 pub mod client;
 pub mod create_run;
 pub mod explain;

@@ -1,11 +1,29 @@
-//! The part of the summary that says what a run did to files.
+//! What a run did to files: its record, and its part of the summary.
 
 use std::path::{Path, PathBuf};
 
 use super::workspace::Changes;
+use crate::audit::files::{ChangedFile, ChangedFiles, FileChange};
 use crate::base::text::{count, some_of};
+use crate::control::Control;
 use crate::sandbox::checkpoint::{KEPT_FOR_DAYS, Tally};
 use crate::sandbox::{Leftovers, Report};
+
+pub async fn record(changes: &Changes, control: &Control, run: &str) {
+    let Some(tally) = &changes.tally else { return };
+    let listed = tally.files.iter().map(|(path, change)| (path, *change));
+    let all = listed.chain(tally.changed_bulk.iter().map(|path| (path, FileChange::Written)));
+    let files =
+        all.map(|(path, change)| ChangedFile { path: name(path, changes.project.as_deref()), change });
+    let total = tally.changed + tally.added + tally.deleted + tally.lost.len() as u64;
+    let unlisted = total.saturating_sub(tally.files.len() as u64);
+    let files = ChangedFiles { files: files.collect(), unlisted, touched_git: tally.touched_git };
+    if !files.is_empty()
+        && let Err(error) = control.record_files(run, files).await
+    {
+        tracing::warn!("cannot record which files the run has changed: {error:#}");
+    }
+}
 
 pub fn print(changes: &Changes, run: &str) {
     let project = changes.project.as_deref();
@@ -99,10 +117,11 @@ fn print_report(report: &Report, project: Option<&Path>) {
 
 /// Those in `project` are named from there.
 pub fn names(paths: &[PathBuf], project: Option<&Path>) -> String {
-    let name = |path: &PathBuf| {
-        let inside =
-            project.and_then(|project| path.strip_prefix(project).ok()).filter(|it| it.parent().is_some());
-        inside.unwrap_or(path).display().to_string()
-    };
-    some_of(&Vec::from_iter(paths.iter().map(name)))
+    some_of(&Vec::from_iter(paths.iter().map(|path| name(path, project))))
+}
+
+fn name(path: &Path, project: Option<&Path>) -> String {
+    let inside =
+        project.and_then(|project| path.strip_prefix(project).ok()).filter(|it| it.parent().is_some());
+    inside.unwrap_or(path).display().to_string()
 }

@@ -55,6 +55,9 @@ pub async fn run(launch: &Launch, source: Source, config: Config, setup: LaunchS
     };
 
     gate.close().await;
+    if let Ok(exit) = &exit {
+        super::changes::record(&exit.changes, &control, &run.id).await;
+    }
     let id = run.id.clone();
     // Its last calls come before its end in the log.
     store.flush().await?;

@@ -79,6 +79,9 @@ pub(super) async fn run(launch: &Launch, config: &Config, setup: LaunchSetup, ap
     let status = async {
         let finished = api.finish(&id).await;
         finished.with_context(|| format!("{id} is still active; end it with `tollgate runs stop {id}`"))?;
+        if let Ok(exit) = &exit {
+            super::changes::record(&exit.changes, &control, &id).await;
+        }
         tokio::time::sleep(LAST_RECORDS).await;
         control.run(&id).await
     };

@@ -40,13 +40,18 @@ impl CheckedClock {
 
 /// Returns how long to wait before the next time.
 pub async fn apply(store: &Store, config: &Audit, clock: &mut CheckedClock) -> Duration {
-    let Some(period) = config.retention.map(|span| span.0) else { return POLL_INTERVAL };
+    let periods = [config.retention, config.argument_retention].map(|span| span.map(|span| span.0));
+    let Some(period) = periods.into_iter().flatten().min() else { return POLL_INTERVAL };
     let Some(now) = clock.now() else { return POLL_INTERVAL };
-    let before = now.before(period);
+    let [before, arguments_before] = periods.map(|period| Some(now.before(period?)));
     let removing = async {
         if !store.has_duty("retention").await? {
             return Ok(());
         }
+        if let Some(before) = arguments_before {
+            audit::arguments::erase(store, None, before, None).await?;
+        }
+        let Some(before) = before else { return Ok(()) };
         while audit::retention::remove_some(store, before, config.destination()).await? {}
         while remove_some_runs(store, before).await? {}
         Result::Ok(())

@@ -7,6 +7,7 @@ use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
 
 use super::sql::{Database, Dialect, Param, insert_rows, params};
+use super::tables::arguments::{self, SealedArguments};
 use super::{Lock, Result, StoreError, Tx};
 use crate::base::crypto::{Hash, hash, random_bytes};
 use crate::base::redact::RedactedJson;
@@ -29,6 +30,7 @@ pub struct Entry {
     pub record: RedactedJson,
     /// Counters of those runs, and by how much it raises each.
     pub tallies: Vec<(String, i64)>,
+    pub arguments: Option<SealedArguments>,
 }
 
 pub fn link(previous: &[u8], seq: i64, run: Option<&str>, record: &str) -> Hash {
@@ -180,12 +182,14 @@ impl Chain {
             None => Self::after_forged_head(database)?,
         };
         let (mut linked, mut tallies) = (Vec::new(), BTreeMap::<(&str, &str), i64>::new());
+        let mut sealed = Vec::new();
         for entry in entries {
             seq = seq.saturating_add(1);
             let Some(entry) = entry else { continue };
             let run = entry.runs.first().map(String::as_str);
             let hash = link(&previous, seq, run, entry.record.as_str());
             linked.push((seq, run, entry.record.as_str(), hash));
+            sealed.extend(entry.arguments.as_ref().map(|arguments| (seq, run, arguments)));
             previous = hash.to_vec();
             if seq % CHECKPOINT_EVERY == 0 {
                 let signature = self.signer.sign(Seal::Checkpoint, seq, &previous).signature;
@@ -199,6 +203,7 @@ impl Chain {
         let rows: Vec<_> =
             linked.iter().map(|(seq, run, record, hash)| *params![*seq, *run, *record, *hash]).collect();
         insert_rows(database, "audit_log", &rows, "")?;
+        arguments::insert(database, &sealed)?;
         let rows: Vec<_> = tallies.iter().map(|((run, name), count)| *params![*run, *name, *count]).collect();
         let adding = "ON CONFLICT (run, name) DO UPDATE SET count = tallies.count + excluded.count";
         insert_rows(database, "tallies", &rows, adding)?;

@@ -7,6 +7,7 @@ use futures_util::future::try_join_all;
 
 use super::chain::{self, AUDIT_KEY, Entry, Signer};
 use super::sql::{Cell, Row, params};
+use super::tables::arguments::SEALED_AS;
 use super::{Lock, Result, Store, StoreError, Tx};
 
 const KEY_CHANGED: &str = "store key";
@@ -38,6 +39,7 @@ const SEALED: &[SealedColumn] = &[
     sealed("refresh_tokens", "id", "sealed", "{}"),
     sealed("runs", "id", "sealed_keys", "{}"),
     sealed("run_commands", "run", "sealed_line", "the command line of {}"),
+    SealedColumn { rows_at_a_time: 100, ..sealed("tool_arguments", "seq", "sealed", SEALED_AS) },
     // A held request can be large.
     SealedColumn { rows_at_a_time: 4, ..sealed("approvals", "id", "sealed_request", "{}") },
 ];

@@ -5,6 +5,7 @@ import assert from "node:assert/strict";
 import { createRequire } from "node:module";
 import { createInterface } from "node:readline";
 
+import { accountScenarios } from "./browser_account.mjs";
 import { typingScenarios } from "./browser_typing.mjs";
 
 const [playwright, executablePath, scenario, link] = process.argv.slice(2);
@@ -38,6 +39,7 @@ async function stall(pattern) {
 }
 
 const scenarios = {
+  ...accountScenarios({ page, ask, sees }),
   ...typingScenarios({ page, ask, button, sees, card, armed, stall }),
 
   async money() {

@@ -113,6 +113,14 @@ async fn every_operation_works_as_the_document_says() {
         api.call("/v1/tools/trust", "", Some(json!({"server": "api.test/mcp", "change": change}))).await;
     assert_eq!(trusted["tools"][0]["state"], "changed");
 
+    let files = json!({"files": [{"path": "a", "change": "added"}]});
+    api.call("/v1/runs/{id}/files", &gate.run, Some(files)).await;
+    assert_eq!(api.call("/v1/audit/erase", "", Some(json!({"older_than": "1h"}))).await["records"], 0);
+    assert_eq!(api.call("/v1/runs/{id}/account", &gate.run, None).await["steps"][1]["outcome"], "approved");
+    assert_eq!(
+        api.call("/v1/runs/{id}/account/summary", &gate.run, None).await["hosts"][0]["name"],
+        "api.test"
+    );
     assert_eq!(api.call("/v1/audit", "", None).await[0]["run"], gate.run);
     assert_eq!(api.call("/v1/audit/verification", "", None).await["ok"], true);
     assert_eq!(api.call("/v1/ca", "", None).await, gate.json(&["ca"]).await);
@@ -311,7 +319,6 @@ async fn a_gateway_that_cannot_be_used_is_explained() {
     gate.server.process.signal(Signal::TERM);
     gate.server.process.finish().await;
     remote(&other).cli(&["ca"]).await.assert_failure(&["cannot reach", &other.address]);
-    gate.cli(&["console"]).await.assert_failure(&["no console is running"]);
 }
 
 #[tokio::test]

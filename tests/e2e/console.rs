@@ -16,7 +16,10 @@ async fn gateway(config: &str, origin: &Origin) -> Gateway {
 }
 
 async fn browse(gate: &Gateway, scenario: &str) -> Process {
-    let link = gate.cli(&["console"]).await.assert_success().stdout;
+    browse_at(&gate.cli(&["console"]).await.assert_success().stdout, scenario)
+}
+
+pub fn browse_at(link: &str, scenario: &str) -> Process {
     let playwright = Path::new(&tool("browser", "playwright-core")).canonicalize().unwrap();
     let mut command = Command::new(tool("runtimes", "node"));
     command.arg(checkout().join("tests/clients/browser.mjs")).arg(playwright.parent().unwrap());
@@ -24,7 +27,7 @@ async fn browse(gate: &Gateway, scenario: &str) -> Process {
     Process::spawn(command)
 }
 
-async fn finish(mut browser: Process) {
+pub async fn finish(mut browser: Process) {
     browser.finish_within(Duration::from_secs(120)).await.assert_success();
 }
 

@@ -6,6 +6,7 @@
 mod support;
 
 mod access;
+mod account;
 mod admin_access;
 mod admin_api;
 mod approvals;

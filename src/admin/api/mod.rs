@@ -1,5 +1,6 @@
 //! The admin API. `openapi.json` describes it, and tests check that the two agree.
 
+mod account;
 mod approvals;
 mod explain;
 mod grants;
@@ -55,6 +56,9 @@ fn operations() -> Vec<Operation> {
         get("/v1/runs/{id}", ALL, runs::show),
         get("/v1/runs/{id}/spend", ALL, runs::spend),
         get("/v1/runs/{id}/held", ALL, runs::held),
+        get("/v1/runs/{id}/account", ALL, account::page),
+        get("/v1/runs/{id}/account/summary", ALL, account::summary),
+        post("/v1/runs/{id}/files", LAUNCHERS, account::record_files),
         post("/v1/runs/{id}/stop", LAUNCHERS, runs::stop),
         post("/v1/runs/{id}/top-up", ADMINS, runs::top_up),
         post("/v1/runs/{id}/extend", ADMINS, runs::extend),
@@ -68,6 +72,7 @@ fn operations() -> Vec<Operation> {
         get("/v1/audit", ALL, audit),
         get("/v1/audit/verification", READERS, verify),
         post("/v1/explain", ALL, explain::explain),
+        post("/v1/audit/erase", ADMINS, account::erase),
         get("/v1/ca", ALL, ca),
         get("/v1/openapi.json", ALL, openapi),
         get("/v1/tokens", ADMINS, tokens::list),

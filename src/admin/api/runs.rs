@@ -38,13 +38,13 @@ pub async fn list(
 }
 
 /// Answers "not found" when a launcher asks for somebody else's run.
-async fn visible(admin: &Admin, caller: &Caller, id: &str) -> Result<RunStatus, Problem> {
+pub(super) async fn visible(admin: &Admin, caller: &Caller, id: &str) -> Result<RunStatus, Problem> {
     let run = Some(admin.control.run(id).await?).filter(|run| caller.sees(&run.owner));
     run.ok_or_else(|| no_such_run(id))
 }
 
 /// A run that the caller may stop or add a child to.
-async fn controlled(admin: &Admin, caller: &Caller, id: &str) -> Result<RunStatus, Problem> {
+pub(super) async fn controlled(admin: &Admin, caller: &Caller, id: &str) -> Result<RunStatus, Problem> {
     let run = Some(visible(admin, caller, id).await?)
         .filter(|run| caller.is(Role::Admin) || caller.owns(&run.owner));
     run.ok_or_else(|| Code::Forbidden.because(format!("{id} is somebody else's run")))

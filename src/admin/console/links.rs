@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::admin::auth::caller::Holder;
 use crate::admin::auth::session::BrowserCredential;
@@ -46,12 +46,11 @@ impl Links {
     }
 
     /// For a console that another process serves from this store: that of `serve`, else of the newest `run`.
-    pub async fn find(store: &Store) -> Result<Self> {
-        let Console { url: base, realm, .. } = store
-            .read(|tx| tx.best_console(SERVE))
-            .await?
-            .context("no console is running; `tollgate serve` and `tollgate run` each serve one")?;
-        Ok(Self { store: store.clone(), sign_in_base: base.clone(), base, realm })
+    pub async fn find(store: &Store) -> Result<Option<Self>> {
+        let Some(Console { url: base, realm, .. }) = store.read(|tx| tx.best_console(SERVE)).await? else {
+            return Ok(None);
+        };
+        Ok(Some(Self { store: store.clone(), sign_in_base: base.clone(), base, realm }))
     }
 
     /// With no slash at the end.
@@ -74,9 +73,17 @@ impl Links {
         holder: &Holder,
         approval: Option<&str>,
     ) -> Result<String> {
+        self.sign_in_to(holder, &approval.map(|id| format!("approvals/{id}")).unwrap_or_default()).await
+    }
+
+    /// As [`Self::sign_in`], and shows the list of runs.
+    pub async fn sign_in_to_runs(&self, user: &str) -> Result<String> {
+        self.sign_in_to(&Holder::Operator(Some(user.to_owned())), "runs").await
+    }
+
+    async fn sign_in_to(&self, holder: &Holder, page: &str) -> Result<String> {
         let code = random_text(26);
         BrowserCredential::code(&self.realm, &code).grant(&self.store, holder).await?;
-        let page = approval.map(|id| format!("approvals/{id}")).unwrap_or_default();
         Ok(format!("{}/{page}#code={code}", self.sign_in_base))
     }
 }

@@ -19,6 +19,7 @@ macro_rules! assets {
 
 #[rustfmt::skip]
 const ASSETS: &[(&str, &str)] = assets![
+    "account.css", "account.js",
     "api.js", "app.js", "audit.js", "base.css", "card.js", "chart.js", "dom.js", "endings.js", "format.js",
     "icon.svg", "keyboard.js", "labels.js", "pages.css", "pending.js", "queue.js", "reason.js", "records.js",
     "request.js", "run.js", "runs.js", "sign-in.js", "tools.js",

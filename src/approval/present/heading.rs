@@ -92,7 +92,17 @@ fn running(tool: &ToolCall, mask: &dyn Fn(&str) -> String) -> Option<String> {
     Some(format!("Run `{first}`{more}"))
 }
 
-fn editing(tool: &ToolCall, brief: &dyn Fn(&str) -> String) -> Option<String> {
+/// Whether a tool of this name changes files.
+pub fn is_editor(name: &str) -> bool {
+    let editors = "edit multiedit notebookedit editfile replace write writefile applypatch patch";
+    editors.split(' ').any(|editor| editor == plain_name(name))
+}
+
+fn plain_name(name: &str) -> String {
+    name.rsplit("__").next().unwrap_or(name).replace('_', "").to_ascii_lowercase()
+}
+
+pub fn editing(tool: &ToolCall, brief: &dyn Fn(&str) -> String) -> Option<String> {
     let args = tool.args.as_object()?;
     // A path with spaces could read as more of the heading.
     let file = |path: &str| match brief(path) {
@@ -100,7 +110,7 @@ fn editing(tool: &ToolCall, brief: &dyn Fn(&str) -> String) -> Option<String> {
         path => path,
     };
     let paths: Vec<_> = PATH_KEYS.iter().filter_map(|key| args.get(*key)?.as_str()).collect();
-    let name = tool.name.rsplit("__").next()?.replace('_', "").to_ascii_lowercase();
+    let name = plain_name(&tool.name);
     let verb = match (name.as_str(), args.get("type").and_then(Value::as_str)) {
         ("edit" | "multiedit" | "notebookedit" | "editfile" | "replace", _) => "Edit",
         ("write" | "writefile", _) => "Write",
@@ -130,7 +140,7 @@ fn change_in_patch(line: &str) -> Option<(&'static str, &str)> {
 }
 
 /// The arguments that are short enough to be read as JSON, and how many others there are.
-fn with_arguments(args: &Value, mask: &dyn Fn(&str) -> String) -> String {
+pub fn with_arguments(args: &Value, mask: &dyn Fn(&str) -> String) -> String {
     let Some(all) = args.as_object() else {
         return format!(" with {}", shorten(&mask(&args.to_string()), MAX_QUOTED));
     };

@@ -9,7 +9,8 @@ pub mod heading;
 mod json;
 mod push;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::card::formatted;
 use super::{Approval, HeldRequest};
@@ -30,18 +31,18 @@ pub struct Presentation {
     pub parts: Vec<Part>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Part {
     /// In Tollgate's words. All else in a part is the agent's.
     pub title: String,
     /// The arguments or the field that it shows.
-    #[serde(skip_serializing_if = "String::is_empty")]
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub name: String,
     #[serde(flatten)]
     pub content: Content,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum Content {
     Script {
@@ -79,6 +80,16 @@ impl Part {
         let part =
             |fields| Self { title: title.into(), name: String::new(), content: Content::Fields { fields } };
         (!fields.is_empty()).then(|| part(fields))
+    }
+}
+
+/// The arguments of a tool call.
+pub fn arguments(args: &Value) -> Vec<Part> {
+    let as_text = |text: String| vec![Part::text("Arguments", "", text)];
+    match args {
+        Value::String(text) => as_text(text.clone()),
+        _ => json::parts(&args.to_string(), "Arguments")
+            .unwrap_or_else(|| as_text(formatted(&args.to_string()))),
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod fields;
 mod names;
+pub mod tokens;
 
 use std::borrow::Cow;
 use std::ops::Deref;
@@ -12,7 +13,7 @@ use parking_lot::RwLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::names::is_secret_name;
+pub use self::names::{is_secret_field, is_secret_name};
 
 /// The start of the label that replaces a stand-in. The label is no secret, and tells a reader which key was used.
 pub const STAND_IN_LABEL: &str = "[stand-in";

@@ -29,7 +29,7 @@ pub fn is_secret_name(name: &str) -> bool {
 }
 
 /// As [`is_secret_name`], for a field of a URL, a form or JSON, where `key` and `token` often name identifiers.
-pub(super) fn is_secret_field(name: &str) -> bool {
+pub fn is_secret_field(name: &str) -> bool {
     #[rustfmt::skip]
     const IDENTIFIERS: [&str; 14] = [
         "issuekey", "projectkey", "spacekey", "idempotencykey", "partitionkey", "primarykey", "sortkey",

@@ -15,7 +15,7 @@ pub use self::alarm::Alarm;
 use self::error_format::ErrorFormat;
 use crate::approval::delivery::Tracker;
 use crate::approval::hold::Release;
-use crate::audit::{Flag, Kind, Record};
+use crate::audit::{Flag, Kind, Record, ToolRecord, arguments, name_of};
 use crate::base::body::Body;
 use crate::base::clock::Timestamp;
 use crate::base::crypto::new_id;
@@ -31,6 +31,7 @@ use crate::quota::memory::{Allowance, Pool};
 use crate::quota::slots::Slot;
 use crate::run::Run;
 use crate::spend::reservation::{Charge, Reservation};
+use crate::tool::call::ToolCall;
 use crate::upstream::MemoryOwner;
 
 const MAX_RECORDED_URL: usize = 2048;
@@ -40,6 +41,8 @@ pub struct Exchange {
     pub state: Arc<ProxyState>,
     pub run: Arc<Run>,
     pub record: Record,
+    /// Of the record's tool calls.
+    pub arguments: Option<arguments::Masked>,
     pub error_format: ErrorFormat,
     /// For the MCP messages that the error format keeps, to answer them should the server fail.
     format_charge: Option<Allowance>,
@@ -75,6 +78,7 @@ impl Exchange {
             state,
             run,
             record,
+            arguments: None,
             error_format: ErrorFormat::Json,
             format_charge: None,
             reservation: None,
@@ -121,6 +125,40 @@ impl Exchange {
     fn own_keys(&self) -> impl Iterator<Item = (&str, &String)> {
         let keys = &self.run.keys;
         keys.stand_ins.iter().map(|(name, key)| (name.as_str(), key)).chain([("the proxy", &keys.token)])
+    }
+
+    pub fn tool_record(&self, tool: &ToolCall, rule: Option<&str>, verdict: &str) -> ToolRecord {
+        let masked = |text: &str| shorten(&self.mask(text), 200).into_owned();
+        ToolRecord {
+            name: masked(&tool.name),
+            toolset: tool.toolset.as_deref().map(masked),
+            source: name_of(&tool.source),
+            server: masked(&tool.server),
+            rule: rule.map(str::to_owned),
+            verdict: verdict.to_owned(),
+        }
+    }
+
+    /// Masks the arguments of the record's tool calls, which take `size` bytes.
+    pub async fn keep_arguments(&mut self, tools: &[ToolCall], size: usize) {
+        if self.state.settings().config.audit.records_arguments() {
+            let all: Vec<_> = tools.iter().map(|tool| &tool.args).collect();
+            let mask = || arguments::Masked::new(&all, &|text| self.mask(text));
+            self.arguments = Some(self.compute(size, mask).await);
+        }
+    }
+
+    fn sealed_arguments(&self) -> Option<arguments::Sealed> {
+        self.arguments.as_ref()?.seal(self.state.store.key())
+    }
+
+    /// Closes one that stands for nothing that was admitted, and so does not count in the metrics.
+    pub fn only_record(mut self) {
+        self.is_recorded = false;
+        self.record.sealed_arguments = self.sealed_arguments();
+        self.arguments = None;
+        let (record, runs) = (std::mem::take(&mut self.record), self.run.lineage.clone());
+        self.state.store.log(move || Some(record.entry(runs)));
     }
 
     /// Where its run pays for what it holds in passing.
@@ -179,6 +217,7 @@ impl Exchange {
     pub fn released_by(&mut self, release: &Release) {
         self.record.approval = Some(release.approval().to_owned());
         self.record.approver = Some(release.approver().to_owned());
+        self.record.covered_by = release.coverage();
     }
 
     pub fn track_delivery(&mut self) -> &mut Tracker {
@@ -191,7 +230,9 @@ impl Exchange {
         self.charge = Charge::Estimated;
         self.delivery.iter_mut().for_each(|delivery| delivery.sent("It was sent."));
         let closed = self.closed.insert(Arc::default()).clone();
-        let (record, runs) = (Record { kind: Kind::Sent, ..self.record.clone() }, self.run.lineage.clone());
+        let record =
+            Record { kind: Kind::Sent, sealed_arguments: self.sealed_arguments(), ..self.record.clone() };
+        let runs = self.run.lineage.clone();
         self.state.store.log_later(move || (!closed.load(Ordering::Relaxed)).then(|| record.entry(runs)));
     }
 
@@ -244,6 +285,7 @@ impl Drop for Exchange {
         }
         self.measure();
         let mut record = std::mem::take(&mut self.record);
+        record.sealed_arguments = self.sealed_arguments();
         record.duration_ms = self.started.elapsed().as_millis().try_into().ok();
         if record.status.is_none() {
             let was_sent = if self.closed.is_some() {

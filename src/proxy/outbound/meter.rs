@@ -216,6 +216,10 @@ pub fn account(exchange: &mut Exchange, quote: &Quote, outcome: &Outcome) {
     } else if let Some(failure) = outcome.failure.as_ref().filter(|_| !outcome.unfinished) {
         account_failure(exchange, quote, failure);
     }
+    if outcome.failure.is_some() {
+        exchange.record.failed = true;
+        exchange.record.message.get_or_insert_with(|| "The provider ended its reply with an error.".into());
+    }
     if outcome.hit_limit && exchange.record.flags.contains(&Flag::Lowered) {
         exchange.flag(Flag::Cut);
     }

@@ -167,6 +167,7 @@ impl http_body::Body for Outgoing {
             if let Some(Err(error)) = &frame {
                 // Passing the error on aborts the reply, so that the client cannot take it for a whole one.
                 exchange.record.message = Some(format!("The reply broke off: {}.", with_causes(error)));
+                exchange.record.failed = true;
                 if KeyFound::caused(error) {
                     exchange.flag(Flag::Scrubbed);
                 }

@@ -25,6 +25,7 @@ use self::tree::{Change, Node};
 use super::parallel::in_parallel;
 use super::project::Project;
 use super::survey::KnownNames;
+use crate::audit::files::{FileChange, MAX_FILES};
 use crate::base::clock::Timestamp;
 use crate::base::dir::Dir;
 
@@ -57,6 +58,8 @@ pub struct Tally {
     pub changed: u64,
     pub added: u64,
     pub deleted: u64,
+    /// The first of the files that were changed, added, deleted or lost.
+    pub files: Vec<(PathBuf, FileChange)>,
     /// Commits, branches, the stash and the like.
     pub touched_git: bool,
     /// Deleted or replaced, and not in the checkpoint.
@@ -231,14 +234,26 @@ impl Tally {
         if let Some(repository) = repository_of(&path) {
             self.touched_git |= !is_gits_scratch(&path, repository);
         } else if change.old.is_some_and(|old| !old.is_saved() && *old != Node::Special) {
+            self.list(
+                path.clone(),
+                if change.new.is_some() { FileChange::Changed } else { FileChange::Deleted },
+            );
             self.lost.push(path);
         } else if change.is_of_a_file() {
             let is_file = |node: Option<&Node>| node.is_some_and(|node| !node.is_directory());
-            *match (is_file(change.old), is_file(change.new)) {
-                (true, true) => &mut self.changed,
-                (true, false) => &mut self.deleted,
-                (false, _) => &mut self.added,
-            } += 1;
+            let (number, how) = match (is_file(change.old), is_file(change.new)) {
+                (true, true) => (&mut self.changed, FileChange::Changed),
+                (true, false) => (&mut self.deleted, FileChange::Deleted),
+                (false, _) => (&mut self.added, FileChange::Added),
+            };
+            *number += 1;
+            self.list(path, how);
+        }
+    }
+
+    fn list(&mut self, path: PathBuf, how: FileChange) {
+        if self.files.len() < MAX_FILES {
+            self.files.push((path, how));
         }
     }
 }

@@ -15,6 +15,11 @@ CREATE TABLE next_keys (process TEXT PRIMARY KEY, fingerprint TEXT NOT NULL);
 -- One row: what the policy of `serve` was when a replica last started or reloaded.
 CREATE TABLE gateway_policy (outline TEXT NOT NULL);
 
+-- The sealed arguments of the tool calls in the record `seq`, which has their digest. They can be erased.
+CREATE TABLE tool_arguments (seq INTEGER PRIMARY KEY, run TEXT NOT NULL, at BIGINT NOT NULL, sealed BLOB NOT NULL);
+CREATE INDEX tool_arguments_by_run ON tool_arguments (run, at);
+CREATE INDEX tool_arguments_by_age ON tool_arguments (at);
+
 -- Whether an approved call was sent. As a column of `approvals` it would lie behind the request.
 CREATE TABLE deliveries (approval TEXT PRIMARY KEY, delivery TEXT NOT NULL);
 -- How far the approval had come when its Slack message was last written.

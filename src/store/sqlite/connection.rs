@@ -40,6 +40,8 @@ impl Connection {
         }
         // A reservation must outlast a power cut. Group commit keeps that affordable.
         connection.pragma_update(None, "synchronous", "full")?;
+        // What is erased must not stay in a free page.
+        connection.pragma_update(None, "secure_delete", "on")?;
         connection.pragma_update(None, "temp_store", "memory")?;
         Ok(Self { sqlite: connection, is_abandoned: None })
     }

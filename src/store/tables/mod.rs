@@ -1,6 +1,8 @@
 //! The typed operations on each group of tables, as methods of [`super::Tx`].
 
+pub mod account;
 pub mod approvals;
+pub mod arguments;
 mod exports;
 pub mod grants;
 pub mod lists;

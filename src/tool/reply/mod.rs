@@ -16,6 +16,7 @@ mod ollama;
 mod open;
 mod responses;
 mod review;
+mod search;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -29,6 +30,7 @@ use self::framing::{Event, Framing};
 use self::open::Open;
 pub use self::review::{CallKey, CallOutcome, Found};
 use self::review::{CallOutcomes, Review, Tallies};
+pub use self::search::{CallSearch, Searched, may_have_call};
 use crate::base::json::items;
 use crate::base::text::byte_size;
 use crate::config::tool_server::ReplyTool;

@@ -8,7 +8,7 @@ mod memory;
 mod official;
 mod pins;
 mod quirks;
-mod stdio;
+pub mod stdio;
 mod tasks;
 
 use serde_json::{Value, json};

@@ -2,7 +2,7 @@
 
 mod holding;
 mod provider;
-mod replies;
+pub mod replies;
 mod sdks;
 mod socket;
 mod stored;

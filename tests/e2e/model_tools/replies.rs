@@ -49,7 +49,7 @@ fn sse(event: &Value) -> String {
     format!("{name}data: {}\n\n", event.as_str().map_or_else(|| event.to_string(), str::to_owned))
 }
 
-fn aws_frame(event: &Value) -> Vec<u8> {
+pub fn aws_frame(event: &Value) -> Vec<u8> {
     let (name, payload) = event.as_object().unwrap().iter().next().unwrap();
     let header = |name, value: &str| Header::new(name, HeaderValue::String(value.to_owned().into()));
     let message = Message::new(payload.to_string())

@@ -40,7 +40,7 @@ const banner = h(
   h("strong", "Tollgate is not answering. "),
   "What you see may be out of date. The console of a run ends with the run; ",
   h("code", "tollgate console"),
-  " prints a link to one that is running.",
+  " opens another.",
 );
 
 let signedIn = new AbortController();

@@ -16,10 +16,13 @@ function parse(text) {
   return { kind: "damaged", message: "This record is damaged. Verify the log." };
 }
 
-function label({ kind, reason, verdict = "", status, flags = [] }) {
-  if (kind === "request" && reason) return badge("bad", words(reason));
+function label({ kind, reason, verdict = "", status, failed, approver, covered_by: coveredBy, flags = [] }) {
+  if (reason) return badge("bad", words(reason));
+  if (kind === "request" && (failed || status >= 400)) return badge("bad", failed ? "Failed" : `Failed · ${status}`);
   if (flags.includes("observed")) return badge("warn", `Would ${verdict}`);
-  if (kind === "request") return status ? badge("good", `Allowed · ${status}`) : badge("neutral", "Given up");
+  if (coveredBy === "grant" && (status || kind === "tool_call")) return badge("good", "Under a grant");
+  const passed = approver && verdict === "ask" ? "Approved" : "Allowed";
+  if (kind === "request") return status ? badge("good", `${passed} · ${status}`) : badge("neutral", "Given up");
   if (kind === "approval_decided") return badge({ approved: "good", denied: "bad" }[verdict] ?? "neutral", words(verdict));
   return badge({ approval_asked: "warn", marked: "warn", damaged: "bad" }[kind] ?? "neutral", words(kind));
 }
@@ -27,9 +30,10 @@ function label({ kind, reason, verdict = "", status, flags = [] }) {
 function item({ seq, hash, record: text }, showsRun) {
   const record = parse(text);
   const notes = [
+    ...(record.kind === "tool_call" ? [] : record.tools ?? []).map((tool) => `${tool?.name} on ${tool?.server}`),
     record.model,
     record.rule && `rule ${record.rule}`,
-    record.approver && `by ${record.approver}`,
+    record.approver && (record.covered_by === "grant" ? `granted by ${record.approver} for another call` : `by ${record.approver}`),
     record.budget_usd !== undefined && `budget ${usd(record.budget_usd)}`,
     record.observed && "observed",
     ...(record.flags ?? []),

@@ -1,11 +1,11 @@
 // One run: its spend, what it did, and the means to stop it or top it up.
 
+import { account } from "./account.js";
 import { get, hasRole, keepFresh, post, session } from "./api.js";
 import { chart } from "./chart.js";
 import { badge, dialog, facts, fill, h, runLink } from "./dom.js";
 import { count, number, span, usd, when, words } from "./format.js";
 import { onPending } from "./pending.js";
-import { records } from "./records.js";
 import { meter, refused, runState } from "./runs.js";
 
 const tile = (name, value, ...rest) => h("div.panel.tile", h("small", name), h("strong", value), rest);
@@ -101,8 +101,7 @@ export async function runPage(main, signal, id) {
     h("header.title", h("h1.mono", run.id), state, held, buttons),
     figures,
     h("div.split", h("section.panel", h("h2", "Spend over time", legend), plot), h("section.panel", h("h2", "Details"), about)),
-    h("header.title", h("h2", "Timeline"), h("a", { href: `/audit?run=${run.id}` }, "Search it")),
-    await records({ run: run.id }, signal, true),
+    await account(run.id, signal),
   );
   onPending((pending) => {
     const own = pending.filter((approval) => approval.run === run.id);

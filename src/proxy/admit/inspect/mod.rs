@@ -40,7 +40,12 @@ pub(super) async fn inspect(exchange: &mut Exchange, call: &mut Call) -> Result<
             recognise_model_call(exchange, call).await?;
             keys::replace_for_model(exchange, call).await?;
             tool_calls::find(exchange, call, &snapshot).await?;
-            keys::refuse(exchange, call).await?;
+            keys::refuse(exchange, call).await.inspect_err(|_| {
+                // Without the arguments, which may have the key in a form that masking misses.
+                exchange.arguments = None;
+                exchange.record.tools =
+                    call.tools.iter().map(|it| exchange.tool_record(it, None, "deny")).collect();
+            })?;
         }
         // Every message on a WebSocket is searched for keys, whether it is a call or not (`protocol::websocket`).
         Protocol::SocketCall => {

@@ -10,14 +10,14 @@ pub(super) use self::ruling::{Ruling, decide, evaluate, read_progress};
 pub use self::ruling::{ambiguous, as_json, facts, passes_unread};
 use super::candidate::Round;
 use super::{Protocol, Stop, confirm, mark};
-use crate::audit::{Flag, ToolRecord, name_of};
+use crate::audit::Flag;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::base::text::shorten;
 use crate::config::rule::Rule;
 use crate::config::values::Verdict;
 use crate::policy::Decision;
-use crate::proxy::exchange::Exchange;
+use crate::proxy::body::size_of_arguments;
 use crate::tool::call::ToolCall;
 use crate::upstream::route::Router;
 
@@ -37,9 +37,18 @@ pub(super) async fn judge(mut round: Round<'_>) -> Result<Judged<'_>, Stop> {
     exchange.state.store.ready().await?;
     exchange.run.check_active()?;
 
+    exchange.arguments = None;
+    if !call.tools.is_empty() {
+        // Named before the ruling, which may fail.
+        exchange.record.tools =
+            call.tools.iter().map(|tool| exchange.tool_record(tool, None, "deny")).collect();
+        Box::pin(exchange.keep_arguments(&call.tools, size_of_arguments(&call.tools))).await;
+    }
     let ruling = decide(&exchange.state, &exchange.run, snapshot, call, &history.own_marks, waits).await?;
-    let tools = ruling.of_tools(call).map(|(tool, decision)| tool_record(exchange, tool, decision)).collect();
-    exchange.record.tools = tools;
+    let tools = ruling.of_tools(call).map(|(tool, decision)| {
+        exchange.tool_record(tool, decision.rule_name(), decision.verdict_on_record().as_str())
+    });
+    exchange.record.tools = tools.collect();
     exchange.record.rule = ruling.decision.rule_name().map(str::to_owned);
 
     if ruling.decision.rule.is_none() || ruling.decision.verdict == Verdict::Ask {
@@ -110,18 +119,6 @@ pub fn remedy(rule: Option<&Rule>, target: &Target, tool: Option<&ToolCall>) -> 
             format!("To allow it, change that rule or add {:?} to `policy.disable`.", rule.name)
         }
         Some(rule) => format!("To allow it, put a [[rule]] that allows it before {:?}.", rule.name),
-    }
-}
-
-fn tool_record(exchange: &Exchange, tool: &ToolCall, decision: &Decision) -> ToolRecord {
-    let masked = |text: &str| shorten(&exchange.mask(text), 200).into_owned();
-    ToolRecord {
-        name: masked(&tool.name),
-        toolset: tool.toolset.as_deref().map(masked),
-        source: name_of(&tool.source),
-        server: masked(&tool.server),
-        rule: decision.rule_name().map(str::to_owned),
-        verdict: decision.verdict_on_record().as_str().to_owned(),
     }
 }
 

@@ -9,6 +9,7 @@ use http_body_util::{BodyExt, StreamBody};
 
 use super::context::ReplyContext;
 use super::decide_all;
+use super::tap::Tap;
 use crate::base::body::{Body, BodyError};
 use crate::base::refusal::{Reason, Refusal};
 use crate::provider::json::Object;
@@ -25,10 +26,13 @@ use crate::tool::reply::{ReplyFilter, Step, check_size};
 const REPLY_PATHS: [[&str; 2]; 2] = [["response", "body"], ["result", "message"]];
 
 /// A request for what may be a batch's results.
-pub struct ResultsRequest(ReplyContext);
+pub struct ResultsRequest {
+    tools: ReplyContext,
+    /// Whether a rule could apply to a call in them.
+    is_watched: bool,
+}
 
 impl ResultsRequest {
-    /// None also if no rule could apply to a call in them.
     pub fn of(exchange: &Exchange, call: &Call) -> Option<Box<Self>> {
         let may_be_results = match call.endpoint.as_ref()? {
             Endpoint::Stored { route, .. } => route.format() == Format::Task(Task::MessageBatch),
@@ -36,14 +40,17 @@ impl ResultsRequest {
             _ => false,
         };
         let tools = may_be_results.then(|| ReplyContext::new(exchange, call))?;
-        tools.watches_replies().then(|| Box::new(Self(tools)))
+        Some(Box::new(Self { is_watched: tools.watches_replies(), tools }))
     }
 
     pub fn filter(self, response: Response<Body>) -> Response<Body> {
         if !response.status().is_success() {
             return response;
+        } else if !self.is_watched {
+            let Some(request) = self.tools.for_tap() else { return response };
+            return Tap::on_results(request, self.tools.reply_tools(), response);
         }
-        let (tools, (mut head, body)) = (self.0, response.into_parts());
+        let (tools, (mut head, body)) = (self.tools, response.into_parts());
         let account = tools.state.account_of(&tools.run);
         let body = match head.headers.contains_key(CONTENT_RANGE) {
             true => Err(Reason::BadRequest
@@ -126,7 +133,7 @@ async fn judged(tools: &ReplyContext, line: Bytes) -> Result<Bytes, Refusal> {
     edited.map(|line| (line + "\n").into()).map_err(|why| tools.note(unreadable(&why.as_str().into())))
 }
 
-fn reply_in(line: &[u8]) -> Option<([&'static str; 2], Format, &[u8])> {
+pub(super) fn reply_in(line: &[u8]) -> Option<([&'static str; 2], Format, &[u8])> {
     let line = Object::parse(line).ok().filter(|line| line.has("custom_id") == Ok(true))?;
     REPLY_PATHS.into_iter().find_map(|path @ [outer, inner]| {
         let raw = line.object(outer).ok()?.get(inner).ok()??;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::request::Parts;
 
+use super::tap::{Answered, action_of};
 use crate::approval::hold;
-use crate::audit::Kind;
+use crate::audit::PASSED_TO;
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
-use crate::base::text::shorten;
 use crate::config::tool_server::ReplyTool;
 use crate::policy::action::{Action, Request};
 use crate::policy::precheck;
@@ -115,7 +115,7 @@ impl ReplyContext {
 
     /// Returns once the agent may have the call. Dropped while it is held, the approval stays pending.
     pub async fn pass(&self, tool: ToolCall) -> Result<Watch, Refusal> {
-        let exchange = self.exchange(&format!("{} from {}", shorten(&tool.full_name(), 200), tool.server));
+        let exchange = self.exchange(&action_of(&tool));
         let follow_up = (tool.source == ToolSource::Model).then(|| tool.as_seen_in_reply(&tool.name));
         let receiver = if tool.source == ToolSource::Provider { "provider" } else { "agent" };
         let candidate =
@@ -130,7 +130,7 @@ impl ReplyContext {
                 .write(run.lock(), move |tx| hold::cover_follow_up(tx, &run.id, key, &approval));
             covered.await.map_err(|error| exchange.note(error.into()))?;
         }
-        exchange.record.message = Some(format!("It was passed to the {receiver}."));
+        exchange.record.message = Some(format!("{PASSED_TO} the {receiver}."));
         watch.track_delivery(&mut exchange);
         Ok(watch)
     }
@@ -146,13 +146,25 @@ impl ReplyContext {
     }
 
     fn exchange(&self, action: &str) -> Exchange {
-        let mut exchange = Exchange::open(self.state.clone(), self.run.clone());
-        (exchange.record.kind, exchange.record.request) = (Kind::ToolCall, self.request_id.clone());
+        let mut exchange = self.answered().exchange(action);
         exchange.on_hold.clone_from(&self.on_hold);
-        exchange.describe(&self.head.method, &format!("{}{}", self.target, self.head.uri.path()));
-        let action = exchange.mask(action);
-        exchange.record.reply_to = exchange.record.action.replace(action);
         exchange
+    }
+
+    /// None if calls that no rule looks at are not recorded.
+    pub(super) fn for_tap(&self) -> Option<Answered> {
+        self.state.settings().config.audit.records_arguments().then(|| self.answered())
+    }
+
+    fn answered(&self) -> Answered {
+        Answered {
+            state: self.state.clone(),
+            run: self.run.clone(),
+            target: self.target.clone(),
+            method: self.head.method.clone(),
+            path: self.head.uri.path().to_owned(),
+            request_id: self.request_id.clone(),
+        }
     }
 
     fn carrying(&self, tool: ToolCall) -> Call {

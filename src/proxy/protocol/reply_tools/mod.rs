@@ -7,6 +7,7 @@ pub mod batch;
 pub mod context;
 pub mod realtime;
 pub mod socket;
+mod tap;
 mod together;
 
 use std::pin::pin;
@@ -21,6 +22,7 @@ use http_body_util::{BodyExt, StreamBody};
 use tokio::sync::mpsc;
 
 use self::context::ReplyContext;
+use self::tap::Tap;
 use self::together::Together;
 use crate::approval::fingerprint;
 use crate::base::body::{self, Body, BodyError};
@@ -84,10 +86,13 @@ impl ModelRequest {
         self.deliver(held).await
     }
 
-    /// Leaves the reply alone unless a rule could apply to a call in it.
+    /// Unless a rule could apply to a call in it, the reply passes as it comes, and its calls are only recorded.
     pub async fn filter(self, response: Response<Body>) -> Response<Body> {
-        if !response.status().is_success() || !self.tools.watches_replies() {
+        if !response.status().is_success() {
             return response;
+        } else if !self.tools.watches_replies() {
+            let Some(request) = self.tools.for_tap() else { return response };
+            return Tap::on_reply(request, self.route.format(), self.tools.reply_tools(), response);
         }
         let recording = Recording::start(&self.tools.state, &self.tools.run, response);
         Box::pin(self.deliver(recording)).await

@@ -6,10 +6,12 @@ use serde_json::{Value, json};
 use tokio_tungstenite::tungstenite::Message;
 
 use super::context::ReplyContext;
+use super::tap::Tap;
 use super::verdict;
 use crate::base::crypto::{Hash, hash};
-use crate::base::json::{parse_lenient, parse_unambiguous};
+use crate::base::json::{items, parse_lenient, parse_unambiguous};
 use crate::base::refusal::{Reason, Refusal};
+use crate::base::target::Target;
 use crate::proxy::state::held_replies::unreadable;
 use crate::tool::call::{ToolCall, ToolSource};
 use crate::tool::provider;
@@ -18,7 +20,7 @@ use crate::tool::reply::CallOutcome;
 /// For one event with a call, and for all the pieces that wait for the end of their calls.
 const MAX_BYTES: usize = 4 << 20;
 /// A call is repeated in several events, and is judged once while it is among this many.
-const MAX_VERDICTS: usize = 1024;
+pub(super) const MAX_VERDICTS: usize = 1024;
 
 /// Returns once the provider may have this event of the client's.
 pub async fn admit(tools: &ReplyContext, event: &[u8]) -> Result<(), Refusal> {
@@ -37,13 +39,20 @@ pub struct SessionReplies {
     pieces: HashMap<String, Vec<Message>>,
     held_bytes: usize,
     verdicts: VecDeque<(Hash, CallOutcome)>,
+    /// For the calls that no rule looks at.
+    tap: Option<Box<Tap>>,
 }
 
 impl SessionReplies {
     /// The messages that the client may have now. After an error the socket must close.
     pub async fn pass(&mut self, tools: &ReplyContext, message: Message) -> Result<Vec<Message>, Refusal> {
         let data = message.clone().into_data();
-        if memchr::memmem::find(&data, b"function_call").is_none() || !tools.watches_replies() {
+        if memchr::memmem::find(&data, b"function_call").is_none() {
+            return Ok(vec![message]);
+        } else if !tools.watches_replies() {
+            if let Some(request) = tools.for_tap() {
+                self.tap.get_or_insert_with(|| Tap::for_realtime(request).into()).push(&data);
+            }
             return Ok(vec![message]);
         }
         if self.held_bytes + data.len() > MAX_BYTES {
@@ -94,18 +103,12 @@ impl SessionReplies {
         call: &Value,
         passed: &mut Vec<Message>,
     ) -> Result<Option<String>, Refusal> {
-        let [id, name, arguments] = ["call_id", "name", "arguments"].map(|key| text(call, key));
-        let key = hash([id, name, arguments].map(str::as_bytes));
+        let (id, key) = (text(call, "call_id"), key_of(call));
         let known = self.verdicts.iter().find(|(other, _)| *other == key).map(|(_, known)| known.clone());
         let outcome = match known {
             Some(outcome) => outcome,
             None => {
-                let args = match arguments.trim() {
-                    "" => json!({}),
-                    written => parse_unambiguous(written.as_bytes()).unwrap_or_else(|_| arguments.into()),
-                };
-                let tool = ToolCall::new(name, ToolSource::Model, tools.target.authority(), args);
-                let (outcome, _) = verdict(tools, tool, || false).await?;
+                let (outcome, _) = verdict(tools, as_tool_call(call, &tools.target), || false).await?;
                 self.verdicts.truncate(MAX_VERDICTS - 1);
                 self.verdicts.push_front((key, outcome.clone()));
                 outcome
@@ -119,6 +122,33 @@ impl SessionReplies {
         }
         Ok(None)
     }
+}
+
+/// The calls that a server's event has whole, each with what tells a copy of it in another event.
+pub(super) fn whole_calls(event: &[u8], server: &Target) -> Vec<(Hash, ToolCall)> {
+    let event = parse_lenient(event).unwrap_or_default();
+    let calls = match text(&event, "type") {
+        "response.function_call_arguments.done" if event["name"].is_string() => vec![&event],
+        "response.output_item.done" => {
+            Vec::from_iter([&event["item"]].into_iter().filter(|item| is_call(item)))
+        }
+        "response.done" => items(&event["response"]["output"]).filter(|item| is_call(item)).collect(),
+        _ => Vec::new(),
+    };
+    calls.into_iter().take(MAX_VERDICTS).map(|call| (key_of(call), as_tool_call(call, server))).collect()
+}
+
+fn key_of(call: &Value) -> Hash {
+    hash(["call_id", "name", "arguments"].map(|key| text(call, key).as_bytes()))
+}
+
+fn as_tool_call(call: &Value, server: &Target) -> ToolCall {
+    let arguments = text(call, "arguments");
+    let args = match arguments.trim() {
+        "" => json!({}),
+        written => parse_unambiguous(written.as_bytes()).unwrap_or_else(|_| arguments.into()),
+    };
+    ToolCall::new(text(call, "name"), ToolSource::Model, server.authority(), args)
 }
 
 fn text<'a>(object: &'a Value, key: &str) -> &'a str {

@@ -6,6 +6,7 @@ use tokio_tungstenite::tungstenite::Message;
 
 use super::context::ReplyContext;
 use super::decide_all;
+use super::tap::Tap;
 use crate::base::refusal::Refusal;
 use crate::provider::{Format, ServerFrame};
 use crate::proxy::exchange::error_format;
@@ -19,9 +20,26 @@ pub struct Observed {
     pub tools: ReplyContext,
 }
 
-/// The response that each lane is in the middle of. It has no filter if no rule could apply.
+/// The response that each lane is in the middle of.
 #[derive(Default)]
-pub struct SocketReplies(HashMap<Option<String>, (ReplyContext, Option<ReplyFilter>)>);
+pub struct SocketReplies(HashMap<Option<String>, (ReplyContext, Reading)>);
+
+enum Reading {
+    Judged(Box<ReplyFilter>),
+    /// No rule could apply.
+    Recorded(Box<Tap>),
+    Unread,
+}
+
+impl Reading {
+    fn of(tools: &ReplyContext) -> Self {
+        if tools.watches_replies() {
+            return Self::Judged(ReplyFilter::of_messages(Format::Responses, tools.reply_tools()).into());
+        }
+        let recorded = |request| Self::Recorded(Tap::for_messages(request, tools.reply_tools()).into());
+        tools.for_tap().map_or(Self::Unread, recorded)
+    }
+}
 
 impl SocketReplies {
     /// The messages that the client may have now, or the error event with which the socket must close.
@@ -34,19 +52,21 @@ impl SocketReplies {
         let lane = event.lane().cloned();
         let begun = self.0.remove(&lane).filter(|_| !matches!(event, ServerFrame::Started { .. }));
         let is_under_way = begun.is_some() || matches!(event, ServerFrame::Started { .. });
-        let (tools, mut filter) = begun.unwrap_or_else(|| {
-            let filter = tools
-                .watches_replies()
-                .then(|| ReplyFilter::of_messages(Format::Responses, tools.reply_tools()));
-            (tools, filter)
+        let (tools, mut reading) = begun.unwrap_or_else(|| {
+            let reading = Reading::of(&tools);
+            (tools, reading)
         });
-        let passed = match &mut filter {
-            Some(filter) => filtered(filter, &tools, message).await,
-            None => Ok(vec![message]),
+        let (passed, has_state) = match &mut reading {
+            Reading::Judged(filter) => (filtered(filter, &tools, message).await, true),
+            Reading::Recorded(tap) => {
+                tap.push(&message.clone().into_data());
+                (Ok(vec![message]), tap.has_found_call())
+            }
+            Reading::Unread => (Ok(vec![message]), false),
         };
         let passed = passed.map_err(|refused| error_format::as_frame(&refused, lane.as_deref()))?;
-        if !matches!(event, ServerFrame::Finished { .. }) && (is_under_way || filter.is_some()) {
-            self.0.insert(lane, (tools, filter));
+        if !matches!(event, ServerFrame::Finished { .. }) && (is_under_way || has_state) {
+            self.0.insert(lane, (tools, reading));
         }
         Ok(passed)
     }

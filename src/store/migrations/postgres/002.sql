@@ -11,6 +11,10 @@ CREATE INDEX issued_tokens_by_run ON issued_tokens (run, issued_at);
 CREATE TABLE next_keys (process TEXT COLLATE "C" PRIMARY KEY, fingerprint TEXT COLLATE "C" NOT NULL);
 CREATE TABLE gateway_policy (outline TEXT COLLATE "C" NOT NULL);
 
+CREATE TABLE tool_arguments (seq BIGINT PRIMARY KEY, run TEXT COLLATE "C" NOT NULL, at BIGINT NOT NULL, sealed BYTEA NOT NULL);
+CREATE INDEX tool_arguments_by_run ON tool_arguments (run, at);
+CREATE INDEX tool_arguments_by_age ON tool_arguments (at);
+
 CREATE TABLE deliveries (approval TEXT COLLATE "C" PRIMARY KEY, delivery TEXT COLLATE "C" NOT NULL);
 ALTER TABLE notices ADD COLUMN stage TEXT COLLATE "C";
 

@@ -1,0 +1,188 @@
+//! The totals of a run and its descendants, and what has not ended.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::{Deserialize, Serialize};
+
+use super::step::{Outcome, Step, StepKind, destination, outcome_of};
+use super::tell::{OWN_HOST, describe, steps_of};
+use super::{Family, Told};
+use crate::audit::files::ChangedFiles;
+use crate::audit::{Coverage, Kind, Record};
+use crate::base::money::Money;
+use crate::base::tasks::run_blocking;
+use crate::store::{Result, Store};
+
+const RECORDS_AT_A_TIME: u32 = 5000;
+/// Further hosts or models share the row [`OTHERS`].
+const MAX_ROWS: usize = 200;
+const OTHERS: &str = "(others)";
+const MAX_UNFINISHED: usize = 20;
+/// How many calls that have not ended are kept track of.
+const MAX_OPEN: usize = 100_000;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Summary {
+    pub counts: Counts,
+    /// The busiest first.
+    pub hosts: Vec<Usage>,
+    /// The dearest first.
+    pub models: Vec<Usage>,
+    /// Each after its parent.
+    pub children: Vec<Child>,
+    /// None unless `tollgate run` has ended and found changes.
+    pub changes: Option<ChangedFiles>,
+    /// The first calls that wait for a person or are open.
+    pub unfinished: Vec<Step>,
+}
+
+/// Tool calls count whether or not they passed.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Counts {
+    pub commands: u64,
+    pub edits: u64,
+    pub other_tools: u64,
+    pub requests: u64,
+    pub refused: u64,
+    pub failed: u64,
+    /// Questions that a person answered with yes.
+    pub approved: u64,
+    /// Calls that passed under a grant.
+    pub granted: u64,
+}
+
+/// Of one host or model.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub name: String,
+    pub requests: u64,
+    pub refused: u64,
+    pub failed: u64,
+    pub cost_usd: Money,
+    /// What calls on a subscription would have cost.
+    pub notional_usd: Money,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Child {
+    pub id: String,
+    pub depth: usize,
+    pub profile: String,
+    /// With that of its descendants.
+    pub spent_usd: Money,
+}
+
+#[derive(Default)]
+struct Adding {
+    summary: Summary,
+    hosts: BTreeMap<String, Usage>,
+    models: BTreeMap<String, Usage>,
+    /// The record that began each request or question that has not ended, by its id.
+    open: HashMap<String, i64>,
+}
+
+/// Reads all of the run's records, a few thousand at a time so that other readers get their turn.
+pub async fn summary(store: &Store, run: &str) -> Result<Summary> {
+    let (mut adding, mut after) = (Adding::default(), 0);
+    loop {
+        let id = run.to_owned();
+        let rows = store.browse(move |tx| tx.bare_family_records(&id, after, RECORDS_AT_A_TIME)).await?;
+        let records = rows.iter().filter_map(|(seq, text)| Some((*seq, serde_json::from_str(text).ok()?)));
+        run_blocking(|| records.for_each(|(seq, record)| adding.add(seq, record)));
+        match rows.last() {
+            Some((last, _)) if rows.len() == RECORDS_AT_A_TIME as usize => after = *last,
+            _ => break,
+        }
+    }
+    let Adding { mut summary, hosts, models, open } = adding;
+    let (id, mut open) = (run.to_owned(), Vec::from_iter(open.into_values()));
+    open.sort_unstable();
+    open.truncate(MAX_UNFINISHED);
+    let reading = store.browse(move |tx| {
+        let rows = tx.numbered_records(&open)?;
+        Ok((rows.into_iter().map(|row| Told::of(tx, row)).collect::<Vec<_>>(), tx.family_rows(&id)?))
+    });
+    let (unfinished, rows) = reading.await?;
+    let order: Vec<_> = rows.iter().map(|row| (row.id.clone(), row.parent.clone())).collect();
+    let family = Family::new(run, rows);
+    summary.unfinished =
+        run_blocking(|| unfinished.iter().flat_map(|told| steps_of(told, &family)).collect());
+    add_children(run, &order, &family, &mut summary.children);
+    (summary.hosts, summary.models) = (hosts.into_values().collect(), models.into_values().collect());
+    summary.hosts.sort_by_key(|host| std::cmp::Reverse(host.requests));
+    summary.models.sort_by_key(|model| std::cmp::Reverse(model.cost_usd.max(model.notional_usd)));
+    Ok(summary)
+}
+
+/// `order` has each run with its parent, the oldest first.
+fn add_children(of: &str, order: &[(String, Option<String>)], family: &Family, children: &mut Vec<Child>) {
+    for (id, _) in order.iter().filter(|(id, parent)| parent.as_deref() == Some(of) && *id != family.top) {
+        let Some(row) = family.rows.get(id) else { continue };
+        let (depth, profile) = (family.depth(id), row.profile.clone());
+        children.push(Child { id: id.clone(), depth, profile, spent_usd: row.spent });
+        add_children(id, order, family, children);
+    }
+}
+
+impl Adding {
+    fn add(&mut self, seq: i64, record: Record) {
+        let (request, approval) = (record.request.clone(), record.approval.clone());
+        match record.kind {
+            Kind::Sent if self.open.len() < MAX_OPEN => self.open.extend(request.map(|id| (id, seq))),
+            Kind::ApprovalAsked if self.open.len() < MAX_OPEN => {
+                self.open.extend(approval.map(|id| (id, seq)))
+            }
+            Kind::ApprovalDecided => {
+                self.open.remove(&approval.unwrap_or_default());
+                let is_by_person = record.via.as_deref() != Some("reload")
+                    && !record.message.as_ref().is_some_and(|how| how.starts_with("covered by"));
+                self.summary.counts.approved +=
+                    u64::from(is_by_person && record.verdict.as_deref() == Some("approved"));
+            }
+            Kind::Request => {
+                self.open.remove(&request.unwrap_or_default());
+                self.add_usage(&record, Some(outcome_of(&record, None)));
+                self.count(&record);
+            }
+            Kind::Settled => {
+                self.open.remove(&request.unwrap_or_default());
+                self.add_usage(&record, None);
+            }
+            Kind::ToolCall => self.count(&record),
+            Kind::FilesChanged => self.summary.changes = record.changes.map(|changes| *changes),
+            _ => {}
+        }
+    }
+
+    fn count(&mut self, record: &Record) {
+        let (counts, outcome) = (&mut self.summary.counts, outcome_of(record, None));
+        counts.refused += u64::from(outcome == Outcome::Refused);
+        counts.failed += u64::from(outcome == Outcome::Failed);
+        counts.granted += u64::from(record.covered_by == Some(Coverage::Grant));
+        // A provider's tools are only offered to its model.
+        for tool in record.tools.iter().filter(|tool| tool.source != "provider") {
+            *match describe(tool, None).0 {
+                StepKind::Command => &mut counts.commands,
+                StepKind::Edit => &mut counts.edits,
+                _ => &mut counts.other_tools,
+            } += 1;
+        }
+    }
+
+    /// Without an `outcome`, it is a cost that became known after its request had been counted.
+    fn add_usage(&mut self, record: &Record, outcome: Option<Outcome>) {
+        let host = destination(record).map(|(_, host)| host).filter(|host| *host != OWN_HOST);
+        self.summary.counts.requests += u64::from(host.is_some() && outcome.is_some());
+        for (rows, name) in [(&mut self.hosts, host), (&mut self.models, record.model.as_deref())] {
+            let Some(name) = name else { continue };
+            let name = if rows.len() < MAX_ROWS || rows.contains_key(name) { name } else { OTHERS };
+            let row =
+                rows.entry(name.into()).or_insert_with(|| Usage { name: name.into(), ..Usage::default() });
+            row.requests += u64::from(outcome.is_some());
+            row.refused += u64::from(outcome == Some(Outcome::Refused));
+            row.failed += u64::from(outcome == Some(Outcome::Failed));
+            row.cost_usd += record.cost_usd.unwrap_or_default();
+            row.notional_usd += record.notional_usd.unwrap_or_default();
+        }
+    }
+}
