@@ -16,7 +16,7 @@ fn allowed(operation: &str) -> &'static [&'static str] {
         "createRun" | "stopRun" => &["admin", "launcher"],
         "showAccount" | "showAccountSummary" => &ROLES,
         "recordFiles" => &["admin", "launcher"],
-        "eraseArguments" => &["admin"],
+        "eraseArguments" | "offboard" => &["admin"],
         "createOwnToken" => &["launcher"],
         "topUpRun" | "extendRun" | "trustTools" | "listTokens" | "createToken" | "revokeToken" => &["admin"],
         new => panic!("say here which roles may call {new}"),
