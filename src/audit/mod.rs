@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::base::clock::Timestamp;
-use crate::base::money::Money;
+use crate::base::money::{self, Money};
 use crate::base::redact::RedactedJson;
 use crate::base::refusal::Reason;
 use crate::store::chain::Entry;
@@ -129,17 +129,23 @@ pub struct Record {
     pub credential: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
+    /// Whose prices apply to a model call, if that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provider: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Value>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "money::recorded")]
     pub reserved_usd: Option<Money>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "money::recorded")]
     pub cost_usd: Option<Money>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "money::recorded")]
     pub overrun_usd: Option<Money>,
     /// What a call on a subscription would have cost with an API key.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "money::recorded")]
     pub notional_usd: Option<Money>,
+    /// When its cost was booked, which decides the day that it belongs to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub settled_at: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget_usd: Option<Money>,
     /// Whether `tollgate run` isolated the agent.
@@ -245,6 +251,9 @@ impl Record {
         let (digest, arguments) =
             sealed.map(|it| (it.digest, SealedArguments { at: self.at, sealed: it.bytes })).unzip();
         self.arguments = digest;
+        if self.cost_usd.or(self.notional_usd).is_some() {
+            self.settled_at.get_or_insert_with(Timestamp::now);
+        }
         // Strings and numbers always serialise.
         Entry {
             tallies: self.tallies(),

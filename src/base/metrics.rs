@@ -1,4 +1,4 @@
-//! What `/metrics` shows. Labels take their values from lists in the source, never from an agent or a config.
+//! What `/metrics` shows. Labels take their values from the source, the price lists or the config, never from an agent.
 
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
@@ -9,6 +9,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
+use super::model_metrics::ModelMetrics;
 use super::refusal::Reason;
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
@@ -19,6 +20,7 @@ pub struct Metrics {
     pub request_seconds: Histogram,
     refusals: Family<[(&'static str, &'static str); 1], Counter>,
     pub spent_usd: Counter<f64, AtomicU64>,
+    pub models: ModelMetrics,
     pub commit_seconds: Histogram,
     pub store_up: Gauge,
     pub config_stale: Gauge,
@@ -45,6 +47,7 @@ impl Metrics {
             request_seconds: add(all, "request_duration_seconds", "From head to end of reply", requests),
             refusals: add(all, "refusals", "Refusals by reason code", Family::default()),
             spent_usd: add(all, "spent_usd", "The cost of calls that closed here", Counter::default()),
+            models: ModelMetrics::new(all),
             commit_seconds: add(all, "store_commit_duration_seconds", "With the wait for the lock", commits),
             store_up: gauge(all, "store_up", "1 while the store works"),
             config_stale: gauge(all, "config_stale", "1 while the config file is invalid and not in force"),

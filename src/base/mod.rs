@@ -10,6 +10,7 @@ pub mod files;
 pub mod json;
 pub mod labels;
 pub mod metrics;
+pub mod model_metrics;
 pub mod money;
 pub mod process;
 pub mod redact;

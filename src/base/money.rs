@@ -35,6 +35,12 @@ impl Money {
         self.0 as f64 / NANOS_PER_USD
     }
 
+    /// In US dollars, with every digit: `0.000000001`, `5.0`.
+    pub fn exact(self) -> String {
+        let fraction = format!("{:09}", self.0 % 1_000_000_000);
+        format!("{}.{:0<1}", self.0 / 1_000_000_000, fraction.trim_end_matches('0'))
+    }
+
     fn typed(usd: f64) -> Result<Self, String> {
         if (0.0..=MAX_TYPED_USD).contains(&usd) {
             Ok(Self::from_usd(usd))
@@ -108,6 +114,29 @@ impl<'de> Deserialize<'de> for Money {
             Typed::Text(text) => text.parse(),
         }
         .map_err(de::Error::custom)
+    }
+}
+
+/// Reads an amount in a record. Unlike one that a person types, it is as large as a server's usage made it.
+pub fn recorded<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Money>, D::Error> {
+    Ok(Option::<f64>::deserialize(deserializer)?.map(Money::from_usd))
+}
+
+/// For sums, which can have more digits than a float: a JSON number that is written and read as text.
+pub mod exact {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+    use serde_json::value::RawValue;
+
+    use super::Money;
+
+    pub fn serialize<S: Serializer>(amount: &Money, serializer: S) -> Result<S::Ok, S::Error> {
+        RawValue::from_string(amount.exact()).map_err(ser::Error::custom)?.serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Money, D::Error> {
+        let raw = Box::<RawValue>::deserialize(deserializer)?;
+        let (whole, fraction) = raw.get().split_once('.').unwrap_or((raw.get(), ""));
+        format!("{whole}{fraction:0<9.9}").parse().map(Money::from_nanos).map_err(de::Error::custom)
     }
 }
 

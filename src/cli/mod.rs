@@ -26,6 +26,7 @@ mod run;
 mod runs;
 mod serve;
 mod sidecar;
+mod spend;
 mod store;
 mod tokens;
 mod tools;
@@ -82,6 +83,8 @@ enum Command {
     /// Create, list, show, extend and stop runs
     #[command(subcommand, after_help = "Example:\n  tollgate runs list")]
     Runs(runs::Command),
+    /// Say who spent what, and what is left of the daily and monthly budgets
+    Spend(spend::Args),
     /// List, show and decide held calls
     #[command(subcommand, after_help = "Example:\n  tollgate approvals watch")]
     Approvals(approvals::Command),
@@ -210,6 +213,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Serve { sidecar } => serve::execute(options, sidecar).await,
         Command::Health => health::execute(&options, output).await,
         Command::Runs(command) => runs::execute(command, options, output).await,
+        Command::Spend(args) => spend::execute(args, options, output).await,
         Command::Approvals(command) => approvals::execute(command, &control(&options).await?, output).await,
         Command::Grants(command) => grants::execute(command, &control(&options).await?, output).await,
         Command::Tools(command) => tools::execute(command, &control(&options).await?, output).await,

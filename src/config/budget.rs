@@ -36,6 +36,11 @@ impl Budget {
         self.owner.iter().any(|pattern| pattern.matches(&owner.to_lowercase()))
     }
 
+    /// Those whom it names without a `*`, in lower case.
+    pub fn named_owners(&self) -> impl Iterator<Item = &str> {
+        self.owner.iter().map(NamePattern::text).filter(|name| !name.contains('*'))
+    }
+
     pub fn is_for_profile(&self, profile: &str) -> bool {
         self.profile.iter().any(|pattern| pattern.matches(profile))
     }

@@ -7,6 +7,7 @@ pub mod explain;
 pub mod offboard;
 pub mod remote;
 pub mod run_query;
+mod spend;
 pub mod tokens;
 
 use std::sync::Arc;

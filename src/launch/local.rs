@@ -63,6 +63,8 @@ pub async fn run(launch: &Launch, source: Source, config: Config, setup: LaunchS
     store.flush().await?;
     store.write(Lock::run(&id), move |tx| crate::lifecycle::end(tx, &id, EndReason::Exited, None)).await?;
     upkeep::tidy(&store).await?;
+    // That charges its background jobs.
+    gate.spenders.note(&run);
     notifier.finish().await;
     store.close().await?;
     Ok(Ended { status: control.run(&run.id).await?, control, exit })

@@ -2,6 +2,7 @@
 
 mod agent_network;
 pub mod ask;
+mod budget_warnings;
 mod capture;
 mod changes;
 mod command_line;

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 
+use super::budget_warnings::BudgetWarnings;
 use super::remote_egress::Gateway;
 use super::setup::{AgentInputs, Exit, LaunchSetup};
 use super::terminal::asking::Asking;
@@ -74,7 +75,11 @@ pub(super) async fn run(launch: &Launch, config: &Config, setup: LaunchSetup, ap
     };
     let issued: Issued = api.post("/runs", &order).await?;
     let id = issued.id.clone();
-    let exit = supervise(launch, config, setup, &api, (issued, certificate)).await;
+    let mut warnings = BudgetWarnings::default();
+    let exit = tokio::select! {
+        exit = supervise(launch, config, setup, &api, (issued, certificate)) => exit,
+        never = warnings.follow(&api, &id) => never,
+    };
 
     let status = async {
         let finished = api.finish(&id).await;
@@ -83,6 +88,7 @@ pub(super) async fn run(launch: &Launch, config: &Config, setup: LaunchSetup, ap
             super::changes::record(&exit.changes, &control, &id).await;
         }
         tokio::time::sleep(LAST_RECORDS).await;
+        warnings.show_new(&api, &id).await;
         control.run(&id).await
     };
     // What happened to the files is known without the gateway.

@@ -1,6 +1,7 @@
-//! Telling Slack and a webhook about held calls, and a collector about every record. All processes on a store
+//! Telling Slack and a webhook about held calls and budgets, and a collector about every record. All processes on a store
 //! share the work.
 
+pub mod budget;
 mod otlp;
 mod slack;
 mod view;
@@ -42,6 +43,8 @@ pub struct Notifier {
     gate: Arc<ProxyState>,
     console_url: String,
     control: Control,
+    closing: CancellationToken,
+    /// Follows `closing`, once the last warnings about budgets are stored for the senders to find.
     finishing: CancellationToken,
     senders: TaskTracker,
 }
@@ -60,6 +63,23 @@ struct Rejected {
     retry_after: Option<Duration>,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Retry {
+    /// None if there is to be no further attempt.
+    wait: Option<Duration>,
+    /// What the destination's `Retry-After` said.
+    asked_for: Duration,
+}
+
+impl Retry {
+    fn after(error: &anyhow::Error, attempts: u32) -> Self {
+        let asked_for = error.downcast_ref::<Rejected>().and_then(|rejected| rejected.retry_after);
+        let asked_for = asked_for.unwrap_or_default().min(LONGEST_WAIT);
+        let seconds = RETRY_AFTER_SECONDS.get(attempts as usize - 1);
+        Self { wait: seconds.map(|seconds| Duration::from_secs(*seconds).max(asked_for)), asked_for }
+    }
+}
+
 impl Notifier {
     /// Fails if a secret is missing: calls would wait for someone who was never told.
     pub fn start(gate: &Arc<ProxyState>, console_url: &str) -> Result<Arc<Self>> {
@@ -67,6 +87,7 @@ impl Notifier {
             gate: gate.clone(),
             console_url: console_url.to_owned(),
             control: Control::Local(gate.store.clone()),
+            closing: CancellationToken::new(),
             finishing: CancellationToken::new(),
             senders: TaskTracker::new(),
         });
@@ -81,6 +102,7 @@ impl Notifier {
             .senders
             .spawn(notifier.clone().send_all(|config| config.webhook.clone().map(Channel::Webhook)));
         notifier.senders.spawn(otlp::export_all(notifier.clone()));
+        notifier.senders.spawn(budget::watch(notifier.clone()));
         gate.spawn_background(slack::socket::stay_connected(notifier.clone()));
         Ok(notifier)
     }
@@ -92,7 +114,7 @@ impl Notifier {
 
     /// Sends what is due now. The rest stays in the store for the next process.
     pub async fn finish(&self) {
-        self.finishing.cancel();
+        self.closing.cancel();
         self.senders.close();
         tokio::time::timeout(FINISH_WITHIN, self.senders.wait()).await.ok();
     }
@@ -121,7 +143,7 @@ impl Notifier {
         let (store, (name, destination)) = (&self.gate.store, channel.names());
         let wanted = destination.clone();
         if store.read(move |tx| tx.due_notice(&wanted)).await?.is_none() {
-            return Ok(false);
+            return budget::send_next(self, channel).await;
         }
         let claimed = store.write(notices::lock(), move |tx| tx.claim_notice(&destination, LEASE)).await?;
         let Some(notice) = claimed else { return Ok(false) };
@@ -138,10 +160,8 @@ impl Notifier {
             Err(error) => error,
         };
         let failure = format!("cannot tell {name} about {}: {}", notice.approval, self.describe(&error));
-        let asked_for = error.downcast_ref::<Rejected>().and_then(|rejected| rejected.retry_after);
-        let asked_for = asked_for.unwrap_or_default().min(LONGEST_WAIT);
-        if let Some(&seconds) = RETRY_AFTER_SECONDS.get(notice.attempts as usize - 1) {
-            let wait = Duration::from_secs(seconds).max(asked_for);
+        let Retry { wait, asked_for } = Retry::after(&error, notice.attempts);
+        if let Some(wait) = wait {
             store.write(notices::lock(), move |tx| notice.postpone(tx, wait)).await?;
             tracing::warn!("{failure}; trying again in {}", roughly(wait));
         } else {

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use secrecy::ExposeSecret;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Notifier, hmac_sha256};
 use crate::approval::{Approval, State};
@@ -32,21 +32,33 @@ pub async fn send(
         // An event says what was so when it happened, however late it is sent.
         (approval.state, approval.decision) = (State::Pending, None);
     }
-    let (id, now) = (format!("{}_{event}", approval.id), (Timestamp::now().millis() / 1000).to_string());
     let mut data = serde_json::to_value(&approval)?;
     // These go on changing after the event.
     if let Some(fields) = data.as_object_mut() {
         fields.retain(|name, _| !["copies", "delivered", "delivery", "expires_at"].contains(&name.as_str()));
     }
     data["url"] = crate::control::approval_url(&notifier.console_url, &approval.id).into();
-    let body = json!({"type": format!("approval.{event}"), "timestamp": at, "data": data}).to_string();
-    let signature = sign(&key(notifier, config)?, &id, &now, &body);
+    post(notifier, config, &format!("{}_{event}", approval.id), (&format!("approval.{event}"), at), data)
+        .await?;
+    Ok((!is_outcome).then(String::new))
+}
+
+/// Sends one event: its type, when it happened, and its data.
+pub async fn post(
+    notifier: &Notifier,
+    config: &Webhook,
+    id: &str,
+    (kind, at): (&str, Timestamp),
+    data: Value,
+) -> Result<()> {
+    let body = json!({"type": kind, "timestamp": at, "data": data}).to_string();
+    let now = (Timestamp::now().millis() / 1000).to_string();
+    let signature = sign(&key(notifier, config)?, id, &now, &body);
     let login = config.url.login.as_deref().map(basic::header);
     let mut headers =
-        vec![("webhook-id", &*id), ("webhook-timestamp", &now), ("webhook-signature", &signature)];
+        vec![("webhook-id", id), ("webhook-timestamp", &now), ("webhook-signature", &signature)];
     headers.extend(login.as_deref().map(|login| ("authorization", login)));
-    notifier.post(&config.url.target, &config.url.path, &headers, body).await?;
-    Ok((!is_outcome).then(String::new))
+    notifier.post(&config.url.target, &config.url.path, &headers, body).await.map(drop)
 }
 
 pub fn key(notifier: &Notifier, config: &Webhook) -> Result<Vec<u8>> {

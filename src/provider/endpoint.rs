@@ -116,7 +116,7 @@ impl Route {
         ReplyReader::new(self.format, reply_headers).of_background_job(true)
     }
 
-    pub(super) fn provider(&self) -> Option<&str> {
+    pub fn provider(&self) -> Option<&str> {
         self.service.provider.as_deref()
     }
 

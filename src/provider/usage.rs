@@ -51,6 +51,13 @@ pub struct Usage {
     pub reported_usd: Option<f64>,
 }
 
+impl Usage {
+    /// With those of the extra passes.
+    pub fn all_tokens(&self) -> Tokens {
+        self.extra_passes.iter().fold(self.tokens, |all, pass| all.plus(pass.tokens))
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pass {
     #[serde(default, skip_serializing_if = "is_default")]
@@ -91,6 +98,19 @@ impl Tokens {
     pub fn prompt(&self) -> u64 {
         let cached = [self.cache_read, self.cache_write, self.cache_write_long, self.audio_cache_read];
         cached.into_iter().chain([self.audio_input, self.image_input]).fold(self.input, u64::saturating_add)
+    }
+
+    pub fn read_from_cache(&self) -> u64 {
+        self.cache_read.saturating_add(self.audio_cache_read)
+    }
+
+    pub fn written_to_cache(&self) -> u64 {
+        self.cache_write.saturating_add(self.cache_write_long)
+    }
+
+    /// All the output.
+    pub fn generated(&self) -> u64 {
+        self.output.saturating_add(self.audio_output).saturating_add(self.image_output)
     }
 
     pub(super) fn plus(self, other: Self) -> Self {

@@ -3,6 +3,8 @@
 //! One cursor follows the log. Each record is given to every consumer exactly once, in the transaction that moves
 //! the cursor past it, whichever process does that.
 
+pub mod spend;
+
 use std::time::Duration;
 
 use crate::audit::Record;
@@ -24,7 +26,7 @@ pub struct Logged {
 type Consumer = fn(&mut Tx<'_>, &[Logged]) -> Result<()>;
 
 /// Each gets the records in the log's order.
-const CONSUMERS: &[Consumer] = &[];
+const CONSUMERS: &[Consumer] = &[spend::rollup::add];
 
 /// Returns once the consumers have had every record that was in the log when it was called.
 pub async fn catch_up(store: &Store) -> Result<()> {

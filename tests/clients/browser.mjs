@@ -6,6 +6,7 @@ import { createRequire } from "node:module";
 import { createInterface } from "node:readline";
 
 import { accountScenarios } from "./browser_account.mjs";
+import { spendScenarios } from "./browser_spend.mjs";
 import { typingScenarios } from "./browser_typing.mjs";
 
 const [playwright, executablePath, scenario, link] = process.argv.slice(2);
@@ -40,6 +41,7 @@ async function stall(pattern) {
 
 const scenarios = {
   ...accountScenarios({ page, ask, sees }),
+  ...spendScenarios({ page, ask, button, sees }),
   ...typingScenarios({ page, ask, button, sees, card, armed, stall }),
 
   async money() {

@@ -107,6 +107,10 @@ async fn every_operation_works_as_the_document_says() {
     assert_eq!(api.call("/v1/runs/{id}/stop", run, Some(json!({}))).await["end_reason"], "stopped");
     assert_eq!(api.call("/v1/runs", "", None).await[1]["id"], run);
 
+    assert_eq!(api.call("/v1/spend", "", None).await["total"]["spent_usd"], 0.0);
+    assert_eq!(api.call("/v1/budgets", "", None).await, json!([]));
+    assert_eq!(api.call("/v1/runs/{id}/budget-warnings", run, None).await, json!([]));
+
     server.show_descriptions(&gate, &["Reads.", "Writes."]).await;
     let change = api.call("/v1/tools", "", None).await[0]["change"].take();
     let trusted =

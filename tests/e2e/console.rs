@@ -15,7 +15,7 @@ async fn gateway(config: &str, origin: &Origin) -> Gateway {
     Tollgate::new(config).route("api.test:443", origin).env("USER", "operator").start().await
 }
 
-async fn browse(gate: &Gateway, scenario: &str) -> Process {
+pub async fn browse(gate: &Gateway, scenario: &str) -> Process {
     browse_at(&gate.cli(&["console"]).await.assert_success().stdout, scenario)
 }
 

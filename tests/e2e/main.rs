@@ -62,6 +62,7 @@ mod shell_scripts;
 mod sidecar;
 mod slack;
 mod spend;
+mod spend_report;
 mod stale;
 mod streaming;
 mod tcp;

@@ -85,6 +85,10 @@ async fn assert_state_works(postgres: Option<&Postgres>) {
     gate.agent.send(get("https://api.test/paid")).await.assert_ok();
     gate.agent.send(get("https://api.test/paid")).await.assert_refused(402, "budget_exhausted");
 
+    let by = ["owner", "profile", "provider", "model", "run"];
+    let spent = json!([["kim", "default", "api.test", null, gate.run, 4, 1.0]]);
+    assert_eq!(crate::spend_report::spend(&gate, &by).await, spent);
+
     // Pins, of documents and of MCP tools.
     gate.agent.send(get("http://api.test/same.json")).await.assert_ok();
     gate.agent.send(get("http://api.test/changed.json")).await.assert_refused(403, "tool_changed");
@@ -132,6 +136,37 @@ async fn state_of_the_first_release_works_in_sqlite() {
 #[ignore = "needs PostgreSQL"]
 async fn state_of_the_first_release_works_in_postgres() {
     assert_state_works(Some(&Postgres::new().await)).await;
+}
+
+/// As if the release's retention had removed the records of one earlier day and of one call. It booked another call
+/// on the day after its record's.
+async fn assert_spend_outlasts_its_records(postgres: Option<&Postgres>) {
+    let (tollgate, facts) = restored(postgres);
+    tollgate.tamper(
+        "DELETE FROM audit_log WHERE seq <= 2;
+         UPDATE period_spend SET spent = 500000000 WHERE period = '2026-12-30';
+         INSERT INTO period_spend VALUES ('owner kim', '2026-12-31', 250000000),
+             ('profile default', '2026-12-31', 250000000),
+             ('owner lee', '2026-11-02', 2000000001), ('profile ci', '2026-11-02', 2000000001)",
+    );
+    let spend = async |by| crate::spend_report::spend(&tollgate, by).await;
+
+    assert_eq!(spend(&["owner"]).await, json!([["lee", 0, 2.000000001], ["kim", 2, 0.75]]));
+    assert_eq!(spend(&["profile"]).await, json!([["ci", 0, 2.000000001], ["default", 2, 0.75]]));
+    assert_eq!(spend(&["run"]).await, json!([[null, 0, 2.250000001], [facts.run, 2, 0.5]]));
+    let days = json!([["2026-11-02", 0, 2.000000001], ["2026-12-30", 2, 0.5], ["2026-12-31", 0, 0.25]]);
+    assert_eq!(spend(&["day"]).await, days);
+}
+
+#[tokio::test]
+async fn spend_whose_records_the_first_release_removed_is_reported_in_sqlite() {
+    assert_spend_outlasts_its_records(None).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn spend_whose_records_the_first_release_removed_is_reported_in_postgres() {
+    assert_spend_outlasts_its_records(Some(&Postgres::new().await)).await;
 }
 
 #[tokio::test]

@@ -7,6 +7,7 @@ mod grants;
 mod history;
 pub mod problem;
 mod runs;
+mod spend;
 mod tokens;
 mod tools;
 
@@ -62,6 +63,9 @@ fn operations() -> Vec<Operation> {
         post("/v1/runs/{id}/stop", LAUNCHERS, runs::stop),
         post("/v1/runs/{id}/top-up", ADMINS, runs::top_up),
         post("/v1/runs/{id}/extend", ADMINS, runs::extend),
+        get("/v1/runs/{id}/budget-warnings", ALL, spend::warnings),
+        get("/v1/spend", ALL, spend::report),
+        get("/v1/budgets", ALL, spend::budgets),
         get("/v1/approvals", ALL, approvals::list),
         get("/v1/approvals/{id}", ALL, approvals::show),
         post("/v1/approvals/{id}/decision", APPROVERS_AND_OWNERS, approvals::decide),

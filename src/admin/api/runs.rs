@@ -171,8 +171,9 @@ pub async fn stop(
     Id(id): Id,
     Body(Stop { by, exited }): Body<Stop>,
 ) -> Reply<RunStatus> {
-    controlled(&admin, &caller, &id).await?;
+    let status = controlled(&admin, &caller, &id).await?;
     if exited {
+        super::spend::warn_at_exit(&admin, status).await;
         let run = id.clone();
         admin
             .gate

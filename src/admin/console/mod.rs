@@ -10,8 +10,16 @@ use http::header::CONTENT_TYPE;
 
 const PAGE: Html<&str> = Html(include_str!("assets/index.html"));
 /// The addresses that `assets/app.js` has a page for.
-const PAGES: &[&str] =
-    &["/", "/approvals/{id}", "/runs", "/runs/{id}", "/audit", "/tools", super::auth::oidc::RETURN_PATH];
+const PAGES: &[&str] = &[
+    "/",
+    "/approvals/{id}",
+    "/runs",
+    "/runs/{id}",
+    "/spend",
+    "/audit",
+    "/tools",
+    super::auth::oidc::RETURN_PATH,
+];
 
 macro_rules! assets {
     ($($name:literal),* $(,)?) => { &[$((concat!("/assets/", $name), include_str!(concat!("assets/", $name)))),*] };
@@ -23,6 +31,7 @@ const ASSETS: &[(&str, &str)] = assets![
     "api.js", "app.js", "audit.js", "base.css", "card.js", "chart.js", "dom.js", "endings.js", "format.js",
     "icon.svg", "keyboard.js", "labels.js", "pages.css", "pending.js", "queue.js", "reason.js", "records.js",
     "request.js", "run.js", "runs.js", "sign-in.js", "tools.js",
+    "spend.css", "spend.js", "spend-chart.js", "spend-data.js",
 ];
 
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {

@@ -60,6 +60,14 @@ pub fn about(view: &View, link: &str) -> Value {
     json!({"text": format!("{title}: {id}"), "blocks": blocks})
 }
 
+pub fn announcement(title: &str, text: &str, link: &str) -> Value {
+    let mut blocks = vec![json!({"type": "header", "text": plain(title)})];
+    blocks.extend(Sections::of(&visible(text), ASIDE).blocks);
+    let footer = json!({"type": "mrkdwn", "text": format!("<{link}|Open in the console>"), "verbatim": true});
+    blocks.push(json!({"type": "context", "elements": [footer]}));
+    json!({"text": title, "blocks": blocks})
+}
+
 /// A message that only `user` sees.
 pub fn note(title: &str, text: &str, channel: &Value, user: &str) -> Value {
     let blocks = Sections::of(&visible(&shorten(&redact::text(text), 400)), ASIDE).blocks;

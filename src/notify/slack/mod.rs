@@ -44,6 +44,20 @@ pub async fn send(
     Ok(may_change.then(|| format!("{channel} {ts}")))
 }
 
+/// Posts a message that asks nothing.
+pub async fn announce(
+    notifier: &Notifier,
+    config: &Slack,
+    title: &str,
+    text: &str,
+    link: &str,
+) -> Result<()> {
+    let mut message = message::announcement(title, text, link);
+    message["channel"] = config.channel.as_str().into();
+    (message["unfurl_links"], message["unfurl_media"]) = (false.into(), false.into());
+    call(notifier, &config.token, "chat.postMessage", message).await.map(drop)
+}
+
 async fn call(notifier: &Notifier, token: &SecretSource, method: &str, arguments: Value) -> Result<Value> {
     let slack = Target::parse("slack.com", true).map_err(anyhow::Error::msg)?;
     let bearer = format!("Bearer {}", notifier.secret(token)?.expose_secret());

@@ -1,6 +1,7 @@
 //! A rate card: one model's rates and limits, from whichever source.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::Deserialize;
 
@@ -68,6 +69,8 @@ pub struct Card {
     pub is_provisional: bool,
     /// The model has no price, and counts as nothing.
     pub is_unpriced: bool,
+    /// What a price list or a `[[price]]` calls the model.
+    pub listed_name: Option<Arc<str>>,
 }
 
 /// For a model too new to be in the table: every listed regional surcharge is 10%.
@@ -95,6 +98,7 @@ impl Card {
             overridden: false,
             is_provisional: false,
             is_unpriced: false,
+            listed_name: None,
         }
     }
 

@@ -123,13 +123,25 @@ impl Catalog {
         if let Some(card) = self.cards.read().get(key) {
             return card.clone();
         }
-        let card = self.find(key).map(Arc::new);
+        let card = self.find(key).map(|card| Arc::new(Card { listed_name: self.listed_name(key), ..card }));
         let mut cards = self.cards.write();
         if cards.len() >= MAX_CACHED_CARDS {
             cards.clear();
         }
         cards.insert(key.clone(), card.clone());
         card
+    }
+
+    /// Names match loosely, so the one that was asked for may have any text of the agent's in it. This one has none.
+    fn listed_name(&self, key: &CardKey) -> Option<Arc<str>> {
+        let (model, provider) = (key.model.to_ascii_lowercase(), key.provider.as_deref());
+        let own = |name: &str| self.overrides.iter().find(|price| price.model.eq_ignore_ascii_case(name));
+        let listed = |provider, name| Some(Arc::from(self.list()?.find(provider, name)?.model_id()));
+        (own(&model).map(|price| Arc::from(price.model.as_str())))
+            .or_else(|| listed(provider, &model))
+            .or_else(|| Some(table::row(provider?, &model)?.model().into()))
+            .or_else(|| listed(None, model.rsplit('/').next()?))
+            .or_else(|| Some(own(names::without_suffix(&model)?)?.model.as_str().into()))
     }
 
     fn find(&self, key: &CardKey) -> Option<Card> {

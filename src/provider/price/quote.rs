@@ -252,6 +252,11 @@ impl Quote {
         self.card_of(Some(served)).map(|_| served).filter(|served| *served != "gpt-3.5-turbo")
     }
 
+    /// The model, as a price list or a `[[price]]` spells it.
+    pub fn listed_name(&self) -> Option<Arc<str>> {
+        self.card.listed_name.clone()
+    }
+
     /// Whether the rates are from a `[[price]]`.
     pub fn is_own_price(&self) -> bool {
         self.card.overridden

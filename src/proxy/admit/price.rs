@@ -183,6 +183,7 @@ fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
     let is_local_server = target.is_loopback() || target.port == OLLAMA_PORT;
     let (exchange, settings) = (&mut *judged.round.exchange, &judged.round.snapshot.settings);
     exchange.record.model = Some(shorten(&exchange.mask(call.model()), 200).into_owned());
+    exchange.record.provider = call.route().provider().map(str::to_owned);
     let (decision, may_assume) =
         (&judged.ruling.decision, settings.config.spend.unlisted_models == UnlistedModels::Assume);
     let may_be_free = || {
@@ -200,6 +201,7 @@ fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
         exchange.flag(Flag::Unpriced);
         return Ok(Metered { quote: settings.prices.quote_as_free(&call), call, bound, refusal_if_public });
     };
+    exchange.listed_model = quote.listed_name();
     exchange.record.provisional_price = quote.provisional_price();
     if exchange.record.provisional_price.is_some() {
         exchange.flag(Flag::Provisional);

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use http::{Method, Response};
+use serde::Deserialize;
 use tokio::sync::Notify;
 
 pub use self::alarm::Alarm;
@@ -20,11 +21,13 @@ use crate::base::body::Body;
 use crate::base::clock::Timestamp;
 use crate::base::crypto::new_id;
 use crate::base::metrics::METRICS;
+use crate::base::model_metrics::PaidCall;
 use crate::base::money::Money;
 use crate::base::redact::{self, STAND_IN_LABEL};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::shorten;
 use crate::credential::scrub::FILLER;
+use crate::provider::Usage;
 use crate::proxy::state::ProxyState;
 use crate::quota::Account;
 use crate::quota::memory::{Allowance, Pool};
@@ -51,6 +54,8 @@ pub struct Exchange {
     pub charge: Charge,
     /// A subscription pays for the call, so its cost is what the API would have charged.
     pub is_notional: bool,
+    /// Its model as the metrics name it.
+    pub listed_model: Option<Arc<str>>,
     /// False where it turns out that nothing was decided.
     pub is_recorded: bool,
     /// The server has answered a request that may have changed something.
@@ -84,6 +89,7 @@ impl Exchange {
             reservation: None,
             charge,
             is_notional: false,
+            listed_model: None,
             is_recorded: true,
             has_taken_effect: false,
             on_hold: None,
@@ -267,9 +273,26 @@ impl Exchange {
         let cost = match (&self.reservation, &self.charge) {
             (Some(_), Charge::Exactly(cost)) => *cost,
             (Some(reservation), Charge::Estimated) => reservation.amount,
+            _ if self.record.notional_usd.is_some() => Money::ZERO,
             _ => return,
         };
         METRICS.spent_usd.inc_by(cost.usd());
+        let notional = self.record.notional_usd.unwrap_or_default();
+        if cost + notional > Money::ZERO || self.record.usage.is_some() {
+            self.measure_by_model(cost, notional);
+        }
+    }
+
+    fn measure_by_model(&self, spent: Money, notional: Money) {
+        let usage = self.record.usage.as_ref().and_then(|usage| Usage::deserialize(usage).ok());
+        let all = usage.as_ref().map(Usage::all_tokens).unwrap_or_default();
+        let (read, written) = (all.read_from_cache(), all.written_to_cache());
+        let tokens =
+            [all.prompt().saturating_sub(read).saturating_sub(written), read, written, all.generated()];
+        let unnamed = if self.record.model.is_some() { "unlisted" } else { "none" };
+        let model = self.listed_model.as_deref().unwrap_or(unnamed);
+        let profile = self.run.profiles.last().map_or("", String::as_str);
+        METRICS.models.count(&PaidCall { model, profile, spent, notional, tokens });
     }
 
     pub fn refuse(mut self, refusal: Refusal) -> Response<Body> {
@@ -296,7 +319,10 @@ impl Drop for Exchange {
             record.message.get_or_insert_with(|| format!("The connection closed {was_sent}."));
         }
         match self.reservation.take() {
-            Some(reservation) => reservation.close(self.charge.clone(), record),
+            Some(reservation) => {
+                reservation.close(self.charge.clone(), record);
+                self.state.spenders.note(&self.run);
+            }
             None if !self.is_recorded => {}
             None if self.closed.is_none()
                 && record.reason.is_some()

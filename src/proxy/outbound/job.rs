@@ -27,4 +27,5 @@ pub fn settle(exchange: &Exchange, permit: &Permit, id: &str, route: &Route, out
         let cost = call.and_then(|call| settings.prices.quote(&call).ok()).map(|quote| quote.cost(&usage));
         ledger::settle_late(tx, &reservation, cost, serde_json::to_value(&usage).ok())
     });
+    exchange.state.spenders.note(&exchange.run);
 }

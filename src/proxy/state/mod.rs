@@ -7,6 +7,7 @@ pub mod mcp_tasks;
 mod policy_record;
 pub mod reload;
 pub mod settings;
+mod spenders;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use self::bad_tokens::BadTokenLog;
 use self::held_replies::HeldReplies;
 use self::mcp_directory::Directory;
 use self::settings::Settings;
+use self::spenders::Spenders;
 use crate::base::files::Descriptors;
 use crate::base::target::Target;
 use crate::base::tasks;
@@ -53,6 +55,7 @@ pub struct ProxyState {
     pub address: Target,
     /// Set once a sidecar's run has ended.
     pub has_no_run: AtomicBool,
+    pub spenders: Spenders,
     pub(super) mcp: Directory,
     pub(super) memory: Arc<Memory>,
     pub(super) slots: Arc<Slots>,
@@ -63,7 +66,7 @@ pub struct ProxyState {
     /// False under `run` with no terminal: nobody is looking at this process.
     pub(super) is_watched: bool,
     /// Under `run`, whose agent is on this machine.
-    pub(super) is_attached: bool,
+    pub is_attached: bool,
     listeners: Vec<SocketAddr>,
     settings: ArcSwap<Settings>,
     reloads: watch::Sender<()>,
@@ -102,6 +105,7 @@ impl ProxyState {
             keyring,
             address,
             has_no_run: AtomicBool::new(false),
+            spenders: Spenders::default(),
             mcp: Default::default(),
             slots: Slots::new(Descriptors::of_process().traffic, !attached, memory.clone()),
             memory,

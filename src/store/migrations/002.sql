@@ -52,3 +52,85 @@ CREATE INDEX runs_by_project ON runs (project, created_at);
 -- One row: the last record of the audit log that reports include.
 CREATE TABLE report_cursor (seq BIGINT NOT NULL);
 INSERT INTO report_cursor VALUES (0);
+
+-- The report of spend, summed from the audit log. Retention leaves it. Text is empty where there is no value.
+CREATE TABLE spend_days (
+    day TEXT NOT NULL,
+    root TEXT NOT NULL,
+    run TEXT NOT NULL,
+    provider TEXT NOT NULL,
+    model TEXT NOT NULL,
+    calls BIGINT NOT NULL,
+    spent BIGINT NOT NULL,
+    estimated BIGINT NOT NULL,
+    notional BIGINT NOT NULL,
+    notional_spent BIGINT NOT NULL,
+    input_tokens BIGINT NOT NULL,
+    cache_read_tokens BIGINT NOT NULL,
+    cache_write_tokens BIGINT NOT NULL,
+    output_tokens BIGINT NOT NULL,
+    PRIMARY KEY (day, root, run, provider, model)
+) WITHOUT ROWID;
+-- The calls of the last few days, for a report that begins or ends within a day.
+CREATE TABLE spend_calls (
+    at BIGINT NOT NULL,
+    day TEXT NOT NULL,
+    root TEXT NOT NULL,
+    run TEXT NOT NULL,
+    provider TEXT NOT NULL,
+    model TEXT NOT NULL,
+    calls BIGINT NOT NULL,
+    spent BIGINT NOT NULL,
+    estimated BIGINT NOT NULL,
+    notional BIGINT NOT NULL,
+    notional_spent BIGINT NOT NULL,
+    input_tokens BIGINT NOT NULL,
+    cache_read_tokens BIGINT NOT NULL,
+    cache_write_tokens BIGINT NOT NULL,
+    output_tokens BIGINT NOT NULL
+);
+CREATE INDEX spend_calls_by_time ON spend_calls (at);
+CREATE TABLE spend_runs (
+    run TEXT PRIMARY KEY,
+    owner TEXT NOT NULL,
+    profile TEXT NOT NULL,
+    project TEXT NOT NULL,
+    labels TEXT NOT NULL
+) WITHOUT ROWID;
+CREATE TABLE spend_labels (
+    run TEXT NOT NULL,
+    key TEXT NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (run, key)
+) WITHOUT ROWID;
+-- What the ledger had at the upgrade. Each earlier record takes its cost from here as it is summed, which leaves the
+-- spend whose records retention had removed.
+CREATE TABLE spend_carried (
+    account TEXT NOT NULL,
+    day TEXT NOT NULL,
+    spent BIGINT NOT NULL,
+    PRIMARY KEY (account, day)
+);
+INSERT INTO spend_carried SELECT account, period, spent FROM period_spend WHERE LENGTH(period) = 10;
+
+CREATE INDEX period_spend_by_period ON period_spend (period);
+-- A daily or monthly budget has passed 80%. `run` is the root run whose terminal says so.
+CREATE TABLE budget_warnings (
+    id TEXT PRIMARY KEY,
+    account TEXT NOT NULL,
+    period TEXT NOT NULL,
+    budget BIGINT NOT NULL,
+    spent BIGINT NOT NULL,
+    at BIGINT NOT NULL,
+    run TEXT,
+    UNIQUE (period, account, budget)
+);
+CREATE INDEX budget_warnings_by_run ON budget_warnings (run);
+-- The warnings that Slack or a webhook is still to be told.
+CREATE TABLE budget_notices (
+    warning TEXT NOT NULL,
+    destination TEXT NOT NULL,
+    attempts BIGINT NOT NULL,
+    due_at BIGINT NOT NULL,
+    PRIMARY KEY (warning, destination)
+);

@@ -3,6 +3,7 @@
 pub mod account;
 pub mod approvals;
 pub mod arguments;
+pub mod budget_warnings;
 mod exports;
 pub mod grants;
 pub mod lists;
@@ -16,4 +17,5 @@ pub mod run_search;
 pub mod runs;
 mod secrets;
 pub mod sessions;
+pub mod spend_report;
 pub mod tokens;

@@ -66,7 +66,7 @@ async fn a_broken_stream_and_a_gateway_timeout_are_charged_as_estimates() {
     }
 }
 
-async fn with_a_job_started() -> Gateway {
+pub async fn with_a_job_started() -> Gateway {
     let origin = Origin::new(Transport::Tls, async |seen: Seen| {
         let job = json!({ "id": "resp_1", "object": "response", "status": "queued", "usage": null });
         let done = json!({ "status": "completed", "usage": { "input_tokens": 10, "output_tokens": 30 } });

@@ -185,7 +185,10 @@ impl Tollgate {
 
     pub async fn cli(&self, args: &[&str]) -> Finished {
         // A record may be committed up to 50 ms after its reply, and a command starts sooner than that.
-        if matches!(args, ["audit" | "log" | "learn" | "replay", ..] | ["runs", "show" | "list", ..]) {
+        if matches!(
+            args,
+            ["audit" | "log" | "learn" | "replay" | "spend", ..] | ["runs", "show" | "list", ..]
+        ) {
             tokio::time::sleep(std::time::Duration::from_millis(50)).await;
         }
         self.spawn(args).finish().await

@@ -10,6 +10,7 @@ import { queuePage } from "./queue.js";
 import { runPage } from "./run.js";
 import { runsPage } from "./runs.js";
 import { goToProvider, returnFromProvider, showLaunchToken } from "./sign-in.js";
+import { spendPage } from "./spend.js";
 import { toolsPage } from "./tools.js";
 
 // A page is `async (main, signal, id) => {}`, and `signal` ends when it is left. Its addresses are also in mod.rs.
@@ -18,10 +19,11 @@ const SECTIONS = [
   { name: "Runs", href: "/runs", pages: [[/^\/runs$/, runsPage], [/^\/runs\/([^/]+)$/, runPage]] },
   { name: "Audit log", href: "/audit", pages: [[/^\/audit$/, auditPage]] },
   { name: "Tools", href: "/tools", pages: [[/^\/tools$/, toolsPage]] },
+  { name: "Spend", href: "/spend", pages: [[/^\/spend$/, spendPage]] },
 ];
 
 const KEYS = [
-  [["1", "2", "3", "4"], "Approvals, runs, audit log, tools"],
+  [["1", "2", "3", "4", "5"], "Approvals, runs, audit log, tools, spend"],
   [["j", "k"], "Next and previous call"],
   [["a", "Enter"], "Approve once"],
   [["r", "Enter"], "Approve for the rest of the run"],

@@ -42,3 +42,79 @@ CREATE INDEX runs_by_project ON runs USING HASH (project);
 
 CREATE TABLE report_cursor (seq BIGINT NOT NULL);
 INSERT INTO report_cursor VALUES (0);
+
+CREATE TABLE spend_days (
+    day TEXT COLLATE "C" NOT NULL,
+    root TEXT COLLATE "C" NOT NULL,
+    run TEXT COLLATE "C" NOT NULL,
+    provider TEXT COLLATE "C" NOT NULL,
+    model TEXT COLLATE "C" NOT NULL,
+    calls BIGINT NOT NULL,
+    spent BIGINT NOT NULL,
+    estimated BIGINT NOT NULL,
+    notional BIGINT NOT NULL,
+    notional_spent BIGINT NOT NULL,
+    input_tokens BIGINT NOT NULL,
+    cache_read_tokens BIGINT NOT NULL,
+    cache_write_tokens BIGINT NOT NULL,
+    output_tokens BIGINT NOT NULL,
+    PRIMARY KEY (day, root, run, provider, model)
+);
+CREATE TABLE spend_calls (
+    at BIGINT NOT NULL,
+    day TEXT COLLATE "C" NOT NULL,
+    root TEXT COLLATE "C" NOT NULL,
+    run TEXT COLLATE "C" NOT NULL,
+    provider TEXT COLLATE "C" NOT NULL,
+    model TEXT COLLATE "C" NOT NULL,
+    calls BIGINT NOT NULL,
+    spent BIGINT NOT NULL,
+    estimated BIGINT NOT NULL,
+    notional BIGINT NOT NULL,
+    notional_spent BIGINT NOT NULL,
+    input_tokens BIGINT NOT NULL,
+    cache_read_tokens BIGINT NOT NULL,
+    cache_write_tokens BIGINT NOT NULL,
+    output_tokens BIGINT NOT NULL
+);
+CREATE INDEX spend_calls_by_time ON spend_calls (at);
+CREATE TABLE spend_runs (
+    run TEXT COLLATE "C" PRIMARY KEY,
+    owner TEXT COLLATE "C" NOT NULL,
+    profile TEXT COLLATE "C" NOT NULL,
+    project TEXT COLLATE "C" NOT NULL,
+    labels TEXT COLLATE "C" NOT NULL
+);
+CREATE TABLE spend_labels (
+    run TEXT COLLATE "C" NOT NULL,
+    key TEXT COLLATE "C" NOT NULL,
+    value TEXT COLLATE "C" NOT NULL,
+    PRIMARY KEY (run, key)
+);
+CREATE TABLE spend_carried (
+    account TEXT COLLATE "C" NOT NULL,
+    day TEXT COLLATE "C" NOT NULL,
+    spent BIGINT NOT NULL,
+    PRIMARY KEY (account, day)
+);
+INSERT INTO spend_carried SELECT account, period, spent FROM period_spend WHERE LENGTH(period) = 10;
+
+CREATE INDEX period_spend_by_period ON period_spend (period);
+CREATE TABLE budget_warnings (
+    id TEXT COLLATE "C" PRIMARY KEY,
+    account TEXT COLLATE "C" NOT NULL,
+    period TEXT COLLATE "C" NOT NULL,
+    budget BIGINT NOT NULL,
+    spent BIGINT NOT NULL,
+    at BIGINT NOT NULL,
+    run TEXT COLLATE "C",
+    UNIQUE (period, account, budget)
+);
+CREATE INDEX budget_warnings_by_run ON budget_warnings (run);
+CREATE TABLE budget_notices (
+    warning TEXT COLLATE "C" NOT NULL,
+    destination TEXT COLLATE "C" NOT NULL,
+    attempts BIGINT NOT NULL,
+    due_at BIGINT NOT NULL,
+    PRIMARY KEY (warning, destination)
+);
