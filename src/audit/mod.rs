@@ -2,6 +2,7 @@
 
 pub mod arguments;
 pub mod files;
+pub mod index;
 pub mod query;
 pub mod retention;
 pub mod verify;

@@ -1,19 +1,39 @@
 //! Reading the audit log, a page at a time.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::Record;
-use crate::store::sql::{Row, params};
+use super::index::search::Search;
+use super::index::term;
+use crate::base::clock::{Timestamp, parse_time};
+pub use crate::store::tables::audit_pages::Stored;
+use crate::store::tables::audit_pages::Window;
 use crate::store::{Result, Tx};
 
 pub const MAX_PAGE: u32 = 1000;
+/// As a `reason`, it finds every refusal.
+pub const ANY_REASON: &str = "any";
 
+/// A record must meet every condition that is set.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Filter {
     pub run: Option<String>,
-    /// Text that the record contains, in any letter case.
+    /// Text that the record contains, in any letter case. No index has it.
     pub search: Option<String>,
+    /// With or without a port.
+    pub host: Option<String>,
+    pub tool: Option<String>,
+    pub verdict: Option<String>,
+    pub reason: Option<String>,
+    pub approver: Option<String>,
+    pub kind: Option<String>,
+    /// Only records of this time or later.
+    #[serde(deserialize_with = "typed_time")]
+    pub since: Option<Timestamp>,
+    /// Only records from before this time.
+    #[serde(deserialize_with = "typed_time")]
+    pub until: Option<Timestamp>,
     /// Only records with a higher number.
     pub after: Option<i64>,
     /// Only records with a lower number.
@@ -22,13 +42,20 @@ pub struct Filter {
     pub limit: Option<u32>,
 }
 
-/// A record exactly as it was hashed.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Stored {
-    pub seq: i64,
-    pub run: Option<String>,
-    pub record: String,
-    pub hash: String,
+fn typed_time<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> std::result::Result<Option<Timestamp>, D::Error> {
+    let text = Option::<String>::deserialize(deserializer)?;
+    text.map(|text| parse_time(&text)).transpose().map_err(de::Error::custom)
+}
+
+impl Filter {
+    /// Whether it finds only what has been indexed. `report::records` brings the index up to date first.
+    pub fn needs_index(&self, owner: Option<&str>) -> bool {
+        !term::of_fields(self).is_empty()
+            || self.since.or(self.until).is_some()
+            || (owner.is_some() && self.run.is_none())
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -41,11 +68,21 @@ pub struct Numbered {
 impl Stored {
     /// A record that somebody has damaged still shows, as one that says so.
     pub fn parsed(&self) -> Numbered {
-        let damaged = |_| Record {
+        let damaged = || Record {
+            run: self.run.clone(),
             message: Some("This record is damaged; run `tollgate audit verify`.".into()),
             ..Record::default()
         };
-        Numbered { seq: self.seq, record: serde_json::from_str(&self.record).unwrap_or_else(damaged) }
+        let record = serde_json::from_str::<Record>(&self.record).ok().filter(|record| record.v != 0);
+        Numbered { seq: self.seq, record: record.unwrap_or_else(damaged) }
+    }
+
+    pub(super) fn time(&self) -> Option<Timestamp> {
+        #[derive(Deserialize)]
+        struct Dated {
+            at: Timestamp,
+        }
+        serde_json::from_str::<Dated>(&self.record).ok().map(|dated| dated.at)
     }
 }
 
@@ -55,27 +92,23 @@ pub fn page(tx: &mut Tx<'_>, filter: &Filter) -> Result<Vec<Stored>> {
 
 /// With an `owner`, only the records of their runs.
 pub fn page_for(tx: &mut Tx<'_>, filter: &Filter, owner: Option<&str>) -> Result<Vec<Stored>> {
-    let of_owner = if owner.is_some() { "run IN (SELECT id FROM runs WHERE owner = ?6)" } else { "?6 = ''" };
-    let owner = owner.unwrap_or_default();
-    let of_run = if filter.run.is_some() { "run = ?1" } else { "?1 = ''" };
-    let order = if filter.newest_first { "DESC" } else { "ASC" };
-    let sql = format!(
-        r"SELECT seq, run, record, hash FROM audit_log
-          WHERE {of_run} AND {of_owner} AND seq > ?2 AND seq < ?3 AND (?4 = '%%' OR LOWER(record) LIKE ?4 ESCAPE '\')
-          ORDER BY seq {order} LIMIT ?5"
-    );
-    let search = filter.search.as_deref().unwrap_or_default().to_ascii_lowercase();
-    let like = format!("%{}%", search.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_"));
-    let (after, before) = (filter.after.unwrap_or(i64::MIN), filter.before.unwrap_or(i64::MAX));
-    let (run, limit) =
-        (filter.run.as_deref().unwrap_or_default(), filter.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE));
-    tx.all(&sql, params![run, after, before, like, limit, owner], |row: &mut Row| {
-        // A column of the wrong type was changed from outside. It reads as empty and fails its hash.
-        Ok(Stored {
-            seq: row.take()?,
-            run: row.take().unwrap_or_default(),
-            record: row.take().unwrap_or_default(),
-            hash: hex::encode(row.take::<Vec<u8>>().unwrap_or_default()),
-        })
-    })
+    let (run, text) = (filter.run.as_deref(), filter.search.as_deref().filter(|text| !text.is_empty()));
+    if let Some((run, owner)) = run.zip(owner)
+        && tx.owners_of_runs(&[run])?.get(run).is_none_or(|actual| actual != owner)
+    {
+        return Ok(Vec::new());
+    }
+    let window = Window {
+        after: filter.after.unwrap_or(i64::MIN),
+        before: filter.before.unwrap_or(i64::MAX),
+        newest_first: filter.newest_first,
+        limit: filter.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE),
+    };
+    if !filter.needs_index(owner) {
+        return tx.records_within(window, run, text);
+    }
+    let mut terms = term::of_fields(filter);
+    terms.extend(run.map(term::of_run).or(owner.map(term::of_owner)));
+    let time = filter.since.map_or(0, Timestamp::millis)..filter.until.map_or(i64::MAX, Timestamp::millis);
+    Search { terms, time: filter.since.or(filter.until).map(|_| time), text, window }.page(tx)
 }

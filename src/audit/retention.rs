@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use super::query::{Filter, Stored, page};
 use super::verify;
 use crate::base::clock::Timestamp;
-use crate::store::{Result, Store, StoreError, chain};
+use crate::store::{Lock, Result, Store, StoreError, chain};
 
 /// Few enough for one transaction not to hold up the calls behind it.
 const AT_A_TIME: usize = 5000;
@@ -37,5 +37,7 @@ pub async fn remove_some(store: &Store, before: Timestamp, destination: Option<S
         chain::remove_up_to(tx, seq, &hash)
     });
     removing.await?;
+    // Under the lock of the follower, which may be adding to the same rows.
+    store.write(Lock::named("reports"), move |tx| tx.remove_index_up_to(seq)).await?;
     Ok(count == AT_A_TIME)
 }

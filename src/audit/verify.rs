@@ -20,6 +20,9 @@ pub struct Verification {
     /// The hash of the last of them. A copy kept elsewhere shows if the whole store is ever rolled back.
     pub head: String,
     pub problem: Option<String>,
+    /// The number of the record at which verifying stopped. It may be one that is missing.
+    #[serde(default)]
+    pub broken_at: Option<i64>,
 }
 
 pub async fn verify(store: &Store) -> Result<Verification> {
@@ -37,7 +40,9 @@ pub async fn verify(store: &Store) -> Result<Verification> {
     }
     Ok(match found {
         (checked, None) => checked,
-        (checked, Some((_, problem))) => Verification { ok: false, problem: Some(problem), ..checked },
+        (checked, Some((seq, problem))) => {
+            Verification { ok: false, problem: Some(problem), broken_at: Some(seq), ..checked }
+        }
     })
 }
 
@@ -74,6 +79,7 @@ pub(super) fn walk(
         records: end.0 - removed,
         removed,
         head: hex::encode(end.1),
+        broken_at: problem.as_ref().map(|_| end.0 + 1),
         problem,
     })
 }

@@ -3,20 +3,19 @@
 use anyhow::Result;
 
 use super::output::{Output, json_text, print};
-use crate::audit::query::{Filter, Numbered, Stored};
+use crate::audit::query::{Filter, MAX_PAGE, Numbered, Stored};
 use crate::audit::{Kind, name_of};
+use crate::base::clock::{Timestamp, parse_time};
 use crate::base::text::{count, visible};
 use crate::control::Control;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// List the records, oldest first
-    #[command(after_help = "Example:\n  tollgate audit list --run RUN")]
-    List {
-        /// Only those of this run
-        #[arg(long, value_name = "ID")]
-        run: Option<String>,
-    },
+    #[command(
+        after_help = "Example:\n  tollgate audit list --host api.github.com --verdict deny --since 24h --limit 20"
+    )]
+    List(Box<List>),
     /// Check that no record was changed, removed or cut off
     #[command(after_help = "Example:\n  tollgate audit verify")]
     Verify,
@@ -37,12 +36,49 @@ pub enum Command {
     Erase(super::account::EraseArgs),
 }
 
+#[derive(clap::Args)]
+pub struct List {
+    /// Only those of this run
+    #[arg(long, value_name = "ID")]
+    run: Option<String>,
+    /// Only those about this host
+    #[arg(long, value_name = "HOST[:PORT]")]
+    host: Option<String>,
+    /// Only the calls of this tool
+    #[arg(long, value_name = "NAME")]
+    tool: Option<String>,
+    /// Only those with this verdict on a call, or this end of an approval
+    #[arg(long, value_parser = ["allow", "ask", "deny", "approved", "denied", "expired", "void"])]
+    verdict: Option<String>,
+    /// Only the refusals with this code, such as budget_exceeded, or `any`
+    #[arg(long, value_name = "CODE")]
+    reason: Option<String>,
+    /// Only what this person decided or did
+    #[arg(long, value_name = "NAME")]
+    approver: Option<String>,
+    /// Only those of this kind, such as approval_decided
+    #[arg(long)]
+    kind: Option<String>,
+    /// Only those since then: 2030-01-31, 2030-01-31T08:00:00Z, or 2h for two hours ago
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    since: Option<Timestamp>,
+    /// Only those before then
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    until: Option<Timestamp>,
+    /// Only those that contain this text
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
+    /// Only those with a lower number, to page back
+    #[arg(long, value_name = "SEQ")]
+    before: Option<i64>,
+    /// Only the newest so many
+    #[arg(long, value_name = "N")]
+    limit: Option<u32>,
+}
+
 pub async fn execute(command: Command, control: &Control, output: Output) -> Result<u8> {
     match command {
-        Command::List { run: None } => list(control, None, output).await?,
-        Command::List { run: Some(id) } => {
-            list(control, Some(super::last::resolve(id, control).await?), output).await?
-        }
+        Command::List(args) => list(*args, control, output).await?,
         Command::Export { after } => {
             each(control, Filter { after, ..Filter::default() }, |stored| {
                 print(&json_text(&serde_json::to_string(stored)?))
@@ -98,13 +134,53 @@ async fn each(
     }
 }
 
-async fn list(control: &Control, run: Option<String>, output: Output) -> Result<()> {
-    if let Some(id) = &run {
-        control.run(id).await?;
+/// Narrows the filter to the numbers of its newest `count` records.
+async fn keep_newest(control: &Control, filter: &mut Filter, mut count: u32) -> Result<()> {
+    let (mut backwards, mut numbers) = (Filter { newest_first: true, ..filter.clone() }, None);
+    while count > 0 {
+        let limit = count.min(MAX_PAGE);
+        let page = control.audit(Filter { limit: Some(limit), ..backwards.clone() }).await?;
+        let Some((newest, oldest)) = page.first().zip(page.last()) else { break };
+        numbers.get_or_insert((oldest.seq, newest.seq)).0 = oldest.seq;
+        (backwards.before, count) = (Some(oldest.seq), count - limit);
     }
-    let filter = Filter { run, ..Filter::default() };
+    let (oldest, newest): (i64, i64) = numbers.unwrap_or((0, -1));
+    (filter.after, filter.before) = (Some(oldest.saturating_sub(1)), Some(newest.saturating_add(1)));
+    Ok(())
+}
+
+async fn list(args: List, control: &Control, output: Output) -> Result<()> {
+    let List { run, host, tool, verdict, reason, approver, kind, since, until, search, before, limit } = args;
+    let mut filter = Filter {
+        host,
+        tool,
+        verdict,
+        reason,
+        approver,
+        kind,
+        since,
+        until,
+        search,
+        before,
+        ..Filter::default()
+    };
+    if let Some(id) = run {
+        filter.run = Some(control.run(&super::last::resolve(id, control).await?).await?.id);
+    }
+    if let Some(count) = limit {
+        keep_newest(control, &mut filter, count).await?;
+    }
     if !output.json {
-        return each(control, filter, |stored| print(&visible(&line(&stored.parsed())))).await;
+        let mut is_empty = true;
+        each(control, filter, |stored| {
+            is_empty = false;
+            print(&visible(&line(&stored.parsed())))
+        })
+        .await?;
+        if is_empty {
+            tracing::info!("no record matches");
+        }
+        return Ok(());
     }
     let mut opening = '[';
     each(control, filter, |stored| {

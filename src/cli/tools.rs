@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::output::{Output, table};
 use crate::base::text::{count, visible};
 use crate::control::Control;
-use crate::pin::{Server, State};
+use crate::pin::{Server, State, Tool};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -69,11 +69,26 @@ fn diffs(server: &Server) -> String {
     let shown = server.tools.iter().filter_map(|tool| {
         let what = if tool.state == State::Added { "is new" } else { "has changed" };
         Some(format!(
-            "\n{} of {} {what}:\n{}",
+            "\n{} of {} {what}:\n{}{}",
             visible(&tool.name),
             visible(&server.server),
-            tool.diff.as_ref()?
+            tool.diff.as_ref()?,
+            changed_words(tool)
         ))
     });
     shown.collect()
+}
+
+/// They are listed apart, since a description could imitate any mark within the diff.
+fn changed_words(tool: &Tool) -> String {
+    let lines: Vec<_> = tool.diff.as_deref().unwrap_or_default().split('\n').collect();
+    let listed = |(sign, title): (char, &str)| {
+        let marked =
+            tool.marked.iter().filter(|(at, _)| lines.get(**at).is_some_and(|line| line.starts_with(sign)));
+        let phrases = marked.flat_map(|(_, pieces)| pieces.iter().skip(1).step_by(2));
+        let quoted: Vec<_> =
+            phrases.map(|phrase| format!("{:?}", phrase.trim())).filter(|it| it.len() > 2).collect();
+        if quoted.is_empty() { String::new() } else { format!("{title}: {}\n", quoted.join(", ")) }
+    };
+    [('-', "Words removed"), ('+', "Words added")].map(listed).concat()
 }

@@ -22,7 +22,7 @@ use self::remote::{Remote, segment};
 use self::tokens::TokenStatus;
 use crate::approval::grant::{self, Grant};
 use crate::approval::{Answer, Approval, Decider, QUEUE_CHANGED, decide, extension};
-use crate::audit::query::{self, Filter, Stored};
+use crate::audit::query::{Filter, Stored};
 use crate::audit::verify::{self, Verification};
 use crate::base::money::Money;
 use crate::base::target::Target;
@@ -31,7 +31,6 @@ use crate::config::values::Span;
 use crate::config::{Config, Options};
 use crate::credential::keyring::Keyring;
 use crate::lifecycle::upkeep;
-use crate::pin;
 use crate::run::EndReason;
 use crate::run::status::{self, RunFilter, RunStatus};
 use crate::spend::remaining::{self, RunDetails};
@@ -39,6 +38,7 @@ use crate::store::key::StoreKey;
 use crate::store::postgres::Address;
 use crate::store::{Lock, Store, tables};
 use crate::tls::Authority;
+use crate::{pin, report};
 
 const POLL_EVERY: Duration = Duration::from_millis(500);
 
@@ -277,7 +277,7 @@ impl Control {
 
     pub async fn audit(&self, filter: Filter) -> Result<Vec<Stored>> {
         match self {
-            Self::Local(store) => Ok(store.browse(move |tx| query::page(tx, &filter)).await?),
+            Self::Local(store) => Ok(report::records(store, filter, None).await?),
             Self::Remote(api) => api.get(&format!("/audit?{}", remote::query(&filter)?)).await,
         }
     }

@@ -2,6 +2,7 @@
 //! agent until a person has seen the change.
 
 mod meaning;
+mod words;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -105,6 +106,9 @@ pub struct Tool {
     pub state: State,
     /// From the trusted definition to the one on offer, as a unified diff.
     pub diff: Option<String>,
+    /// The words of `diff` that have changed.
+    #[serde(default, skip_serializing_if = "words::Marked::is_empty")]
+    pub marked: words::Marked,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -131,10 +135,11 @@ fn shown(pins: &[PinRow]) -> Option<Server> {
         .collect();
     let change = (!offers.is_empty()).then(|| hex::encode(&hash(offers)[..12]));
     let tool = |(name, offered, trusted): (String, Option<String>, Option<String>)| match offered {
-        None => Tool { name, state: State::Trusted, diff: None },
+        None => Tool { name, state: State::Trusted, diff: None, marked: words::Marked::new() },
         Some(offered) => {
             let state = if trusted.is_some() { State::Changed } else { State::Added };
-            Tool { name, state, diff: Some(diff(&trusted.unwrap_or_default(), &offered)) }
+            let diff = diff(&trusted.unwrap_or_default(), &offered);
+            Tool { name, state, marked: words::mark(&diff), diff: Some(diff) }
         }
     };
     Some(Server { server, tools: rows.into_iter().map(tool).collect(), change })

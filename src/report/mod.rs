@@ -7,8 +7,9 @@ pub mod spend;
 
 use std::time::Duration;
 
-use crate::audit::Record;
-use crate::audit::query::{self, Filter};
+use crate::audit::index;
+pub use crate::audit::index::Logged;
+use crate::audit::query::{self, Filter, Stored};
 use crate::store::{Lock, Result, Store, Tx};
 
 /// Few enough for one transaction not to hold up the calls behind it.
@@ -16,17 +17,10 @@ const AT_A_TIME: u32 = 1000;
 /// How far behind a gateway lets the cursor fall, so that a query has little to wait for.
 const FOLLOW_EVERY: Duration = Duration::from_secs(5);
 
-/// A record with its place in the log. One that is damaged has only a message that says so.
-pub struct Logged {
-    pub seq: i64,
-    pub run: Option<String>,
-    pub record: Record,
-}
-
 type Consumer = fn(&mut Tx<'_>, &[Logged]) -> Result<()>;
 
 /// Each gets the records in the log's order.
-const CONSUMERS: &[Consumer] = &[spend::rollup::add];
+const CONSUMERS: &[Consumer] = &[index::add, spend::rollup::add];
 
 /// Returns once the consumers have had every record that was in the log when it was called.
 pub async fn catch_up(store: &Store) -> Result<()> {
@@ -46,6 +40,14 @@ pub async fn catch_up(store: &Store) -> Result<()> {
             return Ok(());
         }
     }
+}
+
+/// A page of the log. With an `owner`, only the records of their runs.
+pub async fn records(store: &Store, filter: Filter, owner: Option<String>) -> Result<Vec<Stored>> {
+    if filter.needs_index(owner.as_deref()) {
+        catch_up(store).await?;
+    }
+    store.browse(move |tx| query::page_for(tx, &filter, owner.as_deref())).await
 }
 
 /// A gateway's part. It never returns.

@@ -6,6 +6,7 @@ import { createRequire } from "node:module";
 import { createInterface } from "node:readline";
 
 import { accountScenarios } from "./browser_account.mjs";
+import { findingScenarios } from "./browser_finding.mjs";
 import { spendScenarios } from "./browser_spend.mjs";
 import { typingScenarios } from "./browser_typing.mjs";
 
@@ -41,6 +42,7 @@ async function stall(pattern) {
 
 const scenarios = {
   ...accountScenarios({ page, ask, sees }),
+  ...findingScenarios({ page, ask, button, sees, stall }),
   ...spendScenarios({ page, ask, button, sees }),
   ...typingScenarios({ page, ask, button, sees, card, armed, stall }),
 

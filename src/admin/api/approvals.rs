@@ -1,6 +1,6 @@
 //! `/v1/approvals`.
 
-use std::collections::hash_map::{Entry, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -76,15 +76,21 @@ struct Turn {
 }
 
 async fn with_turns(admin: &Admin, caller: &Caller, approvals: Vec<Approval>) -> Result<Vec<Shown>, Problem> {
-    let (mut shown, mut owners) = (Vec::new(), HashMap::new());
+    let restricted = approvals.iter().filter(|approval| card::still_needed(approval).is_some());
+    let runs: BTreeSet<_> = restricted.map(|approval| approval.run.clone()).collect();
+    let (mut shown, mut owners) = (Vec::new(), BTreeMap::new());
+    if !runs.is_empty() {
+        let read = admin
+            .gate
+            .store
+            .browse(move |tx| tx.owners_of_runs(&Vec::from_iter(runs.iter().map(String::as_str))));
+        owners = read.await?;
+    }
     let may_decide = caller.is(Role::Admin) || caller.is(Role::Approver);
     for approval in approvals {
         let mut turn = None;
         if let Some(mut needs) = card::still_needed(&approval) {
-            let owner = match owners.entry(approval.run.clone()) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(admin.control.run(&approval.run).await?.owner),
-            };
+            let owner = owners.get(&approval.run).map_or("", String::as_str);
             let counts = quorum::counts_toward(
                 &approval.question.concerns,
                 &approval.votes,

@@ -27,10 +27,11 @@ use self::problem::{Body, Code, Problem, Query};
 use super::auth::caller::Caller;
 use super::auth::sign_in;
 use super::listener::Admin;
-use crate::audit::query::{self, Filter, Stored};
+use crate::audit::query::{Filter, Stored};
 use crate::audit::verify::Verification;
 use crate::config::access::Role;
 use crate::control::Certificate;
+use crate::report;
 
 const OPENAPI: &str = include_str!("openapi.json");
 
@@ -148,8 +149,7 @@ async fn audit(
     Extension(caller): Extension<Caller>,
     Query(filter): Query<Filter>,
 ) -> Reply<Vec<Stored>> {
-    let owner = caller.owner_filter();
-    Ok(Json(admin.gate.store.browse(move |tx| query::page_for(tx, &filter, owner.as_deref())).await?))
+    Ok(Json(report::records(&admin.gate.store, filter, caller.owner_filter()).await?))
 }
 
 async fn verify(State(admin): Shared) -> Reply<Verification> {

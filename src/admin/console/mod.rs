@@ -32,6 +32,7 @@ const ASSETS: &[(&str, &str)] = assets![
     "icon.svg", "keyboard.js", "labels.js", "pages.css", "pending.js", "queue.js", "reason.js", "records.js",
     "request.js", "run.js", "runs.js", "sign-in.js", "tools.js",
     "spend.css", "spend.js", "spend-chart.js", "spend-data.js",
+    "filters.js", "finding.css", "stale.js",
 ];
 
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {

@@ -134,3 +134,20 @@ CREATE TABLE budget_notices (
     due_at BIGINT NOT NULL,
     PRIMARY KEY (warning, destination)
 );
+
+-- The index of the audit log: which records of a block have a term, such as a host, and when they were made.
+CREATE TABLE audit_terms (
+    term BLOB NOT NULL,
+    block BIGINT NOT NULL,
+    last_seq BIGINT NOT NULL,
+    members BLOB NOT NULL,
+    PRIMARY KEY (term, block)
+) WITHOUT ROWID;
+CREATE INDEX audit_terms_by_age ON audit_terms (last_seq);
+CREATE TABLE audit_times (
+    block INTEGER PRIMARY KEY,
+    last_seq BIGINT NOT NULL,
+    earliest BIGINT NOT NULL,
+    latest BIGINT NOT NULL,
+    spans BLOB NOT NULL
+);

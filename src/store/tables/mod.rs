@@ -3,6 +3,8 @@
 pub mod account;
 pub mod approvals;
 pub mod arguments;
+pub mod audit_index;
+pub mod audit_pages;
 pub mod budget_warnings;
 mod exports;
 pub mod grants;

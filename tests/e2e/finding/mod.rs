@@ -1,4 +1,6 @@
 //! Finding runs and records.
 
+mod console;
 mod labels;
+mod records;
 mod runs;

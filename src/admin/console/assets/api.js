@@ -1,5 +1,12 @@
 // Calls to the admin API.
 
+import { freshness } from "./stale.js";
+
+/** A call with no answer after this long is given up, or a lost connection would stop a page for good. */
+const PATIENCE = 60_000;
+/** How long a refresh may take before the page says that it is out of date. */
+const SLOW = 5000;
+
 /** Fires `online`, `offline`, `signedout`, and `switched` when another tab has signed in. */
 export const connection = new EventTarget();
 
@@ -20,9 +27,10 @@ addEventListener("storage", adoptStored);
 /** The server decides. This only hides what it would refuse. */
 export const hasRole = (...roles) => roles.some((role) => session()?.roles.includes(role));
 
-export async function call(path, { body, headers, signal } = {}) {
+export async function call(path, { body, headers, signal, patience = PATIENCE } = {}) {
   const key = session()?.key;
-  const request = { signal, headers: { "tollgate-session": key ?? "", ...headers } };
+  const limits = [signal, AbortSignal.timeout(patience)].filter(Boolean);
+  const request = { signal: AbortSignal.any(limits), headers: { "tollgate-session": key ?? "", ...headers } };
   if (body) {
     Object.assign(request, { method: "POST", body: JSON.stringify(body) });
     request.headers["content-type"] = "application/json";
@@ -61,11 +69,12 @@ function forget(key) {
 
 export const sleep = (millis) => new Promise((resolve) => setTimeout(resolve, millis));
 
-/** Refreshes a page while it is seen, until `signal` ends it. The banner reports a server that has gone. */
+/** Refreshes a page while it is seen, until `signal` ends it. The page says so if that stops working. */
 export async function keepFresh(refresh, signal) {
+  const attempt = freshness(signal);
   await sleep(2000);
   while (!signal.aborted) {
-    if (!document.hidden) await refresh().catch(() => {});
+    if (!document.hidden) await attempt(refresh, SLOW);
     await sleep(2000);
   }
 }

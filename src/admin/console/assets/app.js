@@ -11,6 +11,7 @@ import { runPage } from "./run.js";
 import { runsPage } from "./runs.js";
 import { goToProvider, returnFromProvider, showLaunchToken } from "./sign-in.js";
 import { spendPage } from "./spend.js";
+import { staleNotice } from "./stale.js";
 import { toolsPage } from "./tools.js";
 
 // A page is `async (main, signal, id) => {}`, and `signal` ends when it is left. Its addresses are also in mod.rs.
@@ -50,6 +51,7 @@ let visit = new AbortController();
 let retry = null;
 
 function go(address) {
+  history.replaceState({ ...history.state, scrolledTo: scrollY }, "");
   history.pushState(null, "", address);
   scrollTo(0, 0);
   showPage();
@@ -71,6 +73,8 @@ async function showPage() {
   const [pattern, page] = section.pages.find(matches);
   try {
     await page(main, signal, pattern.exec(location.pathname)[1]);
+    // The browser has tried this on Back, but before there was anything to scroll.
+    if (!signal.aborted && history.state?.scrolledTo) scrollTo(0, history.state.scrolledTo);
   } catch (error) {
     if (signal.aborted) return;
     fill(main, empty("This page cannot be shown", error.message, " ", back));
@@ -106,7 +110,7 @@ function showConsole() {
     h("span.wide.user", { title: session().roles.join(", ") }, session().user),
     h("button.quiet", { onclick: () => signOut().catch(reportStillSignedIn) }, "Sign out"),
   );
-  fill(document.body, h("header.top", brand(), h("nav", tabs), account), h("main"), banner);
+  fill(document.body, h("header.top", brand(), h("nav", tabs), account), h("main"), banner, staleNotice);
   follow(signal, go);
   onPending(({ length }) => {
     fill(waiting, length > 0 && number(length));

@@ -2,6 +2,10 @@
 
 import { call, sleep } from "./api.js";
 import { plain } from "./dom.js";
+import { freshness } from "./stale.js";
+
+/** In seconds. Until the wait is over, silence cannot be told from a lost connection. */
+const [WAIT, SLOW] = [10, 5];
 
 const changes = new EventTarget();
 let pending = null;
@@ -23,18 +27,23 @@ export async function follow(signal, open) {
 
   let tag = "";
   pending = null;
+  async function update(wait) {
+    const request = { signal, headers: { "if-none-match": tag }, patience: 2000 * (wait + SLOW) };
+    const reply = await call(`/approvals?wait=${wait}`, request);
+    if (!reply.ok) return;
+    const latest = await reply.json();
+    if (pending) announce(pending, latest, open);
+    [pending, tag] = [latest, reply.headers.get("etag")];
+    changes.dispatchEvent(new Event("change"));
+  }
+
+  const attempt = freshness(signal);
   while (!signal.aborted) {
-    try {
-      const reply = await call(`/approvals?wait=${isFirstTab ? 25 : 0}`, { signal, headers: { "if-none-match": tag } });
-      if (reply.ok) {
-        const latest = await reply.json();
-        if (pending) announce(pending, latest, open);
-        [pending, tag] = [latest, reply.headers.get("etag")];
-        changes.dispatchEvent(new Event("change"));
-      }
+    const wait = isFirstTab ? WAIT : 0;
+    if (await attempt(() => update(wait), 1000 * (wait + SLOW))) {
       // Timers crawl in a hidden tab, which is where a notification matters.
       if (!isFirstTab || !document.hidden || pending.length > 50) await sleep(isFirstTab ? 200 : 1500);
-    } catch {
+    } else {
       tag = "";
       await sleep(2000);
     }

@@ -33,7 +33,7 @@ export function queuePage(main, signal, wanted) {
     "When a rule says ",
     h("code", 'action = "ask"'),
     ", the call is held and appears here at once. ",
-    h("a", { href: "/audit?search=approval_decided" }, "See past decisions"),
+    h("a", { href: "/audit?kind=approval_decided" }, "See past decisions"),
   );
   nothing.hidden = true;
   fill(main, layout, nothing);

@@ -9,9 +9,16 @@ const LINES = { "+": "div.good", "-": "div.bad", "@": "div.muted" };
 /** Above this many lines a diff is shown without colours, which would freeze the page. */
 const COLOURED = 5000;
 
-function diffView({ name, state, diff }) {
+/** `pieces` is the line after its sign, and every second one has changed. */
+function lineView(line, pieces) {
+  const style = LINES[line[0]] ?? "div";
+  if (!pieces) return h(style, line);
+  return h(`${style}.compared`, line[0], pieces.map((piece, at) => (at % 2 ? h("mark.word", piece) : piece)));
+}
+
+function diffView({ name, state, diff, marked = {} }) {
   const lines = diff.trimEnd().split("\n");
-  const content = lines.length > COLOURED ? diff : lines.map((line) => h(LINES[line[0]] ?? "div", line));
+  const content = lines.length > COLOURED ? diff : lines.map((line, at) => lineView(line, marked[at]));
   return [h("h3", h("span.mono", name), badge("warn", STATES[state])), h("pre.diff", content)];
 }
 

@@ -118,3 +118,19 @@ CREATE TABLE budget_notices (
     due_at BIGINT NOT NULL,
     PRIMARY KEY (warning, destination)
 );
+
+CREATE TABLE audit_terms (
+    term BYTEA NOT NULL,
+    block BIGINT NOT NULL,
+    last_seq BIGINT NOT NULL,
+    members BYTEA NOT NULL,
+    PRIMARY KEY (term, block)
+);
+CREATE INDEX audit_terms_by_age ON audit_terms (last_seq);
+CREATE TABLE audit_times (
+    block BIGINT PRIMARY KEY,
+    last_seq BIGINT NOT NULL,
+    earliest BIGINT NOT NULL,
+    latest BIGINT NOT NULL,
+    spans BYTEA NOT NULL
+);
