@@ -19,6 +19,8 @@ const FIRST_WAIT: Duration = Duration::from_millis(250);
 /// A write. All of it takes effect or none.
 pub trait Operation: Send + 'static {
     type Output: Send + 'static;
+    /// Whether it must be on the disk, and so outlast a power cut, before anything goes on.
+    const NEEDS_SYNC: bool = true;
 
     /// Does it statement by statement.
     fn run(&mut self, tx: &mut Tx<'_>) -> Result<Self::Output>;
@@ -67,6 +69,7 @@ impl<F: Fn(&mut Tx<'_>) -> Result<()> + Send + 'static> Operation for Repeatable
 pub trait Job: Send {
     /// It has nothing to do, or nobody to do it for, and only keeps its place in the order.
     fn is_empty(&self) -> bool;
+    fn needs_sync(&self) -> bool;
     fn run(&mut self, tx: &mut Tx<'_>) -> Result<()>;
     fn call(&self, key: &StoreKey, process: &str) -> Result<Option<Call>>;
     /// Returns whether it is done. If not, it must be run.
@@ -96,6 +99,10 @@ impl<O: Operation> Job for Awaited<O> {
     /// A caller that has gone, such as a client that hung up, must not use up an approval.
     fn is_empty(&self) -> bool {
         self.operation.is_none() || self.reply.is_closed()
+    }
+
+    fn needs_sync(&self) -> bool {
+        O::NEEDS_SYNC && self.operation.is_some()
     }
 
     fn run(&mut self, tx: &mut Tx<'_>) -> Result<()> {
@@ -136,6 +143,10 @@ pub struct Persistent<O> {
 impl<O: Operation<Output = ()>> Job for Persistent<O> {
     fn is_empty(&self) -> bool {
         false
+    }
+
+    fn needs_sync(&self) -> bool {
+        O::NEEDS_SYNC
     }
 
     fn run(&mut self, tx: &mut Tx<'_>) -> Result<()> {

@@ -49,6 +49,8 @@ impl Settlement {
 
 impl Operation for Settlement {
     type Output = ();
+    /// If it is lost, the reservation is charged in full, as after any crash.
+    const NEEDS_SYNC: bool = false;
 
     fn run(&mut self, tx: &mut Tx<'_>) -> Result<()> {
         let closing = if let Some(released) = tx.remove_reservation(&self.id)? {

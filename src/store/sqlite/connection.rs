@@ -23,6 +23,7 @@ pub struct Connection {
     sqlite: rusqlite::Connection,
     /// During a read: whether its caller has gone.
     is_abandoned: Option<Arc<AtomicBool>>,
+    syncs: bool,
 }
 
 impl Connection {
@@ -43,7 +44,7 @@ impl Connection {
         // What is erased must not stay in a free page.
         connection.pragma_update(None, "secure_delete", "on")?;
         connection.pragma_update(None, "temp_store", "memory")?;
-        Ok(Self { sqlite: connection, is_abandoned: None })
+        Ok(Self { sqlite: connection, is_abandoned: None, syncs: true })
     }
 
     pub fn interrupt_handle(&self) -> InterruptHandle {
@@ -60,9 +61,19 @@ impl Connection {
         self.defer("BEGIN", &[]).and_then(|()| queries(self))
     }
 
-    /// Starts a transaction that excludes every other writer, in any process.
-    pub fn begin_write(&mut self) -> Result<()> {
+    /// Starts a transaction that excludes every other writer, in any process. Unless it `syncs`, its commit outlasts this
+    /// process at once, and a power cut only after the next that does.
+    pub fn begin_write(&mut self, syncs: bool) -> Result<()> {
+        if syncs != self.syncs {
+            self.sqlite.pragma_update(None, "synchronous", if syncs { "full" } else { "normal" })?;
+            self.syncs = syncs;
+        }
         self.defer("BEGIN IMMEDIATE", &[])
+    }
+
+    /// The rows that it has changed so far.
+    pub fn changes(&self) -> u64 {
+        self.sqlite.total_changes()
     }
 
     pub fn commit(&mut self) -> Result<()> {

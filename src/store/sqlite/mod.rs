@@ -49,7 +49,7 @@ impl Sqlite {
 
     fn start(path: &Path, shared: &Arc<Shared>) -> anyhow::Result<Self> {
         let mut connection = Connection::open(path)?;
-        connection.begin_write()?;
+        connection.begin_write(true)?;
         let chain = shared.prepare(&mut connection)?;
         let seen_signal = connection.latest_signal()?;
         connection.commit()?;

@@ -9,6 +9,7 @@ use crate::base::metrics::METRICS;
 use crate::store::backlog::TICK;
 use crate::store::chain::{Chain, Entry};
 use crate::store::job::{Job, Next};
+use crate::store::sql::Database;
 use crate::store::{RETRY_AFTER, Result, Shared, schema};
 
 const MAX_BATCH: usize = 256;
@@ -18,6 +19,8 @@ const BUSY_BATCH: usize = 4;
 const GATHER_FOR: Duration = Duration::from_micros(500);
 /// After this long a transaction takes no more operations, so that other processes can get the write lock.
 const MAX_TRANSACTION_TIME: Duration = Duration::from_millis(250);
+/// How long records and settlements may be committed without being on the disk.
+const SYNC_WITHIN: Duration = Duration::from_millis(200);
 /// How often a process with nothing to write looks whether the store has been migrated.
 const CHECK_SCHEMA_EVERY: Duration = Duration::from_secs(2);
 
@@ -32,12 +35,14 @@ pub struct Writer {
     retries: Vec<(Instant, Box<dyn Job>)>,
     /// Records that are not committed yet.
     records: Vec<Entry>,
+    /// The time of the first commit that is not on the disk yet.
+    unsynced_since: Option<Instant>,
 }
 
 impl Writer {
     pub fn new(database: Connection, chain: Chain, shared: Arc<Shared>, seen_signal: i64) -> Self {
         let (waiting, retries, records) = Default::default();
-        Self { database, chain, shared, seen_signal, waiting, retries, records }
+        Self { database, chain, shared, seen_signal, waiting, retries, records, unsynced_since: None }
     }
 
     pub fn serve(mut self, jobs: &Receiver<Box<dyn Job>>) {
@@ -65,7 +70,7 @@ impl Writer {
             }
             self.records.append(&mut self.shared.backlog.take(usize::MAX));
             // After a failure, a commit is tried even with nothing to do: it is how service resumes.
-            let has_work = !self.waiting.is_empty() || !self.records.is_empty();
+            let has_work = !self.waiting.is_empty() || !self.records.is_empty() || self.is_sync_due();
             if has_work || is_failing || is_unreadable || last_commit.elapsed() > CHECK_SCHEMA_EVERY {
                 last_commit = Instant::now();
                 self.commit(is_failing);
@@ -80,9 +85,17 @@ impl Writer {
         }
     }
 
+    fn is_sync_due(&self) -> bool {
+        self.unsynced_since.is_some_and(|since| since.elapsed() >= SYNC_WITHIN)
+    }
+
     fn commit(&mut self, is_failing: bool) {
-        match self.transaction(is_failing) {
+        let is_empty = self.waiting.is_empty() && self.records.is_empty();
+        let syncs =
+            is_failing || is_empty || self.is_sync_due() || self.waiting.iter().any(|job| job.needs_sync());
+        match self.transaction(is_failing, syncs) {
             Ok(outcomes) => {
+                self.unsynced_since = (!syncs).then(|| self.unsynced_since.unwrap_or_else(Instant::now));
                 self.shared.health.recover();
                 self.records.clear();
                 for (job, outcome) in self.waiting.drain(..outcomes.len()).zip(outcomes) {
@@ -103,17 +116,14 @@ impl Writer {
     }
 
     /// Runs and commits the first of the jobs that wait, and returns how each went.
-    fn transaction(&mut self, is_failing: bool) -> Result<Vec<Result<()>>> {
-        self.database.begin_write()?;
+    fn transaction(&mut self, is_failing: bool, syncs: bool) -> Result<Vec<Result<()>>> {
+        self.database.begin_write(syncs)?;
         if schema::is_outdated(&mut self.database)? {
             self.shared.health.stop(schema::outdated());
             return Err(schema::outdated());
         }
+        let changes_before = self.database.changes();
         let mut tx = self.shared.tx(&mut self.database);
-        if is_failing {
-            // A commit that changes nothing succeeds on a full disk too, and would let requests through.
-            tx.signal("the store was tried")?;
-        }
         let (began, mut outcomes) = (Instant::now(), Vec::with_capacity(self.waiting.len()));
         for job in &mut self.waiting {
             if !outcomes.is_empty() && began.elapsed() > MAX_TRANSACTION_TIME {
@@ -137,6 +147,11 @@ impl Writer {
         let entries = std::mem::take(&mut tx.entries);
         let all: Vec<_> = self.records.iter().chain(&entries).map(Some).collect();
         self.chain.append(&mut tx, &all)?;
+        // A commit that changes nothing syncs nothing. It also succeeds on a full disk, and would let requests through.
+        let must_write = is_failing || (syncs && self.unsynced_since.is_some());
+        if must_write && (self.database.changes() == changes_before || outcomes.iter().any(Result::is_err)) {
+            self.database.signal("the store was tried")?;
+        }
         self.database.commit().map(|()| outcomes)
     }
 }
