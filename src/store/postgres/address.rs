@@ -26,33 +26,19 @@ impl Address {
             rest.parse().map_err(|_| anyhow!("it has a malformed port, or an option that is unknown"))?;
         let hosts = u32::try_from(config.get_hosts().len())?;
         ensure!(hosts > 0, "it names no host");
-        let is_local = is_on_this_machine(&config);
         let (ssl_mode, check) = match (mode.as_deref(), root_file.as_deref()) {
-            (Some("disable"), _) => (SslMode::Disable, Check::Nothing),
-            (None, None) if is_local => (SslMode::Disable, Check::Nothing),
-            (None | Some("verify-full"), file) => (SslMode::Require, Check::ChainAndName(Roots::load(file)?)),
-            // Anybody can get a certificate from a public CA, so without the name it would prove nothing.
-            (Some("verify-ca"), None)
-            | (Some("verify-ca" | "require" | "prefer" | "allow"), Some("system")) => {
-                (SslMode::Require, Check::ChainAndName(Roots::load(None)?))
+            (Some("disable"), _) => (SslMode::Disable, Check::NoTls),
+            (None, None) if is_on_this_machine(&config) => (SslMode::Disable, Check::NoTls),
+            (Some("verify-ca"), Some(file)) if file != "system" => {
+                (SslMode::Require, Check::Chain(Roots::load(Some(file))?))
             }
-            (Some("verify-ca" | "require"), file @ Some(_)) => {
-                (SslMode::Require, Check::Chain(Roots::load(file)?))
+            // Unlike libpq, `require` verifies: whoever passes for the database gets its password and can approve calls.
+            // And anybody can get a certificate from a public CA, so without the name that would prove nothing.
+            (None | Some("require" | "verify-ca" | "verify-full"), file) => {
+                (SslMode::Require, Check::ChainAndName(Roots::load(file)?))
             }
-            (Some("require"), None) => (SslMode::Require, Check::Nothing),
-            (Some("prefer" | "allow"), None) => (SslMode::Prefer, Check::Nothing),
-            (Some("prefer" | "allow"), file) => (SslMode::Prefer, Check::Chain(Roots::load(file)?)),
-            (Some(_), _) => {
-                bail!("its `sslmode` must be verify-full, verify-ca, require, prefer, allow or disable")
-            }
+            (Some(_), _) => bail!("its `sslmode` must be verify-full, verify-ca or disable"),
         };
-        let may_be_unverified =
-            ssl_mode == SslMode::Prefer || (ssl_mode == SslMode::Require && matches!(check, Check::Nothing));
-        if may_be_unverified && !is_local {
-            tracing::warn!(
-                "the `sslmode` in `store.url` lets any server pass for the database; use verify-full, or verify-ca with `sslrootcert`"
-            );
-        }
         // As libpq does, since a server offers no TLS on a Unix socket.
         let is_socket = config.get_hostaddrs().is_empty()
             && config.get_hosts().iter().all(|host| matches!(host, Host::Unix(_)));
@@ -128,7 +114,6 @@ mod tests {
             ("postgres://u:p@localhost,db.test/db", SslMode::Require),
             ("postgres://u:p@localhost/db?hostaddr=192.0.2.1", SslMode::Require),
             ("postgres://u:p@localhost/db?sslmode=verify-full&application_name=x", SslMode::Require),
-            ("postgres://u:p@db.test/db?sslmode=prefer", SslMode::Prefer),
             ("postgres:///db?host=/run/postgresql&sslmode=require", SslMode::Disable),
             ("postgres://u:p@db.test/db?sslmode=disable", SslMode::Disable),
         ] {

@@ -37,7 +37,8 @@ const WRONG_NAME: &str = "if it names no host, as at Cloud SQL, use `sslmode=ver
 /// What the certificate must prove.
 #[derive(Debug)]
 pub enum Check {
-    Nothing,
+    /// No certificate is expected, and none is accepted.
+    NoTls,
     Chain(Roots),
     ChainAndName(Roots),
 }
@@ -143,15 +144,16 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if let Check::Chain(roots) | Check::ChainAndName(roots) = &self.check {
-            self.verify_chain(roots, der, intermediates, now).map_err(|error| match error {
-                // A CA of the same name with another key gives a bad signature.
-                Error::InvalidCertificate(
-                    CertificateError::UnknownIssuer | CertificateError::BadSignature,
-                ) => advice(UNKNOWN_ISSUER.into()),
-                other => other,
-            })?;
-        }
+        let (Check::Chain(roots) | Check::ChainAndName(roots)) = &self.check else {
+            return Err(CertificateError::UnknownIssuer.into());
+        };
+        self.verify_chain(roots, der, intermediates, now).map_err(|error| match error {
+            // A CA of the same name with another key gives a bad signature.
+            Error::InvalidCertificate(CertificateError::UnknownIssuer | CertificateError::BadSignature) => {
+                advice(UNKNOWN_ISSUER.into())
+            }
+            other => other,
+        })?;
         if let Check::ChainAndName(roots) = &self.check {
             let has_name =
                 ParsedCertificate::try_from(der).and_then(|leaf| verify_server_name(&leaf, name)).is_ok()

@@ -85,9 +85,9 @@ async fn assert_sslmodes(postgres: &Postgres, [ca, other]: [String; 2], has_name
     for (mode, root, failure) in [
         ("verify-full", &*ca, (!has_name).then_some("not valid for name")),
         ("verify-ca", &ca, None),
-        ("require", &ca, None),
-        ("require", "", None),
-        ("prefer", "", None),
+        ("require", &ca, (!has_name).then_some("not valid for name")),
+        ("require", "", Some("`sslrootcert`")),
+        ("prefer", "", Some("must be verify-full")),
         ("verify-ca", &other, Some("`sslrootcert`")),
         ("require", &other, Some("`sslrootcert`")),
         ("verify-ca", "", Some("`sslrootcert`")),
@@ -103,7 +103,7 @@ async fn assert_sslmodes(postgres: &Postgres, [ca, other]: [String; 2], has_name
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL and OpenSSL"]
-async fn each_sslmode_checks_what_libpq_does() {
+async fn verify_ca_checks_the_chain_alone_and_no_other_sslmode_checks_less_than_all() {
     let (mut postgres, files) = (Postgres::new().await, Tollgate::new(""));
     let new = "openssl req -new -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256";
     let self_signed =
