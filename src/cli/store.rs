@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::output::Output;
 use crate::audit::{Kind, Record};
+use crate::base::clock::Timestamp;
 use crate::base::files::make_private_directory;
 use crate::base::text::count;
 use crate::config::Options;
@@ -46,9 +47,11 @@ pub async fn execute(Command::RotateKey: Command, options: Options, output: Outp
     let next_step = match own_files {
         Some(state) => {
             let file = state.join(KEY_FILE);
-            std::fs::rename(state.join(NEXT_KEY_FILE), &file)
+            let old = state.join(format!("{KEY_FILE}.until-{}", Timestamp::now().millis() / 1000));
+            std::fs::hard_link(&file, &old)
+                .and_then(|()| std::fs::rename(state.join(NEXT_KEY_FILE), &file))
                 .with_context(|| format!("cannot replace {}", file.display()))?;
-            format!("The new key is in {}.", file.display())
+            format!("The new key is in {}, and the old one in {}.", file.display(), old.display())
         }
         None => "Now make that key `store.key`, and remove `store.next_key`.".into(),
     };

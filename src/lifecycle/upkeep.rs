@@ -42,7 +42,8 @@ fn close(tx: &mut Tx<'_>, overdue: Overdue, too_old: Timestamp) -> Result<()> {
     match overdue {
         // It may have been sent, so it is charged in full.
         Overdue::Reservation(id) => ledger::settle_late(tx, &id, None, None),
-        Overdue::Waiter(id) => tx.leave_queue(&id),
+        // If its process was only paused, the signal has it join the queue again.
+        Overdue::Waiter(id) => tx.leave_queue(&id).and_then(|()| tx.signal(&id)),
         Overdue::Orphan(id) => end(tx, &id, EndReason::Exited, None),
         Overdue::PastDeadline(id) if is_active(tx, &id)? => Ok(()),
         Overdue::PastDeadline(id) => end(tx, &id, EndReason::Deadline, None),

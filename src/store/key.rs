@@ -135,6 +135,14 @@ impl StoreKey {
         self.seals_with_next.load(SeqCst)
     }
 
+    pub(super) fn first_fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    pub(super) fn sealing_fingerprint(&self) -> &str {
+        self.next_fingerprint().filter(|_| self.seals_with_next()).unwrap_or(&self.fingerprint)
+    }
+
     pub(super) fn next_fingerprint(&self) -> Option<&str> {
         self.next.as_ref().map(|next| next.fingerprint.as_str())
     }
@@ -172,5 +180,7 @@ fn make(path: &Path) -> std::io::Result<()> {
         .and_then(|()| file.sync_all())
         .and_then(|()| std::fs::hard_link(&draft, path));
     std::fs::remove_file(&draft)?;
+    // What it is about to seal must not outlast it in a power cut.
+    path.parent().into_iter().try_for_each(|directory| std::fs::File::open(directory)?.sync_all())?;
     linked.or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
 }

@@ -8,12 +8,11 @@ use futures_util::future::try_join_all;
 use super::chain::{self, AUDIT_KEY, Entry, Signer};
 use super::sql::{Cell, Row, params};
 use super::tables::arguments::SEALED_AS;
-use super::{Lock, Result, Store, StoreError, Tx};
+use super::{Lock, Result, Shared, Store, StoreError, Tx, schema};
 
 const KEY_CHANGED: &str = "store key";
-/// Far longer than another process takes to hear of the change and to commit what it had sealed before.
+/// Far longer than another process takes to hear of the change, so that none of its writes has to be refused.
 const SETTLING: Duration = Duration::from_secs(1);
-const MAX_PASSES: usize = 10;
 
 struct SealedColumn {
     table: &'static str,
@@ -53,8 +52,7 @@ impl Store {
             if let Ok(Some(sealed)) = self.read(|tx| tx.sealed_secret(AUDIT_KEY)).await
                 && self.key().adopt(AUDIT_KEY, sealed).is_err()
             {
-                let why = "its key was rotated, and this process lacks the new one; start it again with that";
-                self.0.shared.health.stop(StoreError::new(why));
+                self.0.shared.health.stop(lacks_key());
             }
             changes.changed().await;
         }
@@ -70,19 +68,15 @@ impl Store {
             lacking.join(", ")
         );
         self.key().seal_with_next();
+        tokio::time::sleep(SETTLING).await;
+        // From here on nothing new is sealed with the old key, not even by a process that was paused.
+        self.write(Lock::Nothing, |tx| tx.retire_first_key()).await?;
+        self.chain_records().await?;
         let mut resealed = 0;
-        for _ in 0..MAX_PASSES {
-            tokio::time::sleep(SETTLING).await;
-            self.chain_records().await?;
-            let before = resealed;
-            for column in SEALED {
-                resealed += self.reseal(column).await?;
-            }
-            if resealed == before {
-                return Ok(resealed);
-            }
+        for column in SEALED {
+            resealed += self.reseal(column).await?;
         }
-        anyhow::bail!("some process still seals with the old key; end it, and repeat this command")
+        Ok(resealed)
     }
 
     async fn reseal(&self, column: &'static SealedColumn) -> Result<usize> {
@@ -108,7 +102,33 @@ impl Store {
     }
 }
 
+fn lacks_key() -> StoreError {
+    StoreError::new("its key was rotated, and this process lacks the new one; start it again with that")
+}
+
+impl Shared {
+    /// For a process that has missed a rotation, and whose write was refused.
+    pub(super) fn leave_retired_key(&self) {
+        if self.key.next_fingerprint().is_none() {
+            self.health.stop(lacks_key());
+        }
+        self.key.seal_with_next();
+    }
+}
+
 impl Tx<'_> {
+    pub(super) fn seals_with_retired_key(&mut self) -> Result<bool> {
+        let key = self.key.sealing_fingerprint();
+        self.exists("SELECT 1 FROM retired_keys WHERE fingerprint = ?1", params![key])
+    }
+
+    /// It waits for the writes that are under way.
+    fn retire_first_key(&mut self) -> Result<()> {
+        let key = self.key.first_fingerprint();
+        self.database.define(&schema::EXCLUDE_WRITERS)?;
+        self.defer("INSERT INTO retired_keys VALUES (?1) ON CONFLICT DO NOTHING", params![key])
+    }
+
     /// Lets a rotation see that this process can follow it.
     pub(super) fn announce_next_key(&mut self) -> Result<()> {
         let (process, Some(fingerprint)) = (self.process, self.key.next_fingerprint()) else { return Ok(()) };
@@ -133,6 +153,7 @@ impl Tx<'_> {
             let new = self.key.resealed(AUDIT_KEY, &old)?.unwrap_or(old);
             self.defer("UPDATE secrets SET sealed = ?2 WHERE name = ?1", params![AUDIT_KEY, new])?;
             self.defer("DELETE FROM next_keys WHERE fingerprint <> ?1", params![fingerprint])?;
+            self.defer("DELETE FROM retired_keys WHERE fingerprint = ?1", params![fingerprint])?;
             self.log(record);
             self.signal(KEY_CHANGED)?;
         }

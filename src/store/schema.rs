@@ -38,7 +38,7 @@ const BOOKKEEPING: &str = "
     CREATE TABLE IF NOT EXISTS schema_additive (version BIGINT PRIMARY KEY)";
 
 /// Every write reads this table first, so this waits for those under way, and later ones see the new version.
-const EXCLUDE_WRITERS: Definition = Definition { sqlite: "", postgres: "LOCK TABLE schema_versions" };
+pub const EXCLUDE_WRITERS: Definition = Definition { sqlite: "", postgres: "LOCK TABLE schema_versions" };
 
 /// Runs inside a transaction in which processes that start together take turns. True for a new store.
 pub fn migrate(database: &mut dyn Database) -> Result<bool> {

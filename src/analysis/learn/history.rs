@@ -58,7 +58,8 @@ impl<'a> History<'a> {
         while after.is_some() {
             let starts = Filter { search: Some(", child of ".into()), after, ..Filter::default() };
             let page = self.control.audit(starts).await?;
-            after = page.last().map(|record| record.seq);
+            // A short page is the last. On a busy log, an empty one may never come.
+            after = page.last().filter(|_| page.len() == MAX_PAGE as usize).map(|record| record.seq);
             for Stored { run, record, .. } in &page {
                 let is_new = |id: &&String| self.members.iter().all(|member| member.id != **id);
                 let names_a_member = self.members.iter().any(|member| record.contains(&member.id));
@@ -83,7 +84,7 @@ impl<'a> History<'a> {
                 member.page =
                     self.control.audit(Filter { run, after, limit, ..Filter::default() }).await?.into();
                 member.after = member.page.back().map(|record| record.seq);
-                member.is_read = member.page.is_empty();
+                member.is_read = Some(member.page.len() as u32) < limit;
             }
             let earliest =
                 self.members.iter_mut().filter_map(|member| Some((member.page.front()?.seq, member)));

@@ -16,9 +16,11 @@ use crate::store::{Lock, Store};
 const MAX_NAMES: usize = 1000;
 
 /// As much of a config as shows how it has changed. It holds no secret.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Outline {
     sha256: String,
+    /// A hash of what it says, without comments and without the sections in which replicas may differ.
+    meaning: String,
     /// The digest of each rule, by its profile and name.
     rules: BTreeMap<String, String>,
 }
@@ -34,7 +36,15 @@ impl Outline {
         for (name, profile) in &config.profiles {
             rules.extend(profile.rules.iter().map(|rule| (format!("{name}:{}", rule.name), rule.digest())));
         }
-        Self { sha256: hex::encode(digest(&SHA256, text.as_bytes())), rules }
+        let mut sections = source.text.parse::<toml::Table>().unwrap_or_default();
+        sections.retain(|name, _| !["proxy", "admin", "store", "sidecar"].contains(&name));
+        let sha256 = |text: &str| hex::encode(digest(&SHA256, text.as_bytes()));
+        Self { sha256: sha256(&text), meaning: sha256(&sections.to_string()), rules }
+    }
+
+    /// A new version's presets can change the rules under the same config.
+    fn differs_from(&self, old: &Self) -> bool {
+        (&self.meaning, &self.rules) != (&old.meaning, &old.rules)
     }
 
     fn changed_from(&self, old: &Self, via: &str) -> Record {
@@ -60,7 +70,7 @@ impl Outline {
     pub fn record_for_gateway(self, store: &Store, via: &'static str) {
         store.persist(Lock::named("policy"), move |tx| {
             let last = tx.gateway_policy()?.map(|json| serde_json::from_str::<Self>(&json)).transpose()?;
-            if let Some(last) = last.as_ref().filter(|last| **last != self) {
+            if let Some(last) = last.as_ref().filter(|last| self.differs_from(last)) {
                 tx.log(self.changed_from(last, via).entry([].into()));
             }
             tx.set_gateway_policy(&serde_json::to_string(&self)?)
@@ -69,7 +79,7 @@ impl Outline {
 
     /// For `run`, whose policy is its own.
     pub fn record_for_run(&self, store: &Store, old: &Self) {
-        if self == old {
+        if !self.differs_from(old) {
             return;
         }
         let record = self.changed_from(old, "reload");

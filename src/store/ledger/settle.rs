@@ -73,7 +73,7 @@ impl Operation for Settlement {
             ("tollgate_settle(?1, string_to_array(?2, ' '), ?3, ARRAY[?4, ?5], ?6)", Period::both());
         let mut call =
             Call::new(sql, params![self.id, self.lineage.join(" "), self.cost, day, month, sealed]);
-        call.logs = sealed.is_some();
+        (call.logs, call.root) = (sealed.is_some(), self.lineage.last().cloned());
         Ok(Some(call))
     }
 

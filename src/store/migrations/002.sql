@@ -12,6 +12,8 @@ CREATE INDEX issued_tokens_by_run ON issued_tokens (run, issued_at);
 
 -- The processes that were started with a next store key, and a hash of that key.
 CREATE TABLE next_keys (process TEXT PRIMARY KEY, fingerprint TEXT NOT NULL);
+-- Hashes of the store keys that were rotated away. A process that still seals with one cannot write.
+CREATE TABLE retired_keys (fingerprint TEXT PRIMARY KEY);
 -- One row: what the policy of `serve` was when a replica last started or reloaded.
 CREATE TABLE gateway_policy (outline TEXT NOT NULL);
 

@@ -31,10 +31,6 @@ pub const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL statement_timeout = '10s'; SET LOCAL idle_in_transaction_session_timeout = '5s';
     SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'";
 
-pub fn begin(pool: &Pool) -> Session {
-    Session::begin(pool, format!("{BEGIN}; SELECT tollgate_check_version({VERSION})"))
-}
-
 /// The receipt numbers that this process has given out.
 #[derive(Default)]
 pub struct Receipts {
@@ -77,14 +73,26 @@ impl From<Failure> for NotCommitted {
 type Outcome = std::result::Result<Vec<Value>, NotCommitted>;
 
 impl Cluster {
+    pub(super) fn begin(&self, pool: &Pool) -> Session {
+        // The fingerprint is hexadecimal.
+        let key = self.shared.key.sealing_fingerprint();
+        Session::begin(pool, format!("{BEGIN}; SELECT tollgate_check_writer({VERSION}, '{key}')"))
+    }
+
     /// Ends a transaction in one round trip: what was deferred, its records, at least one call, and the commit.
     /// Returns the calls' answers.
     pub(super) async fn commit(&self, mut session: Session, entries: Vec<Entry>, calls: &[Call]) -> Outcome {
         let began = Instant::now();
         session.connect().await?;
-        // Records that were made earlier go first, so that the log keeps their order.
+        // Records that were made earlier go first, so that the log keeps their order. A call may yet wait for its run's
+        // lock, so it takes along only that run's.
         let logs = !entries.is_empty() || calls.iter().any(|call| call.logs);
-        let earlier = if logs { self.shared.backlog.take(RECORDS_AT_A_TIME) } else { Vec::new() };
+        let mut earlier = if logs { self.shared.backlog.take(RECORDS_AT_A_TIME) } else { Vec::new() };
+        if let Some(root) = calls.iter().find_map(|call| call.root.as_ref()) {
+            self.shared
+                .backlog
+                .put_back(earlier.extract_if(.., |entry| entry.runs.last() != Some(root)).collect());
+        }
         let all: Vec<_> = earlier.iter().chain(&entries).collect();
         let staging = (!all.is_empty()).then(|| sequencer::stage(&self.shared.key, &all)).transpose();
         let outcome = match staging {

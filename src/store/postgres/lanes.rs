@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::Cluster;
-use super::commit::{self, NotCommitted};
+use super::commit::NotCommitted;
 use super::session::{Cause, Failure};
 use super::statement::Call;
 use super::steps::Steps;
@@ -111,7 +111,7 @@ impl Lane {
         if calls.is_empty() {
             return;
         }
-        match self.cluster.commit(commit::begin(&self.cluster.for_calls), Vec::new(), &calls).await {
+        match self.cluster.commit(self.cluster.begin(&self.cluster.for_calls), Vec::new(), &calls).await {
             Ok(answers) => self.hand_out(jobs, answers).await,
             Err(NotCommitted { failure: Failure { cause: Cause::Statement, error }, call: Some(failed) }) => {
                 // The others were rolled back with it, and go again.
@@ -146,7 +146,7 @@ impl Lane {
     async fn run_steps(&mut self, mut job: Box<dyn Job>) {
         let (cluster, lock) = (self.cluster.clone(), self.lock.clone());
         let _turn = cluster.writes_in_steps.acquire().await;
-        let mut session = commit::begin(&cluster.for_calls);
+        let mut session = cluster.begin(&cluster.for_calls);
         if let Err(failure) = session.connect().await {
             return self.interrupt(job, &failure);
         }

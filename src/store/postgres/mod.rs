@@ -41,9 +41,10 @@ const CONNECTIONS_FOR_CALLS: usize = 20;
 const SHARE: usize = 8;
 const CONNECTIONS_FOR_OPERATORS: usize = 4;
 
-/// Processes that start together take turns, by a lock of the schema whose first key spells "toll". Text that the
-/// database could not encode would block the log.
+/// Processes that start together take turns, by a lock of the schema whose first key spells "toll". A migration may
+/// index a large table. Text that the database could not encode would block the log.
 const OPEN: &str = "
+    SET LOCAL statement_timeout = '15min';
     SELECT pg_advisory_xact_lock(1953459308, oid::int) FROM pg_namespace WHERE nspname = current_schema();
     DO $$ BEGIN
         IF current_setting('server_encoding') NOT IN ('UTF8', 'SQL_ASCII') THEN
@@ -130,7 +131,7 @@ impl Postgres {
 
     pub(super) async fn chain_records(&self) -> Result<()> {
         let cluster = self.cluster.clone();
-        self.in_time(async move { cluster.chain_records().await }).await
+        self.in_time(async move { cluster.chain_records(&cluster.for_calls).await }).await
     }
 
     /// The work goes on if the wait for it ends, since a commit must learn its outcome.
@@ -154,7 +155,8 @@ impl Postgres {
         queries: impl FnOnce(&mut dyn Database) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         // A database that takes no writes can still be read.
-        self.chain_records().await.ok();
+        let cluster = self.cluster.clone();
+        self.in_time(async move { cluster.chain_records(&cluster.for_operators).await }).await.ok();
         let session = Session::begin(&self.cluster.for_operators, BEGIN_SNAPSHOT.into());
         let abandoned = CancellationToken::new();
         let _guard = abandoned.clone().drop_guard();
@@ -209,6 +211,7 @@ impl Cluster {
     fn fail(&self, failure: &Failure) {
         match failure.cause {
             Cause::Outdated => self.shared.health.stop(failure.error.clone()),
+            Cause::KeyRetired => self.shared.leave_retired_key(),
             _ => self.shared.fail(&failure.error),
         }
     }

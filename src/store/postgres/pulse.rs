@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use super::Cluster;
-use super::commit::{self, RECORDS_AT_A_TIME};
+use super::commit::RECORDS_AT_A_TIME;
 use super::session::{Failure, Session};
 use super::statement::Call;
 use crate::store::backlog::TICK;
@@ -50,7 +50,7 @@ impl Cluster {
         if self.shared.health.failure().is_some() {
             self.listener.start_over();
         }
-        let session = commit::begin(&self.for_pulse);
+        let session = self.begin(&self.for_pulse);
         self.commit(session, Vec::new(), &[self.renewal()]).await.map_err(|lost| lost.failure)?;
         self.write_records().await?;
         self.shared.health.recover();
@@ -64,7 +64,7 @@ impl Cluster {
         for _ in 0..self.shared.backlog.len().div_ceil(RECORDS_AT_A_TIME) {
             let mut receipt = Call::nothing();
             receipt.logs = true;
-            self.commit(commit::begin(&self.for_pulse), Vec::new(), &[receipt])
+            self.commit(self.begin(&self.for_pulse), Vec::new(), &[receipt])
                 .await
                 .map_err(|lost| lost.failure)?;
         }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use super::Cluster;
+use super::pool::Pool;
 use super::session::Session;
 use super::statement::Statement;
 use crate::store::chain::{self, Chain, Entry};
@@ -45,7 +46,7 @@ impl Cluster {
             if !self.has_staged.swap(false, Relaxed) && !was_failing {
                 continue;
             }
-            let outcome = self.chain_records().await;
+            let outcome = self.chain_records(&self.for_calls).await;
             if let Err(error) = &outcome
                 && !was_failing
                 && self.shared.health.failure().is_none()
@@ -56,10 +57,10 @@ impl Cluster {
         }
     }
 
-    /// Returns once all that was staged by now is chained.
-    pub(super) async fn chain_records(self: &Arc<Self>) -> Result<()> {
+    /// Returns once all that was staged by now is chained. `pool` is for asking whether there is any.
+    pub(super) async fn chain_records(self: &Arc<Self>, pool: &Pool) -> Result<()> {
         let newest = Statement::new("SELECT COALESCE(MAX(id), 0) FROM audit_staged", &[]);
-        let newest = Session::new(&self.for_calls).send(newest).await?.rows()?.pop();
+        let newest = Session::new(pool).send(newest).await?.rows()?.pop();
         let (newest, mut reached): (i64, _) = (newest.map_or(Ok(0), |mut row| row.take())?, 0);
         while reached < newest {
             let ((reply, outcome), operation) = (oneshot::channel(), Some(Once(Some(chain_oldest))));

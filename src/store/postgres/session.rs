@@ -17,10 +17,11 @@ use crate::store::{Result, StoreError, schema};
 
 pub const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 /// Longer than `statement_timeout`, so that it ends only the wait for a server that says nothing.
-const ANSWER_WITHIN: Duration = Duration::from_secs(12);
+pub const ANSWER_WITHIN: Duration = Duration::from_secs(12);
 
-/// What `tollgate_check_version` raises.
+/// What `tollgate_check_writer` raises.
 const OUTDATED: &str = "TG001";
+const KEY_RETIRED: &str = "TG002";
 /// The starts of the error codes that are no statement's fault: the connection, the server's resources, its shutdown,
 /// its disk, and a server that has become a standby.
 const SERVER_FAULTS: [&str; 5] = ["08", "53", "57P", "58", "25006"];
@@ -40,12 +41,14 @@ pub enum Cause {
     /// The connection broke or fell silent, and what was sent may have been run.
     Lost,
     Outdated,
+    KeyRetired,
 }
 
 impl From<tokio_postgres::Error> for Failure {
     fn from(error: tokio_postgres::Error) -> Self {
         let cause = match error.as_db_error().map(|error| (error.code().code(), error.parsed_severity())) {
             Some((OUTDATED, _)) => return Self { cause: Cause::Outdated, error: schema::outdated() },
+            Some((KEY_RETIRED, _)) => Cause::KeyRetired,
             None | Some((_, Some(Severity::Fatal | Severity::Panic))) => Cause::Lost,
             Some((code, _)) if SERVER_FAULTS.iter().any(|start| code.starts_with(start)) => Cause::Server,
             Some(_) => Cause::Statement,
@@ -74,6 +77,7 @@ pub struct Session {
     pub has_answers: bool,
     /// Whether a transaction may be open, so that the connection must not go back to the pool.
     pub in_transaction: bool,
+    pub answer_within: Duration,
     is_waiting: bool,
     /// After one, nothing more is sent: on another connection it would run outside the transaction.
     pub failure: Option<Failure>,
@@ -87,6 +91,7 @@ impl Session {
             deferred: Vec::new(),
             has_answers: false,
             in_transaction: false,
+            answer_within: ANSWER_WITHIN,
             is_waiting: false,
             failure: None,
         }
@@ -133,9 +138,10 @@ impl Session {
     /// One round trip. Returns the answers up to the first failure.
     pub async fn exchange(&mut self, statements: &[Statement]) -> (Vec<Answer>, Option<Failure>) {
         self.is_waiting = true;
+        let patience = self.answer_within;
         let outcomes = match self.connect().await {
             // The driver sends a statement when it is first polled, so they go in order.
-            Ok(client) => timeout(ANSWER_WITHIN, join_all(statements.iter().map(|one| run(client, one))))
+            Ok(client) => timeout(patience, join_all(statements.iter().map(|one| run(client, one))))
                 .await
                 .unwrap_or_else(|_| vec![Err(Failure { cause: Cause::Lost, error: no_answer() })]),
             Err(failure) => vec![Err(failure)],

@@ -32,6 +32,8 @@ pub struct Call {
     values: Vec<(Cell, Type)>,
     /// Whether it adds to the audit log, so that earlier records must go first.
     pub logs: bool,
+    /// The root run that it logs for.
+    pub root: Option<String>,
     /// Whether it is likely to signal, so that the signals are worth reading in the same round trip.
     pub signals: bool,
 }
@@ -39,7 +41,7 @@ pub struct Call {
 impl Call {
     pub fn new(expression: &str, params: &[Param<'_>]) -> Self {
         let (expression, values) = (with_dollars(expression), params.iter().map(value).collect());
-        Self { expression, values, logs: false, signals: false }
+        Self { expression, values, logs: false, root: None, signals: false }
     }
 
     /// For a transaction that needs only a receipt.

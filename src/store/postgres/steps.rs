@@ -3,10 +3,12 @@
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use super::session::{Answer, Session};
+use super::session::{ANSWER_WITHIN, Answer, Session};
 use super::statement::Statement;
 use crate::store::sql::{Database, Definition, Dialect, Param, Row, params};
 use crate::store::{Lock, Result, StoreError};
+
+const MIGRATE_WITHIN: std::time::Duration = std::time::Duration::from_secs(15 * 60);
 
 pub struct Steps {
     pub session: Session,
@@ -63,7 +65,10 @@ impl Database for Steps {
     }
 
     fn define(&mut self, definition: &Definition) -> Result<()> {
-        self.send(Statement::Script(definition.postgres.into())).map(drop)
+        self.session.answer_within = MIGRATE_WITHIN;
+        let outcome = self.send(Statement::Script(definition.postgres.into()));
+        self.session.answer_within = ANSWER_WITHIN;
+        outcome.map(drop)
     }
 
     fn lock(&mut self, lock: &Lock) -> Result<()> {

@@ -124,6 +124,12 @@ impl Writer {
         }
         let changes_before = self.database.changes();
         let mut tx = self.shared.tx(&mut self.database);
+        if tx.seals_with_retired_key()? {
+            self.shared.leave_retired_key();
+        }
+        if let Some(error) = self.shared.health.failure().filter(|_| self.shared.health.is_stopped()) {
+            return Err(error);
+        }
         let (began, mut outcomes) = (Instant::now(), Vec::with_capacity(self.waiting.len()));
         for job in &mut self.waiting {
             if !outcomes.is_empty() && began.elapsed() > MAX_TRANSACTION_TIME {

@@ -56,8 +56,10 @@ async fn a_key_file_of_the_state_directory_is_replaced_by_one_command() {
     let tollgate = Tollgate::on_sqlite("");
     let (ca, old) = (tollgate.cli(&["ca"]).await.stdout, tollgate.text_of("state/store.key"));
 
-    tollgate.cli(&["store", "rotate-key"]).await.assert_success();
+    let said = tollgate.cli(&["store", "rotate-key"]).await.assert_success().stdout;
 
+    let kept = said.split("the old one in ").nth(1).unwrap().split(". ").next().unwrap();
+    assert_eq!(std::fs::read_to_string(kept).unwrap(), old);
     assert_eq!(tollgate.cli(&["ca"]).await.stdout, ca);
     assert!(!tollgate.path("state/store.key.next").exists());
     tollgate.put("state/store.key", &old);

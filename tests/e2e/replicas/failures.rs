@@ -174,3 +174,51 @@ async fn a_replica_that_is_cut_off_is_charged_once_and_cannot_pass_the_budget() 
     assert_eq!(gate.show_run().await["spent_usd"], reserved);
     assert_eq!([CHAT, "/cut-off"].map(|target| arrived(&origin, target)), [2, 0]);
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_replica_that_sleeps_through_a_rotation_of_the_key_writes_nothing_under_the_old_one() {
+    let ((origin, switch), postgres) = (servers(false).await, Postgres::new().await);
+    let mut gate = installation("", &origin, &postgres.url()).start().await;
+    let mut sleeper = replica(&gate, &postgres.url()).await;
+    let _open = gate.agent.via(&sleeper).spawn(Api::Chat.hello(&gate.agent));
+    until("the call to arrive", || arrived(&origin, CHAT) == 1).await;
+    sleeper.process.signal(Signal::STOP);
+    switch.send_replace(true);
+    std::fs::write(gate.path("next.key"), "the next key, which is at least 32 bytes long").unwrap();
+    gate.tollgate.always("store.next_key.file = 'next.key'");
+    gate.restart(Signal::TERM).await;
+    // Its reservation is charged once it counts as dead.
+    gate.settled_run().await;
+    gate.cli(&["store", "rotate-key"]).await.assert_success();
+    std::fs::copy(gate.path("next.key"), gate.path("shared.key")).unwrap();
+    gate.restart(Signal::TERM).await;
+
+    sleeper.process.signal(Signal::CONT);
+
+    sleeper.process.finish().await.assert_failure(&["lacks the new one"]);
+    assert_books_agree(&gate).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_call_that_waits_for_money_at_a_paused_replica_joins_the_queue_again() {
+    let ((origin, switch), postgres) = (servers(false).await, Postgres::new().await);
+    let gate = installation("limits.budget_usd = 0.15", &origin, &postgres.url()).start().await;
+    let sleeper = replica(&gate, &postgres.url()).await;
+    let _open = gate.agent.spawn(Api::Chat.hello(&gate.agent));
+    until("the call to arrive", || arrived(&origin, CHAT) == 1).await;
+    let waiter = gate.agent.via(&sleeper).spawn(Api::Chat.hello(&gate.agent));
+    until("the next to wait", || gate.rows_in("spend_queue") == 1).await;
+
+    sleeper.process.signal(Signal::STOP);
+    until("the replica to count as dead", || gate.rows_in("spend_queue") == 0).await;
+    let signalled = "SELECT COUNT(*) FROM signals WHERE topic LIKE 'rsv%'";
+    assert_eq!(psql(&postgres.url(), signalled).trim(), "1");
+    sleeper.process.signal(Signal::CONT);
+
+    until("the call to wait again", || gate.rows_in("spend_queue") == 1).await;
+    gate.cli(&["runs", "top-up", &gate.run, "1"]).await.assert_success();
+    switch.send_replace(true);
+    waiter.await.unwrap().assert_ok();
+}

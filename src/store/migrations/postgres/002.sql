@@ -9,6 +9,7 @@ CREATE TABLE issued_tokens (id TEXT COLLATE "C" PRIMARY KEY, run TEXT COLLATE "C
 CREATE INDEX issued_tokens_by_run ON issued_tokens (run, issued_at);
 
 CREATE TABLE next_keys (process TEXT COLLATE "C" PRIMARY KEY, fingerprint TEXT COLLATE "C" NOT NULL);
+CREATE TABLE retired_keys (fingerprint TEXT COLLATE "C" PRIMARY KEY);
 CREATE TABLE gateway_policy (outline TEXT COLLATE "C" NOT NULL);
 
 CREATE TABLE tool_arguments (seq BIGINT PRIMARY KEY, run TEXT COLLATE "C" NOT NULL, at BIGINT NOT NULL, sealed BYTEA NOT NULL);

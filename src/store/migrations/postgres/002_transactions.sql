@@ -32,11 +32,15 @@ BEGIN
     PERFORM pg_advisory_xact_lock(hashtextextended(current_schema() || ' ' || name, 0));
 END $$;
 
-CREATE FUNCTION tollgate_check_version(known BIGINT) RETURNS void LANGUAGE plpgsql AS $$
+-- Every write starts with this, given the newest schema that its process knows and the key that it seals with.
+CREATE FUNCTION tollgate_check_writer(known BIGINT, sealing_key TEXT) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF EXISTS (SELECT 1 FROM schema_versions WHERE version > known
                AND NOT EXISTS (SELECT 1 FROM schema_additive WHERE version = schema_versions.version)) THEN
         RAISE 'a newer Tollgate has migrated this store' USING ERRCODE = 'TG001';
+    END IF;
+    IF EXISTS (SELECT 1 FROM retired_keys WHERE fingerprint = sealing_key) THEN
+        RAISE 'its key was rotated' USING ERRCODE = 'TG002';
     END IF;
 END $$;
 
