@@ -131,6 +131,10 @@ async fn each(
         let Some(last) = page.last() else { return Ok(()) };
         filter.after = Some(last.seq);
         page.iter().try_for_each(&mut visit)?;
+        // On a busy log, an empty page may never come.
+        if page.len() < MAX_PAGE as usize {
+            return Ok(());
+        }
     }
 }
 

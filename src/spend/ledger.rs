@@ -1,6 +1,7 @@
 //! The ledger's rarer steps, with their records: late settlements and top-ups.
 
 use crate::audit::{Flag, Kind, Record};
+use crate::base::clock::Timestamp;
 use crate::base::money::Money;
 use crate::run;
 use crate::store::ledger::Tightest;
@@ -28,7 +29,7 @@ pub fn settle_late(
     price(&mut record, open.amount, cost);
     let lineage = run::lineage(tx, &open.run)?;
     tx.remove_reservation(id)?;
-    tx.book(&lineage, open.amount, cost.unwrap_or(open.amount))?;
+    tx.book(&lineage, open.amount, cost.unwrap_or(open.amount), *record.settled_at.insert(Timestamp::now()))?;
     tx.log(record.entry(lineage));
     Ok(())
 }

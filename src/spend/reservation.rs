@@ -135,7 +135,7 @@ impl Reservation {
             }
         };
         let (lineage, cost) = (run.lineage.clone(), billed.unwrap_or(reserved));
-        let entry = move |closing| {
+        let entry = move |closing, at| {
             let mut record = record.clone();
             match closing {
                 Closing::Settled => ledger::price(&mut record, reserved, billed),
@@ -150,6 +150,7 @@ impl Reservation {
                     record.flags.clear();
                 }
             }
+            record.settled_at = record.cost_usd.map(|_| at);
             record.entry(run.lineage.clone())
         };
         self.entry.store.settle(Settlement { id, lineage, reserved, cost, record: Some(Box::new(entry)) });

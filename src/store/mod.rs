@@ -16,7 +16,7 @@ mod presence;
 mod reseal;
 mod schema;
 pub mod signals;
-pub mod sql;
+mod sql;
 mod sqlite;
 pub mod tables;
 mod tx;

@@ -8,7 +8,7 @@ use super::{Lock, Result};
 
 /// All of a write takes effect or none. No other writer under its lock runs in between, but any other may.
 pub struct Tx<'a> {
-    pub database: &'a mut dyn Database,
+    pub(super) database: &'a mut dyn Database,
     pub key: &'a StoreKey,
     /// This process, as reservations and runs name it.
     pub process: &'a str,
@@ -17,7 +17,7 @@ pub struct Tx<'a> {
 }
 
 impl Tx<'_> {
-    pub fn execute(&mut self, sql: &str, params: &[Param<'_>]) -> Result<u64> {
+    pub(super) fn execute(&mut self, sql: &str, params: &[Param<'_>]) -> Result<u64> {
         self.database.execute(sql, params)
     }
 
@@ -41,7 +41,7 @@ impl Tx<'_> {
         Ok(!self.database.query(sql, params)?.is_empty())
     }
 
-    pub fn all<T>(
+    pub(super) fn all<T>(
         &mut self,
         sql: &str,
         params: &[Param<'_>],
@@ -50,7 +50,7 @@ impl Tx<'_> {
         self.database.query(sql, params)?.iter_mut().map(read).collect()
     }
 
-    pub fn first<T>(
+    pub(super) fn first<T>(
         &mut self,
         sql: &str,
         params: &[Param<'_>],
@@ -60,7 +60,7 @@ impl Tx<'_> {
     }
 
     /// The first column of the first row.
-    pub fn value<T: FromCell>(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Option<T>> {
+    pub(super) fn value<T: FromCell>(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Option<T>> {
         self.first(sql, params, Row::take)
     }
 

@@ -47,5 +47,8 @@ pub async fn of_run(store: &Store, run: &RunStatus) -> Result<Vec<Point>> {
                 _ => points.push(now),
             }
         }
+        if records.len() < AT_A_TIME as usize {
+            return Ok(points);
+        }
     }
 }

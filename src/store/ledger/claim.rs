@@ -110,7 +110,8 @@ impl Operation for Claim {
         let cap = |holder, period| {
             self.caps.iter().find(|cap| cap.holder == holder && cap.period == period).map(|cap| cap.amount)
         };
-        let (Need { least, comfortable, full, count_saves }, [day, month]) = (self.need, Period::both());
+        let (Need { least, comfortable, full, count_saves }, [day, month]) =
+            (self.need, Period::both(Timestamp::now()));
         let mut call = Call::new(
             sql,
             params![

@@ -21,10 +21,9 @@ impl Period {
         time.to_string().chars().take(if self == Self::Day { 10 } else { 7 }).collect()
     }
 
-    /// This day and this month.
-    pub(super) fn both() -> [String; 2] {
-        let now = Timestamp::now();
-        [Self::Day.at(now), Self::Month.at(now)]
+    /// The day and the month.
+    pub(super) fn both(time: Timestamp) -> [String; 2] {
+        [Self::Day.at(time), Self::Month.at(time)]
     }
 }
 
@@ -83,7 +82,7 @@ impl Tx<'_> {
     }
 
     /// Spend is recorded even with no budget, so that a budget added later counts what was spent before.
-    pub(super) fn charge_accounts(&mut self, root: &str, cost: Money) -> Result<()> {
+    pub(super) fn charge_accounts(&mut self, root: &str, cost: Money, at: Timestamp) -> Result<()> {
         // Spelt out, since SQLite would make a temporary table for a join of two lists.
         let sql = "INSERT INTO period_spend
                    SELECT 'owner ' || owner, ?2, ?4 FROM runs WHERE id = ?1
@@ -92,7 +91,7 @@ impl Tx<'_> {
                    UNION ALL SELECT 'profile ' || profile, ?3, ?4 FROM runs WHERE id = ?1
                    ON CONFLICT (account, period) DO UPDATE
                    SET spent = CASE WHEN period_spend.spent < ?5 - ?4 THEN period_spend.spent + ?4 ELSE ?5 END";
-        let [day, month] = Period::both();
+        let [day, month] = Period::both(at);
         self.defer(sql, params![root, day, month, cost, Money::MAX])
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::period::Period;
+use crate::base::clock::Timestamp;
 use crate::base::money::Money;
 use crate::store::chain::Entry;
 use crate::store::job::Operation;
@@ -19,8 +20,8 @@ pub struct Settlement {
     pub lineage: Arc<[String]>,
     pub reserved: Money,
     pub cost: Money,
-    /// Makes the record that is committed with it. None for a call that was never sent.
-    pub record: Option<Box<dyn Fn(Closing) -> Entry + Send>>,
+    /// Makes the record that is committed with it, given when the cost is booked. None for a call that was never sent.
+    pub record: Option<Box<dyn Fn(Closing, Timestamp) -> Entry + Send>>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,8 +43,8 @@ impl Store {
 }
 
 impl Settlement {
-    fn entry(&self, closing: Closing) -> Option<Entry> {
-        self.record.as_ref().map(|make| make(closing))
+    fn entry(&self, closing: Closing, at: Timestamp) -> Option<Entry> {
+        self.record.as_ref().map(|make| make(closing, at))
     }
 }
 
@@ -53,24 +54,27 @@ impl Operation for Settlement {
     const NEEDS_SYNC: bool = false;
 
     fn run(&mut self, tx: &mut Tx<'_>) -> Result<()> {
+        let now = Timestamp::now();
         let closing = if let Some(released) = tx.remove_reservation(&self.id)? {
-            tx.book(&self.lineage, released, self.cost)?;
+            tx.book(&self.lineage, released, self.cost, now)?;
             Closing::Settled
         } else {
             tx.leave_queue(&self.id)?;
             if self.cost > self.reserved {
-                tx.book(&self.lineage, Money::ZERO, self.cost - self.reserved)?;
+                tx.book(&self.lineage, Money::ZERO, self.cost - self.reserved, now)?;
             }
             Closing::ChargedBefore
         };
-        tx.entries.extend(self.entry(closing));
+        tx.entries.extend(self.entry(closing, now));
         Ok(())
     }
 
     fn call(&self, key: &StoreKey, _: &str) -> Result<Option<Call>> {
-        let sealed = self.entry(Closing::Settled).map(|entry| seal_records(key, &[&entry])).transpose()?;
+        let now = Timestamp::now();
+        let sealed =
+            self.entry(Closing::Settled, now).map(|entry| seal_records(key, &[&entry])).transpose()?;
         let (sql, [day, month]) =
-            ("tollgate_settle(?1, string_to_array(?2, ' '), ?3, ARRAY[?4, ?5], ?6)", Period::both());
+            ("tollgate_settle(?1, string_to_array(?2, ' '), ?3, ARRAY[?4, ?5], ?6)", Period::both(now));
         let mut call =
             Call::new(sql, params![self.id, self.lineage.join(" "), self.cost, day, month, sealed]);
         (call.logs, call.root) = (sealed.is_some(), self.lineage.last().cloned());
@@ -83,7 +87,7 @@ impl Operation for Settlement {
     }
 
     fn given_up(&self) -> Option<Entry> {
-        self.entry(Closing::GivenUp)
+        self.entry(Closing::GivenUp, Timestamp::now())
     }
 }
 
@@ -110,14 +114,14 @@ impl Tx<'_> {
 
     /// Releases what was reserved, charges the cost, and wakes the calls that wait for that money. It locks the
     /// accounts, which other runs need, so it should be a write's last statement.
-    pub fn book(&mut self, lineage: &[String], released: Money, cost: Money) -> Result<()> {
+    pub fn book(&mut self, lineage: &[String], released: Money, cost: Money, at: Timestamp) -> Result<()> {
         if self.database.dialect() == Dialect::Postgres {
             let (sql, [day, month]) =
-                ("SELECT tollgate_book(string_to_array(?1, ' '), ?2, ?3, ARRAY[?4, ?5])", Period::both());
+                ("SELECT tollgate_book(string_to_array(?1, ' '), ?2, ?3, ARRAY[?4, ?5])", Period::both(at));
             return self.defer(sql, params![lineage.join(" "), released, cost, day, month]);
         }
         if let Some(root) = lineage.last().filter(|_| cost > Money::ZERO) {
-            self.charge_accounts(root, cost)?;
+            self.charge_accounts(root, cost, at)?;
         }
         // The sums stop at the largest amount, as those of `Money` do: a provider may report any usage.
         let sql = "UPDATE runs SET reserved = reserved - ?2,

@@ -101,22 +101,30 @@ async fn retention_removes_old_records_and_ended_runs_and_the_rest_verifies() {
     gate.cli(&["runs", "stop", &ended]).await.assert_success();
     be_refused(&gate.agent, 1100).await;
     gate.audited_requests(1100).await;
-    let head = gate.json(&["audit", "verify"]).await["head"].clone();
 
     gate.reconfigure("audit.retention = '1s'").await;
 
-    until_removed(&gate, 1103).await;
+    // The change of the config is a record too.
+    until_removed(&gate, 1104).await;
     until("the ended run to go", || gate.rows_in("runs") == 1).await;
-    assert_eq!(gate.json(&["audit", "verify"]).await["head"], head);
+    let head = gate.json(&["audit", "verify"]).await["head"].clone();
+    gate.server.process.signal(Signal::TERM);
+    gate.server.process.finish().await;
     gate.tollgate.configure("audit.retention = '1h'");
-    gate.restart(Signal::TERM).await;
-    be_refused(&gate.agent, 2).await;
-    assert_eq!(gate.audited_requests(2).await[0]["seq"], 1104);
-    assert_contains(gate.cli(&["audit", "verify"]).await.assert_success().stdout, "2 records");
+    gate.server = gate.serve().await;
+    let (change, agent) = (
+        eventually("a record", async || exported(&gate, &[]).await.pop()).await,
+        gate.agent.via(&gate.server),
+    );
+    let (previous, text) = (hex::decode(head.as_str().unwrap()).unwrap(), change["record"].as_str().unwrap());
+    assert_eq!(change["hash"], hex::encode(::tollgate::store::chain::link(&previous, 1105, None, text)));
+    be_refused(&agent, 2).await;
+    assert_eq!(gate.audited_requests(2).await[0]["seq"], 1106);
+    assert_contains(gate.cli(&["audit", "verify"]).await.assert_success().stdout, "3 records");
 
     gate.tamper(
-        "UPDATE audit_start SET seq = 1104, hash = (SELECT hash FROM audit_log WHERE seq = 1104);
-         DELETE FROM audit_log WHERE seq = 1104",
+        "UPDATE audit_start SET seq = 1105, hash = (SELECT hash FROM audit_log WHERE seq = 1105);
+         DELETE FROM audit_log WHERE seq = 1105",
     );
     assert_contains(gate.cli(&["audit", "verify"]).await.assert_code(1).stdout, "start of the log");
 }

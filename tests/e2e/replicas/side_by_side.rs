@@ -73,6 +73,7 @@ async fn operators_reads_that_hang_hold_up_no_agent_and_stop_when_their_clients_
     until_blocked(&postgres, 0).await;
     until("the server to say why", || postgres.log().contains("canceling statement due to user request"))
         .await;
+    client.batch_execute("ROLLBACK").await.unwrap();
 }
 
 #[tokio::test]

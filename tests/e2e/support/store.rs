@@ -63,7 +63,7 @@ impl Tollgate {
 
 /// Every row, and then each binary value decoded.
 fn dump(url: &str) -> Result<String, String> {
-    let sql = "SET xmlbinary = hex; SELECT schema_to_xml(current_schema(), false, true, '')";
+    let sql = "SET lock_timeout = '20s'; SET xmlbinary = hex; SELECT schema_to_xml(current_schema(), false, true, '')";
     let tables = try_psql(url, sql)?;
     let blobs: Vec<u8> =
         tables.split(['<', '>']).filter_map(|value| hex::decode(value).ok()).flatten().collect();

@@ -64,14 +64,13 @@ pub async fn begin(admin: &Admin, config: &Oidc) -> Result<Begun> {
     let secrets = Secrets { state, nonce, verifier, expires_at: Timestamp::now().after(FINISH_WITHIN) };
     let url = Client::new(admin, config).await?.authorization_url(&secrets)?;
     let secrets = serde_json::to_vec(&secrets)?;
-    let sealed = admin.gate.store.read(move |tx| tx.key.seal(SEALED_AS, &secrets)).await?;
+    let sealed = admin.gate.store.key().seal(SEALED_AS, &secrets)?;
     Ok(Begun { url, flow: hex::encode(sealed) })
 }
 
 pub async fn finish(admin: &Admin, config: &Oidc, returned: Returned) -> Result<Holder> {
     let sealed = hex::decode(returned.flow).unwrap_or_default();
-    let opened =
-        admin.gate.store.read(move |tx| Ok(tx.key.open(SEALED_AS, sealed).unwrap_or_default())).await?;
+    let opened = admin.gate.store.key().open(SEALED_AS, sealed).unwrap_or_default();
     let secrets = serde_json::from_slice(&opened)
         .ok()
         .filter(|secrets: &Secrets| same_secret(secrets.state.as_bytes(), returned.state.as_bytes()))
