@@ -72,8 +72,9 @@ fn print_report(report: &Report, project: Option<&Path>) {
     }
     if !report.held.is_empty() {
         tracing::info!(
-            "  git has the version that was set aside, and shows no change: {}. When you give one its name back, \
-             run `git update-index --no-skip-worktree FILE && git add FILE`",
+            "  git has the version that was set aside, and shows no change: {}. Your next pull, rebase or checkout \
+             can put it in place, so read it first. When you give one its name back, run \
+             `git update-index --no-skip-worktree FILE && git add FILE`",
             names(&report.held, project)
         );
     }

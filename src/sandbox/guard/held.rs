@@ -19,7 +19,7 @@ use super::filter::{BELIEVED, PLACEHOLDER, below, is_blank};
 use super::mirror::{self, Content};
 use super::versions::Tracked;
 use super::work_tree::{WorkTree, is_executable, stat};
-use super::{Findings, Scope};
+use super::{Baseline, Findings, Scope};
 use crate::base::dir::{Dir, Stamp};
 use crate::base::files::make_private_directory;
 use crate::config::Options;
@@ -58,6 +58,10 @@ pub struct HeldVersions {
     earlier: BTreeSet<PathBuf>,
     /// What the guard or the filter has kept off the disk since.
     kept_off: BTreeSet<PathBuf>,
+    /// The files that had a change of the user's which was not committed when the run started.
+    edited: BTreeMap<PathBuf, Content>,
+    /// Those of them that were put back at its end.
+    restored: BTreeSet<PathBuf>,
     has_held_any: bool,
     flagged: Flagged,
     /// For each work tree, the stamps of what decides its marks, as of when those were last right.
@@ -106,14 +110,23 @@ impl HeldVersions {
     pub fn begin(
         (project, git): (Arc<Project>, Git),
         scope: Scope,
-        tracked: &Tracked,
+        Baseline { tracked, watched, .. }: &Baseline,
         scratch: &Dir,
     ) -> Result<Self> {
+        let is_edited = |path: &PathBuf, content: &Content| match (content, tracked.at_head.get(path)) {
+            (Content::File(bytes, _), Some(id)) => {
+                !blob_ids(bytes).contains(id) && !tracked.held.contains_key(path)
+            }
+            _ => false,
+        };
+        let edited = watched.iter().filter(|(path, content)| is_edited(path, content));
         let mut held = Self {
             flagged: Flagged::open(&project)?,
             scratch: scratch.child(".".as_ref())?,
             earlier: tracked.held.keys().cloned().collect(),
             kept_off: BTreeSet::new(),
+            edited: edited.map(|(path, content)| (path.clone(), content.clone())).collect(),
+            restored: BTreeSet::new(),
             has_held_any: false,
             marked_at: HashMap::new(),
             git,
@@ -161,6 +174,7 @@ impl HeldVersions {
                 remove_placeholder(path).ok();
             }
         }
+        self.restore_edits();
         for tree in self.work_trees() {
             let has_any = self.has_held_any || !self.earlier.is_empty() || !self.kept_off.is_empty();
             let is_as_marked = self.marked_at.get(&tree.top) == Some(&self.stamps(&tree));
@@ -191,6 +205,27 @@ impl HeldVersions {
         }
         for (path, content) in versions {
             findings.set_aside.extend(mirror::put_beside(&path, &content, &self.project).ok());
+        }
+    }
+
+    /// A stash takes the user's edit off the disk. If it comes back merged with a version that is held, the disk would be
+    /// left without it.
+    fn restore_edits(&mut self) {
+        for (path, content) in &self.edited {
+            if self.in_filter(path).is_none() {
+                continue;
+            }
+            let restoring = Dir::holding(path)
+                .and_then(|(directory, name)| mirror::put(&directory, name.as_ref(), Some(content)));
+            match restoring {
+                Ok(()) => tracing::warn!(
+                    "{} has your uncommitted edit, and not the run's changes to it. Merge those from the copy beside it \
+                     before you commit it",
+                    path.display()
+                ),
+                Err(error) => tracing::warn!("cannot put your edit of {} back: {error}", path.display()),
+            }
+            self.restored.insert(path.clone());
         }
     }
 
@@ -312,7 +347,7 @@ impl HeldVersions {
     fn may_be_held(&self, path: &Path, entry: &Entry) -> bool {
         let is_flagged = entry.memory.flag.is_some();
         let was_held = self.earlier.contains(path) || is_flagged;
-        if self.scope.at_head(path) == Some(&entry.id) && !was_held {
+        if self.restored.contains(path) || (self.scope.at_head(path) == Some(&entry.id) && !was_held) {
             return false;
         }
         match self.believed(path) {

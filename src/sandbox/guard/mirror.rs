@@ -13,6 +13,7 @@ use rustix::fs::{FileType, Mode};
 use super::versions::{Tracked, Versions};
 use crate::base::clock::Timestamp;
 use crate::base::dir::{Dir, Stamp, kind_of};
+use crate::sandbox::git::config::MAX_CONFIG;
 use crate::sandbox::git::exclude;
 use crate::sandbox::names::{before_it_was_set_aside, set_aside_names};
 use crate::sandbox::project::Project;
@@ -194,7 +195,8 @@ pub fn put(top: &Dir, path: &Path, content: Option<&Content>) -> io::Result<()> 
     }
 }
 
-/// Writes a version beside its file as if it had been set aside there, unless it has been. Returns its path.
+/// Writes a version beside its file as if it had been set aside there, unless it has been. Returns its path. It gets the
+/// first name, which is the one that the user is told to accept, and an older version moves to a later one.
 pub fn put_beside(path: &Path, content: &Content, project: &Project) -> io::Result<PathBuf> {
     let (bytes, is_executable) = match content {
         Content::File(bytes, is_executable) => (&bytes[..], *is_executable),
@@ -202,17 +204,19 @@ pub fn put_beside(path: &Path, content: &Content, project: &Project) -> io::Resu
     };
     exclude::ignore_set_aside(path, project).ok();
     let (directory, name) = Dir::holding(path)?;
+    let (directory, new) = (directory.writable()?, Content::File(bytes.into(), is_executable));
+    let first = set_aside_names(name).next().unwrap_or_default();
     for other in set_aside_names(name) {
         match directory.read(&other, bytes.len() as u64) {
             Ok(earlier) if earlier == bytes => {}
             _ if directory.stat(&other).is_ok() => continue,
-            _ => put(
-                &directory.writable()?,
-                other.as_ref(),
-                Some(&Content::File(bytes.into(), is_executable)),
-            )?,
+            _ => put(&directory, other.as_ref(), Some(&new))?,
         }
-        return Ok(path.with_file_name(other));
+        let older = directory.read(&first, MAX_CONFIG).ok().filter(|_| other != first);
+        let Some(older) = older else { return Ok(path.with_file_name(other)) };
+        let older = Content::File(older, super::work_tree::is_executable(&directory.stat(&first)?));
+        put(&directory, other.as_ref(), Some(&older))?;
+        return put(&directory, first.as_ref(), Some(&new)).map(|()| path.with_file_name(first));
     }
     Err(ErrorKind::AlreadyExists.into())
 }

@@ -157,7 +157,7 @@ pub(super) fn build(inspected: &mut Inspected, mut scene: Scene<'_>, scratch: &D
         let configs = (&mut git_configs[..], &users_git_config[..]);
         switching::add_filter((&project, &git), configs, (&scope, &baseline), &layout, scratch)?;
     }
-    let held = HeldVersions::begin((project.clone(), git.clone()), scope, &baseline.tracked, scratch)?;
+    let held = HeldVersions::begin((project.clone(), git.clone()), scope, &baseline, scratch)?;
     furnisher.copy_conversations(&layout, scene.disguise, &project, &directory);
     trust::arrange(&mut layout, &mut scene, &project, &needs.toolchains);
     trust::add_nss_database(&mut layout, &scene, scratch, &home.layers().join("cert9.db"))?;

@@ -141,6 +141,22 @@ async fn the_users_uncommitted_change_survives_a_pull() {
         "-1\n+mine\n"
     );
     assert_eq!(tollgate.text_of(&format!("work/{CONFIG}.held")), "mine\n2\n3\n4\n5\ntheirs\n");
+    assert_eq!(tollgate.text_of(&format!("work/{CONFIG}")), "mine\n2\n3\n4\n5\n");
+    assert_eq!(tollgate.outside("git status --short").await, format!(" M {CONFIG}\n"));
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn the_name_that_the_user_is_told_to_accept_has_the_newest_version() {
+    let tollgate = behind_a_teammate("", &format!("echo second >{CONFIG}; save")).await;
+    tollgate.isolated_as(USERS[0], &[], "git pull -q").finish().await.assert_success();
+    let third =
+        format!("cd remote; git reset -q --hard; echo third >{CONFIG}; git commit -qam third; git rm -rq .");
+    tollgate.outside(&third).await;
+
+    tollgate.isolated_as(USERS[0], &[], "git pull -q").finish().await.assert_success();
+
+    assert_eq!(tollgate.outside(&format!("cat {CONFIG}.held {CONFIG}.held2")).await, "third\nsecond\n");
 }
 
 #[tokio::test]

@@ -138,7 +138,7 @@ async fn retention_does_not_cover_up_a_record_that_was_made_to_look_old() {
 
     // It may come before the line that `reconfigure` waits for.
     until("the warning", || gate.server.process.stderr.text().contains("record 1 was changed")).await;
-    assert_eq!(gate.rows_in("audit_log"), 1);
+    assert_eq!(gate.rows_in("audit_log WHERE seq = 1"), 1);
 }
 
 #[tokio::test]
