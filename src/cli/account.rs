@@ -69,7 +69,7 @@ pub async fn log(args: Args, control: &Control, output: Output) -> Result<u8> {
         let (run, summary) = (serde_json::to_string(&run)?, serde_json::to_string(&summary)?);
         print(&json_text(&format!("{{\"run\":{run},\n\"summary\":{summary},\n\"steps\":[")))?;
     } else {
-        print(&format!("{}\n", visible(&heading(&run))))?;
+        print(&format!("{}\n{}", visible(&heading(&run)), description(&run)))?;
     }
     let (mut wanted, mut comma) = (Wanted { only: args.only, limit: Some(u32::MAX), after: 0 }, "");
     loop {
@@ -107,6 +107,12 @@ fn heading(run: &RunStatus) -> String {
         "{} ({command}owner {}) started on {day} and {length}.{parent} Times are in UTC.",
         run.id, run.owner
     )
+}
+
+fn description(run: &RunStatus) -> String {
+    let labels = Some(super::runs::labels(run)).filter(|labels| !labels.is_empty());
+    let facts = [("command", run.command_line.clone()), ("project", run.project.clone()), ("labels", labels)];
+    table(facts.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?])))
 }
 
 fn day_of(time: Timestamp) -> String {

@@ -50,7 +50,7 @@ pub struct List {
     /// Only those with this verdict on a call, or this end of an approval
     #[arg(long, value_parser = ["allow", "ask", "deny", "approved", "denied", "expired", "void"])]
     verdict: Option<String>,
-    /// Only the refusals with this code, such as budget_exceeded, or `any`
+    /// Only the refusals with this code, such as budget_exhausted, or `any`
     #[arg(long, value_name = "CODE")]
     reason: Option<String>,
     /// Only what this person decided or did
@@ -198,10 +198,15 @@ async fn list(args: List, control: &Control, output: Output) -> Result<()> {
 fn line(Numbered { seq, record }: &Numbered) -> String {
     let what = match record.kind {
         Kind::Request => record.reason.clone().or(record.verdict.clone()).unwrap_or_default(),
+        kind @ Kind::ToolCall => record.reason.clone().unwrap_or_else(|| name_of(&kind)),
         kind => name_of(&kind),
     };
+    // The action of a call in a reply names its tool already.
+    let tools: Vec<_> = record.tools.iter().map(|tool| tool.name.as_str()).collect();
+    let names_tools = record.kind != Kind::ToolCall && !tools.is_empty();
     let details = [
         record.action.clone(),
+        names_tools.then(|| format!("tool={}", tools.join(","))),
         record.status.map(|status| format!("-> {status}")),
         record.verdict.clone().filter(|_| record.kind == Kind::ApprovalDecided),
         record.rule.as_ref().map(|rule| format!("rule={rule}")),

@@ -253,7 +253,7 @@ async fn list_runs(args: List, control: &Control, output: Output) -> Result<u8> 
     })
 }
 
-fn labels(run: &RunStatus) -> String {
+pub(super) fn labels(run: &RunStatus) -> String {
     run.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
 }
 

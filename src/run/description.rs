@@ -1,7 +1,7 @@
 //! What a run is known by, besides its id: its labels and its command line.
 
 use crate::base::labels::Labels;
-use crate::base::redact;
+use crate::base::redact::{self, tokens};
 use crate::base::text::shorten;
 use crate::store::{Result, Tx};
 
@@ -21,7 +21,7 @@ impl Description {
         tx.add_labels(run, &self.labels.masked())?;
         let Some(line) = &self.command_line else { return Ok(()) };
         // Sealed as well as masked, since an argument may be a secret that looks like none.
-        let line = shorten(&redact::text(line), MAX_COMMAND_LINE).into_owned();
+        let line = shorten(&redact::text(&tokens::mask(line)), MAX_COMMAND_LINE).into_owned();
         let sealed = tx.key.seal(&sealed_as(run), line.as_bytes())?;
         tx.add_command_line(run, &sealed)
     }

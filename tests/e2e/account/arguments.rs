@@ -60,6 +60,23 @@ async fn a_real_key_in_the_arguments_is_never_kept() {
 }
 
 #[tokio::test]
+async fn the_summary_of_a_held_command_puts_no_secret_into_the_chain() {
+    let gate = start("rule = [{ action = 'ask', tool = 'Bash' }]").await;
+    let command = "deploy --password hunter2 ghp_0123456789abcdefghijklmnopqrstuvwxyz";
+    let held = gate.agent.spawn(bash(&gate.agent, command));
+    let id = gate.pending_approval().await;
+
+    assert_contains(gate.cli(&["approvals", "show", &id]).await.stdout, command);
+    gate.approve(&id).await;
+    assert_contains(held.await.unwrap().assert_ok().text(), command);
+
+    tool_steps(&gate, &gate.run, 1).await;
+    let chain = gate.cli(&["audit", "export"]).await.assert_success().stdout;
+    assert_contains(&chain, "deploy --password *** ghp_***");
+    ["hunter2", "ghp_0123"].iter().for_each(|secret| assert_lacks(&chain, secret));
+}
+
+#[tokio::test]
 async fn erased_arguments_are_gone_and_the_log_still_verifies() {
     let gate = start("").await;
     let (child, of_child) = gate.create_run(&gate.server, &["--parent", &gate.run]).await;

@@ -7,7 +7,7 @@ use crate::support::*;
 #[tokio::test]
 async fn a_run_has_its_project_its_masked_command_line_and_its_labels() {
     let tollgate = Tollgate::new("").env("DEPLOY_TOKEN", "from-a-variable");
-    let script = "true --password hunter2 ghp_0123456789abcdefghijklmn";
+    let script = "true --password hunter2 Bearer abcdefghijklmnopq ghp_0123456789abcdefghijklmn";
     let flags =
         ["run", "--label", "team=search", "--label", "ticket=a=1, b", "--report", "report.json", "--"];
     let command = ["sh", "-c", script, "--api-key", "two words", "x/from-a-variable", "--token=abc", "it's"];
@@ -15,7 +15,7 @@ async fn a_run_has_its_project_its_masked_command_line_and_its_labels() {
     tollgate.cli(&[&flags[..], &command].concat()).await.assert_success();
 
     let run = tollgate.json(&["runs", "show", "last"]).await;
-    let line = r"sh -c 'true --password *** ***' --api-key *** x/*** --token=*** 'it'\''s'";
+    let line = r"sh -c 'true --password *** Bearer *** ***' --api-key *** x/*** --token=*** 'it'\''s'";
     assert_eq!([&run["command"], &run["command_line"]], ["sh", line]);
     assert_eq!(run["labels"], json!({"team": "search", "ticket": "a=1, b"}));
     assert_eq!(run["project"], json!(tollgate.path("work").canonicalize().unwrap()));

@@ -11,7 +11,7 @@ const PAGE = 100;
 /** How many later records are shown above one that a link names. */
 const CONTEXT = 3;
 const VERIFY_WITHIN = 300_000;
-const REASONS = ["any", "policy_denied", "approval_denied", "budget_exceeded", "secret_leak", "tool_changed"];
+const REASONS = ["any", "policy_denied", "approval_denied", "budget_exhausted", "secret_leak", "tool_changed"];
 const KINDS = ["request", "tool_call", "approval_asked", "approval_decided", "run_started", "run_ended", "marked"];
 const VERDICTS = { "": "Any", allow: "Allow", ask: "Ask", deny: "Deny", approved: "Approval given", denied: "Approval denied", expired: "Approval expired" };
 const FILTERS = {

@@ -36,8 +36,11 @@ function tiles(run) {
 
 function details(run) {
   const tally = (counts) => Object.entries(counts).map(([code, times]) => `${words(code)}: ${number(times)}`).join(", ");
+  const command = run.command_line ?? run.command;
   return facts([
-    ["Command", run.command && h("code", run.command)],
+    ["Command", command && h("code", command)],
+    ["Project", run.project],
+    ["Labels", Object.entries(run.labels).map(([key, value]) => `${key}=${value}`).join(", ")],
     ["Profile", run.profile],
     ["On a subscription", run.notional_usd > 0 && `${usd(run.notional_usd)} at API prices`],
     ["Observed", run.observed && "The policy is not enforced"],

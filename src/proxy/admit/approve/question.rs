@@ -9,7 +9,7 @@ use crate::approval::{HeldRequest, fingerprint};
 use crate::audit::name_of;
 use crate::base::crypto::{Hash, hash};
 use crate::base::json::canonical;
-use crate::base::redact::{self, is_secret_name};
+use crate::base::redact::{self, is_secret_name, tokens};
 use crate::base::refusal::Refusal;
 use crate::base::text::{byte_size, count, shorten};
 use crate::proxy::admit::call::Carrier;
@@ -103,7 +103,7 @@ fn what_happens(exchange: &Exchange, call: &Call, size: usize) -> String {
         [] if call.upgrade.is_some() => format!("Open a WebSocket to {}", url()),
         [] if size == 0 => format!("Send {} to {}", call.head.method, url()),
         [] => format!("Send {} to {} with a body of {}", call.head.method, url(), byte_size(size)),
-        [tool] => heading::of_tool(tool, &mask),
+        [tool] => heading::of_tool(tool, &|text| tokens::mask(&mask(text)).into_owned()),
         tools => {
             let names: Vec<_> = tools.iter().map(|tool| tool.name.as_str()).collect();
             format!(
