@@ -7,6 +7,7 @@ import { createInterface } from "node:readline";
 
 import { accountScenarios } from "./browser_account.mjs";
 import { findingScenarios } from "./browser_finding.mjs";
+import { overnightScenarios } from "./browser_overnight.mjs";
 import { spendScenarios } from "./browser_spend.mjs";
 import { typingScenarios } from "./browser_typing.mjs";
 
@@ -43,6 +44,7 @@ async function stall(pattern) {
 const scenarios = {
   ...accountScenarios({ page, ask, sees }),
   ...findingScenarios({ page, ask, button, sees, stall }),
+  ...overnightScenarios({ page, ask, sees }),
   ...spendScenarios({ page, ask, button, sees }),
   ...typingScenarios({ page, ask, button, sees, card, armed, stall }),
 

@@ -12,6 +12,7 @@ mod learning;
 mod logins;
 mod long_task;
 mod model;
+mod overnight;
 mod praisonai;
 mod registries;
 mod start_up;

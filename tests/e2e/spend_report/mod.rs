@@ -66,7 +66,7 @@ async fn pay(agent: &Agent) {
     agent.send(get("https://api.test/")).await.assert_ok();
 }
 
-async fn stay_clear_of_midnight() {
+pub async fn stay_clear_of_midnight() {
     let left = 86_400 - SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() % 86_400;
     if left < 120 {
         tokio::time::sleep(Duration::from_secs(left)).await;
