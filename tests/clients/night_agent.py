@@ -1,4 +1,4 @@
-"""usage: night_agent.py MODEL TASK..  An OpenAI Agents SDK agent with a shell, an MCP server and helpers of its own."""
+"""usage: night_agent.py MODEL TASK..  An OpenAI Agents SDK agent with a shell, MCP and child runs."""
 
 import asyncio
 import json
@@ -31,7 +31,9 @@ def fetch(url: str) -> str:
 @function_tool
 def delegate(model: str, task: str) -> str:
     child = json.load(urllib.request.urlopen("http://tollgate.internal/runs", b'{"budget_usd": 0.1}'))
-    return subprocess.check_output([sys.executable, __file__, model, task], env=os.environ | child["env"], text=True)
+    return subprocess.check_output(
+        [sys.executable, __file__, model, task], env=os.environ | child["env"], text=True
+    )
 
 
 async def main(model, *tasks):
