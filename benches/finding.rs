@@ -41,13 +41,13 @@ const QUERIES: &[(&str, &str, usize)] = &[
 #[tokio::main]
 async fn main() -> Result<()> {
     let small = std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(100_000);
-    let mut gateways = [Gateway::with(small).await?, Gateway::with(10 * small).await?];
+    let gateways = [Gateway::with(small).await?, Gateway::with(10 * small).await?];
     println!("| Filter | {small} records | {} | Ratio |\n|---|---|---|---|", 10 * small);
     for (name, query, expected) in QUERIES {
         let mut samples = [Vec::new(), Vec::new()];
         // In turns, so that a change in the machine's speed touches both alike.
         for _ in 0..SAMPLES {
-            for (gateway, samples) in gateways.iter_mut().zip(&mut samples) {
+            for (gateway, samples) in gateways.iter().zip(&mut samples) {
                 let (took, found) = gateway.page(query)?;
                 ensure!(found == *expected, "{query} found {found}");
                 samples.push(took);
@@ -82,7 +82,7 @@ fn record(n: i64, count: i64) -> (Record, String) {
 
 struct Gateway {
     process: Child,
-    connection: BufReader<TcpStream>,
+    address: String,
     token: String,
     _directory: TempDir,
 }
@@ -115,23 +115,25 @@ impl Gateway {
             BufReader::new(process.stderr.as_mut().context("no output")?).lines().map_while(Result::ok);
         let address =
             lines.find_map(|line| Some(line.split_once("admin listening on http://")?.1.to_owned()));
-        let connection = BufReader::new(TcpStream::connect(address.context("it did not start")?.trim())?);
-        Ok(Self { process, connection, token, _directory: directory })
+        let address = address.context("it did not start")?.trim().to_owned();
+        Ok(Self { process, address, token, _directory: directory })
     }
 
     /// How long it took, and how many records it has.
-    fn page(&mut self, query: &str) -> Result<(Duration, usize)> {
+    fn page(&self, query: &str) -> Result<(Duration, usize)> {
         let request = format!(
             "GET /v1/audit?{query}&newest_first=true&limit={PAGE} HTTP/1.1\r\n\
              host: localhost\r\nauthorization: Bearer {}\r\n\r\n",
             self.token
         );
+        // A new one, since the listener closes one that is idle while the other store is filled.
+        let mut connection = BufReader::new(TcpStream::connect(&self.address)?);
         let (began, mut head) = (Instant::now(), String::new());
-        self.connection.get_mut().write_all(request.as_bytes())?;
-        while self.connection.read_line(&mut head)? > 2 {}
+        connection.get_mut().write_all(request.as_bytes())?;
+        while connection.read_line(&mut head)? > 2 {}
         let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));
         let mut body = vec![0; length.with_context(|| format!("no length in {head:?}"))?.parse()?];
-        self.connection.read_exact(&mut body)?;
+        connection.read_exact(&mut body)?;
         Ok((began.elapsed(), serde_json::from_slice::<Vec<serde_json::Value>>(&body)?.len()))
     }
 }
