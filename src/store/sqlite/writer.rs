@@ -19,7 +19,7 @@ const BUSY_BATCH: usize = 4;
 const GATHER_FOR: Duration = Duration::from_micros(500);
 /// After this long a transaction takes no more operations, so that other processes can get the write lock.
 const MAX_TRANSACTION_TIME: Duration = Duration::from_millis(250);
-/// How long records and settlements may be committed without being on the disk.
+/// How long settlements may be committed without being on the disk.
 const SYNC_WITHIN: Duration = Duration::from_millis(200);
 /// How often a process with nothing to write looks whether the store has been migrated.
 const CHECK_SCHEMA_EVERY: Duration = Duration::from_secs(2);
@@ -90,9 +90,12 @@ impl Writer {
     }
 
     fn commit(&mut self, is_failing: bool) {
-        let is_empty = self.waiting.is_empty() && self.records.is_empty();
-        let syncs =
-            is_failing || is_empty || self.is_sync_due() || self.waiting.iter().any(|job| job.needs_sync());
+        // Only settlements may go without: a reservation on the disk stands for each of them.
+        let has_only_settlements = !self.waiting.is_empty() && self.records.is_empty();
+        let syncs = is_failing
+            || !has_only_settlements
+            || self.is_sync_due()
+            || self.waiting.iter().any(|job| job.needs_sync());
         match self.transaction(is_failing, syncs) {
             Ok(outcomes) => {
                 self.unsynced_since = (!syncs).then(|| self.unsynced_since.unwrap_or_else(Instant::now));
