@@ -12,9 +12,9 @@ use crate::base::crypto::new_id;
 use crate::base::money::Money;
 use crate::base::refusal::Refusal;
 use crate::run::Run;
+use crate::store::Store;
 use crate::store::ledger::share::{Need, WaitPhase};
 use crate::store::ledger::{Cap, Claim, Claimed, Closing, Settlement, Tightest};
-use crate::store::{Lock, Store};
 
 /// See [`WaitPhase`].
 const EARLY_WAIT: Duration = Duration::from_secs(10);
@@ -128,7 +128,7 @@ impl Reservation {
             Charge::Later(job) => {
                 // Its flags are counted once, with the record that settles it.
                 record.flags.clear();
-                return self.entry.store.persist(Lock::run(run.root()), move |tx| {
+                return self.entry.store.persist(run.lock(), move |tx| {
                     tx.log(record.clone().entry(run.lineage.clone()));
                     tx.hand_to_job(&id, &job)
                 });

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::arguments::WITH_FAMILY;
 use super::lists::{Bindings, containing};
 use crate::store::sql::{Dialect, Param, Row, params};
 use crate::store::{Result, Tx};
@@ -74,10 +75,7 @@ impl Tx<'_> {
     /// The next records of a run and its descendants that name an amount.
     pub fn records_with_amounts(&mut self, run: &str, after: i64, limit: u32) -> Result<Vec<Stored>> {
         let sql = format!(
-            "WITH RECURSIVE family (id, root) AS (
-                 SELECT id, root FROM runs WHERE id = ?1
-                 UNION ALL SELECT runs.id, runs.root FROM runs
-                     JOIN family ON runs.root = family.root AND runs.parent = family.id)
+            "{WITH_FAMILY}
              {SELECT} WHERE run IN (SELECT id FROM family) AND seq > ?2 AND record LIKE '%usd\":%'
              ORDER BY seq LIMIT ?3"
         );
