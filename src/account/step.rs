@@ -1,14 +1,16 @@
 //! One thing that a run did or that was done to it, and how it ended.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Only;
+use super::repeats::Handed;
 use crate::approval::present::Part;
 use crate::audit::{Coverage, Flag, Kind, PASSED_TO, Record};
 use crate::base::clock::Timestamp;
 use crate::base::refusal::Reason;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Step {
     /// The number of its first record.
     pub seq: i64,
@@ -27,9 +29,12 @@ pub struct Step {
     pub approval: Option<String>,
     /// The arguments, or the requests that it sums up.
     pub parts: Vec<Part>,
+    /// For an MCP call, the `seq` of the step in which a model asked for it. If that is on an earlier page, remove it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replaces: Option<i64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum StepKind {
     Command,
@@ -43,7 +48,7 @@ pub enum StepKind {
     Event,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Allowed,
@@ -66,7 +71,26 @@ pub enum Outcome {
     Noted,
 }
 
+impl Outcome {
+    pub(super) fn has_passed(self) -> bool {
+        matches!(self, Self::Allowed | Self::Approved | Self::Granted | Self::WouldAsk | Self::WouldDeny)
+    }
+}
+
 impl Step {
+    /// Takes over who had a say in the call, unless it says so itself.
+    pub(super) fn replace(&mut self, earlier: Handed) {
+        self.replaces = Some(earlier.seq);
+        if self.outcome == Outcome::Allowed {
+            self.outcome = earlier.outcome;
+        }
+        if self.approval.is_none() {
+            self.approval = earlier.approval;
+            let new: Vec<_> = earlier.notes.into_iter().filter(|note| !self.notes.contains(note)).collect();
+            self.notes.splice(..0, new);
+        }
+    }
+
     pub(super) fn is_among(&self, only: Only) -> bool {
         match only {
             Only::Commands => self.kind == StepKind::Command,

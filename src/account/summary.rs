@@ -2,13 +2,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::old_grants::OldGrants;
+use super::repeats::{REACH, Repeats, has_mcp_call};
 use super::step::{Outcome, Step, StepKind, destination, outcome_of};
-use super::tell::{OWN_HOST, describe, steps_of};
-use super::{Family, Told};
+use super::tell::{describe, steps_of};
+use super::{Family, Told, records_in};
 use crate::audit::files::ChangedFiles;
-use crate::audit::{Coverage, Kind, Record};
+use crate::audit::{Coverage, Kind, Record, ToolRecord};
 use crate::base::money::Money;
 use crate::base::tasks::run_blocking;
 use crate::store::{Result, Store};
@@ -21,7 +24,8 @@ const MAX_UNFINISHED: usize = 20;
 /// How many calls that have not ended are kept track of.
 const MAX_OPEN: usize = 100_000;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "AccountSummary")]
 pub struct Summary {
     pub counts: Counts,
     /// The busiest first.
@@ -37,7 +41,7 @@ pub struct Summary {
 }
 
 /// Tool calls count whether or not they passed.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Counts {
     pub commands: u64,
     pub edits: u64,
@@ -52,7 +56,7 @@ pub struct Counts {
 }
 
 /// Of one host or model.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Usage {
     pub name: String,
     pub requests: u64,
@@ -63,7 +67,7 @@ pub struct Usage {
     pub notional_usd: Money,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Child {
     pub id: String,
     pub depth: usize,
@@ -79,28 +83,35 @@ struct Adding {
     models: BTreeMap<String, Usage>,
     /// The record that began each request or question that has not ended, by its id.
     open: HashMap<String, i64>,
+    has_mcp_calls: bool,
+    has_calls_in_replies: bool,
 }
 
 /// Reads all of the run's records, a few thousand at a time so that other readers get their turn.
 pub async fn summary(store: &Store, run: &str) -> Result<Summary> {
-    let (mut adding, mut after) = (Adding::default(), 0);
+    let (mut adding, mut after, mut old_grants) = (Adding::default(), 0, OldGrants::default());
     loop {
         let id = run.to_owned();
         let rows = store.browse(move |tx| tx.bare_family_records(&id, after, RECORDS_AT_A_TIME)).await?;
-        let records = rows.iter().filter_map(|(seq, text)| Some((*seq, serde_json::from_str(text).ok()?)));
-        run_blocking(|| records.for_each(|(seq, record)| adding.add(seq, record)));
-        match rows.last() {
-            Some((last, _)) if rows.len() == RECORDS_AT_A_TIME as usize => after = *last,
-            _ => break,
+        let parse = |(seq, text): &(i64, String)| Some((*seq, serde_json::from_str(text).ok()?));
+        let mut records: Vec<(i64, Record)> = run_blocking(|| rows.iter().filter_map(parse).collect());
+        old_grants.mark(store, run, records.iter_mut().map(|(_, record)| record).collect()).await?;
+        run_blocking(|| records.into_iter().for_each(|(seq, record)| adding.add(seq, record)));
+        after = rows.last().map_or(after, |(last, _)| *last);
+        if rows.len() < RECORDS_AT_A_TIME as usize {
+            break;
         }
     }
-    let Adding { mut summary, hosts, models, open } = adding;
+    let Adding { mut summary, hosts, models, open, has_mcp_calls, has_calls_in_replies } = adding;
+    if has_mcp_calls && has_calls_in_replies {
+        discount_repeats(store, run, after, &mut old_grants, &mut summary.counts).await?;
+    }
     let (id, mut open) = (run.to_owned(), Vec::from_iter(open.into_values()));
     open.sort_unstable();
     open.truncate(MAX_UNFINISHED);
     let reading = store.browse(move |tx| {
         let rows = tx.numbered_records(&open)?;
-        Ok((rows.into_iter().map(|row| Told::of(tx, row)).collect::<Vec<_>>(), tx.family_rows(&id)?))
+        Ok((Told::all(tx, rows), tx.family_rows(&id)?))
     });
     let (unfinished, rows) = reading.await?;
     let order: Vec<_> = rows.iter().map(|row| (row.id.clone(), row.parent.clone())).collect();
@@ -112,6 +123,50 @@ pub async fn summary(store: &Store, run: &str) -> Result<Summary> {
     summary.hosts.sort_by_key(|host| std::cmp::Reverse(host.requests));
     summary.models.sort_by_key(|model| std::cmp::Reverse(model.cost_usd.max(model.notional_usd)));
     Ok(summary)
+}
+
+/// A call that is on record twice counts once. Only its arguments show that, so this reads the records up to `last`
+/// again, with those.
+async fn discount_repeats(
+    store: &Store,
+    run: &str,
+    last: i64,
+    old_grants: &mut OldGrants,
+    counts: &mut Counts,
+) -> Result<()> {
+    let (mut repeats, mut after) = (Repeats::default(), 0);
+    while after < last {
+        let id = run.to_owned();
+        let reading = store.browse(move |tx| {
+            let rows = tx.family_records(&id, after, REACH as u32)?;
+            Ok(Told::all(tx, rows))
+        });
+        let mut told = reading.await?;
+        after = told.last().map_or(last, |one| one.seq);
+        old_grants.mark(store, run, records_in(&mut told)).await?;
+        run_blocking(|| {
+            for one in told.iter().filter(|one| one.seq <= last) {
+                let is_granted = one.record.as_ref().is_some_and(|it| it.covered_by == Some(Coverage::Grant));
+                for earlier in repeats.add(one).into_iter().flatten() {
+                    let of_kind = counts.of_tools_like(&earlier.tool);
+                    *of_kind = of_kind.saturating_sub(1);
+                    let is_granted_twice = is_granted && earlier.outcome == Outcome::Granted;
+                    counts.granted = counts.granted.saturating_sub(is_granted_twice.into());
+                }
+            }
+        });
+    }
+    Ok(())
+}
+
+impl Counts {
+    fn of_tools_like(&mut self, tool: &ToolRecord) -> &mut u64 {
+        match describe(tool, None).0 {
+            StepKind::Command => &mut self.commands,
+            StepKind::Edit => &mut self.edits,
+            _ => &mut self.other_tools,
+        }
+    }
 }
 
 /// `order` has each run with its parent, the oldest first.
@@ -161,18 +216,16 @@ impl Adding {
         counts.granted += u64::from(record.covered_by == Some(Coverage::Grant));
         // A provider's tools are only offered to its model.
         for tool in record.tools.iter().filter(|tool| tool.source != "provider") {
-            *match describe(tool, None).0 {
-                StepKind::Command => &mut counts.commands,
-                StepKind::Edit => &mut counts.edits,
-                _ => &mut counts.other_tools,
-            } += 1;
+            *counts.of_tools_like(tool) += 1;
         }
+        self.has_mcp_calls |= has_mcp_call(record);
+        self.has_calls_in_replies |= record.kind == Kind::ToolCall;
     }
 
     /// Without an `outcome`, it is a cost that became known after its request had been counted.
     fn add_usage(&mut self, record: &Record, outcome: Option<Outcome>) {
-        let host = destination(record).map(|(_, host)| host).filter(|host| *host != OWN_HOST);
-        self.summary.counts.requests += u64::from(host.is_some() && outcome.is_some());
+        let host = destination(record).map(|(_, host)| host).filter(|_| !record.is_local());
+        self.summary.counts.requests += u64::from(!record.is_local() && outcome.is_some());
         for (rows, name) in [(&mut self.hosts, host), (&mut self.models, record.model.as_deref())] {
             let Some(name) = name else { continue };
             let name = if rows.len() < MAX_ROWS || rows.contains_key(name) { name } else { OTHERS };

@@ -1,10 +1,10 @@
 //! From records to steps.
 
 use std::collections::{HashMap, HashSet};
-use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::repeats::Repeats;
 use super::step::{Outcome, Step, StepKind, destination, notes_on, outcome_of};
 use super::{Family, Only, Told};
 use crate::approval::present::{self, Content, Part, heading};
@@ -16,8 +16,6 @@ use crate::tool::shell;
 
 /// How many of the requests that a step sums up it lists.
 const MAX_LISTED: usize = 20;
-/// Where an agent reads its budget and starts children.
-pub(super) const OWN_HOST: &str = "tollgate.internal";
 
 /// What requests have in common if one step sums them up.
 #[derive(PartialEq, Eq, Hash)]
@@ -36,11 +34,25 @@ pub(super) struct Teller {
     folding: HashMap<Alike, (usize, u64, Vec<String>)>,
     /// A request to a model repeats the provider's tools at every turn, so each is told once on a page.
     provider_tools: HashSet<(String, String)>,
+    repeats: Repeats,
+    replaced: HashSet<i64>,
 }
 
 impl Teller {
     pub fn new(only: Option<Only>) -> Self {
-        Self { only, steps: Vec::new(), folding: HashMap::new(), provider_tools: HashSet::new() }
+        Self {
+            only,
+            steps: Vec::new(),
+            folding: HashMap::new(),
+            provider_tools: HashSet::new(),
+            repeats: Repeats::default(),
+            replaced: HashSet::new(),
+        }
+    }
+
+    /// For a record before the page, which one on the page may repeat.
+    pub fn recall(&mut self, told: &Told) {
+        self.repeats.add(told);
     }
 
     pub fn steps(&self) -> usize {
@@ -49,16 +61,22 @@ impl Teller {
 
     pub fn finish(mut self) -> Vec<Step> {
         self.end_folding();
+        self.steps.retain(|step| !self.replaced.contains(&step.seq));
         self.steps
     }
 
     /// What is still waiting or open is left to the summary, since a later page may have its end.
     pub fn add(&mut self, told: Told, family: &Family) {
+        let mut repeated = self.repeats.add(&told).into_iter();
         if told.record.as_ref().is_some_and(|record| matches!(record.kind, Kind::Sent | Kind::ApprovalAsked))
         {
             return;
         }
-        for step in steps_of(&told, family) {
+        for mut step in steps_of(&told, family) {
+            if let Some(earlier) = repeated.next().flatten() {
+                self.replaced.insert(earlier.seq);
+                step.replace(earlier);
+            }
             if self.only.is_some_and(|only| !step.is_among(only)) {
                 continue;
             }
@@ -84,13 +102,14 @@ impl Teller {
 
     fn fold(&mut self, step: Step, record: &Record) {
         let Some((method, host)) = destination(record) else { return self.push(step) };
+        let method = if record.mcp_method.is_some() { "MCP" } else { method };
         let (run, notes) = (step.run.clone(), step.notes.clone());
         let alike = Alike { run, method: method.into(), host: host.into(), outcome: step.outcome, notes };
         let (place, requests, listed) =
             self.folding.entry(alike).or_insert((self.steps.len(), 0, Vec::new()));
         *requests += 1;
         if listed.len() < MAX_LISTED {
-            listed.push(record.action.clone().unwrap_or_default());
+            listed.push(step.title.clone());
         }
         match self.steps.get_mut(*place) {
             Some(first) => first.status = first.status.filter(|status| step.status == Some(*status)),
@@ -118,10 +137,22 @@ pub(super) fn steps_of(Told { seq, record, arguments, .. }: &Told, family: &Fami
     let step = |record: &Record, kind, outcome, title| {
         let run = record.run.clone().unwrap_or_else(|| family.top.clone());
         // A call that was held has its place after the answer, and so its time too.
-        let held_for = record.duration_ms.filter(|_| record.approval.is_some()).unwrap_or(0);
-        let (seq, at, depth) = (*seq, record.at.after(Duration::from_millis(held_for)), family.depth(&run));
+        let (seq, at, depth) = (*seq, record.held_until.unwrap_or(record.at), family.depth(&run));
         let (notes, parts) = (Vec::new(), Vec::new());
-        Step { seq, at, run, depth, kind, outcome, title, notes, status: None, approval: None, parts }
+        Step {
+            seq,
+            at,
+            run,
+            depth,
+            kind,
+            outcome,
+            title,
+            notes,
+            status: None,
+            approval: None,
+            parts,
+            replaces: None,
+        }
     };
     let Some(record) = record else {
         let title = format!("Record {seq} is damaged; run `tollgate audit verify`");
@@ -151,14 +182,14 @@ pub(super) fn steps_of(Told { seq, record, arguments, .. }: &Told, family: &Fami
             vec![call(StepKind::Tool, format!("Tool calls in {action}"), None, None)]
         }
         Kind::Request | Kind::Sent => {
-            let title = match &record.model {
-                Some(model) => format!("{action} ({model})"),
-                None => action,
+            let title = match (&record.model, &record.mcp_method, action.split_once(' ')) {
+                (Some(model), ..) => format!("{action} ({model})"),
+                (_, Some(method), Some((_, url))) if !record.is_local() => format!("MCP {method} at {url}"),
+                _ => action,
             };
             let step = call(StepKind::Request, title, record.verdict.as_deref(), record.rule.as_deref());
             // One of these lies between any two steps, and the summary counts them.
-            let is_routine =
-                record.model.is_some() || destination(record).is_some_and(|(_, host)| host == OWN_HOST);
+            let is_routine = record.model.is_some() || record.is_local();
             if is_routine && step.outcome == Outcome::Allowed { Vec::new() } else { vec![step] }
         }
         Kind::ApprovalAsked | Kind::ApprovalVoted | Kind::ApprovalDecided => {

@@ -104,7 +104,7 @@ pub fn outcome(approval: &Approval) -> String {
             format!("{} said yes, and it is waiting for somebody else", quorum::names(&approval.votes))
         }
         (State::Pending, _) => "it is waiting for a decision".into(),
-        (State::Void, Some(_)) => "the policy changed, so it is asked anew".into(),
+        (State::Void, Some(_)) => "the policy changed, so the call is judged anew".into(),
         (State::Void, None) => "its run ended".into(),
         (State::Expired, _) | (_, None) => "it expired".into(),
         (state, Some(Decision { decider, .. })) => {

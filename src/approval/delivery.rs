@@ -1,5 +1,6 @@
 //! Whether an approved call was really sent. The agent may have stopped waiting, or a later step may refuse it.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Approval, QUEUE_CHANGED, State};
@@ -9,14 +10,14 @@ use crate::store::{Lock, Store};
 
 const MAX_REASON: usize = 400;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Delivery {
     pub state: DeliveryState,
     /// In a sentence or two.
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum DeliveryState {
     /// No copy of the call has taken the approval yet.

@@ -3,20 +3,23 @@
 //! A grant is stored under a rule's digest and the key of a kind of call, so it answers no other rule, and no longer
 //! answers one that has been edited.
 
+use std::collections::BTreeSet;
+
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Answer, Approval, Concern, Decision, Scope};
 use crate::audit::{Coverage, Kind, Record};
 use crate::base::clock::Timestamp;
 use crate::base::crypto::{Hash, hash, new_id};
-use crate::run;
+use crate::run::{self, Run};
 use crate::store::tables::grants::{self, GrantRow};
 use crate::store::{Lock, Result, Store, Tx};
 
 pub const MAX_PER_OWNER: i64 = 1000;
 
 /// An approval for always.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Grant {
     pub id: String,
     pub owner: String,
@@ -24,6 +27,9 @@ pub struct Grant {
     /// As the question spelled it out. The text may come from the agent.
     pub covers: Vec<String>,
     pub rules: Vec<String>,
+    /// Of each of the rules, as it was written.
+    #[serde(skip)]
+    pub rule_digests: Vec<String>,
     pub approval: String,
     pub approver: String,
     pub created_at: Timestamp,
@@ -36,7 +42,7 @@ pub struct Granted {
     pub approval: String,
     pub decision: Option<Decision>,
     /// The ids of those that are for always.
-    pub lasting: Vec<String>,
+    lasting: BTreeSet<String>,
 }
 
 /// Whose grants a run can use.
@@ -55,33 +61,53 @@ impl Holder {
     }
 }
 
+/// What grants say to a call's concerns.
+#[derive(Default)]
+pub struct Lookup {
+    /// Those that no grant covers.
+    pub open: Vec<Concern>,
+    /// The grants that cover the others.
+    pub granted: Option<Granted>,
+}
+
+impl Lookup {
+    fn of(tx: &mut Tx<'_>, run: &str, concerns: &[Concern]) -> Result<Self> {
+        let mut found = Self::default();
+        for concern in concerns {
+            match covering(tx, run, concern)? {
+                Some(mut granted) => {
+                    granted.lasting.extend(found.granted.into_iter().flat_map(|earlier| earlier.lasting));
+                    found.granted = Some(granted);
+                }
+                None => found.open.push(concern.clone()),
+            }
+        }
+        Ok(found)
+    }
+
+    fn if_complete(self) -> Option<Granted> {
+        self.granted.filter(|_| self.open.is_empty())
+    }
+}
+
 /// Some if every one of the concerns is covered.
 pub fn find(tx: &mut Tx<'_>, run: &str, concerns: &[Concern]) -> Result<Option<Granted>> {
-    let (mut last, mut lasting) = (None, Vec::new());
-    for concern in concerns {
-        // The first release granted a whole host or tool. Such a grant keeps what it promised until its run ends.
-        if let Some(found) = for_run(tx, run, concern, &concern.subject)? {
+    Ok(Lookup::of(tx, run, concerns)?.if_complete())
+}
+
+/// Some if each kind of call in the concern is covered.
+fn covering(tx: &mut Tx<'_>, run: &str, concern: &Concern) -> Result<Option<Granted>> {
+    // The first release granted a whole host or tool. Such a grant keeps what it promised until its run ends.
+    let (mut last, mut lasting) = (for_run(tx, run, concern, &concern.subject)?, BTreeSet::new());
+    let covers = if last.is_some() { &[][..] } else { &concern.covers };
+    for cover in covers {
+        last = for_run(tx, run, concern, &cover.key)?;
+        if last.is_none() {
+            let Some((id, found)) = for_project(tx, run, concern, &cover.key)? else { return Ok(None) };
+            lasting.insert(id);
             last = Some(found);
-            continue;
-        }
-        if concern.covers.is_empty() {
-            return Ok(None);
-        }
-        for cover in &concern.covers {
-            last = match for_run(tx, run, concern, &cover.key)? {
-                Some(found) => Some(found),
-                None => {
-                    let Some((id, found)) = for_project(tx, run, concern, &cover.key)? else {
-                        return Ok(None);
-                    };
-                    lasting.push(id);
-                    Some(found)
-                }
-            };
         }
     }
-    lasting.sort_unstable();
-    lasting.dedup();
     Ok(last.map(|(approval, decision)| Granted { approval, decision, lasting }))
 }
 
@@ -118,21 +144,46 @@ fn for_project(
     Ok(Some((row.id, (row.approval, serde_json::from_str(&row.decision)?))))
 }
 
-/// As [`find`], for a call that then goes out under the grants. One for always cannot be revoked meanwhile. It is used
-/// far from its approval's records, so each use gets one of its own.
-pub fn take(tx: &mut Tx<'_>, run: &str, concerns: &[Concern]) -> Result<Option<Granted>> {
-    if let Some(holder) = Holder::of(tx, run)? {
-        tx.lock(&grants::lock(&holder.owner))?;
-    }
+/// As [`find`], for a call that then goes out under the grants.
+pub(super) fn take(tx: &mut Tx<'_>, run: &str, concerns: &[Concern]) -> Result<Option<Granted>> {
+    lock_out_revoking(tx, run)?;
     let granted = find(tx, run, concerns)?;
-    for id in granted.iter().flat_map(|granted| &granted.lasting) {
+    granted.iter().try_for_each(|granted| record_use(tx, run, granted))?;
+    Ok(granted)
+}
+
+/// Uses the grants that cover any of the concerns. Only one for always needs a write.
+pub async fn take_any(store: &Store, run: &Run, concerns: Vec<Concern>) -> Result<Lookup> {
+    let (id, wanted) = (run.id.clone(), concerns.clone());
+    let found = store.read(move |tx| Lookup::of(tx, &id, &wanted)).await?;
+    if found.granted.as_ref().is_none_or(|granted| granted.lasting.is_empty()) {
+        return Ok(found);
+    }
+    let id = run.id.clone();
+    let taking = store.write(run.lock(), move |tx| {
+        lock_out_revoking(tx, &id)?;
+        // It may have been revoked since the read.
+        let found = Lookup::of(tx, &id, &concerns)?;
+        found.granted.iter().try_for_each(|granted| record_use(tx, &id, granted))?;
+        Ok(found)
+    });
+    taking.await
+}
+
+fn lock_out_revoking(tx: &mut Tx<'_>, run: &str) -> Result<()> {
+    Holder::of(tx, run)?.map_or(Ok(()), |holder| tx.lock(&grants::lock(&holder.owner)))
+}
+
+/// A grant for always is used far from its approval's records, so each use gets one of its own.
+fn record_use(tx: &mut Tx<'_>, run: &str, granted: &Granted) -> Result<()> {
+    for id in &granted.lasting {
         tx.note_grant_used(id)?;
         if let Some(grant) = show(tx, id)? {
             let runs = run::lineage(tx, run)?;
             tx.log(grant.record(Kind::GrantUsed, &grant.approver).entry(runs));
         }
     }
-    Ok(granted)
+    Ok(())
 }
 
 pub(super) fn add_for_run(tx: &mut Tx<'_>, approval: &Approval) -> Result<()> {
@@ -159,7 +210,8 @@ pub(super) fn add_for_project(
         return Ok(Err(format!("{owner} has {MAX_PER_OWNER} grants; `tollgate grants revoke` removes one")));
     }
     let (id, question) = (new_id("grant"), &approval.question);
-    let mut rules: Vec<_> = question.concerns.iter().map(|concern| &concern.rule).collect();
+    let mut rules: Vec<_> =
+        question.concerns.iter().map(|concern| (&concern.rule, &concern.rule_digest)).collect();
     rules.sort_unstable();
     rules.dedup();
     let row = GrantRow {
@@ -207,12 +259,15 @@ pub async fn revoke(store: &Store, id: String, by: String) -> Result<Option<Gran
 }
 
 fn from_row(row: GrantRow) -> Result<Grant> {
+    let rules: Vec<(String, String)> = serde_json::from_str(&row.rules)?;
+    let (rules, rule_digests) = rules.into_iter().unzip();
     Ok(Grant {
         id: row.id,
         owner: row.owner,
         project: row.project,
         covers: serde_json::from_str(&row.covers)?,
-        rules: serde_json::from_str(&row.rules)?,
+        rules,
+        rule_digests,
         approval: row.approval,
         approver: serde_json::from_str::<Decision>(&row.decision)?.decider.by,
         created_at: row.created_at,

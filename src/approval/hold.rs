@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::grant::{self, Granted};
 use super::{Answer, Approval, Concern, Decider, Decision, QUEUE_CHANGED, Question, Scope, State, decide};
@@ -88,11 +89,28 @@ pub struct Ticket {
     run: Arc<Run>,
     fingerprint: Hash,
     since: Instant,
+    /// Cancels its token when the last clone is dropped.
+    presence: Arc<DropGuard>,
+}
+
+/// A question, for whoever looks after it once the copy that filed it has left.
+pub struct Filed {
+    id: String,
+    run: Arc<Run>,
+    left: CancellationToken,
 }
 
 impl Ask {
     fn ticket(&self, id: String, copy: u32) -> Ticket {
-        Ticket { id, copy, run: self.run.clone(), fingerprint: self.fingerprint, since: Instant::now() }
+        let presence = CancellationToken::new().drop_guard().into();
+        Ticket {
+            id,
+            copy,
+            run: self.run.clone(),
+            fingerprint: self.fingerprint,
+            since: Instant::now(),
+            presence,
+        }
     }
 }
 
@@ -260,7 +278,45 @@ fn collect(tx: &mut Tx<'_>, run: &Run, mut approval: Approval) -> store::Result<
     }))
 }
 
+impl Filed {
+    pub async fn left(&self) {
+        self.left.cancelled().await;
+    }
+
+    /// Makes the question void once it is `outdated`, unless it ends first. A resend is then judged like any call.
+    pub async fn withdraw_when(self, store: &Store, outdated: impl Future<Output = ()>) -> store::Result<()> {
+        let (mut outdated, mut changed) = (std::pin::pin!(outdated), store.subscribe(&self.id));
+        loop {
+            let id = self.id.clone();
+            let found = store.read(move |tx| decide::find(tx, &id)).await?;
+            let Some(approval) = found.filter(|it| it.state == State::Pending) else { return Ok(()) };
+            tokio::select! {
+                () = &mut outdated => break,
+                () = changed.changed() => {}
+                () = approval.expires_at.reached() => {}
+                () = self.run.ended() => return Ok(()),
+            }
+        }
+        // A later copy may still be waiting. It ends the question itself, and with a better answer.
+        tokio::time::sleep(3 * HEAD_START).await;
+        let id = self.id;
+        let closing = store.write(self.run.lock(), move |tx| match decide::find(tx, &id)? {
+            Some(mut approval) if approval.state == State::Pending => {
+                close_by_reload(tx, &mut approval, State::Void, Answer::Deny { reason: None })
+            }
+            _ => Ok(()),
+        });
+        closing.await
+    }
+}
+
 impl Ticket {
+    /// None unless this copy filed the question.
+    pub fn as_filer(&self) -> Option<Filed> {
+        let left = self.presence.token().clone();
+        (self.copy == 1).then(|| Filed { id: self.id.clone(), run: self.run.clone(), left })
+    }
+
     /// Ends the question of a call that a reload has allowed. Of several copies only one may go, as after an approval.
     pub async fn allowed_by_reload(self, store: &Store) -> Result<(), Refusal> {
         let id = self.id.clone();

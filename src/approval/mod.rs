@@ -14,6 +14,7 @@ pub mod hold;
 pub mod present;
 pub mod quorum;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::cover::Cover;
@@ -29,7 +30,7 @@ pub const QUEUE_CHANGED: &str = "approvals";
 pub const WAITING_HINT: &str = "tollgate::waiting";
 
 /// What a person is asked. All of its text may come from the agent.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Question {
     /// One plain sentence on what would happen.
     pub summary: String,
@@ -40,7 +41,7 @@ pub struct Question {
     /// What a wider approval would cover, in plain phrases. Empty where none is on offer.
     #[serde(default)]
     pub covers: Vec<String>,
-    /// Whether [`Scope::Always`] is on offer too.
+    /// Whether the scope `always` is on offer too.
     #[serde(default)]
     pub offers_always: bool,
     /// Set if approving raises a budget rather than releases a call.
@@ -50,7 +51,7 @@ pub struct Question {
     pub extend_seconds: Option<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Concern {
     pub rule: String,
     /// Changes with what the rule says. A name alone can come to mean another rule when the config is edited.
@@ -86,7 +87,7 @@ impl Concern {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct TopUp {
     /// The run whose budget is used up: the caller or an ancestor.
     pub run: String,
@@ -94,7 +95,7 @@ pub struct TopUp {
 }
 
 /// The whole request as the approver sees it, with keys masked.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct HeldRequest {
     pub method: String,
     pub url: String,
@@ -105,18 +106,19 @@ pub struct HeldRequest {
     pub body_is_base64: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[schemars(rename = "ApprovalState")]
 pub enum State {
     Pending,
     Approved,
     Denied,
     Expired,
-    /// Its run ended first, or a reload put another question in its place.
+    /// Its run ended first, or a reload changed what the policy says of the call.
     Void,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Scope {
     #[default]
@@ -127,7 +129,7 @@ pub enum Scope {
     Always,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "answer", rename_all = "lowercase")]
 pub enum Answer {
     Approve {
@@ -139,14 +141,14 @@ pub enum Answer {
     },
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Decider {
     pub by: String,
     /// `cli`, `terminal`, `console`, `api`, `slack` or `reload`.
     pub via: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Decision {
     #[serde(flatten)]
     pub answer: Answer,
@@ -155,7 +157,7 @@ pub struct Decision {
     pub at: Timestamp,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Approval {
     pub id: String,
     pub run: String,

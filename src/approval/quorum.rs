@@ -1,5 +1,6 @@
 //! Who may approve under a rule, and how many must. No I/O.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Concern, Decider, Scope};
@@ -8,7 +9,7 @@ use crate::config::access::{Member, Person};
 use crate::config::rule::Rule;
 
 /// What a rule demands beyond one yes from anybody who may decide.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Quorum {
     pub approvers: Option<Vec<Member>>,
     pub min_approvers: u8,
@@ -16,7 +17,7 @@ pub struct Quorum {
 }
 
 /// One person's yes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Vote {
     #[serde(flatten)]
     pub decider: Decider,

@@ -1,5 +1,6 @@
 //! The files that a run changed, as its record lists them. The list outlives the checkpoint.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Kind, Record};
@@ -10,7 +11,7 @@ const MAX_PATH: usize = 300;
 /// For all paths together. Even as escapes in JSON they fit a request to the admin listener.
 const MAX_BYTES: usize = 32 << 10;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ChangedFiles {
     pub files: Vec<ChangedFile>,
@@ -20,7 +21,7 @@ pub struct ChangedFiles {
     pub touched_git: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ChangedFile {
     /// From the project's directory, if it is in there.
@@ -28,7 +29,7 @@ pub struct ChangedFile {
     pub change: FileChange,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum FileChange {
     Added,

@@ -16,11 +16,15 @@ use crate::base::clock::Timestamp;
 use crate::base::money::{self, Money};
 use crate::base::redact::RedactedJson;
 use crate::base::refusal::Reason;
+use crate::base::target::OWN_HOST;
 use crate::store::chain::Entry;
 use crate::store::tables::arguments::SealedArguments;
 
 /// The version of the record format.
 const FORMAT: u32 = 1;
+
+/// How the action of a line to an MCP server on stdio starts.
+pub const OVER_STDIO: &str = "MCP over stdio to";
 
 /// How the message of a tool call in a reply starts, if the call was handed over.
 pub const PASSED_TO: &str = "It was passed to";
@@ -85,6 +89,9 @@ pub struct Record {
     /// For a tool call in a reply: the method and URL of the request, without its query.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reply_to: Option<String>,
+    /// The methods in a request to an MCP server that calls no tool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mcp_method: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -123,6 +130,9 @@ pub struct Record {
     pub grant: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub approver: Option<String>,
+    /// When a call that needed an approval got it, or stopped waiting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_until: Option<Timestamp>,
     /// What the approver decided through.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub via: Option<String>,
@@ -264,9 +274,16 @@ impl Record {
         }
     }
 
+    /// Whether its request was for Tollgate itself or for an MCP server on stdio, and so is none of the run's traffic.
+    pub fn is_local(&self) -> bool {
+        let action = self.action.as_deref().unwrap_or_default();
+        let host = action.split_once("://").and_then(|(_, rest)| rest.split(['/', ':', '?']).next());
+        action.starts_with(OVER_STDIO) || host == Some(OWN_HOST)
+    }
+
     fn tallies(&self) -> Vec<(String, i64)> {
         let mut names = Vec::new();
-        if self.kind == Kind::Request {
+        if self.kind == Kind::Request && !self.is_local() {
             names.push(tally::REQUESTS.to_owned());
         }
         if matches!(self.kind, Kind::Request | Kind::ToolCall) {

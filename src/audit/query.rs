@@ -1,11 +1,12 @@
 //! Reading the audit log, a page at a time.
 
-use serde::{Deserialize, Deserializer, Serialize, de};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::Record;
 use super::index::search::Search;
 use super::index::term;
-use crate::base::clock::{Timestamp, parse_time};
+use crate::base::clock::{Timestamp, typed_time};
 pub use crate::store::tables::audit_pages::Stored;
 use crate::store::tables::audit_pages::Window;
 use crate::store::{Result, Tx};
@@ -15,7 +16,7 @@ pub const MAX_PAGE: u32 = 1000;
 pub const ANY_REASON: &str = "any";
 
 /// A record must meet every condition that is set.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Filter {
     pub run: Option<String>,
@@ -23,30 +24,29 @@ pub struct Filter {
     pub search: Option<String>,
     /// With or without a port.
     pub host: Option<String>,
+    /// With or without its toolset.
     pub tool: Option<String>,
+    /// allow, ask or deny; of an approval, approved, denied, expired or void.
     pub verdict: Option<String>,
+    /// A refusal's code, or `any`.
     pub reason: Option<String>,
     pub approver: Option<String>,
     pub kind: Option<String>,
-    /// Only records of this time or later.
+    /// Only records of this time or later: RFC 3339, a day in UTC, or 2h for two hours ago.
     #[serde(deserialize_with = "typed_time")]
+    #[schemars(with = "Option<String>")]
     pub since: Option<Timestamp>,
     /// Only records from before this time.
     #[serde(deserialize_with = "typed_time")]
+    #[schemars(with = "Option<String>")]
     pub until: Option<Timestamp>,
     /// Only records with a higher number.
     pub after: Option<i64>,
     /// Only records with a lower number.
     pub before: Option<i64>,
     pub newest_first: bool,
+    /// At most 1000.
     pub limit: Option<u32>,
-}
-
-fn typed_time<'de, D: Deserializer<'de>>(
-    deserializer: D,
-) -> std::result::Result<Option<Timestamp>, D::Error> {
-    let text = Option::<String>::deserialize(deserializer)?;
-    text.map(|text| parse_time(&text)).transpose().map_err(de::Error::custom)
 }
 
 impl Filter {

@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::query::{Filter, Stored, page};
@@ -10,7 +11,7 @@ use crate::base::crypto::Hash;
 use crate::store::chain::{self, CHECKPOINT_EVERY, Seal, Signed, Signer, link};
 use crate::store::{Result, Store, Tx};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Verification {
     pub ok: bool,
     /// How many records were found sound.

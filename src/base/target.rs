@@ -7,6 +7,9 @@ use std::sync::Arc;
 
 use super::text::shorten;
 
+/// The name at which an agent reaches Tollgate itself.
+pub const OWN_HOST: &str = "tollgate.internal";
+
 const MAX_NAME: usize = 253;
 const MAX_LABEL: usize = 63;
 

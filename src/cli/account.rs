@@ -72,19 +72,22 @@ pub async fn log(args: Args, control: &Control, output: Output) -> Result<u8> {
         print(&format!("{}\n{}", visible(&heading(&run)), description(&run)))?;
     }
     let (mut wanted, mut comma) = (Wanted { only: args.only, limit: Some(u32::MAX), after: 0 }, "");
+    let mut page = control.account(&run.id, &wanted).await?;
     loop {
-        let page = control.account(&run.id, &wanted).await?;
-        for step in &page.steps {
+        // One page ahead, as a step there can replace one here.
+        wanted.after = page.last;
+        let next = if page.has_more { Some(control.account(&run.id, &wanted).await?) } else { None };
+        let replaced: Vec<_> =
+            next.iter().flat_map(|next| &next.steps).filter_map(|step| step.replaces).collect();
+        for step in page.steps.iter().filter(|step| !replaced.contains(&step.seq)) {
             match output.json {
                 true => print(&json_text(&(comma.to_owned() + &serde_json::to_string(step)?)))?,
                 false => printer.step(step)?,
             }
             comma = ",";
         }
-        wanted.after = page.last;
-        if !page.has_more {
-            break;
-        }
+        let Some(next) = next else { break };
+        page = next;
     }
     if output.json {
         print("]}")?;
@@ -128,8 +131,8 @@ struct Printer {
 impl Printer {
     /// Every line of the arguments stands behind a bar, so that it cannot pass for one of Tollgate's own.
     fn step(&mut self, step: &Step) -> Result<()> {
-        // A damaged record has no time.
-        if day_of(step.at) > self.day {
+        // A call that ends after midnight has the time of its start, so the day can go back. A damaged record has no time.
+        if day_of(step.at) != self.day && step.at != Timestamp::default() {
             self.day = day_of(step.at);
             print(&self.day)?;
         }

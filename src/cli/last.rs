@@ -29,7 +29,7 @@ pub async fn resolve(id: String, control: &Control) -> Result<String> {
     {
         return Ok(id);
     }
-    let user = super::user();
+    let user = control.owner(super::user()).await?;
     let own = RunFilter {
         owner: Some(user.clone()),
         sort: Sort::Newest,

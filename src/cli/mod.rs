@@ -215,7 +215,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Runs(command) => runs::execute(command, options, output).await,
         Command::Spend(args) => spend::execute(args, options, output).await,
         Command::Approvals(command) => approvals::execute(command, &control(&options).await?, output).await,
-        Command::Grants(command) => grants::execute(command, &control(&options).await?, output).await,
+        Command::Grants(command) => grants::execute(command, &options, output).await,
         Command::Tools(command) => tools::execute(command, &control(&options).await?, output).await,
         Command::Mcp(args) => mcp::execute(args, options).await,
         Command::Audit(command) => audit::execute(command, &control(&options).await?, output).await,

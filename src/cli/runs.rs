@@ -15,7 +15,7 @@ use crate::base::text::shorten;
 use crate::config::values::Span;
 use crate::config::{Config, Options};
 use crate::control::create_run::{Issued, RunCreator, RunRequest};
-use crate::control::{Control, proxy_address, remote, run_query};
+use crate::control::{Control, proxy_address, remote};
 use crate::credential::keyring::Keyring;
 use crate::launch::publish::{self, Mapping};
 use crate::run::status::{RunFilter, RunStatus, Sort, State};
@@ -116,7 +116,7 @@ pub struct List {
     #[arg(long, value_enum, default_value_t)]
     sort: Sort,
     /// How many at most
-    #[arg(long, default_value_t = run_query::USUAL_LIMIT)]
+    #[arg(long, default_value_t = RunFilter::usual_limit())]
     limit: u32,
     /// How many to skip
     #[arg(long, default_value_t = 0)]

@@ -51,7 +51,7 @@ pub struct Launcher {
     pub max_budget_usd: Option<Money>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
     Admin,
@@ -70,28 +70,33 @@ pub struct Rights {
 }
 
 impl Access {
-    /// Of several `[[access.launcher]]`, the first that names the person counts.
+    /// Of several `[[access.launcher]]`, the first that names the person counts. An earlier one that may name them, for
+    /// all that is known, can only tighten it.
     pub fn rights_of(&self, person: &Person) -> Rights {
-        let launcher = self.launcher.iter().find(|launcher| person.is_among(&launcher.members));
+        let own = self.launcher.iter().position(|launcher| person.is_among(&launcher.members));
+        let launcher = own.and_then(|own| self.launcher.get(own));
+        let mut profiles = launcher.map(|launcher| launcher.profiles.to_vec()).unwrap_or_default();
+        let mut max_budget_usd = launcher.and_then(|launcher| launcher.max_budget_usd);
+        let mut is_launcher = launcher.is_some();
+        for earlier in self.launchers_in_doubt(person) {
+            profiles.retain(|profile| earlier.profiles.contains(profile));
+            max_budget_usd = max_budget_usd.into_iter().chain(earlier.max_budget_usd).min();
+            is_launcher = !profiles.is_empty();
+        }
         let roles = [
             (Role::Admin, person.is_among(&self.admin)),
             (Role::Approver, person.is_among(&self.approver)),
-            (Role::Launcher, launcher.is_some()),
+            (Role::Launcher, is_launcher),
             (Role::Viewer, person.is_among(&self.viewer)),
         ];
-        Rights {
-            roles: roles.into_iter().filter_map(|(role, has_it)| has_it.then_some(role)).collect(),
-            profiles: launcher.map(|launcher| launcher.profiles.to_vec()).unwrap_or_default(),
-            max_budget_usd: launcher.and_then(|launcher| launcher.max_budget_usd),
-        }
+        let roles = roles.into_iter().filter_map(|(role, has_it)| has_it.then_some(role)).collect();
+        Rights { roles, profiles, max_budget_usd }
     }
 
-    /// Whether a group could put this launcher under an earlier `[[access.launcher]]`, which may allow less.
-    pub fn may_narrow_by_group(&self, person: &Person) -> bool {
+    /// Those before the person's own `[[access.launcher]]` that may name them too.
+    pub fn launchers_in_doubt(&self, person: &Person) -> impl Iterator<Item = &Launcher> {
         let own = self.launcher.iter().position(|launcher| person.is_among(&launcher.members));
-        let mut earlier =
-            self.launcher.iter().take(own.unwrap_or(0)).flat_map(|launcher| launcher.members.iter());
-        !person.is_among(&self.admin) && earlier.any(|member| matches!(member, Member::Group(_)))
+        self.launcher.iter().take(own.unwrap_or(0)).filter(|launcher| person.may_be_among(&launcher.members))
     }
 
     pub fn secret(&self) -> Option<&SecretSource> {
@@ -108,11 +113,14 @@ impl Access {
 pub struct Person {
     pub name: Name,
     pub groups: Vec<String>,
+    /// The provider failed to say which groups they are in.
+    #[serde(default)]
+    pub has_unknown_groups: bool,
 }
 
 impl Person {
     pub fn named(name: Name) -> Self {
-        Self { name, groups: Vec::new() }
+        Self { name, groups: Vec::new(), has_unknown_groups: false }
     }
 
     pub fn is_among(&self, members: &[Member]) -> bool {
@@ -120,6 +128,15 @@ impl Person {
             Member::Named(name) => *name == self.name,
             Member::Domain(domain) => self.name.0.rsplit_once('@').is_some_and(|(_, own)| own == domain),
             Member::Group(group) => self.groups.contains(group),
+        })
+    }
+
+    /// Somebody with no verified address may have any. The one that they state is no guide, as they can change it.
+    fn may_be_among(&self, members: &[Member]) -> bool {
+        members.iter().any(|member| match member {
+            Member::Named(name) => name.is_address() && !self.name.is_address(),
+            Member::Domain(_) => !self.name.is_address(),
+            Member::Group(_) => self.has_unknown_groups,
         })
     }
 }
@@ -133,6 +150,10 @@ pub struct Name(String);
 impl Name {
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    pub fn is_address(&self) -> bool {
+        self.0.contains('@')
     }
 }
 
@@ -201,7 +222,7 @@ mod tests {
             ("group:dev", "group:dev", false),
             ("sre", "kim", false),
         ] {
-            let person = Person { name: name.parse().unwrap(), groups: vec!["sre".into()] };
+            let person = Person { groups: vec!["sre".into()], ..Person::named(name.parse().unwrap()) };
             assert_eq!(person.is_among(&[member.parse().unwrap()]), expected, "{member} {name}");
         }
         for text in ["", "*", "*@", "*@*.example.com", "k*@example.com", "group:", "group:*"] {

@@ -147,6 +147,14 @@ impl Rule {
         self.method.is_some() || self.path.is_some() || fields.any(|field| !is_known_unread(field))
     }
 
+    pub fn reads_marks(&self) -> bool {
+        self.when.as_ref().is_some_and(Condition::reads_marks)
+    }
+
+    pub fn reads_progress(&self) -> bool {
+        self.when.as_ref().is_some_and(Condition::reads_progress)
+    }
+
     /// One with no name is named by its place in the file.
     pub fn complete_name(&mut self, index: usize) {
         if self.name.is_empty() {

@@ -44,7 +44,6 @@ pub(super) use written_as;
 
 written_as!(
     Span => String,
-    Money => Either<f64, String>,
     Opened => Either<bool, List<String>>,
     DatabaseUrl => Either<String, SecretSource>
 );
@@ -64,6 +63,23 @@ pub enum VerdictWord {
     Allow,
     Ask,
     Deny,
+}
+
+/// US dollars are written as a number, and can also be read from text.
+impl JsonSchema for Money {
+    fn inline_schema() -> bool {
+        true
+    }
+    fn schema_name() -> Cow<'static, str> {
+        "Money".into()
+    }
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        if generator.contract().is_serialize() {
+            generator.subschema_for::<f64>()
+        } else {
+            generator.subschema_for::<Either<f64, String>>()
+        }
+    }
 }
 
 impl<T: JsonSchema> JsonSchema for List<T> {

@@ -1,6 +1,7 @@
 //! The account of a run, and what goes into it or is erased from it.
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -14,7 +15,7 @@ use crate::config::values::Span;
 use crate::store::Lock;
 
 /// Whose arguments to erase. With both a run and an age, those that fit both.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Erasure {
     /// With its descendants.
@@ -23,7 +24,7 @@ pub struct Erasure {
     pub by: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Erased {
     /// How many lost their arguments.
     pub records: u64,

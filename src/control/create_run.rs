@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, anyhow};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Control;
@@ -24,23 +25,28 @@ use crate::store::Store;
 
 const MAX_PROJECT: usize = 4096;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RunRequest {
+    /// If left out, the parent's, else a launcher's only one, else `default`.
     pub profile: Option<String>,
     pub budget_usd: Option<Money>,
+    /// Such as 30m or 8h.
     pub ttl: Option<Span>,
     pub parent: Option<String>,
+    /// Needs `policy.allow_observe` in the profile.
     #[serde(default)]
     pub observe: bool,
     /// The run's owner.
     pub by: Option<String>,
-    /// This and the next two fields are reported by the launcher, and are not verified.
+    /// The program's name, for the record.
     pub command: Option<String>,
+    /// Whether the launcher isolates the agent. It is not verified.
     pub isolated: Option<bool>,
+    /// Whether its project also has a checkpoint. It is not verified, and rules read it as `run.contained`.
     #[serde(default)]
     pub contained: bool,
-    /// Where the agent works. It is not verified either, and reaches only the owner's own grants.
+    /// Where the agent works. It is not verified, and reaches only the owner's own grants.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub project: Option<String>,
     /// `command` with its arguments.
@@ -50,10 +56,11 @@ pub struct RunRequest {
     pub labels: Labels,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "CreatedRun")]
 pub struct Issued {
     pub id: String,
-    /// Without the variables that name the CA's files, which only the agent's machine can place.
+    /// The agent's proxy settings and stand-in keys. Those that name the CA's files are left to the agent's machine.
     pub env: Variables,
     /// The hosts in the profile's rules, so that a launcher knows which ports to capture.
     pub hosts: Vec<String>,

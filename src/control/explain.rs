@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method, Uri};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::base::refusal::{Reason, Refusal};
@@ -26,13 +27,15 @@ use crate::tool::call::{ToolCall, ToolSource};
 use crate::upstream::route::Router;
 
 /// What `tollgate explain` is asked, here or at a gateway.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ExplainRequest {
+    /// An HTTP method, or `TCP` with `HOST:PORT` as the URL.
     pub method: String,
     pub url: String,
     #[serde(default)]
     pub body: String,
+    /// Also judge a call of this tool.
     pub tool: Option<String>,
     pub toolset: Option<String>,
     pub args: Option<serde_json::Value>,
@@ -55,7 +58,7 @@ impl ExplainRequest {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Explanation {
     pub profile: String,
     pub verdict: Verdict,

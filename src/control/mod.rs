@@ -4,9 +4,10 @@ pub mod account;
 pub mod client;
 pub mod create_run;
 pub mod explain;
+pub mod grants;
 pub mod offboard;
 pub mod remote;
-pub mod run_query;
+mod run_query;
 mod spend;
 pub mod tokens;
 
@@ -14,18 +15,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use schemars::JsonSchema;
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use self::remote::{Remote, segment};
 use self::tokens::TokenStatus;
-use crate::approval::grant::{self, Grant};
 use crate::approval::{Answer, Approval, Decider, QUEUE_CHANGED, decide, extension};
 use crate::audit::query::{Filter, Stored};
 use crate::audit::verify::{self, Verification};
 use crate::base::money::Money;
 use crate::base::target::Target;
+use crate::config::access::{Name, Role};
 use crate::config::store::DatabaseUrl;
 use crate::config::values::Span;
 use crate::config::{Config, Options};
@@ -52,10 +54,18 @@ pub enum Control {
     Remote(Arc<Remote>),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Certificate {
     /// In PEM.
     pub certificate: String,
+}
+
+/// Whose credential a call to a gateway has.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Identity {
+    /// The owner of the runs that it creates. The admin token has none, and goes by the `by` of each request.
+    pub name: Option<Name>,
+    pub roles: Vec<Role>,
 }
 
 impl Control {
@@ -65,6 +75,14 @@ impl Control {
             Some(remote) => Self::Remote(remote.into()),
             None => Self::Local(open_store(options, config).await?),
         })
+    }
+
+    /// The owner of the runs that this user starts. A gateway takes it from the token, if that has a name.
+    pub async fn owner(&self, user: String) -> Result<String> {
+        let Self::Remote(api) = self else { return Ok(user) };
+        let Identity { name, .. } = api.get("/caller").await?;
+        // A gateway keeps an email address in lower case.
+        Ok(name.or_else(|| user.parse().ok()).map_or(user, |name| name.as_str().to_owned()))
     }
 
     pub async fn runs(&self, filter: RunFilter) -> Result<Vec<RunStatus>> {
@@ -146,26 +164,6 @@ impl Control {
                     &json!({"duration": span, "by": decider.by}),
                 )
                 .await
-            }
-        }
-    }
-
-    pub async fn grants(&self) -> Result<Vec<Grant>> {
-        match self {
-            Self::Local(store) => Ok(store.browse(|tx| grant::list(tx, None)).await?),
-            Self::Remote(api) => api.get("/grants").await,
-        }
-    }
-
-    pub async fn revoke_grant(&self, id: &str, by: &str) -> Result<Grant> {
-        let (wanted, by) = (id.to_owned(), by.to_owned());
-        match self {
-            Self::Local(store) => {
-                let found = grant::revoke(store, wanted, by).await?;
-                Ok(found.ok_or_else(|| NotFound("grant", id.to_owned()))?)
-            }
-            Self::Remote(api) => {
-                api.post(&format!("/grants/{}/revoke", segment(id)), &json!({"by": by})).await
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Ending all that one person has at a gateway.
 
 use futures_util::future::try_join_all;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::tokens;
@@ -18,7 +19,7 @@ use crate::store::{Lock, Result, Store, StoreError, Tx};
 const MAX_ROUNDS: usize = 10;
 
 /// What was ended.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 pub struct Offboarded {
     pub tokens: Vec<String>,
     /// Browser sessions and sign-in links, beside those that end with a token.

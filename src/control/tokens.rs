@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::audit::{Kind, Record, name_of};
@@ -22,27 +23,32 @@ const USUAL_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
 const KEEP_ENDED: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_ACTIVE_PER_NAME: usize = 100;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewToken {
     pub name: Name,
     pub role: Role,
+    /// A launcher needs at least one.
     #[serde(default)]
     pub profiles: Vec<String>,
+    /// Only for a launcher.
     pub max_budget_usd: Option<Money>,
+    /// 30d if left out.
     pub ttl: Option<Span>,
     pub by: Option<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[schemars(rename = "TokenState")]
 pub enum State {
     Active,
     Expired,
     Revoked,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Token")]
 pub struct TokenStatus {
     pub id: String,
     pub name: Name,

@@ -84,6 +84,15 @@ impl Condition {
         self.reads.contains(&field)
     }
 
+    pub fn reads_marks(&self) -> bool {
+        self.reads("run.marks")
+    }
+
+    /// Whether it depends on what the run has read or spent so far.
+    pub fn reads_progress(&self) -> bool {
+        self.reads_marks() || self.reads("run.spent_usd")
+    }
+
     pub fn reads_shell(&self) -> bool {
         self.reads.iter().any(|field| field.starts_with("shell."))
     }

@@ -8,6 +8,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::audit::{Kind, Record};
@@ -92,7 +93,8 @@ fn store(tx: &mut Tx<'_>, sighting: &Sighting, pin: &PinRow) -> Result<()> {
     Ok(())
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "PinnedServer")]
 pub struct Server {
     pub server: String,
     pub tools: Vec<Tool>,
@@ -100,7 +102,8 @@ pub struct Server {
     pub change: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "PinnedTool")]
 pub struct Tool {
     pub name: String,
     pub state: State,
@@ -111,8 +114,9 @@ pub struct Tool {
     pub marked: words::Marked,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[schemars(rename = "PinState")]
 pub enum State {
     Trusted,
     Changed,

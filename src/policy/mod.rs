@@ -355,7 +355,7 @@ fn with_condition(rule: &Rule, action: &Action<'_>, path: &str, found: Match) ->
     if reads("request.form") && request.form.is_none() {
         return Err(Undecided::NeedsForm);
     }
-    if (reads("run.marks") || reads("run.spent_usd")) && action.run.progress.is_none() {
+    if condition.reads_progress() && action.run.progress.is_none() {
         return Err(Undecided::NeedsProgress);
     }
     if let Some(field) = when::repeated_query_field(condition, request.query) {

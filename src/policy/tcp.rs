@@ -46,8 +46,7 @@ pub(super) fn matches(rule: &Rule, action: &Action<'_>) -> Result<Match, Undecid
 /// The connection could carry the very request that the rule is about, unless what is known rules that out.
 fn matches_blindly(rule: &Rule, action: &Action<'_>) -> Result<Match, Undecided> {
     if let Some(condition) = &rule.when {
-        if (condition.reads("run.marks") || condition.reads("run.spent_usd")) && action.run.progress.is_none()
-        {
+        if condition.reads_progress() && action.run.progress.is_none() {
             return Err(Undecided::NeedsProgress);
         }
         if when::evaluate_partial(condition, action, "", is_known_unread) == Ok(false) {

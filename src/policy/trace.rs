@@ -1,5 +1,6 @@
 //! Which rules an action met on its way to a verdict, and why each did or did not match.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::action::Action;
@@ -9,14 +10,15 @@ use crate::config::rule::Rule;
 use crate::config::values::Verdict;
 use crate::matcher::scope::PathReadings;
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum About {
     Request,
     Tool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "TraceStep")]
 pub struct Step {
     pub about: About,
     /// None for the default.

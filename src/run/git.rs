@@ -1,5 +1,6 @@
 //! The settings with which the agent's git uses the run's stand-ins, over HTTPS.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Run;
@@ -13,7 +14,7 @@ use crate::config::profile::Profile;
 pub const SETTINGS_VARIABLE: &str = "GIT_CONFIG_PARAMETERS";
 
 /// A host at which git may log in with a stand-in.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct GitHost {
     /// With its port, unless that is 443.
     pub host: String,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{EndReason, description};
@@ -13,7 +14,8 @@ pub use crate::store::tables::run_search::{RunFilter, Sort, State};
 use crate::store::{Result, Tx};
 
 /// Amounts and counts include the run's descendants.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Run")]
 pub struct RunStatus {
     pub id: String,
     pub state: State,

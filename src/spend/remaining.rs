@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::period;
@@ -13,7 +14,7 @@ use crate::store::ledger::{Cap, Period};
 use crate::store::{Result, Tx};
 
 /// A run as `runs show` gives it.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct RunDetails {
     #[serde(flatten)]
     pub status: RunStatus,
@@ -22,14 +23,14 @@ pub struct RunDetails {
     pub remaining: Option<Remaining>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Remaining {
     /// Neither spent nor reserved.
     pub remaining_usd: Money,
     pub limited_by: Limit,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Limit {
     kind: Kind,
     /// A run's id, `owner NAME` or `profile NAME`.
@@ -37,8 +38,9 @@ pub struct Limit {
     budget_usd: Money,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[schemars(rename = "LimitKind")]
 enum Kind {
     Own,
     /// Or a further ancestor's.

@@ -116,6 +116,11 @@ impl Messages {
         self.all.iter().filter(|message| is_call(message)).map(call).collect()
     }
 
+    /// Separated by commas.
+    pub fn methods(&self) -> String {
+        self.all.iter().filter_map(method).collect::<Vec<_>>().join(", ")
+    }
+
     fn requests(&self) -> impl Iterator<Item = (&Value, &Value)> {
         self.all
             .iter()

@@ -17,6 +17,11 @@ export function accountScenarios({ page, ask, sees }) {
       assert.match(await total("api.anthropic.com"), /1 failed5 requests\$0\.40$/);
       assert.match(await total("other.test"), /2 refused/);
 
+      // The starts of the runs have been moved to another day.
+      const lefts = await page.locator(".step .head > :nth-child(2)").evaluateAll((all) => all.map((cell) => cell.offsetLeft));
+      assert.equal(new Set(lefts).size, 1);
+      assert.ok(await page.locator("time.dated").first().evaluate((time) => time.scrollWidth <= time.clientWidth));
+
       await step("Edit src/auth.py").locator("summary").click();
       assert.equal(await page.locator(".line.removed").textContent(), "check(user)");
       await step("onerror").locator("time").click();
@@ -28,6 +33,10 @@ export function accountScenarios({ page, ask, sees }) {
 
       const child = await ask("run a command and name the child");
       await sees("make later");
+      await sees("notes_deploy");
+      await ask("make the MCP call");
+      await step("notes_deploy").waitFor({ state: "detached" });
+      assert.deepEqual(await badges(step("moon")), ["Under a grant"]);
       await page.getByRole("button", { name: "Refused 3" }).click();
       await step("cargo test").waitFor({ state: "detached" });
       await page.reload();
@@ -43,7 +52,7 @@ export function accountScenarios({ page, ask, sees }) {
       await rows("rule no-rm").waitFor();
       assert.deepEqual(await badges(rows("rule no-rm")), ["Policy denied"]);
       assert.equal(await rows("Failed · 500").locator(".badge.bad").count(), 1);
-      assert.equal(await rows(/Under a grant.*deploy on api\.test\/mcp/).count(), 2);
+      assert.equal(await rows(/Under a grant.*deploy on api\.test\/mcp/).count(), 3);
       assert.equal(await rows(/Approved · 200.*deploy on api\.test\/mcp/).count(), 1);
     },
 

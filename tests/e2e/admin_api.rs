@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use crate::mcp::fake::Fake;
+use crate::support::schema::check_schema;
 use crate::support::*;
 
 /// Calls the API, and holds each reply against the document.
@@ -23,53 +24,77 @@ impl Documented {
         Self { admin, document, untried }
     }
 
-    /// A call with no body is a GET.
+    /// A call with no body is a GET. `id` may end in a query.
     async fn call(&mut self, template: &str, id: &str, body: Option<Value>) -> Value {
-        let path = template.replace("{id}", id);
-        let (method, reply) = match body {
-            Some(body) => ("post", self.admin.post(&path, body).await),
+        let path =
+            if template.contains("{id}") { template.replace("{id}", id) } else { format!("{template}{id}") };
+        let (method, reply) = match &body {
+            Some(body) => ("post", self.admin.post(&path, body.clone()).await),
             None => ("get", self.admin.get(&path).await),
         };
         let operation = &self.document["paths"][template][method];
+        if let Some(body) =
+            body.filter(|body| *body != json!({}) || operation["requestBody"]["required"] == true)
+        {
+            self.assert_fits(&body, &operation["requestBody"]);
+        }
+        let query = path.split_once('?').map_or("", |(_, query)| query);
+        for (name, _) in form_urlencoded::parse(query.as_bytes()) {
+            assert!(
+                operation["parameters"].as_array().unwrap().iter().any(|known| known["name"] == *name),
+                "{name}"
+            );
+        }
         let described = &operation["responses"][reply.status.to_string()];
         assert!(described.is_object(), "{path}: {} {}", reply.status, reply.text());
         self.untried.remove(&operation["operationId"].to_string());
         if reply.status == 204 {
             return Value::Null;
         }
-        self.assert_fits(&reply.json(), &described["content"]["application/json"]["schema"]);
+        self.assert_fits(&reply.json(), described);
         reply.json()
     }
 
-    /// Stricter than JSON Schema in one way: a field that the document leaves out fails.
-    fn assert_fits(&self, value: &Value, schema: &Value) {
-        if let Some(reference) = schema["$ref"].as_str() {
-            return self.assert_fits(value, self.document.pointer(&reference[1..]).unwrap());
-        }
-        let kind = match value {
-            Value::Null => "null",
-            Value::Bool(_) => "boolean",
-            Value::Number(number) if number.is_f64() => "number",
-            Value::Number(_) => "integer",
-            Value::String(_) => "string",
-            Value::Array(_) => "array",
-            Value::Object(_) => "object",
-        };
-        assert!(schema["type"].to_string().contains(kind), "{value} does not fit {schema}");
-        assert!(
-            schema["enum"].as_array().is_none_or(|all| all.contains(value)),
-            "{value} is not in {schema}"
-        );
-        value.as_array().into_iter().flatten().for_each(|item| self.assert_fits(item, &schema["items"]));
-        let Some(fields) = value.as_object().filter(|_| *schema != json!({"type": "object"})) else { return };
-        for name in schema["required"].as_array().into_iter().flatten() {
-            assert!(fields.contains_key(name.as_str().unwrap()), "{name} is missing from {value}");
-        }
-        for (name, field) in fields {
-            let described = schema["properties"].get(name).or(schema.get("additionalProperties"));
-            self.assert_fits(field, described.unwrap_or_else(|| panic!("{name} is not documented")));
+    #[track_caller]
+    fn assert_fits(&self, value: &Value, described: &Value) {
+        check_schema(&self.document, &described["content"]["application/json"]["schema"], value).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn the_document_names_each_thing_once_and_refuses_a_wrong_reply() {
+    let mut gate = Tollgate::new("").start().await;
+    let api = Documented::new(gate.admin().await).await;
+    let mut operations = 0;
+    for (path, methods) in api.document["paths"].as_object().unwrap() {
+        for operation in methods.as_object().unwrap().values() {
+            operations += 1;
+            assert_eq!(operation["parameters"][0]["in"] == "path", path.contains("{id}"), "{path}");
         }
     }
+    assert_eq!(api.untried.len(), operations, "two operations have one id");
+    for name in api.document["components"]["schemas"].as_object().unwrap().keys() {
+        assert!(!name.ends_with(char::is_numeric), "two types have one name, so rename one: {name}");
+    }
+    api.assert_fits(
+        &api.admin.get("/v1/nope").await.json(),
+        &api.document["components"]["responses"]["Problem"],
+    );
+
+    let run = api.admin.get("/v1/runs").await.json()[0].take();
+    let fits =
+        |run: &Value| check_schema(&api.document, &json!({"$ref": "#/components/schemas/Run"}), run).is_ok();
+    assert!(fits(&run));
+    for (name, wrong) in
+        [("state", json!("over")), ("spent_usd", json!("1")), ("id", Value::Null), ("new", json!(1))]
+    {
+        let mut changed = run.clone();
+        changed[name] = wrong;
+        assert!(!fits(&changed), "{name}");
+    }
+    let mut shorter = run;
+    shorter.as_object_mut().unwrap().remove("ended_at");
+    assert!(!fits(&shorter));
 }
 
 #[tokio::test]
@@ -107,7 +132,10 @@ async fn every_operation_works_as_the_document_says() {
     assert_eq!(api.call("/v1/runs/{id}/stop", run, Some(json!({}))).await["end_reason"], "stopped");
     assert_eq!(api.call("/v1/runs", "", None).await[1]["id"], run);
 
-    assert_eq!(api.call("/v1/spend", "", None).await["total"]["spent_usd"], 0.0);
+    assert_eq!(api.call("/v1/runs", "?label=a&label=b&state=ended", None).await, json!([]));
+    assert_eq!(api.call("/v1/caller", "", None).await, json!({"name": null, "roles": ["admin"]}));
+
+    assert_eq!(api.call("/v1/spend", "?by=owner&by=day", None).await["total"]["spent_usd"], 0.0);
     assert_eq!(api.call("/v1/budgets", "", None).await, json!([]));
     assert_eq!(api.call("/v1/runs/{id}/budget-warnings", run, None).await, json!([]));
 

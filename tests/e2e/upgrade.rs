@@ -177,3 +177,31 @@ async fn a_store_that_another_build_migrated_is_refused() {
         tollgate.cli(&["serve"]).await.assert_failure(&["migration 1 has another checksum"]);
     }
 }
+
+/// The fixture has only the call that was approved, so two that passed under its grant are added as the release wrote
+/// them: one that came later, and one that was waiting too.
+#[tokio::test]
+async fn calls_under_a_grant_of_the_first_release_are_not_told_as_approved() {
+    let (tollgate, facts) = restored(None);
+    let sent = |item: u8, at: &str, approval: &str| {
+        json!({"v": 1, "at": at, "kind": "request", "run": facts.run, "action": format!("DELETE http://api.test/Items/{item}"),
+               "rule": "deletes", "verdict": "ask", "status": 200, "approval": approval, "approver": "kim"})
+    };
+    let covered = json!({"v": 1, "at": "2026-12-30T02:37:18.216Z", "kind": "approval_decided", "run": facts.run,
+        "verdict": "approved", "message": format!("covered by {}", facts.grant), "approval": "apr_other", "approver": "kim"});
+    let added = [
+        sent(2, "2026-12-30T02:37:19Z", &facts.grant),
+        covered,
+        sent(3, "2026-12-30T02:37:18.130Z", "apr_other"),
+    ];
+    for (seq, record) in (2..).zip(added) {
+        tollgate.tamper(&format!("UPDATE audit_log SET record = '{record}' WHERE seq = {seq}"));
+    }
+
+    let told = tollgate.cli(&["log", &facts.run]).await.assert_success().stdout;
+
+    for (label, item) in [("approved", 1), ("granted ", 2), ("granted ", 3)] {
+        assert_contains(&told, &format!("{label}    DELETE http://api.test/Items/{item}"));
+    }
+    assert_contains(told, "1 approved, 2 under a grant.");
+}

@@ -2,9 +2,11 @@
 
 use axum::extract::State;
 use axum::{Extension, Json};
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 
-use super::problem::{Body, Code, Id, Query};
+use super::extract::{Body, Id, Query};
+use super::problem::Code;
 use super::runs::{controlled, visible};
 use super::{Reply, Shared};
 use crate::account::{Page, Summary, Wanted};
@@ -31,19 +33,22 @@ pub async fn summary(
     Ok(Json(admin.control.account_summary(&id).await?))
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct Recorded {}
+
 pub async fn record_files(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
     Id(id): Id,
     Body(changes): Body<ChangedFiles>,
-) -> Reply<Value> {
+) -> Reply<Recorded> {
     controlled(&admin, &caller, &id).await?;
     // Otherwise its owner could replace the list afterwards.
     if admin.control.account_summary(&id).await?.changes.is_some() {
         return Err(Code::Conflict.because(format!("the files that {id} changed are already recorded")));
     }
     admin.control.record_files(&id, changes).await?;
-    Ok(Json(json!({})))
+    Ok(Json(Recorded {}))
 }
 
 pub async fn erase(

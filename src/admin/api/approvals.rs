@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use axum::extract::{ConnectInfo, State};
-use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use http::header::{ETAG, IF_NONE_MATCH};
-use http::{HeaderMap, StatusCode};
+use http::HeaderMap;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::problem::{Body, Code, Id, Problem, Query};
+use super::extract::{Body, Header, Id, KnownHeader, Query};
+use super::problem::{Code, Problem};
+use super::reply::Tagged;
 use super::{APPROVERS, Reply, Shared};
 use crate::admin::auth::caller::Caller;
 use crate::admin::auth::sign_in;
@@ -24,12 +25,19 @@ use crate::control::NotFound;
 
 const LONGEST_WAIT: u64 = 60;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Listing {
-    /// How many seconds to wait for a list other than the one that `If-None-Match` names.
+    /// How many seconds, up to 60, to wait for a list other than the one that `If-None-Match` names.
     #[serde(default)]
     wait: u64,
+}
+
+pub struct IfNoneMatch;
+
+impl KnownHeader for IfNoneMatch {
+    const NAME: &str = "If-None-Match";
+    const ABOUT: &str = "The ETag of an earlier reply.";
 }
 
 pub async fn list(
@@ -37,27 +45,29 @@ pub async fn list(
     Extension(caller): Extension<Caller>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     Query(Listing { wait }): Query<Listing>,
+    known: Header<IfNoneMatch>,
     headers: HeaderMap,
-) -> Result<Response, Problem> {
+) -> Result<Tagged<Vec<Shown>>, Problem> {
     // A reverse proxy that compresses the reply marks its tag as weak.
-    let known = headers.get(IF_NONE_MATCH).and_then(|tag| Some(tag.to_str().ok()?.trim_start_matches("W/")));
+    let known = known.0.as_ref().and_then(|tag| Some(tag.to_str().ok()?.trim_start_matches("W/")));
     let until = tokio::time::Instant::now() + Duration::from_secs(wait.min(LONGEST_WAIT));
     let mut all = admin.control.pending().await?;
     let mut pending = visible(&admin, &caller, &all).await?;
     while known == Some(&tag(&pending)) {
         match tokio::time::timeout_at(until, admin.control.queue_changed(&all)).await {
             Ok(changed) => all = changed?,
-            Err(_) => return Ok((StatusCode::NOT_MODIFIED, [(ETAG, tag(&pending))]).into_response()),
+            Err(_) => return Ok(Tagged { tag: tag(&pending), content: None }),
         }
         // The caller may have signed out, been revoked or lost a role during the wait.
         let caller = sign_in::identify(&admin, peer.ip(), &headers).await?;
         pending = visible(&admin, &caller, &all).await?;
     }
-    Ok(([(ETAG, tag(&pending))], Json(with_turns(&admin, &caller, pending).await?)).into_response())
+    Ok(Tagged { tag: tag(&pending), content: Some(with_turns(&admin, &caller, pending).await?) })
 }
 
 /// An approval, with what depends on who asks for it and how.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "ShownApproval")]
 pub struct Shown {
     #[serde(flatten)]
     approval: Approval,
@@ -68,7 +78,7 @@ pub struct Shown {
 }
 
 /// For a pending approval whose rules restrict who approves.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Turn {
     /// Whether the caller's yes would count.
     is_yours: bool,
@@ -119,7 +129,7 @@ fn tag(pending: &[Approval]) -> String {
     format!("\"{}\"", hex::encode(hash(parts.iter().map(String::as_bytes))))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ShowQuery {
     /// Whether to indent a JSON body for a person.
@@ -130,7 +140,7 @@ pub struct ShowQuery {
 }
 
 /// What comes with an approval.
-#[derive(Default, Deserialize, PartialEq)]
+#[derive(Default, Deserialize, PartialEq, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum View {
     #[default]
@@ -166,12 +176,29 @@ pub async fn show(
     Ok(Json(Shown { presentation, ..shown }))
 }
 
-#[derive(Deserialize)]
+/// The approval stays pending while its rules need more people. Once it is decided, another answer gets 409. A launcher
+/// decides only in its own runs, and only if every rule that asks has `owner_may_approve`.
+#[derive(Deserialize, JsonSchema)]
 #[serde(tag = "answer", rename_all = "lowercase", deny_unknown_fields)]
 pub enum DecisionBody {
-    Approve { scope: Option<Scope>, by: Option<String>, via: Option<String> },
-    Deny { reason: Option<String>, by: Option<String>, via: Option<String> },
+    /// With no `scope`, it is approved once.
+    Approve {
+        scope: Option<Scope>,
+        by: Option<String>,
+        #[schemars(extend("enum" = VIA))]
+        via: Option<String>,
+    },
+    /// The agent gets to read the reason.
+    Deny {
+        reason: Option<String>,
+        by: Option<String>,
+        #[schemars(extend("enum" = VIA))]
+        via: Option<String>,
+    },
 }
+
+/// What a caller may say that it decides through.
+const VIA: [Option<&str>; 4] = [Some("api"), Some("cli"), Some("terminal"), None];
 
 pub async fn decide(
     State(admin): Shared,
@@ -187,8 +214,7 @@ pub async fn decide(
     };
     let via = match via.as_deref() {
         _ if caller.is_browser => "console",
-        None => "api",
-        Some(via @ ("api" | "cli" | "terminal")) => via,
+        via if VIA.contains(&via) => via.unwrap_or("api"),
         _ => return Err(Code::BadRequest.because("`via` must be api, cli or terminal")),
     };
     let decider = Decider { by: caller.name(by)?, via: via.into() };

@@ -3,7 +3,8 @@
 use axum::extract::State;
 use axum::{Extension, Json};
 
-use super::problem::{Body, Code};
+use super::extract::Body;
+use super::problem::Code;
 use super::{Reply, Shared};
 use crate::admin::auth::caller::Caller;
 use crate::base::tasks::run_blocking;

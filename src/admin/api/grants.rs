@@ -3,15 +3,18 @@
 use axum::extract::State;
 use axum::{Extension, Json};
 
-use super::problem::{Body, Code, Id};
+use super::extract::{Body, Id};
+use super::problem::Code;
 use super::{APPROVERS, Reply, Shared, Signed};
 use crate::admin::auth::caller::Caller;
 use crate::approval::grant::{self, Grant};
 use crate::control::NotFound;
+use crate::control::grants::{ListedGrant, listed};
 
-pub async fn list(State(admin): Shared, Extension(caller): Extension<Caller>) -> Reply<Vec<Grant>> {
+pub async fn list(State(admin): Shared, Extension(caller): Extension<Caller>) -> Reply<Vec<ListedGrant>> {
     let owner = caller.owner_filter();
-    Ok(Json(admin.gate.store.browse(move |tx| grant::list(tx, owner.as_deref())).await?))
+    let grants = admin.gate.store.browse(move |tx| grant::list(tx, owner.as_deref())).await?;
+    Ok(Json(listed(grants, [&admin.gate.settings().config])))
 }
 
 pub async fn revoke(

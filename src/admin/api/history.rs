@@ -1,5 +1,6 @@
 //! A run's spend and budget over time, worked out from the audit log.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::audit::Kind;
@@ -13,7 +14,8 @@ const SLICES: i64 = 500;
 /// Records in one read, so that other readers get their turn.
 const AT_A_TIME: u32 = 5000;
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, JsonSchema)]
+#[schemars(rename = "SpendPoint")]
 pub struct Point {
     at: Timestamp,
     spent_usd: Money,

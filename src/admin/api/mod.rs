@@ -1,39 +1,43 @@
-//! The admin API. `openapi.json` describes it, and tests check that the two agree.
+//! The admin API: its routes, and who may call them.
 
 mod account;
 mod approvals;
 mod explain;
+pub mod extract;
 mod grants;
 mod history;
+mod openapi;
+mod operation;
 pub mod problem;
+pub mod reply;
 mod runs;
 mod spend;
 mod tokens;
 mod tools;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::extract::{Request, State};
-use axum::handler::Handler;
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodRouter, any};
+use axum::response::Response;
+use axum::routing::any;
 use axum::{Extension, Json, Router};
-use http::header::CONTENT_TYPE;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use self::problem::{Body, Code, Problem, Query};
+use self::extract::{Body, Query, WithToken};
+use self::operation::{Operation, get, post};
+use self::problem::{Code, Problem};
+use self::reply::Reply;
 use super::auth::caller::Caller;
 use super::auth::sign_in;
 use super::listener::Admin;
 use crate::audit::query::{Filter, Stored};
 use crate::audit::verify::Verification;
 use crate::config::access::Role;
-use crate::control::Certificate;
+use crate::control::{Certificate, Identity};
 use crate::report;
-
-const OPENAPI: &str = include_str!("openapi.json");
 
 /// For the operations that sign in, which take no credential.
 const OPEN: &[Role] = &[];
@@ -47,75 +51,90 @@ const LAUNCHERS: &[Role] = &[Role::Admin, Role::Launcher];
 const ADMINS: &[Role] = &[Role::Admin];
 
 type Shared = State<Arc<Admin>>;
-type Reply<T> = Result<Json<T>, Problem>;
-/// The method as OpenAPI spells it, the path, who may call it, and the handler.
-type Operation = (&'static str, &'static str, &'static [Role], MethodRouter<Arc<Admin>>);
 
+/// Both the router and the OpenAPI document are made from this.
 fn operations() -> Vec<Operation> {
     vec![
-        get("/v1/runs", ALL, runs::list),
-        post("/v1/runs", LAUNCHERS, runs::create),
-        get("/v1/runs/{id}", ALL, runs::show),
-        get("/v1/runs/{id}/spend", ALL, runs::spend),
-        get("/v1/runs/{id}/held", ALL, runs::held),
-        get("/v1/runs/{id}/account", ALL, account::page),
-        get("/v1/runs/{id}/account/summary", ALL, account::summary),
-        post("/v1/runs/{id}/files", LAUNCHERS, account::record_files),
-        post("/v1/runs/{id}/stop", LAUNCHERS, runs::stop),
-        post("/v1/runs/{id}/top-up", ADMINS, runs::top_up),
-        post("/v1/runs/{id}/extend", ADMINS, runs::extend),
-        get("/v1/runs/{id}/budget-warnings", ALL, spend::warnings),
-        get("/v1/spend", ALL, spend::report),
-        get("/v1/budgets", ALL, spend::budgets),
-        get("/v1/approvals", ALL, approvals::list),
-        get("/v1/approvals/{id}", ALL, approvals::show),
-        post("/v1/approvals/{id}/decision", APPROVERS_AND_OWNERS, approvals::decide),
-        get("/v1/grants", ALL, grants::list),
-        post("/v1/grants/{id}/revoke", APPROVERS_AND_OWNERS, grants::revoke),
-        get("/v1/tools", READERS, tools::list),
-        post("/v1/tools/trust", ADMINS, tools::trust),
-        get("/v1/audit", ALL, audit),
-        get("/v1/audit/verification", READERS, verify),
-        post("/v1/explain", ALL, explain::explain),
-        post("/v1/audit/erase", ADMINS, account::erase),
-        get("/v1/ca", ALL, ca),
-        get("/v1/openapi.json", ALL, openapi),
-        get("/v1/tokens", ADMINS, tokens::list),
-        post("/v1/tokens", ADMINS, tokens::create),
-        post("/v1/tokens/own", &[Role::Launcher], tokens::create_own),
-        post("/v1/tokens/{id}/revoke", ADMINS, tokens::revoke),
-        post("/v1/offboard", ADMINS, tokens::offboard),
-        post("/v1/sign-in-links", ALL, sign_in_link),
-        get("/v1/sign-in", OPEN, sign_in::ways_in),
-        post("/v1/sign-in", OPEN, sign_in::sign_in),
-        post("/v1/sign-in/oidc", OPEN, sign_in::begin_oidc),
-        post("/v1/sign-out", ALL, sign_in::sign_out),
+        get("/v1/runs", ALL, runs::list).named("listRuns", "Find runs"),
+        post("/v1/runs", LAUNCHERS, runs::create).named("createRun", "Create a run"),
+        get("/v1/runs/{id}", ALL, runs::show).named("showRun", "Show a run"),
+        get("/v1/runs/{id}/spend", ALL, runs::spend)
+            .named("showSpend", "Show a run's spend and budget over time"),
+        get("/v1/runs/{id}/held", ALL, runs::held).named(
+            "listHeld",
+            "List the held calls of a run, or of a root's family, whose outcome has not reached the agent",
+        ),
+        get("/v1/runs/{id}/account", ALL, account::page)
+            .named("showAccount", "Tell what a run and its descendants did, a page of steps at a time"),
+        get("/v1/runs/{id}/account/summary", ALL, account::summary)
+            .named("showAccountSummary", "Show the totals of a run and its descendants"),
+        post("/v1/runs/{id}/files", LAUNCHERS, account::record_files)
+            .named("recordFiles", "Record, once, the files that a run changed"),
+        post("/v1/runs/{id}/stop", LAUNCHERS, runs::stop).named("stopRun", "End a run and its children"),
+        post("/v1/runs/{id}/top-up", ADMINS, runs::top_up).named("topUpRun", "Raise an active run's budget"),
+        post("/v1/runs/{id}/extend", ADMINS, runs::extend).named(
+            "extendRun",
+            "Move the deadline of an active run, and of the children that would end with it",
+        ),
+        get("/v1/runs/{id}/budget-warnings", ALL, spend::warnings)
+            .named("listBudgetWarnings", "List the budget warnings that are for this run's terminal"),
+        get("/v1/spend", ALL, spend::report).named("reportSpend", "Sum what was spent"),
+        get("/v1/budgets", ALL, spend::budgets)
+            .named("listBudgets", "Show what is left of each daily and monthly budget"),
+        get("/v1/approvals", ALL, approvals::list)
+            .named("listApprovals", "List pending approvals, oldest first"),
+        get("/v1/approvals/{id}", ALL, approvals::show)
+            .named("showApproval", "Show an approval with its whole request"),
+        post("/v1/approvals/{id}/decision", APPROVERS_AND_OWNERS, approvals::decide)
+            .named("decideApproval", "Approve or deny a held call"),
+        get("/v1/grants", ALL, grants::list).named("listGrants", "List approvals for always, oldest first"),
+        post("/v1/grants/{id}/revoke", APPROVERS_AND_OWNERS, grants::revoke)
+            .named("revokeGrant", "Remove an approval for always. A launcher can remove its own"),
+        get("/v1/tools", READERS, tools::list)
+            .named("listTools", "List the pinned servers and documents, with what has changed"),
+        post("/v1/tools/trust", ADMINS, tools::trust)
+            .named("trustTools", "Accept what a server or document has changed, and show it as it was"),
+        get("/v1/audit", ALL, audit).named("listRecords", "Read a page of the audit log"),
+        get("/v1/audit/verification", READERS, verify)
+            .named("verifyAudit", "Check that no record was changed, removed or cut off"),
+        post("/v1/explain", ALL, explain::explain)
+            .named("explain", "Say what the policy would do with a request, without sending it"),
+        post("/v1/audit/erase", ADMINS, account::erase)
+            .named("eraseArguments", "Erase the recorded arguments of tool calls, by run, by age or by both"),
+        get("/v1/ca", ALL, ca).named("showCa", "Get the CA's certificate"),
+        get("/v1/caller", ALL, identity).named("showCaller", "Say whose credential this is"),
+        get("/v1/openapi.json", ALL, document).named("showDocument", "Get this document"),
+        get("/v1/tokens", ADMINS, tokens::list).named("listTokens", "List tokens, newest first"),
+        post("/v1/tokens", ADMINS, tokens::create).named("createToken", "Create a token"),
+        post("/v1/tokens/own", &[Role::Launcher], tokens::create_own)
+            .named("createOwnToken", "Create a week's launcher token for the person who signed in with OIDC"),
+        post("/v1/tokens/{id}/revoke", ADMINS, tokens::revoke)
+            .named("revokeToken", "End a token and its browser sessions"),
+        post("/v1/offboard", ADMINS, tokens::offboard)
+            .named("offboard", "End a person's tokens, sessions, runs and grants"),
+        post("/v1/sign-in-links", ALL, sign_in_link).named(
+            "createSignInLink",
+            "Make a link that signs one browser in as the caller, within ten minutes",
+        ),
+        get("/v1/sign-in", OPEN, sign_in::ways_in)
+            .named("showSignIn", "Say whether people can sign in with OIDC"),
+        post("/v1/sign-in", OPEN, sign_in::sign_in).named(
+            "signIn",
+            "Exchange a link's code, a token or the OIDC provider's reply for a browser session",
+        ),
+        post("/v1/sign-in/oidc", OPEN, sign_in::begin_oidc)
+            .named("beginOidc", "Begin a sign-in with the OIDC provider"),
+        post("/v1/sign-out", ALL, sign_in::sign_out).named("signOut", "End the browser session"),
     ]
-}
-
-fn get<T: 'static>(
-    path: &'static str,
-    roles: &'static [Role],
-    handler: impl Handler<T, Arc<Admin>>,
-) -> Operation {
-    ("get", path, roles, axum::routing::get(handler))
-}
-
-fn post<T: 'static>(
-    path: &'static str,
-    roles: &'static [Role],
-    handler: impl Handler<T, Arc<Admin>>,
-) -> Operation {
-    ("post", path, roles, axum::routing::post(handler))
 }
 
 pub fn routes(admin: &Arc<Admin>) -> Router<Arc<Admin>> {
     let (mut open, mut closed) = (Router::new(), Router::new());
-    for (_, path, roles, to) in operations() {
+    for Operation { path, roles, handler, .. } in operations() {
         if roles == OPEN {
-            open = open.route(path, to);
+            open = open.route(path, handler);
         } else {
-            closed = closed.route(path, to.route_layer(from_fn_with_state(roles, authorize)));
+            closed = closed.route(path, handler.route_layer(from_fn_with_state(roles, authorize)));
         }
     }
     let other_method = async || Code::MethodNotAllowed.because("this route takes another method");
@@ -138,7 +157,7 @@ async fn authorize(
 }
 
 /// The body of an operation that needs only a name for the record.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Signed {
     by: Option<String>,
@@ -160,40 +179,24 @@ async fn ca(State(admin): Shared) -> Json<Certificate> {
     Json(Certificate { certificate: admin.gate.authority.certificate() })
 }
 
-async fn openapi() -> impl IntoResponse {
-    ([(CONTENT_TYPE, "application/json")], OPENAPI)
+async fn identity(Extension(caller): Extension<Caller>) -> Json<Identity> {
+    Json(Identity { name: caller.person.map(|person| person.name), roles: caller.rights.roles })
+}
+
+async fn document() -> Json<&'static Value> {
+    static DOCUMENT: LazyLock<Value> = LazyLock::new(|| openapi::document(&operations()));
+    Json(&DOCUMENT)
+}
+
+#[derive(Serialize, JsonSchema)]
+struct SignInLink {
+    url: String,
 }
 
 async fn sign_in_link(
     State(admin): Shared,
-    Extension(caller): Extension<Caller>,
+    WithToken(caller): WithToken,
     Body(Signed { by }): Body<Signed>,
-) -> Reply<Value> {
-    if caller.is_browser {
-        return Err(Code::Forbidden.because("a session cannot extend itself; this needs a token"));
-    }
-    Ok(Json(json!({"url": admin.links.sign_in_as(&caller.delegate(by)?, None).await?})))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    #[test]
-    fn the_document_lists_exactly_the_routes_and_their_roles() {
-        let document: serde_json::Value = serde_json::from_str(super::OPENAPI).unwrap();
-        let paths = document["paths"].as_object().unwrap();
-        let documented: BTreeSet<_> = paths
-            .iter()
-            .flat_map(|(path, methods)| {
-                let methods = methods.as_object().unwrap().iter();
-                methods.map(move |(method, operation)| (&**method, &**path, operation["x-roles"].to_string()))
-            })
-            .collect();
-        let served = super::operations()
-            .into_iter()
-            .map(|(method, path, roles, _)| (method, path, serde_json::json!(roles).to_string()))
-            .collect();
-        assert_eq!(documented, served);
-    }
+) -> Reply<SignInLink> {
+    Ok(Json(SignInLink { url: admin.links.sign_in_as(&caller.delegate(by)?, None).await? }))
 }

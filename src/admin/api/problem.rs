@@ -1,13 +1,11 @@
-//! The API's one shape of error, and extractors that fail in it.
+//! The API's one shape of error.
 
 use axum::Json;
-use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::response::{IntoResponse, Response};
 use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
-use http::request::Parts;
 use http::{HeaderValue, StatusCode};
+use schemars::JsonSchema;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use crate::approval::decide::DecideError;
 use crate::base::refusal::{Reason, Refusal};
@@ -15,8 +13,9 @@ use crate::control::NotFound;
 use crate::pin::TrustError;
 use crate::store::StoreError;
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "ProblemCode")]
 pub enum Code {
     BadRequest,
     Unauthorized,
@@ -29,7 +28,7 @@ pub enum Code {
     Unavailable,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct Problem {
     code: Code,
     message: String,
@@ -84,42 +83,5 @@ impl From<anyhow::Error> for Problem {
 impl From<StoreError> for Problem {
     fn from(error: StoreError) -> Self {
         Code::Unavailable.because(error.to_string())
-    }
-}
-
-/// A JSON body. An empty one counts as `{}`.
-pub struct Body<T>(pub T);
-
-impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
-    type Rejection = Problem;
-
-    async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
-        let bytes = bytes::Bytes::from_request(request, state).await;
-        let bytes = bytes.map_err(|error| Code::BadRequest.because(error.body_text()))?;
-        let parsed = serde_json::from_slice(if bytes.is_empty() { b"{}" } else { &bytes });
-        parsed.map(Self).map_err(|error| Code::BadRequest.because(format!("cannot use the body: {error}")))
-    }
-}
-
-pub struct Query<T>(pub T);
-
-impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
-    type Rejection = Problem;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
-        let query = axum::extract::Query::try_from_uri(&parts.uri);
-        query.map(|query| Self(query.0)).map_err(|error| Code::BadRequest.because(error.body_text()))
-    }
-}
-
-/// The `{id}` in the path.
-pub struct Id(pub String);
-
-impl<S: Send + Sync> FromRequestParts<S> for Id {
-    type Rejection = Problem;
-
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
-        let path = axum::extract::Path::from_request_parts(parts, state).await;
-        path.map(|path| Self(path.0)).map_err(|error| Code::BadRequest.because(error.body_text()))
     }
 }

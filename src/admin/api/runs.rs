@@ -2,23 +2,27 @@
 
 use axum::extract::State;
 use axum::{Extension, Json};
-use http::{HeaderMap, HeaderValue, StatusCode};
+use http::HeaderValue;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::extract::{Body, Header, Id, KnownHeader, Query};
 use super::history::{self, Point};
-use super::problem::{Body, Code, Id, Problem, Query};
+use super::problem::{Code, Problem};
+use super::reply::Created;
 use super::{Reply, Shared};
 use crate::admin::auth::caller::Caller;
 use crate::admin::listener::Admin;
 use crate::approval::{Approval, Decider, decide};
+use crate::base::labels::MAX_LABELS;
 use crate::base::money::Money;
 use crate::config::Config;
 use crate::config::access::Role;
 use crate::config::values::Span;
+use crate::control::NotFound;
 use crate::control::create_run::{Issued, RunCreator, RunRequest};
-use crate::control::{NotFound, run_query};
 use crate::run::EndReason;
-use crate::run::status::RunStatus;
+use crate::run::status::{RunFilter, RunStatus};
 use crate::spend::remaining::{self, RunDetails};
 use crate::spend::top_up_key::{self, TopUpKey};
 use crate::store::{self, Lock, Tx};
@@ -26,9 +30,11 @@ use crate::store::{self, Lock, Tx};
 pub async fn list(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
-    Query(fields): Query<Vec<(String, String)>>,
+    Query(mut filter): Query<RunFilter>,
 ) -> Reply<Vec<RunStatus>> {
-    let mut filter = run_query::read(fields).map_err(|why| Code::BadRequest.because(why))?;
+    if filter.labels.len() > MAX_LABELS {
+        return Err(Code::BadRequest.because(format!("`label`: a run has at most {MAX_LABELS}")));
+    }
     if let Some(own) = caller.owner_filter()
         && *filter.owner.get_or_insert_with(|| own.clone()) != own
     {
@@ -78,7 +84,7 @@ pub async fn spend(
     Ok(Json(history::of_run(&admin.gate.store, &run).await?))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HeldQuery {
     /// Only those that the caller can approve now.
@@ -102,7 +108,7 @@ pub async fn create(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
     Body(order): Body<RunRequest>,
-) -> Result<(StatusCode, Json<Issued>), Problem> {
+) -> Result<Created<Issued>, Problem> {
     if admin.attached {
         return Err(Code::Conflict.because("`tollgate run` serves only its own run; use `tollgate serve`"));
     }
@@ -117,7 +123,7 @@ pub async fn create(
     if !caller.is(Role::Admin) {
         apply_launcher_limits(&admin, &settings.config, &caller, &mut order).await?;
     }
-    Ok((StatusCode::CREATED, Json(issuer.issue(order).await?)))
+    Ok(Created(issuer.issue(order).await?))
 }
 
 /// A launcher may ask for less than a profile gives, and never for more.
@@ -157,7 +163,7 @@ async fn apply_launcher_limits(
     Ok(())
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Stop {
     by: Option<String>,
@@ -184,24 +190,32 @@ pub async fn stop(
     Ok(Json(admin.control.stop(&id, &caller.name(by)?).await?))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TopUp {
     amount_usd: Money,
     by: Option<String>,
 }
 
+pub struct IdempotencyKey;
+
+impl KnownHeader for IdempotencyKey {
+    const NAME: &str = "Idempotency-Key";
+    const ABOUT: &str =
+        "A repeat with the same key and amount adds nothing. With another amount it gets 409.";
+}
+
 pub async fn top_up(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
     Id(id): Id,
-    headers: HeaderMap,
+    key: Header<IdempotencyKey>,
     Body(TopUp { amount_usd, by }): Body<TopUp>,
 ) -> Reply<RunDetails> {
     if amount_usd == Money::ZERO {
         return Err(Code::BadRequest.because("`amount_usd` must be more than zero"));
     }
-    let key = headers.get("idempotency-key").map(parse_key).transpose()?;
+    let key = key.0.as_ref().map(parse_key).transpose()?;
     let (run, by) = (admin.control.run(&id).await?.id, caller.name(by)?);
     let decider = Decider { by, via: if caller.is_browser { "console" } else { "api" }.into() };
     admin
@@ -212,9 +226,10 @@ pub async fn top_up(
     Ok(Json(details(&admin, &caller, &id).await?))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Extend {
+    /// Such as 30m or 8h.
     duration: Span,
     by: Option<String>,
 }

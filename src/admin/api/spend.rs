@@ -1,52 +1,66 @@
 //! `/v1/spend` and `/v1/budgets`.
 
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use http::header::CONTENT_TYPE;
+use schemars::JsonSchema;
+use serde::Deserialize;
 
-use super::problem::{Code, Id, Problem, Query};
+use super::extract::{Id, Query};
+use super::problem::{Code, Problem};
+use super::reply::JsonOrCsv;
 use super::{Reply, Shared};
 use crate::admin::auth::caller::Caller;
 use crate::admin::listener::Admin;
-use crate::base::clock::parse_time;
+use crate::base::clock::{Timestamp, typed_time};
 use crate::base::money::Money;
 use crate::notify;
 use crate::report::spend::budgets::{self, BudgetUse};
 use crate::report::spend::csv;
-use crate::report::spend::query::{self, MAX_ROWS};
+use crate::report::spend::query::{self, MAX_ROWS, Report};
 use crate::report::spend::warning::{Spender, Warning};
 use crate::run::status::RunStatus;
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ReportQuery {
+    /// Repeated for each field: owner, model, provider, project, profile, label, label:KEY, run, root, day or month.
+    by: Vec<String>,
+    /// From this time on: RFC 3339, a day in UTC, or 2h for two hours ago.
+    #[serde(deserialize_with = "typed_time")]
+    #[schemars(with = "Option<String>")]
+    since: Option<Timestamp>,
+    /// Only before this time.
+    #[serde(deserialize_with = "typed_time")]
+    #[schemars(with = "Option<String>")]
+    until: Option<Timestamp>,
+    /// How many rows at most. The largest are given.
+    #[schemars(range(max = MAX_ROWS))]
+    limit: Option<u32>,
+    format: Format,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Format {
+    #[default]
+    Json,
+    Csv,
+}
 
 pub async fn report(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
-    Query(parameters): Query<Vec<(String, String)>>,
-) -> Result<Response, Problem> {
-    let (query, is_csv) = parse(parameters).map_err(|why| Code::BadRequest.because(why))?;
+    Query(ReportQuery { by, since, until, limit, format }): Query<ReportQuery>,
+) -> Result<JsonOrCsv<Report>, Problem> {
+    let fields: Result<_, String> = by.iter().map(|field| field.parse()).collect();
+    let query = fields.and_then(|by| query::Query::new(by, since, until, limit.unwrap_or(MAX_ROWS)));
+    let query = query.map_err(|why| Code::BadRequest.because(why))?;
     let by = query.by.clone();
     let report = query::report(&admin.gate.store, query, caller.owner_filter()).await?;
-    Ok(match is_csv {
-        true => ([(CONTENT_TYPE, "text/csv; charset=utf-8")], csv::of_report(&report, &by)).into_response(),
-        false => Json(report).into_response(),
+    Ok(match format {
+        Format::Json => JsonOrCsv::Json(report),
+        Format::Csv => JsonOrCsv::Csv(csv::of_report(&report, &by)),
     })
-}
-
-/// Not derived, since `by` may be repeated. Also returns whether CSV is wanted.
-fn parse(parameters: Vec<(String, String)>) -> Result<(query::Query, bool), String> {
-    let (mut by, mut since, mut until, mut limit, mut is_csv) = (Vec::new(), None, None, MAX_ROWS, false);
-    for (name, value) in parameters {
-        match (name.as_str(), value.as_str()) {
-            ("by", field) => by.push(field.parse()?),
-            ("since", time) => since = Some(parse_time(time).map_err(|why| format!("`{name}`: {why}"))?),
-            ("until", time) => until = Some(parse_time(time).map_err(|why| format!("`{name}`: {why}"))?),
-            ("limit", number) => limit = number.parse().map_err(|_| "`limit` must be a whole number")?,
-            ("format", "json" | "csv") => is_csv = value == "csv",
-            ("format", _) => return Err("`format` must be json or csv".into()),
-            _ => return Err(format!("unknown parameter {name:?}; use by, since, until, limit or format")),
-        }
-    }
-    Ok((query::Query::new(by, since, until, limit)?, is_csv))
 }
 
 pub async fn budgets(State(admin): Shared, Extension(caller): Extension<Caller>) -> Reply<Vec<BudgetUse>> {

@@ -2,9 +2,12 @@
 
 use axum::extract::State;
 use axum::{Extension, Json};
-use http::StatusCode;
+use schemars::JsonSchema;
+use serde::Deserialize;
 
-use super::problem::{Body, Code, Id, Problem};
+use super::extract::{Body, Id};
+use super::problem::{Code, Problem};
+use super::reply::Created;
 use super::{Reply, Shared, Signed};
 use crate::admin::auth::caller::{Caller, Holder};
 use crate::config::access::{Name, Role};
@@ -15,8 +18,6 @@ use crate::control::tokens::{self, NewToken, TokenStatus};
 /// The lifetime of a self-issued token. It bounds how long somebody who has left can still start runs.
 const OWN_LIFE: Span = Span::minutes(7 * 24 * 60);
 
-type Created = Result<(StatusCode, Json<TokenStatus>), Problem>;
-
 pub async fn list(State(admin): Shared) -> Reply<Vec<TokenStatus>> {
     Ok(Json(admin.control.tokens().await?))
 }
@@ -25,14 +26,17 @@ pub async fn create(
     State(admin): Shared,
     Extension(caller): Extension<Caller>,
     Body(new): Body<NewToken>,
-) -> Created {
+) -> Result<Created<TokenStatus>, Problem> {
     let new = NewToken { by: Some(caller.name(new.by)?), ..new };
     let token = tokens::create(&admin.gate.store, &admin.gate.settings().config, new).await?;
-    Ok((StatusCode::CREATED, Json(token)))
+    Ok(Created(token))
 }
 
 /// The token has only the launcher role, whatever roles the person has, because it is stored on the agent's machine.
-pub async fn create_own(State(admin): Shared, Extension(caller): Extension<Caller>) -> Created {
+pub async fn create_own(
+    State(admin): Shared,
+    Extension(caller): Extension<Caller>,
+) -> Result<Created<TokenStatus>, Problem> {
     let Holder::SignedIn { person, .. } = caller.holder else {
         return Err(Code::Forbidden.because("a token cannot renew itself; this needs a sign-in with OIDC"));
     };
@@ -45,7 +49,7 @@ pub async fn create_own(State(admin): Shared, Extension(caller): Extension<Calle
         ttl: Some(OWN_LIFE),
     };
     let token = tokens::create(&admin.gate.store, &admin.gate.settings().config, new).await?;
-    Ok((StatusCode::CREATED, Json(token)))
+    Ok(Created(token))
 }
 
 pub async fn revoke(
@@ -57,7 +61,7 @@ pub async fn revoke(
     Ok(Json(admin.control.revoke_token(&id, &caller.name(by)?).await?))
 }
 
-#[derive(serde::Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Leaver {
     name: Name,

@@ -2,9 +2,10 @@
 
 use axum::extract::State;
 use axum::{Extension, Json};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::problem::Body;
+use super::extract::Body;
 use super::{Reply, Shared};
 use crate::admin::auth::caller::Caller;
 use crate::pin::Server;
@@ -13,11 +14,12 @@ pub async fn list(State(admin): Shared) -> Reply<Vec<Server>> {
     Ok(Json(admin.control.tools().await?))
 }
 
-/// The server is named here and not in the path, since its name may be a URL.
-#[derive(Deserialize)]
+// The server is named here and not in the path, since its name may be a URL.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Trust {
     server: String,
+    /// From the list. If the server has changed again since, the answer is 409.
     change: Option<String>,
     by: Option<String>,
 }

@@ -65,7 +65,7 @@ impl Caller {
                 let rights = access.rights_of(person);
                 if rights.roles.is_empty() || access.oidc.as_ref().is_none_or(|oidc| oidc.issuer != *issuer) {
                     let name = person.name.as_str();
-                    let why = if name.contains('@') {
+                    let why = if person.name.is_address() {
                         ""
                     } else {
                         ", as the provider gave no verified email address"

@@ -8,24 +8,26 @@ use axum::Extension;
 use axum::Json;
 use axum::extract::{ConnectInfo, Request, State};
 use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
-use http::header::{AUTHORIZATION, COOKIE, HOST, ORIGIN, SET_COOKIE};
-use http::{HeaderMap, HeaderName, StatusCode};
+use axum::response::{NoContent, Response};
+use http::header::{AUTHORIZATION, COOKIE, HOST, ORIGIN};
+use http::{HeaderMap, HeaderName};
+use schemars::JsonSchema;
 use secrecy::ExposeSecret;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 
 use super::caller::{Caller, Holder};
 use super::oidc;
 use super::session::{BrowserCredential, SESSION_LIFE};
-use crate::admin::api::problem::{Body, Code, Problem};
+use crate::admin::api::extract::Body;
+use crate::admin::api::problem::{Code, Problem};
+use crate::admin::api::reply::WithCookie;
 use crate::admin::connection_limits::AdminConnection;
 use crate::admin::listener::Admin;
 use crate::audit::{Kind, Record, name_of};
 use crate::base::crypto::{random_text, same_secret};
 use crate::base::target::split_port;
 use crate::base::text::shorten;
-use crate::config::access::Oidc;
+use crate::config::access::{Oidc, Role};
 use crate::control::tokens;
 
 const SESSION_KEY: HeaderName = HeaderName::from_static("tollgate-session");
@@ -62,7 +64,7 @@ pub async fn identify(admin: &Admin, peer: IpAddr, headers: &HeaderMap) -> Resul
     Caller::in_browser(admin, holder).await
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected `code`, `token` or `oidc`")]
 pub enum SignIn {
     Link { code: String },
@@ -70,12 +72,22 @@ pub enum SignIn {
     Provider { oidc: oidc::Returned },
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct Session {
+    user: String,
+    roles: Vec<Role>,
+    /// Whether the person signed in with OIDC.
+    oidc: bool,
+    /// Send it in `Tollgate-Session`, along with the cookie that this reply sets.
+    key: String,
+}
+
 pub async fn sign_in(
     State(admin): State<Arc<Admin>>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     headers: HeaderMap,
     Body(given): Body<SignIn>,
-) -> Result<Response, Problem> {
+) -> Result<WithCookie<Json<Session>>, Problem> {
     let (store, realm) = (&admin.gate.store, &admin.links.realm);
     let caller = match given {
         SignIn::Token { token, by } => {
@@ -96,14 +108,18 @@ pub async fn sign_in(
     BrowserCredential::session(realm, token.expose_secret(), &cookie, &key)
         .grant(store, &caller.holder)
         .await?;
-    let is_oidc = matches!(caller.holder, Holder::SignedIn { .. });
-    let session =
-        json!({"user": caller.name(None)?, "roles": caller.rights.roles, "oidc": is_oidc, "key": key});
-    Ok((set_cookie(&headers, &cookie, SESSION_LIFE), Json(session)).into_response())
+    let oidc = matches!(caller.holder, Holder::SignedIn { .. });
+    let session = Session { user: caller.name(None)?, roles: caller.rights.roles, oidc, key };
+    Ok(WithCookie { cookie: set_cookie(&headers, &cookie, SESSION_LIFE), reply: Json(session) })
 }
 
-pub async fn ways_in(State(admin): State<Arc<Admin>>) -> Json<Value> {
-    Json(json!({"oidc": provider(&admin).is_ok()}))
+#[derive(Serialize, JsonSchema)]
+pub struct WaysIn {
+    oidc: bool,
+}
+
+pub async fn ways_in(State(admin): State<Arc<Admin>>) -> Json<WaysIn> {
+    Json(WaysIn { oidc: provider(&admin).is_ok() })
 }
 
 pub async fn begin_oidc(State(admin): State<Arc<Admin>>) -> Result<Json<oidc::Begun>, Problem> {
@@ -146,9 +162,12 @@ fn describe(admin: &Admin, error: &anyhow::Error) -> String {
     shorten(&admin.gate.keyring.scrubber().scrub_text(&format!("{error:#}")), 1000).into_owned()
 }
 
-pub async fn sign_out(State(admin): State<Arc<Admin>>, headers: HeaderMap) -> Result<Response, Problem> {
+pub async fn sign_out(
+    State(admin): State<Arc<Admin>>,
+    headers: HeaderMap,
+) -> Result<WithCookie<NoContent>, Problem> {
     session(&admin, &headers).consume(&admin.gate.store).await?;
-    Ok((StatusCode::NO_CONTENT, set_cookie(&headers, "", Duration::ZERO)).into_response())
+    Ok(WithCookie { cookie: set_cookie(&headers, "", Duration::ZERO), reply: NoContent })
 }
 
 async fn check_token(admin: &Admin, peer: IpAddr, given: &str) -> Result<Caller, Problem> {
@@ -190,10 +209,10 @@ fn cookie_name(headers: &HeaderMap) -> String {
     format!("tollgate{}", split_port(text(headers, HOST)).1.unwrap_or_default())
 }
 
-fn set_cookie(headers: &HeaderMap, value: &str, life: Duration) -> [(HeaderName, String); 1] {
+fn set_cookie(headers: &HeaderMap, value: &str, life: Duration) -> String {
     let secure = if text(headers, ORIGIN).starts_with("https:") { "; Secure" } else { "" };
     let (name, seconds) = (cookie_name(headers), life.as_secs());
-    [(SET_COOKIE, format!("{name}={value}; Path=/v1; Max-Age={seconds}; HttpOnly; SameSite=Strict{secure}"))]
+    format!("{name}={value}; Path=/v1; Max-Age={seconds}; HttpOnly; SameSite=Strict{secure}")
 }
 
 fn text(headers: &HeaderMap, name: HeaderName) -> &str {

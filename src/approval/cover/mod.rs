@@ -8,6 +8,7 @@ mod path;
 
 use http::Method;
 use http::request::Parts;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -37,7 +38,7 @@ const REMARKS: [&str; 6] =
     ["description", "justification", "timeout", "timeout_ms", "yield_time_ms", "max_output_tokens"];
 
 /// One kind of call.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Cover {
     /// For a person, with secrets masked.
     pub phrase: String,

@@ -9,6 +9,7 @@ pub mod heading;
 mod json;
 mod push;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -24,14 +25,14 @@ const MAX_FIELDS: usize = 2000;
 /// A longer value gets a part of its own.
 const MAX_FIELD_VALUE: usize = 1000;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct Presentation {
     pub heading: String,
     /// Empty once the request is no longer kept.
     pub parts: Vec<Part>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Part {
     /// In Tollgate's words. All else in a part is the agent's.
     pub title: String,
@@ -42,7 +43,7 @@ pub struct Part {
     pub content: Content,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum Content {
     Script {

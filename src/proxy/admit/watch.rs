@@ -335,12 +335,8 @@ impl Watched {
 /// The marks that a question about this ruling would show, but for the call's own.
 fn marks_shown(ruling: &Ruling) -> impl Iterator<Item = &String> {
     let decision = &ruling.decision;
-    let reads_marks = decision.verdict == Verdict::Ask
-        && decision
-            .asking
-            .iter()
-            .flatten()
-            .any(|rule| rule.when.as_ref().is_some_and(|when| when.reads("run.marks")));
+    let reads_marks =
+        decision.verdict == Verdict::Ask && decision.asking.iter().flatten().any(|rule| rule.reads_marks());
     let all = ruling.progress.iter().filter(move |_| reads_marks).flat_map(|progress| progress.marks.keys());
     all.filter(|mark| !decision.marks.contains(mark))
 }

@@ -224,6 +224,7 @@ impl Exchange {
         self.record.approval = Some(release.approval().to_owned());
         self.record.approver = Some(release.approver().to_owned());
         self.record.covered_by = release.coverage();
+        self.record.held_until = Some(Timestamp::now());
     }
 
     pub fn track_delivery(&mut self) -> &mut Tracker {
@@ -310,6 +311,9 @@ impl Drop for Exchange {
         let mut record = std::mem::take(&mut self.record);
         record.sealed_arguments = self.sealed_arguments();
         record.duration_ms = self.started.elapsed().as_millis().try_into().ok();
+        if record.approval.is_some() {
+            record.held_until.get_or_insert_with(Timestamp::now);
+        }
         if record.status.is_none() {
             let was_sent = if self.closed.is_some() {
                 "after the request was sent"

@@ -19,7 +19,7 @@ use crate::spend::period;
 use crate::store::StoreError;
 use crate::store::ledger::Tightest;
 
-pub const HOST: &str = crate::proxy::state::OWN_HOST;
+pub const HOST: &str = crate::base::target::OWN_HOST;
 
 pub fn is_for_us(target: &Target) -> bool {
     target.host.as_str() == HOST

@@ -42,9 +42,6 @@ use crate::store::Store;
 use crate::tls::Authority;
 use crate::tls::listener::ListenerTls;
 
-/// The name at which an agent reaches Tollgate itself.
-pub const OWN_HOST: &str = "tollgate.internal";
-
 pub struct ProxyState {
     pub store: Store,
     pub runs: Registry,

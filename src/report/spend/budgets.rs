@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::base::clock::Timestamp;
@@ -10,8 +11,9 @@ use crate::config::Config;
 use crate::store::ledger::Period;
 use crate::store::{Result, Tx};
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[schemars(rename = "BudgetKind")]
 pub enum Kind {
     Daily,
     Monthly,
@@ -23,7 +25,8 @@ impl Kind {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Budget")]
 pub struct BudgetUse {
     pub kind: Kind,
     /// `owner NAME` or `profile NAME`.
@@ -31,13 +34,17 @@ pub struct BudgetUse {
     /// `2030-01-31` or `2030-01`.
     pub period: String,
     #[serde(with = "money::exact")]
+    #[schemars(with = "Money")]
     pub budget_usd: Money,
     #[serde(with = "money::exact")]
+    #[schemars(with = "Money")]
     pub spent_usd: Money,
     #[serde(with = "money::exact")]
+    #[schemars(with = "Money")]
     pub reserved_usd: Money,
     /// Neither spent nor reserved.
     #[serde(with = "money::exact")]
+    #[schemars(with = "Money")]
     pub remaining_usd: Money,
 }
 

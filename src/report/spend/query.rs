@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
@@ -82,7 +83,8 @@ impl Query {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "SpendReport")]
 pub struct Report {
     /// These two are moved out to midnight where single calls are no longer kept.
     pub since: Option<Timestamp>,
@@ -94,10 +96,12 @@ pub struct Report {
     pub total: Row,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Spend")]
 pub struct Row {
     /// Each field of the query, with its text or null.
     #[serde(flatten)]
+    #[schemars(with = "std::collections::BTreeMap<String, Option<String>>")]
     pub fields: Map<String, Value>,
     #[serde(flatten)]
     pub sums: Sums,

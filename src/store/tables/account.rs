@@ -1,8 +1,9 @@
 //! What the account of a run is told from: the run with its descendants, and their records.
 
 use super::arguments::{RecordRow, WITH_FAMILY};
+use super::lists::Bindings;
 use crate::base::money::Money;
-use crate::store::sql::{Param, params};
+use crate::store::sql::{Param, Row, params};
 use crate::store::{Result, Tx};
 
 pub struct FamilyRow {
@@ -40,9 +41,30 @@ impl Tx<'_> {
         if numbers.is_empty() {
             return Ok(Vec::new());
         }
-        let places = Vec::from_iter((1..=numbers.len()).map(|place| format!("?{place}"))).join(", ");
-        let sql = format!("{} WHERE log.seq IN ({places}) ORDER BY log.seq", RecordRow::SELECT);
-        self.all(&sql, &Vec::from_iter(numbers.iter().copied().map(Param::Int)), RecordRow::read)
+        let mut values = Bindings::default();
+        let list = values.list(numbers.iter().copied().map(Param::Int));
+        let sql = format!("{} WHERE log.seq IN {list} ORDER BY log.seq", RecordRow::SELECT);
+        self.all(&sql, &values.0, RecordRow::read)
+    }
+
+    /// As [`Self::family_records`], but the last ones up to and including a number.
+    pub fn family_records_up_to(&mut self, run: &str, last: i64, limit: u32) -> Result<Vec<RecordRow>> {
+        let sql = format!(
+            "{WITH_FAMILY} {} WHERE log.seq IN (
+                 SELECT seq FROM audit_log WHERE run IN (SELECT id FROM family) AND seq <= ?2 ORDER BY seq DESC LIMIT ?3)
+             ORDER BY log.seq",
+            RecordRow::SELECT
+        );
+        self.all(&sql, params![run, last, limit], RecordRow::read)
+    }
+
+    /// The first `approval_decided` records of a run and its descendants.
+    pub fn family_decisions(&mut self, run: &str, limit: u32) -> Result<Vec<String>> {
+        let sql = format!(
+            "{WITH_FAMILY} SELECT record FROM audit_log
+             WHERE run IN (SELECT id FROM family) AND record LIKE ?2 ORDER BY seq LIMIT ?3"
+        );
+        self.all(&sql, params![run, r#"%"kind":"approval_decided"%"#, limit], Row::take)
     }
 
     /// As [`Self::family_records`], without the arguments.

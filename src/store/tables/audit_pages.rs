@@ -1,5 +1,6 @@
 //! Reading pages of `audit_log`.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::arguments::WITH_FAMILY;
@@ -8,7 +9,8 @@ use crate::store::sql::{Dialect, Param, Row, params};
 use crate::store::{Result, Tx};
 
 /// A record exactly as it was hashed.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "AuditRecord")]
 pub struct Stored {
     pub seq: i64,
     pub run: Option<String>,

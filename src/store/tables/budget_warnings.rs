@@ -1,5 +1,6 @@
 //! How far daily and monthly budgets are used, and the warnings about those that are nearly used up.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::base::clock::Timestamp;
@@ -30,15 +31,17 @@ pub struct OpenSpend {
     pub reserved: Money,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct BudgetWarning {
     pub id: String,
     #[serde(rename = "of")]
     pub account: String,
     pub period: String,
     #[serde(with = "money::exact")]
+    #[schemars(with = "Money")]
     pub budget_usd: Money,
     #[serde(with = "money::exact")]
+    #[schemars(with = "Money")]
     pub spent_usd: Money,
     pub at: Timestamp,
     /// The root run whose terminal shows it. None until a run is seen to spend from the budget.

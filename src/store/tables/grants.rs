@@ -6,7 +6,7 @@ use crate::store::sql::{columns, params};
 use crate::store::{Lock, Result, Tx};
 
 columns! {
-    /// An approval for always. `covers`, `rules` and `decision` are JSON.
+    /// An approval for always. `covers`, `rules` (names with digests) and `decision` are JSON.
     pub struct GrantRow {
         pub id: String,
         pub owner: String,

@@ -1,6 +1,6 @@
 //! Statements whose text depends on their values.
 
-use crate::store::sql::Param;
+use crate::store::sql::{Param, placeholders};
 
 /// The most values in one `IN` list, or rows in one `VALUES`.
 pub const MAX_LIST: usize = 1024;
@@ -13,12 +13,14 @@ impl<'a> Bindings<'a> {
     /// Returns its placeholder.
     pub fn one(&mut self, value: Param<'a>) -> String {
         self.0.push(value);
-        format!("?{}", self.0.len())
+        placeholders(self.0.len() - 1, 1)
     }
 
     /// `(?1, ?2, ..)`.
     pub fn row(&mut self, values: impl IntoIterator<Item = Param<'a>>) -> String {
-        format!("({})", values.into_iter().map(|value| self.one(value)).collect::<Vec<_>>().join(", "))
+        let before = self.0.len();
+        self.0.extend(values);
+        format!("({})", placeholders(before, self.0.len() - before))
     }
 
     /// A list for `IN`, of at least one value. The last is repeated up to a power of two, so that few statements

@@ -2,22 +2,24 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::lists::{Bindings, MAX_LIST, containing};
-use crate::base::clock::Timestamp;
+use crate::base::clock::{Timestamp, typed_time};
 use crate::base::money::Money;
 use crate::store::sql::{Param, Row, params};
 use crate::store::{Result, Tx};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[schemars(rename = "RunState")]
 pub enum State {
     Active,
     Ended,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Sort {
     /// Active runs first, and the newest first among each
@@ -30,7 +32,8 @@ pub enum Sort {
 }
 
 /// A run must meet every condition that is set.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 pub struct RunFilter {
     pub id: Option<String>,
     /// Text in the id, owner, profile, project, program or a label, in any letter case.
@@ -40,15 +43,27 @@ pub struct RunFilter {
     pub profile: Option<String>,
     pub parent: Option<String>,
     /// Each is `KEY=VALUE`, or `KEY` for any value.
+    #[serde(rename = "label")]
     pub labels: Vec<String>,
     pub state: Option<State>,
-    /// Started at or after this.
+    /// Started at or after this: RFC 3339, a day in UTC, or 2h for two hours ago.
+    #[serde(deserialize_with = "typed_time")]
+    #[schemars(with = "Option<String>")]
     pub since: Option<Timestamp>,
     /// Started before this.
+    #[serde(deserialize_with = "typed_time")]
+    #[schemars(with = "Option<String>")]
     pub until: Option<Timestamp>,
     pub sort: Sort,
     pub offset: u32,
+    #[serde(default = "RunFilter::usual_limit")]
     pub limit: u32,
+}
+
+impl RunFilter {
+    pub const fn usual_limit() -> u32 {
+        1000
+    }
 }
 
 pub struct ListedRun {

@@ -1,5 +1,6 @@
 //! The tables behind `tollgate spend`. They copy what they need of a run, so they outlast retention.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::lists::Bindings;
@@ -26,20 +27,24 @@ const ROWS_TO_A_STATEMENT: usize = 200;
 const CALLS_REMOVED_AT_A_TIME: u32 = 5000;
 
 /// Arithmetic on these saturates, as that on [`Money`] does.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SpendSums {
     pub calls: i64,
     /// What the ledger has booked.
     #[serde(with = "money::exact")]
+    #[schemars(with = "Money")]
     pub spent_usd: Money,
     /// The part of it that was charged with no final usage.
     #[serde(with = "money::exact")]
+    #[schemars(with = "Money")]
     pub estimated_usd: Money,
     /// What calls on a subscription would have cost.
     #[serde(with = "money::exact")]
+    #[schemars(with = "Money")]
     pub notional_usd: Money,
     /// The part of `spent_usd` that is notional: a budget that was set counts such calls.
     #[serde(with = "money::exact")]
+    #[schemars(with = "Money")]
     pub notional_spent_usd: Money,
     /// Whole prompts, with what was read from a cache or written to one.
     pub input_tokens: i64,

@@ -65,10 +65,53 @@ async fn failed_user_info_matters_only_where_something_is_needed_from_it() {
         "user info failed",
     );
 
-    let narrower = "launcher = [{ members = 'group:interns', profiles = 'default', max_budget_usd = 1 }, ";
+    let narrower = "launcher = [{ members = 'group:interns', profiles = [] }, ";
     gate.reconfigure(&config(ISSUER).replace("launcher = [", narrower)).await;
     assert_problem(signed_in(&admin, json!({"info": 500})).await, 401, "depends on your groups");
     assert_known_as(&admin, json!({}), "kim@example.com", &["launcher"]).await;
+}
+
+#[tokio::test]
+async fn a_launcher_who_may_be_named_by_an_earlier_entry_gets_the_tighter_limits() {
+    let (mut gate, admin, _provider) = with_fake("").await;
+    let with_first = |first: &str| {
+        let own = "{ members = 'group:dev', profiles = 'default', max_budget_usd = 2 }";
+        config(ISSUER).replace("launcher = [", &format!("launcher = [{first}, {own}, "))
+    };
+    let first = |members, most| {
+        with_first(&format!("{{ members = '{members}', profiles = 'default', max_budget_usd = {most} }}"))
+    };
+    let most = async |session: &Session| {
+        session.post(&admin, "/v1/tokens/own", json!({})).await.json()["max_budget_usd"].take()
+    };
+    gate.reconfigure(&first("nobody", 1)).await;
+    let mut sessions = Vec::new();
+    for claims in [
+        json!({"groups": ["dev"], "email_verified": false}),
+        json!({"groups": ["dev"], "email_verified": false, "email": "changed@other.test"}),
+        json!({"groups": ["dev"], "email_verified": null, "email": null}),
+        json!({"groups": ["dev"], "email": "lee@other.test"}),
+        json!({"info": 500}),
+    ] {
+        sessions.push(Session::from(signed_in(&admin, claims).await));
+    }
+
+    for (members, limit, expected) in [
+        ("kim@example.com", 1, [1.0, 1.0, 1.0, 2.0, 1.0]),
+        ("*@example.com", 1, [1.0, 1.0, 1.0, 2.0, 1.0]),
+        ("kim@example.com", 9, [2.0, 2.0, 2.0, 2.0, 9.0]),
+        ("group:interns", 1, [2.0, 2.0, 2.0, 2.0, 1.0]),
+        ("oidc:18", 1, [2.0; 5]),
+    ] {
+        gate.reconfigure(&first(members, limit)).await;
+        for (session, expected) in sessions.iter().zip(expected) {
+            assert_eq!(most(session).await, expected, "{members} up to {limit}: {}", session.about);
+        }
+    }
+
+    gate.reconfigure(&with_first("{ members = 'kim@example.com', profiles = [] }")).await;
+    let unverified = json!({"groups": ["dev"], "email_verified": false});
+    assert_problem(signed_in(&admin, unverified).await, 401, "depends on your email address");
 }
 
 #[tokio::test]

@@ -121,3 +121,18 @@ async fn explain_gives_the_gateways_verdict_and_other_commands_say_that_they_do_
     assert_eq!(viewer.json(&ask(&["--profile", "own"])).await["verdict"], "deny");
     assert_contains(far.cli(&["check"]).await.stderr, "not the gateway's");
 }
+
+#[tokio::test]
+async fn last_is_the_newest_run_of_the_tokens_owner() {
+    let (_gate, admin) = start("", &Origin::ok().await).await;
+    let kim = admin.with_token("kim", "launcher").await;
+    let lee = admin.with_token("lee", "admin").await;
+    let mut runs = Vec::new();
+    for caller in [&kim, &lee, &admin] {
+        runs.push((caller, caller.create_run(json!({"by": "claimed"})).await.0));
+    }
+
+    for (caller, run) in runs {
+        assert_eq!(laptop(caller).json(&["runs", "show", "last"]).await["id"], run);
+    }
+}

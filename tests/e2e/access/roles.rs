@@ -11,7 +11,7 @@ fn allowed(operation: &str) -> &'static [&'static str] {
         "listRuns" | "showRun" | "showSpend" | "listHeld" | "listApprovals" | "showApproval"
         | "listGrants" | "listRecords" | "showCa" | "showDocument" | "createSignInLink" | "signOut"
         | "explain" => &ROLES,
-        "reportSpend" | "listBudgets" | "listBudgetWarnings" => &ROLES,
+        "showCaller" | "reportSpend" | "listBudgets" | "listBudgetWarnings" => &ROLES,
         "listTools" | "verifyAudit" => &["admin", "approver", "viewer"],
         "decideApproval" | "revokeGrant" => &["admin", "approver", "launcher"],
         "createRun" | "stopRun" => &["admin", "launcher"],

@@ -150,6 +150,91 @@ async fn a_call_that_waits_or_was_denied_by_a_person_says_so() {
 }
 
 #[tokio::test]
+async fn an_mcp_call_that_a_model_asked_for_is_told_once() {
+    let rules = "approvals.unattended = 'wait'
+        rule = [{ action = 'ask', tool = 'mcp__notes__send' }, { action = 'deny', tool = 'drop' },";
+    let mut gate = start(&ALLOW_MCP.replace("rule = [", rules)).await;
+    let (agent, note) = (&gate.agent, |n: u8| json!({"note": n}));
+    let list = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/list"});
+    agent.send(post_json("https://api.test/mcp", list)).await;
+    let calls =
+        json!([["read", note(1)], ["mcp__notes__send", note(2)], ["notes_drop", note(3)], ["read", note(4)]]);
+    let held = agent.spawn(turn(agent, calls));
+    gate.approve(&gate.pending_approval().await).await;
+    held.await.unwrap().assert_ok();
+    // The agent reads another note than the model asked for, and the first one twice.
+    for (name, n) in [("read", 1), ("send", 2), ("drop", 3), ("read", 5), ("read", 1)] {
+        agent.send(mcp_call(name, &note(n))).await;
+    }
+    gate.audited_requests(7).await;
+
+    let told = log(&gate, &[&gate.run]).await;
+    assert_in_order(
+        &told,
+        &[
+            "MCP tools/list at https://api.test/mcp\n",
+            r#"Call the tool read with {"note":4}"#,
+            r#"Call the tool read on api.test/mcp with {"note":1}"#,
+            r#"approved    Call the tool send on api.test/mcp with {"note":2}"#,
+            "Approved by kim",
+            r#"refused     Call the tool drop on api.test/mcp with {"note":3}"#,
+            r#"Call the tool read on api.test/mcp with {"note":5}"#,
+            r#"Call the tool read on api.test/mcp with {"note":1}"#,
+            "6 other tool calls",
+        ],
+    );
+    let whole = tool_steps(&gate, &gate.run, 6).await;
+    assert_eq!(whole.len(), 6, "{told}");
+
+    // On a later page than the model's call, it says which step to remove.
+    let admin = gate.admin().await;
+    let (mut paged, mut page) = (Vec::<Value>::new(), json!({"last": 0, "has_more": true}));
+    while page["has_more"] == true {
+        page = admin
+            .get(&format!("/v1/runs/{}/account?limit=1&only=tools&after={}", gate.run, page["last"]))
+            .await
+            .json();
+        for step in page["steps"].as_array().unwrap() {
+            paged.retain(|earlier| earlier["seq"] != step["replaces"]);
+            paged.push(step.clone());
+        }
+    }
+    assert_eq!(paged, whole);
+}
+
+#[tokio::test]
+async fn what_an_agent_asks_tollgate_itself_is_counted_as_no_request() {
+    let gate = start(RULES).await;
+    for url in ["http://tollgate.internal/run", "https://api.test/?see=http://tollgate.internal/"] {
+        gate.agent.send(get(url)).await.assert_ok();
+    }
+    gate.audited_requests(2).await;
+
+    let told = gate.json(&["log", &gate.run]).await;
+
+    assert_eq!([&told["run"]["requests"], &told["summary"]["counts"]["requests"]], [1, 1]);
+}
+
+#[tokio::test]
+async fn a_step_from_before_midnight_is_under_its_own_day() {
+    let gate = start(RULES).await;
+    for method in ["GET", "PUT", "POST"] {
+        gate.agent.send(call(method, "https://api.test/")).await.assert_ok();
+    }
+    for (record, day) in gate.audited_requests(3).await.iter().zip(["2100-01-02", "2100-01-01", "2100-01-02"])
+    {
+        let (seq, at) = (&record["seq"], record["at"].as_str().unwrap());
+        gate.tamper(&format!(
+            "UPDATE audit_log SET record = REPLACE(record, '{}', '{day}') WHERE seq = {seq}",
+            &at[..10]
+        ));
+    }
+
+    let days = ["2100-01-02\n", "GET", "2100-01-01\n", "PUT", "2100-01-02\n", "POST"];
+    assert_in_order(&log(&gate, &[&gate.run]).await, &days);
+}
+
+#[tokio::test]
 async fn a_stream_that_ends_in_an_error_does_not_look_fine() {
     let origin = Origin::new(Transport::Tls, async |_| {
         let event = json!({"type": "error", "error": {"type": "overloaded_error"}});
@@ -217,12 +302,18 @@ async fn console_serves_past_runs_until_it_is_interrupted() {
 async fn the_page_tells_the_same_and_follows_the_run() {
     let gate = start(RULES).await;
     let child = work(&gate).await;
+    gate.tamper(r#"UPDATE audit_log SET record = REPLACE(record, '"at":"20', '"at":"21') WHERE record LIKE '%run_started%'"#);
     let link = gate.cli(&["console"]).await.assert_success().stdout;
     let mut browser = browse_at(&link.replace("/#", &format!("/runs/{}#", gate.run)), "account");
 
     browser.stdout.wait_for_start("run a command and name the child").await;
     gate.agent.send(bash(&gate.agent, "make later")).await.assert_ok();
+    gate.agent.send(turn(&gate.agent, json!([["notes_deploy", {"to": "moon"}]]))).await.assert_ok();
     browser.type_in(&format!("{child}\n")).await;
+
+    browser.stdout.wait_for_start("make the MCP call").await;
+    gate.agent.send(mcp_call("deploy", &json!({"to": "moon"}))).await.assert_ok();
+    browser.type_in("\n").await;
 
     finish(browser).await;
 }

@@ -142,3 +142,26 @@ async fn a_jump_far_ahead_removes_no_record_and_leaves_no_certificate_from_the_f
     scene.assert_the_other_run_works().await;
     assert!(scene.assert_charged(2, 0).await.records.starts_with(&before));
 }
+
+#[tokio::test]
+#[ignore = "needs libfaketime"]
+async fn a_held_call_has_the_time_of_its_answer_whichever_way_the_clock_jumps() {
+    for (jump, answer) in [("+2h", "approve"), ("-2h", "approve"), ("+2h", "deny")] {
+        let scene = scene_with("approvals.expire = '5h'\nlimits.ttl = '7d'").await;
+        let held = scene.gate.agent.spawn(call("DELETE", "https://api.test/"));
+        let id = scene.gate.pending_approval().await;
+
+        set_clock(&scene.gate, jump);
+        scene.gate.cli(&["approvals", answer, &id]).await.assert_success();
+        held.await.unwrap();
+
+        scene.gate.audited_requests(1).await;
+        let steps = scene.gate.json(&["log", &scene.gate.run]).await["steps"].take();
+        let time_of = |kind: &str| {
+            let step = steps.as_array().unwrap().iter().find(|step| step["kind"] == kind).unwrap();
+            humantime::parse_rfc3339(step["at"].as_str().unwrap()).unwrap()
+        };
+        let after_answer = time_of("request").duration_since(time_of("approval")).unwrap();
+        assert!(after_answer.as_secs() < 600, "{jump}: {steps}");
+    }
+}

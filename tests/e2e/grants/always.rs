@@ -66,7 +66,12 @@ async fn a_grant_is_for_one_owner_one_project_and_the_rule_as_it_was() {
     let revoke = format!("/v1/grants/{}/revoke", grant["id"].as_str().unwrap());
     assert_eq!(lee.post(&revoke, json!({})).await.status, 404);
 
+    assert_eq!(grant["changed_rules"], json!([]));
+    assert_lacks(gate.cli(&["grants", "list"]).await.stdout, "changed");
+
     gate.reconfigure(&ASK_ALL.replace("action", "method = 'PUT', action")).await;
+    assert_eq!(kim.get("/v1/grants").await.json()[0]["changed_rules"], json!(["all"]));
+    assert_contains(gate.cli(&["grants", "list"]).await.stdout, "all (changed)");
     assert!(is_asked(&gate, put()).await);
     kim.post(&revoke, json!({})).await.assert_ok();
 }
@@ -141,4 +146,22 @@ async fn an_owner_answers_on_the_terminal_only_where_every_rule_says_so() {
     assert!(
         gate.audit().await.iter().any(|record| record["approver"] == "kim" && record["via"] == "terminal")
     );
+}
+
+#[tokio::test]
+async fn a_grant_under_a_preset_that_only_the_run_named_is_not_marked_as_changed() {
+    let origin = Origin::ok_over(Transport::Plain).await;
+    let tollgate = Tollgate::new("approvals.unattended = 'wait'").route("api.github.com:80", &origin);
+    let tollgate = tollgate.env("GITHUB_TOKEN", "ghp_0123456789abcdefghijklmnopqrstuvwxyz");
+    let mut run = tollgate.run(&["--preset", "github"], "request DELETE http://api.github.com/repos/a/b");
+    tollgate
+        .cli(&["approvals", "approve", &tollgate.pending_approval().await, "--always"])
+        .await
+        .assert_success();
+    run.finish().await;
+
+    let grant = tollgate.json(&["grants", "list"]).await[0].take();
+
+    assert_contains(grant["rules"].to_string(), "github");
+    assert_eq!(grant["changed_rules"], json!([]));
 }

@@ -19,6 +19,7 @@ mod models;
 mod net;
 mod postgres;
 mod process;
+pub mod schema;
 mod secrets;
 mod slack;
 mod store;

@@ -1,6 +1,6 @@
 //! Who has signed in, from the ID token and whatever else the provider must be asked.
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail};
 
 use super::claims::Claims;
 use super::client::Client;
@@ -81,7 +81,12 @@ pub async fn identify(
         (None, Some(why)) => Groups::Unknown(why),
         (None, None) => Groups::Absent(similar),
     };
-    Ok(Identity { person: Person { name, groups: groups.unwrap_or_default() }, no_email, groups: state })
+    let has_unknown_groups = matches!(state, Groups::Unknown(_));
+    Ok(Identity {
+        person: Person { name, groups: groups.unwrap_or_default(), has_unknown_groups },
+        no_email,
+        groups: state,
+    })
 }
 
 fn has_role_by_name(access: &Access, name: Name) -> bool {
@@ -92,21 +97,29 @@ impl Identity {
     /// Fails, and says why, unless the person has a role.
     pub fn check(&self, access: &Access, config: &Oidc) -> Result<()> {
         let name = self.person.name.as_str();
-        if access.rights_of(&self.person).roles.is_empty() {
-            let why = self
-                .no_email
-                .map(|why| format!(", as the provider gave no verified email address ({why})"))
-                .unwrap_or_default();
-            let groups = self.about_groups(config);
-            bail!("you are known as {name}{why}, and `[access]` gives you no role; {groups}");
+        if !access.rights_of(&self.person).roles.is_empty() {
+            return Ok(());
         }
-        if let Some(why) = self.why_groups_are_unknown() {
-            ensure!(
-                !access.may_narrow_by_group(&self.person),
-                "what you may launch depends on your groups, and {why}"
-            );
+        if let Some(doubt) = self.doubt_about_launching(access) {
+            bail!("what you may launch depends on {doubt}");
         }
-        Ok(())
+        let why = self
+            .no_email
+            .map(|why| format!(", as the provider gave no verified email address ({why})"))
+            .unwrap_or_default();
+        bail!(
+            "you are known as {name}{why}, and `[access]` gives you no role; {}",
+            self.about_groups(config)
+        );
+    }
+
+    /// What is not known of the person, if that tightens their limits as a launcher.
+    fn doubt_about_launching(&self, access: &Access) -> Option<String> {
+        access.launchers_in_doubt(&self.person).next()?;
+        let address =
+            self.no_email.map(|why| format!("your email address, which the provider did not verify ({why})"));
+        let groups = self.why_groups_are_unknown().map(|why| format!("your groups, and {why}"));
+        Some(Vec::from_iter(address.into_iter().chain(groups)).join(", or on "))
     }
 
     pub fn why_groups_are_unknown(&self) -> Option<&str> {

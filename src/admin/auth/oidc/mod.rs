@@ -14,6 +14,7 @@ mod jwt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::client::Client;
@@ -46,13 +47,16 @@ struct Secrets {
     expires_at: Timestamp,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "OidcFlow")]
 pub struct Begun {
+    /// Where to send the browser.
     url: String,
+    /// To keep for `/v1/sign-in`, for up to ten minutes.
     flow: String,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct Returned {
     flow: String,
     code: String,
@@ -90,6 +94,13 @@ pub async fn finish(admin: &Admin, config: &Oidc, returned: Returned) -> Result<
     if let Some(why) = identity.why_groups_are_unknown() {
         let why = admin.gate.keyring.scrubber().scrub_text(why).into_owned();
         tracing::warn!("{} has signed in with no groups: {why}", identity.person.name.as_str());
+    }
+    if access.launchers_in_doubt(&identity.person).next().is_some() {
+        tracing::warn!(
+            "{} has signed in with no verified address or with unknown groups, so each earlier `[[access.launcher]]` \
+             that could name them limits them too",
+            identity.person.name.as_str()
+        );
     }
     Ok(Holder::SignedIn { issuer: config.issuer.clone(), person: identity.person })
 }

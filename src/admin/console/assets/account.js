@@ -2,7 +2,7 @@
 
 import { get, keepFresh } from "./api.js";
 import { badge, fill, form, h, runLink } from "./dom.js";
-import { count, number, usd, when, words } from "./format.js";
+import { count, isToday, number, usd, when, words } from "./format.js";
 import { partsView } from "./request.js";
 
 const TONES = {
@@ -41,7 +41,7 @@ function row(step) {
   const { run, depth, notes, parts, approval } = step;
   const [, rest] = step.kind === "event" && depth > 0 ? step.title.split(`The child ${run}`) : [];
   const told = rest ? ["The child ", runLink(run), rest] : [depth > 0 && h("span.child", runLink(run)), title(step)];
-  const line = [h("time.muted", when(step.at)), h("span", label(step)), h("span.what", told, notes.map((note) => h("small", note)))];
+  const line = [h(isToday(step.at) ? "time.muted" : "time.muted.dated", when(step.at)), h("span", label(step)), h("span.what", told, notes.map((note) => h("small", note)))];
   const style = `step.${step.kind}.is-${step.outcome}.depth-${Math.min(depth, 3)}`;
   if (parts.length === 0 && !approval && step.kind !== "request") return h(`div.${style}`, h("div.head", line));
   const details = h(`details.${style}`, h("summary.head", line));
@@ -108,7 +108,10 @@ export async function account(id, signal) {
     if (place !== from) return;
     place = { ...from, after: last, hasMore };
     if (from.after === 0) fill(list);
-    list.append(...steps.map(row));
+    for (const step of steps) {
+      list.querySelector(`[data-seq="${step.replaces}"]`)?.remove();
+      list.appendChild(row(step)).dataset.seq = step.seq;
+    }
     [more.hidden, none.hidden] = [!hasMore, hasMore || list.childElementCount > 0];
     unfinished.hidden = hasMore || Boolean(from.only);
     if (hasMore && steps.length === 0) await readOn();

@@ -18,7 +18,7 @@ const DELIVERIES = {
 const LONGEST_PAUSE = 5000;
 
 export function standing({ state, decision, delivery, turn }) {
-  if (state === "void" && decision) return badge("neutral", "Asked anew");
+  if (state === "void" && decision) return badge("neutral", "Policy changed");
   if (turn) return turn.is_yours ? badge("warn", "Your turn") : badge("neutral", "Waiting for others");
   return badge(...(DELIVERIES[delivery?.state] ?? STATES[state]));
 }

@@ -13,11 +13,12 @@ export const words = (code) => code.charAt(0).toUpperCase() + code.slice(1).repl
 const CLOCK = new Intl.DateTimeFormat("en-US", { timeStyle: "medium", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat("en-US", { month: "short", day: "numeric" });
 
+export const isToday = (time) => new Date(time).toDateString() === new Date().toDateString();
+
 /** In local time, with the day unless it is today. */
 export function when(time) {
   const date = new Date(time);
-  const isToday = date.toDateString() === new Date().toDateString();
-  return `${isToday ? "" : `${DAY.format(date)}, `}${CLOCK.format(date)}`;
+  return `${isToday(time) ? "" : `${DAY.format(date)}, `}${CLOCK.format(date)}`;
 }
 
 /** A span of milliseconds in its two largest units. */

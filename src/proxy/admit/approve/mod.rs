@@ -3,6 +3,7 @@
 //! An approval is tied to a fingerprint of the call and of the reasons that were shown, and the store releases it to
 //! one copy of that call (`approval::hold`). A reason that comes up in a later round is asked about anew.
 
+mod abandoned;
 mod covers;
 pub(super) mod question;
 mod reasons;
@@ -15,7 +16,7 @@ use super::count::Counted;
 use super::price::Priced;
 use super::{Call, Stop, confirm};
 use crate::approval::cover::MAX_COVERS;
-use crate::approval::grant::{self, Granted};
+use crate::approval::grant::{self, Lookup};
 use crate::approval::hold::{self, Ask, HoldState, Release};
 use crate::approval::quorum::Quorum;
 use crate::approval::{Concern, Question, WAITING_HINT};
@@ -23,7 +24,6 @@ use crate::base::crypto::{Hash, hash};
 use crate::base::refusal::{Reason, Refusal};
 use crate::config::approvals::Unattended;
 use crate::config::values::Verdict;
-use crate::store::{self, Tx};
 use crate::tool::call::ToolSource;
 
 /// Proof that there is no reason to ask about the call, or that a person has answered each one.
@@ -83,13 +83,16 @@ pub(super) async fn end_question(round: Round<'_>, refusal: &Refusal) {
 async fn get_release(
     round: &mut Round<'_>,
     credential: Option<&str>,
-    reasons: Vec<ApprovalReason>,
+    mut reasons: Vec<ApprovalReason>,
 ) -> Result<Release, Stop> {
     // Before the body is read, so that a call under a grant streams like any other.
-    let reasons = match without_granted(round, reasons).await? {
-        (open, Some(release)) if open.is_empty() => return Ok(release),
-        (open, _) => open,
-    };
+    let concerns = reasons.iter().map(|reason| reason.concern.clone()).collect();
+    let Lookup { open, granted } =
+        grant::take_any(&round.exchange.state.store, &round.exchange.run, concerns).await?;
+    if let Some(granted) = granted.filter(|_| open.is_empty()) {
+        return Ok(Release::under(granted));
+    }
+    reasons.retain(|reason| open.contains(&reason.concern));
     if let Some(release) = as_follow_up(round, &reasons).await? {
         return Ok(release);
     }
@@ -99,35 +102,6 @@ async fn get_release(
     round.exchange.track_delivery().released_by(release.approval());
     Ok(release)
 }
-
-/// The reasons that no grant covers, and a grant that covers one of the others.
-async fn without_granted(
-    round: &Round<'_>,
-    reasons: Vec<ApprovalReason>,
-) -> Result<(Vec<ApprovalReason>, Option<Release>), Refusal> {
-    let (store, run) = (&round.exchange.state.store, round.exchange.run.clone());
-    let look = move |tx: &mut Tx<'_>, find: GrantFinder| {
-        let (mut open, mut covered) = (Vec::new(), Vec::new());
-        for reason in &reasons {
-            match grant::find(tx, &run.id, std::slice::from_ref(&reason.concern))? {
-                Some(_) => covered.push(reason.concern.clone()),
-                None => open.push(reason.clone()),
-            }
-        }
-        // A grant may have been revoked since it was found.
-        Ok(find(tx, &run.id, &covered)?
-            .map_or_else(|| (reasons.clone(), None), |granted| (open, Some(granted))))
-    };
-    let first_look = look.clone();
-    let (mut open, mut granted) = store.read(move |tx| first_look(tx, grant::find)).await?;
-    // The use of a grant for always is recorded, in a commit that a revocation cannot overlap.
-    if granted.as_ref().is_some_and(|granted| !granted.lasting.is_empty()) {
-        (open, granted) = store.write(round.exchange.run.lock(), move |tx| look(tx, grant::take)).await?;
-    }
-    Ok((open, granted.map(Release::under)))
-}
-
-type GrantFinder = fn(&mut Tx<'_>, &str, &[Concern]) -> store::Result<Option<Granted>>;
 
 /// An MCP call that was approved in the model's reply, or that continues an approved call, is not asked about twice.
 async fn as_follow_up(round: &Round<'_>, reasons: &[ApprovalReason]) -> Result<Option<Release>, Refusal> {
@@ -261,6 +235,9 @@ pub(super) async fn ask(round: &mut Round<'_>, asking: Asking) -> Result<Release
             }
             if !is_top_up && resumed.as_ref() != Some(id) {
                 exchange.track_delivery().waits_for(id);
+                if let Some(question) = ticket.as_filer() {
+                    abandoned::follow(exchange, &round.call, round.snapshot.settings.clone(), question);
+                }
             }
             exchange.on_hold.iter().for_each(|waiter| waiter.notify_one());
             let (state, settings) = (&exchange.state, &round.snapshot.settings);

@@ -104,8 +104,7 @@ fn by_rule(
     reason.concern.rule_digest = rule.map(Rule::digest).unwrap_or_default();
     reason.concern.quorum = rule.and_then(Quorum::of);
     reason.concern.owner_may_approve = rule.is_some_and(|rule| rule.owner_may_approve);
-    let reads = |field| rule.and_then(|rule| rule.when.as_ref()).is_some_and(|when| when.reads(field));
-    reason.may_last = reason.concern.quorum.is_none() && !reads("run.marks") && !reads("run.spent_usd");
+    reason.may_last = reason.concern.quorum.is_none() && !rule.is_some_and(Rule::reads_progress);
     if let Some(quorum) = &reason.concern.quorum {
         reason.note += &format!(" It needs the approval of {}.", quorum.describe());
     }
@@ -113,7 +112,7 @@ fn by_rule(
         reason.concern.subject = format!("{} on {}", tool.full_name(), tool.server);
     }
     // A grant under such a rule is for the marks that the approver saw, and a new mark asks again.
-    if reads("run.marks") {
+    if rule.is_some_and(Rule::reads_marks) {
         for (mark, cause) in ruling.progress.iter().flat_map(|progress| &progress.marks) {
             reason.marked += &format!(", marked {mark}");
             reason.note += &format!(" The run is marked {mark:?} by {cause}.");

@@ -15,6 +15,7 @@ use serde_json::Value;
 use super::unreadable;
 use crate::base::json::{field, parse_unambiguous};
 use crate::base::refusal::{Reason, Refusal};
+use crate::base::text::shorten;
 use crate::policy::form::Form;
 use crate::proxy::admit::Call;
 use crate::proxy::admit::call::Carrier;
@@ -98,6 +99,11 @@ pub async fn read(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusa
     let answers = messages.task_answers();
     directory.tasks.answered(answers.map(|(task, key)| mcp_tasks::input(run, &message.server, task, key)));
     call.tools = messages.tool_calls(&message.server);
+    if call.tools.is_empty() {
+        let methods = messages.methods();
+        exchange.record.mcp_method =
+            (!methods.is_empty()).then(|| shorten(&exchange.mask(&methods), 200).into_owned());
+    }
     message.content = Some(messages);
     Ok(())
 }

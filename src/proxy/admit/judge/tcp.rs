@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::target::{Host, Target};
+use crate::base::target::{Host, OWN_HOST, Target};
 use crate::config::Config;
 use crate::config::profile::Profile;
 use crate::config::values::Verdict;
 use crate::matcher::pattern::HostPattern;
 use crate::policy::action::{Action, RunFacts};
 use crate::policy::{self, Decision, Undecided};
+use crate::proxy::state::ProxyState;
 use crate::proxy::state::settings::service_at;
-use crate::proxy::state::{OWN_HOST, ProxyState};
 use crate::run::Run;
 use crate::upstream::guard::{Class, address_of, classify};
 use crate::upstream::route::Router;

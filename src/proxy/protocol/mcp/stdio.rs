@@ -10,6 +10,7 @@ use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
 use super::ServerFilter;
+use crate::audit::OVER_STDIO;
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::text::shorten;
@@ -54,7 +55,7 @@ async fn decide(mut exchange: Exchange, call: Call) -> Response<Body> {
     let path = call.head.uri.path().strip_prefix(PATH).unwrap_or_default().to_owned();
     let mut parts = path.split('/').map(|part| percent_decode_str(part).decode_utf8_lossy().into_owned());
     let (server, client) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
-    exchange.record.action = Some(exchange.mask(&format!("MCP over stdio to {}", shorten(&server, 200))));
+    exchange.record.action = Some(exchange.mask(&format!("{OVER_STDIO} {}", shorten(&server, 200))));
     let call = Call::on_stdio(call, server.clone(), client);
     let answered = match parts.next().as_deref() {
         _ if exchange.run.has_ended() => Err(exchange.run.ended_refusal()),
