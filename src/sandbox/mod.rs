@@ -31,6 +31,8 @@ pub use self::guard::filter::{SUBCOMMAND as GIT_FILTER, serve as serve_git_filte
 pub use self::leftovers::Leftovers;
 use self::names::Format;
 pub use self::plan::{Bounds, OWN_DIRECTORY, Plan};
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+pub use self::system::use_built_in_name_services;
 pub use self::system::{Network, Sandbox, enter};
 
 pub const SUBCOMMAND: &str = "internal-isolate";

@@ -25,6 +25,8 @@ use tokio::sync::Notify;
 
 pub use self::namespaces::enter;
 pub use self::network::Network;
+#[cfg(target_env = "gnu")]
+pub use self::sys::use_built_in_name_services;
 use super::{Bounds, Plan, SUBCOMMAND, Unavailable};
 use crate::base::dir::Dir;
 use crate::base::files::own_binary;

@@ -152,3 +152,19 @@ pub fn add_to_loopback(socket: BorrowedFd<'_>, address: Ipv4Addr) -> io::Result<
     }
     Ok(())
 }
+
+/// Has glibc look up hosts and users only in the ways that are built into it since 2.34. A static binary would
+/// otherwise load the modules in `/etc/nsswitch.conf`, which were made for another glibc and can crash it.
+#[cfg(target_env = "gnu")]
+pub fn use_built_in_name_services() {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(
+            database: *const libc::c_char,
+            services: *const libc::c_char,
+        ) -> libc::c_int;
+    }
+    for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
+        // SAFETY: it reads two strings, which outlive the call.
+        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+    }
+}
