@@ -18,7 +18,7 @@ fn of_project() -> Option<String> {
     checkpoints().ok()?.last_in(&std::env::current_dir().ok()?)
 }
 
-/// The newest run of this project, or else of this user.
+/// The newest run of this project, or else of this user, or else of the store's sidecar.
 pub async fn resolve(id: String, control: &Control) -> Result<String> {
     if id != "last" {
         return Ok(id);
@@ -37,7 +37,11 @@ pub async fn resolve(id: String, control: &Control) -> Result<String> {
         ..RunFilter::default()
     };
     let newest = control.runs(own).await?.into_iter().find(|run| run.parent.is_none()).map(|run| run.id);
-    newest.or_else(|| checkpoints().ok()?.last()).with_context(|| format!("{user} has no run yet"))
+    let id = match (newest.or_else(|| checkpoints().ok()?.last()), control) {
+        (None, Control::Local(store)) => store.browse(|tx| tx.only_sidecar_run()).await?,
+        (id, _) => id,
+    };
+    id.with_context(|| format!("{user} has no run yet"))
 }
 
 /// As [`resolve`], among the runs that were started on this machine.

@@ -40,6 +40,7 @@ mod learning;
 #[cfg(target_os = "linux")]
 mod limits;
 mod listener_tls;
+mod manual;
 mod marks;
 mod mcp;
 mod model_tools;

@@ -85,6 +85,17 @@ async fn the_directory_is_all_that_an_agent_needs_and_the_token_is_required() {
 }
 
 #[tokio::test]
+async fn last_is_the_run_of_the_only_sidecar() {
+    let mut tollgate = Tollgate::new("sidecar.name = 'first'");
+    let first = start(&tollgate).await;
+    assert_eq!(tollgate.json(&["runs", "show", "last"]).await["id"], first.run());
+
+    tollgate.configure("sidecar.name = 'second'");
+    let _second = first.restart(&tollgate).await;
+    tollgate.cli(&["runs", "stop", "last"]).await.assert_failure(&["no run yet"]);
+}
+
+#[tokio::test]
 async fn a_restart_resumes_the_run_with_what_it_has_spent() {
     let mut tollgate = Tollgate::with_providers("", &Origin::new(Transport::Tls, bill_the_limit).await);
     let first = start(&tollgate).await;

@@ -169,6 +169,11 @@ impl Tx<'_> {
         Ok(run)
     }
 
+    /// The latest run of the store's sidecar, if it has exactly one.
+    pub fn only_sidecar_run(&mut self) -> Result<Option<String>> {
+        self.value("SELECT run FROM sidecars WHERE (SELECT COUNT(*) FROM sidecars) = 1", params![])
+    }
+
     pub fn set_sidecar_run(&mut self, name: &str, run: &str) -> Result<()> {
         let sql = "INSERT INTO sidecars VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET run = excluded.run";
         self.defer(sql, params![name, run])

@@ -22,14 +22,7 @@ print(json.dumps([[fault.json_path for fault in Validator(schema).iter_errors(to
 async fn every_preset_and_example_fits_the_schema() {
     let mut configs: Vec<_> =
         super::shipped_configs().iter().map(|path| fs::read_to_string(path).unwrap()).collect();
-    for page in fs::read_dir(checkout().join("docs")).unwrap() {
-        let text = fs::read_to_string(page.unwrap().path()).unwrap_or_default();
-        let blocks = text.split("```toml\n").skip(1).filter_map(|rest| rest.split("```").next());
-        // Others show a single key, out of its section.
-        let is_whole =
-            |block: &&str| block.lines().find(|line| !line.starts_with('#')).unwrap().starts_with('[');
-        configs.extend(blocks.filter(is_whole).map(str::to_owned));
-    }
+    configs.extend(crate::manual::pages().iter().flat_map(crate::manual::Page::configs));
     let found = configs.iter().zip(faults(&configs).await).filter(|(_, faults)| !faults.is_empty());
     assert_eq!(found.collect::<Vec<_>>(), []);
 }
