@@ -116,9 +116,12 @@ impl Messages {
         self.all.iter().filter(|message| is_call(message)).map(call).collect()
     }
 
-    /// Separated by commas.
+    /// The first few, separated by commas. One that is too long to be real is left out.
     pub fn methods(&self) -> String {
-        self.all.iter().filter_map(method).collect::<Vec<_>>().join(", ")
+        const MAX_METHODS: usize = 8;
+        const MAX_LENGTH: usize = 64;
+        let methods = self.all.iter().filter_map(method).filter(|method| method.len() <= MAX_LENGTH);
+        methods.take(MAX_METHODS).collect::<Vec<_>>().join(", ")
     }
 
     fn requests(&self) -> impl Iterator<Item = (&Value, &Value)> {

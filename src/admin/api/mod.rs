@@ -24,7 +24,7 @@ use axum::routing::any;
 use axum::{Extension, Json, Router};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use self::extract::{Body, Query, WithToken};
 use self::operation::{Operation, get, post};
@@ -183,8 +183,8 @@ async fn identity(Extension(caller): Extension<Caller>) -> Json<Identity> {
     Json(Identity { name: caller.person.map(|person| person.name), roles: caller.rights.roles })
 }
 
-async fn document() -> Json<&'static Value> {
-    static DOCUMENT: LazyLock<Value> = LazyLock::new(|| openapi::document(&operations()));
+async fn document() -> Json<&'static Map<String, Value>> {
+    static DOCUMENT: LazyLock<Map<String, Value>> = LazyLock::new(|| openapi::document(&operations()));
     Json(&DOCUMENT)
 }
 

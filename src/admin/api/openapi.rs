@@ -3,7 +3,7 @@
 use http::StatusCode;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::operation::Operation;
 
@@ -25,7 +25,7 @@ pub struct Description<'a> {
     replies: &'a mut SchemaGenerator,
 }
 
-pub fn document(operations: &[Operation]) -> Value {
+pub fn document(operations: &[Operation]) -> Map<String, Value> {
     let settings =
         || SchemaSettings::draft2020_12().with(|it| it.definitions_path = "/components/schemas".into());
     let requests = &mut settings().for_deserialize().with(|it| it.inline_subschemas = true).into_generator();
@@ -43,25 +43,25 @@ pub fn document(operations: &[Operation]) -> Value {
         paths[path][method] = description.operation;
     }
     let problem = json!({JSON: {"schema": replies.subschema_for::<super::problem::Problem>()}});
-    json!({
-        "openapi": "3.1.0",
-        "info": {"title": "Tollgate admin API", "version": "1", "description": ABOUT},
-        "security": [{"token": []}, {"session": []}],
-        "paths": paths,
-        "components": {
-            "securitySchemes": {
-                "token": {"type": "http", "scheme": "bearer"},
-                "session": {
-                    "type": "apiKey",
-                    "in": "header",
-                    "name": "Tollgate-Session",
-                    "description": "Good only together with the session's cookie.",
-                },
-            },
-            "responses": {"Problem": {"description": "Why it was not done.", "content": problem}},
-            "schemas": replies.take_definitions(true),
-        },
-    })
+    let session = json!({
+        "type": "apiKey",
+        "in": "header",
+        "name": "Tollgate-Session",
+        "description": "Good only together with the session's cookie.",
+    });
+    let components = json!({
+        "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}, "session": session},
+        "responses": {"Problem": {"description": "Why it was not done.", "content": problem}},
+        "schemas": replies.take_definitions(true),
+    });
+    let parts = [
+        ("openapi", json!("3.1.0")),
+        ("info", json!({"title": "Tollgate admin API", "version": "1", "description": ABOUT})),
+        ("security", json!([{"token": []}, {"session": []}])),
+        ("paths", paths),
+        ("components", components),
+    ];
+    parts.into_iter().map(|(name, part)| (name.to_owned(), part)).collect()
 }
 
 impl Description<'_> {

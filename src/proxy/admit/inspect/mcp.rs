@@ -15,7 +15,6 @@ use serde_json::Value;
 use super::unreadable;
 use crate::base::json::{field, parse_unambiguous};
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::text::shorten;
 use crate::policy::form::Form;
 use crate::proxy::admit::Call;
 use crate::proxy::admit::call::Carrier;
@@ -101,8 +100,7 @@ pub async fn read(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusa
     call.tools = messages.tool_calls(&message.server);
     if call.tools.is_empty() {
         let methods = messages.methods();
-        exchange.record.mcp_method =
-            (!methods.is_empty()).then(|| shorten(&exchange.mask(&methods), 200).into_owned());
+        exchange.record.mcp_method = (!methods.is_empty()).then(|| exchange.mask(&methods));
     }
     message.content = Some(messages);
     Ok(())
