@@ -75,7 +75,9 @@ impl Capture {
         // Clients look for IPv4 addresses only if an interface has one besides 127.0.0.1.
         sockets.add_address(SHARED_ADDRESS)?;
         // Without it, each address is added when it is needed.
-        sockets.take_every_address().ok();
+        sockets.take_every_address(SHARED_ADDRESS).ok();
+        // It needs nftables. Without it a connection can reach the wrong server, but only one of the agent's own.
+        sockets.confine_wildcard_listeners(SHARED_ADDRESS).ok();
         let (names, capture, exit) =
             (sockets.socket(address, SocketType::DGRAM)?, self.clone(), self.exit.clone());
         rustix::net::bind(&names, &address)?;

@@ -45,7 +45,11 @@ impl Network {
         match *self {}
     }
 
-    pub fn take_every_address(&self) -> io::Result<()> {
+    pub fn take_every_address(&self, _: Ipv4Addr) -> io::Result<()> {
+        match *self {}
+    }
+
+    pub fn confine_wildcard_listeners(&self, _: Ipv4Addr) -> io::Result<()> {
         match *self {}
     }
 

@@ -8,6 +8,7 @@ mod filesystems;
 mod init;
 mod mounts;
 mod namespaces;
+mod netlink;
 mod network;
 mod processes;
 mod sys;

@@ -7,10 +7,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use parking_lot::Mutex;
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, ipproto, socket_with};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, ipproto, socket_with};
 use rustix::process::Pid;
 
-use super::{channel, sys};
+use super::{channel, netlink, sys};
 
 /// Of all TCP packets, keeps the two answers to a new connection: SYN+ACK, and RST+ACK with no sequence number.
 const HANDSHAKE_ANSWERS: [(u16, u8, u8, u32); 8] = [
@@ -32,6 +32,7 @@ mod order {
     pub const UDP6: u8 = 3;
     pub const RAW_TCP: u8 = 4;
     pub const ROUTES: u8 = 5;
+    pub const FILTERS: u8 = 6;
 }
 
 pub struct Network {
@@ -70,31 +71,14 @@ impl Network {
         sys::add_to_loopback(self.fetch(order::UDP)?.as_fd(), address)
     }
 
-    /// `ip route add local 0.0.0.0/0 dev lo`. A connection to any IPv4 address then ends on loopback, where it is seen.
-    pub fn take_every_address(&self) -> io::Result<()> {
-        const LOOPBACK_INDEX: u32 = 1;
-        let (table, scope) = (libc::RT_TABLE_LOCAL, libc::RT_SCOPE_HOST);
-        let flags = (libc::NLM_F_REQUEST | libc::NLM_F_ACK | libc::NLM_F_CREATE) as u16;
-        // An `nlmsghdr`, an `rtmsg` and one `rtattr`, as in rtnetlink(7).
-        let message = [
-            &36u32.to_ne_bytes()[..],
-            &libc::RTM_NEWROUTE.to_ne_bytes(),
-            &flags.to_ne_bytes(),
-            &[0; 8],
-            &[libc::AF_INET as u8, 0, 0, 0, table, libc::RTPROT_STATIC, scope, libc::RTN_LOCAL, 0, 0, 0, 0],
-            &8u16.to_ne_bytes(),
-            &libc::RTA_OIF.to_ne_bytes(),
-            &LOOPBACK_INDEX.to_ne_bytes(),
-        ];
-        let (socket, mut reply) = (self.fetch(order::ROUTES)?, [0; 20]);
-        rustix::net::send(&socket, &message.concat(), SendFlags::empty())?;
-        // The kernel has answered by the time that the call returns.
-        rustix::net::recv(&socket, &mut reply, RecvFlags::empty())?;
-        let [.., a, b, c, d] = reply;
-        match i32::from_ne_bytes([a, b, c, d]) {
-            0 => Ok(()),
-            error => Err(io::Error::from_raw_os_error(error.saturating_neg())),
-        }
+    /// A connection to any IPv4 address then ends on loopback, where it is seen. `own` has been added before.
+    pub fn take_every_address(&self, own: Ipv4Addr) -> io::Result<()> {
+        netlink::send(&self.fetch(order::ROUTES)?, &netlink::local_route(own))
+    }
+
+    /// Keeps a server that listens on all addresses to loopback and `own`, so that it does not answer for other hosts.
+    pub fn confine_wildcard_listeners(&self, own: Ipv4Addr) -> io::Result<()> {
+        netlink::send(&self.fetch(order::FILTERS)?, &netlink::wildcard_filter(own))
     }
 
     fn fetch(&self, order: u8) -> io::Result<OwnedFd> {
@@ -113,6 +97,7 @@ fn make(order: u8) -> io::Result<OwnedFd> {
         order::UDP6 => (AddressFamily::INET6, SocketType::DGRAM, None),
         order::RAW_TCP => (AddressFamily::INET, SocketType::RAW, Some(ipproto::TCP)),
         order::ROUTES => (AddressFamily::NETLINK, SocketType::RAW, None),
+        order::FILTERS => (AddressFamily::NETLINK, SocketType::RAW, Some(rustix::net::netlink::NETFILTER)),
         _ => return Err(io::ErrorKind::InvalidInput.into()),
     };
     Ok(socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, protocol)?)

@@ -118,3 +118,26 @@ async fn it_works_under_a_gateway_which_also_learns_what_had_no_route() {
     assert_lacks(&finished.stderr, "error:");
     laptop.run(&["--allow-tcp", "git.test:22"], "true").finish().await.assert_failure(&["--allow-tcp"]);
 }
+
+#[tokio::test]
+#[ignore = "needs user namespaces, nftables in the kernel and Python"]
+async fn the_agents_server_on_all_addresses_answers_for_no_other_host() {
+    let (tollgate, python) = (Tollgate::new(""), tool("runtimes", "python"));
+    let agent = r#"
+import socket
+outward = socket.socket(type=socket.SOCK_DGRAM)
+outward.connect(("192.0.2.7", 53))
+servers = [socket.create_server(("", 5432)), socket.create_server(("", 5433), family=socket.AF_INET6, dualstack_ipv6=True)]
+for port in 5432, 5433:
+    hosts = ["localhost", "0.0.0.0", socket.gethostname(), outward.getsockname()[0], "db.test", "192.0.2.7"]
+    print(*("own" if socket.socket().connect_ex((host, port)) == 0 else "closed" for host in hosts))
+"#;
+    tollgate.put("work/agent.py", agent);
+
+    let finished =
+        run(&tollgate, &["--read", &python.replace("/bin/python", "")], &format!("{python} agent.py")).await;
+
+    assert_eq!(finished.stdout, "own own own own closed closed\n".repeat(2));
+    assert_contains(&finished.stderr, "4 refused");
+    assert_contains(&finished.stderr, "`--allow-tcp db.test:5432`");
+}
