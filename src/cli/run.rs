@@ -8,6 +8,7 @@ use anyhow::Result;
 use crate::base::labels::{Label, Labels};
 use crate::base::money::Money;
 use crate::config::Options;
+use crate::config::rule::too_wide_for_tcp;
 use crate::config::values::Span;
 use crate::launch::publish::Mapping;
 use crate::launch::{self, Boundary, Launch};
@@ -75,7 +76,7 @@ pub struct PolicyFlags {
 fn host_with_port(text: &str) -> Result<HostPattern, String> {
     let host: HostPattern = text.parse()?;
     match host.ports() {
-        Ports::Only(_) => Ok(host),
+        Ports::Only(_) => too_wide_for_tcp(&host).map_or(Ok(host), |why| Err(why.into())),
         _ => Err("give the host with its port, such as db.example.com:5432".into()),
     }
 }

@@ -74,6 +74,15 @@ fn yes() -> bool {
     true
 }
 
+/// Web servers share addresses and go by a `Host` header that TCP does not show. So a wildcard there could lead,
+/// unread, to any host that is metered or has a credential.
+pub fn too_wide_for_tcp(host: &HostPattern) -> Option<&'static str> {
+    (host.host().is_none() && matches!(host.ports(), Ports::Only(80 | 443))).then_some(
+        "unread TCP on port 80 or 443 could reach a metered host through any server that a `*` matches. \
+         Name each host, or allow HTTP instead",
+    )
+}
+
 impl Rule {
     /// The rule that `--allow` stands for.
     pub fn allowing(host: HostPattern, internal: Opened) -> Self {
@@ -188,6 +197,8 @@ impl Rule {
             )
         } else if has(Ports::Default) || (self.can_admit() && (self.host.is_none() || has(Ports::Any))) {
             Some("with `protocol = \"tcp\"`, give each `host` with its port, such as \"db.example.com:5432\"")
+        } else if self.can_admit() && self.action == Verdict::Allow {
+            self.host.iter().flat_map(|hosts| hosts.iter()).find_map(too_wide_for_tcp)
         } else {
             None
         }

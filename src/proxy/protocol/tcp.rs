@@ -105,7 +105,7 @@ impl Passthrough {
         let (state, run, target) =
             (self.exchange.state.clone(), self.exchange.run.clone(), self.target.clone());
         move |name| {
-            judge::tcp::check_server_name(&state, &run, &target, name).map_err(|refusal| {
+            judge::tcp::check_server_name(&state, &target, name).map_err(|refusal| {
                 let mut exchange = Exchange::open(state, run);
                 exchange.describe(&Method::CONNECT, &target.tcp_url());
                 exchange.note(refusal)

@@ -210,22 +210,42 @@ async fn a_tcp_rule_names_its_port_and_nothing_that_it_cannot_see() {
 }
 
 #[tokio::test]
-async fn a_rule_for_every_host_does_not_reach_a_metered_one_by_its_address() {
+async fn a_wildcard_opens_no_web_port_unasked() {
+    let rule =
+        |action, host| format!("rule = [{{ action = '{action}', protocol = 'tcp', host = '{host}' }}]");
+    for host in ["*:443", "*:80", "*.cdn.test:443", "104.*:443"] {
+        Tollgate::new(&rule("allow", host)).cli(&["check"]).await.assert_failure(&["Name each host"]);
+        Tollgate::new("")
+            .cli(&["run", "--allow-tcp", host, "true"])
+            .await
+            .assert_failure(&["Name each host"]);
+    }
+    for (action, host, target) in [
+        ("ask", "*:443", "a.test:443"),
+        ("deny", "*:443", "a.test:443"),
+        ("allow", "a.test:443", "a.test:443"),
+        ("allow", "*.test:22", "a.test:22"),
+    ] {
+        assert_eq!(Tollgate::new(&rule(action, host)).explain("TCP", target).await["verdict"], action);
+    }
+}
+
+#[tokio::test]
+async fn a_handshake_that_names_a_metered_host_is_cut() {
     let web = Origin::ok().await;
-    let config = "rule = [{ action = 'allow', protocol = 'tcp', host = ['*:443', 'named.test:443'] }]";
-    let tollgate = Tollgate::new(config).route("alias.test:443", &web).route("named.test:443", &web);
+    let config = "rule = [{ action = 'allow', protocol = 'tcp', host = ['*:8443', 'named.test:443'] }]";
+    let tollgate = Tollgate::new(config).route("alias.test:8443", &web).route("named.test:443", &web);
     let gate = tollgate.start().await;
     // A client sends no server name for an address.
     for (target, name, passes) in [
-        ("alias.test:443", "api.openai.com", false),
+        ("alias.test:8443", "api.openai.com", false),
         ("named.test:443", "api.openai.com", false),
-        ("alias.test:443", "127.0.0.1", false),
         ("named.test:443", "127.0.0.1", true),
-        ("alias.test:443", "alias.test", true),
+        ("alias.test:8443", "alias.test", true),
     ] {
         let shaken = Trust::pem(&origin_ca()).handshake(gate.agent.tunnel(target).await, name, &[]).await;
         assert_eq!(shaken.is_ok(), passes, "{target} {name}");
     }
-    let is_counted = |run: &serde_json::Value| run["refusals"]["policy_denied"] == 3;
+    let is_counted = |run: &serde_json::Value| run["refusals"]["policy_denied"] == 2;
     eventually("the refusals", async || Some(gate.show_run().await).filter(is_counted)).await;
 }

@@ -7,7 +7,6 @@ use crate::base::target::{Host, OWN_HOST, Target};
 use crate::config::Config;
 use crate::config::profile::Profile;
 use crate::config::values::Verdict;
-use crate::matcher::pattern::HostPattern;
 use crate::policy::action::{Action, RunFacts};
 use crate::policy::{self, Decision, Undecided};
 use crate::proxy::state::ProxyState;
@@ -35,26 +34,9 @@ pub fn applies(state: &ProxyState, run: &Run, target: &Target) -> bool {
 }
 
 /// For a TLS handshake on an open connection. An address, or another name for it, may lead to a host that is always read.
-pub fn check_server_name(
-    state: &ProxyState,
-    run: &Run,
-    target: &Target,
-    name: Option<Host>,
-) -> Result<(), Refusal> {
+pub fn check_server_name(state: &ProxyState, target: &Target, name: Option<Host>) -> Result<(), Refusal> {
     let (settings, opened) = (state.settings(), target.host_and_port());
-    let Some(host) = name else {
-        let is_exact = |pattern: &HostPattern| pattern.matches(target) && !pattern.to_string().contains('*');
-        let is_named =
-            |profiles: &[Arc<Profile>]| profiles.iter().all(|profile| profile.tcp_hosts().any(is_exact));
-        if target.port != 443 || settings.profiles_of(run).is_ok_and(|profiles| is_named(&profiles)) {
-            return Ok(());
-        }
-        return Err(Reason::PolicyDenied
-            .because(format!(
-                "The TLS handshake with {opened} names no server, so it could reach a metered one."
-            ))
-            .remedy(format!("To open it, pass `--allow-tcp {opened}`.")));
-    };
+    let Some(host) = name else { return Ok(()) };
     let named = Target { host, ..target.clone() };
     why_always_read(&settings.config, &named).map_or(Ok(()), |why| {
         let host = &named.host;
