@@ -74,11 +74,12 @@ pub struct Request<'a> {
     pub path_and_query: &'a str,
     pub has_body: bool,
     pub is_websocket: bool,
+    pub is_mcp: bool,
 }
 
 /// None if servers read it in different ways.
 pub fn request(request: &Request<'_>) -> Option<Cover> {
-    let Request { head, target, path_and_query, has_body, is_websocket } = *request;
+    let Request { head, target, path_and_query, has_body, is_websocket, is_mcp } = *request;
     let place = if target.tls { target.authority() } else { format!("http://{}", target.authority()) };
     let mut methods = methods_of(head).ok()?;
     methods.dedup();
@@ -88,6 +89,11 @@ pub fn request(request: &Request<'_>) -> Option<Cover> {
     let mut details: String = (OPERATION_HEADERS.into_iter())
         .flat_map(|name| values(name).map(move |value| format!(", with {name}: {value:?}")))
         .collect();
+    // A client opens, listens on and closes one session with these three. Each tool call has a kind of its own.
+    if is_mcp && matches!(methods[..], [Method::POST | Method::GET | Method::DELETE]) && details.is_empty() {
+        let phrase = format!("MCP sessions (POST, GET and DELETE) at {path_and_query} on {place}");
+        return Cover::new(&["mcp", &place, path_and_query], &phrase);
+    }
     let is_read = methods.iter().all(|method| [Method::GET, Method::HEAD].contains(method));
     if is_read && !has_body && !is_websocket && details.is_empty() {
         return Cover::new(&["reads", &place], &format!("reads (GET and HEAD) on {place}"));

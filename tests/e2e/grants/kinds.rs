@@ -174,3 +174,29 @@ async fn a_connection_covers_its_host_and_port() {
     greeted("db.test:5432").await;
     tokio::join!(greeted("db.test:22"), approving("TCP connections to db.test:22"));
 }
+
+#[tokio::test]
+async fn one_answer_covers_the_session_with_an_mcp_server_and_none_of_its_tools() {
+    let gate = Gateway::with("policy.default = 'ask'", &Origin::ok().await).await;
+    let rpc = |path: &str, method: &str| {
+        let message = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": {"name": "send"}});
+        post_json(&format!("https://api.test{path}"), message)
+    };
+    let in_session = |method, path| at(method, path).header("mcp-session-id", "1");
+
+    let covers = for_run(&gate, rpc("/mcp", "initialize")).await;
+
+    assert_eq!(covers, json!(["MCP sessions (POST, GET and DELETE) at /mcp on api.test"]));
+    for call in [in_session("GET", "/mcp"), rpc("/mcp", "tools/list"), in_session("DELETE", "/mcp")] {
+        assert!(!is_asked(&gate, call).await);
+    }
+    for other in [
+        rpc("/mcp", "tools/call"),
+        rpc("/other", "initialize"),
+        in_session("GET", "/mcp?data=1"),
+        in_session("DELETE", "/mcp/1"),
+        in_session("PUT", "/mcp"),
+    ] {
+        assert!(is_asked(&gate, other).await);
+    }
+}

@@ -51,6 +51,7 @@ impl Covers {
             path_and_query: &exchange.mask(call.path_and_query()),
             has_body: !call.body.is_empty(),
             is_websocket: call.upgrade.is_some(),
+            is_mcp: call.mcp().is_some(),
         });
         // A request that carries a push, a mutation or an MCP call does what that does, whatever its path.
         let mut request = Vec::from_iter(own);
