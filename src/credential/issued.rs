@@ -1,7 +1,8 @@
 //! Tokens that a host issues to a run, as in a two-step login. The run may send them back to that host.
 //!
 //! A stranger's key must not become one by appearing in a reply. So a reply counts only if it answers a login with
-//! the user's own key, and a token only if the run did not bring it along. The store has their hashes.
+//! the user's own key, and a token only if the run did not bring it along. Any other POST may show what a stranger has
+//! stored, so its token is a lease: it works only at that path and below. The store has their hashes.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
@@ -23,7 +24,7 @@ use crate::base::target::Target;
 use crate::config::credential::Credential;
 use crate::matcher::scope::PathReadings;
 use crate::run::Run;
-use crate::store::{Result, Store};
+use crate::store::{Result, Store, Tx};
 
 /// Of a login's body. A larger request is something else.
 const MAX_REQUEST: usize = 64 << 10;
@@ -44,6 +45,11 @@ const LOGIN_NAMES: [&str; 8] =
 const USER_DATA: [&str; 7] = ["metadata", "meta", "properties", "fields", "variables", "env", "_source"];
 /// A GET mostly reads what somebody has stored, so its path must end in one of these.
 const LOGIN_PATHS: [&str; 5] = ["token", "auth", "authenticate", "login", "session"];
+/// A POST whose path ends in one of those or of these, or in a plural, issues tokens for the whole host.
+const POST_LOGIN_PATHS: [&str; 5] = ["signin", "refresh", "jwt", "authentication", "exchange"];
+/// Of the path that issued a lease.
+const MAX_SEGMENTS: usize = 8;
+const WHOLE_HOST: &str = "";
 
 /// Why the reply to a request may hold tokens.
 #[derive(Clone, Copy, PartialEq)]
@@ -128,29 +134,42 @@ impl Login {
         found: BTreeSet<String>,
     ) -> Result<()> {
         let is_issued = |token: &String| {
-            // Such a key outlasts a session, so a read that shows one did not make it.
-            let is_stored_key = self.is_read && !self.is_named() && stand_in::is_secret_value(token);
+            // Such a key outlasts a session, and opens an account that could be anybody's.
+            let is_stored_key = !self.is_named() && stand_in::is_secret_value(token);
             LENGTHS.contains(&token.len())
                 && !is_stored_key
                 && !stand_in::occurs_in(token)
                 && !run.written.has(token)
                 && !self.has(token)
         };
-        let id = |token: String| id_of(run, target, &token);
+        let Some(scope) = self.scope() else { return Ok(()) };
+        let id = |token: String| id_of(run, target, scope, &token);
         let tokens: Vec<_> = found.into_iter().take(MAX_PER_REPLY).filter(is_issued).map(id).collect();
         let Some(logins) = self.other_logins().filter(|_| !tokens.is_empty()) else { return Ok(()) };
-        let (logins, lock, run): (Vec<_>, _, _) =
-            (logins.into_iter().map(id).collect(), run.lock(), run.id.clone());
+        let logins = Vec::from_iter(logins.iter().map(|login| ids_at(run, target, self.url.path(), login)));
+        let (lock, run) = (run.lock(), run.id.clone());
         let writing = store.write(lock, move |tx| {
             // A refresh token that this host issued is the user's own login.
             for login in &logins {
-                if !tx.is_issued_token(login)? {
+                if !is_any_issued(tx, login)? {
                     return Ok(());
                 }
             }
             tx.add_issued_tokens(&run, &tokens, MAX_PER_RUN)
         });
         writing.await
+    }
+
+    /// The path at and below which its tokens work. None if servers read its own in different ways.
+    fn scope(&self) -> Option<&str> {
+        let path = self.url.path().trim_end_matches('/');
+        let last = path.rsplit('/').next().unwrap_or_default().trim_end_matches('s');
+        match () {
+            () if self.is_named() => Some(WHOLE_HOST),
+            () if !is_plain(self.url.path()) => None,
+            () if ends_in(last, &LOGIN_PATHS) || ends_in(last, &POST_LOGIN_PATHS) => Some(WHOLE_HOST),
+            () => Some(if path.is_empty() { "/" } else { path }),
+        }
     }
 
     /// Whether the request has the token, in any form that a server would readily undo.
@@ -274,11 +293,41 @@ fn gather_tokens(object: &Value, depth: usize, found: &mut BTreeSet<String>) {
 }
 
 /// The scheme counts, so that a token from HTTPS does not go back in the clear.
-fn id_of(run: &Run, target: &Target, token: &str) -> String {
-    hex::encode(hash([&run.keys.token, target.scheme(), &target.authority(), token].map(str::as_bytes)))
+fn id_of(run: &Run, target: &Target, scope: &str, token: &str) -> String {
+    hex::encode(hash(
+        [&run.keys.token, target.scheme(), &target.authority(), scope, token].map(str::as_bytes),
+    ))
 }
 
-pub(super) async fn is_known(store: &Store, run: &Run, target: &Target, token: &str) -> Result<bool> {
-    let id = id_of(run, target, token);
-    store.read(move |tx| tx.is_issued_token(&id)).await
+/// Whether all servers read the path alike, so that `..` cannot lead out of a scope.
+fn is_plain(path: &str) -> bool {
+    let readings = PathReadings::of(path);
+    readings.ambiguity.is_none() && readings.second().is_none()
+}
+
+/// What the token is stored under, if it works at this path.
+fn ids_at(run: &Run, target: &Target, path: &str, token: &str) -> Vec<String> {
+    let above = path.match_indices('/').skip(1).filter_map(|(end, _)| path.get(..end));
+    let leases = above.chain([path]).take(if is_plain(path) { MAX_SEGMENTS } else { 0 });
+    [WHOLE_HOST].into_iter().chain(leases).map(|scope| id_of(run, target, scope, token)).collect()
+}
+
+fn is_any_issued(tx: &mut Tx<'_>, ids: &[String]) -> Result<bool> {
+    for id in ids {
+        if tx.is_issued_token(id)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+pub(super) async fn is_known(
+    store: &Store,
+    run: &Run,
+    target: &Target,
+    path: &str,
+    token: &str,
+) -> Result<bool> {
+    let ids = ids_at(run, target, path, token);
+    store.read(move |tx| is_any_issued(tx, &ids)).await
 }

@@ -9,6 +9,7 @@ use super::demand::Demand;
 use super::endpoint::Route;
 use super::format::form_as_json;
 use super::json::{Object, Parsed};
+use super::price::{has_local_tag, is_open_weights};
 use super::reader::ReplyReader;
 use crate::config::meter::Api;
 
@@ -70,6 +71,11 @@ impl ModelCall {
     /// With any deployment name or alias resolved.
     pub fn model(&self) -> &str {
         &self.model
+    }
+
+    /// Whether its model's name could be a router's alias, and no reply has shown what that stands for.
+    pub fn may_be_new_alias(&self) -> bool {
+        self.demand.is_alias_untried && !is_open_weights(&self.model) && !has_local_tag(&self.model)
     }
 
     pub fn route(&self) -> &Route {

@@ -133,10 +133,14 @@ pub struct Demand {
     /// The whole bound of a call that is not a turn of a conversation.
     pub most_usage: Option<Box<Usage>>,
     pub images: Option<ImageOrder>,
+    /// The provider cuts a recording into any number of blocks, and the model's output limit is for each.
+    pub is_chunked: bool,
     /// The id of the file that has a batch's requests.
     pub input_file: Option<String>,
     /// Names the host and the model, where the reply may show that name to be a router's alias.
     pub(super) alias: Option<Hash>,
+    /// No reply to this run has shown what that name stands for.
+    pub(super) is_alias_untried: bool,
 }
 
 impl Demand {

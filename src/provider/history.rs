@@ -118,10 +118,11 @@ impl History {
 
     pub fn remember(&self, quote: &Quote, outcome: &Outcome) {
         let demand = quote.demand();
-        if let Some((alias, model)) =
-            demand.alias.zip(outcome.usage.as_ref().and_then(|usage| quote.revealed(usage)))
-        {
-            self.learned.add_alias(alias, model);
+        if let Some(alias) = demand.alias.filter(|_| quote.is_unpriced()) {
+            let served = outcome.usage.as_ref().and_then(|usage| quote.revealed(usage));
+            if served.is_some() || outcome.failure.is_none() {
+                self.learned.add_alias(alias, served);
+            }
         }
         let (Some(outline), Some(usage)) = (&demand.outline, &outcome.usage) else { return };
         outline.answers.iter().for_each(|conversation| self.denials.forget(conversation));

@@ -16,7 +16,8 @@ const MAX_ENTRIES: usize = 256;
 #[derive(Default)]
 pub struct Learned {
     batch_files: Recent<Arc<BatchFile>>,
-    aliases: Recent<String>,
+    /// None where the reply named no paid model.
+    aliases: Recent<Option<String>>,
 }
 
 impl Learned {
@@ -24,8 +25,15 @@ impl Learned {
         self.batch_files.add(key(host, id), file);
     }
 
-    pub(super) fn add_alias(&self, alias: Hash, model: &str) {
-        self.aliases.add(alias, model.to_owned());
+    pub(super) fn add_alias(&self, alias: Hash, model: Option<&str>) {
+        if model.is_some() || self.aliases.get(&alias).is_none() {
+            self.aliases.add(alias, model.map(str::to_owned));
+        }
+    }
+
+    /// Whether a reply has by now shown what this call's model is.
+    pub fn knows_model_of(&self, call: &ModelCall) -> bool {
+        call.demand.alias.is_some_and(|alias| self.aliases.get(&alias).is_some())
     }
 
     pub(super) fn apply(&self, host: &str, call: &mut ModelCall) {
@@ -44,8 +52,10 @@ impl Learned {
         } else if !call.route.has_provider() {
             let alias = key(host, call.model());
             call.demand.alias = Some(alias);
-            if let Some(model) = self.aliases.get(&alias) {
-                call.model = model;
+            match self.aliases.get(&alias) {
+                Some(Some(model)) => call.model = model,
+                Some(None) => {}
+                None => call.demand.is_alias_untried = true,
             }
         }
     }

@@ -1,5 +1,6 @@
 //! The spend cap. A call's worst case is reserved before it is sent, and settled from what it really cost.
 
+pub mod first_call;
 pub mod ledger;
 pub mod period;
 pub mod remaining;

@@ -19,7 +19,7 @@ use crate::store::ledger::{Cap, Claim, Claimed, Closing, Settlement, Tightest};
 /// See [`WaitPhase`].
 const EARLY_WAIT: Duration = Duration::from_secs(10);
 /// The longest total wait.
-const MAX_WAIT: Duration = Duration::from_secs(300);
+pub(super) const MAX_WAIT: Duration = Duration::from_secs(300);
 const DAY_MILLIS: i64 = 24 * 3600 * 1000;
 
 /// Proof that a call's worst case is committed against the budget. Dropped unsettled, it is given back.

@@ -95,10 +95,16 @@ fn looks_like_a_key(value: &str, is_beside_stand_in: bool) -> bool {
 
 impl Claim {
     /// The store is read only for a request that has another key than a stand-in.
-    pub async fn confirm(self, store: &Store, run: &Run, target: &Target) -> Result<Swaps, Box<Foreign>> {
+    pub async fn confirm(
+        self,
+        store: &Store,
+        run: &Run,
+        target: &Target,
+        path: &str,
+    ) -> Result<Swaps, Box<Foreign>> {
         let Self { mut swaps, others } = self;
         for (presented, credential) in others {
-            let refusal = match Box::pin(issued::is_known(store, run, target, &presented.key)).await {
+            let refusal = match Box::pin(issued::is_known(store, run, target, path, &presented.key)).await {
                 Ok(true) => {
                     swaps.has_issued_token = true;
                     continue;

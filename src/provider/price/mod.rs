@@ -24,7 +24,7 @@ use super::service::Dialect;
 use crate::config::price::PriceOverride;
 use card::Card;
 use list::PriceList;
-pub use names::{is_hosted_model, is_open_weights};
+pub use names::{has_local_tag, is_hosted_model, is_open_weights};
 use provisional::Kinship;
 pub use quote::Quote;
 use table::Mode;

@@ -9,7 +9,7 @@ use crate::base::money::Money;
 use crate::provider::call::ModelCall;
 use crate::provider::demand::{CacheWrite, Demand, shown};
 use crate::provider::failure::Failure;
-use crate::provider::format::Format;
+use crate::provider::format::{Format, Task};
 use crate::provider::usage::Usage;
 
 /// A reply shorter than this is seldom worth paying for.
@@ -67,6 +67,9 @@ impl Quote {
         };
         let input_is_unknown = demand.opaque_input && window.is_none() && !card.is_free();
 
+        if let Format::Task(task @ (Task::Speech | Task::Transcription)) = call.route.format() {
+            bound_audio_output(task, &card, &key.model, &mut demand);
+        }
         let has_no_reply = demand.embedding || demand.most_usage.is_some();
         let known = if has_no_reply { Some(0) } else { demand.limit().or(card.max_output) };
         let needs_limit = known.is_none() && !card.is_free();
@@ -244,6 +247,10 @@ impl Quote {
         Money::from_usd(self.usd(served.as_ref().unwrap_or(&self.card), usage))
     }
 
+    pub(in crate::provider) fn is_unpriced(&self) -> bool {
+        self.card.is_unpriced
+    }
+
     /// The paid model that answered a call which was taken to be free, as behind a router's alias.
     pub(in crate::provider) fn revealed<'a>(&self, usage: &'a Usage) -> Option<&'a str> {
         let served =
@@ -329,6 +336,23 @@ impl Quote {
             + usage.characters as f64 * card.character_usd
             + usage.seconds as f64 * card.second_usd
             + self.demand.images.as_ref().map_or(0.0, |order| per_image::usd(card.image_prices, order))
+    }
+}
+
+/// A model that bills its speech or transcript by the token may repeat itself, and only its own output limit stops that.
+fn bound_audio_output(task: Task, card: &Card, model: &str, demand: &mut Demand) {
+    if card.rates(0).highest_output_rate() == 0.0 {
+        return;
+    }
+    if demand.is_chunked {
+        demand.cannot_bound("the field", "chunking_strategy", "has the model run any number of times");
+    }
+    match (card.max_output, &mut demand.most_usage) {
+        (Some(limit), Some(most)) if task == Task::Speech => most.tokens.audio_output = limit,
+        (Some(limit), Some(most)) => most.tokens.output = most.tokens.output.max(limit),
+        _ => {
+            demand.cannot_bound("the model", model, "bills by the token and has no known `max_output_tokens`")
+        }
     }
 }
 

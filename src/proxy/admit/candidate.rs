@@ -104,7 +104,7 @@ impl Candidate {
         record.flags.retain(|flag| *flag == Flag::SecretLeak);
         (record.credential, record.model, record.reserved_usd, record.output_limit) = Default::default();
         (record.provisional_price, record.input_bound, record.provider) = (None, None, None);
-        exchange.listed_model = None;
+        (exchange.listed_model, exchange.first_call) = (None, None);
         if !exchange.state.is_current(&self.inspected.snapshot().settings) {
             self.inspected = inspect::inspect(exchange, call).await?;
         }

@@ -48,7 +48,7 @@ use crate::base::refusal::{Reason, Refusal};
 use crate::proxy::exchange::Exchange;
 use crate::store::StoreError;
 
-/// Each round after the first takes a reload or a new mark.
+/// Each round after the first takes a reload, a new mark or a newly known price.
 const MAX_ROUNDS: usize = 100;
 
 /// One pass through the steps, under one snapshot of the config.
@@ -67,7 +67,7 @@ async fn pipeline(round: Round<'_>) -> Result<Confirmed, Stop> {
 /// Why a round ended early.
 enum Stop {
     Refused(Refusal),
-    /// The config or the marks changed during a wait, so the call must go round again.
+    /// The config, the marks or the price changed during a wait, so the call must go round again.
     Stale,
 }
 

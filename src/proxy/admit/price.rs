@@ -59,6 +59,8 @@ pub enum Bound {
     Proven,
     /// No budget applies.
     NoBudget,
+    /// Its model has no price, and only the reply will show whether it is free or a router's alias for a paid one.
+    Unknown,
     /// There is none, and a rule says what to set aside.
     ByRule(Money),
     /// There is one, but the call takes no output limit. If the budget cannot hold it, a rule says what to set aside
@@ -74,7 +76,8 @@ pub(super) async fn price(mut judged: Judged<'_>) -> Result<Priced<'_>, Refusal>
     let swaps = match checks.credentials {
         true => {
             let claim = swap::claim(&exchange.run, &snapshot.profiles, &call.target, &call.head)?;
-            let confirmed = claim.confirm(&exchange.state.store, &exchange.run, &call.target).await;
+            let confirmed =
+                claim.confirm(&exchange.state.store, &exchange.run, &call.target, call.head.uri.path()).await;
             confirmed.map_err(|foreign| refuse_foreign(exchange, call, *foreign))?
         }
         false => Swaps::default(),
@@ -180,7 +183,8 @@ async fn billing(judged: &mut Judged<'_>, swaps: &Swaps) -> Result<Billing, Refu
 
 fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
     let target = &judged.round.call.target;
-    let is_local_server = target.is_loopback() || target.port == OLLAMA_PORT;
+    let is_ollama = target.port == OLLAMA_PORT;
+    let is_local_server = target.is_loopback() || is_ollama;
     let (exchange, settings) = (&mut *judged.round.exchange, &judged.round.snapshot.settings);
     exchange.record.model = Some(shorten(&exchange.mask(call.model()), 200).into_owned());
     exchange.record.provider = call.route().provider().map(str::to_owned);
@@ -195,6 +199,7 @@ fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
         let refusal = Reason::UnpricedModel.because(Unpriced { model: call.model().to_owned() }.to_string());
         let (bound, refusal_if_public) = match () {
             () if exchange.is_uncapped() => (Bound::NoBudget, None),
+            () if may_be_free() && call.may_be_new_alias() && !is_ollama => (Bound::Unknown, Some(refusal)),
             () if may_be_free() => (Bound::Proven, Some(refusal)),
             () => return Err(refusal),
         };

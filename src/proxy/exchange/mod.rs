@@ -33,6 +33,7 @@ use crate::quota::Account;
 use crate::quota::memory::{Allowance, Pool};
 use crate::quota::slots::Slot;
 use crate::run::Run;
+use crate::spend::first_call::FirstCall;
 use crate::spend::reservation::{Charge, Reservation};
 use crate::tool::call::ToolCall;
 use crate::upstream::MemoryOwner;
@@ -52,6 +53,8 @@ pub struct Exchange {
     pub reservation: Option<Reservation>,
     /// What the reservation is closed with, should the exchange end now.
     pub charge: Charge,
+    /// Set while it is the call that finds out whether a model with no price is free.
+    pub first_call: Option<FirstCall>,
     /// A subscription pays for the call, so its cost is what the API would have charged.
     pub is_notional: bool,
     /// Its model as the metrics name it.
@@ -88,6 +91,7 @@ impl Exchange {
             format_charge: None,
             reservation: None,
             charge,
+            first_call: None,
             is_notional: false,
             listed_model: None,
             is_recorded: true,
@@ -234,7 +238,9 @@ impl Exchange {
     /// Marks the point after which the server may have the request. A request that is still open a few
     /// milliseconds later gets a record then, so that a long stream is not lost to a crash.
     pub fn sending(&mut self) {
-        self.charge = Charge::Estimated;
+        // A model with no price counts as nothing, unless its reply names one that has.
+        self.charge =
+            if self.first_call.is_some() { Charge::Exactly(Money::ZERO) } else { Charge::Estimated };
         self.delivery.iter_mut().for_each(|delivery| delivery.sent("It was sent."));
         let closed = self.closed.insert(Arc::default()).clone();
         let record =

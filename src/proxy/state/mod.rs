@@ -38,6 +38,7 @@ use crate::quota::memory::{self, Memory};
 use crate::quota::slots::Slots;
 use crate::report;
 use crate::run::{Run, retention};
+use crate::spend::first_call::FirstCalls;
 use crate::store::Store;
 use crate::tls::Authority;
 use crate::tls::listener::ListenerTls;
@@ -53,6 +54,7 @@ pub struct ProxyState {
     /// Set once a sidecar's run has ended.
     pub has_no_run: AtomicBool,
     pub spenders: Spenders,
+    pub first_calls: FirstCalls,
     pub(super) mcp: Directory,
     pub(super) memory: Arc<Memory>,
     pub(super) slots: Arc<Slots>,
@@ -103,6 +105,7 @@ impl ProxyState {
             address,
             has_no_run: AtomicBool::new(false),
             spenders: Spenders::default(),
+            first_calls: FirstCalls::default(),
             mcp: Default::default(),
             slots: Slots::new(Descriptors::of_process().traffic, !attached, memory.clone()),
             memory,

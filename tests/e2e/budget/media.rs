@@ -106,3 +106,44 @@ async fn an_image_reserves_the_tokens_of_its_size_and_quality() {
         assert!((1.0..1.01).contains(&ratio), "{record}");
     }
 }
+
+#[tokio::test]
+async fn audio_that_is_billed_by_the_token_is_bounded_by_the_models_limit_or_asks() {
+    let origin = Origin::ok().await;
+    let mut gate = start("", &origin).await;
+    let speak =
+        |gate: &Gateway, model| openai(gate, "audio/speech", json!({ "model": model, "input": "Hi" }));
+    let hear = |model, field| {
+        upload("audio/transcriptions", &[("model", model), (field, "auto")], &silence("a.mp3"))
+    };
+
+    for (call, why) in [
+        (speak(&gate, "gpt-4o-mini-tts"), "no known `max_output_tokens`"),
+        (hear("gpt-4o-transcribe", "chunking_strategy"), "any number of times"),
+        (hear("gpt-4o-transcribe-diarize", "chunking_strategy[type]"), "any number of times"),
+    ] {
+        let held = gate.agent.spawn(call);
+        let id = gate.pending_approval().await;
+        assert_contains(json!(gate.approvals().await).to_string(), why);
+        gate.cli(&["approvals", "deny", &id]).await.assert_success();
+        held.await.unwrap().assert_refused(403, "approval_denied");
+    }
+    assert!(origin.requests().is_empty());
+
+    for call in
+        [speak(&gate, "tts-1"), hear("gpt-4o-transcribe", "language"), hear("whisper-1", "chunking_strategy")]
+    {
+        gate.agent.send(call).await.assert_ok();
+    }
+    let limits = "policy.presets = 'openai'
+    price = [
+        { model = 'gpt-4o-mini-tts', max_output_tokens = 10000 },
+        { model = 'gpt-4o-transcribe', max_output_tokens = 50000 },
+    ]";
+    gate.reconfigure(limits).await;
+    gate.agent.send(speak(&gate, "gpt-4o-mini-tts")).await.assert_ok();
+    gate.agent.send(hear("gpt-4o-transcribe", "language")).await.assert_ok();
+    for (record, output) in gate.audited_requests(8).await[6..].iter().zip([0.12, 0.5]) {
+        assert!((output..output + 0.01).contains(&usd(&record["reserved_usd"])), "{record}");
+    }
+}

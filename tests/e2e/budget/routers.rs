@@ -241,3 +241,55 @@ async fn a_method_override_does_not_hide_a_call_to_a_router() {
 
     gate.agent.send(put.body(full(chat("ours").to_string()))).await.assert_refused(402, "unpriced_model");
 }
+
+async fn at_internal(origin: &Origin, budget: f64) -> (Gateway, String) {
+    let host = format!("127.0.0.1:{}", origin.port());
+    let config = format!(
+        "limits.budget_usd = {budget}\nrule = [{{ action = 'allow', host = '{host}', internal = true }}]"
+    );
+    (Tollgate::new(&config).start().await, format!("http://{host}/v1/chat/completions"))
+}
+
+#[tokio::test]
+async fn many_first_calls_to_aliases_at_once_do_not_multiply_what_an_unknown_price_can_cost() {
+    let usage = json!({ "prompt_tokens": 0, "completion_tokens": 100 });
+    let reply = json!({ "model": "gpt-4o-2024-08-06", "usage": usage });
+    // Each call costs $0.001. A known one reserves more than that, and each new name needs something to be left.
+    for (names, budget, passed) in [(1, 0.002, 1), (12, 0.002, 2)] {
+        let reply = reply.clone();
+        let origin = Origin::new(Transport::Plain, move |_| std::future::ready(json_reply(&reply))).await;
+        let (gate, url) = at_internal(&origin, budget).await;
+
+        let send = |n| gate.agent.send(post_json(&url, chat(&format!("prod{}", n % names))));
+        let replies = futures_util::future::join_all((0..12).map(send)).await;
+
+        let refused = replies.iter().filter(|reply| reply.reason() == Some("budget_exhausted")).count();
+        assert_eq!((origin.requests().len(), refused), (passed, 12 - passed));
+        assert_usd(&gate.settled_run().await["spent_usd"], 0.001 * passed as f64);
+    }
+}
+
+#[tokio::test]
+async fn a_free_model_of_any_name_runs_side_by_side_after_its_first_reply() {
+    let (arrived, together) = (Journal::default(), std::sync::Arc::new(tokio::sync::Barrier::new(7)));
+    let origin = Origin::new(Transport::Plain, move |seen: Seen| {
+        let (is_first, together) = (arrived.all().is_empty(), together.clone());
+        arrived.push(());
+        async move {
+            if !is_first {
+                together.wait().await;
+            }
+            json_reply(&json!({ "model": seen.json()["model"] }))
+        }
+    });
+    let origin = origin.await;
+    let (gate, url) = at_internal(&origin, 0.01).await;
+
+    let calls = (0..8).map(|_| gate.agent.send(post_json(&url, chat("my-fine-tune"))));
+    for reply in futures_util::future::join_all(calls).await {
+        reply.assert_ok();
+    }
+
+    assert_eq!(gate.settled_run().await["spent_usd"], 0.0);
+    assert!(origin.requests().iter().all(|seen| seen.json() == chat("my-fine-tune")));
+}

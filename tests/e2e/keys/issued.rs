@@ -8,6 +8,7 @@ use crate::support::*;
 
 const JSON: (&str, &str) = ("content-type", "application/json");
 const THEIRS: &str = "their-own-key-0123456789";
+const VENDOR_KEY: &str = "sk-their-own-key-0123456789";
 
 /// The host's own token for a number. No request has it.
 fn minted(number: usize) -> String {
@@ -19,7 +20,8 @@ async fn answer(seen: Seen) -> http::Response<Body> {
     let (path, number) = seen.target.split_once("?mint=").unwrap_or((&seen.target, ""));
     let token = number.parse().map_or(THEIRS.into(), minted);
     let plain = json!({"token": token}).to_string();
-    match path {
+    match path.trim_end_matches("/login") {
+        "/keys" => respond(200, &[JSON], full(json!({"api_key": VENDOR_KEY}).to_string())),
         "/nested" => {
             respond(201, &[JSON], full(json!({"data": {"job": {"accessToken": token}}}).to_string()))
         }
@@ -72,8 +74,11 @@ fn url(path: &str) -> String {
 }
 
 async fn takes(agent: &Agent, token: &str) -> bool {
-    match agent.send(get(&url("/progress")).header("authorization", &format!("Lease {token}"))).await.reason()
-    {
+    takes_at(agent, "/progress", token).await
+}
+
+async fn takes_at(agent: &Agent, path: &str, token: &str) -> bool {
+    match agent.send(get(&url(path)).header("authorization", &format!("Lease {token}"))).await.reason() {
         None => true,
         Some("foreign_key") => false,
         Some(other) => panic!("refused as {other}"),
@@ -92,7 +97,7 @@ async fn a_token_goes_back_only_from_its_run_to_its_host_through_any_replica() {
         .enumerate()
     {
         let (login, token) =
-            (post_json(&url(&format!("{path}?mint={number}")), "{}").bearer(stand_in), minted(number));
+            (post_json(&url(&format!("{path}/login?mint={number}")), "{}").bearer(stand_in), minted(number));
         assert!(!takes(&gate.agent, &token).await);
 
         gate.agent.send_over(BOTH_VERSIONS[number / 7], login).await;
@@ -141,10 +146,11 @@ async fn a_strangers_key_does_not_become_a_token_by_showing_up_in_a_reply() {
     ];
     for (index, calls) in attempts.into_iter().enumerate() {
         let (_, agent) = gate.create_run(&gate.server, &[]).await;
+        let path = calls.last().unwrap().0.uri().path().to_owned();
         for call in calls {
             assert_eq!(agent.send(call.bearer(&agent.env["API_TOKEN"])).await.reason(), None, "{index}");
         }
-        assert!(!takes(&agent, THEIRS).await, "{index}");
+        assert!(!takes_at(&agent, &path, THEIRS).await, "{index}");
     }
     gate.agent.send(post_json(&url("/login"), "{}")).await.assert_ok();
     assert!(!takes(&gate.agent, THEIRS).await);
@@ -163,5 +169,31 @@ async fn with_a_token_path_only_that_path_issues_tokens() {
 
     for (token, is_taken) in [(minted(1), false), (minted(2), true), (THEIRS.into(), false)] {
         assert_eq!(takes(&gate.agent, &token).await, is_taken, "{token}");
+    }
+}
+
+#[tokio::test]
+async fn what_a_post_other_than_a_login_returns_works_only_below_its_path() {
+    let gate = start("").await;
+    for path in
+        ["/jobs?mint=1", "/", "/notes/read", "/notes/read;/login", "/keys/login", "/v1/sessions?mint=2"]
+    {
+        gate.agent.send(post_json(&url(path), "{}").bearer(&gate.agent.env["API_TOKEN"])).await.assert_ok();
+    }
+
+    for (path, token, is_taken) in [
+        ("/jobs/7/progress", minted(1), true),
+        ("/jobs", minted(1), true),
+        ("/jobs-of-others", minted(1), false),
+        ("/upload", minted(2), true),
+        ("/upload", THEIRS.into(), false),
+        ("/notes", THEIRS.into(), false),
+        ("/notes/read/../../upload", THEIRS.into(), false),
+        ("/notes/read/%2e%2e/%2e%2e/upload", THEIRS.into(), false),
+        ("/notes/read/..%2f..%2fupload", THEIRS.into(), false),
+        ("/keys/login", VENDOR_KEY.into(), false),
+    ] {
+        let reply = gate.agent.send(get(&url(path)).bearer(&token)).await;
+        assert_eq!(reply.reason().is_none(), is_taken, "{path} {token}");
     }
 }

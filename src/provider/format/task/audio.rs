@@ -6,7 +6,7 @@ use crate::provider::format::{Progress, number};
 use crate::provider::json::{Object, Parsed};
 use crate::provider::usage::{Tokens, Usage};
 
-/// An allowance: English at an ordinary pace takes about 1.3.
+/// No bound, but what an approval sets aside. English at an ordinary pace takes about 1.3.
 const AUDIO_TOKENS_PER_BYTE: f64 = 2.0;
 const SLOWEST_SPEED: f64 = 0.25;
 /// Only gives an approval something to set aside.
@@ -15,9 +15,9 @@ const UNMEASURED_SECONDS: u64 = 3600;
 const LEAST_SECONDS: u64 = 10;
 /// Above the 1,000 a minute that OpenAI's price for a minute implies.
 const HEARD_TOKENS_PER_SECOND: u64 = 20;
-/// The most that OpenAI's models write for one block of audio.
+/// What OpenAI's models may write for one block of audio.
 const WRITTEN_TOKENS_PER_BLOCK: u64 = 2000;
-/// For audio that the provider cuts into blocks. Fast speech takes about six.
+/// A margin, and what an approval sets aside for audio in many blocks. Fast speech takes about six.
 const WRITTEN_TOKENS_PER_SECOND: u64 = 20;
 
 pub fn most_for_speech(body: &Object<'_>) -> Parsed<Usage> {
@@ -42,6 +42,7 @@ pub fn most_for_transcription(body: &Object<'_>, demand: &mut Demand) -> Parsed<
             "has a codec or a layout whose length cannot be measured",
         );
     }
+    demand.is_chunked = body.has("is_chunked")?;
     let seconds = measured.unwrap_or(UNMEASURED_SECONDS).max(LEAST_SECONDS);
     let tokens = Tokens {
         input: body.count("text_bytes")?.unwrap_or(0),

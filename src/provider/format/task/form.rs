@@ -17,8 +17,8 @@ const FIELDS: &[&str] = &["model", "n", "quality", "size", "partial_images", "ou
 const MAX_PARTS: usize = 256;
 const MAX_FIELD_BYTES: usize = 2048;
 
-/// None if the body is not a form. The JSON also has the number of `files`, the `text_bytes` of the other parts, and
-/// the most `seconds` of audio, if that is known.
+/// None if the body is not a form. The JSON also has the number of `files`, the `text_bytes` of the other parts, the
+/// most `seconds` of audio, if that is known, and `is_chunked` if the provider is to cut the audio into blocks.
 pub fn form_as_json(format: Format, headers: &HeaderMap, body: &Bytes) -> Parsed<Option<String>> {
     let Format::Task(task @ (Task::Images | Task::Transcription)) = format else { return Ok(None) };
     match boundary(headers) {
@@ -66,9 +66,11 @@ async fn read(task: Task, body: &Bytes, boundary: String) -> Parsed<String> {
     let unreadable = |error: multer::Error| format!("the form cannot be read: {error}");
     let mut form = parts(body, boundary);
     let (mut members, mut files, mut text_bytes, mut seconds) = (Vec::new(), 0, 0, Some(0.0_f64));
+    let mut is_chunked = false;
     for _ in 0..=MAX_PARTS {
         let Some(part) = form.next_field().await.map_err(unreadable)? else {
             members.push(format!(r#""files":{files},"text_bytes":{text_bytes}"#));
+            members.extend(is_chunked.then(|| r#""is_chunked":true"#.to_owned()));
             // A decoder may add a few frames of its own.
             let seconds = seconds.map(|seconds| (seconds + 0.5).ceil().min(i32::MAX.into()));
             members.extend(seconds.map(|seconds| format!(r#""seconds":{seconds}"#)));
@@ -79,6 +81,7 @@ async fn read(task: Task, body: &Bytes, boundary: String) -> Parsed<String> {
             return Err(format!("`{}` names media of unknown size; upload it instead", shown(&name)));
         }
         let field = name.split('[').next().unwrap_or_default();
+        is_chunked |= name.to_ascii_lowercase().contains("chunking");
         let is_file = part.file_name().is_some()
             || ["file", "image", "mask"].iter().any(|file| looks_like(field, file));
         let is_encoded = part.headers().contains_key("content-transfer-encoding");

@@ -57,7 +57,7 @@ impl Claim {
     /// How the input can still be counted. The tokenizer comes first, since it sends nothing.
     fn next_count(&self, Metered { call, bound, .. }: &Metered) -> Option<Counter> {
         match bound {
-            Bound::NoBudget | Bound::ByRule(_) | Bound::ByApproval(_) => None,
+            Bound::NoBudget | Bound::Unknown | Bound::ByRule(_) | Bound::ByApproval(_) => None,
             _ if !self.is_tokenized && call.has_tokenizer() => Some(Counter::Tokenizer),
             _ if !self.has_asked_provider && call.is_countable() => Some(Counter::Provider),
             _ => None,
@@ -66,6 +66,16 @@ impl Claim {
 }
 
 pub(super) async fn reserve(Vetted { mut priced, addresses, .. }: Vetted<'_>) -> Result<Reserved<'_>, Stop> {
+    if let Billing::Model(metered) = &priced.billing
+        && matches!(metered.bound, Bound::Unknown)
+    {
+        let exchange = &mut *priced.judged.round.exchange;
+        let first_call = Box::pin(exchange.state.first_calls.wait(&exchange.run)).await?;
+        if exchange.run.history.learned.knows_model_of(&metered.call) {
+            return Err(Stop::Stale);
+        }
+        exchange.first_call = Some(first_call);
+    }
     if need_of(&mut priced).is_some() {
         Box::pin(fit_into_budget(&mut priced, addresses.as_ref())).await?;
     }
@@ -153,6 +163,7 @@ fn need(metered: &Metered, may_count: bool) -> Need {
     let most = match metered.bound {
         // At least a nanodollar: a reservation of zero would fit even a budget that is already overspent.
         Bound::ByRule(amount) => return Need::exactly(amount.max(Money::from_nanos(1))),
+        Bound::Unknown => return Need::exactly(Money::from_nanos(1)),
         Bound::ByApproval(amount) => amount,
         Bound::ProvenOrByRule(for_output) => {
             let full = quote.worst_case(quote.output_tokens());
