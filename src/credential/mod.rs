@@ -10,4 +10,5 @@ pub mod scrub;
 pub mod sigv4;
 pub mod source;
 pub mod stand_in;
+mod starts;
 pub mod swap;

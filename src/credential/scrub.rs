@@ -3,14 +3,14 @@
 //! A key is overwritten by filler of the same length, so that every length field around it stays right.
 
 use std::borrow::Cow;
-use std::ops::Range;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use aho_corasick::{AhoCorasick, Input, Match, MatchKind};
+use aho_corasick::{AhoCorasick, AhoCorasickKind, Anchored, Input, Match, MatchKind, StartKind};
 use bytes::Bytes;
 
 use super::forms::{self, Form};
 use super::leak::{self, KeyId, Leak};
+use super::starts::Starts;
 
 /// Anything shorter, such as the "ollama" that a local server takes, would be found in ordinary text.
 const SHORTEST_KEY: usize = 8;
@@ -22,6 +22,8 @@ pub const FILLER: u8 = b'x';
 #[derive(Default)]
 pub struct Scrubber {
     finder: Option<AhoCorasick>,
+    /// Set if the finder is slow. It is then tried only at these places.
+    starts: Option<Starts>,
     /// For each of the finder's patterns, the key that it is a leak of, if it is one.
     leaks: Vec<Option<(KeyId, Form)>>,
     pub(super) leak_openings: leak::KeyPrefixes,
@@ -56,45 +58,29 @@ impl Scrubber {
             scrubber.shortest = scrubber.shortest.min(text.len());
             scrubber.longest = scrubber.longest.max(text.len());
         }
-        let texts = all.iter().map(|(text, ..)| text);
-        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(texts)?;
+        let (texts, mut finder) = (all.iter().map(|(text, ..)| text.as_slice()), AhoCorasick::builder());
+        if all.len() > MOST_FOR_FAST_FINDER {
+            scrubber.starts = Some(Starts::of(texts.clone()));
+            finder.start_kind(StartKind::Anchored).kind(Some(AhoCorasickKind::ContiguousNFA));
+        }
+        let finder = finder.match_kind(MatchKind::LeftmostLongest).build(texts)?;
         Ok(Self { finder: (!all.is_empty()).then_some(finder), ..scrubber })
     }
 
-    /// Most headers are too short to be worth a search.
     fn matches<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Match> + 'a {
-        let (finder, mut left) = (self.finder.as_ref(), 0..0);
-        std::iter::from_fn(move || {
-            let finder = finder?;
-            loop {
-                if left.len() < self.shortest {
-                    left = self.next_to_search(text, left.end)?;
-                }
-                let found = finder.find(Input::new(text).range(left.clone()));
-                left.start = found.map_or(left.end, |found| found.end());
-                if found.is_some() {
-                    return found;
-                }
-            }
-        })
+        let mut from = 0;
+        std::iter::from_fn(move || self.find(text, from).inspect(|found| from = found.end()))
     }
 
-    /// The next stretch that could hold a key: all the rest, or for a slow finder the next long word.
-    fn next_to_search(&self, text: &[u8], mut start: usize) -> Option<Range<usize>> {
-        let ends = &ENDS_WORD[usize::from(self.has_key_with_delimiter)];
-        let is_end = |byte: &u8| ends[usize::from(*byte)];
+    fn find(&self, text: &[u8], mut from: usize) -> Option<Match> {
+        // Most headers are too short to be worth a search.
+        let finder = self.finder.as_ref().filter(|_| text.len() - from >= self.shortest)?;
+        let Some(starts) = &self.starts else { return finder.find(Input::new(text).range(from..)) };
         loop {
-            let (first, rest) = text[start..].split_at_checked(self.shortest)?;
-            if self.leaks.len() <= MOST_FOR_FAST_FINDER {
-                return Some(start..text.len());
-            }
-            match first.iter().rposition(is_end) {
-                Some(end) => start += end + 1,
-                None => {
-                    return Some(
-                        start..start + first.len() + rest.iter().position(is_end).unwrap_or(rest.len()),
-                    );
-                }
+            let start = starts.find(text, from)?;
+            match finder.find(Input::new(text).range(start..).anchored(Anchored::Yes)) {
+                None => from = start + 1,
+                found => return found,
             }
         }
     }
@@ -156,13 +142,6 @@ fn ends_word(byte: u8, has_key_with_delimiter: bool) -> bool {
     byte.is_ascii_control()
         || (!has_key_with_delimiter && (!byte.is_ascii() || b" \"'<>[]{},".contains(&byte)))
 }
-
-/// [`ends_word`] as a table.
-static ENDS_WORD: LazyLock<[[bool; 256]; 2]> = LazyLock::new(|| {
-    [false, true].map(|has_key_with_delimiter| {
-        std::array::from_fn(|byte| ends_word(byte as u8, has_key_with_delimiter))
-    })
-});
 
 fn opening_bit(pair: [u8; 2]) -> (usize, u64) {
     let index = usize::from(u16::from_be_bytes(pair));
@@ -297,15 +276,22 @@ mod tests {
         #![proptest_config(crate::seeded(200))]
         #[test]
         fn many_other_keys_change_nothing(
-            parts in prop::collection::vec(("[a ,é\n]{0,40}", 0..3usize, any::<bool>()), 0..6),
-            other in prop::sample::select(&["another-key-", "an odd key, "][..]),
+            parts in prop::collection::vec(("(sk-l|[a ,.:é\n]){0,90}", 0..4usize, any::<bool>()), 0..6),
+            other in prop::sample::select(&["another-key-", "an odd key, ", "ya29.a-long:key(-", "eight-b"][..]),
         ) {
+            let others: Vec<_> = (0..9).map(|number| format!("{other}{number}")).collect();
             let spelt = |is_packed, key| if is_packed { hex::encode(key) } else { String::from(key) };
-            let text: String = parts.into_iter().map(|(gap, cut, is_packed)| gap + &spelt(is_packed, &KEY[cut..])).collect();
-            let others: Vec<_> = (0..8).map(|number| format!("{other}{number}")).collect();
+            let keys = [KEY, &KEY[1..], &others[0][..], &others[0][1..]];
+            let text: String = parts.into_iter().map(|(gap, key, is_packed)| gap + &spelt(is_packed, keys[key])).collect();
+            let few = Scrubber::new([&others[0][..], KEY].into_iter()).unwrap();
             let many = Scrubber::new(others.iter().map(String::as_str).chain([KEY])).unwrap();
-            prop_assert!(many.leaks.len() > MOST_FOR_FAST_FINDER);
-            prop_assert_eq!(many.scrub_text(&text), scrubber().scrub_text(&text));
+            prop_assert!(many.starts.is_some());
+            let forms = forms::of(KEY).chain(forms::of(&others[0])).map(|(text, _)| text);
+            let plain = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(forms).unwrap();
+            let mut expected = text.clone().into_bytes();
+            plain.find_iter(&text).for_each(|found| expected[found.range()].fill(FILLER));
+            prop_assert_eq!(many.scrub(text.as_bytes()), &expected[..]);
+            prop_assert_eq!(few.scrub(text.as_bytes()), &expected[..]);
         }
 
         #[test]
