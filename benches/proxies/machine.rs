@@ -36,6 +36,9 @@ fn version(stage: &Stage, kind: Kind) -> Result<String> {
     };
     let line = first_line(&mut match kind {
         Kind::Tollgate => with_flag(Command::new(&stage.tollgate), "--version"),
+        Kind::Earlier => {
+            with_flag(Command::new(stage.earlier_tollgate.clone().unwrap_or_default()), "--version")
+        }
         Kind::Nginx => with_flag(stage.tool("nginx", "usr/sbin/nginx"), "-v"),
         Kind::Squid => with_flag(stage.tool("squid", "usr/sbin/squid"), "-v"),
         Kind::Mitmproxy => of_python_package("mitmproxy"),

@@ -33,7 +33,10 @@ pub struct Options {
 
 impl Options {
     pub fn chosen(&self, kinds: &[Kind]) -> Vec<Kind> {
-        kinds.iter().copied().filter(|kind| self.only.is_empty() || self.only.contains(kind)).collect()
+        let is_usual = |kind: &Kind| *kind != Kind::Earlier || earlier_binary().is_some();
+        let is_chosen =
+            |kind: &Kind| if self.only.is_empty() { is_usual(kind) } else { self.only.contains(kind) };
+        kinds.iter().copied().filter(is_chosen).collect()
     }
 
     pub fn fresh_rounds(&self) -> usize {
@@ -43,6 +46,10 @@ impl Options {
     pub fn shrunk(&self, count: usize) -> usize {
         count.div_ceil(self.shrink.get())
     }
+}
+
+pub fn earlier_binary() -> Option<std::ffi::OsString> {
+    std::env::var_os("TOLLGATE_EARLIER_BIN").filter(|path| !path.is_empty())
 }
 
 fn seconds(text: &str) -> anyhow::Result<Duration> {

@@ -11,7 +11,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
 
 use crate::client::Route;
-use crate::options::Options;
+use crate::options::{Options, earlier_binary};
 use crate::process::{Process, free_address};
 use crate::{origin, tls};
 
@@ -20,7 +20,7 @@ pub struct Stage {
     /// Where `scripts/install-tools` put the peers.
     pub tools: PathBuf,
     pub tollgate: PathBuf,
-    /// What `launch` compares it with.
+    /// A release to compare it with.
     pub earlier_tollgate: Option<PathBuf>,
     pub origin: SocketAddr,
     _origin: Process,
@@ -37,8 +37,8 @@ impl Stage {
 
         let tollgate = env::var_os("TOLLGATE_BIN").or(option_env!("CARGO_BIN_EXE_tollgate").map(Into::into));
         let tollgate = fs::canonicalize(tollgate.context("set TOLLGATE_BIN")?).context("TOLLGATE_BIN")?;
-        let earlier = env::var_os("TOLLGATE_EARLIER_BIN").filter(|path| !path.is_empty());
-        let earlier_tollgate = earlier.map(fs::canonicalize).transpose().context("TOLLGATE_EARLIER_BIN")?;
+        let earlier_tollgate =
+            earlier_binary().map(fs::canonicalize).transpose().context("TOLLGATE_EARLIER_BIN")?;
         let directory = TempDir::with_prefix("bench-")?;
         tls::write_certificates(directory.path())?;
 

@@ -16,6 +16,8 @@ use tollgate::Tollgate;
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Kind {
     Tollgate,
+    /// The release of Tollgate that TOLLGATE_EARLIER_BIN names
+    Earlier,
     Nginx,
     Squid,
     Mitmproxy,
@@ -30,13 +32,15 @@ pub struct Proxy {
 }
 
 impl Kind {
-    pub const ALL: &[Self] = &[Self::Tollgate, Self::Nginx, Self::Squid, Self::Mitmproxy, Self::Litellm];
+    pub const ALL: &[Self] =
+        &[Self::Tollgate, Self::Earlier, Self::Nginx, Self::Squid, Self::Mitmproxy, Self::Litellm];
     /// Those that carry any request.
-    pub const GENERAL: &[Self] = &[Self::Tollgate, Self::Nginx, Self::Squid, Self::Mitmproxy];
+    pub const GENERAL: &[Self] = &[Self::Tollgate, Self::Earlier, Self::Nginx, Self::Squid, Self::Mitmproxy];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Tollgate => "Tollgate",
+            Self::Earlier => "the earlier release",
             Self::Nginx => "nginx",
             Self::Squid => "Squid",
             Self::Mitmproxy => "mitmproxy",
@@ -49,6 +53,7 @@ impl Proxy {
     pub async fn start(stage: &Stage, kind: Kind) -> Result<Self> {
         let (process, route) = match kind {
             Kind::Tollgate => return tollgate::start(stage, tollgate::RULES).await,
+            Kind::Earlier => return tollgate::start_earlier(stage).await,
             Kind::Nginx => peers::nginx(stage).await?,
             Kind::Squid => peers::squid(stage).await?,
             Kind::Mitmproxy => peers::mitmproxy(stage).await?,

@@ -55,6 +55,11 @@ pub async fn start(stage: &Stage, rules: usize) -> Result<Proxy> {
     serve(Install::new(stage, rules, 0)?).await
 }
 
+pub async fn start_earlier(stage: &Stage) -> Result<Proxy> {
+    let binary = stage.earlier_tollgate.as_ref().context("set TOLLGATE_EARLIER_BIN")?;
+    Ok(Proxy { kind: Kind::Earlier, ..serve(Install::new(stage, RULES, 0)?.of(binary)).await? })
+}
+
 /// With this many keys to search for, the two that are used among them.
 pub async fn start_with_keys(stage: &Stage, keys: usize) -> Result<Proxy> {
     serve(Install::new(stage, RULES, keys - 2)?).await

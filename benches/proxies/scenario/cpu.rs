@@ -18,17 +18,19 @@ pub async fn allowed(stage: &Stage, report: &mut Report) -> Result<()> {
     let mut figure = Figure::new("CPU per allowed request", "µs");
     compare(stage, Kind::GENERAL, &Call::Item, CONNECTIONS, |kind, cpu| figure.add(kind, cpu * 1e6)).await?;
     report.show(&figure);
-    report.against_peer(&figure, 1.5, Kind::Nginx);
+    report.against_peer(&figure, 1.3, Kind::Nginx);
+    report.against_peer(&figure, 1.0, Kind::Earlier);
     report.against_peer(&figure, 0.5, Kind::Squid);
     Ok(())
 }
 
 pub async fn metered(stage: &Stage, report: &mut Report) -> Result<()> {
     let mut figure = Figure::new("CPU per metered call", "µs");
-    let kinds = [Kind::Tollgate, Kind::Nginx, Kind::Litellm];
+    let kinds = [Kind::Tollgate, Kind::Earlier, Kind::Nginx, Kind::Litellm];
     compare(stage, &kinds, &Call::small_chat(), CONNECTIONS, |kind, cpu| figure.add(kind, cpu * 1e6)).await?;
     report.show(&figure);
     report.against_peer(&figure, 4.0, Kind::Nginx);
+    report.against_peer(&figure, 1.0, Kind::Earlier);
     report.against_peer(&figure, 0.05, Kind::Litellm);
     Ok(())
 }
@@ -51,27 +53,27 @@ pub async fn download(stage: &Stage, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// With more than a few keys, the search for them takes a slower way.
+/// With more than a few keys, the search for them takes another way.
 pub async fn keys(stage: &Stage, report: &mut Report) -> Result<()> {
-    let cases =
-        [(2, tollgate::start_with_keys(stage, 2).await?), (20, tollgate::start_with_keys(stage, 20).await?)];
+    let mut proxies = vec![tollgate::start_with_keys(stage, 20).await?];
+    proxies.extend(Proxy::start_chosen(stage, &[Kind::Nginx]).await?);
     let file = |text| Call::Download { mib: FILE_MIB, text };
     for (name, unit, call, connections, scale) in [
         ("allowed request", "µs", Call::Item, CONNECTIONS, 1e6),
         ("GiB downloaded", "ms", file(false), 1, ms_per_gib(1.0)),
         ("GiB of text downloaded", "ms", file(true), 1, ms_per_gib(1.0)),
     ] {
-        let mut figures =
-            cases.each_ref().map(|(keys, _)| Figure::new(format!("CPU per {name} with {keys} keys"), unit));
-        for &case in interleaved(&[0, 1], stage.options.rounds.get()) {
-            let (_, proxy) = &cases[case];
-            let cpu =
-                proxy.blame(cpu_per_call(proxy, &call, connections, stage.options.seconds / 2).await)?;
-            figures[case].add(Kind::Tollgate, cpu * scale);
+        let mut figure = Figure::new(format!("CPU per {name} with 20 keys"), unit);
+        for proxy in interleaved(&proxies, stage.options.rounds.get()) {
+            let cpu = cpu_per_call(proxy, &call, connections, stage.options.seconds / 2).await;
+            figure.add(proxy.kind, proxy.blame(cpu)? * scale);
         }
-        figures.iter().for_each(|figure| report.show(figure));
+        report.show(&figure);
+        if matches!(call, Call::Download { .. }) {
+            report.against_peer(&figure, 1.3, Kind::Nginx);
+        }
     }
-    Proxy::finish_all(cases.map(|(_, proxy)| proxy).into()).await
+    Proxy::finish_all(proxies).await
 }
 
 fn ms_per_gib(seconds_per_file: f64) -> f64 {

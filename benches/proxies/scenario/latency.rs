@@ -20,7 +20,7 @@ pub async fn requests(stage: &Stage, report: &mut Report) -> Result<()> {
     let (item, chat) = (Call::Item, Call::small_chat());
     let time = async |route: &Route, duration| time_calls(&item, route, duration).await;
     let allowed = compare(stage, report, "Latency added to a request", Kind::GENERAL, time).await?;
-    report.against_peer(&allowed, 1.5, Kind::Nginx);
+    report.against_peer(&allowed, 1.3, Kind::Nginx);
     let time = async |route: &Route, duration| time_calls(&chat, route, duration).await;
     let metering = &[Kind::Tollgate, Kind::Nginx, Kind::Litellm];
     compare(stage, report, "Latency added to a metered call", metering, time).await.map(drop)

@@ -1,5 +1,5 @@
-//! The time to start and end an isolated agent, against that of an earlier release and of bare namespaces,
-//! and what a large project adds to it.
+//! The time to start and end an isolated agent, against that of an earlier release, of Anthropic's sandbox-runtime
+//! and of bare namespaces, and what a large project adds to it.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
+use crate::payload::API_HOST;
 use crate::process::output_of;
 use crate::proxy::Kind;
 use crate::proxy::tollgate::{Install, RULES};
@@ -28,25 +29,45 @@ pub fn run(stage: &Stage, report: &mut Report) -> Result<()> {
     let mut isolated = ready(Install::new(stage, RULES, 0)?)?;
     let earlier = stage.earlier_tollgate.as_ref();
     let mut earlier = earlier.map(|binary| ready(Install::new(stage, RULES, 0)?.of(binary))).transpose()?;
+    let mut peer = sandbox_runtime(stage)?;
     let mut bare = Command::new("unshare");
     bare.args(["-Urnmpf", "true"]);
 
     let mut figure = Figure::new("`tollgate run -- true`, isolated", "ms");
     let mut base = Figure::new("The same with the earlier release", "ms");
+    let mut other = Figure::new("The same with sandbox-runtime", "ms");
     let mut floor = Figure::new("`unshare -Urnmpf true`, for comparison", "ms");
     for _ in 0..stage.options.rounds.get() {
         figure.add(Kind::Tollgate, median_ms(&mut isolated)?);
         if let Some(earlier) = &mut earlier {
             base.add(Kind::Tollgate, median_ms(earlier)?);
         }
+        other.add(Kind::Tollgate, median_ms(&mut peer)?);
         floor.add(Kind::Tollgate, median_ms(&mut bare)?);
     }
-    [&figure, &base, &floor].into_iter().for_each(|it| report.show(it));
+    [&figure, &base, &other, &floor].into_iter().for_each(|it| report.show(it));
     if earlier.is_none() {
         eprintln!("  set TOLLGATE_EARLIER_BIN to compare that with an earlier release");
     }
     report.against(&figure, 2.0, &base, "the earlier release");
+    report.against(&figure, 0.2, &other, "sandbox-runtime");
     in_a_large_project(stage, &mut isolated, report)
+}
+
+/// With one host allowed and the working directory writable. It makes no checkpoint and no record.
+fn sandbox_runtime(stage: &Stage) -> Result<Command> {
+    let settings = stage.directory().join("sandbox-runtime.json");
+    let content = serde_json::json!({
+        "network": { "allowedDomains": [API_HOST], "deniedDomains": [] },
+        "filesystem": { "denyRead": [], "allowWrite": ["."], "denyWrite": [] },
+    });
+    std::fs::write(&settings, content.to_string())?;
+    let own = ["runtimes/bin", "sandbox-programs/usr/bin"].map(|directory| stage.tools.join(directory));
+    let path = std::env::join_paths(own.into_iter().chain(["/usr/bin".into(), "/bin".into()]))?;
+    let mut command = stage.tool("sandbox-programs", "../sandbox-runtime/bin/srt");
+    command.env("PATH", path).current_dir(stage.subdirectory()?).arg("--settings").arg(settings).arg("true");
+    output_of(&mut command)?;
+    Ok(command)
 }
 
 fn in_a_large_project(stage: &Stage, isolated: &mut Command, report: &mut Report) -> Result<()> {
