@@ -21,6 +21,8 @@ pub trait Operation: Send + 'static {
     type Output: Send + 'static;
     /// Whether it must be on the disk, and so outlast a power cut, before anything goes on.
     const NEEDS_SYNC: bool = true;
+    /// Whether it can be run again after it has been rolled back.
+    const IS_REPEATABLE: bool = true;
 
     /// Does it statement by statement.
     fn run(&mut self, tx: &mut Tx<'_>) -> Result<Self::Output>;
@@ -49,6 +51,7 @@ where
     T: Send + 'static,
 {
     type Output = T;
+    const IS_REPEATABLE: bool = false;
 
     fn run(&mut self, tx: &mut Tx<'_>) -> Result<T> {
         self.0.take().ok_or_else(|| StoreError::new("a write was interrupted"))?(tx)
@@ -70,6 +73,7 @@ pub trait Job: Send {
     /// It has nothing to do, or nobody to do it for, and only keeps its place in the order.
     fn is_empty(&self) -> bool;
     fn needs_sync(&self) -> bool;
+    fn is_repeatable(&self) -> bool;
     fn run(&mut self, tx: &mut Tx<'_>) -> Result<()>;
     fn call(&self, key: &StoreKey, process: &str) -> Result<Option<Call>>;
     /// Returns whether it is done. If not, it must be run.
@@ -103,6 +107,10 @@ impl<O: Operation> Job for Awaited<O> {
 
     fn needs_sync(&self) -> bool {
         O::NEEDS_SYNC && self.operation.is_some()
+    }
+
+    fn is_repeatable(&self) -> bool {
+        O::IS_REPEATABLE
     }
 
     fn run(&mut self, tx: &mut Tx<'_>) -> Result<()> {
@@ -147,6 +155,10 @@ impl<O: Operation<Output = ()>> Job for Persistent<O> {
 
     fn needs_sync(&self) -> bool {
         O::NEEDS_SYNC
+    }
+
+    fn is_repeatable(&self) -> bool {
+        O::IS_REPEATABLE
     }
 
     fn run(&mut self, tx: &mut Tx<'_>) -> Result<()> {

@@ -10,13 +10,14 @@ use crate::store::backlog::TICK;
 use crate::store::chain::{Chain, Entry};
 use crate::store::job::{Job, Next};
 use crate::store::sql::Database;
-use crate::store::{RETRY_AFTER, Result, Shared, schema};
+use crate::store::{RETRY_AFTER, Result, Shared, Tx, schema};
 
 const MAX_BATCH: usize = 256;
-/// A commit costs as much as several operations. So after one that this many have shared, the next waits a moment for
-/// more. A lone caller never waits.
+/// A commit costs as much as several operations. So after one that this many have shared, the next waits for as long as
+/// more keep coming, up to [`MAX_GATHERS`] times [`GATHER_FOR`]. A lone caller never waits.
 const BUSY_BATCH: usize = 4;
 const GATHER_FOR: Duration = Duration::from_micros(500);
+const MAX_GATHERS: usize = 6;
 /// After this long a transaction takes no more operations, so that other processes can get the write lock.
 const MAX_TRANSACTION_TIME: Duration = Duration::from_millis(250);
 /// How long settlements may be committed without being on the disk.
@@ -57,10 +58,11 @@ impl Writer {
                 Err(RecvTimeoutError::Disconnected) => return,
             }
             if last_batch >= BUSY_BATCH && !self.waiting.is_empty() {
-                std::thread::sleep(GATHER_FOR);
+                self.gather(jobs);
             }
             // An attempt may take seconds to fail, so all waiting operations are failed together.
-            self.waiting.extend(jobs.try_iter().take(if is_failing { usize::MAX } else { MAX_BATCH }));
+            let room = if is_failing { usize::MAX } else { MAX_BATCH.saturating_sub(self.waiting.len()) };
+            self.waiting.extend(jobs.try_iter().take(room));
             let due = self.retries.extract_if(.., |(at, _)| *at <= Instant::now());
             self.waiting.splice(..0, due.map(|(_, job)| job));
             last_batch = self.waiting.len();
@@ -81,6 +83,17 @@ impl Writer {
                 self.database.deliver_signals(&self.shared.signals, &mut self.seen_signal).is_err();
             if !is_unreadable {
                 self.shared.health.heard();
+            }
+        }
+    }
+
+    fn gather(&mut self, jobs: &Receiver<Box<dyn Job>>) {
+        for _ in 0..MAX_GATHERS {
+            std::thread::sleep(GATHER_FOR);
+            let before = self.waiting.len();
+            self.waiting.extend(jobs.try_iter().take(MAX_BATCH.saturating_sub(before)));
+            if self.waiting.len() == before {
+                return;
             }
         }
     }
@@ -134,24 +147,18 @@ impl Writer {
             return Err(error);
         }
         let (began, mut outcomes) = (Instant::now(), Vec::with_capacity(self.waiting.len()));
-        for job in &mut self.waiting {
+        for group in self.waiting.chunk_by_mut(|one, next| one.is_repeatable() && next.is_repeatable()) {
             if !outcomes.is_empty() && began.elapsed() > MAX_TRANSACTION_TIME {
                 break;
             }
-            if job.is_empty() {
-                outcomes.push(Ok(()));
+            // A savepoint copies each page that is changed under it, so a group shares one unless some job fails.
+            if group.len() > 1 && run_together(&mut tx, group)?.is_ok() {
+                outcomes.resize(outcomes.len() + group.len(), Ok(()));
                 continue;
             }
-            let logged = tx.entries.len();
-            tx.database.defer("SAVEPOINT job", &[])?;
-            let outcome = job.run(&mut tx);
-            if let Err(error) = &outcome {
-                tx.entries.truncate(logged);
-                // A full disk ends the whole transaction, and is then the cause to report.
-                tx.database.defer("ROLLBACK TO SAVEPOINT job", &[]).map_err(|_| error.clone())?;
+            for job in group.chunks_mut(1) {
+                outcomes.push(run_together(&mut tx, job)?);
             }
-            tx.database.defer("RELEASE SAVEPOINT job", &[])?;
-            outcomes.push(outcome);
         }
         let entries = std::mem::take(&mut tx.entries);
         let all: Vec<_> = self.records.iter().chain(&entries).map(Some).collect();
@@ -163,4 +170,20 @@ impl Writer {
         }
         self.database.commit().map(|()| outcomes)
     }
+}
+
+/// All of the jobs take effect or none. The outer error is a failure of the store.
+fn run_together(tx: &mut Tx<'_>, jobs: &mut [Box<dyn Job>]) -> Result<Result<()>> {
+    if jobs.iter().all(|job| job.is_empty()) {
+        return Ok(Ok(()));
+    }
+    let logged = tx.entries.len();
+    tx.database.defer("SAVEPOINT jobs", &[])?;
+    let outcome = jobs.iter_mut().filter(|job| !job.is_empty()).try_for_each(|job| job.run(tx));
+    if let Err(error) = &outcome {
+        tx.entries.truncate(logged);
+        // A full disk ends the whole transaction, and is then the cause to report.
+        tx.database.defer("ROLLBACK TO SAVEPOINT jobs", &[]).map_err(|_| error.clone())?;
+    }
+    tx.database.defer("RELEASE SAVEPOINT jobs", &[]).map(|()| outcome)
 }
