@@ -17,21 +17,26 @@ const AT_A_TIME: u32 = 1000;
 /// How far behind a gateway lets the cursor fall, so that a query has little to wait for.
 const FOLLOW_EVERY: Duration = Duration::from_secs(5);
 
-type Consumer = fn(&mut Tx<'_>, &[Logged]) -> Result<()>;
-
-/// Each gets the records in the log's order.
-const CONSUMERS: &[Consumer] = &[index::add, spend::rollup::add];
+/// The records after `from`, up to `to`, as the consumers need them. It is worked out before the write, which is then short.
+#[derive(Default)]
+struct Batch {
+    from: i64,
+    to: i64,
+    is_last: bool,
+    index: index::Additions,
+    spend: spend::rollup::Additions,
+}
 
 /// Returns once the consumers have had every record that was in the log when it was called.
 pub async fn catch_up(store: &Store) -> Result<()> {
     loop {
-        let (from, records) = store.browse(next_records).await?;
-        let Some(to) = records.last().map(|last| last.seq) else { return Ok(()) };
-        let is_last = records.len() < AT_A_TIME as usize;
+        let Some(batch) = store.browse(next_batch).await? else { return Ok(()) };
+        let Batch { from, to, is_last, index, spend } = batch;
         let adding = store.write(Lock::named("reports"), move |tx| {
             let is_ours = tx.move_report_cursor(from, to)?;
             if is_ours {
-                CONSUMERS.iter().try_for_each(|add| add(tx, &records))?;
+                index.store(tx)?;
+                spend.store(tx)?;
             }
             // Another process came first. It may not have got as far.
             Ok(is_ours || tx.report_cursor()? >= to)
@@ -61,10 +66,16 @@ pub async fn follow(store: &Store) {
     }
 }
 
-/// The cursor, and the records after it.
-fn next_records(tx: &mut Tx<'_>) -> Result<(i64, Vec<Logged>)> {
+/// None if no record lies after the cursor.
+fn next_batch(tx: &mut Tx<'_>) -> Result<Option<Batch>> {
     let from = tx.report_cursor()?;
     let page = query::page(tx, &Filter { after: Some(from), limit: Some(AT_A_TIME), ..Filter::default() })?;
-    let logged = page.into_iter().map(|it| Logged { record: it.parsed().record, seq: it.seq, run: it.run });
-    Ok((from, logged.collect()))
+    let Some(to) = page.last().map(|last| last.seq) else { return Ok(None) };
+    let mut batch = Batch { from, to, is_last: page.len() < AT_A_TIME as usize, ..Batch::default() };
+    for stored in page {
+        let logged = Logged { record: stored.parsed().record, seq: stored.seq, run: stored.run };
+        batch.index.note(&logged);
+        batch.spend.note(&logged);
+    }
+    Ok(Some(batch))
 }

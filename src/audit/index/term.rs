@@ -26,11 +26,10 @@ impl Term {
     }
 }
 
-pub fn of_record(record: &Record, run: Option<&str>, owner: Option<&str>) -> Vec<Term> {
+/// Apart from its run's and its owner's.
+pub fn of_record(record: &Record) -> Vec<Term> {
     let mut terms = Vec::with_capacity(8);
     terms.extend((record.v != 0).then(|| Term("kind", name_of(&record.kind))));
-    terms.extend(run.map(|run| Term::exact("run", run)));
-    terms.extend(owner.map(|owner| Term::exact("owner", owner)));
     terms.extend(record.verdict.iter().map(|verdict| Term::in_any_case("verdict", verdict)));
     if let Some(reason) = &record.reason {
         terms.extend([reason, ANY_REASON].map(|reason| Term::in_any_case("reason", reason)));
