@@ -61,9 +61,13 @@ impl Scrubber {
         let (texts, mut finder) = (all.iter().map(|(text, ..)| text.as_slice()), AhoCorasick::builder());
         if all.len() > MOST_FOR_FAST_FINDER {
             scrubber.starts = Some(Starts::of(texts.clone()));
-            finder.start_kind(StartKind::Anchored).kind(Some(AhoCorasickKind::ContiguousNFA));
+            finder.start_kind(StartKind::Anchored);
         }
-        let finder = finder.match_kind(MatchKind::LeftmostLongest).build(texts)?;
+        // A DFA would take milliseconds to build, and the fast finder does without it.
+        let finder = finder
+            .kind(Some(AhoCorasickKind::ContiguousNFA))
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(texts)?;
         Ok(Self { finder: (!all.is_empty()).then_some(finder), ..scrubber })
     }
 

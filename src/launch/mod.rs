@@ -38,6 +38,7 @@ mod workspace;
 use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -46,6 +47,7 @@ use self::env_files::EnvFiles;
 use self::setup::{Exit, LaunchSetup};
 use crate::base::labels::Labels;
 use crate::base::money::Money;
+use crate::base::redact::tokens;
 use crate::base::text::shorten;
 use crate::config::agent::Agent;
 use crate::config::launch::Mode;
@@ -55,6 +57,7 @@ use crate::control::Control;
 use crate::control::remote::{Remote, URL_VARIABLE};
 use crate::run::create::MAX_COMMAND;
 use crate::run::status::RunStatus;
+use crate::upstream::roots::SYSTEM_ROOTS;
 
 /// The budget, the deadline or `runs stop` ended the work, or a refusal did under `--fail-on-refusal`.
 const CUT_SHORT: u8 = 124;
@@ -111,6 +114,7 @@ struct Ended {
 
 /// Returns the exit status.
 pub async fn run(mut launch: Launch) -> Result<u8> {
+    warm_up();
     let source = launch.options.read()?;
     let env_files = EnvFiles::load(&mut launch.options, &source, &launch.env_files)?;
     if launch.options.env.get(URL_VARIABLE).is_some() {
@@ -147,6 +151,15 @@ pub async fn run(mut launch: Launch) -> Result<u8> {
         return Ok(CUT_SHORT);
     }
     Ok(if cut_short::was_cut_short(&control, &status, code).await? { CUT_SHORT } else { code })
+}
+
+/// Each of these takes a few milliseconds on first use, which another core can spend meanwhile.
+fn warm_up() {
+    let both = || {
+        tokens::mask("");
+        LazyLock::force(&SYSTEM_ROOTS);
+    };
+    std::thread::Builder::new().spawn(both).ok();
 }
 
 /// Adds to `options.env` what a run would take from `.env` files, and asks about none.
