@@ -147,7 +147,7 @@ impl Drop for Gateway {
 async fn fill(store: &Store, count: i64) -> Result<()> {
     for n in 0..count {
         let (record, run) = record(n, count);
-        store.log(move || Some(record.entry(Arc::new([run]))));
+        store.log(record.entry(Arc::new([run])));
         if n % 5000 == 4999 || n == count - 1 {
             store.flush().await?;
         }

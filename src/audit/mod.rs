@@ -7,6 +7,7 @@ pub mod query;
 pub mod retention;
 pub mod verify;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -144,7 +145,7 @@ pub struct Record {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub provider: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub usage: Option<Value>,
+    pub usage: Option<Arc<Value>>,
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "money::recorded")]
     pub reserved_usd: Option<Money>,
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "money::recorded")]
@@ -281,28 +282,30 @@ impl Record {
         action.starts_with(OVER_STDIO) || host == Some(OWN_HOST)
     }
 
-    fn tallies(&self) -> Vec<(String, i64)> {
-        let mut names = Vec::new();
+    fn tallies(&self) -> Vec<(Cow<'static, str>, i64)> {
+        let mut tallies = Vec::new();
+        let mut count = |name: Cow<'static, str>| tallies.push((name, 1));
         if self.kind == Kind::Request && !self.is_local() {
-            names.push(tally::REQUESTS.to_owned());
+            count(tally::REQUESTS.into());
         }
-        if matches!(self.kind, Kind::Request | Kind::ToolCall) {
-            // The agent did not ask for those, and does not miss them.
-            let counts = |code: &&String| {
-                ![Reason::BrowserBackground, Reason::ClientClosed].map(Reason::code).contains(&code.as_str())
-            };
-            names.extend(self.reason.iter().filter(counts).map(|code| format!("{}{code}", tally::REFUSED)));
+        // The agent did not ask for these, and does not miss them.
+        let unmissed = [Reason::BrowserBackground, Reason::ClientClosed].map(Reason::code);
+        if matches!(self.kind, Kind::Request | Kind::ToolCall)
+            && let Some(code) = self.reason.as_deref().filter(|code| !unmissed.contains(code))
+        {
+            count(format!("{}{code}", tally::REFUSED).into());
         }
         if matches!(self.kind, Kind::Request | Kind::Settled | Kind::ToolCall) {
-            let was_billed = self.model.is_some()
-                && self.cost_usd.or(self.notional_usd).is_some()
-                && self.reason.is_none();
-            names.extend(was_billed.then(|| tally::MODEL_CALLS.to_owned()));
-            names.extend(self.flags.iter().map(|flag| format!("{}{}", tally::FLAGGED, name_of(flag))));
+            if self.model.is_some() && self.cost_usd.or(self.notional_usd).is_some() && self.reason.is_none()
+            {
+                count(tally::MODEL_CALLS.into());
+            }
+            self.flags.iter().for_each(|flag| count(format!("{}{}", tally::FLAGGED, name_of(flag)).into()));
         }
-        let notional =
-            self.notional_usd.map(|cost| (tally::NOTIONAL.to_owned(), cost.nanos().min(MAX_TALLIED_NANOS)));
-        names.into_iter().map(|name| (name, 1)).chain(notional).collect()
+        tallies.extend(
+            self.notional_usd.map(|cost| (tally::NOTIONAL.into(), cost.nanos().min(MAX_TALLIED_NANOS))),
+        );
+        tallies
     }
 }
 

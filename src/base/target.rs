@@ -131,6 +131,14 @@ impl Target {
         if self.tls { "https" } else { "http" }
     }
 
+    /// Whether this is [`Self::authority`].
+    pub fn has_authority(&self, text: &[u8]) -> bool {
+        match self.host.ip {
+            None if self.port == default_port(self.tls) => self.host.text.as_bytes() == text,
+            _ => self.authority().as_bytes() == text,
+        }
+    }
+
     /// As in a Host header: the default port is left out, or signed URLs would break.
     pub fn authority(&self) -> String {
         match self.host.ip {

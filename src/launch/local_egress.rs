@@ -34,7 +34,7 @@ impl Exit for Arc<SandboxListener> {
     fn published(&self, mapping: Mapping) {
         let record = Record { message: Some(mapping.to_string()), ..Record::new(Kind::PortPublished) };
         let runs = self.run.lineage.clone();
-        self.state.store.log(move || Some(record.entry(runs)));
+        self.state.store.log(record.entry(runs));
     }
 
     fn is_local(&self) -> bool {

@@ -24,8 +24,12 @@ pub fn settle_late(
     usage: Option<serde_json::Value>,
 ) -> Result<()> {
     let Some(open) = tx.reservation(id)? else { return Ok(()) };
-    let mut record =
-        Record { kind: Kind::Settled, at: Default::default(), usage, ..serde_json::from_str(&open.record)? };
+    let mut record = Record {
+        kind: Kind::Settled,
+        at: Default::default(),
+        usage: usage.map(Into::into),
+        ..serde_json::from_str(&open.record)?
+    };
     price(&mut record, open.amount, cost);
     let lineage = run::lineage(tx, &open.run)?;
     tx.remove_reservation(id)?;

@@ -11,21 +11,21 @@ pub const MAX_QUEUED: usize = 20_000;
 /// How often they are committed, and other processes' signals are looked for.
 pub const TICK: Duration = Duration::from_millis(20);
 
-/// Makes a record off the request path, or withdraws it by returning None.
-pub type Queued = Box<dyn FnOnce() -> Option<Entry> + Send>;
+/// Makes a record at the next tick, or withdraws it by returning None.
+pub type Deferred = Box<dyn FnOnce() -> Option<Entry> + Send>;
 
 #[derive(Default)]
 pub struct Backlog {
-    queue: Mutex<Vec<Queued>>,
-    later: Mutex<Vec<Queued>>,
+    queue: Mutex<Vec<Entry>>,
+    later: Mutex<Vec<Deferred>>,
 }
 
 impl Backlog {
-    pub fn push(&self, entry: Queued) {
+    pub fn push(&self, entry: Entry) {
         self.queue.lock().push(entry);
     }
 
-    pub fn push_later(&self, entry: Queued) {
+    pub fn push_later(&self, entry: Deferred) {
         self.later.lock().push(entry);
     }
 
@@ -36,24 +36,18 @@ impl Backlog {
     /// Lets the records that were to wait for a tick go with the next commit.
     pub fn tick(&self) {
         let later = std::mem::take(&mut *self.later.lock());
-        let due: Vec<_> = later.into_iter().filter_map(|entry| entry()).collect();
-        self.put_back(due);
+        self.put_back(later.into_iter().filter_map(|entry| entry()).collect());
     }
 
     /// The oldest, up to `most` of them.
     pub fn take(&self, most: usize) -> Vec<Entry> {
         let mut queue = self.queue.lock();
         let count = queue.len().min(most);
-        let taken: Vec<_> = queue.drain(..count).collect();
-        drop(queue);
-        taken.into_iter().filter_map(|entry| entry()).collect()
+        queue.drain(..count).collect()
     }
 
     /// For records whose commit has failed.
     pub fn put_back(&self, entries: Vec<Entry>) {
-        if !entries.is_empty() {
-            let entries = entries.into_iter().map(|entry| Box::new(move || Some(entry)) as Queued);
-            self.queue.lock().splice(..0, entries);
-        }
+        self.queue.lock().splice(..0, entries);
     }
 }

@@ -1,5 +1,6 @@
 //! Appending to the audit log's hash chain, and signing its end.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -29,7 +30,7 @@ pub struct Entry {
     pub runs: Arc<[String]>,
     pub record: RedactedJson,
     /// Counters of those runs, and by how much it raises each.
-    pub tallies: Vec<(String, i64)>,
+    pub tallies: Vec<(Cow<'static, str>, i64)>,
     pub arguments: Option<SealedArguments>,
 }
 
@@ -197,7 +198,10 @@ impl Chain {
                 database.defer(sql, params![seq, previous, signature])?;
             }
             for run in entry.runs.iter() {
-                entry.tallies.iter().for_each(|(name, by)| *tallies.entry((run, name)).or_default() += by);
+                entry
+                    .tallies
+                    .iter()
+                    .for_each(|(name, by)| *tallies.entry((run, name.as_ref())).or_default() += by);
             }
         }
         let rows: Vec<_> =

@@ -231,14 +231,15 @@ impl Store {
         }
     }
 
-    /// As [`Self::log`], for a record that will probably be withdrawn. Early commits skip it, to give it that time.
-    pub fn log_later(&self, entry: impl FnOnce() -> Option<Entry> + Send + 'static) {
-        self.0.shared.backlog.push_later(Box::new(entry));
+    /// Queues a record for the next commit.
+    pub fn log(&self, entry: Entry) {
+        self.0.shared.backlog.push(entry);
     }
 
-    /// Queues a record for the next commit. `entry` runs then, off the request path, and withdraws it by returning None.
-    pub fn log(&self, entry: impl FnOnce() -> Option<Entry> + Send + 'static) {
-        self.0.shared.backlog.push(Box::new(entry));
+    /// As [`Self::log`], for a record that will probably be withdrawn. `entry` runs a few milliseconds later, and
+    /// withdraws it by returning None.
+    pub fn log_later(&self, entry: impl FnOnce() -> Option<Entry> + Send + 'static) {
+        self.0.shared.backlog.push_later(Box::new(entry));
     }
 
     /// Whether one more refusal can be recorded.

@@ -118,7 +118,7 @@ impl Router {
         opened: bool,
         is_local: fn(IpAddr) -> bool,
     ) -> Result<(), Refusal> {
-        let (ip, name) = (unwrapped(address.ip()), target.authority());
+        let ip = unwrapped(address.ip());
         let is_own = |own: &SocketAddr| {
             let reaches_any = own.ip().is_unspecified()
                 && own.port() == address.port()
@@ -126,12 +126,14 @@ impl Router {
             reaches_any
                 || (own.port() == address.port() && (own.ip().to_canonical() == ip || ip.is_unspecified()))
         };
-        let refuse = |what: &str| Reason::InternalAddress.because(format!("{name} is {what}."));
+        let refuse =
+            |what: &str| Reason::InternalAddress.because(format!("{} is {what}.", target.authority()));
         match classify(ip) {
             Class::Metadata => Err(refuse("a cloud metadata service, which no rule can open")),
             _ if self.listeners.iter().any(is_own) => Err(refuse("one of Tollgate's own listeners, which no rule can open")),
             Class::Internal if !opened => Err(refuse("an internal address, and no matching rule opens it").remedy(format!(
-                "To allow it, set `internal = true` on the rule that matches it or, if none does, pass `--allow-internal {name}`."
+                "To allow it, set `internal = true` on the rule that matches it or, if none does, pass `--allow-internal {}`.",
+                target.authority()
             ))),
             _ => Ok(()),
         }

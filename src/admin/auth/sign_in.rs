@@ -150,10 +150,7 @@ async fn check_with_provider(
     admin.provider.failures.undo_attempt(peer);
     let roles: Vec<_> = caller.rights.roles.iter().map(name_of).collect();
     let (message, approver) = (Some(format!("as {}", roles.join(" and "))), Some(caller.name(None)?));
-    admin
-        .gate
-        .store
-        .log(move || Some(Record { message, approver, ..Record::new(Kind::SignedIn) }.entry([].into())));
+    admin.gate.store.log(Record { message, approver, ..Record::new(Kind::SignedIn) }.entry([].into()));
     Ok(caller)
 }
 

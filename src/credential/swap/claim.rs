@@ -154,16 +154,10 @@ fn in_scope(
         let credential = profile.credentials.iter().find(same);
         let credential = credential
             .ok_or_else(|| refuse(format!("is dead: the profile {:?} does not have it.", profile.name)))?;
-        let (is_own_place, setting) = match place {
-            KeyLocation::Header(name) => {
-                (credential.headers().iter().any(|header| header.0 == name), format!("header = \"{name}\""))
-            }
-            KeyLocation::Query(name) => {
-                (credential.query.as_ref() == Some(name), format!("query = {name:?}"))
-            }
-            KeyLocation::Path(start) => {
-                (credential.path_starts().any(|own| own == start), format!("path_key = \"{start}{{key}}\""))
-            }
+        let is_own_place = match place {
+            KeyLocation::Header(name) => credential.headers().iter().any(|header| header.0 == name),
+            KeyLocation::Query(name) => credential.query.as_ref() == Some(name),
+            KeyLocation::Path(start) => credential.path_starts().any(|own| own == start),
         };
         if !credential.covers(target, head) {
             let refusal =
@@ -191,7 +185,7 @@ fn in_scope(
         }
         if !is_own_place && signing.is_none() {
             return Err(refuse(format!("is not swapped in {place}."))
-                .remedy(format!("To allow it, set `{setting}` on the credential.")));
+                .remedy(format!("To allow it, set `{}` on the credential.", place.setting())));
         }
         if !credential.may_be_sent_to(target) {
             return Err(refuse("is swapped only over TLS.".into())

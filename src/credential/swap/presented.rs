@@ -54,6 +54,17 @@ pub(super) enum KeyLocation {
     Path(String),
 }
 
+impl KeyLocation {
+    /// What makes it a credential's own place.
+    pub fn setting(&self) -> String {
+        match self {
+            Self::Header(name) => format!("header = \"{name}\""),
+            Self::Query(name) => format!("query = {name:?}"),
+            Self::Path(start) => format!("path_key = \"{start}{{key}}\""),
+        }
+    }
+}
+
 impl std::fmt::Display for KeyLocation {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
@@ -157,6 +168,6 @@ fn in_header(name: &HeaderName, value: &HeaderValue) -> Presented {
         Some((user, password)) if !stand_in::is_secret_value(user) => {
             found(password, format!("{user}:"), String::new(), true)
         }
-        _ => found(rest, format!("{scheme} "), String::new(), false),
+        _ => found(rest, [scheme, " "].concat(), String::new(), false),
     }
 }

@@ -96,7 +96,8 @@ impl Call {
             headers::set_websocket(&mut head.headers);
         }
         // A client that wrote out the default port may have signed it so.
-        if let Some(given) = head.headers.get_mut(HOST).filter(|given| **given != target.authority())
+        if let Some(given) =
+            head.headers.get_mut(HOST).filter(|given| !target.has_authority(given.as_bytes()))
             && *given != format!("{}:{}", target.host, target.port)
         {
             *given = HeaderValue::try_from(target.authority()).map_err(|error| bad(error.to_string()))?;
@@ -262,7 +263,7 @@ fn destination(head: &Parts, tunnel: Option<&Target>) -> Result<Target, String> 
     if second.is_some() {
         return Err("it has more than one Host header".into());
     }
-    if let Some(given) = given.filter(|given| **given != target.authority()) {
+    if let Some(given) = given.filter(|given| !target.has_authority(given.as_bytes())) {
         let given = String::from_utf8_lossy(given.as_bytes());
         let named = Target::parse(&given, target.tls)?;
         if named.host != target.host || (named.port != target.port && split_port(&given).1.is_some()) {

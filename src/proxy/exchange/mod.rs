@@ -4,11 +4,11 @@ mod alarm;
 pub mod error_format;
 pub mod headers;
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use http::{Method, Response};
+use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::sync::Notify;
 
@@ -44,7 +44,8 @@ const MAX_RECORDED_MESSAGE: usize = 4096;
 pub struct Exchange {
     pub state: Arc<ProxyState>,
     pub run: Arc<Run>,
-    pub record: Record,
+    /// Boxed, since an exchange is moved from step to step.
+    pub record: Box<Record>,
     /// Of the record's tool calls.
     pub arguments: Option<arguments::Masked>,
     pub error_format: ErrorFormat,
@@ -73,7 +74,8 @@ pub struct Exchange {
     slot: Option<Arc<Slot>>,
     beyond_slot: Option<Allowance>,
     started: Instant,
-    closed: Option<Arc<AtomicBool>>,
+    /// Set once it is sent. It has the `sent` record, until that is logged or the exchange closes first.
+    sent: Option<Arc<Mutex<Option<Box<Record>>>>>,
 }
 
 impl Exchange {
@@ -85,7 +87,7 @@ impl Exchange {
         Self {
             state,
             run,
-            record,
+            record: record.into(),
             arguments: None,
             error_format: ErrorFormat::Json,
             format_charge: None,
@@ -102,7 +104,7 @@ impl Exchange {
             slot: None,
             beyond_slot: None,
             started: Instant::now(),
-            closed: None,
+            sent: None,
         }
     }
 
@@ -167,8 +169,8 @@ impl Exchange {
         self.is_recorded = false;
         self.record.sealed_arguments = self.sealed_arguments();
         self.arguments = None;
-        let (record, runs) = (std::mem::take(&mut self.record), self.run.lineage.clone());
-        self.state.store.log(move || Some(record.entry(runs)));
+        let (record, runs) = (std::mem::take(&mut *self.record), self.run.lineage.clone());
+        self.state.store.log(record.entry(runs));
     }
 
     /// Where its run pays for what it holds in passing.
@@ -242,11 +244,14 @@ impl Exchange {
         self.charge =
             if self.first_call.is_some() { Charge::Exactly(Money::ZERO) } else { Charge::Estimated };
         self.delivery.iter_mut().for_each(|delivery| delivery.sent("It was sent."));
-        let closed = self.closed.insert(Arc::default()).clone();
-        let record =
-            Record { kind: Kind::Sent, sealed_arguments: self.sealed_arguments(), ..self.record.clone() };
-        let runs = self.run.lineage.clone();
-        self.state.store.log_later(move || (!closed.load(Ordering::Relaxed)).then(|| record.entry(runs)));
+        let mut record = self.record.clone();
+        (record.kind, record.sealed_arguments) = (Kind::Sent, self.sealed_arguments());
+        let (sent, runs) =
+            (self.sent.insert(Arc::new(Some(record).into())).clone(), self.run.lineage.clone());
+        self.state.store.log_later(move || {
+            let record = sent.lock().take();
+            record.map(|record| record.entry(runs))
+        });
     }
 
     /// Records a refusal, and returns it as the agent may see it.
@@ -291,7 +296,7 @@ impl Exchange {
     }
 
     fn measure_by_model(&self, spent: Money, notional: Money) {
-        let usage = self.record.usage.as_ref().and_then(|usage| Usage::deserialize(usage).ok());
+        let usage = self.record.usage.as_deref().and_then(|usage| Usage::deserialize(usage).ok());
         let all = usage.as_ref().map(Usage::all_tokens).unwrap_or_default();
         let (read, written) = (all.read_from_cache(), all.written_to_cache());
         let tokens =
@@ -309,19 +314,19 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        self.closed.iter().for_each(|closed| closed.store(true, Ordering::Relaxed));
+        self.sent.iter().for_each(|sent| drop(sent.lock().take()));
         if let Some(refusal) = self.broken_off.get().cloned() {
             self.note(refusal);
         }
         self.measure();
-        let mut record = std::mem::take(&mut self.record);
+        let mut record = std::mem::take(&mut *self.record);
         record.sealed_arguments = self.sealed_arguments();
         record.duration_ms = self.started.elapsed().as_millis().try_into().ok();
         if record.approval.is_some() {
             record.held_until.get_or_insert_with(Timestamp::now);
         }
         if record.status.is_none() {
-            let was_sent = if self.closed.is_some() {
+            let was_sent = if self.sent.is_some() {
                 "after the request was sent"
             } else {
                 "and the request was not sent"
@@ -334,13 +339,10 @@ impl Drop for Exchange {
                 self.state.spenders.note(&self.run);
             }
             None if !self.is_recorded => {}
-            None if self.closed.is_none()
+            None if self.sent.is_none()
                 && record.reason.is_some()
                 && !self.state.store.has_room_for_refusal() => {}
-            None => {
-                let runs = self.run.lineage.clone();
-                self.state.store.log(move || Some(record.entry(runs)));
-            }
+            None => self.state.store.log(record.entry(self.run.lineage.clone())),
         }
     }
 }

@@ -212,7 +212,7 @@ pub fn account(exchange: &mut Exchange, quote: &Quote, outcome: &Outcome) {
     if let Some(usage) = &outcome.usage {
         exchange.charge = Charge::Exactly(quote.cost(usage));
         exchange.record.notional_usd = exchange.is_notional.then(|| quote.cost(usage));
-        exchange.record.usage = serde_json::to_value(usage).ok();
+        exchange.record.usage = serde_json::to_value(usage).ok().map(Arc::new);
     } else if let Some(failure) = outcome.failure.as_ref().filter(|_| !outcome.unfinished) {
         account_failure(exchange, quote, failure);
     }
@@ -231,7 +231,8 @@ fn account_failure(exchange: &mut Exchange, quote: &Quote, failure: &Failure) {
         return;
     }
     let cost = quote.cost_of_failure(failure, exchange.record.output_limit.unwrap_or(quote.output_tokens()));
-    exchange.record.usage = failure.reported.as_ref().and_then(|usage| serde_json::to_value(usage).ok());
+    exchange.record.usage =
+        failure.reported.as_ref().and_then(|usage| serde_json::to_value(usage).ok()).map(Arc::new);
     if failure.is_exact() {
         exchange.charge = Charge::Exactly(cost);
         exchange.record.notional_usd = exchange.is_notional.then_some(cost);

@@ -118,7 +118,7 @@ impl Passthrough {
         let Self { mut exchange, server, watch, .. } = self;
         let (state, client_is_done) = (exchange.state.clone(), Notify::new());
         // Counted in the record itself, so that a connection which is cut has its numbers too.
-        let Record { bytes_sent, bytes_received, .. } = &mut exchange.record;
+        let Record { bytes_sent, bytes_received, .. } = &mut *exchange.record;
         let (sent, received) = (bytes_sent.insert(0), bytes_received.insert(0));
         let mut client = InspectReader::new(watch.guard(client), |bytes: &[u8]| match bytes.len() {
             0 => client_is_done.notify_one(),

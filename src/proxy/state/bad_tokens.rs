@@ -23,7 +23,7 @@ impl BadTokenLog {
             let status = Some(refusal.reason.status().as_u16());
             let record =
                 Record { verdict, reason, status, message: Some(message), ..Record::new(Kind::Request) };
-            store.log(move || Some(record.entry(Arc::default())));
+            store.log(record.entry(Arc::default()));
             (*last, *unrecorded) = (Some(Instant::now()), 0);
         }
     }

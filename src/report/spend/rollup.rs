@@ -33,8 +33,21 @@ struct Entry {
 
 type Runs = BTreeMap<String, SpendingRun>;
 
-pub fn add(tx: &mut Tx<'_>, records: &[Logged]) -> Result<()> {
-    let mut entries: Vec<_> = records.iter().filter_map(Entry::of).collect();
+/// What some records add to the report.
+#[derive(Default)]
+pub struct Additions(Vec<Entry>);
+
+impl Additions {
+    pub fn note(&mut self, logged: &Logged) {
+        self.0.extend(Entry::of(logged));
+    }
+
+    pub fn store(self, tx: &mut Tx<'_>) -> Result<()> {
+        add(tx, self.0)
+    }
+}
+
+fn add(tx: &mut Tx<'_>, mut entries: Vec<Entry>) -> Result<()> {
     if entries.is_empty() {
         return Ok(());
     }
@@ -81,7 +94,7 @@ impl Entry {
 
 fn sums(record: &Record) -> SpendSums {
     let spent_usd = record.cost_usd.unwrap_or_default();
-    let usage = record.usage.as_ref().and_then(|usage| Usage::deserialize(usage).ok());
+    let usage = record.usage.as_deref().and_then(|usage| Usage::deserialize(usage).ok());
     let tokens = usage.as_ref().map(Usage::all_tokens).unwrap_or_default();
     let count = |tokens: u64| tokens.try_into().unwrap_or(i64::MAX);
     SpendSums {

@@ -183,7 +183,7 @@ impl Lane {
     fn finish(&self, job: Box<dyn Job>, outcome: Result<()>) {
         match job.finish(outcome) {
             Next::Nothing => {}
-            Next::Log(entry) => self.cluster.shared.backlog.push(Box::new(move || Some(entry))),
+            Next::Log(entry) => self.cluster.shared.backlog.push(entry),
             Next::Retry(job, wait) => {
                 let (cluster, lock) = (self.cluster.clone(), self.lock.clone());
                 tokio::spawn(async move {

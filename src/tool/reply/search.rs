@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use aho_corasick::AhoCorasick;
+use aho_corasick::packed::Searcher;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 
 /// In every format, the event that begins a call has one of these, before a quote.
@@ -12,8 +13,9 @@ const OVERLAP: usize = 32;
 
 /// Whether one whole event or reply may have a call.
 pub fn may_have_call(text: &[u8]) -> bool {
-    static PLAIN: LazyLock<Option<AhoCorasick>> =
-        LazyLock::new(|| AhoCorasick::new(MARKERS.map(|marker| format!("{marker}\""))).ok());
+    // Left to choose, aho-corasick would stop at each quote.
+    static PLAIN: LazyLock<Option<Searcher>> =
+        LazyLock::new(|| Searcher::new(MARKERS.map(|marker| format!("{marker}\""))));
     // Some servers write `"tool_calls": null` into every event.
     let is_unset = |rest: &[u8]| {
         let value = rest.strip_prefix(b":").unwrap_or_default().trim_ascii_start();

@@ -64,7 +64,8 @@ pub async fn refuse(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refu
     if let Some(leak) = scrubber.leaks(url.as_bytes()).next() {
         return Err(keys::refusal(&exchange.state, &leak, "its URL"));
     }
-    if let Cow::Owned(decoded) = percent_decode_str(&url).decode_utf8_lossy()
+    if url.contains('%')
+        && let Cow::Owned(decoded) = percent_decode_str(&url).decode_utf8_lossy()
         && let Some(leak) = scrubber.leaks(decoded.as_bytes()).next()
     {
         // The record masks only the usual spellings.

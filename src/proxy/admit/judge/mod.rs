@@ -29,7 +29,7 @@ pub(super) struct Judged<'a> {
 }
 
 /// A ruling that is `allow` or `ask`. Only [`judge`] makes one, and nothing can change it.
-pub(super) struct NotDenied(Ruling);
+pub(super) struct NotDenied(Box<Ruling>);
 
 pub(super) async fn judge(mut round: Round<'_>) -> Result<Judged<'_>, Stop> {
     let Round { call, snapshot, exchange, history, waits } = &mut round;
@@ -65,7 +65,7 @@ pub(super) async fn judge(mut round: Round<'_>) -> Result<Judged<'_>, Stop> {
         return Err(refusal.into());
     }
 
-    let mut judged = Judged { round, ruling: NotDenied(ruling), _proof: () };
+    let mut judged = Judged { round, ruling: NotDenied(ruling.into()), _proof: () };
     confirm::check_pins(&mut judged).await?;
     let (exchange, decision) = (&mut *judged.round.exchange, &judged.ruling.decision);
     exchange.record.verdict = Some(decision.verdict_on_record().as_str().to_owned());

@@ -6,6 +6,7 @@
 mod count_input;
 mod top_up;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -88,10 +89,10 @@ async fn fit_into_budget(priced: &mut Priced<'_>, addresses: Option<&Addresses>)
         let (exchange, claim) = (&mut *round.exchange, &mut round.history.claim);
         let caps: Arc<[Cap]> = period::caps(&round.snapshot.settings.config.budgets, &exchange.run).into();
         // Only a call that is made counts as unbounded, so the flag goes on a copy.
-        let mut record = exchange.record.clone();
+        let mut record = Cow::Borrowed(&*exchange.record);
         if matches!(&priced.billing, Billing::Model(metered) if matches!(metered.bound, Bound::ByRule(_) | Bound::ByApproval(_)))
         {
-            record.flags.push(Flag::Unbounded);
+            record.to_mut().flags.push(Flag::Unbounded);
         }
         let terms = Some((need, caps.clone()));
         let kept = claim.kept.take().filter(|_| claim.terms == terms);
@@ -104,11 +105,14 @@ async fn fit_into_budget(priced: &mut Priced<'_>, addresses: Option<&Addresses>)
         };
         match admission {
             Admission::Reserved(reservation) => {
-                record.reserved_usd = Some(reservation.amount);
-                if let Billing::Model(metered) = &priced.billing {
-                    limit_output(metered, reservation.amount, &mut record);
+                if let Cow::Owned(flagged) = record {
+                    *exchange.record = flagged;
                 }
-                (exchange.record, exchange.reservation, claim.terms) = (record, Some(reservation), terms);
+                exchange.record.reserved_usd = Some(reservation.amount);
+                if let Billing::Model(metered) = &priced.billing {
+                    limit_output(metered, reservation.amount, &mut exchange.record);
+                }
+                (exchange.reservation, claim.terms) = (Some(reservation), terms);
                 break;
             }
             Admission::Count => Box::pin(count(priced, addresses)).await?,

@@ -55,6 +55,6 @@ impl<'a> SessionMeter<'a> {
             exchange.charge = Charge::Exactly(estimate);
         }
         exchange.record.notional_usd = exchange.is_notional.then_some(session.cost);
-        exchange.record.usage = serde_json::to_value(session.usage).ok();
+        exchange.record.usage = serde_json::to_value(session.usage).ok().map(Into::into);
     }
 }
