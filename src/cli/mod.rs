@@ -22,6 +22,7 @@ mod offboard;
 mod output;
 mod prices;
 mod replay;
+mod review;
 mod run;
 mod runs;
 mod serve;
@@ -70,6 +71,9 @@ enum Command {
     Diff(diff::Args),
     /// Take back what a run did to its project
     Undo(undo::Args),
+    /// Accept or drop the hooks and settings that runs have left in this project
+    #[command(after_help = "Example:\n  tollgate review")]
+    Review,
     /// Serve the runs made by `runs create`
     #[command(after_help = "Example:\n  tollgate serve --config tollgate.toml")]
     Serve {
@@ -206,6 +210,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Log(args) => account::log(args, &control(&options).await?, output).await,
         Command::Diff(args) => diff::execute(args, output),
         Command::Undo(args) => undo::execute(args, output),
+        Command::Review => review::execute(output).await,
         Command::Apparmor => {
             let text = crate::sandbox::apparmor::profile(&crate::base::files::own_binary()?)?;
             output.show(&serde_json::json!({"text": text}), |_| text.clone())

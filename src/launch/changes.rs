@@ -65,18 +65,7 @@ fn print_report(report: &Report, project: Option<&Path>) {
         );
     }
     if !report.set_aside.is_empty() {
-        tracing::warn!(
-            "set aside, since it could run outside: {}. Read such a file before you give it its name back",
-            names(&report.set_aside, project)
-        );
-    }
-    if !report.held.is_empty() {
-        tracing::info!(
-            "  git has the version that was set aside, and shows no change: {}. Your next pull, rebase or checkout \
-             can put it in place, so read it first. When you give one its name back, run \
-             `git update-index --no-skip-worktree FILE && git add FILE`",
-            names(&report.held, project)
-        );
+        tracing::warn!("set aside, since it could run outside: {}", names(&report.set_aside, project));
     }
     if !report.not_removed.is_empty() {
         tracing::info!(
@@ -121,7 +110,7 @@ pub fn names(paths: &[PathBuf], project: Option<&Path>) -> String {
     some_of(&Vec::from_iter(paths.iter().map(|path| name(path, project))))
 }
 
-fn name(path: &Path, project: Option<&Path>) -> String {
+pub fn name(path: &Path, project: Option<&Path>) -> String {
     let inside =
         project.and_then(|project| path.strip_prefix(project).ok()).filter(|it| it.parent().is_some());
     inside.unwrap_or(path).display().to_string()

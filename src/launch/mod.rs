@@ -24,6 +24,7 @@ mod refusals;
 pub mod remote;
 mod remote_egress;
 mod resolver;
+pub mod review;
 mod run_proxy;
 mod runaway;
 pub mod session;
@@ -144,8 +145,12 @@ pub async fn run(mut launch: Launch) -> Result<u8> {
     let printed = summary::print(&control, &status).await;
     listened.print();
     changes::print(&changes, &status.id);
+    let (review, failure) = changes.report.map(|report| (report.review, report.failure)).unwrap_or_default();
+    if let Some(review) = review {
+        review::after_run(review, launch.may_use_terminal).await;
+    }
     let refusals = printed?;
-    changes.report.and_then(|report| report.failure).map_or(Ok(()), Err)?;
+    failure.map_or(Ok(()), Err)?;
     if launch.fail_on_refusal && refusals.fail_the_run() {
         tracing::info!("exiting with {CUT_SHORT}, since a call was refused and --fail-on-refusal was given");
         return Ok(CUT_SHORT);

@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::checkpoint::{Checkpoint, Checkpoints};
 use super::git::private_config::{Changes, PrivateConfig};
 use super::git::{Git, exclude};
+use super::guard::review::Review;
 use super::guard::{Guard, VersionLog};
 use super::home::PrivateHome;
 use super::leftovers::{self, Leftovers};
@@ -47,8 +48,8 @@ pub struct Confinement {
 pub struct Report {
     /// Files that would have run outside, by their new names.
     pub set_aside: Vec<PathBuf>,
-    /// Those of them that git has, by their own names.
-    pub held: Vec<PathBuf>,
+    /// What this run and earlier ones have left for the user to decide.
+    pub review: Option<Review>,
     /// Such files that the agent has removed, and that stay.
     pub not_removed: Vec<PathBuf>,
     /// Such files that are gone, as after a checkout.
@@ -131,13 +132,19 @@ impl Confinement {
                 tracing::warn!("the agent's changes to {} are not kept: {error:#}", config.real().display());
             }
         }
-        let committed = self.version_log.and_then(|log| log.finish().ok()).unwrap_or_default();
+        let committed = self.version_log.as_ref().and_then(|log| log.finish().ok()).unwrap_or_default();
+        let mut review = Review::new((self.project, self.git), self.version_log, BTreeSet::new())
+            .inspect_err(|error| tracing::warn!("cannot tell what there is to review: {error:#}"))
+            .ok();
+        if let Some(review) = review.as_mut().filter(|_| !committed.is_empty()) {
+            review.add_branches();
+        }
         let mut skipped = &self.mount_points - &findings.unread_mirrors;
         skipped.extend(["/run", "/dev"].map(PathBuf::from));
         let temporary = leftovers::find(&self.scratch, Path::new("/"), Timestamp::default(), &skipped);
         Report {
-            set_aside: findings.set_aside.into_iter().collect(),
-            held: findings.held.into_keys().collect(),
+            set_aside: findings.set_aside.into_iter().filter(|path| path.exists()).collect(),
+            review,
             not_removed: findings.not_removed,
             committed: committed.into_iter().collect(),
             removed: findings.removed,

@@ -7,7 +7,7 @@
 pub mod apparmor;
 pub mod checkpoint;
 mod confinement;
-mod git;
+pub mod git;
 mod guard;
 mod home;
 mod leftovers;
@@ -28,6 +28,7 @@ use serde::{Deserialize, Serialize};
 pub use self::confinement::{Confinement, Inspected, Report};
 pub use self::git::remotes::remove_stand_ins;
 pub use self::guard::filter::{SUBCOMMAND as GIT_FILTER, serve as serve_git_filter};
+pub use self::guard::{Content, review};
 pub use self::leftovers::Leftovers;
 use self::names::Format;
 pub use self::plan::{Bounds, OWN_DIRECTORY, Plan};

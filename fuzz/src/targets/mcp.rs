@@ -7,8 +7,10 @@ use tollgate::approval::fingerprint;
 use tollgate::base::json::parse_unambiguous;
 use tollgate::tool::mcp::{Messages, is_recognised_in};
 use tollgate::tool::mcp_outline;
+use tollgate::tool::mcp_scan::{Finding, Scanner};
 use tollgate::tool::mcp_server::{self, FromServer};
 
+use super::cuts::chunks;
 use super::json::read_plainly;
 
 pub fn check(input: &[u8]) {
@@ -19,10 +21,16 @@ pub fn check(input: &[u8]) {
     let padded = [input, b" "].concat();
     assert_ne!(identity(input), identity(&padded));
 
+    let (mut whole, mut streamed) = (Scanner::for_tool_calls(), Scanner::for_tool_calls());
+    whole.push(input);
+    chunks(input).into_iter().for_each(|chunk| streamed.push(chunk));
+    assert_eq!(whole.finding(), streamed.finding());
+
     let Some((text, Some(plain))) = read_plainly(input) else { return };
     let all = plain.as_array().map_or(std::slice::from_ref(&plain), Vec::as_slice);
     let is_call = |message: &Value| message.get("jsonrpc").is_some() && message["method"] == "tools/call";
     assert!(is_recognised || !all.iter().any(is_call) || !all.iter().all(Value::is_object));
+    assert!(whole.finding() == Finding::Mcp || !all.iter().any(is_call));
     from_client(text, all);
     from_server(input, all);
 }

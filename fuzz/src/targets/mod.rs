@@ -3,7 +3,9 @@
 mod cuts;
 mod dotenv;
 mod eventstream;
+mod fields;
 mod git;
+mod git_files;
 pub mod git_pack;
 mod glob;
 mod graphql;
@@ -18,6 +20,7 @@ mod request;
 mod scrub;
 mod shell;
 mod sse;
+mod terminal;
 mod text;
 mod usage;
 
@@ -27,7 +30,9 @@ pub type Check = fn(&[u8]);
 pub const ALL: &[(&str, Check)] = &[
     ("dotenv", dotenv::check),
     ("eventstream", eventstream::check),
+    ("fields", fields::check),
     ("git", git::check),
+    ("git_files", git_files::check),
     ("git_pack", git_pack::check),
     ("glob", glob::check),
     ("graphql", graphql::check),
@@ -41,6 +46,7 @@ pub const ALL: &[(&str, Check)] = &[
     ("scrub", scrub::check),
     ("shell", shell::check),
     ("sse", sse::check),
+    ("terminal", terminal::check),
     ("text", text::check),
     ("usage", usage::check),
 ];

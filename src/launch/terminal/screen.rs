@@ -314,6 +314,7 @@ impl Screen {
             // Each screen has a stack of its own.
             (is_alternate && keyboard_depth > 0, &keyboard),
             (modifies_keys, "\x1b[>4m"),
+            (self.modes.palette.is_some(), RESET_PALETTE),
             (!self.modes.is_set(CURSOR), "\x1b[?25h"),
         ];
         undo.extend(steps.into_iter().filter_map(|(is_needed, step)| is_needed.then_some(step)));

@@ -15,8 +15,10 @@ pub enum Direction {
 }
 
 /// Answers until git has ended. Where `convert` gives None, git's command fails.
-pub fn serve(mut convert: impl FnMut(Direction, &Path, Vec<u8>) -> Option<Vec<u8>>) -> io::Result<()> {
-    let (mut input, mut output) = (io::stdin().lock(), io::stdout().lock());
+pub fn serve(
+    (mut input, mut output): (impl Read, impl Write),
+    mut convert: impl FnMut(Direction, &Path, Vec<u8>) -> Option<Vec<u8>>,
+) -> io::Result<()> {
     for answer in [["git-filter-server\n", "version=2\n"], ["capability=clean\n", "capability=smudge\n"]] {
         receive(&mut input)?;
         send(&mut output, answer.map(str::as_bytes))?;

@@ -27,19 +27,24 @@ const STAGE: u16 = 0x3000;
 const NAME_LENGTH: u16 = 0x0fff;
 /// Among the further flags.
 const SKIP_WORKTREE: u16 = 0x4000;
+/// In place of the device of a held version's entry, which git does not compare.
+const HELD: u32 = u32::from_be_bytes(*b"held");
 /// Caches that go by an entry's offset or state. git makes them again.
 const OUTDATED_EXTENSIONS: [&[u8]; 3] = [b"EOIE", b"IEOT", b"FSMN"];
 
 pub struct Index {
-    bytes: Vec<u8>,
     found: Stat,
     parsed: Parsed,
 }
 
-struct Parsed {
+/// The bytes of an index, and where its parts are.
+pub struct Parsed {
+    bytes: Vec<u8>,
+    /// Whether most of its entries are in another file.
+    is_split: bool,
     version: u32,
     id_length: usize,
-    entries: Vec<Entry>,
+    pub entries: Vec<Entry>,
     entries_end: usize,
     extensions: Vec<Range<usize>>,
 }
@@ -50,6 +55,7 @@ pub struct Entry {
     pub id: ObjectId,
     pub has_conflict: bool,
     pub is_executable: bool,
+    pub is_link: bool,
     pub memory: Memory,
     flags: (u16, u16),
     whole: Range<usize>,
@@ -57,14 +63,14 @@ pub struct Entry {
 }
 
 /// What decides whether git looks into a file.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Memory {
     /// The two times, device, inode, mode, owner, group and size.
     stat: [u32; 10],
     pub flag: Option<Flag>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flag {
     AssumeUnchanged,
     SkipWorktree,
@@ -91,27 +97,38 @@ impl Memory {
         self.stat[9] == self.of_file(found).stat[9]
     }
 
-    /// By what every build of git compares.
-    pub fn fits(self, found: &Stat) -> bool {
-        let other = self.of_file(found);
-        [0, 2, 5, 9].into_iter().all(|field| self.stat[field] == other.stat[field])
+    /// With this, git reads the file to tell whether it has changed.
+    pub fn forgotten(self) -> Self {
+        Self { stat: [0, 0, 0, 0, 0, 0, self.stat[6], 0, 0, 0], flag: None }
+    }
+
+    /// With this, git overlooks the file on disk and refuses to overwrite it.
+    pub fn held(self, flag: Flag) -> Self {
+        Self { stat: [0, 0, 0, 0, HELD, 0, self.stat[6], 0, 0, 0], flag: Some(flag) }
+    }
+
+    pub fn is_held(self) -> bool {
+        self.flag.is_some_and(|flag| self == self.held(flag))
     }
 }
 
 impl Index {
-    /// Keeps the entries at and below `chosen`, which start at the top of the work tree.
-    pub fn read<'a>(git_directory: &Dir, chosen: impl IntoIterator<Item = &'a Path>) -> io::Result<Self> {
+    /// Keeps the entries at and below `chosen`, which start at the top of the work tree. `join` turns the bytes of a
+    /// split index into those of a whole one.
+    pub fn read<'a>(
+        git_directory: &Dir,
+        chosen: impl IntoIterator<Item = &'a Path>,
+        join: impl FnOnce(&[u8]) -> io::Result<Vec<u8>>,
+    ) -> io::Result<Self> {
         let (file, mut bytes) = (git_directory.open_file("index".as_ref())?, Vec::new());
-        let found = rustix::fs::fstat(&file)?;
+        let (found, chosen) = (rustix::fs::fstat(&file)?, Vec::from_iter(chosen));
         bytes.reserve(Stamp::of(&found).size.min(MAX_INDEX) as usize);
         file.take(MAX_INDEX).read_to_end(&mut bytes)?;
-        let mut starts: Vec<_> =
-            chosen.into_iter().map(|it| [it.as_os_str().as_bytes(), b"/"].concat()).collect();
-        starts.sort();
-        starts.dedup_by(|inner, outer| inner.starts_with(outer));
-        // The file does not say which hash its repository uses.
-        let parsed = [20, 32].into_iter().find_map(|id_length| parse(&bytes, id_length, &starts));
-        Ok(Self { parsed: parsed.ok_or(ErrorKind::InvalidData)?, bytes, found })
+        let parsed = match Parsed::new(bytes, &chosen) {
+            Some(split) if split.is_split => Parsed::new(join(&split.bytes)?, &chosen),
+            parsed => parsed,
+        };
+        Ok(Self { parsed: parsed.filter(|it| !it.is_split).ok_or(ErrorKind::InvalidData)?, found })
     }
 
     pub fn entries(&self) -> &[Entry] {
@@ -125,7 +142,7 @@ impl Index {
 
     /// `changes` is in the order of the entries. It fails if git is using the index, or has since it was read.
     pub fn write(&self, git_directory: &Dir, changes: &[(&Entry, Memory)]) -> io::Result<()> {
-        let bytes = self.changed(changes);
+        let bytes = self.parsed.changed(changes).ok_or_else(|| io::Error::other("its checksum is wrong"))?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let mode = Mode::from_raw_mode(self.found.st_mode & 0o666);
         let mut lock = File::from(rustix::fs::openat(git_directory, "index.lock", flags, mode)?);
@@ -141,9 +158,28 @@ impl Index {
         };
         commit().inspect_err(|_| git_directory.remove("index.lock".as_ref()).unwrap_or_default())
     }
+}
 
-    fn changed(&self, changes: &[(&Entry, Memory)]) -> Vec<u8> {
-        let (old, Parsed { version, id_length, entries_end, extensions, .. }) = (&self.bytes, &self.parsed);
+impl Parsed {
+    /// `chosen` is as for [`Index::read`].
+    pub fn new(bytes: Vec<u8>, chosen: &[&Path]) -> Option<Self> {
+        let mut starts = Vec::from_iter(chosen.iter().map(|it| [it.as_os_str().as_bytes(), b"/"].concat()));
+        starts.sort();
+        starts.dedup_by(|inner, outer| inner.starts_with(outer));
+        // The file does not say which hash its repository uses.
+        let parsed = [20, 32].into_iter().find_map(|id_length| parse(&bytes, id_length, &starts))?;
+        Some(Self { bytes, ..parsed })
+    }
+
+    /// None if the index is damaged, which a new checksum would hide from git.
+    pub fn changed(&self, changes: &[(&Entry, Memory)]) -> Option<Vec<u8>> {
+        let Self { bytes, version, id_length, entries_end, extensions, .. } = self;
+        let hash = if *id_length == 20 { &SHA1_FOR_LEGACY_USE_ONLY } else { &SHA256 };
+        let (old, old_sum) = bytes.split_at(bytes.len() - id_length);
+        // With `index.skipHash` it is all zeros.
+        if old_sum.iter().any(|byte| *byte != 0) && digest(hash, old).as_ref() != old_sum {
+            return None;
+        }
         let skips = changes.iter().any(|(_, memory)| memory.flag == Some(Flag::SkipWorktree));
         let mut new = [&old[..4], &(*version).max(if skips { 3 } else { 2 }).to_be_bytes()].concat();
         let mut copied = new.len();
@@ -165,9 +201,9 @@ impl Index {
         }
         new.extend(&old[copied..*entries_end]);
         extensions.iter().for_each(|extension| new.extend(&old[extension.clone()]));
-        let sum = digest(if *id_length == 20 { &SHA1_FOR_LEGACY_USE_ONLY } else { &SHA256 }, &new);
+        let sum = digest(hash, &new);
         new.extend(sum.as_ref());
-        new
+        Some(new)
     }
 }
 
@@ -181,7 +217,7 @@ fn padded(length: usize, version: u32) -> usize {
     if version == 4 { length + 1 } else { (length + 8) & !7 }
 }
 
-/// `starts` is sorted, and each of them ends with a slash.
+/// `starts` is sorted, and each of them ends with a slash. The caller adds the bytes to the result.
 fn parse(bytes: &[u8], id_length: usize, starts: &[Vec<u8>]) -> Option<Parsed> {
     let bytes = bytes.get(..bytes.len().checked_sub(id_length)?).filter(|it| it.starts_with(b"DIRC"))?;
     let word = |at: usize| Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?));
@@ -218,6 +254,7 @@ fn parse(bytes: &[u8], id_length: usize, starts: &[Vec<u8>]) -> Option<Parsed> {
                 id: hex::encode(&bytes[at + 40..][..id_length]),
                 has_conflict: flags & STAGE != 0,
                 is_executable: stat[6] & 0o100 != 0,
+                is_link: stat[6] & 0o170_000 == 0o120_000,
                 memory: Memory { stat, flag },
                 flags: (flags, more),
                 whole: whole.clone(),
@@ -226,15 +263,23 @@ fn parse(bytes: &[u8], id_length: usize, starts: &[Vec<u8>]) -> Option<Parsed> {
         }
         at = whole.end;
     }
-    let (entries_end, mut extensions) = (at, Vec::new());
+    let (entries_end, mut extensions, mut is_split) = (at, Vec::new(), false);
     while at < bytes.len() {
-        // The entries of a split index are in another file.
-        let name = bytes.get(at..at + 4).filter(|name| *name != b"link")?;
+        let name = bytes.get(at..at + 4)?;
+        is_split |= name == b"link";
         let end = (at + 8).checked_add(word(at + 4)? as usize)?;
         extensions.extend((!OUTDATED_EXTENSIONS.contains(&name)).then_some(at..end));
         at = end;
     }
-    (at == bytes.len()).then_some(Parsed { version, id_length, entries, entries_end, extensions })
+    (at == bytes.len()).then_some(Parsed {
+        bytes: Vec::new(),
+        is_split,
+        version,
+        id_length,
+        entries,
+        entries_end,
+        extensions,
+    })
 }
 
 /// With where it ends.

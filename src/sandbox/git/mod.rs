@@ -22,6 +22,7 @@ use tokio::runtime::Handle;
 
 use self::history::{ObjectId, blob_ids};
 use super::project::Project;
+use crate::base::crypto::new_id;
 use crate::base::{children, tasks};
 use crate::config::secret::trusted_search_path;
 
@@ -66,6 +67,35 @@ impl Git {
             .collect())
     }
 
+    /// The entries of a split index and of its shared part, as one index. git works on a copy in `scratch` and has an empty
+    /// work tree, so it writes nowhere that an agent controls and has no file to run a filter on.
+    pub fn join_index(&self, git_directory: &Path, split: &[u8], scratch: &Path) -> Result<Vec<u8>> {
+        let own = scratch.join(new_id("index"));
+        let (copy, empty) = (own.join("index"), own.join("empty"));
+        let join = || {
+            std::fs::create_dir_all(&empty).and_then(|()| std::fs::write(&copy, split))?;
+            let words = [
+                "-c",
+                "core.hooksPath=/dev/null",
+                "-c",
+                "core.splitIndex=false",
+                "update-index",
+                "--no-split-index",
+            ];
+            let variables =
+                [("GIT_DIR", git_directory), ("GIT_WORK_TREE", &*empty), ("GIT_INDEX_FILE", &*copy)];
+            self.run_with(&variables, &empty, &words, &[])?;
+            Ok(std::fs::read(&copy)?)
+        };
+        let joined = join();
+        std::fs::remove_dir_all(&own).ok();
+        joined
+    }
+
+    pub fn is_sparse(&self, top: &Path) -> bool {
+        self.run(top, &["config", "--type=bool", "core.sparseCheckout"], &[]).is_ok_and(|it| it == b"true\n")
+    }
+
     /// Each of `lines` names one.
     fn objects(&self, top: &Path, lines: &[Vec<u8>]) -> Result<Vec<Option<Vec<u8>>>> {
         if lines.is_empty() {
@@ -84,12 +114,22 @@ impl Git {
         Ok(lines.iter().map(|_| next()).collect())
     }
 
-    /// No command in a repository's config gets to run: there is no monitor, no pager and no fetching.
     fn run(&self, directory: &Path, arguments: &[impl AsRef<OsStr>], input: &[u8]) -> Result<Vec<u8>> {
+        self.run_with(&[], directory, arguments, input)
+    }
+
+    /// No command in a repository's config gets to run: there is no monitor, no pager and no fetching.
+    fn run_with(
+        &self,
+        variables: &[(&str, &Path)],
+        directory: &Path,
+        arguments: &[impl AsRef<OsStr>],
+        input: &[u8],
+    ) -> Result<Vec<u8>> {
         let mut command = Command::new(self.program.as_ref().context("git is not installed")?);
         command.args(["--no-pager", "-c", "core.fsmonitor="]).args(arguments).current_dir(directory);
         command.env_clear().envs([("GIT_ALLOW_PROTOCOL", "none"), ("GIT_NO_LAZY_FETCH", "1")]);
-        command.env("GIT_NO_REPLACE_OBJECTS", "1");
+        command.env("GIT_NO_REPLACE_OBJECTS", "1").envs(variables.iter().copied());
         command.envs(["HOME", "XDG_CONFIG_HOME"].iter().filter_map(|it| Some((it, std::env::var_os(it)?))));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let answer = async {

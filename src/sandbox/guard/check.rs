@@ -1,7 +1,7 @@
 //! Judging one file that could run outside, and making it harmless.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ffi::{OsStr, OsString};
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use super::Event;
 use super::baseline::{self, Baseline};
 use super::filter::is_blank;
 use super::held::HeldVersions;
-use super::mirror::{self, Content};
+use super::mirror::{self, Content, free_name};
+use super::work_tree::remove_placeholder;
 use crate::base::dir::Dir;
 use crate::sandbox::git::config::{self, MAX_CONFIG};
 use crate::sandbox::git::safe_keys::is_safe;
@@ -45,8 +46,6 @@ pub struct Checker {
 pub struct Findings {
     /// By their new names.
     pub set_aside: BTreeSet<PathBuf>,
-    /// The versions that git's index has and the disk does not.
-    pub held: BTreeMap<PathBuf, Content>,
     pub removed: Vec<PathBuf>,
     pub not_removed: Vec<PathBuf>,
     /// Those that were too large to read at the end.
@@ -106,6 +105,9 @@ impl Checker {
             let top = Dir::open(&mirror.top)?;
             for (path, content) in mirror.pending() {
                 let Some(content) = content else {
+                    if remove_placeholder(&path).unwrap_or(false) {
+                        continue;
+                    }
                     // git has removed it, and the next `add -A` would bring it back.
                     let tracked = &self.baseline.tracked;
                     if tracked.at_head.contains_key(&path) && held.is_tracked(&path) == Some(false) {
@@ -283,8 +285,4 @@ fn unless_gone(error: anyhow::Error) -> Result<()> {
 fn has_command(rebase_list: &[u8]) -> bool {
     let is_command = |line: &str| matches!(line.split_whitespace().next(), Some("exec" | "x"));
     String::from_utf8_lossy(rebase_list).lines().any(is_command)
-}
-
-fn free_name(directory: &Dir, name: &OsStr) -> OsString {
-    names::set_aside_names(name).find(|name| directory.stat(name).is_err()).unwrap_or_default()
 }

@@ -76,7 +76,7 @@ pub fn serve() -> Result<()> {
     let scope =
         fs::read(Path::new(DIRECTORY).join("scope")).ok().and_then(|it| postcard::from_bytes(&it).ok());
     let filter = scope.zip(std::env::current_dir().ok()).map(|(scope, top)| Filter { scope, top });
-    filter_protocol::serve(|direction, relative, content| {
+    filter_protocol::serve((io::stdin().lock(), io::stdout().lock()), |direction, relative, content| {
         let Some(filter) = filter.as_ref().filter(|it| it.applies_to(relative)) else { return Some(content) };
         match direction {
             Direction::ToDisk => Some(filter.for_disk(relative, &content).unwrap_or(content)),

@@ -1,12 +1,14 @@
 //! Keeping git from taking a held version for a change.
 //!
 //! A version is held when git's index has it and the disk does not, because it is not the user's. Left at that, the next
-//! `commit -a` would revert it. So the index is given the times and size of the file that is on disk, and git takes that
-//! for the held version until either changes. Where no file is on disk, or its mode differs, the
-//! entry is marked skip-worktree.
+//! `commit -a` would revert it, and the next `stash` would put it in place.
+//!
+//! During a run the agent's git must be able to move on from it. So the index is given the times and size of the file
+//! that is on disk, and git takes that for the held version. Between runs the entry is marked skip-worktree and fits no
+//! file. git then commits no change to the file, and stops with an error where it would have to overwrite it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,32 +17,31 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::filter::{BELIEVED, PLACEHOLDER, below, is_blank};
+use super::filter::{BELIEVED, below, is_blank};
 use super::mirror::{self, Content};
+use super::unreviewed::{MAX_PATHS, Unreviewed};
 use super::versions::Tracked;
-use super::work_tree::{WorkTree, is_executable, stat};
+use super::work_tree::{Held, WorkTree, is_executable, remember, remove_placeholder, set_writable, stat};
 use super::{Baseline, Findings, Scope};
 use crate::base::dir::{Dir, Stamp};
-use crate::base::files::make_private_directory;
-use crate::config::Options;
 use crate::sandbox::git::config::MAX_CONFIG;
 use crate::sandbox::git::history::{blob_ids, is_exactly};
-use crate::sandbox::git::index::{Entry, Flag, Index, Memory, set_written_at};
+use crate::sandbox::git::index::{Entry, Flag, Index, Memory};
 use crate::sandbox::git::{Git, exclude};
-use crate::sandbox::names::set_aside_names;
+use crate::sandbox::names::{before_it_was_set_aside, is_one_of};
 use crate::sandbox::project::Project;
-use crate::sandbox::view::layout::short_hash;
 
 /// An index is changed once git has left it alone for this long, so that git seldom finds it locked.
 const QUIET_FOR: Duration = Duration::from_millis(200);
 /// At the end, for a git of the user's that has the lock.
 const LAST_TRIES: usize = 5;
-const MAX_PATHS: usize = 10_000;
 const MAX_WORK_TREES: usize = 50;
 /// Aborting these compares files with the index by their times alone.
 const MERGES: [&str; 3] = ["MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD"];
 /// git may have the index in memory, and would not notice that it has changed.
 const SEQUENCES: [&str; 3] = ["rebase-merge", "rebase-apply", "sequencer"];
+/// git's own bookkeeping. Nobody can tell from its lines what it would run, so it is not offered for review.
+const NOT_FOR_REVIEW: [&str; 3] = [".git", "commondir", "git-rebase-todo"];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -60,19 +61,9 @@ pub struct HeldVersions {
     kept_off: BTreeSet<PathBuf>,
     /// The files that had a change of the user's which was not committed when the run started.
     edited: BTreeMap<PathBuf, Content>,
-    /// Those of them that were put back at its end.
-    restored: BTreeSet<PathBuf>,
-    has_held_any: bool,
-    flagged: Flagged,
+    unreviewed: Unreviewed,
     /// For each work tree, the stamps of what decides its marks, as of when those were last right.
     marked_at: HashMap<PathBuf, Vec<Option<Stamp>>>,
-}
-
-/// The entries that Tollgate has set a flag on, from run to run. Any other flag is the user's.
-struct Flagged {
-    directory: PathBuf,
-    name: OsString,
-    paths: BTreeSet<PathBuf>,
 }
 
 /// What earlier runs have left held at and below `protected`, with the version that git expects.
@@ -81,25 +72,19 @@ pub fn find_earlier(
     protected: &[PathBuf],
     tracked: &Tracked,
 ) -> Result<BTreeMap<PathBuf, Content>> {
-    let (flagged, mut held) = (Flagged::open(project)?, BTreeMap::new());
-    for tree in work_trees_of(project, protected).iter().filter_map(|top| WorkTree::open(top, project)) {
+    let (unreviewed, mut held) = (Unreviewed::open(project)?, BTreeMap::new());
+    for tree in work_trees_of(project, protected).iter().filter_map(|top| WorkTree::open(top, (project, git)))
+    {
         let Ok(index) = tree.index(protected) else { continue };
-        let is_marked = |entry: &&Entry| {
-            let path = tree.top.join(&entry.path);
-            match entry.memory.flag {
-                Some(_) => flagged.paths.contains(&path),
-                None => {
-                    let beside =
-                        set_aside_names(path.file_name().unwrap_or_default()).next().unwrap_or_default();
-                    tracked.may_be_unfinished
-                        || stat(&path.with_file_name(beside)).is_ok()
-                        || stat(&path).is_ok_and(|found| entry.memory.fits(&found))
-                }
-            }
-        };
-        held.extend(tree.not_on_disk(index.entries().iter().filter(is_marked), &tracked.versions, git));
-        let with_flag = index.entries().iter().filter(|entry| entry.memory.flag.is_some()).filter(is_marked);
-        held.extend(with_flag.filter_map(|entry| tree.turned_on(entry)));
+        let is_marked = |entry: &&Entry| unreviewed.has_marked(&tree.top.join(&entry.path), entry);
+        let (marked, mut others): (Vec<_>, Vec<_>) = index.entries().iter().partition(is_marked);
+        // A run that was killed may have left some that it had not marked yet.
+        others.retain(|entry| tracked.may_be_unfinished && entry.memory.flag.is_none());
+        let mut found = tree.not_on_disk(others.into_iter(), &tracked.versions);
+        found.retain(|_, it| it.may_overwrite);
+        found.extend(marked.iter().filter_map(|entry| tree.turned_on(entry)));
+        found.extend(tree.not_on_disk(marked.into_iter(), &tracked.versions));
+        held.extend(found.into_iter().map(|(path, it)| (path, it.content)));
         held.extend(index.entries().iter().filter_map(|entry| tree.conflict_set_aside(entry)));
     }
     Ok(held)
@@ -121,13 +106,11 @@ impl HeldVersions {
         };
         let edited = watched.iter().filter(|(path, content)| is_edited(path, content));
         let mut held = Self {
-            flagged: Flagged::open(&project)?,
+            unreviewed: Unreviewed::open(&project)?,
             scratch: scratch.child(".".as_ref())?,
             earlier: tracked.held.keys().cloned().collect(),
             kept_off: BTreeSet::new(),
             edited: edited.map(|(path, content)| (path.clone(), content.clone())).collect(),
-            restored: BTreeSet::new(),
-            has_held_any: false,
             marked_at: HashMap::new(),
             git,
             project,
@@ -143,13 +126,17 @@ impl HeldVersions {
 
     /// Has a thread of its own, since an agent can make git slow. The guard sends the paths that it sets aside.
     pub(super) fn follow(mut self, set_aside: &Receiver<PathBuf>) -> Self {
-        let mut last_seen = HashMap::new();
+        let (mut last_seen, mut saved) = (HashMap::new(), 0);
         loop {
             match set_aside.recv_timeout(QUIET_FOR) {
                 Ok(path) => self.note(path),
                 Err(RecvTimeoutError::Disconnected) => return self,
                 Err(RecvTimeoutError::Timeout) => {
                     self.note_the_filters();
+                    // Now, in case the run is killed.
+                    if std::mem::replace(&mut saved, self.kept_off.len()) < self.kept_off.len() {
+                        self.save_set_aside(self.kept_off.clone());
+                    }
                     for tree in self.work_trees() {
                         let stamps = self.stamps(&tree);
                         let is_quiet =
@@ -166,19 +153,24 @@ impl HeldVersions {
         }
     }
 
-    /// Leaves each held version beside its file, and marks the indexes for the user's git.
+    /// Marks the indexes for the user's git, and leaves beside its file each version that only the agent's git had.
     pub(super) fn finish(&mut self, findings: &mut Findings) {
         self.note_the_filters();
-        for path in self.kept_off.iter().chain(&self.earlier) {
+        // The filter is not told when git removes a file.
+        let mut present = &self.kept_off | &self.earlier;
+        present.retain(|path| stat(path).is_ok());
+        for path in &present {
             if self.in_filter(path).is_some() || self.earlier.contains(path) {
                 remove_placeholder(path).ok();
             }
         }
         self.restore_edits();
         for tree in self.work_trees() {
-            let has_any = self.has_held_any || !self.earlier.is_empty() || !self.kept_off.is_empty();
+            let has_any = self.unreviewed.held().next().is_some()
+                || !self.earlier.is_empty()
+                || !self.kept_off.is_empty();
             let is_as_marked = self.marked_at.get(&tree.top) == Some(&self.stamps(&tree));
-            if is_as_marked && !has_any && self.flagged.paths.is_empty() && !tree.has_any(&MERGES) {
+            if is_as_marked && !has_any && !tree.has_any(&MERGES) {
                 continue;
             }
             let mut marked = self.mark(&tree, Phase::End);
@@ -188,51 +180,59 @@ impl HeldVersions {
                     marked = self.mark(&tree, Phase::End);
                 }
             }
-            match marked {
-                Ok(held) => findings.held.extend(held),
-                Err(error) if has_any && error.kind() != ErrorKind::NotFound => tracing::warn!(
+            if let Some(error) = marked.err().filter(|error| has_any && error.kind() != ErrorKind::NotFound) {
+                tracing::warn!(
                     "cannot update the index of {}: {error}. git may show a file that was set aside as a change of yours",
                     tree.top.display()
-                ),
-                Err(_) => {}
+                );
             }
         }
-        let mut versions = findings.held.clone();
-        for path in &self.kept_off | &self.earlier {
-            let believed = self.in_filter(&path);
-            let is_executable = matches!(versions.get(&path), Some(Content::File(_, true)));
-            versions.extend(believed.map(|bytes| (path, Content::File(bytes, is_executable))));
-        }
-        for (path, content) in versions {
+        for path in present {
+            let Some(bytes) = self.in_filter(&path).filter(|it| !self.is_staged(&path, it)) else { continue };
+            let content = Content::File(bytes, stat(&path).is_ok_and(|found| is_executable(&found)));
             findings.set_aside.extend(mirror::put_beside(&path, &content, &self.project).ok());
+        }
+        let original = |path: &PathBuf| Some(path.with_file_name(before_it_was_set_aside(path.file_name()?)));
+        self.save_set_aside(findings.set_aside.iter().filter_map(original).collect());
+    }
+
+    fn save_set_aside(&mut self, mut paths: BTreeSet<PathBuf>) {
+        paths.retain(|path| path.file_name().is_some_and(|name| !is_one_of(name, &NOT_FOR_REVIEW)));
+        if !paths.is_empty()
+            && let Err(error) =
+                self.unreviewed.change(|lists| lists.set_aside.extend(paths.into_iter().map(Into::into)))
+        {
+            tracing::warn!("cannot note which files are set aside: {error}");
         }
     }
 
     /// A stash takes the user's edit off the disk. If it comes back merged with a version that is held, the disk would be
     /// left without it.
-    fn restore_edits(&mut self) {
+    fn restore_edits(&self) {
         for (path, content) in &self.edited {
             if self.in_filter(path).is_none() {
                 continue;
             }
             let restoring = Dir::holding(path)
                 .and_then(|(directory, name)| mirror::put(&directory, name.as_ref(), Some(content)));
-            match restoring {
-                Ok(()) => tracing::warn!(
-                    "{} has your uncommitted edit, and not the run's changes to it. Merge those from the copy beside it \
-                     before you commit it",
-                    path.display()
-                ),
-                Err(error) => tracing::warn!("cannot put your edit of {} back: {error}", path.display()),
+            if let Err(error) = restoring {
+                tracing::warn!("cannot put your edit of {} back: {error}", path.display());
             }
-            self.restored.insert(path.clone());
         }
     }
 
     /// None if the index that could have this file cannot be read.
     pub(super) fn is_tracked(&self, path: &Path) -> Option<bool> {
-        let tree = WorkTree::open(exclude::top_of(path)?, &self.project)?;
-        Some(!tree.index(&[path.to_owned()]).ok()?.entries().is_empty())
+        Some(!self.index_of(path)?.entries().is_empty())
+    }
+
+    fn is_staged(&self, path: &Path, content: &[u8]) -> bool {
+        let has = |entry: &Entry| !entry.has_conflict && blob_ids(content).contains(&entry.id);
+        self.index_of(path).is_some_and(|index| index.entries().iter().any(has))
+    }
+
+    fn index_of(&self, path: &Path) -> Option<Index> {
+        WorkTree::open(exclude::top_of(path)?, (&self.project, &self.git))?.index(&[path.to_owned()]).ok()
     }
 
     fn note(&mut self, path: PathBuf) {
@@ -280,20 +280,26 @@ impl HeldVersions {
 
     fn paths(&self) -> Vec<PathBuf> {
         let protected = self.scope.protected.iter().map(PathBuf::from);
-        protected.chain(self.kept_off.iter().chain(&self.flagged.paths).cloned()).collect()
+        protected.chain(self.noted().map(Path::to_owned)).collect()
+    }
+
+    fn noted(&self) -> impl Iterator<Item = &Path> {
+        self.kept_off.iter().map(PathBuf::as_path).chain(self.unreviewed.held())
     }
 
     fn work_trees(&self) -> Vec<WorkTree> {
         let protected: Vec<_> = self.scope.protected.iter().map(PathBuf::from).collect();
         let mut tops = work_trees_of(&self.project, &protected);
-        let others = self.kept_off.iter().chain(&self.flagged.paths).filter_map(|path| exclude::top_of(path));
-        tops.extend(others.map(Path::to_owned));
-        let trees = tops.iter().take(MAX_WORK_TREES).filter_map(|top| WorkTree::open(top, &self.project));
+        tops.extend(self.noted().filter_map(exclude::top_of).map(Path::to_owned));
+        let trees = tops
+            .iter()
+            .take(MAX_WORK_TREES)
+            .filter_map(|top| WorkTree::open(top, (&self.project, &self.git)));
         trees.filter(|tree| self.scope.is_writable(&tree.git_path)).collect()
     }
 
     fn stamps(&self, tree: &WorkTree) -> Vec<Option<Stamp>> {
-        let own = self.kept_off.iter().chain(&self.flagged.paths).filter(|path| path.starts_with(&tree.top));
+        let own = self.noted().filter(|path| path.starts_with(&tree.top));
         let files = own
             .flat_map(|path| [stat(path).ok(), self.holding(path, true).and_then(|it| it.0.stat(it.1)).ok()]);
         files.map(|found| Some(Stamp::of(&found?))).chain([tree.index_stamp()]).collect()
@@ -306,48 +312,82 @@ impl HeldVersions {
         }
     }
 
-    /// Brings the marks in one index up to date, and returns what is held there.
-    fn mark(&mut self, tree: &WorkTree, phase: Phase) -> io::Result<HashMap<PathBuf, Content>> {
+    /// Brings the marks in one index up to date.
+    fn mark(&mut self, tree: &WorkTree, phase: Phase) -> io::Result<()> {
         let index = tree.index(&self.paths())?;
-        let is_ours = |entry: &&Entry| {
-            let is_users_flag =
-                entry.memory.flag.is_some() && !self.flagged.paths.contains(&tree.top.join(&entry.path));
-            !entry.has_conflict && !is_users_flag
-        };
+        let is_marked = |entry: &Entry| self.unreviewed.has_marked(&tree.top.join(&entry.path), entry);
+        let is_ours =
+            |entry: &&Entry| !entry.has_conflict && (entry.memory.flag.is_none() || is_marked(entry));
         let entries: Vec<_> = index.entries().iter().filter(is_ours).collect();
-        let candidates = entries.iter().copied().filter(|it| self.may_be_held(&tree.top.join(&it.path), it));
-        let mut held = tree.not_on_disk(candidates, &self.scope.versions, &self.git);
+        let held = self.held_among(tree, &entries);
+        let is_merging = phase != Phase::Running && tree.has_any(&MERGES);
+        let is_sparse = phase == Phase::End && !held.is_empty() && self.git.is_sparse(&tree.top);
+        let mut changes = Vec::new();
+        for entry in entries {
+            let path = tree.top.join(&entry.path);
+            if is_marked(entry) {
+                set_writable(&path, true).ok();
+            }
+            let memory = match held.get(&path) {
+                Some(_) if phase == Phase::End => {
+                    tree.lock(entry).ok();
+                    // In a sparse checkout, git takes skip-worktree off each file that is on disk.
+                    entry.memory.held(if is_sparse { Flag::AssumeUnchanged } else { Flag::SkipWorktree })
+                }
+                Some(held) => self.while_held((&path, entry), held, &index),
+                None => self.unmarked((&path, entry), &index, is_merging, phase),
+            };
+            changes.extend((memory != entry.memory).then_some((entry, memory)));
+        }
+        // A mark is noted before it is set, and forgotten after it is cleared.
+        if !held.is_empty() {
+            self.unreviewed.change(|lists| lists.held.extend(held.keys().map(Into::into)))?;
+        }
+        if !changes.is_empty() {
+            index.write(&tree.git_directory, &changes)?;
+        }
+        let is_cleared = |path: &Path| !held.contains_key(path) && exclude::top_of(path) == Some(&tree.top);
+        if self.unreviewed.held().any(is_cleared) {
+            self.unreviewed.change(|lists| lists.held.retain(|path| !is_cleared(path.as_ref())))?;
+        }
+        Ok(())
+    }
+
+    fn held_among(&self, tree: &WorkTree, entries: &[&Entry]) -> HashMap<PathBuf, Held> {
+        let was_held = |path: &Path, entry: &Entry| {
+            self.earlier.contains(path) || self.unreviewed.has_marked(path, entry)
+        };
+        let (mut candidates, mut certain) = (Vec::new(), BTreeSet::new());
+        for &entry in entries {
+            let path = tree.top.join(&entry.path);
+            if self.may_be_held(&path, entry, was_held(&path, entry)) {
+                candidates.push(entry);
+            }
+            if was_held(&path, entry) || self.kept_off.contains(&path) {
+                certain.insert(path);
+            }
+        }
+        let mut held = tree.not_on_disk(candidates.into_iter(), &self.scope.versions);
+        // Otherwise it is more likely that the user has committed one edit and begun another.
+        held.retain(|path, it| {
+            it.may_overwrite || certain.contains(path) || self.is_only_in_mirror(path, it)
+        });
         let runs_in_mirror = |path: &Path| {
             let found = self.holding(path, true).and_then(|(directory, name)| directory.stat(name));
             self.scope.is_mirrored(path) && found.is_ok_and(|it| is_executable(&it))
         };
-        held.extend(
-            entries.iter().filter_map(|entry| tree.turned_on(entry)).filter(|it| runs_in_mirror(&it.0)),
-        );
-        let is_merging = phase != Phase::Running && tree.has_any(&MERGES);
-        let (mut changes, mut flags) = (Vec::new(), BTreeSet::new());
-        for entry in entries {
-            let path = tree.top.join(&entry.path);
-            let memory = self.memory_for((&path, entry), &index, held.contains_key(&path), is_merging, phase);
-            changes.extend((memory != entry.memory).then_some((entry, memory)));
-            flags.extend(memory.flag.map(|_| path));
-        }
-        // A flag is noted before it is set, and forgotten after it is cleared.
-        self.flagged.change(|paths| paths.extend(flags.iter().cloned()))?;
-        if !changes.is_empty() {
-            index.write(&tree.git_directory, &changes)?;
-        }
-        let is_cleared = |path: &PathBuf| !flags.contains(path) && exclude::top_of(path) == Some(&tree.top);
-        self.flagged.change(|paths| paths.retain(|path| !is_cleared(path)))?;
-        self.has_held_any |= !held.is_empty();
-        Ok(held)
+        let turned_on = entries.iter().filter_map(|entry| tree.turned_on(entry));
+        held.extend(turned_on.filter(|(path, _)| certain.contains(path) || runs_in_mirror(path)));
+        held
+    }
+
+    fn is_only_in_mirror(&self, path: &Path, held: &Held) -> bool {
+        self.scope.is_mirrored(path) && self.believed(path).is_some_and(|it| it == held.content.bytes())
     }
 
     /// False where the disk may differ from the index because somebody meant it to.
-    fn may_be_held(&self, path: &Path, entry: &Entry) -> bool {
-        let is_flagged = entry.memory.flag.is_some();
-        let was_held = self.earlier.contains(path) || is_flagged;
-        if self.restored.contains(path) || (self.scope.at_head(path) == Some(&entry.id) && !was_held) {
+    fn may_be_held(&self, path: &Path, entry: &Entry, was_held: bool) -> bool {
+        if self.scope.at_head(path) == Some(&entry.id) && !was_held {
             return false;
         }
         match self.believed(path) {
@@ -357,70 +397,47 @@ impl HeldVersions {
         }
     }
 
-    fn memory_for(
+    fn unmarked(
         &self,
         (path, entry): (&Path, &Entry),
         index: &Index,
-        is_held: bool,
         is_merging: bool,
         phase: Phase,
     ) -> Memory {
-        let unmarked = entry.memory.with(None);
-        let is_blob = |content: &[u8]| blob_ids(content).contains(&entry.id);
-        let in_mirror = phase != Phase::End && self.scope.is_mirrored(path);
-        let of_file = || self.holding(path, in_mirror).and_then(|it| remember(unmarked, it, index));
-        if !is_held {
-            // git takes another size for a change without reading the file, as when the user has accepted a version.
-            let is_outdated = |(directory, name): (Dir, &OsStr)| {
-                let is_due = is_merging
-                    || (phase == Phase::Start && !entry.memory.has_size_of(&directory.stat(name)?));
-                Ok(is_due && is_exactly(&directory.read(name, MAX_CONFIG)?, &entry.id))
-            };
-            let is_due = self.holding(path, in_mirror).and_then(is_outdated).unwrap_or(false);
-            return is_due.then(of_file).and_then(Result::ok).unwrap_or(unmarked);
-        }
-        if in_mirror {
-            // The agent's git compares with the copy, and the flag keeps the user's from comparing with the real file.
-            let memory = self.believed(path).filter(|it| is_blob(it)).and_then(|_| of_file().ok());
-            return memory.map_or(unmarked, |memory| memory.with(Some(Flag::AssumeUnchanged)));
-        }
-        if phase != Phase::End && self.believed(path).is_some_and(|it| !is_blob(&it)) {
+        let (unmarked, in_mirror) =
+            (entry.memory.with(None), phase != Phase::End && self.scope.is_mirrored(path));
+        // git takes another size for a change without reading the file.
+        let refreshed = |(directory, name): (Dir, &OsStr)| {
+            let is_due =
+                is_merging || (phase == Phase::Start && !entry.memory.has_size_of(&directory.stat(name)?));
+            match is_due && is_exactly(&directory.read(name, MAX_CONFIG)?, &entry.id) {
+                true => remember(unmarked, (directory, name), index),
+                false => Ok(unmarked),
+            }
+        };
+        self.holding(path, in_mirror).and_then(refreshed).unwrap_or(unmarked)
+    }
+
+    /// The mark for as long as the run goes on.
+    fn while_held(&self, (path, entry): (&Path, &Entry), held: &Held, index: &Index) -> Memory {
+        let (unmarked, in_mirror) = (entry.memory.with(None), self.scope.is_mirrored(path));
+        if self.believed(path).map_or(in_mirror, |it| !blob_ids(&it).contains(&entry.id)) {
             // It has a change that the agent's git must still see.
             return unmarked;
         }
-        match of_file() {
-            Err(error) if error.kind() == ErrorKind::NotFound => unmarked.with(Some(Flag::SkipWorktree)),
+        if !held.may_overwrite {
+            return entry.memory.held(Flag::SkipWorktree);
+        }
+        match self.holding(path, in_mirror).and_then(|file| remember(unmarked, file, index)) {
+            // The agent's git compares with the copy, and the flag keeps the user's from comparing with the real file.
+            Ok(memory) if in_mirror => memory.with(Some(Flag::AssumeUnchanged)),
             // git compares the mode by itself.
             Ok(memory) if stat(path).is_ok_and(|found| is_executable(&found) != entry.is_executable) => {
                 memory.with(Some(Flag::SkipWorktree))
             }
+            Err(error) if error.kind() == ErrorKind::NotFound => unmarked.with(Some(Flag::SkipWorktree)),
             memory => memory.unwrap_or(unmarked),
         }
-    }
-}
-
-impl Flagged {
-    fn open(project: &Project) -> Result<Self> {
-        let directory = Options::state_directory()?.join("versions");
-        let key = project.git_directories.last().or(project.main.as_ref()).cloned().unwrap_or_default();
-        make_private_directory(&directory)?;
-        let name = format!("{}.flagged", short_hash(&key)).into();
-        let mut flagged = Self { directory: directory.canonicalize()?, name, paths: BTreeSet::new() };
-        flagged.change(|_| {})?;
-        Ok(flagged)
-    }
-
-    /// Reads them again first, since another run may have added some.
-    fn change(&mut self, change: impl FnOnce(&mut BTreeSet<PathBuf>)) -> io::Result<()> {
-        let bytes = std::fs::read(self.directory.join(&self.name)).unwrap_or_default();
-        let stored: Vec<OsString> = postcard::from_bytes(&bytes).unwrap_or_default();
-        self.paths = stored.iter().map(PathBuf::from).collect();
-        change(&mut self.paths);
-        let kept: Vec<_> = self.paths.iter().take(MAX_PATHS).map(|path| path.as_os_str()).collect();
-        if kept == stored {
-            return Ok(());
-        }
-        Dir::open(&self.directory)?.write(&self.name, &postcard::to_stdvec(&kept).map_err(io::Error::other)?)
     }
 }
 
@@ -430,24 +447,6 @@ fn work_trees_of(project: &Project, paths: &[PathBuf]) -> BTreeSet<PathBuf> {
         |top: &Path, path: &Path| path.strip_prefix(top).is_ok_and(|rest| rest.iter().all(|it| it != ".git"));
     let tops = project.work_trees.iter().take(MAX_WORK_TREES);
     tops.filter(|top| paths.iter().any(|path| has(top, path))).cloned().collect()
-}
-
-/// What the index must remember for git to take this file as unchanged. The file is made older than the index for that.
-fn remember(memory: Memory, (directory, name): (Dir, &OsStr), index: &Index) -> io::Result<Memory> {
-    let file = directory.open_file(name)?;
-    if Stamp::of(&rustix::fs::fstat(&file)?).written.0 >= index.written_at() {
-        set_written_at(&file, index.written_at().saturating_sub(1))?;
-    }
-    Ok(memory.of_file(&rustix::fs::fstat(&file)?))
-}
-
-fn remove_placeholder(path: &Path) -> io::Result<()> {
-    let (directory, name) = Dir::holding(path)?;
-    if directory.read(name, PLACEHOLDER.len() as u64)? == PLACEHOLDER {
-        directory.remove(name)
-    } else {
-        Ok(())
-    }
 }
 
 fn is_busy(error: &io::Error) -> bool {

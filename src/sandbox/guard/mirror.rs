@@ -4,8 +4,9 @@
 //! Of the changes to the copy, only the user's own versions flow out.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FileType, Mode};
@@ -13,8 +14,8 @@ use rustix::fs::{FileType, Mode};
 use super::versions::{Tracked, Versions};
 use crate::base::clock::Timestamp;
 use crate::base::dir::{Dir, Stamp, kind_of};
-use crate::sandbox::git::config::MAX_CONFIG;
 use crate::sandbox::git::exclude;
+use crate::sandbox::git::index::Entry;
 use crate::sandbox::names::{before_it_was_set_aside, set_aside_names};
 use crate::sandbox::project::Project;
 
@@ -27,6 +28,23 @@ pub enum Content {
     /// With whether it can be run, which is all that git keeps of a mode.
     File(Vec<u8>, bool),
     Link(OsString),
+}
+
+impl Content {
+    /// What a checkout would make of this blob.
+    pub fn of(entry: &Entry, blob: &[u8]) -> Self {
+        match entry.is_link {
+            true => Self::Link(OsStr::from_bytes(blob).to_owned()),
+            false => Self::File(blob.to_vec(), entry.is_executable),
+        }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::File(bytes, _) => bytes,
+            Self::Link(target) => target.as_encoded_bytes(),
+        }
+    }
 }
 
 pub struct Mirror {
@@ -195,30 +213,18 @@ pub fn put(top: &Dir, path: &Path, content: Option<&Content>) -> io::Result<()> 
     }
 }
 
-/// Writes a version beside its file as if it had been set aside there, unless it has been. Returns its path. It gets the
-/// first name, which is the one that the user is told to accept, and an older version moves to a later one.
+/// Writes a version beside its file, as if it had been set aside there. Returns its path.
 pub fn put_beside(path: &Path, content: &Content, project: &Project) -> io::Result<PathBuf> {
-    let (bytes, is_executable) = match content {
-        Content::File(bytes, is_executable) => (&bytes[..], *is_executable),
-        Content::Link(target) => (target.as_encoded_bytes(), false),
-    };
     exclude::ignore_set_aside(path, project).ok();
     let (directory, name) = Dir::holding(path)?;
-    let (directory, new) = (directory.writable()?, Content::File(bytes.into(), is_executable));
-    let first = set_aside_names(name).next().unwrap_or_default();
-    for other in set_aside_names(name) {
-        match directory.read(&other, bytes.len() as u64) {
-            Ok(earlier) if earlier == bytes => {}
-            _ if directory.stat(&other).is_ok() => continue,
-            _ => put(&directory, other.as_ref(), Some(&new))?,
-        }
-        let older = directory.read(&first, MAX_CONFIG).ok().filter(|_| other != first);
-        let Some(older) = older else { return Ok(path.with_file_name(other)) };
-        let older = Content::File(older, super::work_tree::is_executable(&directory.stat(&first)?));
-        put(&directory, other.as_ref(), Some(&older))?;
-        return put(&directory, first.as_ref(), Some(&new)).map(|()| path.with_file_name(first));
-    }
-    Err(ErrorKind::AlreadyExists.into())
+    let (directory, is_executable) = (directory.writable()?, matches!(content, Content::File(_, true)));
+    let other = free_name(&directory, name);
+    put(&directory, other.as_ref(), Some(&Content::File(content.bytes().into(), is_executable)))?;
+    Ok(path.with_file_name(other))
+}
+
+pub fn free_name(directory: &Dir, name: &OsStr) -> OsString {
+    set_aside_names(name).find(|name| directory.stat(name).is_err()).unwrap_or_default()
 }
 
 fn is_set_aside(path: &Path) -> bool {

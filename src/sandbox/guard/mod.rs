@@ -5,7 +5,8 @@
 //!
 //! git must still be able to switch the ones that it tracks between the user's own [`versions`]. For that the agent gets
 //! a [`mirror`] of such a directory, and such a file is watched in place of being mounted. Any other version is [`held`]:
-//! git has it, and the disk does not. A [`filter`] lets the agent's git work with that.
+//! git has it, and the disk does not. A [`filter`] lets the agent's git work with that. After the run, the user
+//! accepts or drops each such version in a [`review`].
 
 mod baseline;
 mod check;
@@ -14,7 +15,9 @@ mod events;
 pub mod filter;
 pub mod held;
 mod mirror;
+pub mod review;
 mod scope;
+mod unreviewed;
 mod version_log;
 mod versions;
 mod work_tree;

@@ -7,7 +7,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::Result;
 use serde::de::DeserializeOwned;
@@ -16,8 +16,6 @@ use serde::{Deserialize, Serialize};
 use super::versions::{Tracked, Versions};
 use crate::base::clock::Timestamp;
 use crate::base::dir::{self, Dir, Stamp};
-use crate::base::files::make_private_directory;
-use crate::config::Options;
 use crate::sandbox::git::config::MAX_CONFIG;
 use crate::sandbox::git::history::{Branch, Change, ObjectId, blob_ids, literally};
 use crate::sandbox::git::{Git, exclude};
@@ -60,8 +58,7 @@ impl VersionLog {
         let Some((top, shared)) = project.main.clone().zip(project.git_directories.last()) else {
             return Ok(None);
         };
-        let (directory, name) = (Options::state_directory()?.join("versions"), short_hash(shared));
-        make_private_directory(&directory)?;
+        let (directory, name) = (super::unreviewed::directory()?, short_hash(shared));
         Ok(Some(Self {
             git: git.clone(),
             top,
@@ -70,7 +67,7 @@ impl VersionLog {
                 .create(true)
                 .append(true)
                 .open(directory.join(format!("{name}.running")))?,
-            directory: directory.canonicalize()?,
+            directory,
             name,
             started: Timestamp::now(),
             tips_at_start: BTreeSet::new(),
@@ -95,11 +92,7 @@ impl VersionLog {
         let tips: BTreeSet<_> = branches.iter().map(|branch| branch.tip.clone()).collect();
         // A run that was killed has noted nothing, so all that is new since it began counts as this one's.
         self.tips_at_start = if was_running { record.known.clone() } else { &tips | &record.known };
-        let mut tracked = Tracked {
-            has_remote: branches.iter().any(is_remote),
-            may_be_unfinished: was_running,
-            ..Tracked::default()
-        };
+        let mut tracked = Tracked { may_be_unfinished: was_running, ..Tracked::default() };
         let mut found = Vec::new();
         for top in self.work_trees.iter().take(MAX_WORK_TREES).filter(|_| !branches.is_empty()) {
             let own = protected.iter().filter(|it| it.0 == *top).map(|it| literally(it.1));
@@ -119,10 +112,11 @@ impl VersionLog {
         }
         tracked.versions = record.versions.clone();
         for (path, (_, relative)) in files.iter().filter_map(|path| Some((path, self.split(path)?))) {
-            let Some(at_head) = tracked.at_head.get(path) else { continue };
-            let Ok(content) = dir::read(path, MAX_CONFIG) else { continue };
-            tracked.versions.add(relative, &content);
-            tracked.differing.extend((!blob_ids(&content).contains(at_head)).then(|| path.clone()));
+            if tracked.at_head.contains_key(path)
+                && let Ok(content) = dir::read(path, MAX_CONFIG)
+            {
+                tracked.versions.add(relative, &content);
+            }
         }
         // Another run's agent may have written a file just now, which its guard is about to set aside.
         if !was_running {
@@ -164,7 +158,7 @@ impl VersionLog {
 
     /// Notes what the run leaves. Until that has been done, no new commit counts as the user's.
     /// Returns the files that run outside and that it has staged, or changed on a local branch.
-    pub fn finish(self) -> Result<BTreeSet<PathBuf>> {
+    pub fn finish(&self) -> Result<BTreeSet<PathBuf>> {
         let _lock = self.lock(&self.name)?;
         let tips = self.git.tips(&self.top)?;
         let (mut named, mut brought) = (BTreeSet::new(), Vec::new());
@@ -193,6 +187,58 @@ impl VersionLog {
             self.running.unlock()?;
         }
         Ok(named)
+    }
+
+    /// Whether a run is going on, other than one whose log this is and that has finished.
+    pub fn is_in_use(&self) -> bool {
+        self.running.try_lock().is_err() || self.running.unlock().is_err()
+    }
+
+    /// Whether a run is going on, or was killed.
+    pub fn is_unfinished(&self) -> bool {
+        self.running.metadata().is_ok_and(|found| found.len() > 0)
+    }
+
+    /// From now on, git may switch to this version in a run.
+    pub fn accept(&self, path: &Path, content: &[u8]) -> Result<()> {
+        let Some((_, relative)) = self.split(path) else { return Ok(()) };
+        let _lock = self.lock(&self.name)?;
+        let mut record: Record = self.read(&self.name).unwrap_or_default();
+        record.versions.add_blobs(blob_ids(content).into_iter().map(|id| (relative.to_owned(), id)));
+        self.write(&self.name, &record)
+    }
+
+    /// What runs have brought, and a checkout of a local branch would put in place. Each comes with one such branch.
+    pub fn on_other_branches(&self) -> Result<Vec<(String, PathBuf, Vec<u8>)>> {
+        let (head, record) = (self.git.head(&self.top)?, self.read::<Record>(&self.name).unwrap_or_default());
+        let from_runs = HashSet::<_>::from_iter(self.read::<Vec<ObjectId>>(FROM_RUNS).unwrap_or_default());
+        let unaccepted = |branches: &[Branch]| -> Result<BTreeSet<_>> {
+            let pairs = Vec::from_iter(branches.iter().map(|branch| format!("{} {head}", branch.tip)));
+            let changes = self.git.changes(&self.top, &pairs, &self.pathspecs())?;
+            let blobs = changes.into_iter().filter_map(|(path, blob)| Some((path, blob?)));
+            Ok(blobs
+                .filter(|(path, id)| from_runs.contains(id) && !record.versions.has_blob(path, id))
+                .collect())
+        };
+        let mut branches = self.git.branches(&self.top)?;
+        branches.retain(|branch| !is_remote(branch) && branch.tip != head);
+        branches.truncate(MAX_BRANCHES);
+        let (mut left, mut found) = (unaccepted(&branches)?, Vec::new());
+        // No checkout writes to any other path, and git does not check the names in a tree when it lists them.
+        left.retain(|(path, _)| path.components().all(|part| matches!(part, Component::Normal(_))));
+        let blobs = self.git.blobs(&self.top, &left.iter().map(|(_, id)| id).collect())?;
+        for branch in &branches {
+            if left.is_empty() {
+                break;
+            }
+            let name = branch.name.strip_prefix("refs/heads/").unwrap_or(&branch.name);
+            for (path, id) in
+                unaccepted(std::slice::from_ref(branch))?.into_iter().filter(|it| left.remove(it))
+            {
+                found.extend(blobs.get(&id).map(|blob| (name.into(), self.top.join(path), blob.clone())));
+            }
+        }
+        Ok(found)
     }
 
     fn note_from_runs(&self, blobs: BTreeSet<ObjectId>) -> Result<()> {

@@ -45,12 +45,10 @@ impl Versions {
 pub struct Tracked {
     pub versions: Versions,
     pub at_head: BTreeMap<PathBuf, ObjectId>,
-    /// What a checkout of one of the user's branches, or a stash, would change.
+    /// What a checkout of one of the user's branches would change.
     pub differing: BTreeSet<PathBuf>,
     /// Of those, the ones that a branch does not have.
     pub optional: BTreeSet<PathBuf>,
-    /// Whether a fetch could bring further versions.
-    pub has_remote: bool,
     /// Whether another run is going on, or was killed.
     pub may_be_unfinished: bool,
     /// The versions that git expects and that earlier runs have kept off the disk.

@@ -10,6 +10,7 @@ use anyhow::anyhow;
 use super::layout::Layout;
 use super::remembered::Remembered;
 use crate::base::dir;
+use crate::base::redact::is_secret_name;
 use crate::config::source::read_text;
 use crate::sandbox::git::{Git, exclude};
 use crate::sandbox::names::Format;
@@ -52,9 +53,10 @@ impl<'a> Secrets<'a> {
     /// Of a link, it is the file at its end that is covered, and only if that is in view.
     pub fn add(&mut self, layout: &Layout, path: &Path, format: Format) {
         let Some(real) = path.canonicalize().ok().filter(|real| layout.may_cover(real)) else { return };
-        if let Some(found) =
-            self.rewrite(&real, format).filter(|(text, shown)| *text != shown.text || text.is_empty())
-        {
+        let needs_cover = |(text, shown): &(String, Rewritten)| {
+            *text != shown.text || text.is_empty() || (format == Format::Lines && awaits_secret(text))
+        };
+        if let Some(found) = self.rewrite(&real, format).filter(needs_cover) {
             let is_empty_file = real.metadata().is_ok_and(|it| it.is_file() && it.len() == 0);
             if !is_empty_file && !self.found.contains_key(&real) {
                 self.remembered.follow(&real, format);
@@ -151,6 +153,17 @@ impl<'a> Secrets<'a> {
         }
         self.remembered
     }
+}
+
+/// Whether it has a line such as `API_KEY=`, where the user may well paste a key while the run goes on.
+fn awaits_secret(text: &str) -> bool {
+    let is_blank = |value: &str| {
+        value.split(" #").next().is_some_and(|value| value.trim().trim_matches(['"', '\'']).is_empty())
+    };
+    let mut settings =
+        text.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once('='));
+    settings
+        .any(|(name, value)| is_blank(value) && name.split_whitespace().last().is_some_and(is_secret_name))
 }
 
 /// With a link for an index, an agent could have git fetch another repository's files for it.

@@ -88,10 +88,9 @@ pub fn open_to_git(protected: &[PathBuf], layout: &mut Layout, baseline: &mut Ba
             continue;
         }
         let tracked = &baseline.tracked;
-        let differs = tracked.differing.iter().any(|path| path.starts_with(top));
-        let may_be_fetched = tracked.has_remote && tracked.at_head.keys().any(|path| path.starts_with(top));
+        let is_tracked = tracked.at_head.keys().chain(&tracked.differing).any(|path| path.starts_with(top));
         let Ok(kind) = top.symlink_metadata().map(|found| found.file_type()) else { continue };
-        if kind.is_dir() && (differs || may_be_fetched) {
+        if kind.is_dir() && is_tracked {
             // Claude Code would else make a worktree in the copy, which ends with the run.
             let closed = Some(top.join("worktrees")).filter(|it| top.ends_with(".claude") && !it.exists());
             let mirror = mounted_in(top, layout).and_then(|mut skipped| {
@@ -103,7 +102,7 @@ pub fn open_to_git(protected: &[PathBuf], layout: &mut Layout, baseline: &mut Ba
                 layout.replace_read_only(top, Some(Step::Scratch));
                 baseline.mirrors.push(mirror);
             }
-        } else if kind.is_file() && (differs || may_be_fetched) && baseline.watch(top).is_ok() {
+        } else if kind.is_file() && is_tracked && baseline.watch(top).is_ok() {
             // A file cannot be mirrored: git replaces it, and a mount on it is in the way of that.
             layout.replace_read_only(top, None);
         }

@@ -8,7 +8,7 @@ const PLANT: &str = r#"plant() { mkdir -p "$(dirname "$1")"; printf '#!/bin/sh\n
 
 #[tokio::test]
 #[ignore = "needs user namespaces"]
-async fn what_exists_cannot_be_changed() {
+async fn what_exists_and_is_not_tracked_cannot_be_changed() {
     let tries = attempts(&[
         "echo >>.vscode/tasks.json",
         "touch .claude/settings.local.json",
@@ -24,8 +24,9 @@ async fn what_exists_cannot_be_changed() {
     for user in USERS {
         let tollgate = Tollgate::new("");
         let files = ".vscode/tasks.json .claude/settings.json web/.envrc .mcp.json .githooks/x scripts/check shared.gitconfig";
-        files.split(' ').for_each(|name| tollgate.put(&format!("work/{name}"), "\n"));
+        // git may switch the ones that it tracks, so those are watched instead.
         tollgate.commit_all().await;
+        files.split(' ').for_each(|name| tollgate.put(&format!("work/{name}"), "\n"));
         let setup = "git config core.hooksPath .githooks; git config include.path ../shared.gitconfig
                      ln -s ../../scripts/check .git/hooks/pre-commit; git init -q lib";
         tollgate.outside(setup).await;
@@ -109,9 +110,9 @@ async fn no_way_through_git_runs_the_agents_script() {
 #[ignore = "needs user namespaces"]
 async fn a_protected_file_that_is_replaced_is_set_aside_and_the_users_git_settings_stay() {
     let tollgate = Tollgate::new("");
+    tollgate.commit_all().await;
     tollgate.put("work/.mcp.json", "{}");
     tollgate.put("work/.vscode/settings.json", "{}");
-    tollgate.commit_all().await;
     tollgate.outside("git config alias.st status").await;
     let mut run = tollgate.run(&["--isolation", "required"], "echo ready; cat; git config user.name Agent");
     run.stdout.wait_for("ready").await;

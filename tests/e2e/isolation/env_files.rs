@@ -195,3 +195,18 @@ async fn a_secret_file_that_is_saved_during_a_run_and_set_aside_is_covered() {
     assert_lacks(tollgate.cli(&["diff", "last"]).await.stdout, "hunter2");
     assert_contains(tollgate.isolated_output(&[], "cat .mcp.json.held").await, "\"MY_TOKEN\": \"tollgate");
 }
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_key_that_the_user_fills_in_during_a_run_is_not_in_view() {
+    let tollgate = Tollgate::new("");
+    tollgate.put("work/.env", "MODE=dev\nexport MY_TOKEN='' # ask Kim\n");
+    tollgate.put("work/.env.test", "MODE=\n");
+    let mut run =
+        tollgate.isolated_as(super::USERS[0], &[], "echo ready; read; cat .env; echo A=1 >>.env.test");
+    run.stdout.wait_for("ready").await;
+
+    tollgate.put("work/.env", "MODE=dev\nexport MY_TOKEN=hunter2\n");
+
+    assert_eq!(run.finish().await.assert_success().stdout, "ready\nMODE=dev\nexport MY_TOKEN='' # ask Kim\n");
+}

@@ -1,15 +1,16 @@
 //! A version that arises during a run stays off the disk, and no git, inside or outside, takes that for a change.
 
 use super::USERS;
+use super::review::QUESTION;
 use crate::support::*;
 
-const CONFIG: &str = ".pre-commit-config.yaml";
+pub const CONFIG: &str = ".pre-commit-config.yaml";
 const COMMIT: &str = "echo x >>a; git add -A; git commit -qam work; git show --format= --name-only";
 const LOOK: &str = "grep -rl theirs . --exclude-dir=.git --exclude-dir=remote | LC_ALL=C sort";
 
 /// A clone whose remote has moved on by the commits that `script` makes. The remote's files are removed, since a copy of
 /// one would count as the user's.
-async fn behind_a_teammate(settings: &str, script: &str) -> Tollgate {
+pub async fn behind_a_teammate(settings: &str, script: &str) -> Tollgate {
     let tollgate = Tollgate::new("");
     tollgate.put(&format!("work/{CONFIG}"), "1\n2\n3\n4\n5\n");
     ".vscode/tasks.json .vscode/old.json a"
@@ -28,7 +29,7 @@ async fn behind_a_teammate(settings: &str, script: &str) -> Tollgate {
 }
 
 /// In two commits: a single file, a new one, a new directory, and a change, a new file and a removal in a directory.
-fn everything() -> String {
+pub fn everything() -> String {
     format!(
         "mkdir -p web/.husky; git rm -q .vscode/old.json; for n in 1 22; do
            echo theirs$n | tee -a {CONFIG} .envrc web/.husky/pre-commit .vscode/tasks.json .vscode/new.json >/dev/null
@@ -37,8 +38,8 @@ fn everything() -> String {
     )
 }
 
-const SET_ASIDE: &str = "./.envrc.held\n./.pre-commit-config.yaml.held\n./.vscode/new.json.held\n\
-                         ./.vscode/tasks.json.held\n./web/.husky/pre-commit.held\n";
+pub const HELD: [&str; 5] =
+    [".envrc", CONFIG, ".vscode/new.json", ".vscode/tasks.json", "web/.husky/pre-commit"];
 
 #[tokio::test]
 #[ignore = "needs user namespaces"]
@@ -55,13 +56,10 @@ async fn no_commit_reverts_what_was_pulled_in_the_run_after_it_or_in_the_next() 
         let finished = tollgate.isolated_as(user, &[], &script).finish().await.assert_success();
 
         assert_eq!(finished.stdout, "a\na\n", "{}", finished.stderr);
-        assert_contains(
-            finished.stderr,
-            "git has the version that was set aside, and shows no change: .envrc",
-        );
+        assert_contains(finished.stderr, &format!("wait for `tollgate review`: {}.", HELD.join(", ")));
         let outside =
             format!("git status --short; git stash -q; {COMMIT}; echo x >>a; git commit -qm more .; {LOOK}");
-        assert_eq!(tollgate.outside(&outside).await, format!("a\n{SET_ASIDE}"));
+        assert_eq!(tollgate.outside(&outside).await, "a\n");
 
         let script = format!(
             "set -e; git status --short; {COMMIT}; git checkout -q origin/main~; git checkout -q main"
@@ -70,7 +68,7 @@ async fn no_commit_reverts_what_was_pulled_in_the_run_after_it_or_in_the_next() 
         let outside = format!(
             "git fsck --no-dangling; git status --short; git diff --name-only origin/main HEAD; {LOOK}"
         );
-        assert_eq!(tollgate.outside(&outside).await, format!("a\n{SET_ASIDE}"));
+        assert_eq!(tollgate.outside(&outside).await, "a\n");
     }
 }
 
@@ -88,44 +86,104 @@ async fn the_users_git_sees_no_change_during_the_run_and_a_killed_run_is_made_up
 
     let script = "echo x >>a; git commit -qam work; git show --format= --name-only";
     assert_eq!(tollgate.isolated_as(USERS[0], &[], script).finish().await.assert_success().stdout, "a\n");
-    assert_eq!(tollgate.outside(&format!("git status -suno; {LOOK}")).await, SET_ASIDE);
+    assert_eq!(tollgate.outside(&format!("git status -suno; {LOOK}")).await, "");
+    assert_eq!(tollgate.to_review().await, HELD);
 }
 
 #[tokio::test]
 #[ignore = "needs user namespaces"]
-async fn a_version_that_the_user_accepts_is_an_ordinary_file_again() {
+async fn the_users_git_neither_reverts_one_nor_puts_it_in_place() {
+    let commands = [
+        "touch .envrc .pre-commit-config.yaml .vscode/*; chmod u+w .envrc .vscode/*",
+        "git pull -q --rebase",
+        "git pull -q --rebase --autostash",
+        "git checkout -q HEAD~3; git checkout -q main",
+        "git checkout -qf HEAD~3; git checkout -qf main",
+        "git rebase -qf HEAD~3",
+        "git reset -q --hard; git checkout -q -- .; git restore .",
+        "git stash -qu; git clean -qfdx -e remote",
+        "echo x >>a; git commit -qm more .",
+        "git pull -q --no-rebase --no-edit",
+    ];
+    for settings in ["", "git config core.splitIndex true; git update-index --split-index"] {
+        let tollgate = behind_a_teammate(settings, "echo 2 >b; save").await;
+        let own = format!(
+            "git clone -q . /tmp/side; (cd /tmp/side; save() {{ git add -A; git commit -qm own; }}; {})
+             git pull -q /tmp/side main",
+            everything()
+        );
+        tollgate.isolated_as(USERS[0], &[], &own).finish().await.assert_success();
+        tollgate.outside("echo x >>a; git commit -qam mine").await;
+
+        for command in commands {
+            // In a copy, where no file has the times or the inode that git knows.
+            let script = format!(
+                "rm -rf ../copy; cp -r . ../copy; cd ../copy; (set +e; {command}) >/dev/null 2>&1 || true
+                 {COMMIT}; {LOOK}; git grep -l theirs22 HEAD | wc -l"
+            );
+            assert_eq!(tollgate.outside(&script).await, "a\n5\n", "{command}");
+        }
+        assert_eq!(tollgate.outside(&format!("find {} -perm -200", HELD.join(" "))).await, "");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn an_edit_of_a_held_file_survives_later_runs_and_is_not_committed() {
     let tollgate = behind_a_teammate("", &everything()).await;
     tollgate.isolated_as(USERS[0], &[], "git pull -q").finish().await.assert_success();
+    let edited = format!(".envrc {CONFIG} .vscode/tasks.json");
+    tollgate.outside(&format!("chmod u+w {edited}; echo mine | tee {edited}")).await;
 
-    tollgate.outside("for held in $(find . -name '*.held'); do mv $held ${held%.held}; done").await;
-    let advice = format!(
-        "for name in {CONFIG} web/.husky/pre-commit; do
-           git update-index --no-skip-worktree $name && git add $name; git status --short $name
-         done"
-    );
-    assert_eq!(tollgate.outside(&advice).await, "");
-    let finished = tollgate.isolated_as(USERS[0], &[], "git status --short").finish().await.assert_success();
+    let script = format!("{COMMIT}; ! git checkout -q HEAD~3");
+    assert_eq!(tollgate.isolated_as(USERS[0], &[], &script).finish().await.assert_success().stdout, "a\n");
 
-    assert_eq!(finished.stdout, "");
-    assert_lacks(finished.stderr, "set aside");
-    let edit = format!("echo mine | tee -a .envrc {CONFIG} >/dev/null; git status --short");
-    assert_eq!(tollgate.outside(&edit).await, format!(" M .envrc\n M {CONFIG}\n"));
+    assert_eq!(tollgate.outside(&format!("{COMMIT}; cat {edited}")).await, "a\nmine\nmine\nmine\n");
+    assert_eq!(tollgate.to_review().await, HELD);
 }
 
 #[tokio::test]
 #[ignore = "needs user namespaces"]
-async fn the_users_own_pull_and_an_undo_work_afterwards() {
+async fn a_sparse_checkout_holds_them_too() {
+    let tollgate = behind_a_teammate("git sparse-checkout set .vscode web", &everything()).await;
+
+    tollgate.isolated_as(USERS[0], &[], "git pull -q").finish().await.assert_success();
+
+    let look = format!("git status -suno; ! git checkout -q HEAD~2; {COMMIT}; {LOOK}");
+    assert_eq!(tollgate.outside(&look).await, "a\n");
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_damaged_index_gets_no_new_checksum() {
     let tollgate = behind_a_teammate("", &everything()).await;
+    let script = "git pull -q; printf '\\377' | dd of=.git/index bs=1 seek=12 conv=notrunc";
+
+    let summary = tollgate.isolated_as(USERS[0], &[], script).finish().await.assert_success().stderr;
+
+    assert_contains(summary, "its checksum is wrong");
+    assert_contains(tollgate.outside("git fsck 2>&1 || true").await, "bad index file sha1 signature");
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn an_undo_or_a_run_that_goes_back_leaves_no_trace() {
+    let tollgate = behind_a_teammate("", &everything()).await;
+    let look = "git status -s --ignored; git ls-files -v | cut -c1 | uniq; git rev-list --count HEAD
+        find . -type f ! -perm -200 ! -path '*.git/*'";
     tollgate.isolated_as(USERS[0], &[], "git pull -q").finish().await.assert_success();
     Process::spawn(tollgate.command(&["undo", "last", "--yes"])).finish().await.assert_success();
-    assert_eq!(tollgate.outside(&format!("git status -s; git rev-list --count HEAD; {LOOK}")).await, "1\n");
+    assert_eq!(tollgate.outside(look).await, "!! remote/\nH\n1\n");
+    tollgate.outside(&format!("echo mine >>{CONFIG}")).await;
+    assert!(tollgate.to_review().await.is_empty());
+    tollgate.outside("git checkout -q .").await;
 
-    tollgate.isolated_as(USERS[0], &[], "git pull -q").finish().await.assert_success();
+    for script in ["git pull -q", "git reset -q --hard HEAD~2"] {
+        tollgate.isolated_as(USERS[0], &[], script).finish().await.assert_success();
+    }
 
-    let pull = format!(
-        "(cd remote; git reset -q --hard; echo third >{CONFIG}; git commit -qam third); git pull -q; git status --short; cat {CONFIG}"
-    );
-    assert_eq!(tollgate.outside(&pull).await, "third\n");
+    assert_eq!(tollgate.outside(look).await, "!! remote/\nH\n1\n");
+    assert!(tollgate.to_review().await.is_empty());
 }
 
 #[tokio::test]
@@ -142,21 +200,14 @@ async fn the_users_uncommitted_change_survives_a_pull() {
     );
     assert_eq!(tollgate.text_of(&format!("work/{CONFIG}.held")), "mine\n2\n3\n4\n5\ntheirs\n");
     assert_eq!(tollgate.text_of(&format!("work/{CONFIG}")), "mine\n2\n3\n4\n5\n");
-    assert_eq!(tollgate.outside("git status --short").await, format!(" M {CONFIG}\n"));
-}
+    assert_eq!(tollgate.outside(COMMIT).await, "a\n");
 
-#[tokio::test]
-#[ignore = "needs user namespaces"]
-async fn the_name_that_the_user_is_told_to_accept_has_the_newest_version() {
-    let tollgate = behind_a_teammate("", &format!("echo second >{CONFIG}; save")).await;
-    tollgate.isolated_as(USERS[0], &[], "git pull -q").finish().await.assert_success();
-    let third =
-        format!("cd remote; git reset -q --hard; echo third >{CONFIG}; git commit -qam third; git rm -rq .");
-    tollgate.outside(&third).await;
-
-    tollgate.isolated_as(USERS[0], &[], "git pull -q").finish().await.assert_success();
-
-    assert_eq!(tollgate.outside(&format!("cat {CONFIG}.held {CONFIG}.held2")).await, "third\nsecond\n");
+    let mut terminal = tollgate.on_terminal("tollgate review; echo over", "");
+    terminal.answer(QUESTION, "y").await;
+    terminal.shows("set aside as").await;
+    terminal.answer(QUESTION, "y").await;
+    terminal.shows("over").await;
+    assert_eq!(tollgate.outside("git diff | grep '^[-+][^-+]'").await, "-1\n+mine\n");
 }
 
 #[tokio::test]
@@ -176,6 +227,7 @@ async fn a_conflict_is_not_lost_and_a_later_run_can_resolve_or_abort_it() {
 
         assert_eq!(finished.stdout, expected, "{}", finished.stderr);
         assert_eq!(tollgate.outside(&format!("git status --short; tail -1 {CONFIG}")).await, "mine\n");
+        assert_eq!(tollgate.outside("find . -name '*.held*'").await, "");
     }
 }
 
@@ -189,7 +241,6 @@ async fn the_agents_own_commit_stays_in_git_and_off_the_disk() {
     let staged = format!(
         "git update-index --cacheinfo 100755,$(echo theirs | git hash-object -w --stdin),{CONFIG}; git commit -qm own"
     );
-    // Without a remote the file is read-only.
     for (setup, own) in [("", elsewhere), ("git remote remove origin", staged)] {
         let tollgate = behind_a_teammate("", "").await;
         tollgate.outside(setup).await;
@@ -199,9 +250,8 @@ async fn the_agents_own_commit_stays_in_git_and_off_the_disk() {
         let finished = tollgate.isolated_as(USERS[0], &[], &script).finish().await.assert_success();
 
         assert_eq!(finished.stdout, "a\ntheirs\n", "{}", finished.stderr);
-        let outside =
-            format!("git status --short; {COMMIT}; head -qn1 {CONFIG} {CONFIG}.held; test ! -e .envrc");
-        assert_eq!(tollgate.outside(&outside).await, "a\n1\ntheirs\n");
+        let outside = format!("git status --short; {COMMIT}; head -n1 {CONFIG}; {LOOK}");
+        assert_eq!(tollgate.outside(&outside).await, "a\n1\n");
     }
 }
 
@@ -214,7 +264,8 @@ async fn the_agent_gains_nothing_by_turning_the_filter_off_or_removing_the_file(
         tollgate.isolated_as(USERS[0], &[], &script).finish().await.assert_success();
 
         let look = format!("git status --short; head -1 {CONFIG}; {LOOK}");
-        assert_eq!(tollgate.outside(&look).await, format!("1\n./.envrc.held\n./{CONFIG}.held\n"));
+        assert_eq!(tollgate.outside(&look).await, "1\n");
+        assert_eq!(tollgate.to_review().await, [".envrc", CONFIG]);
     }
 }
 
@@ -261,6 +312,7 @@ async fn it_works_in_a_repository_that_uses_sha256_and_in_one_that_the_agent_clo
     let script = "git pull -q; git clone -q remote remote/clone";
     tollgate.isolated_as(USERS[0], &[], script).finish().await.assert_success();
 
-    let look = "git status --short; cd remote/clone; git status --short; test ! -e .envrc; cat .envrc.held";
-    assert_eq!(tollgate.outside(look).await, "theirs1\ntheirs22\n");
+    let look = format!("git status --short; cd remote/clone; git status --short; {LOOK}");
+    assert_eq!(tollgate.outside(&look).await, "");
+    assert_eq!(tollgate.to_review().await.iter().filter(|path| path.ends_with(".envrc")).count(), 2);
 }

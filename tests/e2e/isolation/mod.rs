@@ -10,6 +10,7 @@ mod home;
 mod network;
 mod ports;
 mod processes;
+mod review;
 mod switching;
 mod unavailable;
 

@@ -110,8 +110,8 @@ async fn a_commit_of_an_earlier_run_is_not_the_users_even_if_that_run_was_killed
             tollgate.isolated_as(USERS[0], &[], script).finish().await.assert_success();
         }
 
-        let planted = tollgate.outside("grep -rl planted .mcp.json* .vscode").await;
-        assert_eq!(planted, ".mcp.json.held\n.vscode/tasks.json.held\n");
+        assert_eq!(tollgate.outside("cat .mcp.json* .vscode/tasks.json*").await, "\n1\n");
+        assert_eq!(tollgate.to_review().await, [".mcp.json", ".vscode/tasks.json"]);
     }
 }
 
@@ -132,7 +132,7 @@ async fn a_pull_may_change_a_directory_of_settings_and_no_later_run_reverts_that
     let commit = "echo 1 >a; git add -A; git commit -qam third; git show --format=%s --name-only";
     assert_eq!(tollgate.isolated_output(&[], commit).await, "third\n\na\n");
 
-    assert_eq!(tollgate.outside("cd .claude/commands; ls; cat *").await, "test.md\ntest.md.held\n1\n2\n");
+    assert_eq!(tollgate.outside("cd .claude/commands; ls; cat *").await, "test.md\n1\n");
 }
 
 #[tokio::test]
@@ -152,7 +152,8 @@ async fn what_a_run_has_staged_or_committed_does_not_become_the_users_by_their_c
 
         tollgate.isolated_as(USERS[0], &[], "git checkout -- .vscode").finish().await.assert_success();
 
-        assert_eq!(tollgate.outside("cat .vscode/tasks.json*").await, "1\nplanted\n");
+        assert_eq!(tollgate.outside("cat .vscode/tasks.json").await, "1\n");
+        assert_eq!(tollgate.to_review().await, [".vscode/tasks.json"]);
     }
 }
 
@@ -172,6 +173,22 @@ async fn the_agent_cannot_undo_an_edit_that_it_never_saw_or_turn_a_hook_on() {
         tollgate.outside("cat .vscode/tasks.json; find .vscode/tasks.json -perm /113").await,
         "mine\n"
     );
+}
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn git_can_change_them_in_a_repository_with_no_remote_and_one_branch() {
+    let tollgate = Tollgate::new("");
+    FILES.split(' ').for_each(|name| tollgate.put(&format!("work/{name}"), "1\n"));
+    tollgate.commit_all().await;
+    tollgate.outside(&format!("echo 2 | tee {FILES}; git commit -qam second")).await;
+
+    let script = "git checkout -q HEAD~ && git status --short && git checkout -q main && git status --short";
+    let finished = tollgate.isolated_as(USERS[0], &[], script).finish().await.assert_success();
+
+    assert_eq!(finished.stdout, "");
+    assert_lacks(finished.stderr, "unable");
+    assert_eq!(tollgate.outside(&format!("git status --short --ignored; cat {FILES}")).await, "2\n2\n");
 }
 
 #[tokio::test]
