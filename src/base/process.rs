@@ -29,6 +29,14 @@ pub fn adopt_orphans() {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).ok();
 }
 
+/// Whether [`adopt_orphans`] has worked.
+pub fn adopts_orphans() -> bool {
+    cfg_select! {
+        target_os = "linux" => matches!(rustix::process::child_subreaper(), Ok(Some(_))),
+        _ => false,
+    }
+}
+
 pub fn command_of(words: &[OsString]) -> Result<Command> {
     let (program, arguments) = words.split_first().context("no command was given")?;
     let mut command = Command::new(program);

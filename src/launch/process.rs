@@ -173,7 +173,7 @@ impl Agent {
         // Round after round, since a process may fork while it is being killed.
         while started.elapsed() < 10 * GRACE {
             self.reap();
-            let left = super::tree::descendants();
+            let left = super::tree::left_of(self.pid);
             if left.is_empty() {
                 return;
             }

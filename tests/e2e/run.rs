@@ -199,3 +199,26 @@ async fn the_allow_flag_does_not_override_a_rule() {
     assert_eq!(finished.stdout, "403\n");
     assert_contains(finished.stderr, "never");
 }
+
+#[tokio::test]
+#[ignore = "needs Python"]
+async fn without_a_subreaper_the_commands_group_and_session_end_with_it() {
+    let tollgate = Tollgate::new("isolation.mode = 'off'");
+    let (python, wrapper) = (tool("runtimes", "python"), checkout().join("tests/clients/no_subreaper.py"));
+    let run = format!("{python:?} {wrapper:?} {:?} run --isolation off -- bash agent.sh", tollgate.binary);
+    // The orphan takes no hint, and holds a lock for as long as it lives.
+    let agent = "exec 9>lock; flock 9; trap '' HUP TERM; (sleep 60 </dev/null &>/dev/null &); echo Started";
+    let then = "flock --nonblock lock echo Orphan ended; echo Done";
+
+    tollgate.put("work/agent.sh", agent);
+    assert_eq!(
+        tollgate.outside(&format!("setsid --wait {run}; {then}")).await,
+        "Started\nOrphan ended\nDone\n"
+    );
+
+    // With job control, the orphan has a process group of its own.
+    let terminal = tollgate.on_terminal(&format!("{run}; {then}"), &format!("set -m; {agent}"));
+    terminal.shows("Done").await;
+    assert_contains(terminal.text(), "Started");
+    assert_contains(terminal.text(), "Orphan ended");
+}
