@@ -24,6 +24,7 @@ mod prices;
 mod replay;
 mod review;
 mod run;
+mod run_directory;
 mod runs;
 mod serve;
 mod sidecar;

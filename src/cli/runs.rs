@@ -1,10 +1,13 @@
 //! `tollgate runs`.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::last::resolve;
 use super::output::{Output, table};
+use super::run_directory::RunDirectory;
 use crate::approval::Decider;
 use crate::audit::name_of;
 use crate::base::clock::{Timestamp, parse_time, roughly};
@@ -78,6 +81,12 @@ pub struct Create {
     /// Label the run, to find it by and to group its spend, such as team=search
     #[arg(long, value_name = "KEY=VALUE")]
     label: Vec<Label>,
+    /// Write the environment and the CA's files here, for a container to mount, and print only the run's id
+    #[arg(long, value_name = "DIR")]
+    dir: Option<PathBuf>,
+    /// Where the container mounts that directory [default: at the same path]
+    #[arg(long, value_name = "PATH", requires = "dir")]
+    mount_path: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -134,6 +143,10 @@ pub async fn execute(command: Command, options: Options, output: Output) -> Resu
     let config = options.load()?;
     let control = Control::open(&options, &config).await?;
     match command {
+        Command::Create(args) if args.dir.is_some() => {
+            let Issued { id, .. } = create_run(args, &control, &config, options).await?;
+            output.show(&json!({"id": id}), |_| id.clone())
+        }
         Command::Create(args) => {
             let Issued { id, env, .. } = create_run(args, &control, &config, options).await?;
             let export = |(name, value): (&String, &String)| {
@@ -173,7 +186,7 @@ pub async fn execute(command: Command, options: Options, output: Output) -> Resu
 }
 
 async fn create_run(args: Create, control: &Control, config: &Config, options: Options) -> Result<Issued> {
-    let Create { profile, budget, ttl, parent, observe, label } = args;
+    let Create { profile, budget, ttl, parent, observe, label, dir, mount_path } = args;
     if observe {
         super::outside_run("start an observed run")?;
     }
@@ -191,6 +204,7 @@ async fn create_run(args: Create, control: &Control, config: &Config, options: O
     };
     let certificate = control.ca().await?.certificate;
     // Before there is a run, which a failure would leave behind.
+    let for_container = dir.map(|dir| RunDirectory::prepare(&dir, mount_path)).transpose()?;
     let state = Options::state_directory()?;
     make_private_directory(&state).with_context(|| format!("cannot make {}", state.display()))?;
     let mut issued: Issued = match control {
@@ -208,6 +222,10 @@ async fn create_run(args: Create, control: &Control, config: &Config, options: O
     );
     let issuers = tls::proxy_issuers(issued.proxy_has_tls(), &config.upstream)?;
     let certificates = certificate + &issuers;
+    if let Some(directory) = for_container {
+        directory.write(issued.env.clone(), &certificates)?;
+        return Ok(issued);
+    }
     let directory = match control {
         Control::Local(_) if issuers.is_empty() => state,
         _ => remote::trust_directory(&certificates)?,

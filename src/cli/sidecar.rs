@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use super::run_directory::env_file;
 use crate::config::secret::SecretSource;
 use crate::config::{Config, DEFAULT_PROFILE, Options};
 use crate::credential::stand_in;
@@ -129,24 +130,4 @@ impl Sidecar {
         let issuers = tls::proxy_issuers(self.gate.address.tls, &self.gate.settings().config.upstream)?;
         tls::publish(&(self.gate.authority.certificate() + &issuers), &self.directory)
     }
-}
-
-/// `NAME=value` lines, which a shell and the readers of env files take alike. Only a value that a shell would
-/// misread is quoted, since `docker run --env-file` keeps quotes.
-fn env_file(variables: &Variables) -> Result<String> {
-    let is_made_of =
-        |text: &str, more: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || more.contains(c));
-    let line = |(name, value): (&String, &String)| {
-        ensure!(
-            is_made_of(name, "_") && name.starts_with(|c: char| !c.is_ascii_digit()),
-            "a shell cannot set the variable {name:?}"
-        );
-        ensure!(
-            !value.contains(|c: char| c == '\'' || c.is_control()),
-            "the value of {name} has a quote or a control character, which an env file cannot hold"
-        );
-        let quote = if is_made_of(value, "_-.,:/@%+=[]") { "" } else { "'" };
-        Ok(format!("{name}={quote}{value}{quote}\n"))
-    };
-    variables.iter().map(line).collect()
 }

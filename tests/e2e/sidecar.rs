@@ -186,3 +186,41 @@ async fn odd_directories_work_or_are_refused() {
     tollgate.cli(&["serve", "--sidecar", ".."]).await.assert_failure(&["the agent gets this", "is in it"]);
     tollgate.cli(&["serve", "--sidecar", "../tollgate.toml"]).await.assert_failure(&["cannot use --sidecar"]);
 }
+
+#[tokio::test]
+async fn a_created_run_is_written_for_the_place_where_its_directory_is_mounted() {
+    let origin = Origin::ok().await;
+    let gate = with_key("", &origin).start().await;
+    let mounted = gate.path("mounted");
+    let create = ["runs", "create", "--dir", "run", "--mount-path", mounted.to_str().unwrap()];
+    gate.cli(&create).await.assert_success();
+    let id = gate.cli(&create).await.assert_success().stdout;
+    assert_eq!(gate.outside("ls -ld run | cut -c-10; ls run | wc -l | tr -d ' '").await, "drwx------\n4\n");
+    fs::rename(gate.path("work/run"), &mounted).unwrap();
+
+    let agent = Agent::from_env(variables(&gate.outside("set -a; . ../mounted/env; env").await));
+    let agent = agent.via(&gate.server);
+    agent.send(get("https://api.test/").bearer(&agent.env["API_KEY"])).await.assert_ok();
+    assert_eq!(origin.only_request().header("authorization"), Some(&*format!("Bearer {KEY}")));
+    assert_eq!(agent.env["TOLLGATE_RUN"], id.trim());
+    assert_eq!(
+        gate.text_of("mounted/wgetrc"),
+        format!("ca_certificate = {}/ca-bundle.pem\n", mounted.display())
+    );
+}
+
+#[tokio::test]
+async fn no_run_is_created_for_a_directory_that_an_agent_should_not_get() {
+    let tollgate = Tollgate::new("");
+    tollgate.put("work/notes.txt", "private");
+    for (flags, complaint) in [
+        (&["--dir", "."][..], "notes.txt is in it"),
+        (&["--dir", "../state"], "the agent gets this directory"),
+        (&["--dir", "run", "--mount-path", "run"], "absolute"),
+        (&["--dir", "run", "--mount-path", "/it's"], "a quote"),
+    ] {
+        assert_eq!(tollgate.json(&["runs", "list"]).await, serde_json::json!([]));
+        tollgate.cli(&[&["runs", "create"], flags].concat()).await.assert_failure(&[complaint]);
+    }
+    assert_eq!(tollgate.json(&["runs", "list"]).await, serde_json::json!([]));
+}
