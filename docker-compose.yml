@@ -83,7 +83,7 @@ services:
     ports: ["127.0.0.1:8909:8899", "127.0.0.1:8910:8900"]
 
   postgres:
-    image: postgres:17-bookworm
+    image: postgres:17-trixie
     profiles: [team]
     restart: unless-stopped
     environment:

@@ -1,5 +1,5 @@
 # Containers in one pod share a network. This agent never sees a real key, but it can connect wherever Tollgate
-# can, without going through it. For an agent that may be hostile, use ../gateway.
+# can, without going through it. For an agent that may be hostile, use the chart in config/helm.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -36,6 +36,7 @@ spec:
             httpGet: { path: /healthz, port: 8900 }
           resources:
             requests: { cpu: 100m, memory: 128Mi }
+            limits: { memory: 1Gi }
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

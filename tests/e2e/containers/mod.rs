@@ -1,5 +1,7 @@
-//! The Compose file, the Kubernetes examples and every example config. No container engine is used.
+//! The image, the Compose file, the chart and every example config. No container engine or cluster is used.
 
+mod image;
+mod kubernetes;
 mod stack;
 
 use std::fs;
@@ -18,7 +20,7 @@ fn files_in(directory: &Path, extension: &str) -> Vec<PathBuf> {
 async fn every_example_config_passes_check() {
     let mut configs = ["config", "examples"].map(|top| files_in(&checkout().join(top), "toml")).concat();
     configs.retain(|path| !path.parent().unwrap().ends_with("presets") && !path.ends_with("pyproject.toml"));
-    assert!(configs.len() >= 6, "{configs:?}");
+    assert!(configs.len() >= 5, "{configs:?}");
 
     let (tollgate, (certificate, key)) = (Tollgate::new(""), certificate_for("tollgate.example.com"));
     fs::write(tollgate.path("tls.crt"), certificate).unwrap();
@@ -32,19 +34,7 @@ async fn every_example_config_passes_check() {
 }
 
 #[tokio::test]
-#[ignore = "needs kubernetes-validate"]
-async fn the_kubernetes_examples_fit_the_schemas() {
-    let mut manifests = files_in(&checkout().join("config/kubernetes"), "yaml");
-    manifests.retain(|path| !path.ends_with("kustomization.yaml"));
-    let tollgate = Tollgate::new("");
-    let mut validate = tollgate.other_command(tool("kubernetes", "kubernetes-validate"), &["--strict"]);
-    validate.args(manifests);
-    let validated = Process::spawn(validate).finish().await.assert_success();
-    assert_eq!(validated.stdout.matches(" passed for resource ").count(), 7, "{validated:#?}");
-}
-
-#[tokio::test]
-#[ignore = "needs docker-compose, bubblewrap and network namespaces"]
+#[ignore = "needs the image, docker-compose, bubblewrap and network namespaces"]
 async fn the_demo_runs_and_the_agent_reaches_only_the_proxy() {
     let stack = Stack::build(&[]).await;
     assert_eq!(stack.services(), ["agent", "mocks", "tollgate"]);
@@ -82,7 +72,7 @@ async fn the_demo_runs_and_the_agent_reaches_only_the_proxy() {
 }
 
 #[tokio::test]
-#[ignore = "needs docker-compose, bubblewrap, PostgreSQL and network namespaces"]
+#[ignore = "needs the image, docker-compose, bubblewrap, PostgreSQL and network namespaces"]
 async fn the_replicas_of_the_team_profile_share_their_runs() {
     let stack = Stack::build(&["--profile", "team"]).await;
     let _postgres = stack.up_postgres().await;

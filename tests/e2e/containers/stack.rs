@@ -1,6 +1,7 @@
 //! Runs the services of docker-compose.yml without Docker. Each gets a network namespace, joined by bridges to
 //! the networks that the file gives it, and a root with only its own volumes. Commands, variables and health
-//! checks come from that file and the Dockerfile. The programs are this machine's.
+//! checks come from that file and the Dockerfile. Tollgate's services run on the files of its image, and the others on
+//! this machine's.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -9,12 +10,14 @@ use std::path::PathBuf;
 use serde_json::Value;
 use tokio::process::Command;
 
+use super::image::Image;
 use crate::support::*;
 
 pub struct Stack {
     tollgate: Tollgate,
     pub compose: Value,
     demo: PathBuf,
+    image: Image,
     namespaces: BTreeMap<String, Namespace>,
     bridges: Namespace,
 }
@@ -62,10 +65,9 @@ fn words(list: &Value) -> Vec<String> {
     serde_json::from_value(list.clone()).unwrap_or_default()
 }
 
-async fn build_demo() -> PathBuf {
-    let profile = std::env::var("TOLLGATE_TEST_PROFILE").unwrap();
+pub async fn build_demo() -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--frozen", "--example", "demo", "--profile", &profile]).current_dir(checkout());
+    cargo.args(["build", "--frozen", "--example", "demo"]).current_dir(checkout());
     Process::spawn(cargo).finish_within(60 * PATIENCE).await.assert_success();
     PathBuf::from(env!("CARGO_BIN_EXE_tollgate")).with_file_name("examples/demo")
 }
@@ -74,8 +76,8 @@ impl Stack {
     pub async fn build(flags: &[&str]) -> Self {
         let tollgate = Tollgate::new("");
         let (compose, demo) = (compose(&tollgate, flags).await, build_demo().await);
-        let mut stack =
-            Self { tollgate, compose, demo, namespaces: BTreeMap::new(), bridges: Namespace::new().await };
+        let (image, bridges) = (Image::unpack(&tollgate).await, Namespace::new().await);
+        let mut stack = Self { tollgate, compose, demo, image, namespaces: BTreeMap::new(), bridges };
         let (bridges, mut namespaces) = (&stack.bridges, BTreeMap::new());
         for (index, network) in names(&stack.compose["networks"]).into_iter().enumerate() {
             bridges.ip(format!("link add name br-{network} up type bridge")).await;
@@ -173,12 +175,16 @@ impl Stack {
         let mut command = self.namespaces[service].command(&tool("compose", "bwrap"));
         command.args(["--unshare-user", "--uid", user.split(':').next().unwrap(), "--cap-drop", "ALL"]);
         command.args(["--unshare-pid", "--die-with-parent", "--proc", "/proc", "--dev", "/dev"]);
-        for system in ["/usr", "/bin", "/lib", "/lib64", "/etc/ssl/certs"] {
-            command.args(["--ro-bind-try", system, system]);
+        // The image has no shell, so a test that looks around in a container brings this machine's.
+        let root = if words[0] == "tollgate" { self.image.root.as_path() } else { "/".as_ref() };
+        for system in ["usr", "bin", "lib", "lib64", "etc/ssl/certs"] {
+            command.arg("--ro-bind-try").arg(root.join(system)).arg(format!("/{system}"));
         }
-        command.args(["--tmpfs", "/usr/local/bin"]);
-        command.arg("--ro-bind").arg(&self.tollgate.binary).arg("/usr/local/bin/tollgate");
-        command.arg("--ro-bind").arg(&self.demo).arg("/usr/local/bin/demo");
+        if words[0] != "tollgate" {
+            command.args(["--tmpfs", "/usr/local/bin"]);
+            command.arg("--ro-bind").arg(&self.tollgate.binary).arg("/usr/local/bin/tollgate");
+            command.arg("--ro-bind").arg(&self.demo).arg("/usr/local/bin/demo");
+        }
         command.arg("--ro-bind").arg(self.hosts(service)).arg("/etc/hosts");
         fs::write(self.tollgate.path("resolv.conf"), "nameserver 127.0.0.11\n").unwrap();
         command.arg("--ro-bind").arg(self.tollgate.path("resolv.conf")).arg("/etc/resolv.conf");

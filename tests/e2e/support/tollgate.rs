@@ -14,6 +14,9 @@ use toml::Table;
 use super::secrets::RealKeys;
 use super::{Dns, Finished, Origin, Process, eventually, origin_ca};
 
+/// What is tested unless `TOLLGATE_BIN` names another.
+const CARGOS_BINARY: &str = env!("CARGO_BIN_EXE_tollgate");
+
 pub struct Tollgate {
     pub dns: Dns,
     pub binary: PathBuf,
@@ -51,7 +54,7 @@ impl Tollgate {
              upstream = {{ ca_files = [{ca:?}], dns = ['{}'] }}",
             dns.address
         );
-        let binary = env!("CARGO_BIN_EXE_tollgate").into();
+        let binary = std::env::var_os("TOLLGATE_BIN").unwrap_or(CARGOS_BINARY.into()).into();
         let mut base = base.parse().unwrap();
         if !can_isolate() {
             merge(&mut base, "isolation.mode = 'off'");
@@ -99,6 +102,10 @@ impl Tollgate {
 
     /// Adds a variable to the otherwise empty environment of every command.
     pub fn env(mut self, name: &str, value: &str) -> Self {
+        if name == "LD_PRELOAD" {
+            // The packaged binary is static, and would ignore it.
+            self.binary = CARGOS_BINARY.into();
+        }
         self.real_keys.add_variable(name, value);
         self.env.push((name.to_owned(), value.to_owned()));
         self

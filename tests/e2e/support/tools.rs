@@ -19,6 +19,15 @@ pub fn tool(set: &str, program: &str) -> String {
     path.into_os_string().into_string().unwrap()
 }
 
+/// The one file that `scripts/dist` made whose name ends so.
+pub fn package(ending: &str) -> String {
+    let files = std::fs::read_dir(checkout().join("dist")).expect("run this test with scripts/test-all");
+    let mut paths: Vec<_> = files.map(|entry| entry.unwrap().path().display().to_string()).collect();
+    paths.retain(|path| path.ends_with(ending));
+    assert_eq!(paths.len(), 1, "dist/*{ending}: {paths:?}");
+    paths.remove(0)
+}
+
 impl Tollgate {
     /// Starts `tollgate run FLAGS -- INTERPRETER SCRIPT`, for a script in `tests/clients`.
     pub fn run_client(&self, flags: &[&str], interpreter: &str, script: &str) -> Process {

@@ -1,4 +1,7 @@
-# One run of an agent. docs/containers.md says how to make the secret `agent-run`.
+# One run of an agent, in the namespace of the chart in config/helm/tollgate.
+#
+# tollgate runs create --budget 2 --dir run --mount-path /run/tollgate
+# kubectl create secret generic agent-run --from-file=run
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -6,13 +9,12 @@ metadata:
 spec:
   template:
     metadata:
+      # The chart's network policy confines the pods that have this label.
       labels: { tollgate: agent }
     spec:
       restartPolicy: Never
       automountServiceAccountToken: false
       enableServiceLinks: false
-      hostAliases:
-        - { ip: 10.96.0.99, hostnames: [tollgate] }
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000
@@ -20,7 +22,7 @@ spec:
       containers:
         - name: agent
           image: registry.example.com/agent:1
-          command: [sh, -c, ". /run/tollgate/env && exec python agent.py"]
+          command: [sh, -c, "set -a && . /run/tollgate/env && exec python agent.py"]
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
