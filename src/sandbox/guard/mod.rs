@@ -129,7 +129,6 @@ fn watch(checker: &mut Checker, stopped: &PipeReader, init: Pid) -> Result<()> {
 }
 
 /// Something has happened to a name in a directory.
-#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux has events"))]
 struct Event {
     directory: PathBuf,
     name: std::ffi::OsString,
