@@ -52,7 +52,7 @@ pub fn in_header(authorization: &str) -> Option<Signed> {
         return Some((fields.split_once(':')?.0.to_owned(), None));
     }
     let field = |name| fields.split(',').find_map(|field| field.trim().strip_prefix(name));
-    let credential = field("Credential=").filter(|_| algorithm.starts_with("AWS4-"))?;
+    let credential = algorithm.starts_with("AWS4-").then(|| field("Credential="))??;
     Some(Signing::read(algorithm, credential, field("SignedHeaders=").unwrap_or_default(), false))
 }
 

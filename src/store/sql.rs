@@ -33,10 +33,11 @@ pub fn insert_rows<const N: usize>(
     rows: &[[Param<'_>; N]],
     on_conflict: &str,
 ) -> Result<()> {
-    // SQLite keeps its statements compiled, and has no round trips to save.
-    let at_a_time = if database.dialect() == Dialect::Sqlite { 1 } else { 500 };
+    // SQLite keeps its statements compiled, so it gets only two sizes of each. PostgreSQL has round trips to save.
+    let (most, of_the_rest) = if database.dialect() == Dialect::Sqlite { (16, 1) } else { (500, 500) };
+    let (whole, rest) = rows.split_at(rows.len() - rows.len() % most);
     let (mut sql, mut rows_in_sql) = (String::new(), 0);
-    for rows in rows.chunks(at_a_time) {
+    for rows in whole.chunks(most).chain(rest.chunks(of_the_rest)) {
         if rows.len() != rows_in_sql {
             let values: Vec<_> = (0..rows.len()).map(|row| placeholders(row * N, N)).collect();
             sql = format!("INSERT INTO {table} VALUES ({}) {on_conflict}", values.join("), ("));
