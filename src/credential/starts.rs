@@ -7,7 +7,7 @@ const BLOCK: usize = 64;
 const SHORTEST_WORD: usize = 8;
 const LONGEST_WORD: usize = 16;
 /// The punctuation that most often breaks up a long word in prose, code and JSON.
-const MARKS: [u8; 4] = *b".:(\"";
+const BREAKS: [u8; 4] = *b".:(\"";
 const HASH_BITS: u32 = 18;
 
 pub(super) struct Starts {
@@ -17,22 +17,22 @@ pub(super) struct Starts {
     word: Option<Word>,
 }
 
-/// Every form starts with `length` bytes of printable ASCII, of which none is among `marks`.
+/// Every form starts with `length` bytes of printable ASCII, of which none is among `breaks`.
 #[derive(Clone, Copy)]
 struct Word {
     length: usize,
-    marks: [u8; 4],
+    breaks: [u8; 4],
 }
 
 impl Starts {
     pub fn of<'a>(forms: impl Iterator<Item = &'a [u8]>) -> Self {
-        let (mut openings, mut word) = (Box::new([0; _]), Word { length: LONGEST_WORD, marks: MARKS });
+        let (mut openings, mut word) = (Box::new([0; _]), Word { length: LONGEST_WORD, breaks: BREAKS });
         for form in forms {
             if let Some((at, bit)) = form.first_chunk().copied().map(opening_bit) {
                 openings[at] |= bit;
             }
             let start = form.get(..word.length).unwrap_or(form);
-            word.marks = word.marks.map(|mark| if start.contains(&mark) { b' ' } else { mark });
+            word.breaks = word.breaks.map(|stop| if start.contains(&stop) { b' ' } else { stop });
             word.length = start.iter().take_while(|byte| word.has(**byte)).count();
         }
         Self { openings, word: Some(word).filter(|word| word.length >= SHORTEST_WORD) }
@@ -65,7 +65,7 @@ impl Starts {
 impl Word {
     fn has(self, byte: u8) -> bool {
         let is_printable = byte.cast_signed() > b' '.cast_signed();
-        self.marks.iter().fold(is_printable, |has, mark| has & (byte != *mark))
+        self.breaks.iter().fold(is_printable, |has, stop| has & (byte != *stop))
     }
 
     /// One bit for each place where such a word begins.

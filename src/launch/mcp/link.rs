@@ -17,11 +17,11 @@ use serde_json::Value;
 use super::enclosing::Enclosing;
 use crate::base::basic;
 use crate::base::crypto::new_id;
+use crate::base::target::OWN_HOST;
 use crate::control::remote::segment;
 use crate::launch::run_proxy::RunProxy;
 use crate::proxy::body::buffer::MAX_BODY;
 use crate::proxy::protocol::mcp::stdio::{PASS, PATH, ServerEnvironment};
-use crate::proxy::protocol::self_service;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
 /// A line is never sent twice, so a connection is given up long before the other end might close it.
@@ -56,7 +56,7 @@ impl Link {
     pub fn new(run: &Enclosing, server: &str) -> Result<Self> {
         let route = Route {
             proxy: RunProxy::new(run.proxy.clone(), run.login.clone(), &[])?,
-            url: format!("http://{}{PATH}{}/{}", self_service::HOST, segment(server), new_id("mcp")),
+            url: format!("http://{OWN_HOST}{PATH}{}/{}", segment(server), new_id("mcp")),
         };
         Ok(Self { route: route.into(), idle: None })
     }
@@ -96,7 +96,7 @@ impl Link {
     async fn send(&mut self, step: &str, line: Bytes) -> Result<Response<Incoming>> {
         let route = self.route.clone();
         let request = Request::post(format!("{}/{step}", route.url))
-            .header(HOST, self_service::HOST)
+            .header(HOST, OWN_HOST)
             .header(PROXY_AUTHORIZATION, basic::header(&route.proxy.login))
             .body(Full::new(line))?;
         let exchange = async {

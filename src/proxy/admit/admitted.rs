@@ -1,4 +1,4 @@
-//! An admitted call, handed to its protocol. The only changes to a judged call are made here, and none of them waits.
+//! An admitted call, handed to its protocol. Its body, URL and keys change only here, and without a wait.
 
 use bytes::Bytes;
 use http::header::{IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, RANGE};
@@ -157,7 +157,8 @@ impl Admitted {
         PassedLine(exchange)
     }
 
-    /// Makes a model call ask for its usage, and for no more output than was reserved.
+    /// Makes a model call ask for its usage, and for no more output than was reserved. If it continues a reply with
+    /// denied tool calls, it also gets the outputs that the provider expects for those.
     fn write_output_limit(&mut self) {
         if let Billing::Model(metered) = &self.confirmed.billing {
             let (exchange, call) = self.candidate.edit(&self.confirmed);

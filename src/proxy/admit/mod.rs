@@ -9,11 +9,11 @@
 //! | [`call`] | The tunnel, the URL and the Host header name one destination |
 //! | [`inspect`] | Its tool calls are known, and it carries no real key. From here on it is read-only |
 //! | [`judge`] | The policy denies neither the request nor any of its tool calls |
-//! | [`price`] | Each key in it is this run's stand-in, in scope, and its cost has a bound or needs a person |
+//! | [`price`] | Each key in it is this run's stand-in, in scope, and its cost has a [`price::Bound`] |
 //! | [`count`] | It is within the run's limits on requests |
 //! | [`approve`] | A person has answered each reason to ask |
 //! | [`vet`] | Its addresses are public, or a rule opens them |
-//! | [`reserve`] | Its worst case is committed against the budget |
+//! | [`reserve`] | Its worst case is committed against the budget, or it is the one call that finds out a price |
 //! | [`mark`] | Its marks are committed |
 //! | [`connect`] | Its real keys and its connection are at hand, so nothing is left to wait for |
 //! | [`confirm`] | The run is active, and the policy and marks are still those that it was judged by |

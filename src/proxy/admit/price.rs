@@ -55,6 +55,7 @@ pub struct Metered {
     pub refusal_if_public: Option<Refusal>,
 }
 
+/// What limits the cost of a model call.
 pub enum Bound {
     Proven,
     /// No budget applies.

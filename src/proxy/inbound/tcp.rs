@@ -61,11 +61,10 @@ impl Opening {
         let (mut reader, writer) = tokio::io::split(client);
         let check = passthrough.server_name_check();
         let checked = async move {
-            if begins_tls(&mut reader, &mut early).await? {
-                let name = match sniff::read(&mut reader, &mut early).await {
-                    Some(Sniffed::Tls { server_name }) => server_name,
-                    _ => None,
-                };
+            if begins_tls(&mut reader, &mut early).await?
+                && let Some(Sniffed::Tls { server_name: Some(name) }) =
+                    sniff::read(&mut reader, &mut early).await
+            {
                 check(name).map_err(io::Error::other)?;
             }
             io::Result::Ok(ReaderStream::with_capacity(Replay::new(early, reader), READ_SIZE))

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::base::body::{self, Body};
 use crate::base::money::Money;
 use crate::base::refusal::{Reason, Refusal};
-use crate::base::target::Target;
+use crate::base::target::{OWN_HOST, Target};
 use crate::config::values::Span;
 use crate::credential::stand_in;
 use crate::proxy::admit::Call;
@@ -19,10 +19,8 @@ use crate::spend::period;
 use crate::store::StoreError;
 use crate::store::ledger::Tightest;
 
-pub const HOST: &str = crate::base::target::OWN_HOST;
-
 pub fn is_for_us(target: &Target) -> bool {
-    target.host.as_str() == HOST
+    target.host.as_str() == OWN_HOST
 }
 
 pub async fn answer(mut exchange: Exchange, mut call: Call) -> Response<Body> {

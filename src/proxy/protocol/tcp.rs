@@ -101,7 +101,7 @@ async fn open(exchange: Exchange, call: Call) -> Result<Passthrough, Refused> {
 
 impl Passthrough {
     /// Judges the server name of a TLS handshake on this connection. A refusal is recorded.
-    pub fn server_name_check(&self) -> impl FnOnce(Option<Host>) -> Result<(), Refusal> + Send + use<> {
+    pub fn server_name_check(&self) -> impl FnOnce(Host) -> Result<(), Refusal> + Send + use<> {
         let (state, run, target) =
             (self.exchange.state.clone(), self.exchange.run.clone(), self.target.clone());
         move |name| {

@@ -1,5 +1,5 @@
-//! A call that waits is judged again after a reload, and so ends its own question. This does that for a question whose
-//! client has left, so that nobody is asked what the policy no longer asks.
+//! Withdrawing a question whose client has left, once a reload changes the ruling on its call. So nobody is asked what
+//! the policy no longer asks. A call that still waits is judged again by the pipeline, and ends its own question.
 
 use std::sync::Arc;
 

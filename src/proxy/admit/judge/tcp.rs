@@ -34,9 +34,8 @@ pub fn applies(state: &ProxyState, run: &Run, target: &Target) -> bool {
 }
 
 /// For a TLS handshake on an open connection. An address, or another name for it, may lead to a host that is always read.
-pub fn check_server_name(state: &ProxyState, target: &Target, name: Option<Host>) -> Result<(), Refusal> {
+pub fn check_server_name(state: &ProxyState, target: &Target, host: Host) -> Result<(), Refusal> {
     let (settings, opened) = (state.settings(), target.host_and_port());
-    let Some(host) = name else { return Ok(()) };
     let named = Target { host, ..target.clone() };
     why_always_read(&settings.config, &named).map_or(Ok(()), |why| {
         let host = &named.host;

@@ -23,7 +23,7 @@ use crate::store::ledger::Cap;
 use crate::store::ledger::share::Need;
 use crate::upstream::route::Addresses;
 
-/// Proof that the call is free, or that the most it can cost is set aside.
+/// Proof that the call is free, or that what its [`Bound`] asks for is set aside.
 pub(super) struct Reserved<'a> {
     pub priced: Priced<'a>,
     pub addresses: Option<Addresses>,
