@@ -11,7 +11,8 @@ use crate::base::text::{count, visible};
 use crate::launch::ask;
 use crate::sandbox::checkpoint::undo::{Outcome, Undo};
 use crate::sandbox::project::normalised;
-use crate::sandbox::view::in_real_directory;
+use crate::sandbox::review::lock_held_files;
+use crate::sandbox::view::{in_real_directory, own_directories};
 
 /// For each kind of change. What is skipped is always named in full.
 const MAX_LISTED: usize = 20;
@@ -55,6 +56,11 @@ pub fn execute(args: Args, output: Output) -> Result<u8> {
         }
     }
     let (outcome, id) = undo.apply()?;
+    if let Some(project) = project
+        && let Err(error) = own_directories().and_then(|closed| lock_held_files(project, &closed))
+    {
+        tracing::warn!("{error:#}. Run `tollgate review` before you use git");
+    }
     let text = format!("{}To take this undo back: tollgate undo {id}", describe(&outcome, project, true));
     output.show(&as_json(&outcome, Some(&id)), |_| text)?;
     Ok(u8::from(!outcome.failed.is_empty()))

@@ -260,6 +260,23 @@ impl Review {
     }
 }
 
+/// Makes each file with a held version read-only again, or puts its blank back. An undo that leaves git's index as it is
+/// has taken those back, and git would then overlook an edit, or put the version in place.
+pub fn lock_held_files(directory: &Path, closed: &[PathBuf]) -> Result<()> {
+    let project = Project::find(directory, &[], closed)?;
+    let (git, unreviewed) = (Git::find(&project), Unreviewed::open(&project)?);
+    for path in unreviewed.held() {
+        let Some(tree) = exclude::top_of(path).and_then(|top| WorkTree::open(top, (&project, &git))) else {
+            continue;
+        };
+        let Ok(index) = tree.index(&[path.to_owned()]) else { continue };
+        for entry in index.entries().iter().filter(|entry| entry.memory.is_held()) {
+            tree.lock(entry).with_context(|| format!("cannot protect {}", path.display()))?;
+        }
+    }
+    Ok(())
+}
+
 impl Proposal {
     fn id(&self) -> Hash {
         let mode = [u8::from(matches!(self.content, Content::File(_, true)))];

@@ -316,3 +316,19 @@ async fn it_works_in_a_repository_that_uses_sha256_and_in_one_that_the_agent_clo
     assert_eq!(tollgate.outside(&look).await, "");
     assert_eq!(tollgate.to_review().await.iter().filter(|path| path.ends_with(".envrc")).count(), 2);
 }
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn an_undo_that_leaves_the_commits_keeps_their_versions_held() {
+    let tollgate = behind_a_teammate("", &format!("echo theirs | tee {CONFIG} .envrc; save")).await;
+    tollgate.isolated_as(USERS[0], &[], "git pull -q").finish().await.assert_success();
+    tollgate.outside("git commit -q --allow-empty -m mine").await;
+
+    Process::spawn(tollgate.command(&["undo", "last", "--yes"])).finish().await.assert_success();
+
+    let look = format!(
+        "git checkout -q HEAD~2 || echo refused; git checkout -q main
+         find .envrc {CONFIG} ! -perm -200; {LOOK}"
+    );
+    assert_eq!(tollgate.outside(&look).await, format!("refused\n.envrc\n{CONFIG}\n"));
+}
