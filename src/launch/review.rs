@@ -205,12 +205,12 @@ fn outcome(answer: Answer, source: &Source) -> &'static str {
         (Answer::Drop, _) => "Dropped.",
         (_, Source::Held) => {
             "Yours stays, read-only. git still has the new version, and a push would send it. To be rid of it, answer d in \
-             `tollgate review`, or take the run back with `tollgate undo`."
+             `tollgate review`, or take the run back with `tollgate undo` before you change the repository."
         }
         (_, Source::SetAside(_)) => "It stays set aside. To be rid of it, delete that file.",
         (_, Source::Branch(_)) => {
             "That branch still has it, and your checkout or merge would put it in place. To be rid of it, take the \
-             run back with `tollgate undo`, or delete the branch if the run made it."
+             run back with `tollgate undo` before you change the repository, or delete the branch if the run made it."
         }
     }
 }
