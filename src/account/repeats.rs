@@ -4,7 +4,8 @@
 use std::collections::VecDeque;
 
 use super::Told;
-use super::step::{Outcome, notes_on, outcome_of};
+use super::step::{Outcome, StepKind, notes_on, outcome_of};
+use super::tell::describe;
 use crate::audit::arguments::Opened;
 use crate::audit::{Kind, Record, ToolRecord};
 use crate::base::crypto::{Hash, hash};
@@ -58,6 +59,7 @@ impl Repeats {
             handed.run == record.run
                 && handed.arguments == arguments
                 && is_named(&handed.tool.name, &tool.name)
+                && may_replace(&handed.tool, record, tool)
         };
         self.handed.remove(self.handed.iter().position(is_same)?)
     }
@@ -87,6 +89,14 @@ pub fn has_mcp_call(record: &Record) -> bool {
 fn digest(told: &Told, index: usize) -> Option<Hash> {
     let Opened::Kept(all) = &told.arguments else { return None };
     Some(hash([canonical(&all.get(index)?.args).as_bytes()]))
+}
+
+/// The agent may have run a command or made an edit itself, and then sent an MCP call of the same name. That must not
+/// make it look refused, or like another kind of step.
+fn may_replace(in_reply: &ToolRecord, record: &Record, tool: &ToolRecord) -> bool {
+    let kind = describe(in_reply, None).0;
+    kind == StepKind::Tool
+        || (kind == describe(tool, None).0 && outcome_of(record, Some(&tool.verdict)).has_passed())
 }
 
 /// Frameworks offer an MCP tool to a model under its own name, or after their name for its server.

@@ -203,6 +203,25 @@ async fn an_mcp_call_that_a_model_asked_for_is_told_once() {
 }
 
 #[tokio::test]
+async fn an_mcp_call_of_the_same_name_does_not_hide_a_command() {
+    let gate = start(&ALLOW_MCP.replace("rule = [", "rule = [{ action = 'deny', tool = 'bash' },")).await;
+    let (agent, args) = (&gate.agent, json!({"command": "make deploy"}));
+    agent.send(turn(agent, json!([["run_bash", args], ["run_shell_command", args]]))).await.assert_ok();
+    tool_steps(&gate, &gate.run, 2).await;
+    for name in ["bash", "command"] {
+        agent.send(mcp_call(name, &args)).await;
+    }
+    gate.audited_requests(3).await;
+
+    let steps = tool_steps(&gate, &gate.run, 2).await;
+
+    let commands = steps.iter().filter(|step| step["kind"] == "command");
+    let outcomes = Vec::from_iter(commands.map(|step| step["outcome"].as_str().unwrap()));
+    assert_eq!(outcomes, ["allowed", "allowed", "refused"]);
+    assert_eq!(gate.json(&["log", &gate.run]).await["summary"]["counts"]["commands"], 3);
+}
+
+#[tokio::test]
 async fn what_an_agent_asks_tollgate_itself_is_counted_as_no_request() {
     let gate = start(RULES).await;
     for url in ["http://tollgate.internal/run", "https://api.test/?see=http://tollgate.internal/"] {
