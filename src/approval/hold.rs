@@ -93,7 +93,7 @@ pub struct Ticket {
     presence: Arc<DropGuard>,
 }
 
-/// A question, for whoever looks after it once the copy that filed it has left.
+/// A pending approval, for the task that withdraws it if the policy changes after its client has gone.
 pub struct Filed {
     id: String,
     run: Arc<Run>,

@@ -21,7 +21,7 @@ pub struct ListedGrant {
     pub changed_rules: Vec<String>,
 }
 
-/// A rule stands if one of the configs has it as it was. No more of them are taken than that needs.
+/// A rule is unchanged if any config has its digest. `configs` is read only until every digest is found.
 pub fn listed<C: Borrow<Config>>(
     grants: Vec<Grant>,
     configs: impl IntoIterator<Item = C>,

@@ -17,7 +17,7 @@ const AT_A_TIME: u32 = 1000;
 /// How far behind a gateway lets the cursor fall, so that a query has little to wait for.
 const FOLLOW_EVERY: Duration = Duration::from_secs(5);
 
-/// The records after `from`, up to `to`, as the consumers need them. It is worked out before the write, which is then short.
+/// What the records after `from`, up to `to`, add to the index and the report. Working it out first keeps the write short.
 #[derive(Default)]
 struct Batch {
     from: i64,

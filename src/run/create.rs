@@ -88,7 +88,7 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
     let mut process = new.attached.then(|| tx.process.to_owned());
     let mut root = id.clone();
     if let Some(parent) = &new.parent {
-        let parent = match fertile_parent(tx, parent)? {
+        let parent = match eligible_parent(tx, parent)? {
             Ok(parent) => parent,
             Err(refusal) => return Ok(Err(refusal)),
         };
@@ -151,7 +151,7 @@ pub fn create(tx: &mut Tx<'_>, mut new: NewRun) -> Result<std::result::Result<Ru
     Ok(Ok(run))
 }
 
-fn fertile_parent(tx: &mut Tx<'_>, id: &str) -> Result<std::result::Result<Run, Refusal>> {
+fn eligible_parent(tx: &mut Tx<'_>, id: &str) -> Result<std::result::Result<Run, Refusal>> {
     let Some(parent) = Run::load(tx, id)? else {
         return Ok(Err(Reason::BadRequest.because(format!("There is no run {id:?}."))));
     };

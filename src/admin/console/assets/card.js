@@ -225,7 +225,7 @@ function whoseTurn({ turn, votes }) {
 }
 
 function outcome({ state, decision, delivery }) {
-  if (state === "void" && decision) return "The policy changed, so a new question took its place.";
+  if (state === "void" && decision) return "The policy changed, so the call is judged anew.";
   if (state === "void") return "Its run ended before anybody decided. Nothing was sent.";
   if (!decision) return "Nobody decided in time. Nothing was sent.";
   const scopes = { once: "Once, by", run: "For the rest of the run, by", always: "Always in this project, by" };
