@@ -67,9 +67,13 @@ impl Options {
     /// Uses the named file, else the one in the user's config directory if there is one.
     pub fn new(named: Option<PathBuf>) -> Self {
         let env = Environment::of_process();
-        let [usual, _] = Self::usual_directories();
-        let usual = usual.map(|directory| directory.join("config.toml"));
-        Self { path: named.or(usual.filter(|path| path.exists())), env, ..Self::default() }
+        Self { path: named.or(Self::usual_file().filter(|path| path.exists())), env, ..Self::default() }
+    }
+
+    /// Where the config is, unless another is named. It need not exist.
+    pub fn usual_file() -> Option<PathBuf> {
+        let [directory, _] = Self::usual_directories();
+        Some(directory?.join("config.toml"))
     }
 
     pub fn profile(&self) -> &str {

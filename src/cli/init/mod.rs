@@ -26,8 +26,7 @@ pub fn execute(args: Args, options: &Options, output: Output) -> Result<u8> {
         let text = without_logins(&preset::text(&name.trim().to_lowercase(), &options.env)?);
         return output.show(&json!({"text": text}), |_| text.clone());
     }
-    let [usual, _] = Options::usual_directories();
-    let usual = usual.map(|directory| directory.join("config.toml"));
+    let usual = Options::usual_file();
     let path = options.path.as_ref().or(usual.as_ref());
     let path = path.context("there is no home directory; name the file with --config")?;
     let survey = Survey::take(&options.env);

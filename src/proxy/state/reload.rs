@@ -29,7 +29,7 @@ pub struct Enclosed {
 /// Reloads when the file's text changes, and under `serve` on SIGHUP. `loaded` is the text in force.
 pub fn follow(
     state: &Arc<ProxyState>,
-    options: Options,
+    mut options: Options,
     loaded: Source,
     enclosed: Option<Enclosed>,
 ) -> std::io::Result<()> {
@@ -43,6 +43,9 @@ pub fn follow(
     }
     let follower = state.clone();
     state.spawn_background(async move {
+        if options.for_run && options.path.is_none() {
+            options.path = Some(first_config(enclosed).await);
+        }
         // A pipe, as in `--config <(..)`, is empty the second time.
         if !options.path.as_ref().is_some_and(|path| path.is_file()) {
             return pending().await;
@@ -96,6 +99,24 @@ pub fn follow(
         }
     });
     Ok(())
+}
+
+/// Waits for the usual config to be made. Never returns one that the agent could have written.
+async fn first_config(enclosed: Option<Enclosed>) -> PathBuf {
+    let Some(path) = Options::usual_file() else { return pending().await };
+    while !path.is_file() {
+        tokio::time::sleep(LOOK_EVERY).await;
+    }
+    // A link could lead into the project.
+    let has_no_link = path.canonicalize().is_ok_and(|real| real == path);
+    if has_no_link && enclosed.is_some_and(|enclosed| !enclosed.config_is_in_reach) {
+        return path;
+    }
+    tracing::warn!(
+        "{} is new, and the agent may be able to write it, so only a new run uses it",
+        path.display()
+    );
+    pending().await
 }
 
 fn is_at(file: &File, path: &Path) -> bool {

@@ -71,6 +71,7 @@ pub struct Scene<'a> {
 pub struct Outline {
     pub plan: Plan,
     /// The config is covered as a file, which lasts only until it is replaced.
+    /// Or there is none, and the agent might make one.
     pub config_is_in_reach: bool,
     /// The paths in the project that are set apart, each with whether the agent can write there.
     pub writable: Vec<(PathBuf, bool)>,
@@ -189,7 +190,11 @@ pub(super) fn build(inspected: &mut Inspected, mut scene: Scene<'_>, scratch: &D
         .collect();
     let mut writable = layout.zones_in_project();
     writable.retain(|(path, _)| !git_configs.iter().any(|config| config.real() == path));
-    let config_is_in_reach = scene.options.path.as_ref().is_some_and(|path| layout.can_replace(path));
+    let config_is_in_reach = match &scene.options.path {
+        Some(path) => layout.can_replace(path),
+        None => Options::usual_file()
+            .is_some_and(|path| path.ancestors().any(|it| layout.is_writable(&resolve(it)))),
+    };
     let (command, variables) = (scene.command.to_vec(), scene.variables.into_iter().collect());
     let plan = Plan { directory: directory.into(), command, variables, ..layout.into_plan() };
     Ok(View {

@@ -73,3 +73,30 @@ async fn a_printed_preset_is_a_config_that_passes_its_tests() {
     assert_contains(tollgate.cli(&["init", "--preset", "codex"]).await.stdout, "\n# secret = { login");
     tollgate.cli(&["init", "--preset", "githib"]).await.assert_failure(&["Did you mean `github`?"]);
 }
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_config_that_is_first_made_during_an_isolated_run_applies_to_it() {
+    let origin = Origin::ok_over(Transport::Plain).await;
+    let tollgate = Tollgate::on_sqlite(ALLOW_API).env("TOLLGATE_CONFIG", "").route("api.test:80", &origin);
+    let mut run =
+        tollgate.run(&["--isolation", "required"], "echo ready; read; request GET http://api.test/");
+    run.stdout.wait_for("ready").await;
+
+    tollgate.put(USUAL, &tollgate.config_text());
+    run.stderr.wait_for("policy reloaded").await;
+
+    assert_eq!(run.finish().await.stdout, "ready\n200\n");
+}
+
+#[tokio::test]
+async fn a_first_config_that_the_agent_could_have_made_does_not_apply_to_its_run() {
+    let tollgate = unconfigured();
+    let mut run = tollgate.run(&["--isolation", "off"], "echo ready; read");
+    run.stdout.wait_for("ready").await;
+
+    tollgate.put(USUAL, ALLOW_API);
+    run.stderr.wait_for("only a new run uses it").await;
+
+    assert_lacks(run.finish().await.stderr, "policy reloaded");
+}
