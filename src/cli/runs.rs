@@ -125,7 +125,7 @@ pub struct List {
     #[arg(long, value_enum, default_value_t)]
     sort: Sort,
     /// How many at most
-    #[arg(long, default_value_t = RunFilter::usual_limit())]
+    #[arg(long, default_value_t = RunFilter::usual_limit(), value_parser = clap::value_parser!(u32).range(..=i64::from(RunFilter::MAX_LIMIT)))]
     limit: u32,
     /// How many to skip
     #[arg(long, default_value_t = 0)]

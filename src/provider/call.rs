@@ -78,6 +78,11 @@ impl ModelCall {
         self.demand.is_alias_untried && !is_open_weights(&self.model) && !has_local_tag(&self.model)
     }
 
+    /// Whether its reply comes before the provider has done the work.
+    pub fn is_background(&self) -> bool {
+        self.demand.background
+    }
+
     pub fn route(&self) -> &Route {
         &self.route
     }

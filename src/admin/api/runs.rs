@@ -32,6 +32,12 @@ pub async fn list(
     Extension(caller): Extension<Caller>,
     Query(mut filter): Query<RunFilter>,
 ) -> Reply<Vec<RunStatus>> {
+    if filter.limit > RunFilter::MAX_LIMIT {
+        let most = RunFilter::MAX_LIMIT;
+        return Err(
+            Code::BadRequest.because(format!("`limit` may be at most {most}. Use `offset` for more."))
+        );
+    }
     if filter.labels.len() > MAX_LABELS {
         return Err(Code::BadRequest.because(format!("`label`: a run has at most {MAX_LABELS}")));
     }

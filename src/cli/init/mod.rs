@@ -38,6 +38,10 @@ pub fn execute(args: Args, options: &Options, output: Output) -> Result<u8> {
         for found in &survey.chosen {
             text += &format!("  preset {}: {}\n", found.preset, found.why);
         }
+        if let Some(agent) = survey.offered.first() {
+            let presets = format!("--preset {},packages", agent.preset);
+            text += &format!("  With this config, `run` picks no presets by the command. For a coding agent, add `{presets}`.\n");
+        }
         if !survey.has_provider {
             text += "  No model provider's key was found in the environment or in .env.\n";
         }

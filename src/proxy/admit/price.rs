@@ -198,9 +198,12 @@ fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
     let quoted = settings.prices.quote(&call).ok().filter(|quote| !runs_locally || quote.is_own_price());
     let Some(quote) = quoted.filter(|quote| may_assume || quote.provisional_price().is_none()) else {
         let refusal = Reason::UnpricedModel.because(Unpriced { model: call.model().to_owned() }.to_string());
+        let is_unknown = may_be_free() && call.may_be_new_alias() && !is_ollama;
         let (bound, refusal_if_public) = match () {
             () if exchange.is_uncapped() => (Bound::NoBudget, None),
-            () if may_be_free() && call.may_be_new_alias() && !is_ollama => (Bound::Unknown, Some(refusal)),
+            // Its reply would not show the price.
+            () if is_unknown && call.is_background() => return Err(refusal),
+            () if is_unknown => (Bound::Unknown, Some(refusal)),
             () if may_be_free() => (Bound::Proven, Some(refusal)),
             () => return Err(refusal),
         };

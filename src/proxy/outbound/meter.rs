@@ -21,6 +21,7 @@ use super::job;
 use super::reply::{self, Outgoing};
 use crate::audit::Flag;
 use crate::base::body::{Body, BodyError};
+use crate::base::money::Money;
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
 use crate::provider::{Failure, Outcome, Quote, ReplyReader};
@@ -44,7 +45,9 @@ type Answer = Result<(Parts, Pieces), Box<Response<Body>>>;
 
 pub async fn deliver(outbound: Outbound) -> Response<Body> {
     let (state, run) = (outbound.exchange.state.clone(), outbound.exchange.run.clone());
-    let mut rest = DrainOnDisconnect { state, run, head: None, pieces: None };
+    // Nothing is reserved for it, so hanging up must not make it free.
+    let patience = outbound.exchange.first_call.is_none().then_some(DRAIN_AFTER_DISCONNECT);
+    let mut rest = DrainOnDisconnect { state, run, patience, head: None, pieces: None };
     let answered = rest.head.insert(begin(outbound).boxed()).await;
     rest.head = None;
     let (head, pieces) = match answered {
@@ -59,6 +62,8 @@ pub async fn deliver(outbound: Outbound) -> Response<Body> {
 struct DrainOnDisconnect {
     state: Arc<ProxyState>,
     run: Arc<Run>,
+    /// None to read for as long as the run lasts.
+    patience: Option<Duration>,
     head: Option<BoxFuture<'static, Answer>>,
     pieces: Option<Pieces>,
 }
@@ -86,11 +91,12 @@ impl Drop for DrainOnDisconnect {
             }
             stream::iter(pieces).flatten().for_each(|_| tokio::task::consume_budget()).await;
         };
+        let patience = self.patience.unwrap_or(Duration::MAX);
         self.state.spawn(async move {
             tokio::select! {
                 biased;
                 () = run.ended() => {}
-                _ = tokio::time::timeout(DRAIN_AFTER_DISCONNECT, reading) => {}
+                _ = tokio::time::timeout(patience, reading) => {}
             }
         });
     }
@@ -210,8 +216,11 @@ fn frames(data: impl IntoIterator<Item = Bytes>) -> impl Iterator<Item = Piece> 
 /// Sets what the exchange is closed with. Without usage it stays an estimate.
 pub fn account(exchange: &mut Exchange, quote: &Quote, outcome: &Outcome) {
     if let Some(usage) = &outcome.usage {
-        exchange.charge = Charge::Exactly(quote.cost(usage));
-        exchange.record.notional_usd = exchange.is_notional.then(|| quote.cost(usage));
+        let cost = quote.cost(usage);
+        exchange.charge = Charge::Exactly(cost);
+        exchange.record.notional_usd = exchange.is_notional.then_some(cost);
+        // The reply may have named a paid model behind an alias.
+        exchange.record.flags.retain(|flag| *flag != Flag::Unpriced || cost == Money::ZERO);
         exchange.record.usage = serde_json::to_value(usage).ok().map(Arc::new);
     } else if let Some(failure) = outcome.failure.as_ref().filter(|_| !outcome.unfinished) {
         account_failure(exchange, quote, failure);

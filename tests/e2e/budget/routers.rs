@@ -270,6 +270,26 @@ async fn many_first_calls_to_aliases_at_once_do_not_multiply_what_an_unknown_pri
 }
 
 #[tokio::test]
+async fn an_alias_is_priced_by_a_plain_call_before_it_may_run_in_the_background() {
+    let usage = json!({ "input_tokens": 0, "output_tokens": 100 });
+    let done = json!({ "id": "resp_1", "status": "completed", "model": "gpt-4o-2024-08-06", "usage": usage });
+    let origin = Origin::new(Transport::Plain, move |_| std::future::ready(json_reply(&done))).await;
+    let (gate, url) = at_internal(&origin, 1.0).await;
+    let url = url.replace("chat/completions", "responses");
+    let send = |background| {
+        gate.agent.send(post_json(&url, json!({ "model": "prod", "background": background, "input": "Hi" })))
+    };
+
+    send(true).await.assert_refused(402, "unpriced_model");
+    send(false).await.assert_ok();
+
+    let run = gate.settled_run().await;
+    assert_usd(&run["spent_usd"], 0.001);
+    assert_eq!(run["flagged"], json!({}));
+    send(true).await.assert_ok();
+}
+
+#[tokio::test]
 async fn a_free_model_of_any_name_runs_side_by_side_after_its_first_reply() {
     let (arrived, together) = (Journal::default(), std::sync::Arc::new(tokio::sync::Barrier::new(7)));
     let origin = Origin::new(Transport::Plain, move |seen: Seen| {

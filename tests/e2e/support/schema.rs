@@ -70,7 +70,8 @@ fn fields_described(document: &Value, schema: &Value, value: &Value) -> Result<B
                 }
                 true
             }
-            other => NOTES.contains(&other) || panic!("teach this check the keyword {other}"),
+            other if NOTES.contains(&other) => true,
+            other => panic!("teach this check the keyword {other}"),
         };
         if !fits {
             return Err(format!("{value} does not fit {keyword}: {given}"));
