@@ -285,7 +285,8 @@ impl Filed {
 
     /// Makes the question void once it is `outdated`, unless it ends first. A resend is then judged like any call.
     pub async fn withdraw_when(self, store: &Store, outdated: impl Future<Output = ()>) -> store::Result<()> {
-        let (mut outdated, mut changed) = (std::pin::pin!(outdated), store.subscribe(&self.id));
+        // Not to its id: a subscriber to that counts as a client that still waits.
+        let (mut outdated, mut changed) = (std::pin::pin!(outdated), store.subscribe(QUEUE_CHANGED));
         loop {
             let id = self.id.clone();
             let found = store.read(move |tx| decide::find(tx, &id)).await?;
