@@ -24,10 +24,10 @@ pub enum Until {
 /// One round: the proxy's CPU seconds for each call. Handshakes come before it.
 pub async fn cpu_per_call(proxy: &Proxy, call: &Call, connections: usize, time: Duration) -> Result<f64> {
     let connections = open(&proxy.route, call, connections).await?;
-    tokio::time::sleep(SETTLING).await;
+    proxy.settle().await?;
     let before = proxy.process.cpu()?;
     let (calls, _still_open) = repeat(connections, call, Until::Time(Instant::now() + time)).await?;
-    tokio::time::sleep(SETTLING).await;
+    proxy.settle().await?;
     Ok(proxy.process.cpu()?.since(&before).as_secs_f64() / calls as f64)
 }
 

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 
 use crate::client::Route;
+use crate::load::SETTLING;
 use crate::process::Process;
 use crate::stage::Stage;
 use tollgate::Tollgate;
@@ -73,6 +74,15 @@ impl Proxy {
 
     pub fn tollgate(&mut self) -> Result<&mut Tollgate> {
         self.tollgate.as_mut().context("only Tollgate has runs")
+    }
+
+    /// Returns once the proxy has done what it put off, so that a round pays for its own records and no others.
+    pub async fn settle(&self) -> Result<()> {
+        tokio::time::sleep(SETTLING).await;
+        match &self.tollgate {
+            Some(tollgate) if self.kind == Kind::Tollgate => tollgate.index_records().await,
+            _ => Ok(()),
+        }
     }
 
     /// Names the proxy in a failure, and adds what it printed.

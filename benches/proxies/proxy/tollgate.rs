@@ -155,6 +155,11 @@ impl Tollgate {
         Ok(())
     }
 
+    /// A search brings the log's index and the report of spend up to date.
+    pub(super) async fn index_records(&self) -> Result<()> {
+        self.install.admin("/v1/audit?verdict=deny&limit=1", None).await.map(drop)
+    }
+
     /// Key swap needs no check here: the origin answers only to the real key.
     pub(super) async fn check(&self, route: &Route) -> Result<()> {
         let echo = get(&mut route.connect(&route.api).await?, "/v1/echo").await?;
