@@ -278,7 +278,9 @@ impl Record {
     /// Whether its request was for Tollgate itself or for an MCP server on stdio, and so is none of the run's traffic.
     pub fn is_local(&self) -> bool {
         let action = self.action.as_deref().unwrap_or_default();
-        let host = action.split_once("://").and_then(|(_, rest)| rest.split(['/', ':', '?']).next());
+        let host = action
+            .split_once(':')
+            .and_then(|(_, rest)| rest.strip_prefix("//")?.split(['/', ':', '?']).next());
         action.starts_with(OVER_STDIO) || host == Some(OWN_HOST)
     }
 

@@ -69,13 +69,13 @@ pub async fn follow(store: &Store) {
 /// None if no record lies after the cursor.
 fn next_batch(tx: &mut Tx<'_>) -> Result<Option<Batch>> {
     let from = tx.report_cursor()?;
-    let page = query::page(tx, &Filter { after: Some(from), limit: Some(AT_A_TIME), ..Filter::default() })?;
+    let page = tx.records_after(from, AT_A_TIME)?;
     let Some(to) = page.last().map(|last| last.seq) else { return Ok(None) };
     let mut batch = Batch { from, to, is_last: page.len() < AT_A_TIME as usize, ..Batch::default() };
     for stored in page {
         let logged = Logged { record: stored.parsed().record, seq: stored.seq, run: stored.run };
-        batch.index.note(&logged);
         batch.spend.note(&logged);
+        batch.index.note(logged);
     }
     Ok(Some(batch))
 }

@@ -8,7 +8,7 @@ pub(super) mod search;
 pub(super) mod term;
 mod times;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use self::members::Members;
 use self::term::Term;
@@ -38,48 +38,61 @@ fn place_of(seq: i64) -> usize {
 
 /// What some records add to the index. They come in the log's order, after all that were added before.
 #[derive(Default)]
-pub struct Additions(Vec<Block>);
+pub struct Additions {
+    stretches: Vec<Stretch>,
+    last: Option<Logged>,
+}
 
-#[derive(Default)]
-struct Block {
-    number: i64,
-    times: Vec<(i64, Timestamp)>,
-    by_term: HashMap<Term, Vec<i64>>,
-    by_run: BTreeMap<String, Vec<i64>>,
+/// Records in a row, of one block and one run, that have the same terms. A busy run makes long ones.
+struct Stretch {
+    block: i64,
+    run: Option<String>,
+    terms: Vec<Term>,
+    records: Vec<(i64, Timestamp)>,
 }
 
 impl Additions {
-    pub fn note(&mut self, Logged { seq, run, record }: &Logged) {
-        if self.0.last().is_none_or(|block| block.number != block_of(*seq)) {
-            self.0.push(Block { number: block_of(*seq), ..Block::default() });
+    pub fn note(&mut self, logged: Logged) {
+        let Logged { seq, run, record } = &logged;
+        let is_like = |last: &Logged| {
+            block_of(last.seq) == block_of(*seq) && last.run == *run && term::are_same(&last.record, record)
+        };
+        if !self.last.as_ref().is_some_and(is_like) {
+            let (run, terms) = (run.clone(), term::of_record(record));
+            self.stretches.push(Stretch { block: block_of(*seq), run, terms, records: Vec::new() });
         }
-        let Some(block) = self.0.last_mut() else { return };
-        block.times.push((*seq, record.at));
-        term::of_record(record)
-            .into_iter()
-            .for_each(|term| block.by_term.entry(term).or_default().push(*seq));
-        run.iter().for_each(|run| block.by_run.entry(run.clone()).or_default().push(*seq));
+        self.stretches.last_mut().into_iter().for_each(|stretch| stretch.records.push((*seq, record.at)));
+        self.last = Some(logged);
     }
 
     pub fn store(self, tx: &mut Tx<'_>) -> Result<()> {
-        for Block { number, times, mut by_term, by_run } in self.0 {
-            let owners = tx.owners_of_runs(&Vec::from_iter(by_run.keys().map(String::as_str)))?;
-            for (run, seqs) in by_run {
-                if let Some(owner) = owners.get(&run) {
-                    by_term.entry(term::of_owner(owner)).or_default().extend(&seqs);
-                }
-                by_term.insert(term::of_run(&run), seqs);
-            }
-            add_terms(tx, number, by_term)?;
-            let mut spans = Times::decode(&tx.spans_of_block(number)?);
-            times.iter().for_each(|(seq, at)| spans.add(place_of(*seq), *at));
-            tx.put_times(&spans.row(number, times.last().map_or(0, |(seq, _)| *seq)))?;
+        let runs: BTreeSet<_> = self.stretches.iter().filter_map(|stretch| stretch.run.as_deref()).collect();
+        let owners = tx.owners_of_runs(&Vec::from_iter(runs))?;
+        for stretches in self.stretches.chunk_by(|one, next| one.block == next.block) {
+            let records = || stretches.iter().flat_map(|stretch| &stretch.records);
+            let Some(&(last, _)) = records().next_back() else { continue };
+            add_terms(tx, block_of(last), stretches, &owners)?;
+            let mut times = Times::decode(&tx.spans_of_block(block_of(last))?);
+            records().for_each(|(seq, at)| times.add(place_of(*seq), *at));
+            tx.put_times(&times.row(block_of(last), last))?;
         }
         Ok(())
     }
 }
 
-fn add_terms(tx: &mut Tx<'_>, block: i64, by_term: HashMap<Term, Vec<i64>>) -> Result<()> {
+fn add_terms(
+    tx: &mut Tx<'_>,
+    block: i64,
+    stretches: &[Stretch],
+    owners: &BTreeMap<String, String>,
+) -> Result<()> {
+    let mut by_term = HashMap::<_, Vec<i64>>::new();
+    for Stretch { run, terms, records, .. } in stretches {
+        let owner = run.as_ref().and_then(|run| owners.get(run)).map(|owner| term::of_owner(owner));
+        for term in terms.iter().cloned().chain(run.as_deref().map(term::of_run)).chain(owner) {
+            by_term.entry(term).or_default().extend(records.iter().map(|(seq, _)| seq));
+        }
+    }
     let by_key: BTreeMap<_, _> = by_term.into_iter().map(|(term, seqs)| (term.key(), seqs)).collect();
     let keys: Vec<_> = by_key.keys().map(Vec::as_slice).collect();
     let stored: HashMap<_, _> = tx.terms_in_block(&keys, block)?.into_iter().collect();

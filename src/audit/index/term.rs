@@ -8,7 +8,7 @@ use crate::base::crypto::hash;
 use crate::base::target::{Host, Target, split_port};
 
 /// A field and its value.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Term(&'static str, String);
 
 impl Term {
@@ -52,6 +52,15 @@ pub fn of_record(record: &Record) -> Vec<Term> {
     terms
 }
 
+/// A quick look at all that [`of_record`] reads. It may miss that two records have the same terms.
+pub fn are_same(one: &Record, other: &Record) -> bool {
+    fn facts(record: &Record) -> impl PartialEq {
+        let Record { v, kind, verdict, reason, approver, .. } = record;
+        (v, kind, verdict, reason, approver, origin_of(record))
+    }
+    one.tools.is_empty() && other.tools.is_empty() && facts(one) == facts(other)
+}
+
 /// Those that a record must have, apart from its run's.
 pub fn of_fields(filter: &Filter) -> Vec<Term> {
     let Filter { kind, tool, verdict, reason, approver, .. } = filter;
@@ -70,15 +79,20 @@ pub fn of_owner(owner: &str) -> Term {
     Term::exact("owner", owner)
 }
 
-/// Only from where Tollgate itself puts a URL, and never from one among a tool's arguments.
 fn target_of(record: &Record) -> Option<Target> {
+    let (scheme, authority) = origin_of(record)?;
+    Target::parse(authority, matches!(scheme, "https" | "wss")).ok()
+}
+
+/// The scheme and the authority. Only from where Tollgate itself puts a URL, and never from one among a tool's arguments.
+fn origin_of(record: &Record) -> Option<(&str, &str)> {
     let url = match (record.kind, &record.reply_to, record.action.as_deref()) {
         (_, Some(request), _) => request.split_once(' ')?.1,
         (Kind::Request | Kind::Sent | Kind::Settled | Kind::Marked, _, action) => action?.split_once(' ')?.1,
         (_, _, summary) => summary?.strip_prefix("Send ")?.split_once(' ')?.1.strip_prefix("to ")?,
     };
-    let (scheme, rest) = url.split_once("://").filter(|(scheme, _)| !scheme.contains(' '))?;
-    Target::parse(authority(rest), matches!(scheme, "https" | "wss")).ok()
+    let (scheme, rest) = url.split_once(':').filter(|(scheme, _)| !scheme.contains(' '))?;
+    Some((scheme, authority(rest.strip_prefix("//")?)))
 }
 
 fn authority(after_scheme: &str) -> &str {

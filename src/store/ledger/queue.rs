@@ -21,6 +21,9 @@ impl Position<'_> {
 
 impl Tx<'_> {
     pub(super) fn position<'a>(&mut self, id: &str, queues: &'a [String]) -> Result<Position<'a>> {
+        if !self.is_any_call_waiting()? {
+            return Ok(Position { own: None, behind: None });
+        }
         let sql = "SELECT run, place FROM spend_queue WHERE id = ?1";
         let own: Option<(String, i64)> =
             self.first(sql, params![id], |row| Ok((row.take()?, row.take()?)))?;
@@ -34,6 +37,11 @@ impl Tx<'_> {
             }
         }
         Ok(Position { own, behind: None })
+    }
+
+    /// Usually none is, and then no queue need be looked at.
+    fn is_any_call_waiting(&mut self) -> Result<bool> {
+        self.exists("SELECT 1 FROM spend_queue LIMIT 1", &[])
     }
 
     /// A call that moves to another queue keeps its sequence number.
@@ -58,9 +66,9 @@ impl Tx<'_> {
         self.value::<String>(sql, params![queue])?.map_or(Ok(()), |head| self.signal(&head))
     }
 
-    /// Wakes the queues of a lineage's runs and accounts. Usually no call waits at all.
+    /// Wakes the queues of a lineage's runs and accounts.
     pub(super) fn wake_queues_of(&mut self, lineage: &[String]) -> Result<()> {
-        if !self.exists("SELECT 1 FROM spend_queue LIMIT 1", &[])? {
+        if !self.is_any_call_waiting()? {
             return Ok(());
         }
         let sql = "SELECT 'owner ' || owner, 'profile ' || profile FROM runs WHERE id = ?1";

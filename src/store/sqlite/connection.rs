@@ -160,7 +160,10 @@ fn cell(value: ValueRef<'_>) -> Cell {
         ValueRef::Integer(value) => Cell::Int(value),
         // SQLite turns a sum that overflows into a float; the cast saturates.
         ValueRef::Real(value) => Cell::Int(value as i64),
-        ValueRef::Text(text) => Cell::Text(String::from_utf8_lossy(text).into_owned()),
+        // The strict check is several times quicker than the lossy one.
+        ValueRef::Text(text) => Cell::Text(
+            str::from_utf8(text).map_or_else(|_| String::from_utf8_lossy(text).into(), String::from),
+        ),
         ValueRef::Blob(bytes) => Cell::Bytes(bytes.to_vec()),
     }
 }

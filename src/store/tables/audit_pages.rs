@@ -58,6 +58,12 @@ impl Tx<'_> {
         )
     }
 
+    /// The next records in order, with their hashes left empty.
+    pub fn records_after(&mut self, seq: i64, limit: u32) -> Result<Vec<Stored>> {
+        let sql = "SELECT seq, run, record FROM audit_log WHERE seq > ?1 ORDER BY seq LIMIT ?2";
+        self.all(sql, params![seq, limit], stored)
+    }
+
     /// Those of these records that exist and have `text`.
     pub fn records_numbered(
         &mut self,
