@@ -7,5 +7,5 @@ configMapGenerator:
   - name: tollgate-sidecar
     files: [config.toml]
 images:
-  - { name: tollgate, newName: registry.example.com/tollgate, newTag: "0.1.0" }
+  - { name: tollgate, newName: registry.example.com/tollgate, newTag: "0.2.0" }
   - { name: agent, newName: registry.example.com/agent, newTag: "1" }
