@@ -21,7 +21,7 @@ pub async fn execute(name: Name, control: &Control, output: Output) -> Result<u8
             name.as_str()
         ),
         _ => format!(
-            "Ended {} of {}. They can sign in again while `[access]` and the provider let them.",
+            "Ended {} of {}. If they sign in with OIDC, remove them from `[access]` or the provider too.",
             ended.summary(),
             name.as_str()
         ),

@@ -151,6 +151,7 @@ impl Store {
         let (shared, name) = (Shared::new(key, Presence::by_lease()), address.to_string());
         let postgres = Postgres::open(address, shared.clone())
             .await
+            .map_err(postgres::with_advice)
             .with_context(|| format!("cannot use {name} (`store.url`)"))?;
         Ok(Self(Arc::new(Handle { shared, engine: Engine::Postgres(postgres) })))
     }

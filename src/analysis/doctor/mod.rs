@@ -92,7 +92,8 @@ async fn store_and_keys(options: &Options, settings: &Settings) -> Result<Vec<Ch
         Some(_) => (
             "gateway",
             format!("the one that {URL_VARIABLE} names, which also has the keys"),
-            "Check TOLLGATE_URL and TOLLGATE_TOKEN, or unset them to work without a gateway",
+            "Check TOLLGATE_URL, TOLLGATE_TOKEN and, for a private CA, `upstream.ca_files`. To work without a gateway, \
+             unset the variables",
         ),
         None if settings.config.store.url.is_some() => (
             "store",

@@ -40,6 +40,8 @@ use crate::upstream::MemoryOwner;
 
 const MAX_RECORDED_URL: usize = 2048;
 const MAX_RECORDED_MESSAGE: usize = 4096;
+/// At a gateway, a flag on `run` opens nothing.
+const FOR_THE_OPERATOR: &str = " Only whoever runs `tollgate serve` can do that.";
 
 pub struct Exchange {
     pub state: Arc<ProxyState>,
@@ -265,6 +267,12 @@ impl Exchange {
         }
         refusal.message = shorten(&self.mask(&refusal.message), MAX_RECORDED_MESSAGE).into_owned();
         refusal.remedy = refusal.remedy.map(|remedy| self.mask(&remedy));
+        if let Some(remedy) =
+            refusal.remedy.as_mut().filter(|it| !self.state.is_attached && it.contains("--allow"))
+            && !remedy.ends_with(FOR_THE_OPERATOR)
+        {
+            remedy.push_str(FOR_THE_OPERATOR);
+        }
         self.delivery.iter_mut().for_each(|delivery| delivery.refused(&refusal.message));
         if self.record.reason.is_none() {
             METRICS.count_refusal(refusal.reason);

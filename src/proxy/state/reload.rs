@@ -13,6 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::ProxyState;
 use super::policy_record::Outline;
 use crate::base::metrics::METRICS;
+use crate::config::credential::SecretSource;
 use crate::config::source::Source;
 use crate::config::{Config, Options};
 
@@ -136,8 +137,11 @@ fn apply(state: &ProxyState, new: Config, is_enclosed: bool) -> anyhow::Result<(
             .collect()
     };
     if let Some(added) = paths(&new).iter().find(|path| is_enclosed && !paths(old).contains(path)) {
+        let uses = |source: &SecretSource| [source.files(), source.programs()].concat().contains(&&**added);
+        let credential = new.credentials().find(|credential| uses(&credential.secret));
+        let secret = credential.map_or("a secret".into(), |it| format!("the credential {:?}", it.name));
         anyhow::bail!(
-            "{} is not kept from the agent, so only a new run can use it for a secret",
+            "{} is not kept from the agent, so only a new run can use it for {secret}",
             added.display()
         );
     }

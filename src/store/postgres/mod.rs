@@ -216,3 +216,13 @@ impl Cluster {
         }
     }
 }
+
+/// The driver has no kind of error for this, only its words.
+pub(super) fn with_advice(error: anyhow::Error) -> anyhow::Error {
+    if !error.to_string().contains("server does not support TLS") {
+        return error;
+    }
+    anyhow::anyhow!(
+        "{error}. Turn TLS on there, or add `sslmode=disable` to the URL if nobody else can read that network"
+    )
+}
