@@ -40,8 +40,8 @@ use crate::upstream::MemoryOwner;
 
 const MAX_RECORDED_URL: usize = 2048;
 const MAX_RECORDED_MESSAGE: usize = 4096;
-/// At a gateway, a flag on `run` opens nothing.
-const FOR_THE_OPERATOR: &str = " Only whoever runs `tollgate serve` can do that.";
+/// `serve` has no flags that open a host, and those of `run` do not reach it.
+const FOR_THE_OPERATOR: &str = " Here no flag does that: it takes a rule in the config of `tollgate serve`.";
 
 pub struct Exchange {
     pub state: Arc<ProxyState>,

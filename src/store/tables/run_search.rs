@@ -61,7 +61,7 @@ pub struct RunFilter {
 }
 
 impl RunFilter {
-    pub const MAX_LIMIT: u32 = 100_000;
+    pub const MAX_LIMIT: u32 = 1_000_000;
 
     pub const fn usual_limit() -> u32 {
         1000
