@@ -211,7 +211,7 @@ async fn a_created_run_is_written_for_the_place_where_its_directory_is_mounted()
 
 #[tokio::test]
 async fn no_run_is_created_for_a_directory_that_an_agent_should_not_get() {
-    let tollgate = Tollgate::new("");
+    let tollgate = Tollgate::on_sqlite("");
     tollgate.put("work/notes.txt", "private");
     for (flags, complaint) in [
         (&["--dir", "."][..], "notes.txt is in it"),

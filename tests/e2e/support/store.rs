@@ -7,6 +7,12 @@ use tollgate::base::crypto::new_id;
 
 use super::{Tollgate, tool};
 
+/// A committed record reaches the log a moment later. A killed process may have left some behind, so it gives up.
+const UNTIL_CHAINED: &str = "DO $$ BEGIN
+    IF to_regclass('audit_staged') IS NULL THEN RETURN; END IF;
+    FOR try IN 1..500 LOOP EXIT WHEN NOT EXISTS (SELECT FROM audit_staged); PERFORM pg_sleep(0.02); END LOOP;
+END $$";
+
 impl Tollgate {
     /// Makes a schema, and returns the URL that leads to it.
     pub(super) fn new_schema() -> Option<String> {
@@ -21,6 +27,9 @@ impl Tollgate {
     /// Changes the store behind Tollgate's back.
     pub fn tamper(&self, sql: &str) {
         let has_changed = if let Some(url) = &self.postgres {
+            if sql.contains("audit_log") {
+                psql(url, UNTIL_CHAINED);
+            }
             psql(url, sql).lines().any(|tag| !tag.ends_with(" 0"))
         } else {
             let store = self.sqlite();
