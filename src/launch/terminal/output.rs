@@ -32,7 +32,8 @@ pub fn finished_length(bytes: &[u8]) -> usize {
     open.unwrap_or_else(|| {
         let end =
             body[body.len().saturating_sub(3)..].utf8_chunks().last().map_or(&[][..], |it| it.invalid());
-        let is_cut = str::from_utf8(end).is_err_and(|error| error.error_len().is_none());
+        let is_cut =
+            body.len() == bytes.len() && str::from_utf8(end).is_err_and(|error| error.error_len().is_none());
         body.len() - if is_cut { end.len() } else { 0 }
     })
 }
