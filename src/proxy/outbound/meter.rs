@@ -45,8 +45,9 @@ type Answer = Result<(Parts, Pieces), Box<Response<Body>>>;
 
 pub async fn deliver(outbound: Outbound) -> Response<Body> {
     let (state, run) = (outbound.exchange.state.clone(), outbound.exchange.run.clone());
-    // Nothing is reserved for it, so hanging up must not make it free.
-    let patience = outbound.exchange.first_call.is_none().then_some(DRAIN_AFTER_DISCONNECT);
+    // The first call to an alias has nothing set aside, so hanging up must not make it free.
+    let patience =
+        if outbound.exchange.first_call.is_some() { Duration::MAX } else { DRAIN_AFTER_DISCONNECT };
     let mut rest = DrainOnDisconnect { state, run, patience, head: None, pieces: None };
     let answered = rest.head.insert(begin(outbound).boxed()).await;
     rest.head = None;
@@ -62,8 +63,7 @@ pub async fn deliver(outbound: Outbound) -> Response<Body> {
 struct DrainOnDisconnect {
     state: Arc<ProxyState>,
     run: Arc<Run>,
-    /// None to read for as long as the run lasts.
-    patience: Option<Duration>,
+    patience: Duration,
     head: Option<BoxFuture<'static, Answer>>,
     pieces: Option<Pieces>,
 }
@@ -91,7 +91,7 @@ impl Drop for DrainOnDisconnect {
             }
             stream::iter(pieces).flatten().for_each(|_| tokio::task::consume_budget()).await;
         };
-        let patience = self.patience.unwrap_or(Duration::MAX);
+        let patience = self.patience;
         self.state.spawn(async move {
             tokio::select! {
                 biased;

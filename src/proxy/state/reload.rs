@@ -127,18 +127,17 @@ fn is_at(file: &File, path: &Path) -> bool {
         .is_ok_and(|held| path.metadata().map(identity).is_ok_and(|named| named == held))
 }
 
+fn paths_of(source: &SecretSource) -> Vec<&Path> {
+    [source.files(), source.programs()].concat()
+}
+
 fn apply(state: &ProxyState, new: Config, is_enclosed: bool) -> anyhow::Result<()> {
     let old = &state.settings().config;
-    let paths = |config: &Config| -> Vec<PathBuf> {
-        config
-            .secrets()
-            .flat_map(|source| [source.files(), source.programs()].concat())
-            .map(Path::to_owned)
-            .collect()
-    };
-    if let Some(added) = paths(&new).iter().find(|path| is_enclosed && !paths(old).contains(path)) {
-        let uses = |source: &SecretSource| [source.files(), source.programs()].concat().contains(&&**added);
-        let credential = new.credentials().find(|credential| uses(&credential.secret));
+    fn paths(config: &Config) -> Vec<&Path> {
+        config.secrets().flat_map(paths_of).collect()
+    }
+    if let Some(added) = paths(&new).into_iter().find(|path| is_enclosed && !paths(old).contains(path)) {
+        let credential = new.credentials().find(|credential| paths_of(&credential.secret).contains(&added));
         let secret = credential.map_or("a secret".into(), |it| format!("the credential {:?}", it.name));
         anyhow::bail!(
             "{} is not kept from the agent, so only a new run can use it for {secret}",
