@@ -58,6 +58,10 @@ impl BatchFile {
         let read = Self::each_request(content, |format, body| {
             let route =
                 Route { format: format.ok_or("it is not a call that can be metered")?, ..route.clone() };
+            // This also stands for a missing body, and is then no slice of `content`.
+            if body == b"{}" {
+                return Err("it has no body".into());
+            }
             let call = ModelCall::parse(&route, &HeaderMap::new(), content.slice_ref(body))?;
             if model.get_or_insert_with(|| call.model().to_owned()).as_str() != call.model() {
                 return Err(format!("it names a second model, `{}`", shown(call.model())));
