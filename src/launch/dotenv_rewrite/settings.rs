@@ -8,25 +8,43 @@ use super::{Rewriter, looks_random};
 use crate::base::redact::is_secret_name;
 use crate::config::dotenv::pattern;
 
+const QUOTES: [char; 2] = ['"', '\''];
+
 impl Rewriter<'_> {
     pub(super) fn settings(&mut self, text: &str) -> String {
         static STRING: LazyLock<Regex> = LazyLock::new(|| {
-            pattern(r#"(?:"?(?<name>(?-u:[\w.-])+)"?[ \t]*[:=]\s*)?(?<string>"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"#)
+            pattern(
+                r#"(?x)(?:(?<name>(?-u:[\w.-]+|"[\w.-]+"|'[\w.-]+'))\s*[:=]\s*)?
+                   (?<string>(?<long>"""(?s:.)*?"{3,5}|'''(?s:.)*?'{3,5})|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"#,
+            )
         });
         // In a list of arguments, the name is the string before.
         let mut flag = String::new();
         let rewrite = |found: &Captures<'_>| {
             let (whole, string) = (&found[0], &found["string"]);
-            let value = &string[1..string.len() - 1];
-            let name =
-                found.name("name").map_or_else(|| std::mem::take(&mut flag), |it| it.as_str().to_owned());
+            let quote = &string[..if found.name("long").is_some() { 3 } else { 1 }];
+            let value = &string[quote.len()..string.len() - quote.len()];
+            let name = found
+                .name("name")
+                .map_or_else(|| std::mem::take(&mut flag), |it| it.as_str().trim_matches(QUOTES).to_owned());
             if value.starts_with('-') {
                 flag = value.to_owned();
             }
-            let Some(shown) = self.setting(&name, value) else { return whole.to_owned() };
-            format!("{}{shown}{}", &whole[..whole.len() - string.len() + 1], &string[..1])
+            let shown =
+                if quote.len() == 1 { self.setting(&name, value) } else { self.long_setting(&name, value) };
+            let Some(shown) = shown else { return whole.to_owned() };
+            format!("{}{quote}{shown}{quote}", &whole[..whole.len() - string.len()])
         };
         STRING.replace_all(text, rewrite).into_owned()
+    }
+
+    /// What TOML has between triple quotes. It may be a document with strings of its own.
+    fn long_setting(&mut self, name: &str, value: &str) -> Option<String> {
+        if value.contains(QUOTES) && !is_secret_name(name) {
+            return Some(self.settings(value));
+        }
+        let text = value.trim_matches(|c: char| c.is_whitespace() || c == '\\');
+        self.setting(name, text).map(|shown| value.replacen(text, &shown, 1))
     }
 
     /// Names such as `env_key` and `auth_mode` are common here, so the value must look the part too, unless the name
@@ -39,7 +57,7 @@ impl Rewriter<'_> {
         let is_named = (is_explicit || !scheme.is_empty() || looks_random(secret)) && is_secret_name(name);
         if secret.starts_with('$') {
             None
-        } else if secret.contains(' ') && !is_named {
+        } else if secret.contains(' ') && !is_named && !secret.contains("PRIVATE KEY-----") {
             // A command line, whose escapes must stay.
             let words: Vec<_> = value.split('\\').map(|part| self.without_strays(part)).collect();
             Some(words.join("\\"))
