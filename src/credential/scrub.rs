@@ -157,6 +157,7 @@ fn opening_bit(pair: [u8; 2]) -> (usize, u64) {
 pub struct StreamScrubber {
     scrubber: Arc<Scrubber>,
     held: Vec<u8>,
+    /// Also for a key that is still held back, because a longer one may begin with it.
     pub found: bool,
 }
 
@@ -187,6 +188,7 @@ impl StreamScrubber {
         let mut end = if is_last { text.len() } else { self.scrubber.open_ending(&text) };
         let mut clean = Cow::Borrowed(&text[..]);
         for found in self.scrubber.matches(&text) {
+            self.found = true;
             if found.end() > end {
                 end = end.min(found.start());
                 break;
@@ -196,10 +198,7 @@ impl StreamScrubber {
         self.held = text[end..].to_vec();
         match clean {
             Cow::Borrowed(_) => text.slice(..end),
-            Cow::Owned(clean) => {
-                self.found = true;
-                Bytes::from(clean).slice(..end)
-            }
+            Cow::Owned(clean) => Bytes::from(clean).slice(..end),
         }
     }
 }

@@ -41,6 +41,8 @@ pub struct Scanner {
     raw: StreamScrubber,
     input: u64,
     output: u64,
+    /// Where the last piece of input that gave output ended.
+    last_output_at: u64,
     /// Where the latest pieces of input that gave output began, one for each layer of zstd.
     productive: VecDeque<u64>,
     marks: VecDeque<Mark>,
@@ -57,6 +59,7 @@ impl Scanner {
             raw: StreamScrubber::new(scrubber),
             input: 0,
             output: 0,
+            last_output_at: 0,
             productive: VecDeque::new(),
             marks: VecDeque::new(),
             safe: 0,
@@ -72,16 +75,20 @@ impl Scanner {
         self.decoded.update(scrubber.clone());
         self.raw.update(scrubber);
         search(&mut self.raw, chunk.clone(), false)?;
-        let output_before = self.output;
         // Byte by byte, the end shows whether the sender flushed here. Its event must then not wait for the next.
-        let tail = if self.is_only_zstd() { chunk.len().min(ZSTD_TAIL) } else { 0 };
-        let tail = chunk.split_off(chunk.len() - tail);
+        let tail = match self.zstd_layers {
+            0 => self.raw.held_bytes(),
+            _ if self.is_only_zstd() => ZSTD_TAIL,
+            _ => 0,
+        };
+        let tail = chunk.split_off(chunk.len().saturating_sub(tail));
         for piece in [chunk].into_iter().chain((0..tail.len()).map(|at| tail.slice(at..=at))) {
             self.decode(piece).await?;
         }
         let searched = self.output - self.decoded.held_bytes() as u64;
-        let raw_held = if self.output == output_before { self.raw.held_bytes() } else { 0 };
-        let is_safe = |mark: &mut Mark| mark.output <= searched && mark.input + raw_held as u64 <= self.input;
+        // What may be the start of a key as it stands is held only if no output waits for it.
+        let raw_searched = self.last_output_at.max(self.input - self.raw.held_bytes() as u64);
+        let is_safe = |mark: &mut Mark| mark.output <= searched && mark.input <= raw_searched;
         while let Some(mark) = self.marks.pop_front_if(is_safe) {
             self.safe = self.safe.max(mark.input);
         }
@@ -110,6 +117,9 @@ impl Scanner {
         if let Some(decoder) = self.decoder.as_mut().filter(|_| size > 0) {
             decoder.push(piece);
             self.drain().await?;
+        }
+        if self.output > output_before {
+            self.last_output_at = self.input;
         }
         // The other formats decode all that they are given. zstd keeps a block to itself until that is whole, and a
         // key can be read from half a block. So only output proves that the input before this piece was decoded.
