@@ -32,11 +32,19 @@ pub struct Http1Sniffer<S> {
     pub owes_error: bool,
     /// The start of the current line, while a head is being read. A head is what follows a write.
     line: Option<Vec<u8>>,
+    /// Empty lines before the request line are skipped, and do not end the head.
+    has_request_line: bool,
 }
 
 impl<S> Http1Sniffer<S> {
     pub fn new(stream: S) -> Self {
-        Self { stream, seen: Arc::default(), owes_error: false, line: Some(Vec::new()) }
+        Self {
+            stream,
+            seen: Arc::default(),
+            owes_error: false,
+            line: Some(Vec::new()),
+            has_request_line: false,
+        }
     }
 
     fn scan(&mut self, mut bytes: &[u8]) {
@@ -49,8 +57,12 @@ impl<S> Http1Sniffer<S> {
                 self.seen.length_header.store(true, Relaxed);
             }
             match line.as_slice() {
-                b"\n" | b"\r\n" => self.line = None,
-                _ if piece.ends_with(b"\n") => line.clear(),
+                b"\n" | b"\r\n" if self.has_request_line => self.line = None,
+                b"\n" | b"\r\n" => line.clear(),
+                _ if piece.ends_with(b"\n") => {
+                    self.has_request_line = true;
+                    line.clear();
+                }
                 _ => {}
             }
             bytes = rest;
@@ -97,6 +109,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Http1Sniffer<S> {
         }
         let written = ready!(Pin::new(&mut self.stream).poll_write_vectored(cx, bufs));
         self.line.get_or_insert_default().clear();
+        self.has_request_line = false;
         self.seen.length_header.store(false, Relaxed);
         self.seen.answering.store(false, Relaxed);
         Poll::Ready(written)
