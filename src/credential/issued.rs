@@ -250,9 +250,10 @@ pub fn in_headers(headers: &HeaderMap) -> BTreeSet<String> {
 /// A quick look that rules out most replies.
 pub fn may_be_in(body: &[u8]) -> bool {
     #[rustfmt::skip]
-    const PARTS_OF_NAMES: [&str; 15] = [
-        "oken", "OKEN", "jwt", "Jwt", "JWT", "ession", "icket", "ecret", "_key", "iKey", "ikey", "orization",
-        "\"access\"", "\"refresh\"", "\"lease",
+    const PARTS_OF_NAMES: [&str; 29] = [
+        "oken", "OKEN", "jwt", "Jwt", "JWT", "ession", "ESSION", "icket", "ICKET", "ecret", "ECRET", "orization", "ORIZATION",
+        "_key", "_Key", "_KEY", "-key", "-Key", "iKey", "ikey", "IKey", "IKEY",
+        "\"access\"", "\"refresh\"", "\"lease", "access=", "refresh=", "lease=", "lease_id=",
     ];
     static SIGNS: LazyLock<Option<AhoCorasick>> = LazyLock::new(|| {
         AhoCorasick::builder().match_kind(MatchKind::LeftmostFirst).build(PARTS_OF_NAMES).ok()
