@@ -3,7 +3,10 @@
 //! Random bytes have no valid checksums, so each line `HEADERS|PAYLOAD` becomes a frame that has. A line `NAME=PAYLOAD`
 //! gets valid headers too, and any other is sent as it is.
 
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue};
 use tollgate::provider::eventstream::{BadFrame, Frame, Splitter};
+use tollgate::proxy::body::framing::Framing;
 
 use super::cuts::chunks;
 
@@ -14,6 +17,9 @@ pub fn check(input: &[u8]) {
     assert_eq!(split(&chunks(&stream)), (frames.clone(), end));
     let read: Vec<u8> = frames.iter().flat_map(|frame| frame.raw.to_vec()).collect();
     assert!(stream.starts_with(&read));
+    ends("application/vnd.amazon.eventstream", frames.iter().map(|frame| frame.raw.to_vec()).collect());
+    let in_grpc = |line: &[u8]| [&[0][..], &(line.len() as u32).to_be_bytes(), line].concat();
+    ends("application/grpc", input.split(|byte| *byte == b'\n').map(in_grpc).collect());
 
     for (at, expected) in lines.iter().map_while(|(_, expected)| expected.as_ref()).enumerate() {
         assert_eq!(&frames[at], expected);
@@ -22,6 +28,20 @@ pub fn check(input: &[u8]) {
         let mut damaged = first.raw.to_vec();
         damaged[input.len() % first.raw.len()] ^= 1;
         assert_eq!(split(&[&damaged]).0, []);
+    }
+}
+
+/// The scrubber is told of a chunk that ends a message, and of no other.
+fn ends(content_type: &'static str, messages: Vec<Vec<u8>>) {
+    let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(content_type))]);
+    let (mut framing, mut at, mut end) = (Framing::of(&headers).unwrap(), 0, 0);
+    let mut lengths = messages.iter().map(Vec::len);
+    for chunk in chunks(&messages.concat()) {
+        at += chunk.len();
+        while end < at {
+            end += lengths.next().unwrap();
+        }
+        assert_eq!(framing.ends_a_message(chunk), at == end);
     }
 }
 

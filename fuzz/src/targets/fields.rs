@@ -5,6 +5,8 @@ use std::collections::HashMap;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method};
 use percent_encoding::percent_decode_str;
+use serde_json::json;
+use tollgate::audit::arguments::mask::masked;
 use tollgate::base::redact::{self, RedactedJson, tokens};
 use tollgate::policy::form::{Form, MEDIA_TYPE};
 
@@ -22,6 +24,13 @@ fn masking(text: &str) {
             assert!(!redact::text(&given).contains(SECRET), "{given:?}");
         }
         assert!(!tokens::mask(&format!("{text}\n\nghp_{SECRET} {text}")).contains(SECRET));
+
+        // In the arguments of a tool call, wherever they are cut.
+        let script = format!("{text}\n\nexport PASSWORD={SECRET} {text}");
+        let arguments =
+            json!({"command": script, "note": [format!("password={SECRET} {text}")], "token": [SECRET]});
+        let (kept, _) = masked(&arguments, 3 * text.len(), &str::to_owned);
+        assert!(!kept.to_string().contains(&SECRET[..8]) || text.contains(&SECRET[..8]), "{kept}");
     }
 
     // A record takes a shorter way, with the same result.

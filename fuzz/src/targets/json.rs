@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 use tollgate::approval::card::formatted;
+use tollgate::approval::present::{Content, arguments};
 use tollgate::base::json::{Entries, JsonError, canonical, field, parse_unambiguous};
 use tollgate::provider::json::Object;
 
@@ -22,6 +23,7 @@ pub fn check(input: &[u8]) {
     assert_eq!(parse_unambiguous(shown.as_bytes()).unwrap(), value);
     assert!(outside_strings(&shown).eq(outside_strings(text)));
     assert_eq!(formatted(&shown), shown);
+    laid_out(&value);
 
     // serde_json may read a fraction as the one next to it.
     if !has_fraction(&value) {
@@ -39,6 +41,26 @@ pub fn check(input: &[u8]) {
         let mut edited = value.clone();
         edited[key] = 7.into();
         assert_eq!(serde_json::from_str::<Value>(&object.with(&[key], "7").unwrap()).unwrap(), edited);
+    }
+}
+
+/// As the arguments of a tool call, no word of it is kept from the approver.
+fn laid_out(value: &Value) {
+    let shown = String::from_iter(arguments(value).into_iter().map(|part| match part.content {
+        Content::Script { text } | Content::Diff { text } | Content::Text { text } => text,
+        Content::Fields { fields } => fields.into_iter().map(|(_, value)| value).collect(),
+    }));
+    for text in texts(value) {
+        assert!(text.split(|c: char| !c.is_alphanumeric()).all(|word| shown.contains(word)), "{text:?}");
+    }
+}
+
+/// Every string that is not a key.
+pub fn texts(value: &Value) -> Vec<&str> {
+    match value {
+        Value::Array(items) => items.iter().flat_map(texts).collect(),
+        Value::Object(members) => members.values().flat_map(texts).collect(),
+        other => Vec::from_iter(other.as_str()),
     }
 }
 

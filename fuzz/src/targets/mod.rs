@@ -1,5 +1,7 @@
 //! Each target gives one input to a parser, and panics if a property of the result does not hold.
 
+mod batch;
+mod compressed;
 mod cuts;
 mod dotenv;
 mod eventstream;
@@ -10,6 +12,7 @@ pub mod git_pack;
 mod glob;
 mod graphql;
 mod host;
+mod issued;
 mod json;
 mod mcp;
 mod models;
@@ -18,7 +21,9 @@ pub mod recording;
 mod reply_tools;
 mod request;
 mod scrub;
+mod secret_files;
 mod shell;
+mod sniff;
 mod sse;
 mod terminal;
 mod text;
@@ -28,6 +33,8 @@ pub type Check = fn(&[u8]);
 
 /// Each has a directory of its name in `seeds/`.
 pub const ALL: &[(&str, Check)] = &[
+    ("batch", batch::check),
+    ("compressed", compressed::check),
     ("dotenv", dotenv::check),
     ("eventstream", eventstream::check),
     ("fields", fields::check),
@@ -37,6 +44,7 @@ pub const ALL: &[(&str, Check)] = &[
     ("glob", glob::check),
     ("graphql", graphql::check),
     ("host", host::check),
+    ("issued", issued::check),
     ("json", json::check),
     ("mcp", mcp::check),
     ("path", path::check),
@@ -44,7 +52,9 @@ pub const ALL: &[(&str, Check)] = &[
     ("reply_tools", reply_tools::check),
     ("request", request::check),
     ("scrub", scrub::check),
+    ("secret_files", secret_files::check),
     ("shell", shell::check),
+    ("sniff", sniff::check),
     ("sse", sse::check),
     ("terminal", terminal::check),
     ("text", text::check),

@@ -25,6 +25,8 @@ const URLS: [&str; 11] = [
     "https://api.mistral.ai/v1/chat/completions",
 ];
 
+pub static PRICES: LazyLock<Prices> = LazyLock::new(|| Prices::new(Vec::new(), None).unwrap());
+
 pub fn pick<T>(choices: &[T], digit: u8) -> &T {
     &choices[usize::from(digit.wrapping_sub(b'0')) % choices.len()]
 }
@@ -39,7 +41,6 @@ pub fn route(digit: u8) -> Route {
 }
 
 pub fn quote(call: &ModelCall) -> Quote {
-    static PRICES: LazyLock<Prices> = LazyLock::new(|| Prices::new(Vec::new(), None).unwrap());
     let fixed_day = UNIX_EPOCH + Duration::from_secs(1_798_200_000);
     PRICES.quote_at(call, fixed_day).unwrap_or_else(|_| PRICES.quote_as_free(call))
 }

@@ -6,8 +6,8 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use tollgate::approval::card::formatted;
 use tollgate::provider::json::{Object, looks_like};
-use tollgate::provider::{ModelCall, Route, client_frame};
-use tollgate::tool::provider::{find, find_in_free_call};
+use tollgate::provider::{Format, ModelCall, Route, client_frame};
+use tollgate::tool::provider::{find, find_in_free_call, find_in_session};
 
 use super::models::{quote, route};
 
@@ -26,6 +26,15 @@ pub fn check(input: &[u8]) {
     let spaced = formatted(&String::from_utf8_lossy(&body));
     if let (Some(tools), Some(spaced)) = (tools(&route, &body), tools(&route, spaced.as_bytes())) {
         assert_eq!(tools, spaced);
+    }
+    // Nor does a realtime session, which takes the tools of the Responses API.
+    let event = [br#"{"type":"session.update","session":"#, &body[..], b"}"].concat();
+    if route.format() == Format::Responses
+        && let (Some(tools), Ok(in_session)) = (tools(&route, &body), find_in_session("api.test", &event))
+        // Some models search by themselves.
+        && Object::parse(&body).is_ok_and(|body| body.has("model") == Ok(false))
+    {
+        assert_eq!(tools, Vec::from_iter(in_session.into_iter().map(|call| (call.name, call.args))));
     }
 
     let parse = |body| ModelCall::parse(&route, &HeaderMap::new(), body);

@@ -1,7 +1,7 @@
 //! The arguments of tool calls. They are sealed apart from the chain, and their record has only a salted digest.
 //! So they can be erased while the log still verifies, and then not even a short one can be guessed.
 
-mod mask;
+pub mod mask;
 
 use std::collections::HashMap;
 use std::sync::Arc;

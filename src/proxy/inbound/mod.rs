@@ -3,8 +3,8 @@
 mod client;
 mod closed_port;
 mod connection;
-mod h2_buffers;
-mod http1_sniffer;
+pub mod h2_buffers;
+pub mod http1_sniffer;
 pub mod listener;
 mod replay;
 pub mod sandbox;

@@ -1,6 +1,6 @@
 //! Sending an admitted request, and passing on its reply: scrubbed of real keys, metered and settled.
 
-mod compressed;
+pub mod compressed;
 mod issued;
 mod job;
 pub mod meter;

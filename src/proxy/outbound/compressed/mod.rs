@@ -17,8 +17,7 @@ use http_body::Body as _;
 use tokio::time::Instant;
 
 use self::relay::{READ_AHEAD, Relay};
-pub use self::scan::KeyFound;
-use self::scan::Scanner;
+pub use self::scan::{KeyFound, Scanner};
 use crate::base::body::Body;
 use crate::base::crypto::{Hash, hash};
 use crate::base::text::with_causes;
