@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::List;
+use super::rule::Rule;
+use super::values::{List, Verdict};
 use crate::matcher::pattern::HostPattern;
 
 /// Says that a host speaks a model API, so that its calls are metered.
@@ -83,6 +84,29 @@ const KNOWN_HOSTS: &[KnownHost] = &[
     host(&["api.together.xyz", "api.together.ai"], Api::OpenAi, "together", &["/v1"]),
     host(DASHSCOPE, Api::OpenAi, "dashscope", &["/compatible-mode/v1"]),
 ];
+
+/// A server for one name of a wildcard often serves its other names too, and the `Host` header that picks one is not
+/// seen on an unread connection.
+pub(super) fn check_unread(rule: &Rule, meters: &[Meter]) -> Result<(), String> {
+    if rule.intercept && !(rule.is_tcp() && rule.can_admit() && rule.action == Verdict::Allow) {
+        return Ok(());
+    }
+    for wildcard in rule.host.iter().flat_map(|hosts| hosts.iter()).filter(|host| host.host().is_none()) {
+        // So that `*.us-east-1.amazonaws.com` meets `bedrock-runtime.*.amazonaws.com`.
+        let region = wildcard.glob().split('.').find(|label| label.contains('-')).unwrap_or("*");
+        let names = KNOWN_HOSTS.iter().flat_map(|known| known.names);
+        let known = names.filter_map(|name| name.replace('*', region).parse().ok());
+        let declared = meters.iter().flat_map(|meter| meter.host.iter()).cloned();
+        if let Some(metered) = declared.chain(known).find(|metered| wildcard.overlaps(metered)) {
+            return Err(format!(
+                "rule {:?}: \"{wildcard}\" covers the metered host {metered}, which an unread connection to another \
+                 of its names could reach. Name each host that is to pass unread",
+                rule.name
+            ));
+        }
+    }
+    Ok(())
+}
 
 pub fn known_host(host: &str) -> Option<&'static KnownHost> {
     /// Each name, split at its `*`.

@@ -171,6 +171,9 @@ impl Config {
                 );
             }
         }
+        for rule in profiles.values().flat_map(|profile| &profile.rules) {
+            meter::check_unread(rule, &file.meter).map_err(anyhow::Error::msg)?;
+        }
         for budget in &file.budget {
             let checked = budget.get_ref().validate(&Vec::from_iter(profiles.keys()));
             checked.map_err(|problem| source.error(budget.span(), problem))?;

@@ -131,3 +131,29 @@ async fn a_rule_without_interception_cannot_look_at_more_than_the_host() {
         Tollgate::new(&config).cli(&["serve"]).await.assert_failure(&["intercept"]);
     }
 }
+
+#[tokio::test]
+async fn no_unread_wildcard_may_cover_a_metered_host() {
+    let meter = "meter = [{ host = 'llm.corp.test:8443', api = 'openai' }]";
+    for (how, host, covered) in [
+        ("intercept = false", "*", Some("api.openai.com")),
+        ("intercept = false", "*.googleapis.com", Some("generativelanguage.googleapis.com")),
+        ("intercept = false", "*.us-east-1.amazonaws.com", Some("bedrock-runtime.us-east-1.amazonaws.com")),
+        ("intercept = false", "*.corp.test:*", Some("llm.corp.test:8443")),
+        ("protocol = 'tcp'", "*.corp.test:8443", Some("llm.corp.test:8443")),
+        ("intercept = false", "*.s3.amazonaws.com", None),
+        ("intercept = false", "storage.googleapis.com", None),
+        ("protocol = 'tcp'", "*.corp.test:5432", None),
+        ("intercept = true", "*.googleapis.com", None),
+    ] {
+        let config =
+            format!("{meter}\nprofile.other.rule = [{{ action = 'allow', host = '{host}', {how} }}]");
+        let checked = Tollgate::new(&config).cli(&["check"]).await;
+        match covered {
+            Some(covered) => checked.assert_failure(&[&format!("covers the metered host {covered},")]),
+            None => checked.assert_success(),
+        };
+    }
+    let flagged = Tollgate::new(meter).run(&["--allow-tcp", "*.test:8443"], "true").finish().await;
+    flagged.assert_failure(&["covers the metered host llm.corp.test:8443"]);
+}
