@@ -118,8 +118,10 @@ impl History {
 
     pub fn remember(&self, quote: &Quote, outcome: &Outcome) {
         let demand = quote.demand();
-        if let Some(alias) = demand.alias.filter(|_| quote.is_unpriced()) {
-            let served = outcome.usage.as_ref().and_then(|usage| quote.revealed(usage));
+        // A reply with no usage shows nothing, not even that the model is free.
+        if let Some((alias, usage)) = demand.alias.filter(|_| quote.is_unpriced()).zip(outcome.usage.as_ref())
+        {
+            let served = quote.revealed(usage);
             if served.is_some() || outcome.failure.is_none() {
                 self.learned.add_alias(alias, served);
             }

@@ -1,5 +1,5 @@
 //! At an internal address, a model with no price may be free or a router's alias for a paid one. Only a reply tells
-//! which, so nothing can be reserved for the first call. A run and its children make such calls one at a time
+//! which, so the first call's bound is only assumed. A run and its children make such calls one at a time
 //! in each process.
 
 use std::collections::HashMap;

@@ -101,6 +101,24 @@ impl Prices {
         let card = Card { overridden: true, is_unpriced: true, ..Card::new(vec![card::Rates::default()]) };
         Quote::new(call, card.into(), Arc::clone(&self.0), key)
     }
+
+    /// For a name that may be an alias: the rates of a flagship model, to bound the call whose reply will tell.
+    pub fn quote_as_dear(&self, call: &ModelCall) -> Quote {
+        let mode = mode_of(call.route.format());
+        let (input, output) = match mode {
+            Mode::Text => (5.0, 30.0),
+            Mode::Embedding => (0.2, 0.0),
+            _ => (0.0, 0.0),
+        };
+        let card = Card {
+            max_output: Some(64_000),
+            // A reservation of zero would fit even a budget that is already overspent.
+            request_usd: 1e-9,
+            ..Card::new(vec![card::Rates { input, output, ..card::Rates::default() }])
+        };
+        let key = CardKey { provider: None, model: call.model().to_owned(), mode, period: 0 };
+        Quote::new(call, card.into(), Arc::clone(&self.0), key)
+    }
 }
 
 fn mode_of(format: Format) -> Mode {

@@ -13,7 +13,7 @@
 //! | [`count`] | It is within the run's limits on requests |
 //! | [`approve`] | A person has answered each reason to ask |
 //! | [`vet`] | Its addresses are public, or a rule opens them |
-//! | [`reserve`] | Its worst case is committed against the budget, or it is the one call that finds out a price |
+//! | [`reserve`] | Its worst case is committed against the budget |
 //! | [`mark`] | Its marks are committed |
 //! | [`connect`] | Its real keys and its connection are at hand, so nothing is left to wait for |
 //! | [`confirm`] | The run is active, and the policy and marks are still those that it was judged by |

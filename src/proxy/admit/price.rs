@@ -55,13 +55,21 @@ pub struct Metered {
     pub refusal_if_public: Option<Refusal>,
 }
 
+impl Metered {
+    /// What its reservation and its output limit go by.
+    pub fn bounding_quote(&self) -> &Quote {
+        if let Bound::Unknown(assumed) = &self.bound { assumed } else { &self.quote }
+    }
+}
+
 /// What limits the cost of a model call.
 pub enum Bound {
     Proven,
     /// No budget applies.
     NoBudget,
     /// Its model has no price, and only the reply will show whether it is free or a router's alias for a paid one.
-    Unknown,
+    /// Until then it is bounded by this quote.
+    Unknown(Box<Quote>),
     /// There is none, and a rule says what to set aside.
     ByRule(Money),
     /// There is one, but the call takes no output limit. If the budget cannot hold it, a rule says what to set aside
@@ -203,7 +211,7 @@ fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
             () if exchange.is_uncapped() => (Bound::NoBudget, None),
             // Its reply would not show the price.
             () if is_unknown && call.is_background() => return Err(refusal),
-            () if is_unknown => (Bound::Unknown, Some(refusal)),
+            () if is_unknown => (Bound::Unknown(settings.prices.quote_as_dear(&call).into()), Some(refusal)),
             () if may_be_free() => (Bound::Proven, Some(refusal)),
             () => return Err(refusal),
         };

@@ -45,7 +45,7 @@ type Answer = Result<(Parts, Pieces), Box<Response<Body>>>;
 
 pub async fn deliver(outbound: Outbound) -> Response<Body> {
     let (state, run) = (outbound.exchange.state.clone(), outbound.exchange.run.clone());
-    // The first call to an alias has nothing set aside, so hanging up must not make it free.
+    // The first call to an alias is charged only by its usage, so hanging up must not make it free.
     let patience =
         if outbound.exchange.first_call.is_some() { Duration::MAX } else { DRAIN_AFTER_DISCONNECT };
     let mut rest = DrainOnDisconnect { state, run, patience, head: None, pieces: None };

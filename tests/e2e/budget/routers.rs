@@ -250,23 +250,51 @@ async fn at_internal(origin: &Origin, budget: f64) -> (Gateway, String) {
     (Tollgate::new(&config).start().await, format!("http://{host}/v1/chat/completions"))
 }
 
-#[tokio::test]
-async fn many_first_calls_to_aliases_at_once_do_not_multiply_what_an_unknown_price_can_cost() {
-    let usage = json!({ "prompt_tokens": 0, "completion_tokens": 100 });
-    let reply = json!({ "model": "gpt-4o-2024-08-06", "usage": usage });
-    // Each call costs $0.001. A known one reserves more than that, and each new name needs something to be left.
-    for (names, budget, passed) in [(1, 0.002, 1), (12, 0.002, 2)] {
-        let reply = reply.clone();
-        let origin = Origin::new(Transport::Plain, move |_| std::future::ready(json_reply(&reply))).await;
-        let (gate, url) = at_internal(&origin, budget).await;
+/// A reply of gpt-4o, at $10 for a million tokens.
+fn paid_reply(tokens: u64) -> Value {
+    json!({ "model": "gpt-4o-2024-08-06", "usage": { "prompt_tokens": 0, "completion_tokens": tokens } })
+}
 
-        let send = |n| gate.agent.send(post_json(&url, chat(&format!("prod{}", n % names))));
+#[tokio::test]
+async fn first_calls_to_aliases_stay_within_the_budget() {
+    let as_long_as_allowed = async |seen: Seen| {
+        let limit =
+            ["max_tokens", "max_completion_tokens"].iter().find_map(|name| seen.json()[name].as_u64());
+        json_reply(&paid_reply(limit.unwrap()))
+    };
+    for names in [1, 12] {
+        let origin = Origin::new(Transport::Plain, as_long_as_allowed).await;
+        let (gate, url) = at_internal(&origin, 0.02).await;
+
+        let send = |n| {
+            gate.agent.send(post_json(
+                &url,
+                with(chat(&format!("prod{}", n % names)), json!({ "max_tokens": 4000 })),
+            ))
+        };
         let replies = futures_util::future::join_all((0..12).map(send)).await;
 
-        let refused = replies.iter().filter(|reply| reply.reason() == Some("budget_exhausted")).count();
-        assert_eq!((origin.requests().len(), refused), (passed, 12 - passed));
-        assert_usd(&gate.settled_run().await["spent_usd"], 0.001 * passed as f64);
+        let refused = Vec::from_iter(replies.iter().filter(|it| it.reason() == Some("budget_exhausted")));
+        assert_eq!(origin.requests().len() + refused.len(), 12);
+        assert_eq!(refused[0].message().contains("[[price]] with rates of 0"), names > 1);
+        let spent = usd(&gate.settled_run().await["spent_usd"]);
+        assert!(spent > 0.0 && spent <= 0.02, "{spent}");
     }
+}
+
+#[tokio::test]
+async fn a_reply_with_no_usage_does_not_make_an_alias_free() {
+    let reply = json!({ "id": "resp_1", "status": "completed", "model": "prod" });
+    let origin = Origin::new(Transport::Plain, move |_| std::future::ready(json_reply(&reply))).await;
+    let (gate, url) = at_internal(&origin, 5.0).await;
+    let url = url.replace("chat/completions", "responses");
+    let send = |background| {
+        gate.agent.send(post_json(&url, json!({ "model": "prod", "background": background, "input": "Hi" })))
+    };
+
+    send(false).await.assert_ok();
+
+    send(true).await.assert_refused(402, "unpriced_model");
 }
 
 #[tokio::test]
@@ -274,7 +302,7 @@ async fn an_alias_is_priced_by_a_plain_call_before_it_may_run_in_the_background(
     let usage = json!({ "input_tokens": 0, "output_tokens": 100 });
     let done = json!({ "id": "resp_1", "status": "completed", "model": "gpt-4o-2024-08-06", "usage": usage });
     let origin = Origin::new(Transport::Plain, move |_| std::future::ready(json_reply(&done))).await;
-    let (gate, url) = at_internal(&origin, 1.0).await;
+    let (gate, url) = at_internal(&origin, 5.0).await;
     let url = url.replace("chat/completions", "responses");
     let send = |background| {
         gate.agent.send(post_json(&url, json!({ "model": "prod", "background": background, "input": "Hi" })))
@@ -299,11 +327,11 @@ async fn a_free_model_of_any_name_runs_side_by_side_after_its_first_reply() {
             if !is_first {
                 together.wait().await;
             }
-            json_reply(&json!({ "model": seen.json()["model"] }))
+            json_reply(&with(paid_reply(100), json!({ "model": seen.json()["model"] })))
         }
     });
     let origin = origin.await;
-    let (gate, url) = at_internal(&origin, 0.01).await;
+    let (gate, url) = at_internal(&origin, 5.0).await;
 
     let calls = (0..8).map(|_| gate.agent.send(post_json(&url, chat("my-fine-tune"))));
     for reply in futures_util::future::join_all(calls).await {

@@ -16,7 +16,6 @@ use super::price::{Billing, Bound, Metered, Priced};
 use super::vet::Vetted;
 use crate::audit::{Flag, Record};
 use crate::base::money::Money;
-use crate::provider::Quote;
 use crate::spend::period;
 use crate::spend::reservation::{self, Admission, Reservation};
 use crate::store::ledger::Cap;
@@ -58,7 +57,7 @@ impl Claim {
     /// How the input can still be counted. The tokenizer comes first, since it sends nothing.
     fn next_count(&self, Metered { call, bound, .. }: &Metered) -> Option<Counter> {
         match bound {
-            Bound::NoBudget | Bound::Unknown | Bound::ByRule(_) | Bound::ByApproval(_) => None,
+            Bound::NoBudget | Bound::Unknown(_) | Bound::ByRule(_) | Bound::ByApproval(_) => None,
             _ if !self.is_tokenized && call.has_tokenizer() => Some(Counter::Tokenizer),
             _ if !self.has_asked_provider && call.is_countable() => Some(Counter::Provider),
             _ => None,
@@ -68,7 +67,7 @@ impl Claim {
 
 pub(super) async fn reserve(Vetted { mut priced, addresses, .. }: Vetted<'_>) -> Result<Reserved<'_>, Stop> {
     if let Billing::Model(metered) = &priced.billing
-        && matches!(metered.bound, Bound::Unknown)
+        && matches!(metered.bound, Bound::Unknown(_))
     {
         let exchange = &mut *priced.judged.round.exchange;
         let first_call = Box::pin(exchange.state.first_calls.wait(&exchange.run)).await?;
@@ -163,11 +162,10 @@ fn need_of(Priced { judged, billing, .. }: &mut Priced<'_>) -> Option<Need> {
 }
 
 fn need(metered: &Metered, may_count: bool) -> Need {
-    let quote: &Quote = &metered.quote;
+    let quote = metered.bounding_quote();
     let most = match metered.bound {
         // At least a nanodollar: a reservation of zero would fit even a budget that is already overspent.
         Bound::ByRule(amount) => return Need::exactly(amount.max(Money::from_nanos(1))),
-        Bound::Unknown => return Need::exactly(Money::from_nanos(1)),
         Bound::ByApproval(amount) => amount,
         Bound::ProvenOrByRule(for_output) => {
             let full = quote.worst_case(quote.output_tokens());
@@ -179,7 +177,7 @@ fn need(metered: &Metered, may_count: bool) -> Need {
                 count_saves: may_count.then(|| quote.unmeasured_cost()),
             };
         }
-        Bound::Proven | Bound::NoBudget => Money::MAX,
+        Bound::Proven | Bound::NoBudget | Bound::Unknown(_) => Money::MAX,
     };
     let (least, asked) = (quote.least_output_tokens(), quote.output_tokens());
     let at = |tokens| quote.worst_case(tokens).min(most);
@@ -192,16 +190,22 @@ fn need(metered: &Metered, may_count: bool) -> Need {
 }
 
 /// Records the output limit that `amount` pays for. It is written into the call once that is admitted.
-fn limit_output(Metered { quote, bound, .. }: &Metered, amount: Money, record: &mut Record) {
+fn limit_output(metered: &Metered, amount: Money, record: &mut Record) {
+    let quote = metered.bounding_quote();
     let asked = quote.output_tokens();
-    let limit = match *bound {
+    let affordable = || quote.affordable_output(amount).unwrap_or(quote.least_output_tokens());
+    let limit = match metered.bound {
         Bound::ByRule(_) => asked,
         Bound::ProvenOrByRule(_) => {
             record.flags.extend((amount < quote.worst_case(asked)).then_some(Flag::Unbounded));
             asked
         }
         Bound::ByApproval(most) if amount == most => asked,
-        _ => quote.affordable_output(amount).unwrap_or(quote.least_output_tokens()),
+        // A local server rejects a limit that is beyond its context window.
+        Bound::Unknown(_) if amount < quote.worst_case(asked) => {
+            affordable().min(quote.ordinary_output_tokens())
+        }
+        _ => affordable(),
     };
     record.input_bound = Some(quote.input_tokens());
     record.flags.extend((limit < asked).then_some(Flag::Lowered));

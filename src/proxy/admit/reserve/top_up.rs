@@ -53,6 +53,10 @@ pub(super) async fn ask(
         remedy +=
             &format!(" `--budget {enough}` leaves {} to spend beside that room.", tightest.first_budget);
     }
+    if judged.round.exchange.first_call.is_some() {
+        facts += " Its model has no price, so a high one is assumed until a reply shows which model it is.";
+        remedy += " If the model is free, give it a [[price]] with rates of 0.";
+    }
     let exhausted =
         |more: &str| Reason::BudgetExhausted.because(format!("{facts}{more}")).remedy(remedy.clone());
 
