@@ -370,3 +370,18 @@ async fn callers_that_keep_polling_leave_room_for_the_probes() {
     }
     assert!(!kept.is_empty() && turned_away > 0, "{} were kept", kept.len());
 }
+
+#[tokio::test]
+async fn no_listing_ignores_a_query_parameter() {
+    let mut gate = Tollgate::new("").start().await;
+    let admin = gate.admin().await;
+    let document = admin.get("/v1/openapi.json").await.json();
+
+    for (path, _) in document["paths"].as_object().unwrap().iter().filter(|(_, it)| it["get"].is_object()) {
+        let reply = admin.get(&format!("{}?rnu=x", path.replace("{id}", &gate.run))).await;
+        assert_eq!(reply.status, 400, "{path}");
+        assert_contains(reply.json()["message"].as_str().unwrap(), "there is no query parameter \"rnu\"");
+    }
+    assert_contains(admin.get("/v1/audit?limit=1&rnu=x").await.text(), "this route takes run, search, host,");
+    assert_eq!(admin.get("/v1/audit?limit=1&run=x").await.assert_ok().json(), json!([]));
+}

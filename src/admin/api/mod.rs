@@ -35,6 +35,8 @@ use super::auth::sign_in;
 use super::listener::Admin;
 use crate::audit::query::{Filter, Stored};
 use crate::audit::verify::Verification;
+use crate::base::json::items;
+use crate::base::text::shorten;
 use crate::config::access::Role;
 use crate::control::{Certificate, Identity};
 use crate::report;
@@ -49,6 +51,8 @@ const APPROVERS: &[Role] = &[Role::Admin, Role::Approver];
 const APPROVERS_AND_OWNERS: &[Role] = &[Role::Admin, Role::Approver, Role::Launcher];
 const LAUNCHERS: &[Role] = &[Role::Admin, Role::Launcher];
 const ADMINS: &[Role] = &[Role::Admin];
+
+static DOCUMENT: LazyLock<Map<String, Value>> = LazyLock::new(|| openapi::document(&operations()));
 
 type Shared = State<Arc<Admin>>;
 
@@ -130,7 +134,8 @@ fn operations() -> Vec<Operation> {
 
 pub fn routes(admin: &Arc<Admin>) -> Router<Arc<Admin>> {
     let (mut open, mut closed) = (Router::new(), Router::new());
-    for Operation { path, roles, handler, .. } in operations() {
+    for Operation { method, path, roles, handler, .. } in operations() {
+        let handler = handler.route_layer(from_fn_with_state((path, method), refuse_unknown_parameters));
         if roles == OPEN {
             open = open.route(path, handler);
         } else {
@@ -153,6 +158,29 @@ async fn authorize(
     next: Next,
 ) -> Result<Response, Problem> {
     caller.require(roles)?;
+    Ok(next.run(request).await)
+}
+
+/// A mistyped filter that was ignored would find everything.
+async fn refuse_unknown_parameters(
+    State((path, method)): State<(&'static str, &'static str)>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    if let Some(query) = request.uri().query() {
+        let described =
+            DOCUMENT.get("paths").into_iter().flat_map(|paths| items(&paths[path][method]["parameters"]));
+        let known =
+            Vec::from_iter(described.filter(|it| it["in"] == "query").filter_map(|it| it["name"].as_str()));
+        if let Some((name, _)) =
+            form_urlencoded::parse(query.as_bytes()).find(|(name, _)| !known.contains(&&**name))
+        {
+            let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+            let name = shorten(&name, 80);
+            return Err(Code::BadRequest
+                .because(format!("there is no query parameter {name:?}; this route takes {known}")));
+        }
+    }
     Ok(next.run(request).await)
 }
 
@@ -184,7 +212,6 @@ async fn identity(Extension(caller): Extension<Caller>) -> Json<Identity> {
 }
 
 async fn document() -> Json<&'static Map<String, Value>> {
-    static DOCUMENT: LazyLock<Map<String, Value>> = LazyLock::new(|| openapi::document(&operations()));
     Json(&DOCUMENT)
 }
 
