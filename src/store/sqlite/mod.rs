@@ -2,6 +2,8 @@
 
 mod connection;
 mod readers;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::os::unix::fs::OpenOptionsExt;
