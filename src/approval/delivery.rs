@@ -96,8 +96,7 @@ impl Tracker {
 
     /// The reply is kept for a resend, which this tracker will not see.
     pub fn reply_abandoned(&mut self) {
-        let detail =
-            "The agent stopped waiting for the other calls of its reply. It gets this one if it asks again.";
+        let detail = "The agent stopped waiting for its reply. It gets this call if it asks again.";
         self.record(Delivery { state: DeliveryState::Unknown, detail: detail.into() });
     }
 

@@ -40,6 +40,11 @@ impl Reason {
         self.on_the_wire().1
     }
 
+    /// Whether a code is for a call that the agent did not ask for, and does not miss.
+    pub fn is_unmissed(code: &str) -> bool {
+        [Self::BrowserBackground, Self::ClientClosed].map(Self::code).contains(&code)
+    }
+
     pub fn status(self) -> StatusCode {
         self.on_the_wire().0
     }
@@ -86,8 +91,27 @@ pub struct Refusal {
     /// What was refused and why.
     pub message: String,
     /// What the operator could do to allow it. The summary of a run repeats this.
-    pub remedy: Option<String>,
+    pub remedy: Option<Remedy>,
     pub retry_after: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Remedy {
+    pub text: String,
+    /// It names a flag of `run` that adds to the policy, which does nothing at a gateway.
+    pub names_flag: bool,
+}
+
+impl Remedy {
+    pub fn by_flag(text: String) -> Self {
+        Self { text, names_flag: true }
+    }
+}
+
+impl<T: Into<String>> From<T> for Remedy {
+    fn from(text: T) -> Self {
+        Self { text: text.into(), names_flag: false }
+    }
 }
 
 impl Refusal {
@@ -106,7 +130,7 @@ impl Refusal {
         }
     }
 
-    pub fn remedy(mut self, remedy: impl Into<String>) -> Self {
+    pub fn remedy(mut self, remedy: impl Into<Remedy>) -> Self {
         self.remedy = Some(remedy.into());
         self
     }
@@ -115,7 +139,7 @@ impl Refusal {
 impl std::fmt::Display for Refusal {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.message)?;
-        self.remedy.as_ref().map_or(Ok(()), |remedy| write!(f, " {remedy}"))
+        self.remedy.as_ref().map_or(Ok(()), |remedy| write!(f, " {}", remedy.text))
     }
 }
 

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use super::dns::{ChosenBy, Dns};
 use super::guard::{Class, address_of, classify, unwrapped};
-use crate::base::refusal::{Reason, Refusal};
+use crate::base::refusal::{Reason, Refusal, Remedy};
 use crate::base::target::{Host, Target};
 use crate::config::file::{HostPort, Upstream};
 
@@ -131,10 +131,10 @@ impl Router {
         match classify(ip) {
             Class::Metadata => Err(refuse("a cloud metadata service, which no rule can open")),
             _ if self.listeners.iter().any(is_own) => Err(refuse("one of Tollgate's own listeners, which no rule can open")),
-            Class::Internal if !opened => Err(refuse("an internal address, and no matching rule opens it").remedy(format!(
+            Class::Internal if !opened => Err(refuse("an internal address, and no matching rule opens it").remedy(Remedy::by_flag(format!(
                 "To allow it, set `internal = true` on the rule that matches it or, if none does, pass `--allow-internal {}`.",
                 target.authority()
-            ))),
+            )))),
             _ => Ok(()),
         }
     }

@@ -214,3 +214,14 @@ async fn a_profile_inherits_only_the_always_rules() {
     gate.agent.send(get("https://api.test/ci")).await.assert_refused(403, "policy_denied");
     assert_usd(&gate.json(&["runs", "show", &run]).await["budget_usd"], 2.0);
 }
+
+#[tokio::test]
+async fn a_gateway_says_that_flags_do_not_reach_it_only_where_the_remedy_names_one() {
+    let config = "rule = [{ name = 'no --allow', action = 'deny', host = 'denied.test' }]";
+    let gate = Tollgate::new(config).start().await;
+    for (host, times) in [("other.test", 1), ("denied.test", 0)] {
+        let reply = gate.agent.send(get(&format!("http://{host}/"))).await;
+        let message = reply.assert_refused(403, "policy_denied").message();
+        assert_eq!(message.matches("No flag adds").count(), times, "{message}");
+    }
+}

@@ -39,8 +39,7 @@ async fn the_agent_gets_stand_ins_and_the_usual_summary_and_nothing_is_stored_he
         assert_eq!(finished.stdout, "200\n403\n");
         assert_contains(&finished.stderr, "with stand-ins in API_KEY");
         assert_contains(&finished.stderr, "refused (policy_denied): GET http://other.test/");
-        assert_contains(&finished.stderr, "no flag adds to a gateway's policy");
-        assert_contains(&finished.stderr, "it takes a rule in the config of `tollgate serve`.");
+        assert_eq!(finished.stderr.matches("No flag adds to a gateway's policy").count(), 1);
         let (report, seen) = (laptop.report(), std::fs::read_to_string(laptop.path("work/seen")).unwrap());
         [KEY, &admin.token].iter().for_each(|secret| assert_lacks(&seen, secret));
         assert_eq!([&report["end_reason"], &report["command"]], ["exited", "bash"]);

@@ -11,6 +11,7 @@ use http::{Method, Response};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 pub use self::alarm::Alarm;
 use self::error_format::ErrorFormat;
@@ -41,7 +42,7 @@ use crate::upstream::MemoryOwner;
 const MAX_RECORDED_URL: usize = 2048;
 const MAX_RECORDED_MESSAGE: usize = 4096;
 /// `serve` has no flags that open a host, and those of `run` do not reach it.
-const FOR_THE_OPERATOR: &str = " Here no flag does that: it takes a rule in the config of `tollgate serve`.";
+const FOR_THE_OPERATOR: &str = " No flag adds to a gateway's policy: it takes a rule in the config of `tollgate serve`, or another profile.";
 
 pub struct Exchange {
     pub state: Arc<ProxyState>,
@@ -68,6 +69,8 @@ pub struct Exchange {
     pub has_taken_effect: bool,
     /// Told when the call begins to wait for a person.
     pub on_hold: Option<Arc<Notify>>,
+    /// Ends that wait, for a call that goes on without its client.
+    pub client_left: Option<CancellationToken>,
     /// Set once it has been held for a person.
     pub delivery: Option<Box<Tracker>>,
     /// Set when a guard stops the request while it streams. It is the cause of whatever fails next.
@@ -101,6 +104,7 @@ impl Exchange {
             is_recorded: true,
             has_taken_effect: false,
             on_hold: None,
+            client_left: None,
             delivery: None,
             broken_off: Arc::default(),
             slot: None,
@@ -266,12 +270,12 @@ impl Exchange {
             self.flag(Flag::SecretLeak);
         }
         refusal.message = shorten(&self.mask(&refusal.message), MAX_RECORDED_MESSAGE).into_owned();
-        refusal.remedy = refusal.remedy.map(|remedy| self.mask(&remedy));
-        if let Some(remedy) =
-            refusal.remedy.as_mut().filter(|it| !self.state.is_attached && it.contains("--allow"))
-            && !remedy.ends_with(FOR_THE_OPERATOR)
-        {
-            remedy.push_str(FOR_THE_OPERATOR);
+        if let Some(remedy) = &mut refusal.remedy {
+            remedy.text = self.mask(&remedy.text);
+            // Taken, since a refusal may be noted twice.
+            if !self.state.is_attached && std::mem::take(&mut remedy.names_flag) {
+                remedy.text.push_str(FOR_THE_OPERATOR);
+            }
         }
         self.delivery.iter_mut().for_each(|delivery| delivery.refused(&refusal.message));
         if self.record.reason.is_none() {
@@ -279,7 +283,8 @@ impl Exchange {
         }
         self.record.reason = Some(refusal.reason.code().to_owned());
         self.record.status = Some(refusal.reason.status().as_u16());
-        (self.record.message, self.record.remedy) = (Some(refusal.message.clone()), refusal.remedy.clone());
+        self.record.message = Some(refusal.message.clone());
+        self.record.remedy = refusal.remedy.as_ref().map(|remedy| remedy.text.clone());
         self.record.verdict.get_or_insert_with(|| "deny".into());
         refusal
     }

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use tokio_util::io::InspectReader;
 
 use crate::audit::Record;
-use crate::base::refusal::{Reason, Refusal};
+use crate::base::refusal::{Reason, Refusal, Remedy};
 use crate::base::target::{Host, Target};
 use crate::proxy::admit::judge::{self, passes_unread};
 use crate::proxy::admit::{Call, Candidate, Refused, Watch, admit};
@@ -67,10 +67,10 @@ pub async fn connect_tcp(
     open(exchange, call).await.map_err(|refused| {
         let (mut exchange, call, mut refusal) = refused.into_parts();
         if refusal.reason == Reason::InternalAddress && refusal.remedy.is_some() {
-            refusal = refusal.remedy(format!(
+            refusal = refusal.remedy(Remedy::by_flag(format!(
                 "To allow it, set `internal = true` on its TCP rule or, beside `--allow-tcp`, pass `--allow-internal {}`.",
                 call.target.host_and_port()
-            ));
+            )));
         }
         exchange.note(refusal)
     })

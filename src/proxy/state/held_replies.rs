@@ -11,6 +11,7 @@ use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
 
 use super::ProxyState;
 use crate::base::body::Body;
@@ -64,6 +65,8 @@ pub struct Recording {
     /// What people have said of its calls, so that a client that joins does not ask them again.
     /// None once an approval has been used.
     answers: Mutex<HashMap<CallKey, Option<Answer>>>,
+    /// Questions whose clients have left, and which may be about to store an answer.
+    pub abandoned: TaskTracker,
 }
 
 struct Answer {
@@ -90,7 +93,10 @@ impl Recording {
                 () = writer.closed() => {}
             }
         });
-        Arc::new(Self { head, recorded, answers: Mutex::default() })
+        let abandoned = TaskTracker::new();
+        // Closed, it still takes tasks, and waiting on it ends whenever it has none.
+        abandoned.close();
+        Arc::new(Self { head, recorded, answers: Mutex::default(), abandoned })
     }
 
     pub fn reader(&self) -> Reader {

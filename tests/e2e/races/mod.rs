@@ -3,6 +3,7 @@
 mod clock;
 mod every_wait;
 mod harness;
+mod leaving;
 
 use self::harness::*;
 use crate::support::*;

@@ -248,7 +248,12 @@ pub(super) async fn ask(round: &mut Round<'_>, asking: Asking) -> Result<Release
                     reloads.changed().await.ok();
                 }
             };
-            let release = ticket.wait(&store, patience, reloaded).await?;
+            let left = exchange.client_left.clone().unwrap_or_default();
+            let interrupted = async { left.run_until_cancelled(reloaded).await.unwrap_or_default() };
+            let release = ticket.wait(&store, patience, interrupted).await?;
+            if release.is_none() && left.is_cancelled() {
+                return Err(Reason::Superseded.because("Its client has stopped waiting.").into());
+            }
             round.history.interrupted = release.is_none().then(|| Box::new(ticket));
             release.ok_or(Stop::Stale)
         }

@@ -94,7 +94,8 @@ fn by_rule(
     let name = rule.map(|rule| rule.name.as_str());
     let author = if name == decision.rule_name() { decision.author() } else { Decision::name_author(name) };
     let what = tool.map_or("It".into(), |tool| format!("The tool {:?}", tool.full_name()));
-    let (note, remedy) = (format!("{what} is held by {author}."), judge::remedy(rule, &call.target, tool));
+    let (note, remedy) =
+        (format!("{what} is held by {author}."), judge::remedy(rule, &call.target, tool).text);
     let mut reason = ApprovalReason {
         is_about_tool: tool.is_some(),
         needs_exception: rule.is_some_and(|rule| rule.always && rule.can_be_overridden()),

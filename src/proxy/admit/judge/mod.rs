@@ -11,7 +11,7 @@ pub use self::ruling::{ambiguous, as_json, facts, passes_unread};
 use super::candidate::Round;
 use super::{Protocol, Stop, confirm, mark};
 use crate::audit::Flag;
-use crate::base::refusal::{Reason, Refusal};
+use crate::base::refusal::{Reason, Refusal, Remedy};
 use crate::base::target::Target;
 use crate::base::text::shorten;
 use crate::config::rule::Rule;
@@ -99,13 +99,16 @@ pub fn check(
 }
 
 /// What would let a call through that this rule, or the default, denies or holds.
-pub fn remedy(rule: Option<&Rule>, target: &Target, tool: Option<&ToolCall>) -> String {
-    match rule {
+pub fn remedy(rule: Option<&Rule>, target: &Target, tool: Option<&ToolCall>) -> Remedy {
+    let text = match rule {
         None if let Some(tool) = tool => {
             format!("To allow it, add a [[rule]] with tool = {:?}.", shorten(&tool.name, 200))
         }
         None => {
-            format!("To allow it, pass `--allow {}` or add a [[rule]] for that host.", target.authority())
+            let host = target.authority();
+            return Remedy::by_flag(format!(
+                "To allow it, pass `--allow {host}` or add a [[rule]] for that host."
+            ));
         }
         Some(rule) if rule.always && rule.can_be_overridden() => {
             let tool =
@@ -119,7 +122,8 @@ pub fn remedy(rule: Option<&Rule>, target: &Target, tool: Option<&ToolCall>) -> 
             format!("To allow it, change that rule or add {:?} to `policy.disable`.", rule.name)
         }
         Some(rule) => format!("To allow it, put a [[rule]] that allows it before {:?}.", rule.name),
-    }
+    };
+    text.into()
 }
 
 impl std::ops::Deref for NotDenied {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::base::refusal::{Reason, Refusal};
+use crate::base::refusal::{Reason, Refusal, Remedy};
 use crate::base::target::{Host, OWN_HOST, Target};
 use crate::config::Config;
 use crate::config::profile::Profile;
@@ -78,19 +78,21 @@ pub fn no_route(config: &Config, router: &Router, target: &Target) -> Refusal {
     let name = target.host_and_port();
     // The agent has no SSH key, and no push rule could read the connection.
     if let Some(preset) = git_preset_for(target) {
-        return Reason::PolicyDenied.because(format!("No rule opens a TCP connection to {name}.")).remedy(format!(
+        return Reason::PolicyDenied.because(format!("No rule opens a TCP connection to {name}.")).remedy(Remedy::by_flag(format!(
             "For git, pass `--preset {preset}`, which sends SSH remotes over HTTPS. `--allow-tcp {name}` opens it unread."
-        ));
+        )));
     }
     let is_internal = address_of(&target.host).is_some_and(|ip| classify(ip) == Class::Internal);
     let for_http = format!("`--allow{} {name}`", if is_internal { "-internal" } else { "" });
     match why_always_read(config, target) {
         Some(why) => Reason::PolicyDenied
             .because(format!("{name} {why}, so only HTTP passes to it."))
-            .remedy(format!("To allow HTTP there, pass {for_http}.")),
-        None => Reason::PolicyDenied
-            .because(format!("No rule opens a TCP connection to {name}."))
-            .remedy(format!("To open it, pass `--allow-tcp {name}` or, if it speaks HTTP, {for_http}.")),
+            .remedy(Remedy::by_flag(format!("To allow HTTP there, pass {for_http}."))),
+        None => Reason::PolicyDenied.because(format!("No rule opens a TCP connection to {name}.")).remedy(
+            Remedy::by_flag(format!(
+                "To open it, pass `--allow-tcp {name}` or, if it speaks HTTP, {for_http}."
+            )),
+        ),
     }
 }
 

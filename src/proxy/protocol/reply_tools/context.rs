@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::request::Parts;
+use tokio_util::sync::CancellationToken;
 
 use super::tap::{Answered, action_of};
 use crate::approval::hold;
 use crate::audit::PASSED_TO;
-use crate::base::refusal::Refusal;
+use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
 use crate::config::tool_server::ReplyTool;
 use crate::policy::action::{Action, Request};
@@ -30,6 +31,8 @@ pub struct ReplyContext {
     pub content: Bytes,
     request_id: Option<String>,
     on_hold: Option<Arc<tokio::sync::Notify>>,
+    /// Ends a wait for a person.
+    pub client_left: Option<CancellationToken>,
 }
 
 impl ReplyContext {
@@ -54,6 +57,7 @@ impl ReplyContext {
             content,
             request_id: exchange.record.request.clone(),
             on_hold: exchange.on_hold.clone(),
+            client_left: None,
         }
     }
 
@@ -120,7 +124,14 @@ impl ReplyContext {
         let receiver = if tool.source == ToolSource::Provider { "provider" } else { "agent" };
         let candidate =
             Box::pin(Candidate::inspect(exchange, self.carrying(tool))).await.map_err(Refused::note)?;
-        let (mut exchange, watch) = Box::pin(admit(candidate)).await.map_err(Refused::note)?.into_watch();
+        let admitted = Box::pin(admit(candidate)).await.map_err(|refused| {
+            let (mut exchange, _, refusal) = refused.into_parts();
+            // Nobody is there to be refused, and a resend takes its place.
+            let is_moot = refusal.reason == Reason::Superseded
+                && self.client_left.as_ref().is_some_and(CancellationToken::is_cancelled);
+            if is_moot { refusal } else { exchange.note(refusal) }
+        });
+        let (mut exchange, watch) = admitted?.into_watch();
         // The approval also covers the MCP call that the agent makes of it.
         if let Some((key, approval)) = follow_up.zip(exchange.record.approval.clone()) {
             let run = self.run.clone();
@@ -148,6 +159,7 @@ impl ReplyContext {
     fn exchange(&self, action: &str) -> Exchange {
         let mut exchange = self.answered().exchange(action);
         exchange.on_hold.clone_from(&self.on_hold);
+        exchange.client_left.clone_from(&self.client_left);
         exchange
     }
 

@@ -5,6 +5,7 @@
 
 pub mod batch;
 pub mod context;
+mod question;
 pub mod realtime;
 pub mod socket;
 mod tap;
@@ -187,13 +188,12 @@ impl Delivery {
             return Ok(watch);
         };
         let reasons = asking.reasons();
+        self.recording.abandoned.wait().await;
         let (outcome, watch) = match asking.earlier_answer(&self.recording, key).await? {
             Some(answer) => answer,
             None => {
                 held_replies::keep(&tools.state, &tools.run, self.request.identity(), &self.recording);
-                let (outcome, watch) = verdict(tools, call, || self.recording.was_answered(key)).await?;
-                self.recording.remember(key, outcome.clone(), reasons);
-                (outcome, watch)
+                question::ask(tools, &self.recording, (key, call), reasons).await?
             }
         };
         self.approved.extend(watch.is_some().then_some(key));
@@ -285,16 +285,16 @@ pub fn as_tool_call(tools: &ReplyContext, Found { name, toolset, args, .. }: Fou
 }
 
 /// A call that is let through comes with its watch. An error is no answer about the call, and ends the whole reply.
-/// `went_to_a_copy` says whether another client of this same reply got an answer.
+/// `is_moot` says whether the client has left, or another client of this same reply got an answer.
 pub async fn verdict(
     tools: &ReplyContext,
     call: ToolCall,
-    went_to_a_copy: impl Fn() -> bool,
+    is_moot: impl Fn() -> bool,
 ) -> Result<(CallOutcome, Option<Watch>), Refusal> {
     let name = shorten(&call.full_name(), 200).into_owned();
     let mut outcome = tools.pass(call.clone()).await;
     // Two replies that make the same call are two actions, and the approval released only one.
-    while outcome.as_ref().is_err_and(|refusal| refusal.reason == Reason::Superseded) && !went_to_a_copy() {
+    while outcome.as_ref().is_err_and(|refusal| refusal.reason == Reason::Superseded) && !is_moot() {
         outcome = tools.pass(call.clone()).await;
     }
     match outcome {
