@@ -3,6 +3,7 @@
 
 mod old_grants;
 mod repeats;
+pub mod routine;
 mod step;
 mod summary;
 mod tell;

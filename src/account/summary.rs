@@ -7,13 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use super::old_grants::OldGrants;
 use super::repeats::{REACH, Repeats, has_mcp_call};
+use super::routine::Routine;
 use super::step::{Outcome, Step, StepKind, destination, outcome_of};
 use super::tell::{describe, steps_of};
 use super::{Family, Told, records_in};
 use crate::audit::files::ChangedFiles;
 use crate::audit::{Coverage, Kind, Record, ToolRecord};
 use crate::base::money::Money;
+use crate::base::refusal::Reason;
 use crate::base::tasks::run_blocking;
+use crate::run::status;
 use crate::store::{Result, Store};
 
 const RECORDS_AT_A_TIME: u32 = 5000;
@@ -47,7 +50,10 @@ pub struct Counts {
     pub edits: u64,
     pub other_tools: u64,
     pub requests: u64,
+    /// Without the routine ones.
     pub refused: u64,
+    /// Refusals of telemetry and the like, which the program goes on without.
+    pub routine: u64,
     pub failed: u64,
     /// Questions that a person answered with yes.
     pub approved: u64,
@@ -85,11 +91,15 @@ struct Adding {
     open: HashMap<String, i64>,
     has_mcp_calls: bool,
     has_calls_in_replies: bool,
+    routine: Routine,
 }
 
 /// Reads all of the run's records, a few thousand at a time so that other readers get their turn.
 pub async fn summary(store: &Store, run: &str) -> Result<Summary> {
-    let (mut adding, mut after, mut old_grants) = (Adding::default(), 0, OldGrants::default());
+    let id = run.to_owned();
+    let command = store.browse(move |tx| status::show(tx, &id)).await?.and_then(|run| run.command);
+    let mut adding = Adding { routine: Routine::of_command(command.as_deref()), ..Adding::default() };
+    let (mut after, mut old_grants) = (0, OldGrants::default());
     loop {
         let id = run.to_owned();
         let rows = store.browse(move |tx| tx.bare_family_records(&id, after, RECORDS_AT_A_TIME)).await?;
@@ -102,7 +112,7 @@ pub async fn summary(store: &Store, run: &str) -> Result<Summary> {
             break;
         }
     }
-    let Adding { mut summary, hosts, models, open, has_mcp_calls, has_calls_in_replies } = adding;
+    let Adding { mut summary, hosts, models, open, has_mcp_calls, has_calls_in_replies, .. } = adding;
     if has_mcp_calls && has_calls_in_replies {
         discount_repeats(store, run, after, &mut old_grants, &mut summary.counts).await?;
     }
@@ -196,21 +206,28 @@ impl Adding {
             }
             Kind::Request => {
                 self.open.remove(&request.unwrap_or_default());
-                self.add_usage(&record, Some(outcome_of(&record, None)));
-                self.count(&record);
+                let outcome = self.count(&record);
+                self.add_usage(&record, Some(outcome));
             }
             Kind::Settled => {
                 self.open.remove(&request.unwrap_or_default());
                 self.add_usage(&record, None);
             }
-            Kind::ToolCall => self.count(&record),
+            Kind::ToolCall => {
+                self.count(&record);
+            }
             Kind::FilesChanged => self.summary.changes = record.changes.map(|changes| *changes),
             _ => {}
         }
     }
 
-    fn count(&mut self, record: &Record) {
-        let (counts, outcome) = (&mut self.summary.counts, outcome_of(record, None));
+    /// Returns the outcome that it counts as.
+    fn count(&mut self, record: &Record) -> Outcome {
+        let is_routine = Reason::is_unmissed(record.reason.as_deref().unwrap_or_default())
+            || self.routine.cause(record).is_some();
+        let outcome = if is_routine { Outcome::Noted } else { outcome_of(record, None) };
+        let counts = &mut self.summary.counts;
+        counts.routine += u64::from(is_routine);
         counts.refused += u64::from(outcome == Outcome::Refused);
         counts.failed += u64::from(outcome == Outcome::Failed);
         counts.granted += u64::from(record.covered_by == Some(Coverage::Grant));
@@ -220,6 +237,7 @@ impl Adding {
         }
         self.has_mcp_calls |= has_mcp_call(record);
         self.has_calls_in_replies |= record.kind == Kind::ToolCall;
+        outcome
     }
 
     /// Without an `outcome`, it is a cost that became known after its request had been counted.

@@ -290,10 +290,8 @@ impl Record {
         if self.kind == Kind::Request && !self.is_local() {
             count(tally::REQUESTS.into());
         }
-        // The agent did not ask for these, and does not miss them.
-        let unmissed = [Reason::BrowserBackground, Reason::ClientClosed].map(Reason::code);
         if matches!(self.kind, Kind::Request | Kind::ToolCall)
-            && let Some(code) = self.reason.as_deref().filter(|code| !unmissed.contains(code))
+            && let Some(code) = self.reason.as_deref().filter(|code| !Reason::is_unmissed(code))
         {
             count(format!("{}{code}", tally::REFUSED).into());
         }

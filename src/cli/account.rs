@@ -248,6 +248,7 @@ fn totals(run: &RunStatus, Summary { counts, hosts, models, children, changes, .
     ];
     let ends = [
         (counts.refused, "refused"),
+        (counts.routine, "kept back as usual"),
         (counts.failed, "failed"),
         (counts.approved, "approved"),
         (counts.granted, "under a grant"),

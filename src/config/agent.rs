@@ -10,7 +10,7 @@ use super::file::ProfileFile;
 use super::program::Program;
 use super::rule::{Opened, Rule};
 use super::source::read_text;
-use super::values::List;
+use super::values::{List, Verdict};
 use super::{Options, preset};
 use crate::base::target::Target;
 use crate::matcher::scope::MethodName;
@@ -54,12 +54,20 @@ impl Agent {
         Some(agent)
     }
 
-    /// None where the user has chosen presets or a default, and only the agent's own beside the user's rules.
+    /// None where the user has chosen presets or a default, unless `pick_presets` asks for them. Only the agent's own
+    /// beside the user's rules.
     pub(super) fn presets(&self, file: &ProfileFile, options: &Options) -> Vec<&'static str> {
         let is_named = options.presets.iter().any(|name| name.trim().eq_ignore_ascii_case(self.preset));
-        let has_default_profile = options.profile() == super::DEFAULT_PROFILE;
-        if is_named || !has_default_profile || file.policy.presets.is_some() || file.policy.default.is_some()
-        {
+        let default = file.policy.default.as_ref().map(|default| *default.get_ref());
+        let is_open = match file.policy.pick_presets {
+            true => default != Some(Verdict::Deny),
+            false => {
+                options.profile() == super::DEFAULT_PROFILE
+                    && file.policy.presets.is_none()
+                    && default.is_none()
+            }
+        };
+        if is_named || !is_open {
             return Vec::new();
         }
         let mut presets = vec![self.preset];

@@ -192,6 +192,8 @@ pub struct Policy {
     pub presets: Option<Spanned<List<String>>>,
     #[schemars(with = "Option<List<String>>")]
     pub disable: Option<Spanned<List<String>>>,
+    /// Whether `run` adds a coding agent's presets although `presets` is set, or `default` is "ask".
+    pub pick_presets: bool,
     /// The marks that a run starts with.
     pub marks: List<String>,
     /// Whether a gateway may issue runs with `--observe`.

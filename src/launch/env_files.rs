@@ -22,6 +22,8 @@ pub struct EnvFiles {
     /// Later runs take settings from these too, so an agent must not change them.
     pub named: Vec<PathBuf>,
     found: Vec<EnvFile>,
+    /// The keys of which the user has been told that `--env-file` would use them.
+    pub unused: Vec<String>,
 }
 
 struct EnvFile {
@@ -40,12 +42,15 @@ impl EnvFiles {
                 files.push(EnvFile::read(path, options));
             }
         }
-        Ok(Self { named, found: files })
+        Ok(Self { named, found: files, unused: Vec::new() })
     }
 
     /// Adds to `options.env` the keys of the files that a person has confirmed, or confirms now.
-    pub fn offer_keys(&self, options: &mut Options, source: &Source, may_ask: bool) -> Result<()> {
-        self.found.iter().try_for_each(|file| file.offer_keys(options, source, may_ask))
+    pub fn offer_keys(&mut self, options: &mut Options, source: &Source, may_ask: bool) -> Result<()> {
+        for file in &self.found {
+            self.unused.extend(file.offer_keys(options, source, may_ask)?);
+        }
+        Ok(())
     }
 
     /// Those that an agent's program may look for.
@@ -85,10 +90,11 @@ impl EnvFile {
         Self { path, entries }
     }
 
-    fn offer_keys(&self, options: &mut Options, source: &Source, may_ask: bool) -> Result<()> {
+    /// Returns the names of the keys, if they are left unused.
+    fn offer_keys(&self, options: &mut Options, source: &Source, may_ask: bool) -> Result<Vec<String>> {
         let keys = self.usable_keys(options, source);
         if keys.is_empty() {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let mut names: Vec<_> = keys.iter().map(|key| key.name.as_str()).collect();
         names.sort_unstable();
@@ -101,14 +107,14 @@ impl EnvFile {
         if !marks.join(&mark).exists() {
             if !(may_ask && confirm(&format!("{path} holds {names}. Use it, now and in later runs?"))) {
                 tracing::warn!("{path} holds {names}, and is not used. To use it, add --env-file {path}");
-                return Ok(());
+                return Ok(keys.iter().map(|key| key.name.clone()).collect());
             }
             crate::base::files::make_private_directory(&marks)
                 .and_then(|()| std::fs::write(marks.join(mark), ""))
                 .with_context(|| format!("cannot write in {}", marks.display()))?;
         }
         options.env.fill(keys.iter().map(|key| (&*key.name, &*key.value)));
-        Ok(())
+        Ok(Vec::new())
     }
 
     /// The entries that some credential would read, and that nothing else has set.

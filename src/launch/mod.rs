@@ -117,7 +117,7 @@ struct Ended {
 pub async fn run(mut launch: Launch) -> Result<u8> {
     warm_up();
     let source = launch.options.read()?;
-    let env_files = EnvFiles::load(&mut launch.options, &source, &launch.env_files)?;
+    let mut env_files = EnvFiles::load(&mut launch.options, &source, &launch.env_files)?;
     if launch.options.env.get(URL_VARIABLE).is_some() {
         remote::check_flags(&launch.options)?;
         remote::warn_of_local_rules(&source)?;

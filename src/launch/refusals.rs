@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::untrusted;
+use crate::account::routine::Routine;
 use crate::approval::{Approval, decide};
 use crate::audit::Record;
 use crate::audit::query::{Filter, MAX_PAGE};
 use crate::base::refusal::Reason;
 use crate::base::text::{count, shorten};
-use crate::config::preset::{self, is_routine_denial};
 use crate::control::Control;
 use crate::run::status::RunStatus;
 use crate::tls::IF_UNTRUSTED;
@@ -21,10 +21,6 @@ const MAX_GROUPS: usize = 1000;
 const MAX_PAGES: usize = 100;
 /// The server failed, or the agent itself sent the call again. Tollgate had nothing against it.
 const FAILURES: [Reason; 3] = [Reason::UpstreamFailed, Reason::UpstreamTimeout, Reason::Superseded];
-
-/// On its first start Claude Code tries SSH for its plugins, and then uses HTTPS. A rule in its preset that denied
-/// this would also overrule `--allow-tcp`.
-const SSH_PROBE: &str = "CONNECT tcp://github.com:22";
 
 #[derive(Default)]
 pub struct Refusals {
@@ -41,8 +37,7 @@ pub struct Refusals {
     abandoned: BTreeSet<String>,
     /// Such a call got no refusal, so nothing else shows that the agent went on without it.
     unanswered: Vec<Approval>,
-    is_at_gateway: bool,
-    expects_ssh_probe: bool,
+    causes: Routine,
 }
 
 impl Refusals {
@@ -51,9 +46,7 @@ impl Refusals {
             all: status.refusals.values().sum(),
             failures: FAILURES.iter().filter_map(|reason| status.refusals.get(reason.code())).sum(),
             unanswered: control.held(&status.id).await?,
-            is_at_gateway: matches!(control, Control::Remote(_)),
-            expects_ssh_probe: status.command.as_ref().and_then(|it| preset::for_command(it.as_ref()))
-                == Some("claude-code"),
+            causes: Routine::of_command(status.command.as_deref()),
             ..Self::default()
         };
         let mut after = None;
@@ -89,15 +82,9 @@ impl Refusals {
             self.failed_handshakes.push(record);
             return;
         }
-        if record.action.as_deref() == Some(SSH_PROBE) && std::mem::take(&mut self.expects_ssh_probe) {
+        if let Some(cause) = self.causes.cause(&record) {
             self.routine += 1;
-            self.routine_rules.insert("Claude Code's try of SSH".into());
-            return;
-        }
-        let is_routine = |rule: &&String| reason == Reason::PolicyDenied.code() && is_routine_denial(rule);
-        if let Some(rule) = record.rule.as_ref().filter(is_routine) {
-            self.routine += 1;
-            self.routine_rules.insert(rule.clone());
+            self.routine_rules.insert(cause.to_owned());
             return;
         }
         let advice =
@@ -146,14 +133,6 @@ impl Refusals {
             lines.push(format!("refused ({reason}): {}{more}", shorten(action, 120)));
             let advice = record.message.iter().chain(&record.remedy).flat_map(|text| text.lines());
             lines.extend(advice.map(|line| format!("    {line}")));
-        }
-        let names_a_flag =
-            |(record, _): &(Record, u64)| record.remedy.iter().any(|text| text.contains("--allow"));
-        if self.is_at_gateway && self.groups.iter().any(names_a_flag) {
-            lines.push(
-                "no flag adds to a gateway's policy: ask its admin for a rule, or use another --profile"
-                    .into(),
-            );
         }
         let shown: u64 = self.groups.iter().map(|(_, times)| times).sum();
         let rest = self.total().saturating_sub(shown + self.failed_handshakes.len() as u64);

@@ -189,7 +189,7 @@ impl LaunchSetup {
             disguise: &rewriter,
         };
         let (confinement, outline) = Confinement::begin(inspected, scene, sandbox.handles()?)?;
-        rewriter.announce();
+        rewriter.announce(&env_files.unused);
         let workspace = InUse {
             project,
             has_git_login,

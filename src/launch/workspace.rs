@@ -49,6 +49,9 @@ impl Workspace {
         if !is_isolated {
             return Ok(Self { checkpoint: checkpoints.take(&project)?, project, inspected: None });
         }
+        for path in launch.boundary.read.iter().chain(config.isolation.read.iter()) {
+            path.metadata().with_context(|| format!("cannot show {} to the agent", path.display()))?;
+        }
         let (inspected, checkpoint) = Inspected::with_checkpoint(project.clone(), &checkpoints)?;
         Ok(Self { project, inspected: Some(inspected), checkpoint })
     }

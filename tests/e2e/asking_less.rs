@@ -112,7 +112,7 @@ async fn as_claude(tollgate: &Tollgate, script: &str) -> Finished {
     tollgate
         .put("work/claude", &format!("#!/bin/bash\n{}\n{script}", include_str!("../clients/request.bash")));
     std::fs::set_permissions(tollgate.path("work/claude"), PermissionsExt::from_mode(0o755)).unwrap();
-    tollgate.cli(&["run", "--", "./claude"]).await.assert_success()
+    tollgate.cli(&["run", "--isolation", best_isolation(), "--", "./claude"]).await.assert_success()
 }
 
 #[tokio::test]
@@ -124,6 +124,12 @@ async fn the_command_picks_presets_only_where_the_config_leaves_that_open() {
         ("rule = [{ action = 'deny', host = 'a.test' }]", "200 403", "picked the preset claude-code for"),
         ("policy.default = 'deny'", "403 403", "--preset claude-code adds it"),
         ("policy.presets = 'openai'", "403 403", "--preset claude-code adds it"),
+        (
+            "policy = { presets = 'openai', pick_presets = true }",
+            "200 200",
+            "picked the presets claude-code,",
+        ),
+        ("policy = { default = 'deny', pick_presets = true }", "403 403", "--preset claude-code adds it"),
     ] {
         let tollgate =
             Tollgate::new(config).route("downloads.claude.ai:80", &origin).route("pypi.org:80", &origin);
@@ -197,4 +203,29 @@ while wire.recv(4096):
 
     assert_contains(&finished.stderr, "0 refused");
     assert_contains(&finished.stderr, "left during its TLS handshake for https://api.test");
+}
+
+#[tokio::test]
+async fn the_log_counts_refusals_as_the_summary_of_the_run_does() {
+    let tollgate = Tollgate::new("policy = { default = 'deny', presets = 'swarms' }");
+    let script = "for host in telemetry.swarms.world telemetry.swarms.world a.test; do request GET http://$host/; done";
+
+    let finished = tollgate.run(&[], script).finish().await.assert_success();
+
+    assert_contains(&finished.stderr, "0 model calls, 1 refused");
+    assert_contains(&finished.stderr, "kept back as usual: 2 calls");
+    let log = tollgate.cli(&["log", "last"]).await.stdout;
+    assert_contains(&log, "3 requests; 1 refused, 2 kept back as usual.");
+    assert_lacks(&log, "2 refused");
+}
+
+#[tokio::test]
+async fn after_init_the_command_still_picks_its_presets() {
+    for key in ["UNRELATED", "ANTHROPIC_API_KEY"] {
+        let tollgate =
+            Tollgate::new("").env("TOLLGATE_CONFIG", "").env(key, "sk-ant-api03-real0123456789abcdef");
+        tollgate.cli(&["init"]).await.assert_success();
+        let run = as_claude(&tollgate, "true").await;
+        assert_contains(run.stderr, "picked the presets claude-code, packages for");
+    }
 }

@@ -38,10 +38,6 @@ pub fn execute(args: Args, options: &Options, output: Output) -> Result<u8> {
         for found in &survey.chosen {
             text += &format!("  preset {}: {}\n", found.preset, found.why);
         }
-        if let Some(agent) = survey.offered.first() {
-            let presets = format!("--preset {},packages", agent.preset);
-            text += &format!("  With this config, `run` picks no presets by the command. For a coding agent, add `{presets}`.\n");
-        }
         if !survey.has_provider {
             text += "  No model provider's key was found in the environment or in .env.\n";
         }
@@ -80,21 +76,17 @@ fn create(path: &Path, text: &str) -> Result<()> {
 }
 
 fn draft(survey: &Survey) -> String {
-    let lines = |mark: &str, all: &[survey::Found]| -> String {
-        all.iter().map(|found| format!("{mark}  \"{}\",  # {}\n", found.preset, found.why)).collect()
-    };
-    let offered = lines("#", &survey.offered);
+    let line = |found: &survey::Found| format!("  \"{}\",  # {}\n", found.preset, found.why);
     let presets = if survey.chosen.is_empty() {
-        format!(
-            "# Until presets are listed, `run` takes those of the model providers whose keys it finds.\n\
-             # presets = [\n#  \"openai\",\n{offered}# ]\n"
-        )
+        "# Until presets are listed, `run` takes those of the model providers whose keys it finds.\n\
+         # presets = [\"openai\"]\n"
+            .to_owned()
     } else {
         let hint = if survey.has_provider { "" } else { "#  \"openai\",  # add your model provider\n" };
         format!(
             "# Each has the rules and the credential for one service; `tollgate init --preset NAME` prints it.\n\
-             presets = [\n{}{hint}{offered}]\n",
-            lines("", &survey.chosen)
+             presets = [\n{}{hint}]\n",
+            String::from_iter(survey.chosen.iter().map(line))
         )
     };
     include_str!("draft.toml").replace("# PRESETS\n", &presets)

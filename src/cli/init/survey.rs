@@ -7,7 +7,6 @@ use regex::Regex;
 
 use crate::base::redact::is_secret_name;
 use crate::config::environment::Environment;
-use crate::config::secret::find_program;
 use crate::config::source::read_text;
 use crate::config::{dotenv, preset};
 
@@ -18,8 +17,6 @@ const FRAMEWORKS: [(&str, &str); 4] = [
     ("agentverse", "agentverse"),
     ("agentflow", "agentflow"),
 ];
-/// Each preset, with its program.
-const CODING_AGENTS: [(&str, &str); 2] = [("claude-code", "claude"), ("codex", "codex")];
 const MANIFESTS: [&str; 4] = ["pyproject.toml", "Pipfile", "environment.yml", "environment.yaml"];
 const MAX_FILES: usize = 200;
 const MAX_FILE: u64 = 1 << 20;
@@ -31,8 +28,6 @@ pub struct Found {
 
 pub struct Survey {
     pub chosen: Vec<Found>,
-    /// An installed program is not for that reason the agent, so these are left to the user.
-    pub offered: Vec<Found>,
     pub has_provider: bool,
     pub needs_env_file: bool,
 }
@@ -46,14 +41,8 @@ impl Survey {
 
         let providers = preset::for_keys_in(&env);
         let services = providers.iter().map(String::as_str).chain(["github"]);
-        let installed = CODING_AGENTS.iter().filter(|(_, program)| find_program(program).is_some());
-        let offer = |(preset, program): &(&str, &str)| Found {
-            preset: (*preset).into(),
-            why: format!("to run `{program}`, which is installed"),
-        };
         Self {
             chosen: services.filter_map(|name| by_key(name, &env, outer)).chain(frameworks()).collect(),
-            offered: installed.map(offer).collect(),
             has_provider: !providers.is_empty(),
             needs_env_file: providers != preset::for_keys_in(outer),
         }

@@ -81,7 +81,8 @@ impl SecretRewriter<'_> {
             })
     }
 
-    pub fn announce(self) {
+    /// `advised` are the keys that have had their hint.
+    pub fn announce(self, advised: &[String]) {
         let withheld = self.withheld.into_inner();
         if !withheld.is_empty() {
             let files =
@@ -89,7 +90,10 @@ impl SecretRewriter<'_> {
             tracing::info!("withheld in {} (--pass-env NAME passes one on)", some_of(&Vec::from_iter(files)));
         }
         if let Some((path, names)) = withheld.iter().find(|(path, _)| path.as_os_str() == ".env") {
-            super::summary::name_presets(names, Some(path), self.outer);
+            // The environment wins over a file, and has a hint of its own.
+            let is_new = |name: &&String| !advised.contains(name) && self.outer.get(name).is_none();
+            let names = Vec::from_iter(names.iter().filter(is_new).cloned());
+            super::summary::name_presets(&names, Some(path), self.outer);
         }
     }
 }

@@ -255,7 +255,6 @@ fn parts_of(path: &Path, access: Access) -> Vec<PathBuf> {
 fn wish_for_user(wishes: &mut Wishes, scene: &Scene<'_>) -> Result<()> {
     let (settings, env) = (&scene.config.isolation, &scene.options.env);
     for path in &scene.readable {
-        path.metadata().with_context(|| format!("cannot show {} to the agent", path.display()))?;
         parts_of(path, Access::Read).iter().for_each(|part| wishes.show(part, Access::Read, Reason::Named));
     }
     settings.read_only.iter().for_each(|path| wishes.show(path, Access::Read, Reason::Needed));

@@ -222,3 +222,14 @@ async fn settings_that_are_links_into_the_project_are_read_only() {
 
     assert_eq!(output, "echo >>notes\ntried\n");
 }
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_path_that_is_missing_fails_before_a_run_starts() {
+    let tollgate = Tollgate::new("");
+    for flag in ["--read", "--write"] {
+        let finished = tollgate.run(&["--isolation", "required", flag, "missing"], "true").finish().await;
+        assert_lacks(finished.assert_failure(&["missing", "No such file"]).stderr, "started");
+    }
+    assert_eq!(tollgate.json(&["runs", "list"]).await, serde_json::json!([]));
+}

@@ -210,3 +210,19 @@ async fn a_key_that_the_user_fills_in_during_a_run_is_not_in_view() {
 
     assert_eq!(run.finish().await.assert_success().stdout, "ready\nMODE=dev\nexport MY_TOKEN='' # ask Kim\n");
 }
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn each_key_in_a_file_gets_one_hint() {
+    let tollgate = Tollgate::new("").env("SLACK_BOT_TOKEN", "xoxb-0123456789abcdefghij");
+    let names = ["OPENAI_API_KEY", "STRIPE_API_KEY", "SLACK_BOT_TOKEN"];
+    tollgate.put("work/.env", &names.map(|name| format!("{name}=sk-{name}0123456789abcdef\n")).concat());
+
+    let finished = tollgate.run(&["--isolation", "required"], "true").finish().await.assert_success();
+
+    let hints = Vec::from_iter(finished.stderr.lines().filter(|line| line.contains(", add --")));
+    for (name, end) in names.iter().zip(["work/.env", "--preset stripe --env-file .env", "--preset slack"]) {
+        let own = Vec::from_iter(hints.iter().filter(|hint| hint.contains(name)));
+        assert!(own.len() == 1 && own[0].ends_with(end), "{name}: {hints:#?}");
+    }
+}

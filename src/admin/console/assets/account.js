@@ -16,7 +16,7 @@ const FILTERS = [
   ["edits", "Edits", (counts) => counts.edits],
   ["tools", "Other tools", (counts) => counts.other_tools],
   ["requests", "Requests", () => null],
-  ["refused", "Refused", (counts) => counts.refused],
+  ["refused", "Refused", (counts) => counts.refused + counts.routine],
   ["failed", "Failed", (counts) => counts.failed],
   ["approvals", "Approvals", () => null],
 ];
