@@ -31,13 +31,15 @@ use self::open::Open;
 pub use self::review::{CallKey, CallOutcome, Found};
 use self::review::{CallOutcomes, Review, Tallies};
 pub use self::search::{CallSearch, Searched, may_have_call};
-use crate::base::json::items;
+use crate::base::json::{items, size_in_memory};
 use crate::base::text::byte_size;
 use crate::config::tool_server::ReplyTool;
 use crate::provider::{Denied, Format};
 
 /// For all of a reply, which may carry images.
 const MAX_REPLY_BYTES: usize = 64 << 20;
+/// For the parsed events of a span, which can take hundreds of times their bytes. About two million JSON values.
+const MAX_SPAN_MEMORY: usize = 1 << 30;
 
 /// Completes "Tollgate cannot judge the tool calls in the reply: …".
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -90,6 +92,7 @@ pub struct ReplyFilter {
     framing: Framing,
     open: Open,
     span: Vec<Event>,
+    span_memory: usize,
     span_is_whole: bool,
     size: usize,
     /// What `size` was when something was last passed on.
@@ -129,6 +132,7 @@ impl ReplyFilter {
             framing,
             open: Open::new(tools),
             span: Vec::new(),
+            span_memory: 0,
             span_is_whole: false,
             size: 0,
             passed: 0,
@@ -163,6 +167,10 @@ impl ReplyFilter {
         while !self.span_is_whole {
             match self.framing.next_event(self.has_ended)? {
                 Some(mut event) => {
+                    self.span_memory += size_in_memory(&event.json);
+                    if self.span_memory > MAX_SPAN_MEMORY {
+                        return Err("a tool call in it is spread over too many JSON values".into());
+                    }
                     let needs_id = self.stored_as.iter().all(Option::is_none);
                     for (pointer, id) in STORED_IDS.iter().zip(&mut self.stored_as).filter(|_| needs_id) {
                         *id = event.json.pointer(pointer).and_then(word).map(str::to_owned);
@@ -187,6 +195,7 @@ impl ReplyFilter {
         }
         (self.tallies, self.span_is_whole, self.passed) = (tallies, false, self.size);
         self.span.clear();
+        self.span_memory = 0;
         span.iter().map(|event| self.framing.write(event)).collect::<Result<_, _>>().map(Step::Send)
     }
 

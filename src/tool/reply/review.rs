@@ -13,6 +13,8 @@ use crate::provider::DeniedCall;
 
 /// In one reply.
 pub const MAX_CALLS: usize = 1024;
+/// Choices and unfinished blocks in one reply. Their [`Tallies`] are copied for each span.
+const MAX_CHOICES: usize = 1024;
 
 pub fn check_count(calls: usize) -> Result<(), Unreadable> {
     if calls > MAX_CALLS {
@@ -85,6 +87,9 @@ impl<'a> Review<'a> {
 
     pub fn finish(self) -> Result<(Vec<Found>, Tallies), Unreadable> {
         check_count(self.verdicts.len() + self.undecided.len())?;
+        if self.tallies.choices.len() + self.tallies.other_blocks.len() > MAX_CHOICES {
+            return Err(Unreadable(format!("it has more than {MAX_CHOICES} choices or unfinished blocks")));
+        }
         Ok((self.undecided, self.tallies))
     }
 

@@ -97,6 +97,27 @@ fn chat_stops_joining_pieces_once_there_are_too_many_calls() {
     assert_eq!(seen.error, Some("it has more than 1024 tool calls".into()));
 }
 
+#[test]
+fn a_reply_may_have_1024_choices() {
+    let error = |choices| {
+        let reply = sse(&[json!({"choices": vec![json!({}); choices]})]);
+        case(Format::Chat).feed(&reply, usize::MAX, true, |_| false).error
+    };
+    assert_eq!(error(1024), None);
+    assert_eq!(error(1025), Some("it has more than 1024 choices or unfinished blocks".into()));
+}
+
+#[test]
+fn only_the_events_that_are_held_back_count_towards_the_limit_on_values() {
+    let error = |finish_reason| {
+        let mut reply = sse(&[chunk(0, piece(0, Some("ls"), "{}"), finish_reason)]);
+        reply.extend(sse(&[json!({"padding": vec![0; 100_000]})]).repeat(21));
+        case(Format::Chat).feed(&reply, usize::MAX, true, |_| false).error
+    };
+    assert_eq!(error(Some("tool_calls")), None);
+    assert_eq!(error(None), Some("a tool call in it is spread over too many JSON values".into()));
+}
+
 fn tool_use(index: u64, kind: &str, name: &str) -> [Value; 3] {
     let block = json!({"type": kind, "name": name, "input": {}});
     [
