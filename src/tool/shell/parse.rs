@@ -198,9 +198,11 @@ impl Finder {
         } else if SHELLS.contains(&name) {
             self.shell(rest, depth);
         } else if is_among(WRAPPERS) {
-            self.wrapped(rest, depth);
-        } else if let Some(at) = rest.iter().position(|word| name == "find" && is_find_action(&word.text)) {
-            self.command(&rest[at + 1..], depth + 1);
+            self.wrapped(rest, matches!(name, "chroot" | "flock"), depth);
+        } else if name == "find" && rest.iter().any(|word| is_find_action(&word.text)) {
+            for (at, _) in rest.iter().enumerate().filter(|(_, word)| is_find_action(&word.text)) {
+                self.command(&rest[at + 1..], depth + 1);
+            }
         } else {
             let sets_variable = name == "printf" && rest.first().is_some_and(|it| it.text.starts_with("-v"));
             self.found.is_plain &= !is_among(NOT_PLAIN) && !first.text.contains('=') && !sets_variable;
@@ -230,8 +232,8 @@ impl Finder {
         }
     }
 
-    /// A word after an option may be its value or the command, so both are listed.
-    fn wrapped(&mut self, arguments: &[Word], depth: usize) {
+    /// A word after an option may be its value or the command, so both are listed. Some wrappers take a path first.
+    fn wrapped(&mut self, arguments: &[Word], mut takes_path: bool, depth: usize) {
         let mut follows_option = false;
         for (at, Word { text, .. }) in arguments.iter().enumerate() {
             let is_option = text.starts_with('-');
@@ -244,7 +246,7 @@ impl Finder {
                 } else {
                     self.command(&arguments[at..], depth + 1);
                 }
-                if !follows_option {
+                if !follows_option && !std::mem::take(&mut takes_path) {
                     return;
                 }
             }
