@@ -2,14 +2,15 @@
 //! without them.
 
 use std::fs;
-use std::os::fd::{AsFd, OwnedFd, RawFd};
-use std::os::unix::fs::FileTypeExt;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{self, DumpableBehavior};
 
-use super::{channel, init, mounts, network, sys};
+use super::{channel, filesystems, init, mounts, network, sys};
 use crate::sandbox::{Bounds, Unavailable, apparmor};
 
 /// The hidden subcommand. It must be called before any thread is started.
@@ -60,8 +61,27 @@ fn close_ways_out() -> std::io::Result<()> {
         let is_harmless = fs::metadata(&path).is_ok_and(|it| it.is_file() || it.file_type().is_fifo());
         match path.file_name().and_then(|name| name.to_str()?.parse().ok()) {
             Some(fd @ 3..) if !is_harmless => sys::close_on_exec(fd, true)?,
-            _ => {}
+            // It fails for a file that no path leads to, such as a here-document.
+            Some(fd) => reopen_read_only(fd, &path).unwrap_or_default(),
+            None => {}
         }
+    }
+    Ok(())
+}
+
+/// A file that was given to be read, as with `< prompt.md`, could be opened for writing through its `link` in
+/// /proc/self/fd. So the agent gets it from a read-only mount.
+fn reopen_read_only(fd: RawFd, link: &Path) -> std::io::Result<()> {
+    // The link's own mode says how the file was opened.
+    let (given, is_for_writing) = (fs::metadata(link)?, fs::symlink_metadata(link)?.mode() & 0o200 != 0);
+    if !given.is_file() || is_for_writing {
+        return Ok(());
+    }
+    let mount = filesystems::copy_of_path(&fs::read_link(link)?, false)?;
+    let copy = format!("/proc/self/fd/{}", mount.as_raw_fd());
+    let found = fs::metadata(&copy)?;
+    if (found.dev(), found.ino()) == (given.dev(), given.ino()) {
+        sys::redirect(fd, fs::File::open(&copy)?)?;
     }
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! The system calls that have no safe wrapper. All of the project's `unsafe` is here.
 #![allow(unsafe_code)]
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
 use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -29,6 +30,15 @@ pub fn adopt(fd: RawFd) -> io::Result<OwnedFd> {
     close_on_exec(fd, true)?;
     // SAFETY: it is open, and nothing else in this process knows of it.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// Makes an inherited descriptor refer to `file` instead, at the offset that it had.
+pub fn redirect(fd: RawFd, mut file: File) -> io::Result<()> {
+    // SAFETY: it only asks for the offset.
+    let offset = unsafe { libc::lseek(fd, 0, libc::SEEK_CUR) };
+    file.seek(SeekFrom::Start(u64::try_from(offset).map_err(io::Error::other)?))?;
+    // SAFETY: the number stays open throughout, and for the same file.
+    checked(unsafe { libc::dup2(file.as_raw_fd(), fd) }).map(drop)
 }
 
 /// The kernel refuses this to a process with several threads, so the caller is then known to have one.

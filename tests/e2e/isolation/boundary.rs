@@ -233,3 +233,18 @@ async fn a_path_that_is_missing_fails_before_a_run_starts() {
     }
     assert_eq!(tollgate.json(&["runs", "list"]).await, serde_json::json!([]));
 }
+
+#[tokio::test]
+#[ignore = "needs user namespaces"]
+async fn a_file_that_is_redirected_to_the_agent_is_read_but_not_changed() {
+    let tollgate = Tollgate::new("");
+    tollgate.put("home/prompt", "first\nsecond\n");
+    let agent = "cat; cat /dev/fd/7; echo lost >/dev/stdin; echo lost >/dev/fd/7; true";
+    let script = format!(
+        "{{ read -r line; '{}' run --isolation required -- bash -c '{agent}'; }} <~/prompt 7<~/prompt",
+        tollgate.binary.display()
+    );
+
+    assert_eq!(tollgate.outside(&script).await, "second\nfirst\nsecond\n");
+    assert_eq!(tollgate.text_of("home/prompt"), "first\nsecond\n");
+}
