@@ -191,7 +191,8 @@ pub fn main() -> ExitCode {
         }),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
-        if output::is_closed_pipe(&error) {
+        // Under `run`, the pipe is one to a process of its own, which has died.
+        if failure != RUN_FAILED && output::is_closed_pipe(&error) {
             return 0;
         }
         format!("{error:#}").lines().for_each(|line| tracing::error!("{line}"));

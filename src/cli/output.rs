@@ -21,7 +21,7 @@ impl Output {
         } else {
             visible_lines(&for_people(value)).into_owned()
         };
-        print(text.trim_end())?;
+        unless_closed(print(text.trim_end()))?;
         Ok(0)
     }
 
@@ -31,7 +31,7 @@ impl Output {
             return self.show(value, |_| String::new());
         }
         let in_colour = colour::suits(&std::io::stdout());
-        lines.iter().try_for_each(|(label, text)| print(&label.before(text, in_colour)))?;
+        unless_closed(lines.iter().try_for_each(|(label, text)| print(&label.before(text, in_colour))))?;
         Ok(0)
     }
 }
@@ -56,6 +56,11 @@ pub fn json_text(json: &str) -> String {
 /// `tollgate audit list | head` is no failure.
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+}
+
+/// The command goes on to its own status, so that `tollgate check | head -1` still fails if a test does.
+fn unless_closed(printed: Result<()>) -> Result<()> {
+    printed.or_else(|error| if is_closed_pipe(&error) { Ok(()) } else { Err(error) })
 }
 
 /// Aligned columns. A cell stays on its line whatever it holds.

@@ -124,3 +124,15 @@ async fn the_store_key_must_be_usable_unless_it_is_in_a_variable() {
         .assert_failure(&["`env` or `file`"]);
     Tollgate::on_sqlite("store.key.env = 'NOT_SET_HERE'").cli(&["check"]).await.assert_success();
 }
+
+#[tokio::test]
+async fn a_failed_check_fails_even_if_nobody_reads_its_output() {
+    let tollgate = Tollgate::new("test = [{ request = 'GET https://a.test/', expect = 'allow' }]");
+    // A named pipe whose only reader has gone.
+    let script = format!(
+        "mkfifo unread; exec 3<>unread 4>unread 3<&-; '{}' check >&4 || echo $?",
+        tollgate.binary.display()
+    );
+
+    assert_eq!(tollgate.outside(&script).await, "1\n");
+}
