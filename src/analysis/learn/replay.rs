@@ -207,16 +207,16 @@ fn why_unjudged(gaps: &[Gap]) -> String {
         "request.json" | "request.form" => "the body, which was not kept",
         "request.headers" => "the headers, which were not kept",
         "request.query" => "the query, which was not kept whole",
-        "args" => "the tool's arguments, which were not kept",
+        "args" | "shell.commands" | "shell.plain" | "shell.read_only" => {
+            "the tool's arguments, which were not kept"
+        }
         "run.marks" => "marks that depend on a call that cannot be judged",
         _ => "the spend at that moment, which was not kept",
     };
     let reads = |gap: &Gap| {
-        format!(
-            "the rule {:?} reads {}",
-            gap.rule,
-            Vec::from_iter(gap.fields.iter().map(missing)).join(", and ")
-        )
+        let mut unknown = Vec::from_iter(gap.fields.iter().map(missing));
+        unknown.dedup();
+        format!("the rule {:?} reads {}", gap.rule, unknown.join(", and "))
     };
     let mut reasons = Vec::from_iter(gaps.iter().map(reads));
     reasons.dedup();

@@ -16,9 +16,9 @@ use crate::policy::from_record;
 /// Of the calls that are tried for one rule.
 const MAX_EXAMPLES: usize = 256;
 #[rustfmt::skip]
-const UNKNOWN: [&str; 12] = [
+const UNKNOWN: [&str; 14] = [
     "request.json", "request.form", "request.headers", "request.query", "request.metered", "args", "shell.commands",
-    "tool.source", "tool.server", "run.marks", "run.spent_usd", "run.owner",
+    "shell.plain", "shell.read_only", "tool.source", "tool.server", "run.marks", "run.spent_usd", "run.owner",
 ];
 
 /// Tries a call for each host, method, path and tool that the rule names, with a word in place of each wildcard.

@@ -136,3 +136,15 @@ async fn a_failed_check_fails_even_if_nobody_reads_its_output() {
 
     assert_eq!(tollgate.outside(&script).await, "1\n");
 }
+
+#[tokio::test]
+async fn a_safeguard_on_some_scripts_does_not_overrule_a_rule_on_all() {
+    let tollgate = Tollgate::new(
+        "rule = [
+            { action = 'ask', always = true, tool = 'Bash', when = '!shell.read_only' },
+            { action = 'allow', tool = 'Bash' },
+        ]",
+    );
+
+    assert_lacks(tollgate.cli(&["check"]).await.assert_success().stdout, "has no effect");
+}
