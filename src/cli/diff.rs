@@ -19,7 +19,7 @@ pub struct Args {
 pub fn execute(args: Args, output: Output) -> Result<u8> {
     let (run, mut files) = (last::resolve_here(args.run)?, Vec::new());
     let mut stdout = std::io::stdout().lock();
-    // So that `git apply` takes the patch of a file with Windows line ends.
+    // Other unseen characters are spelled out, even in a pipe. Only `--json` has the exact patch.
     let line_end = if stdout.is_terminal() { "\\r\n" } else { "\r\n" };
     let NotShown { in_git, bulk } = diff(&last::checkpoints()?, &run, |file| {
         if output.json {

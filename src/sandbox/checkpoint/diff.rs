@@ -1,4 +1,4 @@
-//! What a run did to its project, as a unified diff that `git apply` takes.
+//! What a run did to its project, as a unified diff in git's format.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
