@@ -59,6 +59,7 @@ pub struct Route {
     /// Where the same host counts this call's input tokens for free.
     pub(super) count_path: Option<String>,
     pub(super) regional: bool,
+    /// Takes no output limit.
     pub(super) is_bare: bool,
     pub is_compaction: bool,
     /// Its host is neither a provider's nor in a `[[meter]]`, so it may be anybody's.

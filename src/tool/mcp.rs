@@ -1,10 +1,10 @@
 //! What an MCP client sends, in every revision from 2024-11-05 to 2026-07-28, and the refusals that it understands.
 
-use base64::Engine;
-use http::HeaderMap;
 use std::sync::LazyLock;
 
 use aho_corasick::{AhoCorasick, MatchKind};
+use base64::Engine;
+use http::HeaderMap;
 use serde_json::{Value, json};
 
 use super::call::{ToolCall, ToolSource};
@@ -18,7 +18,7 @@ const MAX_BATCH: usize = 100;
 const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 /// Outside the range that JSON-RPC keeps for itself.
 pub(super) const REFUSED: i64 = -31000;
-/// How every refusal begins.
+/// How every refusal begins, and so the id of every [`failed_task`].
 const OWN_TASK: &str = "Tollgate: ";
 const HEADER_MISMATCH: i64 = -32020;
 pub const HEADERS: [&str; 4] = ["mcp-session-id", "mcp-protocol-version", "mcp-method", "mcp-name"];

@@ -39,8 +39,8 @@ impl Open {
     }
 
     pub fn add_text(&mut self, index: u64, piece: &str) {
-        let lookout = self.texts.remove(&index).unwrap_or_default().after(piece, &self.tools);
-        self.texts.extend(lookout.map(|lookout| (index, lookout)));
+        let scanner = self.texts.remove(&index).unwrap_or_default().after(piece, &self.tools);
+        self.texts.extend(scanner.map(|scanner| (index, scanner)));
     }
 
     pub fn end_text(&mut self, index: u64) {
