@@ -3,6 +3,7 @@
 use std::io::{IsTerminal, Write};
 
 use anyhow::Result;
+use rustix::fs::FileType;
 
 use super::last;
 use super::output::Output;
@@ -19,16 +20,21 @@ pub struct Args {
 pub fn execute(args: Args, output: Output) -> Result<u8> {
     let (run, mut files) = (last::resolve_here(args.run)?, Vec::new());
     let mut stdout = std::io::stdout().lock();
-    // Other unseen characters are spelled out, even in a pipe. Only `--json` has the exact patch.
-    let line_end = if stdout.is_terminal() { "\\r\n" } else { "\r\n" };
+    // A pipe often ends on a terminal, so only a file gets the agent's control characters as they are.
+    let is_saved = rustix::fs::fstat(&stdout).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file());
+    let (line_end, mut is_exact) = (if stdout.is_terminal() { "\\r\n" } else { "\r\n" }, true);
     let NotShown { in_git, bulk } = diff(&last::checkpoints()?, &run, |file| {
         if output.json {
             files.push(file);
             return Ok(());
         }
-        let parts: Vec<_> = file.patch.split("\r\n").map(visible_lines).collect();
-        Ok(stdout.write_all(parts.join(line_end).as_bytes())?)
+        let shown = Vec::from_iter(file.patch.split("\r\n").map(visible_lines)).join(line_end);
+        is_exact &= is_saved || shown == file.patch;
+        Ok(stdout.write_all(if is_saved { &file.patch } else { &shown }.as_bytes())?)
     })?;
+    if !is_exact && !stdout.is_terminal() {
+        tracing::warn!("unseen characters are spelled out; for an exact patch, redirect the diff to a file");
+    }
     if !in_git.is_empty() {
         tracing::info!("git's own files have changed too: {}", some_of(&in_git));
     }

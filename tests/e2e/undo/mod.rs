@@ -35,6 +35,20 @@ async fn the_summary_counts_the_changes_and_diff_shows_them() {
 }
 
 #[tokio::test]
+async fn a_saved_diff_is_exact_and_a_piped_one_says_when_it_is_not() {
+    let tollgate = project();
+    tollgate.run(&[], r"printf '\357\273\277a\n' >marked").finish().await.assert_success();
+
+    let save = format!("'{}' diff last >~/patch", tollgate.binary.display());
+    tollgate.outside(&save).await;
+    let piped = tollgate.cli(&["diff", "last"]).await;
+
+    assert_contains(tollgate.text_of("home/patch"), "+\u{feff}a\n");
+    assert_contains(piped.stdout, r"+\u{feff}a");
+    assert_contains(piped.stderr, "redirect the diff to a file");
+}
+
+#[tokio::test]
 async fn what_an_agent_wrote_stays_text_in_a_diff() {
     let tollgate = project();
     let summary =
