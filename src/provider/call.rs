@@ -50,7 +50,7 @@ impl ModelCall {
             Some(model) => model.clone(),
             None => route.format().model(route, &object)?,
         };
-        let model = route.service.models.get(&named).cloned().unwrap_or(named);
+        let model = route.service.model_behind(&named).to_owned();
 
         let mut demand = Demand { regional: route.regional, ..Demand::default() };
         route.format().read_request(route, &model, &object, &mut demand)?;

@@ -367,7 +367,7 @@ impl<'a> Request<'a> {
                 self.model(Format::Converse, &model, Some(count_path))
             }
             "invoke" | "invoke-with-response-stream" => {
-                let is_claude = self.service.models.get(&model).unwrap_or(&model).contains("claude");
+                let is_claude = self.service.model_behind(&model).contains("claude");
                 self.model(if is_claude { Format::Messages } else { Format::Invoke }, &model, None)
             }
             "count-tokens" => Endpoint::Free,

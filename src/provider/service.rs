@@ -15,6 +15,14 @@ pub struct Service {
     pub models: BTreeMap<String, String>,
 }
 
+impl Service {
+    /// Servers may take a deployment's name in any letter case, so another spelling must not escape its price.
+    pub fn model_behind<'a>(&'a self, name: &'a str) -> &'a str {
+        let in_any_case = || self.models.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
+        self.models.get_key_value(name).or_else(in_any_case).map_or(name, |(_, model)| model)
+    }
+}
+
 /// The service at a provider's public host, given in lower case.
 pub fn known_service(host: &str) -> Option<Service> {
     let known = known_host(host)?;

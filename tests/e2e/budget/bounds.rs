@@ -77,6 +77,20 @@ async fn azure_gets_only_the_fields_that_the_model_and_the_api_version_take() {
 }
 
 #[tokio::test]
+async fn a_deployment_keeps_its_model_in_any_letter_case() {
+    let origin = reading_provider().await;
+    let config = "limits.budget_usd = 0.02\nrule = [{ action = 'allow', host = '*.azure.com' }]
+        meter = [{ host = 'acme.openai.azure.com', api = 'azure', models = { gpt-4o-mini = 'dear' } }]
+        price = [{ model = 'dear', input_per_mtok = 1000000, output_per_mtok = 1000000 }]";
+    let gate = Tollgate::new(config).route("acme.openai.azure.com:443", &origin).start().await;
+
+    for name in ["gpt-4o-mini", "GPT-4o-mini"] {
+        let url = format!("https://acme.openai.azure.com/openai/deployments/{name}/chat/completions");
+        gate.agent.send(post_json(&url, json!({}))).await.assert_refused(402, "budget_exhausted");
+    }
+}
+
+#[tokio::test]
 async fn a_server_that_takes_no_limit_is_refused_with_the_budget_that_would_do() {
     let origin = reading_provider().await;
     let config = "rule = [{ action = 'allow', host = 'chatgpt.com' }]
