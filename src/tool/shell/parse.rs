@@ -198,7 +198,7 @@ impl Finder {
         } else if SHELLS.contains(&name) {
             self.shell(rest, depth);
         } else if is_among(WRAPPERS) {
-            self.wrapped(rest, matches!(name, "chroot" | "flock"), depth);
+            self.wrapped(name, rest, depth);
         } else if name == "find" && rest.iter().any(|word| is_find_action(&word.text)) {
             for (at, _) in rest.iter().enumerate().filter(|(_, word)| is_find_action(&word.text)) {
                 self.command(&rest[at + 1..], depth + 1);
@@ -233,14 +233,13 @@ impl Finder {
     }
 
     /// A word after an option may be its value or the command, so both are listed. Some wrappers take a path first.
-    fn wrapped(&mut self, arguments: &[Word], mut takes_path: bool, depth: usize) {
-        let mut follows_option = false;
+    fn wrapped(&mut self, wrapper: &str, arguments: &[Word], depth: usize) {
+        let (mut takes_path, mut follows_option) = (matches!(wrapper, "chroot" | "flock"), false);
         for (at, Word { text, .. }) in arguments.iter().enumerate() {
             let is_option = text.starts_with('-');
-            if !is_option
-                && !text.contains('=')
-                && !text.starts_with(|c: char| c.is_ascii_digit() || c == '{')
-            {
+            let takes_variables = matches!(wrapper, "env" | "sudo") && !follows_option;
+            let sets_variable = text.contains('=') && (takes_variables || !text.contains(' '));
+            if !is_option && !sets_variable && !text.starts_with(|c: char| c.is_ascii_digit() || c == '{') {
                 if text.contains(' ') {
                     self.inner_script(&arguments[at..=at], depth);
                 } else {
