@@ -13,8 +13,9 @@ const MAX_DOCUMENTS: usize = 1 << 20;
 /// The memory that the parser's tree takes for one token.
 const TOKEN_BYTES: usize = 256;
 /// A request has at least one of these, even if its document is persisted.
-const KEYS: [&str; 7] =
-    ["query", "variables", "operationName", "extensions", "documentId", "doc_id", "queryId"];
+const KEYS: [&str; 4] = ["query", "variables", "operationName", "extensions"];
+/// Given one of these, a server may run the document that it has stored, whatever `query` says.
+pub const STORED_DOCUMENT: [&str; 3] = ["documentId", "doc_id", "queryId"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum PathKind {
@@ -38,7 +39,7 @@ impl PathKind {
 
 /// The request in a body of the content type `kind`: null if it cannot be read, and None if it is something else.
 pub fn request_in(body: &[u8], kind: &str, place: PathKind) -> Option<Value> {
-    let has_key = |one: &Value| KEYS.iter().any(|key| field(one, key).is_some());
+    let has_key = |one: &Value| KEYS.iter().chain(&STORED_DOCUMENT).any(|key| field(one, key).is_some());
     let (request, could_be_one) = match parse_unambiguous(body) {
         Ok(json) => {
             let could_be_one = one_or_many(&json).iter().any(has_key);
@@ -87,7 +88,9 @@ fn with_readable_documents(batch: &Value) -> impl Iterator<Item = (&Value, Optio
     one_or_many(batch).iter().scan(0, |total, request| {
         let text = document(request);
         *total += text.map_or(0, str::len);
-        Some((request, text.filter(|_| *total <= MAX_DOCUMENTS)))
+        let names_stored =
+            STORED_DOCUMENT.iter().any(|key| field(request, key).is_some_and(|id| !id.is_null()));
+        Some((request, text.filter(|_| *total <= MAX_DOCUMENTS && !names_stored)))
     })
 }
 

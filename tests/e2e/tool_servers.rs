@@ -102,6 +102,8 @@ async fn graphql_reads_pass_and_mutations_are_judged_by_their_fields() {
             json!({"extensions": {"persistedQuery": {"sha256Hash": "ab"}}}),
         ),
         post_json("https://api.test/graphql?query=mutation%7Bb%7D", json!({"query": "{a}"})),
+        post_json("https://api.test/graphql", json!({"query": "{a}", "documentId": "stored"})),
+        post_json("https://api.test/graphql?doc_id=stored", json!({"query": "{a}"})),
         post("https://api.test/api/GraphQL/", "mutation { b }").header("content-type", "application/graphql"),
         get("https://api.test/graphql?query=mutation%7Bb%7D"),
     ] {
