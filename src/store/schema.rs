@@ -102,10 +102,16 @@ mod tests {
     use super::*;
 
     /// A release adds its migrations here, for SQLite and for PostgreSQL.
-    const RELEASED: [[&str; 2]; 1] = [[
-        "32e70036c5b11210693f6cbfc144999680e6b84b5204f5918065514c2610c67c",
-        "d183970683800ec4888e571981892a472bd464768829351617d813ae1007d30e",
-    ]];
+    const RELEASED: [[&str; 2]; 2] = [
+        [
+            "32e70036c5b11210693f6cbfc144999680e6b84b5204f5918065514c2610c67c",
+            "d183970683800ec4888e571981892a472bd464768829351617d813ae1007d30e",
+        ],
+        [
+            "1b08fda42c25489dd33dbc0d13e0884c4f8ab583c20ed58dd4d57f402e2a9850",
+            "9f709eba201697b64630ef04179a2fd3466552dfcedd9d24a3041136f95459e7",
+        ],
+    ];
 
     #[test]
     fn released_migrations_are_unchanged() {

@@ -31,11 +31,15 @@ const MOVE_DEADLINES: &str = "
         WHERE state = 'pending';
     UPDATE tokens SET expires_at = 4102444800000";
 
-fn fixture(name: &str) -> String {
-    fs::read_to_string(checkout().join("tests/fixtures/0.1.0").join(name)).unwrap()
+const FIRST: &str = "0.1.0";
+const RELEASES: [&str; 2] = [FIRST, "0.2.0"];
+
+fn fixture(release: &str, name: &str) -> String {
+    fs::read_to_string(checkout().join("tests/fixtures").join(release).join(name)).unwrap()
 }
 
-fn restored(postgres: Option<&Postgres>) -> (Tollgate, Facts) {
+fn restored(release: &str, postgres: Option<&Postgres>) -> (Tollgate, Facts) {
+    let fixture = |name: &str| fixture(release, name);
     let mut tollgate = Tollgate::on_sqlite(&fixture("config.toml"));
     let (store, key) = if let Some(postgres) = postgres {
         tollgate = tollgate.on_postgres(&postgres.url());
@@ -63,8 +67,8 @@ async fn origin_with_changes(seen: Seen) -> http::Response<Body> {
     respond(200, &[("content-type", "application/json")], full(answer.to_string()))
 }
 
-async fn assert_state_works(postgres: Option<&Postgres>) {
-    let (tollgate, facts) = restored(postgres);
+async fn assert_state_works(release: &str, postgres: Option<&Postgres>) {
+    let (tollgate, facts) = restored(release, postgres);
     let (plain, secure) = (Origin::new(Transport::Plain, origin_with_changes).await, Origin::ok().await);
     let tollgate = tollgate.route("api.test:80", &plain).route("api.test:443", &secure);
     let stored_records = tollgate.rows_in("audit_log");
@@ -122,26 +126,30 @@ async fn assert_state_works(postgres: Option<&Postgres>) {
     gate.assert_audit_verifies().await;
 
     // The grant is still for that rule as it was written, and no other.
-    gate.reconfigure(&fixture("config.toml").replace("/Items/**", "/**")).await;
+    gate.reconfigure(&fixture(release, "config.toml").replace("/Items/**", "/**")).await;
     let _held = gate.agent.spawn(call("DELETE", "http://api.test/Items/3"));
     assert_ne!(gate.pending_approval().await, facts.pending);
 }
 
 #[tokio::test]
-async fn state_of_the_first_release_works_in_sqlite() {
-    assert_state_works(None).await;
+async fn state_of_each_release_works_in_sqlite() {
+    for release in RELEASES {
+        assert_state_works(release, None).await;
+    }
 }
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
-async fn state_of_the_first_release_works_in_postgres() {
-    assert_state_works(Some(&Postgres::new().await)).await;
+async fn state_of_each_release_works_in_postgres() {
+    for release in RELEASES {
+        assert_state_works(release, Some(&Postgres::new().await)).await;
+    }
 }
 
 /// As if the release's retention had removed the records of one earlier day and of one call. It booked another call
 /// on the day after its record's.
 async fn assert_spend_outlasts_its_records(postgres: Option<&Postgres>) {
-    let (tollgate, facts) = restored(postgres);
+    let (tollgate, facts) = restored(FIRST, postgres);
     tollgate.tamper(
         "DELETE FROM audit_log WHERE seq <= 2;
          UPDATE period_spend SET spent = 500000000 WHERE period = '2026-12-30';
@@ -171,7 +179,7 @@ async fn spend_whose_records_the_first_release_removed_is_reported_in_postgres()
 
 #[tokio::test]
 async fn a_store_that_another_build_migrated_is_refused() {
-    for tollgate in [Tollgate::new(""), restored(None).0] {
+    for tollgate in [Tollgate::new(""), restored(FIRST, None).0] {
         tollgate.cli(&["runs", "list"]).await.assert_success();
         tollgate.tamper("UPDATE schema_checksums SET checksum = 'another' WHERE version = 1");
         tollgate.cli(&["serve"]).await.assert_failure(&["migration 1 has another checksum"]);
@@ -182,7 +190,7 @@ async fn a_store_that_another_build_migrated_is_refused() {
 /// them: one that came later, and one that was waiting too.
 #[tokio::test]
 async fn calls_under_a_grant_of_the_first_release_are_not_told_as_approved() {
-    let (tollgate, facts) = restored(None);
+    let (tollgate, facts) = restored(FIRST, None);
     let sent = |item: u8, at: &str, approval: &str| {
         json!({"v": 1, "at": at, "kind": "request", "run": facts.run, "action": format!("DELETE http://api.test/Items/{item}"),
                "rule": "deletes", "verdict": "ask", "status": 200, "approval": approval, "approver": "kim"})
