@@ -1,6 +1,7 @@
 //! Small value types and helpers that every other module may use. They import nothing from above.
 
 pub mod basic;
+pub mod batching;
 pub mod body;
 pub mod children;
 pub mod clock;
@@ -19,3 +20,7 @@ pub mod stream;
 pub mod target;
 pub mod tasks;
 pub mod text;
+
+/// For maps that every request consults. Its hash is weaker than the usual one, so an agent must not be able to fill one
+/// with keys of its choice.
+pub type FastMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;

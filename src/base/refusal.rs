@@ -49,6 +49,7 @@ impl Reason {
         self.on_the_wire().0
     }
 
+    #[cold]
     pub fn because(self, message: impl Into<String>) -> Refusal {
         Refusal { reason: self, message: message.into(), remedy: None, retry_after: None }
     }

@@ -1,5 +1,6 @@
 //! The one canonical spelling of a destination. Rules, certificates, the pool and the audit log all use it.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
@@ -83,7 +84,7 @@ impl fmt::Display for Host {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Target {
     pub host: Host,
     pub port: u16,
@@ -133,18 +134,23 @@ impl Target {
 
     /// Whether this is [`Self::authority`].
     pub fn has_authority(&self, text: &[u8]) -> bool {
-        match self.host.ip {
-            None if self.port == default_port(self.tls) => self.host.text.as_bytes() == text,
-            _ => self.authority().as_bytes() == text,
-        }
+        self.spelt().as_bytes() == text
     }
 
     /// As in a Host header: the default port is left out, or signed URLs would break.
     pub fn authority(&self) -> String {
+        self.spelt().into_owned()
+    }
+
+    pub fn url(&self, path_and_query: &str) -> String {
+        [self.scheme(), "://", &self.spelt(), path_and_query].concat()
+    }
+
+    fn spelt(&self) -> Cow<'_, str> {
         match self.host.ip {
-            _ if self.port != default_port(self.tls) => format!("{}:{}", self.host, self.port),
-            Some(_) => self.host.to_string(),
-            None => self.host.as_str().to_owned(),
+            _ if self.port != default_port(self.tls) => self.host_and_port().into(),
+            Some(_) => self.host.to_string().into(),
+            None => self.host.as_str().into(),
         }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::sync::{Arc, OnceLock};
-use std::task::Poll;
 
 use futures_util::future::{Either, select};
 use futures_util::stream::FuturesUnordered;
@@ -10,10 +9,18 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::runtime::{Builder, Handle, Runtime, RuntimeFlavor};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+/// How many tasks a busy thread runs before it looks at sockets and timers again. At tokio's 61, new requests would break
+/// up a batch (see [`super::batching`]).
+const TASKS_BETWEEN_POLLS: u32 = 255;
+
 /// One thread for every two cores. The rest are for the store, large bodies and the agent itself, and a
 /// request that stays on one thread costs a fifth less.
 pub fn runtime() -> io::Result<Runtime> {
-    Builder::new_multi_thread().worker_threads(workers()).enable_all().build()
+    Builder::new_multi_thread()
+        .worker_threads(workers())
+        .event_interval(TASKS_BETWEEN_POLLS)
+        .enable_all()
+        .build()
 }
 
 fn workers() -> usize {
@@ -62,18 +69,4 @@ pub fn until<F: Future + Unpin>(
         Either::Left((output, _)) => Some(output),
         Either::Right(_) => None,
     })
-}
-
-/// Lets the tasks that are ready go first, so that under load their writes follow each other and wake a peer on this
-/// machine once. That saves a fifth of a request's CPU. Unlike `yield_now`, it waits for no poll of the sockets.
-pub async fn give_way() {
-    let mut has_waited = false;
-    std::future::poll_fn(|cx| {
-        if std::mem::replace(&mut has_waited, true) {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }

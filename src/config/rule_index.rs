@@ -1,9 +1,10 @@
 //! Finding the few rules that could apply to a request, so that those for other hosts and paths are not tried.
 
-use std::collections::HashMap;
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::rule::Rule;
+use crate::base::FastMap;
 use crate::base::target::Host;
 use crate::matcher::pattern::{HostPattern, PathPattern};
 
@@ -11,7 +12,7 @@ use crate::matcher::pattern::{HostPattern, PathPattern};
 #[derive(Debug, Default)]
 pub struct RuleIndex {
     /// By a whole host, or by an ending such as `.example.com`.
-    by_ending: HashMap<String, ByPath>,
+    by_ending: FastMap<String, ByPath>,
     anywhere: ByPath,
 }
 
@@ -19,14 +20,14 @@ pub struct RuleIndex {
 struct ByPath {
     all: Vec<usize>,
     /// By a segment that the path must have.
-    by_segment: HashMap<String, Vec<usize>>,
+    by_segment: FastMap<String, Vec<usize>>,
     any_path: Vec<usize>,
 }
 
 impl RuleIndex {
     /// Of the rules that judge tool actions, or of the others.
     pub fn new(rules: &[Arc<Rule>], for_tools: bool) -> Self {
-        let mut uses = HashMap::<&str, usize>::new();
+        let mut uses = FastMap::<&str, usize>::default();
         for pattern in rules.iter().filter_map(|rule| rule.path.as_ref()).flat_map(|paths| paths.iter()) {
             pattern.fixed_segments().for_each(|segment| *uses.entry(segment).or_default() += 1);
         }
@@ -49,12 +50,11 @@ impl RuleIndex {
     /// In order. Every rule that is left out fails on its `host`, or on its `path` in any letter case.
     pub fn candidates(&self, host: &Host, path: Option<&str>) -> Vec<usize> {
         // Outside ASCII, a letter's lower case can depend on its neighbours, or be an ASCII letter.
-        let path = path.filter(|path| path.is_ascii()).map(str::to_ascii_lowercase);
-        let segments = path.as_deref().map(|path| sorted_set(path.split('/').collect()));
+        let path = path.filter(|path| path.is_ascii()).map(lower_case);
         let (host, mut places) = (host.as_str(), Vec::new());
         let endings = host.match_indices('.').map(|(dot, _)| &host[dot..]).chain([host]);
         for rules in endings.filter_map(|ending| self.by_ending.get(ending)).chain([&self.anywhere]) {
-            rules.find(segments.as_deref(), &mut places);
+            rules.find(path.as_deref(), &mut places);
         }
         sorted_set(places)
     }
@@ -69,14 +69,27 @@ impl ByPath {
         }
     }
 
-    fn find(&self, segments: Option<&[&str]>, places: &mut Vec<usize>) {
-        let Some(segments) = segments else { return places.extend(&self.all) };
+    fn find(&self, path: Option<&str>, places: &mut Vec<usize>) {
+        let Some(path) = path else { return places.extend(&self.all) };
         places.extend(&self.any_path);
-        places.extend(segments.iter().filter_map(|segment| self.by_segment.get(*segment)).flatten());
+        if !self.by_segment.is_empty() {
+            // A segment that the path repeats counts once.
+            let found = path.split('/').filter(|segment| self.by_segment.contains_key(*segment));
+            let segments = sorted_set(found.collect());
+            places.extend(segments.iter().filter_map(|segment| self.by_segment.get(*segment)).flatten());
+        }
     }
 }
 
-fn rarest<'a>(pattern: &'a PathPattern, uses: &HashMap<&str, usize>) -> Option<&'a str> {
+fn lower_case(path: &str) -> Cow<'_, str> {
+    if path.bytes().any(|byte| byte.is_ascii_uppercase()) {
+        path.to_ascii_lowercase().into()
+    } else {
+        path.into()
+    }
+}
+
+fn rarest<'a>(pattern: &'a PathPattern, uses: &FastMap<&str, usize>) -> Option<&'a str> {
     pattern.fixed_segments().min_by_key(|segment| uses.get(segment))
 }
 

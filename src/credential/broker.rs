@@ -83,7 +83,8 @@ impl Broker {
         let key = match &credential.secret {
             SecretSource::GithubApp(app) => {
                 let mint = || github_app::mint(fetcher, *app.clone(), run.clone());
-                let token = self.per_run.get(&(run.id.clone(), credential.secret.clone()), mint).await;
+                let token =
+                    Box::pin(self.per_run.get(&(run.id.clone(), credential.secret.clone()), mint)).await;
                 token.and_then(|token| self.keyring.remember(token.expose_secret()))
             }
             source => fetcher.key(source).await,

@@ -77,7 +77,9 @@ pub struct Login {
     issuer: Issuer,
     is_read: bool,
     url: Uri,
-    headers: HeaderMap,
+    /// Each name and each value, on a line of its own.
+    headers: Vec<u8>,
+    is_form: bool,
     body: Bytes,
 }
 
@@ -99,7 +101,11 @@ impl Login {
             issuer,
             is_read: head.method != Method::POST,
             url: head.uri.clone(),
-            headers: head.headers.clone(),
+            headers: as_lines(&head.headers),
+            is_form: head
+                .headers
+                .get(CONTENT_TYPE)
+                .is_some_and(|it| it.as_bytes().starts_with(b"application/x-www")),
             body,
         })
     }
@@ -178,8 +184,7 @@ impl Login {
         // Written anew, it has no needless escapes.
         let json = parse_unambiguous(&self.body).map(|json| json.to_string()).unwrap_or_default();
         let url = self.url.path_and_query().map_or("", |it| it.as_str()).as_bytes();
-        let headers =
-            self.headers.iter().flat_map(|(name, value)| [name.as_str().as_bytes(), value.as_bytes()]);
+        let headers = self.headers.split(|byte| *byte == b'\n');
         let letters = letters_of(token.as_bytes());
         [url, &self.body, json.as_bytes()].into_iter().chain(headers).any(|text| {
             let decoded: Vec<u8> = percent_decode(text).collect();
@@ -196,11 +201,9 @@ impl Login {
         if letters_of(&percent_decode(self.url.path().as_bytes()).collect::<Vec<_>>()).contains("graphql") {
             return None;
         }
-        let is_form =
-            self.headers.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/x-www"));
         let body = match parse_unambiguous(&self.body) {
-            Ok(json) if !(is_form && self.body.contains(&b'=')) => json,
-            _ if is_form || self.body.is_empty() => each_field(&self.body),
+            Ok(json) if !(self.is_form && self.body.contains(&b'=')) => json,
+            _ if self.is_form || self.body.is_empty() => each_field(&self.body),
             _ => return None,
         };
         let mut found = Vec::new();
@@ -208,6 +211,16 @@ impl Login {
         gather_logins(&body, false, &mut found);
         Some(found).filter(|found| found.len() <= MAX_PER_REPLY)
     }
+}
+
+fn as_lines(headers: &HeaderMap) -> Vec<u8> {
+    let mut lines = Vec::with_capacity(512);
+    for (name, value) in headers {
+        [name.as_str().as_bytes(), b"\n", value.as_bytes(), b"\n"]
+            .iter()
+            .for_each(|part| lines.extend_from_slice(part));
+    }
+    lines
 }
 
 /// A form as a list, since a field may repeat.

@@ -63,7 +63,7 @@ pub fn count_in(text: &str) -> usize {
     let is_random = |rest: &str| {
         rest.as_bytes().get(..RANDOM_LENGTH).is_some_and(|it| it.iter().all(u8::is_ascii_alphanumeric))
     };
-    text.split(MARKER).skip(1).filter(|rest| is_random(rest)).count()
+    if looks_like_one(text) { text.split(MARKER).skip(1).filter(|rest| is_random(rest)).count() } else { 0 }
 }
 
 /// Whether a value is a key by its own look: a known prefix, a private key, or a URL with a password.

@@ -84,15 +84,21 @@ fn ambiguity(path: &str) -> Option<&'static str> {
 }
 
 /// Every method that a server might act on: the request's own, and those that many web frameworks take in its place.
-pub fn methods_of(head: &http::request::Parts) -> Result<Vec<Method>, String> {
+pub fn methods_of(head: &http::request::Parts) -> Result<Cow<'_, [Method]>, String> {
     const OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
-    let in_headers = head.headers.iter().filter(|(name, _)| OVERRIDES.contains(&name.as_str()));
-    let in_headers = in_headers.map(|(_, value)| value.as_bytes().to_vec());
-    let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
-    let in_query = query.filter(|(name, _)| name == "_method").map(|(_, value)| value.as_bytes().to_vec());
-    let parse = |name: Vec<u8>| {
-        Method::from_bytes(&name.to_ascii_uppercase())
-            .map_err(|_| "its method override is not one method".to_owned())
+    let mut methods = Cow::Borrowed(std::slice::from_ref(&head.method));
+    let mut add = |name: &[u8]| {
+        let method = Method::from_bytes(&name.to_ascii_uppercase());
+        method
+            .map(|method| methods.to_mut().push(method))
+            .map_err(|_| "its method override is not one method")
     };
-    [Ok(head.method.clone())].into_iter().chain(in_headers.chain(in_query).map(parse)).collect()
+    for (_, value) in head.headers.iter().filter(|(name, _)| OVERRIDES.contains(&name.as_str())) {
+        add(value.as_bytes())?;
+    }
+    let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+    for (_, value) in query.filter(|(name, _)| name == "_method") {
+        add(value.as_bytes())?;
+    }
+    Ok(methods)
 }

@@ -1,7 +1,6 @@
 //! Shares of memory. Whatever is held for an agent is charged to a pool of its run, and through that to one
 //! of the process.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -9,6 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::base::FastMap;
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::tasks::{CpuPermit, CpuPermits};
 use crate::base::text::byte_size;
@@ -68,7 +68,7 @@ impl Memory {
 struct Shares {
     process: Arc<Pool>,
     per_run: usize,
-    by_root: Mutex<HashMap<String, Weak<Pool>>>,
+    by_root: Mutex<FastMap<String, Weak<Pool>>>,
 }
 
 impl Shares {

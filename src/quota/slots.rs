@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::memory::{Allowance, Memory, Pool};
 use super::socket_buffers::BufferAccount;
+use crate::base::FastMap;
 use crate::base::refusal::{Reason, Refusal};
 
 /// The largest head of a request.
@@ -43,7 +44,7 @@ pub struct Slots {
 struct Taken {
     by_runs: usize,
     /// By root run.
-    families: HashMap<Arc<str>, Family>,
+    families: FastMap<Arc<str>, Family>,
     by_unauthenticated: usize,
     /// By address, then in order of arrival.
     unauthenticated: HashMap<IpAddr, BTreeMap<u64, CancellationToken>>,

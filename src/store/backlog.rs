@@ -1,5 +1,7 @@
 //! Audit records that wait in memory for the next commit.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -11,13 +13,31 @@ pub const MAX_QUEUED: usize = 20_000;
 /// How often they are committed, and other processes' signals are looked for.
 pub const TICK: Duration = Duration::from_millis(20);
 
-/// Makes a record at the next tick, or withdraws it by returning None.
-pub type Deferred = Box<dyn FnOnce() -> Option<Entry> + Send>;
+/// Makes a record at the next tick.
+type MakeEntry = Box<dyn FnOnce() -> Entry + Send>;
 
 #[derive(Default)]
 pub struct Backlog {
     queue: Mutex<Vec<Entry>>,
-    later: Mutex<Vec<Deferred>>,
+    later: Arc<Mutex<Later>>,
+}
+
+#[derive(Default)]
+struct Later {
+    by_number: BTreeMap<u64, MakeEntry>,
+    last_number: u64,
+}
+
+/// A record that is logged at the next tick, unless this is dropped first.
+pub struct Deferred {
+    later: Arc<Mutex<Later>>,
+    number: u64,
+}
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        self.later.lock().by_number.remove(&self.number);
+    }
 }
 
 impl Backlog {
@@ -25,8 +45,11 @@ impl Backlog {
         self.queue.lock().push(entry);
     }
 
-    pub fn push_later(&self, entry: Deferred) {
-        self.later.lock().push(entry);
+    pub fn push_later(&self, entry: MakeEntry) -> Deferred {
+        let Later { by_number, last_number } = &mut *self.later.lock();
+        *last_number += 1;
+        by_number.insert(*last_number, entry);
+        Deferred { later: self.later.clone(), number: *last_number }
     }
 
     pub fn len(&self) -> usize {
@@ -35,8 +58,8 @@ impl Backlog {
 
     /// Lets the records that were to wait for a tick go with the next commit.
     pub fn tick(&self) {
-        let later = std::mem::take(&mut *self.later.lock());
-        self.put_back(later.into_iter().filter_map(|entry| entry()).collect());
+        let later = std::mem::take(&mut self.later.lock().by_number);
+        self.put_back(later.into_values().map(|entry| entry()).collect());
     }
 
     /// The oldest, up to `most` of them.

@@ -29,6 +29,7 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::sync::oneshot;
 
+pub use self::backlog::Deferred;
 use self::backlog::{Backlog, MAX_QUEUED};
 use self::chain::{AUDIT_KEY, Chain, Entry};
 use self::health::Health;
@@ -237,10 +238,10 @@ impl Store {
         self.0.shared.backlog.push(entry);
     }
 
-    /// As [`Self::log`], for a record that will probably be withdrawn. `entry` runs a few milliseconds later, and
-    /// withdraws it by returning None.
-    pub fn log_later(&self, entry: impl FnOnce() -> Option<Entry> + Send + 'static) {
-        self.0.shared.backlog.push_later(Box::new(entry));
+    /// As [`Self::log`], for a record that will probably be withdrawn. `entry` runs a few milliseconds later, unless
+    /// the result is dropped first.
+    pub fn log_later(&self, entry: impl FnOnce() -> Entry + Send + 'static) -> Deferred {
+        self.0.shared.backlog.push_later(Box::new(entry))
     }
 
     /// Whether one more refusal can be recorded.

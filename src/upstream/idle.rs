@@ -77,7 +77,11 @@ impl AsyncWrite for IdleLimited {
         cx: &mut Context<'_>,
         bufs: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let progress = Pin::new(&mut self.socket).poll_write_vectored(cx, bufs);
+        let progress = match bufs {
+            // `send` is cheaper than `writev`, which passes through the kernel's checks for files.
+            [only] => Pin::new(&mut self.socket).poll_write(cx, only),
+            _ => Pin::new(&mut self.socket).poll_write_vectored(cx, bufs),
+        };
         self.watch(cx, progress)
     }
 

@@ -54,7 +54,7 @@ impl Drop for Lease {
 impl Leased {
     fn give_back(self) {
         self.connection.charge_to(None).ok();
-        self.pool.put(&self.target, self.connection);
+        self.pool.put(self.target, self.connection);
     }
 
     /// Waits for a connection that is still uploading, closing or switching protocols, and pools it if it is reusable.

@@ -15,6 +15,7 @@ use std::error::Error;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use futures_util::{FutureExt, TryFutureExt};
 use http::header::{COOKIE, HOST, HeaderValue, TRANSFER_ENCODING};
 use http::{Request, Response, Uri, Version};
 use http_body::Body as _;
@@ -28,6 +29,7 @@ use self::lease::Lease;
 pub use self::lease::MemoryOwner;
 use self::pool::{Connection, Pool, Sender, Streams};
 use self::route::{Addresses, Router};
+use crate::base::batching::Batched;
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
@@ -90,7 +92,8 @@ impl Upstream {
 
     async fn dial(&self, vetted: &Addresses, offer_h2: bool) -> Result<Connection, Refusal> {
         let link = self.dialler.connect(&self.router, vetted, offer_h2).await?;
-        let (stream, failed) = (TokioIo::new(link.stream), |error| describe(&vetted.target, &error));
+        let (stream, failed) =
+            (TokioIo::new(Batched::new(link.stream)), |error| describe(&vetted.target, &error));
         let sender = if link.is_h2 {
             let mut builder = http2::Builder::new(TokioExecutor::new());
             builder.timer(TokioTimer::new()).max_header_list_size(MAX_REPLY_HEAD as u32);
@@ -109,7 +112,7 @@ impl Upstream {
         };
         let connection = Connection { sender, address: link.address, offered_h2: offer_h2 };
         if let Some(shared) = connection.share() {
-            self.pool.put(&vetted.target, shared);
+            self.pool.put(vetted.target.clone(), shared);
         }
         Ok(connection)
     }
@@ -120,36 +123,34 @@ impl Upstream {
         &self,
         mut line: Line,
         vetted: &Addresses,
-        request: Request<Body>,
+        mut request: Box<Request<Body>>,
         may_repeat: bool,
         memory_owner: MemoryOwner,
         confirm_again: impl Future<Output = Result<(), Refusal>>,
     ) -> Result<Response<Body>, Failure> {
         let (target, buffers) = (&vetted.target, &memory_owner.buffers.clone());
         let is_plain_read = request.method().is_safe() && request.body().is_end_stream();
-        let (head, mut content) = request.into_parts();
+        let spare = (line.is_reused && may_repeat && is_plain_read).then(|| without_body(&mut request));
         if let Sender::H2(_, stream) = &line.connection.sender
-            && !content.is_end_stream()
+            && !request.body().is_end_stream()
         {
             // A task of hyper's sends it, and may outlast the reply.
-            content = body::holding(content, (memory_owner.slot.clone(), stream.clone()));
+            let kept = (memory_owner.slot.clone(), stream.clone());
+            *request = request.map(|content| body::holding(content, kept));
         }
-        let spare = (line.is_reused && may_repeat && is_plain_read)
-            .then(|| Request::from_parts(head.clone(), body::whole("")));
+        *request = request.map(|content| charged(content, buffers));
         let unsent = |refusal| Failure { refusal, maybe_sent: false };
         line.connection.charge_to(Some(buffers)).map_err(unsent)?;
-        let request = Request::from_parts(head, charged(content, buffers));
-        let mut outcome = attempt(&mut line.connection, target, request).await;
+        let mut outcome = attempt(&mut line.connection, target, *request).await;
         if let Err((error, returned)) = &mut outcome
             && line.is_reused
-            && let Some(request) =
-                returned.take().map(|request| *request).or(spare.filter(|_| !timed_out(error)))
+            && let Some(request) = returned.take().or(spare.filter(|_| !timed_out(error)))
         {
             let dialled = Box::pin(self.dial(vetted, line.connection.offered_h2)).await;
             line.connection = dialled.map_err(unsent)?;
             confirm_again.await.map_err(unsent)?;
             line.connection.charge_to(Some(buffers)).map_err(unsent)?;
-            outcome = Box::pin(attempt(&mut line.connection, target, request)).await;
+            outcome = attempt(&mut line.connection, target, *request).await;
         }
         let response = outcome.map_err(|(error, returned)| Failure {
             refusal: describe(target, &error),
@@ -178,23 +179,31 @@ fn behind_window(incoming: Incoming, lease: Lease, buffers: &Arc<memory::Pool>) 
     }))
 }
 
-/// On failure, gives the request back if none of it was written.
-async fn attempt(
+fn without_body(request: &mut Request<Body>) -> Box<Request<Body>> {
+    let (head, content) = std::mem::take(request).into_parts();
+    *request = Request::from_parts(head.clone(), content);
+    Request::from_parts(head, body::whole("")).into()
+}
+
+/// An error, with the request if none of it was written.
+type Failed = (hyper::Error, Option<Box<Request<Body>>>);
+
+fn attempt(
     connection: &mut Connection,
     target: &Target,
     mut request: Request<Body>,
-) -> Result<Response<Incoming>, (hyper::Error, Option<Box<Request<Body>>>)> {
-    let sent = match &mut connection.sender {
+) -> impl Future<Output = Result<Response<Incoming>, Failed>> {
+    let sending = match &mut connection.sender {
         Sender::H1(sender, ..) => {
             for_http1(&mut request, target);
-            sender.try_send_request(request).await
+            sender.try_send_request(request).left_future()
         }
         Sender::H2(sender, _) => {
             for_http2(&mut request, target);
-            sender.try_send_request(request).await
+            sender.try_send_request(request).right_future()
         }
     };
-    sent.map_err(|mut error| {
+    sending.map_err(|mut error| {
         let unsent = error.take_message().map(Box::new);
         (error.into_error(), unsent)
     })

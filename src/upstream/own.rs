@@ -42,7 +42,7 @@ impl Upstream {
             let vetted = self.router.vet_own(target).await?;
             let line = self.line(&vetted, Version::HTTP_11).await?;
             let (request, owner) = (request.map(body::whole), MemoryOwner::tollgate());
-            let reply = self.send(line, &vetted, request, true, owner, async { Ok(()) }).await;
+            let reply = self.send(line, &vetted, request.into(), true, owner, async { Ok(()) }).await;
             let (head, content) = reply.map_err(|failure| failure.refusal)?.into_parts();
             let content = Limited::new(content, max_reply).collect().await;
             let content = content.map_err(|error| anyhow!("cannot read the reply of {target}: {error}"))?;

@@ -1,6 +1,6 @@
 //! Open connections, kept by name, TLS and vetted address, so that reuse skips no check.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -15,6 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::dial::Duplex;
 use super::route::Addresses;
+use crate::base::batching::Batched;
 use crate::base::body::Body;
 use crate::base::files::Descriptors;
 use crate::base::refusal::Refusal;
@@ -36,7 +37,7 @@ pub enum Sender {
     H2(http2::SendRequest<Body>, Arc<Streams>),
 }
 
-type Driver = http2::Connection<TokioIo<Box<dyn Duplex>>, Body, TokioExecutor>;
+type Driver = http2::Connection<TokioIo<Batched<Box<dyn Duplex>>>, Body, TokioExecutor>;
 
 /// How many streams an HTTP/2 server allows. hyper tells that only through the future that drives the connection.
 pub struct Streams {
@@ -71,7 +72,7 @@ pub struct Connection {
 }
 
 pub struct Pool {
-    kept: Mutex<HashMap<Target, Vec<IdleConnection>>>,
+    kept: Mutex<BTreeMap<Target, Vec<IdleConnection>>>,
     /// Bounds the whole pool, or calls to many hosts would fill the process's descriptors with idle connections.
     slots: Arc<Semaphore>,
 }
@@ -113,13 +114,13 @@ impl Pool {
                     }
                 }
         })?;
-        kept[index].1 = Instant::now();
-        kept[index].0.share().or_else(|| Some(kept.remove(index).0))
+        let shared = kept[index].0.share().inspect(|_| kept[index].1 = Instant::now());
+        shared.or_else(|| Some(kept.remove(index).0))
     }
 
-    pub fn put(&self, target: &Target, connection: Connection) {
+    pub fn put(&self, target: Target, connection: Connection) {
         let mut all = self.kept.lock();
-        let kept = all.entry(target.clone()).or_default();
+        let kept = all.entry(target).or_default();
         if kept.len() >= MAX_IDLE_PER_TARGET || (self.slots.available_permits() == 0 && !kept.is_empty()) {
             drop(kept.remove(0));
         }

@@ -147,7 +147,7 @@ impl Router {
             Some(ip) => return Ok(vec![ip]),
             None => {}
         }
-        let found = self.dns.lookup(&self.config, host, chosen_by).await;
+        let found = Box::pin(self.dns.lookup(&self.config, host, chosen_by)).await;
         found.map_err(|why| {
             Reason::UpstreamFailed.because(format!("The name {host} could not be resolved: {why}."))
         })

@@ -81,7 +81,7 @@ pub struct Request<'a> {
 pub fn request(request: &Request<'_>) -> Option<Cover> {
     let Request { head, target, path_and_query, has_body, is_websocket, is_mcp } = *request;
     let place = if target.tls { target.authority() } else { format!("http://{}", target.authority()) };
-    let mut methods = methods_of(head).ok()?;
+    let mut methods = methods_of(head).ok()?.into_owned();
     methods.dedup();
     let values = |name: &'static str| {
         head.headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes()))

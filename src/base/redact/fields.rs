@@ -27,20 +27,20 @@ pub fn mask(text: &str) -> Cow<'_, str> {
     mask_at_depth(text, 0)
 }
 
-/// Each form that is masked has one of these in it.
-fn is_sign(byte: &u8) -> bool {
-    matches!(byte, b'=' | b'%' | b':' | b'"')
+/// Each form that is masked has one of these bytes in it.
+pub fn first_sign(text: &str) -> Option<(usize, u8)> {
+    text.bytes().enumerate().find(|(_, byte)| matches!(byte, b'=' | b'%' | b':' | b'"'))
 }
 
 pub fn may_have_field(text: &str) -> bool {
     // Every record has a time.
     let is_in_time = |byte: u8| matches!(byte, b'0'..=b'9' | b'-' | b':' | b'.' | b'T' | b'Z');
-    text.as_bytes().iter().any(is_sign) && !text.bytes().all(is_in_time)
+    first_sign(text).is_some() && !text.bytes().all(is_in_time)
 }
 
 fn mask_at_depth(text: &str, depth: usize) -> Cow<'_, str> {
     let (mut masked, mut copied, mut at) = (String::new(), 0, 0);
-    while let Some(found) = text.as_bytes()[at..].iter().position(is_sign) {
+    while let Some((found, _)) = first_sign(&text[at..]) {
         if depth > MAX_DEPTH {
             return MASK.into();
         }

@@ -65,6 +65,11 @@ impl RedactedJson {
         let (mut masked, mut copied, mut at) = (String::new(), 0, 0);
         while let Some(gap) = json.as_bytes()[at..].iter().position(|byte| *byte == b'"') {
             let start = at + gap;
+            // Most strings have no sign of a field before their closing quote.
+            if let Some((length, b'"')) = fields::first_sign(&json[start + 1..]).filter(|_| has_no_key) {
+                at = start + length + 2;
+                continue;
+            }
             at = start + fields::quoted_length(&json[start..]);
             let literal = &json[start..at];
             if has_no_key && !fields::may_have_field(literal.get(1..literal.len() - 1).unwrap_or_default()) {

@@ -95,7 +95,7 @@ impl Swaps {
         for (presented, credential) in &mut self.keys {
             presented.real = Some(match &credential.secret {
                 SecretSource::Aws(config) => {
-                    RealKey::Aws(broker.aws_keys_for(credential, config, run).await?.into())
+                    RealKey::Aws(Box::pin(broker.aws_keys_for(credential, config, run)).await?.into())
                 }
                 _ => RealKey::Secret(broker.key_for(credential, run).await?),
             });

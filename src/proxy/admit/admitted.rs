@@ -30,7 +30,8 @@ pub struct Admitted {
 /// An HTTP request with its real keys, and the connection that it leaves on.
 pub struct Outbound {
     pub exchange: Exchange,
-    pub request: Request<Body>,
+    /// Boxed, so that it is not copied into each future that it passes.
+    pub request: Box<Request<Body>>,
     pub line: Line,
     pub permit: Permit,
 }
@@ -80,6 +81,11 @@ impl Admitted {
         self.confirmed.ruling.decision.pins && self.call().head.method == Method::GET
     }
 
+    /// Whether the reply must be read for what it costs.
+    pub fn meters_reply(&self) -> bool {
+        matches!(self.confirmed.billing, Billing::Model(_) | Billing::Job { .. } | Billing::BatchFile(..))
+    }
+
     /// For whatever stays open after the call has left.
     pub fn watch(&self) -> Watch {
         let addresses = match &self.confirmed.link {
@@ -121,7 +127,7 @@ impl Admitted {
         let (exchange, Call { head, body, .. }, snapshot) = self.candidate.into_parts();
         let seen = Seen::by(&ruling, Flow::OneWay);
         let permit = Permit { billing, login, snapshot, addresses, is_approved, seen, pinned_tools };
-        Ok(Outbound { exchange, request: Request::from_parts(head, body.into_stream()), line, permit })
+        Ok(Outbound { exchange, request: Request::from_parts(head, body.into_stream()).into(), line, permit })
     }
 
     /// For [`super::Protocol::SocketCall`]: the message to send, and its price.

@@ -216,7 +216,7 @@ impl Call {
         if self.protocol == Protocol::Tcp {
             return self.target.tcp_url();
         }
-        [self.target.scheme(), "://", &self.target.authority(), self.path_and_query()].concat()
+        self.target.url(self.path_and_query())
     }
 
     /// The whole body, decompressed. `why` completes "Tollgate must read this body…".

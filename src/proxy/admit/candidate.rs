@@ -14,7 +14,6 @@ use crate::approval::Concern;
 use crate::approval::hold::Ticket;
 use crate::audit::Flag;
 use crate::base::refusal::Refusal;
-use crate::base::tasks::give_way;
 use crate::policy::form::Form;
 use crate::proxy::exchange::Exchange;
 use crate::proxy::state::mcp_directory::Cancellable;
@@ -100,7 +99,7 @@ impl Candidate {
     pub(super) async fn start_over(&mut self) -> Result<(), Refusal> {
         let Draft { exchange, call, history } = &mut *self.draft;
         history.claim.keep(exchange.reservation.take());
-        let record = &mut exchange.record;
+        let record = &mut *exchange.record;
         record.flags.retain(|flag| *flag == Flag::SecretLeak);
         (record.credential, record.model, record.reserved_usd, record.output_limit) = Default::default();
         (record.provisional_price, record.input_bound, record.provider) = (None, None, None);
@@ -236,12 +235,5 @@ impl Waits {
 
     pub fn clear(&self) {
         self.0.store(false, Relaxed);
-    }
-
-    /// Lets other ready tasks go first. That takes no longer than any turn of the scheduler, so it is no wait.
-    pub async fn give_way(&self) {
-        let had_waited = self.any();
-        give_way().await;
-        self.0.store(had_waited, Relaxed);
     }
 }

@@ -14,7 +14,7 @@ use crate::pin;
 use crate::store::Store;
 
 /// Proof that the call has passed every step, under the policy and the marks that are in force now.
-pub(super) struct Confirmed(Terms);
+pub(super) struct Confirmed(Box<Terms>);
 
 /// What the steps have settled. Behind a [`Confirmed`] it can only be read.
 pub(super) struct Terms {
@@ -27,7 +27,7 @@ pub(super) struct Terms {
 
 impl Confirmed {
     pub fn into_terms(self) -> Terms {
-        self.0
+        *self.0
     }
 }
 
@@ -44,7 +44,7 @@ pub(super) async fn confirm(Connected { priced, link, .. }: Connected<'_>) -> Re
     recheck(&mut judged).await?;
     judged.round.exchange.run.check_active()?;
     let is_approved = !judged.round.history.answered.is_empty();
-    Ok(Confirmed(Terms { ruling: judged.ruling, swaps, billing, link, is_approved }))
+    Ok(Confirmed(Terms { ruling: judged.ruling, swaps, billing, link, is_approved }.into()))
 }
 
 /// Stops a round whose ruling is out of date. Without a wait since the last look, it only compares two pointers.

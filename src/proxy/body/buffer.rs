@@ -87,20 +87,23 @@ pub async fn peek(
     longest_pause: impl Fn(&[u8]) -> Duration,
     mut is_enough: impl FnMut(&[u8]) -> bool,
 ) -> Result<Peek, Refusal> {
-    let (mut start, mut after) = (BytesMut::new(), None);
+    let (mut start, mut only_frame, mut after) = (BytesMut::new(), None, None);
     while after.is_none() && !body.is_end_stream() && !is_enough(&start) {
         match tokio::time::timeout(longest_pause(&start), body.frame()).await {
             Ok(Some(Ok(frame))) if frame.is_data() => {
                 let data = frame.into_data().unwrap_or_default();
                 allowance.grow(data.len())?;
-                start.extend_from_slice(&data);
+                match start.is_empty() && body.is_end_stream() {
+                    true => only_frame = Some(data),
+                    false => start.extend_from_slice(&data),
+                }
             }
             Ok(other) => after = Some(other),
             Err(_) => break,
         }
     }
     let (start, is_whole) = (
-        start.freeze(),
+        only_frame.unwrap_or_else(|| start.freeze()),
         body.is_end_stream() || after.as_ref().is_some_and(|after| !matches!(after, Some(Err(_)))),
     );
     let (rest, has_trailers) = (std::mem::take(body), matches!(after, Some(Some(Ok(_)))));

@@ -37,7 +37,8 @@ pub enum ErrorFormat {
 impl ErrorFormat {
     pub fn for_caller(api: Option<Api>, headers: &HeaderMap) -> Self {
         let is_git = headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"git/"));
-        let signing = headers.get(AUTHORIZATION).and_then(|value| sigv4::in_header(value.to_str().ok()?)?.1);
+        let signature = headers.get(AUTHORIZATION).filter(|value| value.as_bytes().starts_with(b"AWS"));
+        let signing = signature.and_then(|value| sigv4::in_header(value.to_str().ok()?)?.1);
         match api {
             Some(api) => Self::Provider(api),
             None if is_git => Self::Git,

@@ -3,18 +3,20 @@
 mod alarm;
 pub mod error_format;
 pub mod headers;
+mod record;
 
+use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use http::{Method, Response};
-use parking_lot::Mutex;
+use http::{Method, Response, StatusCode};
 use serde::Deserialize;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 pub use self::alarm::Alarm;
 use self::error_format::ErrorFormat;
+use self::record::OpenRecord;
 use crate::approval::delivery::Tracker;
 use crate::approval::hold::Release;
 use crate::audit::{Flag, Kind, Record, ToolRecord, arguments, name_of};
@@ -36,6 +38,7 @@ use crate::quota::slots::Slot;
 use crate::run::Run;
 use crate::spend::first_call::FirstCall;
 use crate::spend::reservation::{Charge, Reservation};
+use crate::store::Deferred;
 use crate::tool::call::ToolCall;
 use crate::upstream::MemoryOwner;
 
@@ -47,8 +50,7 @@ const FOR_THE_OPERATOR: &str = " No flag adds to a gateway's policy: it takes a 
 pub struct Exchange {
     pub state: Arc<ProxyState>,
     pub run: Arc<Run>,
-    /// Boxed, since an exchange is moved from step to step.
-    pub record: Box<Record>,
+    pub record: OpenRecord,
     /// Of the record's tool calls.
     pub arguments: Option<arguments::Masked>,
     pub error_format: ErrorFormat,
@@ -80,7 +82,9 @@ pub struct Exchange {
     beyond_slot: Option<Allowance>,
     started: Instant,
     /// Set once it is sent. It has the `sent` record, until that is logged or the exchange closes first.
-    sent: Option<Arc<Mutex<Option<Box<Record>>>>>,
+    sent: Option<Deferred>,
+    /// Kept beside the record until the end, since changing that while `sent` shares it would copy it.
+    answer: Option<StatusCode>,
 }
 
 impl Exchange {
@@ -111,21 +115,26 @@ impl Exchange {
             beyond_slot: None,
             started: Instant::now(),
             sent: None,
+            answer: None,
         }
     }
 
     /// Records the method and URL. Masking comes first, since the cut could leave half a secret unrecognisable.
     pub fn describe(&mut self, method: &Method, url: &str) {
         let action = [method.as_str(), " ", &redact::text(url)].concat();
-        self.record.action = Some(shorten(&self.mask(&action), MAX_RECORDED_URL).into_owned());
+        self.record.action = Some(shorten(&self.masked(&action), MAX_RECORDED_URL).into_owned());
     }
 
     /// Hides real keys, and this run's token and stand-ins, in text that is stored or shown.
     pub fn mask(&self, text: &str) -> String {
-        let mut text = self.state.keyring.scrubber().scrub_text(text).into_owned();
+        self.masked(text).into_owned()
+    }
+
+    fn masked<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        let mut text = self.state.keyring.scrubber().scrub_text(text);
         for (name, key) in self.own_keys() {
             if text.len() >= key.len() && text.contains(key) {
-                text = text.replace(key, &format!("{STAND_IN_LABEL} for {name}]"));
+                text = text.replace(key, &format!("{STAND_IN_LABEL} for {name}]")).into();
             }
         }
         text
@@ -250,14 +259,16 @@ impl Exchange {
         self.charge =
             if self.first_call.is_some() { Charge::Exactly(Money::ZERO) } else { Charge::Estimated };
         self.delivery.iter_mut().for_each(|delivery| delivery.sent("It was sent."));
-        let mut record = self.record.clone();
-        (record.kind, record.sealed_arguments) = (Kind::Sent, self.sealed_arguments());
-        let (sent, runs) =
-            (self.sent.insert(Arc::new(Some(record).into())).clone(), self.run.lineage.clone());
-        self.state.store.log_later(move || {
-            let record = sent.lock().take();
-            record.map(|record| record.entry(runs))
-        });
+        let (record, sealed_arguments) = (self.record.shared(), self.sealed_arguments());
+        let runs = self.run.lineage.clone();
+        let entry =
+            move || Record { kind: Kind::Sent, sealed_arguments, ..Arc::unwrap_or_clone(record) }.entry(runs);
+        self.sent = Some(self.state.store.log_later(entry));
+    }
+
+    /// The status of the server's reply, for the record.
+    pub fn answered(&mut self, status: StatusCode) {
+        self.answer = Some(status);
     }
 
     /// Records a refusal, and returns it as the agent may see it.
@@ -327,24 +338,21 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        self.sent.iter().for_each(|sent| drop(sent.lock().take()));
+        let was_sent = self.sent.take().is_some();
         if let Some(refusal) = self.broken_off.get().cloned() {
             self.note(refusal);
         }
         self.measure();
         let mut record = std::mem::take(&mut *self.record);
         record.sealed_arguments = self.sealed_arguments();
+        record.status = record.status.or(self.answer.map(u16::from));
         record.duration_ms = self.started.elapsed().as_millis().try_into().ok();
         if record.approval.is_some() {
             record.held_until.get_or_insert_with(Timestamp::now);
         }
         if record.status.is_none() {
-            let was_sent = if self.sent.is_some() {
-                "after the request was sent"
-            } else {
-                "and the request was not sent"
-            };
-            record.message.get_or_insert_with(|| format!("The connection closed {was_sent}."));
+            let when = if was_sent { "after the request was sent" } else { "and the request was not sent" };
+            record.message.get_or_insert_with(|| format!("The connection closed {when}."));
         }
         match self.reservation.take() {
             Some(reservation) => {
@@ -352,9 +360,7 @@ impl Drop for Exchange {
                 self.state.spenders.note(&self.run);
             }
             None if !self.is_recorded => {}
-            None if self.sent.is_none()
-                && record.reason.is_some()
-                && !self.state.store.has_room_for_refusal() => {}
+            None if !was_sent && record.reason.is_some() && !self.state.store.has_room_for_refusal() => {}
             None => self.state.store.log(record.entry(self.run.lineage.clone())),
         }
     }

@@ -18,6 +18,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::h2_buffers::{H2Buffers, PREFACE};
 use super::http1_sniffer::Http1Sniffer;
 use super::replay::Replay;
+use crate::base::batching::Batched;
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::tasks::until;
@@ -61,7 +62,7 @@ pub async fn serve_http1<F>(
 where
     F: Future<Output = Response<Body>> + Send + 'static,
 {
-    let sniffer = Http1Sniffer::new(stream);
+    let sniffer = Http1Sniffer::new(Batched::new(stream));
     let (seen, account) = (sniffer.seen.clone(), slot.account.clone());
     let service = service_fn(move |request: Request<Incoming>| {
         let conflicts = request.headers().contains_key(TRANSFER_ENCODING) && seen.length_header.load(Relaxed);
@@ -157,7 +158,7 @@ where
     builder.timer(TokioTimer::new()).keep_alive_interval(HEAD_WITHIN).auto_date_header(false);
     builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD as u32);
     builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
-    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(Batched::new(stream)), service));
     if until(state.draining.child_token().cancelled_owned(), &mut connection).await.is_none() {
         connection.as_mut().graceful_shutdown();
         connection.await.ok();

@@ -16,6 +16,7 @@ use super::http1_sniffer::Http1Sniffer;
 use super::replay::Replay;
 use super::sniff::{self, HANDSHAKE_WITHIN, Sniffed};
 use super::tcp::{NO_ROUTE_HEADER, Opening};
+use crate::base::batching::Batched;
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
@@ -58,11 +59,11 @@ pub async fn accept(state: Arc<ProxyState>, run: Arc<Run>, mut request: Request<
     state.clone().spawn(async move {
         // Taking the socket back out of hyper frees the buffers of the outer connection.
         let Ok(Ok(parts)) =
-            upgrade.await.map(|upgraded| upgraded.downcast::<TokioIo<Http1Sniffer<Client>>>())
+            upgrade.await.map(|upgraded| upgraded.downcast::<TokioIo<Http1Sniffer<Batched<Client>>>>())
         else {
             return;
         };
-        let (socket, early) = (parts.io.into_inner().stream, parts.read_buf.to_vec());
+        let (socket, early) = (parts.io.into_inner().stream.stream, parts.read_buf.to_vec());
         drop(parts.read_buf);
         let slot = socket.slot.clone();
         let serving = async {

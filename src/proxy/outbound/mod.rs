@@ -20,7 +20,7 @@ use crate::upstream::Line;
 /// Sends once and returns the head of the reply. On the way it keeps the exchange's charge up to date.
 pub async fn send(
     exchange: &mut Exchange,
-    request: Request<Body>,
+    request: Box<Request<Body>>,
     line: Line,
     permit: &Permit,
 ) -> Result<Response<Body>, Refusal> {
@@ -49,7 +49,7 @@ pub async fn send(
         return Err(Reason::UpstreamFailed.because("The server switched protocols without being asked to."));
     }
     exchange.hold(headers::excess_bytes(response.headers()))?;
-    exchange.record.status = Some(response.status().as_u16());
+    exchange.answered(response.status());
     if response.status() == StatusCode::UNAUTHORIZED
         && let Some(used) = exchange.record.credential.as_deref().and_then(|name| permit.credential(name))
     {

@@ -10,11 +10,11 @@ use super::mcp::{self, ServerFilter};
 use super::reply_tools::batch::ResultsRequest;
 use super::reply_tools::{self, ModelRequest};
 use super::{self_service, websocket};
+use crate::base::batching::give_way;
 use crate::base::body::Body;
 use crate::base::refusal::Refusal;
 use crate::base::target::Target;
-use crate::base::tasks::give_way;
-use crate::proxy::admit::{Admitted, Billing, Call, Candidate, Outbound, Refused, admit, judge_only};
+use crate::proxy::admit::{Admitted, Call, Candidate, Outbound, Refused, admit, judge_only};
 use crate::proxy::body::buffer;
 use crate::proxy::exchange::error_format::ErrorFormat;
 use crate::proxy::exchange::{Exchange, headers};
@@ -34,15 +34,15 @@ pub async fn handle(
     request: Request<Body>,
     fault: Option<Refusal>,
 ) -> Response<Body> {
-    let (exchange, call) = match open(Exchange::open(state, run), tunnel.as_ref(), request, fault) {
-        Ok(opened) => opened,
+    let (buffers, inspecting) = match open(Exchange::open(state, run), tunnel.as_ref(), request, fault) {
+        Ok((exchange, call)) if self_service::is_for_us(&call.target) => {
+            return Box::pin(self_service::answer(exchange, call)).await;
+        }
+        Ok((exchange, call)) => (exchange.buffers(), Candidate::inspect(exchange, call)),
         Err(refused) => return *refused,
     };
-    if self_service::is_for_us(&call.target) {
-        return Box::pin(self_service::answer(exchange, call)).await;
-    }
-    let buffers = exchange.buffers();
-    let candidate = match Candidate::inspect(exchange, call).await {
+    give_way().await;
+    let candidate = match inspecting.await {
         Ok(candidate) => candidate,
         Err(refused) => return Box::pin(refuse(refused)).await,
     };
@@ -59,7 +59,6 @@ pub async fn handle(
         }
         _ => pass(candidate).await,
     };
-    give_way().await;
     response.map(|content| quota::body::charged(content, &buffers))
 }
 
@@ -109,16 +108,10 @@ async fn pass(candidate: Candidate) -> Response<Body> {
 async fn deliver(admitted: Admitted) -> Response<Body> {
     let (exchange, call) = (admitted.exchange(), admitted.call());
     let mcp_filter = ServerFilter::for_reply_to(exchange, call).map(Box::new);
-    let pinned = admitted.pins_reply().then(|| Document::fetched_by(exchange, call));
+    let pinned = admitted.pins_reply().then(|| Box::new(Document::fetched_by(exchange, call)));
+    let meters_reply = admitted.meters_reply();
     let Outbound { mut exchange, request, line, permit } = match admitted.into_request() {
-        Ok(outbound)
-            if matches!(
-                outbound.permit.billing,
-                Billing::Model(_) | Billing::Job { .. } | Billing::BatchFile(..)
-            ) =>
-        {
-            return meter::deliver(outbound).await;
-        }
+        Ok(outbound) if meters_reply => return Box::pin(meter::deliver(outbound)).await,
         Ok(outbound) => outbound,
         Err(refused) => return Box::pin(refuse(refused)).await,
     };

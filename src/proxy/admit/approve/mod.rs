@@ -45,7 +45,7 @@ pub(super) async fn approve(Counted { mut priced, .. }: Counted<'_>) -> Result<A
         Box::pin(ticket.allowed_by_reload(&exchange.state.store)).await?;
         exchange.track_delivery().released_by(&id);
     }
-    let record = &mut judged.round.exchange.record;
+    let record = &mut *judged.round.exchange.record;
     if !judged.round.history.answered.is_empty() {
         record.verdict = Some(judged.ruling.decision.waived.unwrap_or(Verdict::Ask).as_str().to_owned());
     }

@@ -128,9 +128,9 @@ pub fn declared<'a>(snapshot: &'a Snapshot, call: &Call) -> Result<Declared<'a>,
     if servers.clone().next().is_none() {
         return Ok(found);
     }
-    for method in methods_of(&call.head).map_err(|why| judge::ambiguous(&why))? {
+    for method in methods_of(&call.head).map_err(|why| judge::ambiguous(&why))?.iter() {
         let matching = servers.clone().find_map(|server| {
-            is_declared_for(server, call, &method).map(|is| is.then_some(server)).transpose()
+            is_declared_for(server, call, method).map(|is| is.then_some(server)).transpose()
         });
         match (matching.transpose()?, found.server) {
             (None, _) => found.is_for_every_method = false,
@@ -215,8 +215,9 @@ async fn add_push(exchange: &mut Exchange, call: &mut Call) -> Result<(), Refusa
 
 /// Servers take a GraphQL document from the body or from the URL, so both are read.
 async fn add_mutations(call: &mut Call, server: &str, place: PathKind) -> Result<(), Refusal> {
-    let in_url = form_urlencoded::parse(call.head.uri.query().unwrap_or_default().as_bytes());
-    let mut requests: Vec<Value> = in_url
+    let in_url = || form_urlencoded::parse(call.head.uri.query().unwrap_or_default().as_bytes());
+    let names_stored = in_url().any(|(name, _)| graphql::STORED_DOCUMENT.contains(&&*name));
+    let mut requests: Vec<Value> = in_url()
         .filter(|(name, text)| name == "query" && (place == PathKind::Endpoint || text.contains("mutation")))
         .map(|(_, text)| json!({"query": text}))
         .collect();
@@ -230,9 +231,10 @@ async fn add_mutations(call: &mut Call, server: &str, place: PathKind) -> Result
             false => call.body.with_parsed(|| graphql::request_in(&content, &kind, place)).await,
         });
     }
-    // What is sent on a socket is not read, and a POST with no document may name a persisted one in its URL.
-    let is_bare_post = place == PathKind::Endpoint && call.may_be(&Method::POST) && requests.is_empty();
-    if call.upgrade.is_some() || is_bare_post {
+    // What is sent on a socket is not read, and a POST may name a persisted document in its URL.
+    let may_run_stored =
+        place == PathKind::Endpoint && call.may_be(&Method::POST) && (requests.is_empty() || names_stored);
+    if call.upgrade.is_some() || may_run_stored {
         requests.push(Value::Null);
     }
     let size = requests.iter().map(graphql::parsed_size).sum();

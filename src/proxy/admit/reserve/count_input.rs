@@ -59,7 +59,7 @@ pub(super) async fn count(
             confirm::recheck(judged).await.map_err(lost)
         };
         let response = upstream
-            .send(line, addresses, request, false, counting.memory_owner(), confirm_again)
+            .send(line, addresses, request.into(), false, counting.memory_owner(), confirm_again)
             .await
             .ok()?;
         counting.record.status = Some(response.status().as_u16());
