@@ -76,11 +76,7 @@ impl Scanner {
         self.raw.update(scrubber);
         search(&mut self.raw, chunk.clone(), false)?;
         // Byte by byte, the end shows whether the sender flushed here. Its event must then not wait for the next.
-        let tail = match self.zstd_layers {
-            0 => self.raw.held_bytes(),
-            _ if self.is_only_zstd() => ZSTD_TAIL,
-            _ => 0,
-        };
+        let tail = self.raw.held_bytes().max(if self.is_only_zstd() { ZSTD_TAIL } else { 0 });
         let tail = chunk.split_off(chunk.len().saturating_sub(tail));
         for piece in [chunk].into_iter().chain((0..tail.len()).map(|at| tail.slice(at..=at))) {
             self.decode(piece).await?;
