@@ -111,7 +111,8 @@ impl Prices {
             _ => (0.0, 0.0),
         };
         let card = Card {
-            max_output: Some(64_000),
+            max_output: Some(128_000),
+            widest_context: Some(200_000),
             // A reservation of zero would fit even a budget that is already overspent.
             request_usd: 1e-9,
             ..Card::new(vec![card::Rates { input, output, ..card::Rates::default() }])

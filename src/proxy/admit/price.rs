@@ -16,7 +16,8 @@ use crate::base::text::shorten;
 use crate::config::price::UnlistedModels;
 use crate::credential::swap::{self, Foreign, Swaps};
 use crate::provider::{
-    BatchFile, Endpoint, Format, ModelCall, Quote, Route, Task, Unpriced, is_hosted_model, is_open_weights,
+    BatchFile, Endpoint, Format, ModelCall, Prices, Quote, Route, Task, Unpriced, is_hosted_model,
+    is_open_weights,
 };
 use crate::proxy::exchange::Exchange;
 
@@ -209,9 +210,10 @@ fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
         let is_unknown = may_be_free() && call.may_be_new_alias() && !is_ollama;
         let (bound, refusal_if_public) = match () {
             () if exchange.is_uncapped() => (Bound::NoBudget, None),
-            // Its reply would not show the price.
-            () if is_unknown && call.is_background() => return Err(refusal),
-            () if is_unknown => (Bound::Unknown(settings.prices.quote_as_dear(&call).into()), Some(refusal)),
+            () if is_unknown => match assumed_quote(&settings.prices, &call) {
+                Some(assumed) => (Bound::Unknown(assumed.into()), Some(refusal)),
+                None => return Err(refusal),
+            },
             () if may_be_free() => (Bound::Proven, Some(refusal)),
             () => return Err(refusal),
         };
@@ -231,6 +233,13 @@ fn quote(judged: &mut Judged<'_>, call: ModelCall) -> Result<Metered, Refusal> {
         (Some(_), None) => Bound::ByApproval(quote.worst_case(quote.output_tokens()).min(APPROVED_RESERVE)),
     };
     Ok(Metered { call, quote, bound, refusal_if_public: None })
+}
+
+/// For the first call to an alias. None if its reply would not show the price, or its text has no bound.
+fn assumed_quote(prices: &Prices, call: &ModelCall) -> Option<Quote> {
+    let quote = prices.quote_as_dear(call);
+    let is_unbounded = quote.unbounded().is_some() && !matches!(call.route().format(), Format::Task(_));
+    (!call.is_background() && !is_unbounded).then_some(quote)
 }
 
 fn is_free_at_a_router(head: &http::request::Parts) -> bool {

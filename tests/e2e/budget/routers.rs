@@ -283,6 +283,22 @@ async fn first_calls_to_aliases_stay_within_the_budget() {
 }
 
 #[tokio::test]
+async fn a_first_call_to_an_alias_needs_a_bound() {
+    let origin = Origin::new(Transport::Plain, async |_| json_reply(&paid_reply(100))).await;
+    let (gate, url) = at_internal(&origin, 2.0).await;
+
+    for unbounded in [json!({ "service_tier": "priority" }), json!({ "models": ["another"] })] {
+        let call = post_json(&url, with(chat("prod"), unbounded));
+        gate.agent.send(call).await.assert_refused(402, "unpriced_model");
+    }
+    gate.agent.send(post_json(&url, json!({ "model": "prod", "messages": [] }))).await.assert_ok();
+
+    let [sent] = &origin.requests()[..] else { panic!("one call was to pass") };
+    let limit = ["max_tokens", "max_completion_tokens"].iter().find_map(|name| sent.json()[name].as_u64());
+    assert_eq!(limit, Some(8192));
+}
+
+#[tokio::test]
 async fn a_reply_with_no_usage_does_not_make_an_alias_free() {
     let reply = json!({ "id": "resp_1", "status": "completed", "model": "prod" });
     let origin = Origin::new(Transport::Plain, move |_| std::future::ready(json_reply(&reply))).await;

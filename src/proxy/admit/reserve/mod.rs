@@ -69,6 +69,8 @@ pub(super) async fn reserve(Vetted { mut priced, addresses, .. }: Vetted<'_>) ->
     if let Billing::Model(metered) = &priced.billing
         && matches!(metered.bound, Bound::Unknown(_))
     {
+        // The call that goes first may need the money that an earlier round reserved.
+        priced.judged.round.history.claim.keep(None);
         let exchange = &mut *priced.judged.round.exchange;
         let first_call = Box::pin(exchange.state.first_calls.wait(&exchange.run)).await?;
         if exchange.run.history.learned.knows_model_of(&metered.call) {
