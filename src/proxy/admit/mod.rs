@@ -7,7 +7,7 @@
 //! | Step | What holds after it |
 //! |---|---|
 //! | [`call`] | The tunnel, the URL and the Host header name one destination |
-//! | [`inspect`] | Its tool calls are known, and it carries no real key. From here on it is read-only |
+//! | [`inspect`] | Its tool calls are known, and no real key can leave in it. From here on it is read-only |
 //! | [`judge`] | The policy denies neither the request nor any of its tool calls |
 //! | [`price`] | Each key in it is this run's stand-in, in scope, and its cost has a [`price::Bound`] |
 //! | [`count`] | It is within the run's limits on requests |
@@ -18,7 +18,8 @@
 //! | [`connect`] | Its real keys and its connection are at hand, so nothing is left to wait for |
 //! | [`confirm`] | The run is active, and the policy and marks are still those that it was judged by |
 //!
-//! [`admitted`] then swaps the keys and hands the call to its protocol, and [`watch`] follows whatever stays open.
+//! The first two make a [`Candidate`], from which each round starts. [`admitted`] then swaps the keys and hands the call to
+//! its protocol, and [`watch`] follows whatever stays open.
 
 mod admitted;
 mod approve;
@@ -48,7 +49,7 @@ use crate::base::refusal::{Reason, Refusal};
 use crate::proxy::exchange::Exchange;
 use crate::store::StoreError;
 
-/// Each round after the first takes a reload, a new mark or a newly known price.
+/// Each round after the first takes a reload, a new mark, spend that changes the ruling, or a newly known price.
 const MAX_ROUNDS: usize = 100;
 
 /// One pass through the steps, under one snapshot of the config.

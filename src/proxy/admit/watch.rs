@@ -101,7 +101,8 @@ impl Seen {
     }
 }
 
-/// A tool call in a reply that the policy would put before a person. It permits nothing.
+/// A tool call in a reply that the policy would put before a person. It passes only on an answer that the
+/// pipeline got for the same call and reasons.
 pub struct Preview {
     watch: Watch,
     reasons: Vec<String>,

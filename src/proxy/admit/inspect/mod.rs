@@ -14,8 +14,8 @@ use crate::proxy::exchange::Exchange;
 use crate::proxy::exchange::error_format::ErrorFormat;
 use crate::proxy::state::settings::Snapshot;
 
-/// Proof that the call's tool calls are known under this snapshot, and that it carries no real key. So none is shown
-/// to an approver or stored with a held call.
+/// Proof that the call's tool calls are known under this snapshot, and that what has arrived of it has no real key. So none
+/// is shown to an approver or stored with a held call. The rest of its body is searched as it comes.
 pub(super) struct Inspected(Snapshot);
 
 pub(super) async fn inspect(exchange: &mut Exchange, call: &mut Call) -> Result<Inspected, Refusal> {
