@@ -4,9 +4,12 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::task::AbortOnDropHandle;
 
 /// Lets the tasks that are ready go first. Unlike `yield_now`, it waits for no poll of the sockets.
 pub async fn give_way() {
@@ -22,7 +25,30 @@ fn poll_give_way(is_due: &mut bool, cx: &Context<'_>) -> Poll<()> {
     Poll::Ready(())
 }
 
-/// A connection that gives way before its first write after a read, which is the start of a request or a reply.
+/// A task that is handed work by another. Left alone, tokio would run it next, ahead of all that are ready.
+pub struct BatchedTask<T> {
+    pub handle: AbortOnDropHandle<T>,
+    is_due: Arc<AtomicBool>,
+}
+
+impl<T: Send + 'static> BatchedTask<T> {
+    pub fn spawn(mut task: impl Future<Output = T> + Send + Unpin + 'static) -> Self {
+        let is_due = Arc::<AtomicBool>::default();
+        let shared = is_due.clone();
+        let handle = tokio::spawn(std::future::poll_fn(move |cx| {
+            ready!(poll_give_way(&mut shared.swap(false, Relaxed), cx));
+            Pin::new(&mut task).poll(cx)
+        }));
+        Self { handle: AbortOnDropHandle::new(handle), is_due }
+    }
+
+    /// Makes it give way when it is next woken.
+    pub fn give_way(&self) {
+        self.is_due.store(true, Relaxed);
+    }
+}
+
+/// A client's connection, which gives way before its first write after a read: the start of a reply.
 pub struct Batched<S> {
     pub stream: S,
     has_read: bool,

@@ -10,8 +10,8 @@ use tokio::runtime::{Builder, Handle, Runtime, RuntimeFlavor};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// How many tasks a busy thread runs before it looks at sockets and timers again. At tokio's 61, new requests would break
-/// up a batch (see [`super::batching`]).
-const TASKS_BETWEEN_POLLS: u32 = 255;
+/// up a batch (see [`super::batching`]). More would keep them waiting behind a fast download.
+const TASKS_BETWEEN_POLLS: u32 = 127;
 
 /// One thread for every two cores. The rest are for the store, large bodies and the agent itself, and a
 /// request that stays on one thread costs a fifth less.

@@ -263,15 +263,14 @@ pub fn in_headers(headers: &HeaderMap) -> BTreeSet<String> {
 /// A quick look that rules out most replies.
 pub fn may_be_in(body: &[u8]) -> bool {
     #[rustfmt::skip]
-    const PARTS_OF_NAMES: [&str; 29] = [
-        "oken", "OKEN", "jwt", "Jwt", "JWT", "ession", "ESSION", "icket", "ICKET", "ecret", "ECRET", "orization", "ORIZATION",
-        "_key", "_Key", "_KEY", "-key", "-Key", "iKey", "ikey", "IKey", "IKEY",
-        "\"access\"", "\"refresh\"", "\"lease", "access=", "refresh=", "lease=", "lease_id=",
+    const PARTS_OF_NAMES: [&str; 16] = [
+        "oken", "jwt", "ssion", "cket", "cret", "_key", "-key", "ikey", "rization",
+        "\"access\"", "\"refresh\"", "\"lease", "ccess=", "fresh=", "lease=", "lease_id=",
     ];
     static SIGNS: LazyLock<Option<AhoCorasick>> = LazyLock::new(|| {
         AhoCorasick::builder().match_kind(MatchKind::LeftmostFirst).build(PARTS_OF_NAMES).ok()
     });
-    SIGNS.as_ref().is_some_and(|signs| signs.is_match(body))
+    SIGNS.as_ref().is_some_and(|signs| signs.is_match(&body.to_ascii_lowercase()))
 }
 
 /// In a body of JSON, or a form.

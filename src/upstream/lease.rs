@@ -63,7 +63,7 @@ impl Leased {
         let is_reusable = async {
             let is_ready = sender.ready().await.is_ok();
             if !is_ready {
-                task.await.ok();
+                (&mut task.handle).await.ok();
             }
             is_ready
         };

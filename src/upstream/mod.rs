@@ -22,14 +22,13 @@ use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio_util::task::AbortOnDropHandle;
 
 use self::dial::{Dialler, Duplex, Idle};
 use self::lease::Lease;
 pub use self::lease::MemoryOwner;
 use self::pool::{Connection, Pool, Sender, Streams};
 use self::route::{Addresses, Router};
-use crate::base::batching::Batched;
+use crate::base::batching::BatchedTask;
 use crate::base::body::{self, Body};
 use crate::base::refusal::{Reason, Refusal};
 use crate::base::target::Target;
@@ -92,8 +91,7 @@ impl Upstream {
 
     async fn dial(&self, vetted: &Addresses, offer_h2: bool) -> Result<Connection, Refusal> {
         let link = self.dialler.connect(&self.router, vetted, offer_h2).await?;
-        let (stream, failed) =
-            (TokioIo::new(Batched::new(link.stream)), |error| describe(&vetted.target, &error));
+        let (stream, failed) = (TokioIo::new(link.stream), |error| describe(&vetted.target, &error));
         let sender = if link.is_h2 {
             let mut builder = http2::Builder::new(TokioExecutor::new());
             builder.timer(TokioTimer::new()).max_header_list_size(MAX_REPLY_HEAD as u32);
@@ -108,7 +106,7 @@ impl Upstream {
             let mut builder = http1::Builder::new();
             builder.preserve_header_case(true).max_buf_size(MAX_REPLY_HEAD).max_headers(MAX_REPLY_HEADERS);
             let (sender, connection) = builder.handshake(stream).await.map_err(failed)?;
-            Sender::H1(sender, link.account, AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades())))
+            Sender::H1(sender, link.account, BatchedTask::spawn(connection.with_upgrades()))
         };
         let connection = Connection { sender, address: link.address, offered_h2: offer_h2 };
         if let Some(shared) = connection.share() {
@@ -194,8 +192,9 @@ fn attempt(
     mut request: Request<Body>,
 ) -> impl Future<Output = Result<Response<Incoming>, Failed>> {
     let sending = match &mut connection.sender {
-        Sender::H1(sender, ..) => {
+        Sender::H1(sender, _, task) => {
             for_http1(&mut request, target);
+            task.give_way();
             sender.try_send_request(request).left_future()
         }
         Sender::H2(sender, _) => {

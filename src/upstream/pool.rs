@@ -11,11 +11,10 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio_util::task::AbortOnDropHandle;
 
 use super::dial::Duplex;
 use super::route::Addresses;
-use crate::base::batching::Batched;
+use crate::base::batching::BatchedTask;
 use crate::base::body::Body;
 use crate::base::files::Descriptors;
 use crate::base::refusal::Refusal;
@@ -32,12 +31,12 @@ const MAX_STREAMS: usize = 64;
 pub enum Sender {
     /// Dropping it closes the connection. Otherwise hyper would keep the socket until the server had read all of the
     /// buffered request.
-    H1(http1::SendRequest<Body>, Arc<BufferAccount>, AbortOnDropHandle<hyper::Result<()>>),
+    H1(http1::SendRequest<Body>, Arc<BufferAccount>, BatchedTask<hyper::Result<()>>),
     /// The count of the `Arc` is the number of streams in use, plus one for the pool.
     H2(http2::SendRequest<Body>, Arc<Streams>),
 }
 
-type Driver = http2::Connection<TokioIo<Batched<Box<dyn Duplex>>>, Body, TokioExecutor>;
+type Driver = http2::Connection<TokioIo<Box<dyn Duplex>>, Body, TokioExecutor>;
 
 /// How many streams an HTTP/2 server allows. hyper tells that only through the future that drives the connection.
 pub struct Streams {

@@ -24,7 +24,15 @@ struct Edit<'a> {
 }
 
 pub fn mask(text: &str) -> Cow<'_, str> {
-    mask_at_depth(text, 0)
+    if is_plain_url(text) { text.into() } else { mask_at_depth(text, 0) }
+}
+
+/// A quick look for what most records have: a URL whose only sign is the colon of its scheme.
+fn is_plain_url(text: &str) -> bool {
+    let Some((at, _)) = first_sign(text) else { return false };
+    let (before, rest) = text.split_at(at);
+    (before == "https" || before.ends_with(" https"))
+        && rest.strip_prefix("://").is_some_and(|rest| first_sign(rest).is_none() && !rest.contains('@'))
 }
 
 /// Each form that is masked has one of these bytes in it.

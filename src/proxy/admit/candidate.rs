@@ -13,6 +13,7 @@ use super::reserve::Claim;
 use crate::approval::Concern;
 use crate::approval::hold::Ticket;
 use crate::audit::Flag;
+use crate::base::batching::give_way;
 use crate::base::refusal::Refusal;
 use crate::policy::form::Form;
 use crate::proxy::exchange::Exchange;
@@ -235,5 +236,12 @@ impl Waits {
 
     pub fn clear(&self) {
         self.0.store(false, Relaxed);
+    }
+
+    /// Lets other ready tasks go first. That takes no longer than any turn of the scheduler, so it is no wait.
+    pub async fn give_way(&self) {
+        let had_waited = self.any();
+        give_way().await;
+        self.0.store(had_waited, Relaxed);
     }
 }

@@ -31,6 +31,9 @@ pub(super) async fn connect(Marked { mut priced, addresses, .. }: Marked<'_>) ->
         return Ok(Connected { priced, link: Link::Existing, _proof: () });
     };
     swaps.fetch(&judged.round.exchange.state.broker, &judged.round.exchange.run).await?;
+    if judged.ruling.progress.is_none() {
+        judged.round.waits.give_way().await;
+    }
     confirm::recheck(judged).await?;
 
     let round = &judged.round;

@@ -7,7 +7,7 @@ mod record;
 
 use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use http::{Method, Response, StatusCode};
 use serde::Deserialize;
@@ -300,11 +300,11 @@ impl Exchange {
         refusal
     }
 
-    fn measure(&self) {
+    fn measure(&self, took: Duration) {
         METRICS.requests_open.dec();
         if self.is_recorded {
             METRICS.requests.inc();
-            METRICS.request_seconds.observe(self.started.elapsed().as_secs_f64());
+            METRICS.request_seconds.observe(took.as_secs_f64());
         }
         let cost = match (&self.reservation, &self.charge) {
             (Some(_), Charge::Exactly(cost)) => *cost,
@@ -342,11 +342,12 @@ impl Drop for Exchange {
         if let Some(refusal) = self.broken_off.get().cloned() {
             self.note(refusal);
         }
-        self.measure();
+        let took = self.started.elapsed();
+        self.measure(took);
         let mut record = std::mem::take(&mut *self.record);
         record.sealed_arguments = self.sealed_arguments();
         record.status = record.status.or(self.answer.map(u16::from));
-        record.duration_ms = self.started.elapsed().as_millis().try_into().ok();
+        record.duration_ms = took.as_millis().try_into().ok();
         if record.approval.is_some() {
             record.held_until.get_or_insert_with(Timestamp::now);
         }
