@@ -19,14 +19,16 @@ const MAX_SHOWN: usize = 8;
 const MAX_GROUPS: usize = 1000;
 /// Records beyond these count as refusals that need attention.
 const MAX_PAGES: usize = 100;
-/// The server failed, or the agent itself sent the call again. Tollgate had nothing against it.
-const FAILURES: [Reason; 3] = [Reason::UpstreamFailed, Reason::UpstreamTimeout, Reason::Superseded];
+/// Tollgate had nothing against these calls.
+const FAILURES: [Reason; 2] = [Reason::UpstreamFailed, Reason::UpstreamTimeout];
 
 #[derive(Default)]
 pub struct Refusals {
     /// Child runs' included.
     all: u64,
-    failures: u64,
+    pub failures: u64,
+    /// The agent itself sent these calls again.
+    superseded: u64,
     /// Denials of telemetry and the like, and their rules.
     routine: u64,
     routine_rules: BTreeSet<String>,
@@ -45,6 +47,7 @@ impl Refusals {
         let mut refusals = Self {
             all: status.refusals.values().sum(),
             failures: FAILURES.iter().filter_map(|reason| status.refusals.get(reason.code())).sum(),
+            superseded: status.refusals.get(Reason::Superseded.code()).copied().unwrap_or(0),
             unanswered: control.held(&status.id).await?,
             causes: Routine::of_command(status.command.as_deref()),
             ..Self::default()
@@ -96,14 +99,14 @@ impl Refusals {
         }
     }
 
-    /// Without the routine ones.
+    /// Without the routine ones and the failures.
     pub fn total(&self) -> u64 {
-        self.all.saturating_sub(self.routine)
+        self.all.saturating_sub(self.routine + self.failures)
     }
 
     /// Under `--fail-on-refusal`.
     pub fn fail_the_run(&self) -> bool {
-        self.total() > self.failures || !self.unanswered.is_empty()
+        self.total() > self.superseded || !self.unanswered.is_empty()
     }
 
     pub fn lines(&self) -> Vec<String> {
@@ -130,12 +133,13 @@ impl Refusals {
             let (reason, action) =
                 (record.reason.as_deref().unwrap_or_default(), record.action.as_deref().unwrap_or_default());
             let more = if *times > 1 { format!(" and {} more", times - 1) } else { String::new() };
-            lines.push(format!("refused ({reason}): {}{more}", shorten(action, 120)));
+            let outcome = if is_among(record, &FAILURES) { "failed" } else { "refused" };
+            lines.push(format!("{outcome} ({reason}): {}{more}", shorten(action, 120)));
             let advice = record.message.iter().chain(&record.remedy).flat_map(|text| text.lines());
             lines.extend(advice.map(|line| format!("    {line}")));
         }
         let shown: u64 = self.groups.iter().map(|(_, times)| times).sum();
-        let rest = self.total().saturating_sub(shown + self.failed_handshakes.len() as u64);
+        let rest = (self.total() + self.failures).saturating_sub(shown + self.failed_handshakes.len() as u64);
         if rest > 0 {
             lines.push(format!("{rest} more refused; for the rest, see `tollgate audit list`"));
         }
@@ -159,10 +163,16 @@ impl Refusals {
 
 /// A misused key comes before what a rule refused, and that before what a server failed to answer.
 fn urgency(record: &Record) -> u8 {
-    let is_among = |reasons: &[Reason]| reasons.iter().any(|it| record.reason.as_deref() == Some(it.code()));
-    if is_among(&[Reason::SecretLeak, Reason::ForeignKey, Reason::CredentialScope, Reason::ToolChanged]) {
+    if is_among(
+        record,
+        &[Reason::SecretLeak, Reason::ForeignKey, Reason::CredentialScope, Reason::ToolChanged],
+    ) {
         0
     } else {
-        1 + u8::from(is_among(&FAILURES))
+        1 + u8::from(is_among(record, &FAILURES) || is_among(record, &[Reason::Superseded]))
     }
+}
+
+fn is_among(record: &Record, reasons: &[Reason]) -> bool {
+    reasons.iter().any(|it| record.reason.as_deref() == Some(it.code()))
 }

@@ -107,9 +107,11 @@ pub async fn print(control: &Control, status: &RunStatus) -> Result<Refusals> {
     let took = roughly(status.ended_at.unwrap_or(status.deadline).since(status.created_at));
     let (requests, calls) = (count(status.requests, "request"), count(status.model_calls, "model call"));
     let refused = refusals.as_ref().map_or_else(|_| status.refusals.values().sum(), Refusals::total);
+    let failures = refusals.as_ref().ok().map(|it| it.failures).filter(|failures| *failures > 0);
+    let failed = failures.map(|failures| format!(", {failures} failed")).unwrap_or_default();
     let RunStatus { id, spent_usd, budget_usd, .. } = status;
     tracing::info!(
-        "{id} {ending} after {took}: spent {spent_usd} of {budget_usd}; {requests}, {calls}, {refused} refused"
+        "{id} {ending} after {took}: spent {spent_usd} of {budget_usd}; {requests}, {calls}, {refused} refused{failed}"
     );
     if status.notional_usd > Money::ZERO {
         tracing::info!("  calls on your subscription would have cost {} at API prices", status.notional_usd);

@@ -206,6 +206,19 @@ while wire.recv(4096):
 }
 
 #[tokio::test]
+async fn a_call_that_the_server_fails_is_no_refusal() {
+    // It expects TLS, and gets none.
+    let origin = Origin::ok().await;
+    let tollgate = Tollgate::new(ALLOW_API).route("api.test:80", &origin);
+
+    let run = tollgate.run(&["--fail-on-refusal"], "request GET http://api.test/; true");
+    let summary = run.finish().await.assert_success().stderr;
+
+    assert_contains(&summary, "failed (upstream_failed): GET http://api.test/");
+    assert_contains(&summary, "0 refused, 1 failed");
+}
+
+#[tokio::test]
 async fn the_log_counts_refusals_as_the_summary_of_the_run_does() {
     let tollgate = Tollgate::new("policy = { default = 'deny', presets = 'swarms' }");
     let script = "for host in telemetry.swarms.world telemetry.swarms.world a.test; do request GET http://$host/; done";
