@@ -287,7 +287,7 @@ async fn a_first_call_to_an_alias_needs_a_bound() {
     let origin = Origin::new(Transport::Plain, async |_| json_reply(&paid_reply(100))).await;
     let (gate, url) = at_internal(&origin, 2.0).await;
 
-    for unbounded in [json!({ "service_tier": "priority" }), json!({ "models": ["another"] })] {
+    for unbounded in [json!({ "service_tier": "priority" }), json!({ "enable_search": true })] {
         let call = post_json(&url, with(chat("prod"), unbounded));
         gate.agent.send(call).await.assert_refused(402, "unpriced_model");
     }
