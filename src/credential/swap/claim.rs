@@ -121,7 +121,7 @@ impl Claim {
 
 fn foreign(credential: &Credential, target: &Target, presented: &Presented) -> Refusal {
     let what = if stand_in::looks_like_one(&presented.key) {
-        "a stand-in of another run"
+        "a stand-in that opens nothing in this run"
     } else {
         "a key that Tollgate did not issue"
     };

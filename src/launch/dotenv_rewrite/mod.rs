@@ -83,7 +83,10 @@ impl SecretRewriter<'_> {
 
     /// `advised` are the keys that have had their hint.
     pub fn announce(self, advised: &[String]) {
-        let withheld = self.withheld.into_inner();
+        let mut withheld = self.withheld.into_inner();
+        // They are a credential's, so `--pass-env` would not pass them on.
+        withheld.iter_mut().for_each(|(_, names)| names.retain(|name| !advised.contains(name)));
+        withheld.retain(|(_, names)| !names.is_empty());
         if !withheld.is_empty() {
             let files =
                 withheld.iter().map(|(path, names)| format!("{} ({})", path.display(), some_of(names)));
@@ -91,7 +94,7 @@ impl SecretRewriter<'_> {
         }
         if let Some((path, names)) = withheld.iter().find(|(path, _)| path.as_os_str() == ".env") {
             // The environment wins over a file, and has a hint of its own.
-            let is_new = |name: &&String| !advised.contains(name) && self.outer.get(name).is_none();
+            let is_new = |name: &&String| self.outer.get(name).is_none();
             let names = Vec::from_iter(names.iter().filter(is_new).cloned());
             super::summary::name_presets(&names, Some(path), self.outer);
         }

@@ -220,6 +220,7 @@ async fn each_key_in_a_file_gets_one_hint() {
 
     let finished = tollgate.run(&["--isolation", "required"], "true").finish().await.assert_success();
 
+    assert_contains(&finished.stderr, "withheld in .env (STRIPE_API_KEY, SLACK_BOT_TOKEN)");
     let hints = Vec::from_iter(finished.stderr.lines().filter(|line| line.contains(", add --")));
     for (name, end) in names.iter().zip(["work/.env", "--preset stripe --env-file .env", "--preset slack"]) {
         let own = Vec::from_iter(hints.iter().filter(|hint| hint.contains(name)));
