@@ -211,7 +211,7 @@ async fn a_call_that_the_server_fails_is_no_refusal() {
     let origin = Origin::ok().await;
     let tollgate = Tollgate::new(ALLOW_API).route("api.test:80", &origin);
 
-    let run = tollgate.run(&["--fail-on-refusal"], "request GET http://api.test/; true");
+    let mut run = tollgate.run(&["--fail-on-refusal"], "request GET http://api.test/; true");
     let summary = run.finish().await.assert_success().stderr;
 
     assert_contains(&summary, "failed (upstream_failed): GET http://api.test/");
