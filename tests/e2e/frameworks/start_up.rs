@@ -45,6 +45,9 @@ async fn assert_works_unasked(tollgate: &Tollgate, command: &str, preset: &str) 
     let mut asked = tollgate.audit().await;
     asked.retain(|record| record["verdict"] == "ask" || record["approval"].is_string());
     assert_eq!(asked, Vec::<Value>::new());
+    // Gemini CLI outlives its terminal, and then spins.
+    tollgate.cli(&["runs", "stop", "last"]).await.assert_success();
+    terminal.shows("Ended with").await;
 }
 
 fn onboard_claude(tollgate: &Tollgate, mut state: Value) {
